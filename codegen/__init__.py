@@ -1,0 +1,1 @@
+"""Internal: dataflow IR to machine code. The only place that knows LLVM."""

@@ -1,0 +1,1 @@
+"""Native code for the CPU that Python runs on."""

@@ -1,0 +1,1 @@
+"""Corelane: a dataflow compiler for machines made of a grid of cores."""

@@ -1,0 +1,1 @@
+"""Adapters that run programs written for other packages."""

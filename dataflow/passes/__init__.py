@@ -1,0 +1,1 @@
+"""Kernel-to-kernel transformations, and the static checks between them."""

@@ -1,0 +1,1 @@
+"""Internal: tile IR to dataflow IR. The only place that knows isl."""

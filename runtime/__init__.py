@@ -1,0 +1,1 @@
+"""Internal: the pipeline, the cache, tensors, the interpreter and the launchers."""

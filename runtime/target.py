@@ -1,0 +1,63 @@
+"""What a target offers the pipeline, and the table of targets."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Protocol, TypeAlias, cast
+
+from corelane.dataflow import ir
+from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.mesh import Mesh
+
+Executable: TypeAlias = Callable[[Sequence[int], Sequence[int | float], Sequence[Any]], None]
+"""Runs a kernel, given its tensors' addresses, its scalars' values, and the caller's objects for those tensors."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that shapes a kernel's code."""
+
+    kernel: ir.Kernel
+    mesh: Mesh
+    aliased: frozenset[str] = frozenset()  # tensors that share memory with another one, either being written
+    options: Mapping[str, bool | int | str] = field(default_factory=dict)  # each target reads the keys it knows
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A compiled kernel, as the cache stores it."""
+
+    files: Mapping[str, bytes]  # by the ending of the file's name, such as "ll" or "ptx"
+    facts: Mapping[str, Any] = field(default_factory=dict)  # JSON that `load` needs
+    notes: Sequence[str] = ()  # the build report: which paths were taken, and why
+
+
+class Target(Protocol):
+    """A module with these functions."""
+
+    def default_mesh(self, grid: tuple[int, int] | None) -> Mesh:
+        """The mesh for a kernel that names none. `grid` is the kernel's, if it names one."""
+
+    def fingerprint(self) -> str:
+        """What shapes the code besides the job, such as the processor's features."""
+
+    def build(self, job: Job, listings: bool) -> Artifact:
+        """Compile, without needing a device. `listings` adds files that are only for people to read."""
+
+    def load(self, job: Job, artifact: Artifact) -> Executable: ...
+
+
+TARGETS = {
+    "host": "corelane.runtime.host",
+    "interpreter": "corelane.runtime.interpreter",
+}
+
+
+@cache
+def get_target(name: str) -> Target:
+    if name not in TARGETS:
+        raise ArgumentError(f"unknown target {name!r}", hint=f"Use one of {', '.join(TARGETS)}.")
+    return cast(Target, importlib.import_module(TARGETS[name]))

@@ -1,0 +1,22 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["CORELANE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of other people's programs and measurements."""
+    if "CORELANE_SHARED" not in os.environ:
+        pytest.skip("CORELANE_SHARED does not name the folder of reference programs and data")
+    return Path(os.environ["CORELANE_SHARED"])
+
+
+@pytest.fixture(params=["host", "interpreter"])
+def target(request):
+    return request.param
