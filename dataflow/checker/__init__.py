@@ -1,0 +1,1 @@
+"""Proves that a kernel cannot deadlock or race."""

@@ -1,0 +1,188 @@
+"""The event trace: what each program of each core does, in an order in which it could happen."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from corelane.dataflow import ir
+
+Core: TypeAlias = tuple[int, int]
+Point: TypeAlias = tuple[int, ...]
+Mode: TypeAlias = Literal["read", "write", "atomic"]
+Kind: TypeAlias = Literal[
+    "compute",  # a Map, Matmul, Reduce or Scan
+    "scalar",  # any other statement that touches memory by itself
+    "reserve",
+    "push",
+    "wait",
+    "pop",
+    "copy",  # this and the next three only start a transfer
+    "send",
+    "receive",
+    "shared_load",
+    "await",  # also follows a Copy, Send or Receive that has no handle, with that as its statement
+    "signal",
+    "semaphore_wait",
+]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Thread:
+    """One program on one core. A launch's threads are numbered by core, row by row, and then by program."""
+
+    number: int
+    core: Core
+    program: ir.Program
+
+
+class Rectangle(NamedTuple):
+    """An `ir.Cores` with its numbers filled in."""
+
+    row: int
+    column: int
+    rows: int
+    columns: int
+
+    @property
+    def size(self) -> int:
+        return max(self.rows, 0) * max(self.columns, 0)
+
+    def members(self) -> list[Core]:
+        row, column, rows, columns = self
+        return [(r, c) for r in range(row, row + rows) for c in range(column, column + columns)]
+
+    def covers(self, core: Core) -> bool:
+        return 0 <= core[0] - self.row < self.rows and 0 <= core[1] - self.column < self.columns
+
+
+@dataclass(slots=True, eq=False)
+class Access:
+    """A box of cells that an event touches. It may overhang `bounds`, the memory's shape; the overhang is untouched."""
+
+    memory: ir.Memory
+    mode: Mode
+    origin: Point
+    extents: Point
+    bounds: Point
+    block: int = -1  # of a slot: its SlotNumber
+    exact: bool = True  # False: some of these cells, perhaps none, depending on data
+    cells: Any = None  # if not the whole box: a sorted NumPy array of the cells' row-major positions in the memory
+
+    def box(self) -> tuple[Point, Point]:
+        """The first index inside the memory along each axis, and the one past the last."""
+        low = tuple([max(at, 0) for at in self.origin])
+        high = tuple([min(at + n, size) for at, n, size in zip(self.origin, self.extents, self.bounds, strict=True)])
+        return low, high
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes touched. If the access is not exact, this is an upper bound."""
+        if self.cells is not None:
+            return len(self.cells) * self.memory.dtype.itemsize
+        return math.prod(max(b - a, 0) for a, b in zip(*self.box(), strict=True)) * self.memory.dtype.itemsize
+
+
+@dataclass(slots=True, eq=False)
+class Event:
+    """One step of one thread. It stands in the trace where it stops blocking.
+
+    | kind | accesses | value | cores | after |
+    | --- | --- | --- | --- | --- |
+    | compute, scalar | all that it touches | | | |
+    | reserve | | block number | | the pop that freed the slot |
+    | push | | block number | | the group's shared loads into the slot |
+    | wait | | block number | | the push |
+    | pop | | block number | | |
+    | copy | source, destination | | receivers, if remote | |
+    | send | source | | receivers | |
+    | receive | destination | | the sender | |
+    | shared_load | source, destination | 1 on the core that reads, else 0 | the group | |
+    | await | | | | the starts, at both ends, of its transfers |
+    | signal | | the operand | whose counters change | |
+    | semaphore_wait | | the operand | | the signals that brought the counter there |
+    """
+
+    kind: Kind
+    statement: Any  # an ir.Stmt, of the class that the kind implies
+    thread: Thread
+    accesses: Sequence[Access] = ()
+    value: int = 0
+    cores: Rectangle | None = None
+    index: int = -1  # its place among its launch's events
+    after: Sequence[int] = ()  # the indices of the events that it waited for, all smaller than its own
+    completes: Sequence[Event] = ()  # of an await or a push: the transfers of this thread that end here
+    partners: Sequence[Event] = ()  # a send's receives, a receive's send, or all of a group's shared loads
+
+    @property
+    def core(self) -> Core:
+        return self.thread.core
+
+    @property
+    def program(self) -> ir.Program:
+        return self.thread.program
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the block that a transfer moves, overhang included; 0 for other events."""
+        if self.kind in ("copy", "receive", "shared_load"):
+            return int(self.statement.dst.nbytes)
+        return int(self.statement.src.nbytes) if self.kind == "send" else 0
+
+    def traffic(self) -> Traffic:
+        """The bytes of main memory that it reads and writes. A shared load counts on the core that reads."""
+        read = written = 0
+        if self.kind != "shared_load" or self.value:
+            for access in self.accesses:
+                if isinstance(access.memory, ir.Tensor):
+                    region = self.statement.src if self.kind in ("copy", "shared_load") else None
+                    nbytes = access.nbytes if access.exact or region is None else min(access.nbytes, region.nbytes)
+                    read += nbytes * (access.mode != "write")
+                    written += nbytes * (access.mode != "read")
+        return Traffic(read, written)
+
+
+class Traffic(NamedTuple):
+    """Bytes of main memory."""
+
+    read: int
+    written: int
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A kernel's events: a list for each of its launches."""
+
+    kernel: ir.Kernel
+    launches: tuple[list[Event], ...]
+
+    def __iter__(self) -> Iterator[Event]:
+        for events in self.launches:
+            yield from events
+
+    def __len__(self) -> int:
+        return sum(map(len, self.launches))
+
+    def traffic(self) -> Traffic:
+        parts = [event.traffic() for event in self if event.accesses]
+        return Traffic(sum(part.read for part in parts), sum(part.written for part in parts))
+
+
+class Incomplete(Exception):
+    """Stepping cannot go on to the end. This is no fault of the kernel's."""
+
+
+class DependsOnData(Incomplete):
+    """The tensors' contents decide how programs synchronise, and there are none to look at."""
+
+    def __init__(self, what: str, statement: ir.Stmt) -> None:
+        super().__init__(f"{what} at {statement.span} depends on data")
+        self.statement = statement
+
+
+class TooManyEvents(Incomplete):
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"it takes more than {limit:,} events")
+        self.limit = limit

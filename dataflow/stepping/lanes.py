@@ -1,0 +1,253 @@
+"""Runs scalar statements on NumPy arrays, with one lane for each index of a Map and a mask of the live lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from corelane.dataflow import ir
+from corelane.dataflow.errors import BoundsError, DeviceError
+from corelane.dataflow.stepping import arithmetic
+from corelane.dataflow.stepping.dependence import controls, operands
+from corelane.dataflow.stepping.events import Access, Mode, Point, Thread
+from corelane.dataflow.stepping.translation import Values, place
+
+Array: TypeAlias = Any  # a NumPy array or scalar that broadcasts against the lanes
+ALL, NONE = np.True_, np.False_
+
+
+@dataclass
+class _Loop:
+    """The lanes that have left the innermost loop, and those that have only left its current turn."""
+
+    broken: Array = NONE
+    continued: Array = NONE
+
+
+class Lanes:
+    """One statement's evaluation on one thread. A subclass says what the memories hold."""
+
+    def __init__(self, thread: Thread, values: Values, statement: ir.Stmt, touched: list[Access] | None) -> None:
+        """If `touched` is a list, the accesses are appended to it."""
+        self.thread, self.statement, self.touched = thread, statement, touched
+        self.values: Values = {
+            key: arithmetic.typed(value, key.dtype) if isinstance(key, ir.Var) else value
+            for key, value in values.items()
+        }
+        self.shape: Point = ()
+        self.loop = _Loop()
+
+    def array(self, memory: ir.Memory) -> Array:
+        raise NotImplementedError
+
+    # Expressions.
+
+    def evaluate(self, root: ir.Expr, mask: Array = ALL) -> Array:
+        done: dict[int, tuple[ir.Expr, Array]] = {}  # operands come before their users
+        loads: dict[int, tuple[list[Array], Array]] = {}  # those that need a second look: indices, and which are valid
+
+        def visit(node: ir.Expr) -> Array:
+            if id(node) in done:
+                return done[id(node)][1]
+            args = [visit(operand) for operand in operands(node)]
+            if isinstance(node, ir.Load):
+                array = self.array(node.memory)
+                valid = _inside(args, array.shape)
+                if self.touched is not None or (valid is not ALL and node.pad is None):
+                    loads[id(node)] = args, valid
+                value = _gather(array, args, valid, node)
+            else:
+                value = self._compute(node, args)
+            done[id(node)] = node, value
+            return value
+
+        result = visit(root)
+        if loads:
+            # Both sides of a Where were evaluated. Now find the lanes in which each load really counts.
+            live = {id(root): mask}
+            for node, _ in reversed(done.values()):
+                masks = [live[id(node)]] * len(operands(node))
+                if isinstance(node, ir.Where):
+                    condition = done[id(node.condition)][1]
+                    masks[1:] = masks[0] & condition, masks[0] & ~condition
+                for operand, lanes in zip(operands(node), masks, strict=True):
+                    live[id(operand)] = live.get(id(operand), NONE) | lanes
+            for key, (indices, valid) in loads.items():
+                load = done[key][0]
+                assert isinstance(load, ir.Load)
+                self._access(load.memory, "read", indices, valid, live[key], load.pad is not None)
+        return result
+
+    def _compute(self, node: ir.Expr, args: list[Array]) -> Array:
+        match node:
+            case ir.Op():
+                return arithmetic.apply(node.name, *args)
+            case ir.Var():
+                return self.values[node]
+            case ir.Const():
+                return arithmetic.typed(node.value, node.dtype)
+            case ir.Where():
+                return np.where(*args)
+            case ir.Cast(bitwise=True):
+                return arithmetic.bitcast(args[0], node.dtype)
+            case ir.Cast():
+                return arithmetic.cast(args[0], node.value.dtype, node.dtype)
+            case ir.CoreIndex():
+                return np.int64(self.thread.core[node.axis])
+            case ir.SlotNumber():
+                return np.int64(self.values[node.slot])
+        raise AssertionError(node)
+
+    def _access(
+        self, memory: ir.Memory, mode: Mode, indices: list[Array], valid: Array, mask: Array, guarded: bool
+    ) -> None:
+        shape = self.array(memory).shape
+        if not guarded and valid is not ALL and np.any(bad := mask & ~valid):
+            at = [int(index[0]) for index in _select(bad, indices)]
+            message = f"index {at} is outside `{memory.name}`, whose shape is {shape}\nin {place(self.thread)}"
+            raise BoundsError(message, self.statement.span)
+        if self.touched is not None and np.any(lanes := mask & valid):
+            block = self.values[memory] if isinstance(memory, ir.Slot) else -1
+            self.touched.append(_recorded(memory, mode, indices, lanes, shape, block))
+
+    # Statements.
+
+    def run(self, s: ir.Stmt, mask: Array = ALL) -> None:
+        if s.span.line:
+            self.statement = s
+        match s:
+            case ir.Assign():
+                self._assign(s.var, self.evaluate(s.value, mask), mask)
+            case ir.Store() | ir.Atomic():
+                self._write(s, mask)
+            case ir.Map():
+                self.shape = s.shape
+                self.values.update(zip(s.indices, np.indices(s.shape, np.int64, sparse=True), strict=True))
+                for index in s.indices:
+                    self.values[index] = self.values[index].astype(index.dtype.numpy, copy=False)
+                if all(s.shape):
+                    self._body(s.body, mask)
+            case ir.If():
+                condition = self.evaluate(s.condition, mask)
+                self._body(s.then, mask & condition)
+                self._body(s.otherwise, mask & ~condition)
+            case ir.For() | ir.While():
+                self._repeat(s, mask)
+            case ir.Break():
+                self.loop.broken = self.loop.broken | mask
+            case ir.Continue():
+                self.loop.continued = self.loop.continued | mask
+            case ir.Check():
+                if np.any(bad := mask & ~self.evaluate(s.condition, mask)):
+                    numbers = [int(v[0]) for v in _select(bad, [self.evaluate(value, bad) for value in s.values])]
+                    error = BoundsError if s.kind == "bounds" else DeviceError
+                    raise error(f"{s.message.format(*numbers)}\nin {place(self.thread)}", self.statement.span)
+            case _:
+                raise AssertionError(f"a Map cannot hold a {type(s).__name__}")
+
+    def _body(self, body: ir.Body, mask: Array) -> None:
+        for statement in body:
+            if self.loop.broken is not NONE or self.loop.continued is not NONE:
+                mask = mask & ~(self.loop.broken | self.loop.continued)
+            if not mask.any():
+                return
+            self.run(statement, ALL if mask.all() else mask)
+
+    def _assign(self, var: ir.Var, value: Array, mask: Array) -> None:
+        self.values[var] = value if mask is ALL else np.where(mask, value, self.values[var])
+
+    def _repeat(self, s: ir.For | ir.While, mask: Array) -> None:
+        outer = self.loop
+        if isinstance(s, ir.For):
+            at, stop, step = (np.asarray(self.evaluate(node, mask), np.int64) for node in controls(s))
+            rising = not isinstance(s.step, ir.Const) or s.step.value > 0
+            if rising and np.any(mask & (step <= 0)):
+                raise BoundsError(f"a loop's step must be positive\nin {place(self.thread)}", self.statement.span)
+        while True:
+            if isinstance(s, ir.While):
+                mask = mask & self.evaluate(s.condition, mask)
+            else:
+                mask = mask & (at < stop if rising else at > stop)
+                self._assign(s.var, at.astype(s.var.dtype.numpy), ALL if mask.all() else mask)
+                at = at + step
+            if not mask.any():
+                break
+            self.loop = _Loop()
+            self._body(s.body, mask)
+            mask = mask & ~self.loop.broken
+        self.loop = outer
+
+    def _write(self, s: ir.Store | ir.Atomic, mask: Array) -> None:
+        indices = [self.evaluate(index, mask) for index in s.indices]
+        value, array = self.evaluate(s.value, mask), self.array(s.memory)
+        valid = _inside(indices, array.shape)
+        if isinstance(s, ir.Store):
+            self._access(s.memory, "write", indices, valid, mask, s.guarded)
+            self.store(array, indices, value, mask & valid)
+        else:
+            self._access(s.memory, "atomic", indices, valid, mask, True)
+            old = self.atomic(s, array, indices, value, np.broadcast_to(mask & valid, self.shape))
+            if s.old is not None:
+                self._assign(s.old, old, mask)
+
+    def store(self, array: Array, indices: list[Array], value: Array, lanes: Array) -> None:
+        if not indices:
+            array, indices = array[None], [np.int64(0)]
+        *at, value = np.broadcast_arrays(*indices, value) if lanes.all() else _select(lanes, [*indices, value])
+        array[tuple(at)] = value
+
+    def atomic(self, s: ir.Atomic, array: Array, indices: list[Array], value: Array, lanes: Array) -> Array:
+        """Do the lanes one after another, and give the values that they found."""
+        if not indices:
+            array, indices = array[None], [np.int64(0)]
+        *at, value = _select(lanes, [*indices, value])
+        old = np.zeros(self.shape, array.dtype)
+        if s.op != "exchange" and s.old is None:
+            arithmetic.UFUNCS[s.op].at(array, tuple(at), value)
+            return old
+        found = np.empty_like(value)
+        for n, cell in enumerate(zip(*at, strict=True)):
+            found[n] = array[cell]
+            array[cell] = value[n] if s.op == "exchange" else arithmetic.apply(s.op, found[n], value[n])
+        old[lanes] = found if self.shape or len(found) else 0
+        return old
+
+
+def _inside(indices: Sequence[Array], shape: Point) -> Array:
+    """The lanes whose indices are in range. ALL itself, if that is all of them."""
+    tests = [(index >= 0) & (index < size) for index, size in zip(indices, shape, strict=True)]
+    return reduce(np.logical_and, [test for test in tests if not test.all()] or [ALL])
+
+
+def _select(lanes: Array, arrays: Sequence[Array]) -> list[Array]:
+    """Each array's values in these lanes, flattened."""
+    lanes, *spread = np.broadcast_arrays(lanes, *arrays)
+    return [array[lanes] for array in spread]
+
+
+def _gather(array: Array, indices: list[Array], valid: Array, node: ir.Load) -> Array:
+    if valid is ALL:
+        return array[tuple(indices)]
+    pad = arithmetic.typed(node.pad.value if node.pad else 0, node.dtype)
+    if not array.size:
+        return pad
+    near = (np.clip(np.asarray(index, np.int64), 0, size - 1) for index, size in zip(indices, array.shape, strict=True))
+    return np.where(valid, array[tuple(near)], pad)
+
+
+def _recorded(memory: ir.Memory, mode: Mode, indices: list[Array], lanes: Array, shape: Point, block: int) -> Access:
+    at = _select(lanes, indices)
+    origin = tuple(int(index.min()) for index in at)
+    extents = tuple(int(index.max()) - first + 1 for index, first in zip(at, origin, strict=True))
+    access = Access(memory, mode, origin, extents, shape, block)
+    if any(extent > 1 for extent in extents):
+        cells = np.ravel_multi_index([index.astype(np.int64) for index in at], shape)
+        if not (cells[1:] > cells[:-1]).all():
+            cells = np.unique(cells)
+        if len(cells) < np.prod(extents):
+            access.cells = cells
+    return access

@@ -1,0 +1,45 @@
+"""How messages name cores and lines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from corelane.dataflow.errors import Span
+from corelane.dataflow.stepping.events import Core
+
+_MOST_RANGES = 4
+
+
+def _runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    runs: list[tuple[int, int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][1] == number:
+            runs[-1] = runs[-1][0], number + 1
+        else:
+            runs.append((number, number + 1))
+    return runs
+
+
+def name_cores(cores: Iterable[Core]) -> str:
+    """`core (0, 1)`, or `cores (0:8, 1:8)` with ranges as in a slice."""
+    distinct = set(cores)
+    columns: dict[int, list[int]] = {}
+    for row, column in distinct:
+        columns.setdefault(row, []).append(column)
+    rows: dict[tuple[int, int], list[int]] = {}
+    for row, found in columns.items():
+        for run in _runs(found):
+            rows.setdefault(run, []).append(row)
+    boxes = sorted((down, across) for across, found in rows.items() for down in _runs(found))
+    names = ["({}, {})".format(*(str(a) if b == a + 1 else f"{a}:{b}" for a, b in box)) for box in boxes]
+    more = f" and more, {len(distinct)} in all" if len(names) > _MOST_RANGES else ""
+    return f"core{'s' * (len(distinct) > 1)} {', '.join(names[:_MOST_RANGES])}{more}"
+
+
+def quote(span: Span, text: str) -> str:
+    """A further place in a message, with its source line."""
+    return f"{span}: {text}\n{span.excerpt()}".rstrip()
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
