@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from corelane.dataflow.errors import ArgumentError
+
 if TYPE_CHECKING:
     import networkx as nx
 
@@ -38,3 +40,10 @@ class Mesh:
 def generic_mesh(grid: tuple[int, int] | None = None) -> Mesh:
     """The host's default: any grid, with 4 MiB a core."""
     return Mesh("generic", grid or DEFAULT_GRID, (("local", 4 << 20),))
+
+
+def find_mesh(name: str, grid: tuple[int, int] | None) -> Mesh:
+    """The mesh that `--mesh` or `mesh=` names. `grid` is the kernel's, if it has one."""
+    if name != "generic":
+        raise ArgumentError(f"unknown mesh {name!r}", hint="Use generic.")
+    return generic_mesh(grid)

@@ -69,6 +69,19 @@ def find(node: object, kind: type[T], *, nested: bool = True) -> list[T]:
     return list(found)
 
 
+def operands(node: ir.Stmt | ir.Expr | ir.Region | ir.Cores) -> list[ir.Expr]:
+    """The expressions directly in a node, or in its regions and rectangles of cores."""
+    result: list[ir.Expr] = []
+    for name in _fields(type(node)):  # type: ignore[arg-type]
+        value = getattr(node, name)
+        for part in value if isinstance(value, tuple) else (value,):
+            if isinstance(part, ir.Region | ir.Cores):
+                result += operands(part)
+            elif isinstance(part, ir.Expr):
+                result.append(part)
+    return result
+
+
 def rewrite(node: T, change: Callable[[Any], Any]) -> T:
     """Rebuild a node or a tuple from the leaves up, folding constants. `change` gives a node's replacement, or None.
 

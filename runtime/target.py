@@ -55,6 +55,9 @@ TARGETS = {
     "interpreter": "corelane.runtime.interpreter",
 }
 
+OPTIONS = ("threads", "cpu")
+"""The settings that a kernel may pass on to a target."""
+
 
 @cache
 def get_target(name: str) -> Target:

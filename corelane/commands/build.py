@@ -1,0 +1,53 @@
+"""`corelane build`: every stage of each kernel that a script launches, as files."""
+
+from __future__ import annotations
+
+import argparse
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from corelane.commands.scripts import add_script_arguments, run_script
+from corelane.dataflow.errors import ArgumentError
+from corelane.runtime.pipeline import Invocation, Settings
+from corelane.runtime.target import get_target
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("build", help="write each kernel's IR and machine code; needs no device")
+    parser.add_argument("-o", "--output", required=True, type=Path, metavar="DIR")
+    add_script_arguments(parser, target=True)
+    parser.set_defaults(action=_build)
+
+
+def _build(options: argparse.Namespace) -> None:
+    folder: Path = options.output.absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ArgumentError(f"cannot make the folder {options.output}: {error.strerror}") from None
+    seen: set[object] = set()
+    counts = Counter[str]()
+
+    def write(launch: Invocation) -> None:
+        compiled = launch.compiled
+        if (compiled.text, launch.aliased) in seen:
+            return
+        seen.add((compiled.text, launch.aliased))
+        name = compiled.kernel.name
+        counts[name] += 1
+        stem = name if counts[name] == 1 else f"{name}-{counts[name]}"
+        artifact = get_target(compiled.target).build(compiled.job(launch.aliased), listings=True)
+        texts = {**compiled.sources, "ir": compiled.text, "report.txt": "".join(f"{note}\n" for note in artifact.notes)}
+        files = {**{ending: text.encode() for ending, text in texts.items()}, **artifact.files}
+        for ending, content in files.items():
+            path = folder / f"{stem}.{ending}"
+            if path.exists() and path.samefile(script):
+                raise ArgumentError(f"{path} would overwrite the script", hint="Choose another folder with -o.")
+            path.write_bytes(content)
+        print(f"{options.output / stem}.{{{','.join(files)}}}")
+
+    script = Path(options.script).absolute()
+    run_script(options, Settings(options.target, options.mesh, on_host=True), write)
+    if not seen:
+        raise ArgumentError(f"{options.script} launched no kernel")

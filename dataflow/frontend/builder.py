@@ -1,0 +1,163 @@
+"""The state of one trace: the statements emitted so far, the names in use, and the user's current line."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from itertools import count
+from types import FrameType
+from typing import Any, cast
+
+from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir, walk
+from corelane.dataflow.errors import NOWHERE, CompileError, Span
+
+
+class NeedsConstant(CompileError):
+    """Python asked for a value that is known only at run time. Unrolling a loop may supply it."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Hole(ir.Statement):
+    """Room for statements that are known only later, such as those that end a branch."""
+
+    statements: list[ir.Stmt] = field(default_factory=list)
+
+
+class Names:
+    """Hands out names that are unique in a kernel."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def fresh(self, wish: str) -> str:
+        wish = wish if wish.isidentifier() and wish.strip("_") else "t"
+        name = next(n for i in count(1) if (n := wish if i == 1 else f"{wish}_{i}") not in self._taken)
+        self._taken.add(name)
+        return name
+
+
+class Builder:
+    """Collects one program's statements. The language's objects reach it through `current()`."""
+
+    def __init__(self, names: Names) -> None:
+        self.names = names
+        self.span = NOWHERE
+        self.wish: str | None = None  # the Python name that the value being computed will get
+        self.definitions: dict[ir.Var, ir.Expr] = {}  # of variables that depend on nothing that changes
+        self.rebound: set[ir.Slot] = set()  # handles that stand for one slot or another
+        self.engine: Any = None
+        self._bodies: list[list[ir.Stmt]] = [[]]
+        self._united: dict[ir.Transfer, ir.Transfer] = {}
+
+    def fresh(self, default: str) -> str:
+        wish, self.wish = self.wish, None
+        return self.names.fresh(wish or default)
+
+    def emit(self, statement: ir.Stmt) -> None:
+        self._bodies[-1].append(replace(statement, span=self.span) if statement.span is NOWHERE else statement)
+
+    def hole(self) -> list[ir.Stmt]:
+        """Mark this place, for `nested` to fill later."""
+        hole = Hole()
+        self._bodies[-1].append(cast(ir.Stmt, hole))
+        return hole.statements
+
+    @contextmanager
+    def nested(self, into: list[ir.Stmt] | None = None) -> Iterator[list[ir.Stmt]]:
+        """Collect statements in a list of their own."""
+        self._bodies.append([] if into is None else into)
+        try:
+            yield self._bodies[-1]
+        finally:
+            self._bodies.pop()
+
+    @contextmanager
+    def when(self, condition: ir.Expr) -> Iterator[None]:
+        """Emit statements that run only if the condition holds."""
+        with self.nested() as body:
+            yield
+        if condition != ex.FALSE:
+            self.emit(ir.If(condition, tuple(body)))
+
+    def define(self, value: ir.Expr, name: str) -> ir.Expr:
+        """Evaluate an expression here, once."""
+        if isinstance(value, ir.Const | ir.Var | ir.CoreIndex):
+            return value
+        var = ir.Var(self.names.fresh(name), value.dtype)
+        self.emit(ir.Assign(var, value))
+        if not walk.find(value, ir.Load):
+            self.definitions[var] = value
+        return var
+
+    def unite(self, a: ir.Transfer, b: ir.Transfer) -> None:
+        """Make two handles one, so that waiting on either waits for the copies of both."""
+        a, b = self._root(a), self._root(b)
+        if a is not b:
+            self._united[b] = a
+
+    def _root(self, transfer: ir.Transfer) -> ir.Transfer:
+        while transfer in self._united:
+            transfer = self._united[transfer]
+        return transfer
+
+    def finish(self) -> ir.Body:
+        body = _filled(tuple(self._bodies[0]))
+        return walk.substitute(body, {t: self._root(t) for t in self._united}) if self._united else body
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+
+def _filled(body: ir.Body) -> ir.Body:
+    result: list[ir.Stmt] = []
+    for statement in cast("tuple[ir.Stmt | Hole, ...]", body):
+        if isinstance(statement, Hole):
+            result += _filled(tuple(statement.statements))
+        else:
+            result.append(walk.with_bodies(statement, _filled))
+    return tuple(result)
+
+
+_current: ContextVar[Builder | None] = ContextVar("builder", default=None)
+
+
+def tracing() -> Builder | None:
+    return _current.get()
+
+
+def current() -> Builder:
+    builder = _current.get()
+    if builder is None:
+        raise CompileError(
+            "this belongs inside a program",
+            caller_span(),
+            "Move it into a function marked @compute or @datamovement.",
+        )
+    return builder
+
+
+def is_library(module: str) -> bool:
+    """Whether a module is Python's, a numerics package's or Corelane's machinery, rather than kernel source."""
+    package = module.partition(".")[0]
+    if package == "corelane":
+        return not module.startswith("corelane.ops")
+    return package in sys.stdlib_module_names or package in ("numpy", "torch", "ml_dtypes")
+
+
+def caller_span() -> Span:
+    """The user's line that led here."""
+    if builder := _current.get():
+        return builder.span
+    frame: FrameType | None = sys._getframe(1)
+    while frame and is_library(frame.f_globals.get("__name__", "")):
+        frame = frame.f_back
+    return Span(frame.f_code.co_filename, frame.f_lineno) if frame else NOWHERE

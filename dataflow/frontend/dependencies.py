@@ -1,0 +1,152 @@
+"""The Python values that a function can reach besides its arguments, and whether they have changed."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from corelane.dataflow.dtypes import DType
+from corelane.dataflow.frontend.builder import is_library
+
+_MISSING = object()
+_ATOMS = (bool, int, float, complex, str, bytes, type(None), range, DType)
+_LARGE = 4096  # an array with more elements is data, not a table of constants, and only its shape counts
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
+    return list(dict.fromkeys([*code.co_names, *inner]))
+
+
+def _cell_value(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _MISSING
+
+
+def _readers(function: FunctionType) -> Iterator[Callable[[], object]]:
+    """A way to read each global and closure variable that the function names, and those of the user's modules."""
+    names = _names(function.__code__)
+    readers: list[Callable[[], object]] = [partial(_cell_value, cell) for cell in function.__closure__ or ()]
+    readers += [partial(function.__globals__.get, name, _MISSING) for name in names if name in function.__globals__]
+    seen: set[int] = set()
+    for read in readers:  # grows as modules and classes are found
+        yield read
+        holder = read()
+        if id(holder) in seen:
+            continue
+        seen.add(id(holder))
+        if isinstance(holder, ModuleType) and not is_library(holder.__name__):
+            readers += [partial(vars(holder).get, name, _MISSING) for name in names if name in vars(holder)]
+        elif not is_library((kind := holder if isinstance(holder, type) else type(holder)).__module__):
+            readers += [partial(_class_value, kind, name) for name in names if hasattr(kind, name)]
+
+
+def _class_value(kind: type, name: str) -> object:
+    value = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), _MISSING)
+    return value.fget if isinstance(value, property) else getattr(value, "__func__", value)
+
+
+def _parts(value: object) -> list[object] | None:
+    """What a container or a user's object holds."""
+    if isinstance(value, tuple | list | set | frozenset):
+        return list(value)
+    if isinstance(value, dict):
+        return [*value.keys(), *value.values()]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    kind = type(value)
+    if isinstance(value, type) or (
+        is_library(kind.__module__) and kind.__name__ not in ("SimpleNamespace", "Namespace")
+    ):
+        return None
+    slots = [getattr(value, name, None) for name in getattr(kind, "__slots__", ())]
+    return [*getattr(value, "__dict__", {}).items(), *slots]
+
+
+def _is_users(value: object) -> bool:
+    return isinstance(value, FunctionType) and not is_library(value.__globals__.get("__name__", ""))
+
+
+def fingerprint(value: object, depth: int = 0) -> object:
+    """Equal for values that compile alike. Unlike `==`, it tells 1 from 1.0 and True, and sees into mutable objects."""
+    if isinstance(value, float):
+        return float, value.hex()
+    if isinstance(value, _ATOMS):
+        return type(value), value
+    if _is_users(value) and depth < 8:
+        assert isinstance(value, FunctionType)
+        reached = [value.__defaults__, value.__kwdefaults__, *(read() for read in _readers(value))]
+        return value.__code__, tuple(fingerprint(part, depth + 2) for part in reached if part is not value)
+    if hasattr(value, "tolist") and hasattr(value, "shape") and not isinstance(value, type):
+        array: Any = value
+        small = array.nbytes <= _LARGE * array.itemsize
+        return str(array.dtype), tuple(array.shape), repr(array.tolist()) if small else None
+    parts = _parts(value) if depth < 8 else None
+    if parts is None:
+        return value if type(value).__hash__ is not None else id(value)
+    return type(value), tuple(fingerprint(part, depth + 1) for part in parts)
+
+
+class Snapshot:
+    """What a function could reach when it was traced."""
+
+    def __init__(self, *functions: object) -> None:
+        self._fixed: list[tuple[Callable[[], object], object]] = []
+        self._mutable: list[tuple[Callable[[], object], object]] = []
+        pending = [function for function in functions if callable(function)]
+        seen = set(map(id, pending))
+        for each in pending:
+            for read in _readers(each) if isinstance(each, FunctionType) else [partial(lambda f: f, each)]:
+                value = read()
+                if _is_users(value) and id(value) not in seen:
+                    seen.add(id(value))
+                    pending.append(value)
+                if _is_fixed(value):
+                    self._fixed.append((read, value))
+                else:
+                    self._mutable.append((read, fingerprint(value)))
+
+    def is_current(self) -> bool:
+        for read, value in self._fixed:
+            if (now := read()) is not value and fingerprint(now) != fingerprint(value):
+                return False
+        return not self._mutable or all(fingerprint(read()) == then for read, then in self._mutable)
+
+
+def _is_fixed(value: object) -> bool:
+    """Whether the same object is sure to mean the same."""
+    if isinstance(value, tuple | frozenset):
+        return all(_is_fixed(part) and not _is_users(part) for part in value)
+    return isinstance(value, FunctionType) or (_parts(value) is None and not hasattr(value, "tolist"))
+
+
+def is_plain_python(value: object, depth: int = 0) -> bool:
+    """Whether a value, and all that it can reach, has nothing to do with kernels."""
+    if isinstance(value, _ATOMS) or value is _MISSING:
+        return True
+    if _is_users(value):
+        assert isinstance(value, FunctionType)
+        prints = "print" in _names(value.__code__) and value.__globals__.get("print", print) is builtins.print
+        reached = [value.__defaults__, value.__kwdefaults__, *(read() for read in _readers(value))]
+        changes = any(isinstance(part, list | dict | set) for part in reached[2:])
+        return (
+            depth < 8
+            and not prints
+            and not changes
+            and all(part is value or is_plain_python(part, depth + 1) for part in reached)
+        )
+    if isinstance(value, list) and depth > 1:
+        return False  # it could be changed, which only the engine can watch for
+    if (parts := _parts(value)) is not None:
+        return depth < 8 and all(is_plain_python(part, depth + 1) for part in parts)
+    module = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None) or "builtins"
+    package = module.partition(".")[0]
+    return package in sys.stdlib_module_names or package == "numpy"

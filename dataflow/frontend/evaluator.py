@@ -1,0 +1,392 @@
+"""The expression half of the engine: Python's expressions, over constants and run-time values alike."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+from corelane.dataflow import dtypes, ir
+from corelane.dataflow import expressions as ex
+from corelane.dataflow.errors import CompileError, Error
+from corelane.dataflow.frontend import intrinsics, source
+from corelane.dataflow.frontend.builder import Builder, NeedsConstant, current, is_library
+from corelane.dataflow.frontend.dependencies import is_plain_python
+from corelane.dataflow.frontend.intrinsics import Text, is_symbolic
+from corelane.dataflow.frontend.merging import Unusable, home_for, move_all
+from corelane.dataflow.frontend.values import Operand, Scalar, Symbol, as_index, as_number, as_scalar, where
+
+BINARY = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
+    **{ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift", ast.RShift: "rshift"},
+    **{ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"},
+}
+_UNARY: dict[type, Callable[[Any], Any]] = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert}
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le},
+    **{ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Is: operator.is_, ast.IsNot: operator.is_not},
+}
+_MUTATORS = frozenset(
+    (
+        "append",
+        "extend",
+        "insert",
+        "pop",
+        "remove",
+        "clear",
+        "sort",
+        "reverse",
+        "update",
+        "setdefault",
+        "popitem",
+        "add",
+    )
+)
+
+
+@dataclass(eq=False)
+class Frame:
+    """One call's variables. `outer` resolves the names that are not its own."""
+
+    file: str
+    own: set[str]
+    outer: Callable[[str], Any]
+    locals: dict[str, Any] = field(default_factory=dict)
+
+    def look_up(self, name: str) -> Any:
+        if name not in self.own:
+            return self.outer(name)
+        if name not in self.locals:
+            raise CompileError(f"`{name}` is used before it is assigned")
+        value = self.locals[name]
+        if isinstance(value, Unusable):
+            raise value.error(name)
+        return value
+
+
+@dataclass(eq=False)
+class Closure:
+    """A function to be inlined."""
+
+    node: source.FunctionNode
+    file: str
+    outer: Callable[[str], Any]
+    defaults: Sequence[Any]
+    keyword_defaults: dict[str, Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return current().engine.inline(self, args, kwargs)
+
+    @classmethod
+    def of(cls, function: FunctionType) -> Closure:
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+        def outer(name: str) -> Any:
+            try:
+                if name in cells:
+                    return cells[name].cell_contents
+                return function.__globals__[name] if name in function.__globals__ else getattr(builtins, name)
+            except (AttributeError, ValueError):
+                raise CompileError(f"`{name}` is not defined") from None
+
+        node, file = source.syntax(function), function.__code__.co_filename
+        return cls(node, file, outer, function.__defaults__ or (), function.__kwdefaults__ or {})
+
+
+def inlined(function: Any) -> Any:
+    """Mark a function of Corelane's own as kernel source, so that its control flow is compiled."""
+    function.__corelane_inline__ = True
+    return function
+
+
+class Evaluator(ABC):
+    frame: Frame
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.scope = object()  # changes inside every run-time branch and loop
+        self._made_in: dict[int, tuple[object, object]] = {}
+
+    @abstractmethod
+    def inline(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+
+    @abstractmethod
+    def assign(self, target: ast.expr, value: Any) -> None: ...
+
+    def visit(self, node: ast.AST) -> Any:
+        """Evaluate an expression or run a statement, blaming its line for whatever goes wrong."""
+        outer = self.builder.span
+        span = self.builder.span = source.span_of(node, self.frame.file)
+        try:
+            handler = getattr(self, f"on_{type(node).__name__}", None)
+            if handler is None:
+                raise CompileError(f"`{_spelling(node)}` cannot be compiled", hint="See docs/language.md for what can.")
+            return handler(node)
+        except Error as error:
+            error.span = error.span or span
+            raise
+        except RecursionError:
+            raise CompileError("this recursion does not end while the kernel is compiled", span) from None
+        except Exception as error:
+            raise CompileError(f"{type(error).__name__}: {error}", span) from error
+        finally:
+            self.builder.span = outer
+
+    def settle(self, value: Any, name: str) -> Any:
+        """Evaluate now whatever is lazy in a value that is being kept."""
+        if type(value) is tuple and is_symbolic(value):
+            return tuple(self.settle(part, name) for part in value)
+        return value.bound(name) if isinstance(value, Symbol) else value
+
+    def truth(self, value: Any) -> bool | ir.Expr:
+        if not isinstance(value, Operand):
+            return bool(value)
+        condition = as_scalar(value, dtypes.bool_)
+        return bool(condition.value) if isinstance(condition, ir.Const) else condition
+
+    def made(self, container: Any) -> Any:
+        """Note where a list, dict or set was made. Only code under the same run-time conditions may change it."""
+        self._made_in[id(container)] = container, self.scope
+        return container
+
+    def check_mutable(self, container: object) -> None:
+        if self._made_in.get(id(container), (None, None))[1] is not self.scope:
+            raise NeedsConstant(
+                f"this changes a Python {type(container).__name__} that was made outside this branch, loop or program",
+                hint="Python objects change once, while the kernel is compiled. Keep state in blocks or scalars.",
+            )
+
+    def choose(self, condition: ir.Expr, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """A conditional expression. Statements that a side emits run only if it is chosen."""
+        builder, outer = self.builder, self.scope
+        bodies, values = [], []
+        for side in (then, otherwise):
+            self.scope = object()
+            with builder.nested() as body:
+                value = side()
+                values.append(value if isinstance(value, Scalar) else self.settle(value, "choice"))
+            bodies.append(body)
+        self.scope = outer
+        if not any(bodies) and all(isinstance(v, Scalar) or as_number(v) is not None for v in values):
+            return where(Scalar(condition), *values)
+        home = home_for(values, "choice")
+        if isinstance(home, Unusable):
+            raise NeedsConstant(f"the result {home.reason}", hint=home.hint)
+        for body, value in zip(bodies, values, strict=True):
+            with builder.nested(body):
+                move_all([(home, value)])
+        builder.emit(ir.If(condition, tuple(bodies[0]), tuple(bodies[1])))
+        return home
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        symbolic = is_symbolic(args) or is_symbolic(kwargs)
+        if isinstance(function, partial):
+            return self.call(function.func, [*function.args, *args], {**function.keywords, **kwargs})
+        if isinstance(function, MethodType):
+            return self.call(function.__func__, [function.__self__, *args], kwargs)
+        if isinstance(function, FunctionType):
+            if self._is_source(function, args, kwargs):
+                return self.inline(Closure.of(function), args, kwargs)
+            return function(*args, **kwargs)
+        if isinstance(getattr(type(function), "__call__", None), FunctionType):  # noqa: B004
+            return self.call(type(function).__call__, [function, *args], kwargs)
+        owner = getattr(function, "__self__", None)
+        if isinstance(owner, list | dict | set) and function.__name__ in _MUTATORS:
+            self.check_mutable(owner)
+            args = [self.settle(arg, "item") for arg in args]
+        if function is next:
+            self.check_mutable(args[0])
+        if function is reversed and isinstance(args[0], range):
+            return args[0][::-1]
+        if type(function).__hash__ is not None:
+            function = intrinsics.ALWAYS.get(function) or (symbolic and intrinsics.ON_SYMBOLS.get(function)) or function
+        result = function(*args, **kwargs)
+        return self.made(result) if function in (list, dict, set, sorted, iter) else result
+
+    def _is_source(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Whether to compile a function's body. One that only computes constants is simply called."""
+        if hasattr(function, "__corelane_inline__"):
+            return True
+        if is_library(function.__globals__.get("__name__", "")):
+            return False
+        return not is_plain_python((function, args, kwargs))
+
+    def closure(self, node: source.FunctionNode) -> Closure:
+        spec = node.args
+        keywords = {arg.arg: self.visit(d) for arg, d in zip(spec.kwonlyargs, spec.kw_defaults, strict=True) if d}
+        defaults = [self.settle(self.visit(default), "default") for default in spec.defaults]
+        return Closure(node, self.frame.file, self.frame.look_up, defaults, keywords)
+
+    def items(self, nodes: Iterable[ast.expr]) -> list[Any]:
+        return [x for n in nodes for x in (self.visit(n.value) if isinstance(n, ast.Starred) else [self.visit(n)])]
+
+    def on_Constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def on_Name(self, node: ast.Name) -> Any:
+        value = self.frame.look_up(node.id)
+        if isinstance(value, Symbol):
+            value.seen_as(node.id)
+        return value
+
+    def on_Attribute(self, node: ast.Attribute) -> Any:
+        return getattr(self.visit(node.value), node.attr)
+
+    def on_Tuple(self, node: ast.Tuple) -> Any:
+        return tuple(self.items(node.elts))
+
+    def on_List(self, node: ast.List) -> Any:
+        return self.made([self.settle(item, "item") for item in self.items(node.elts)])
+
+    def on_Set(self, node: ast.Set) -> Any:
+        return self.made(set(self.items(node.elts)))
+
+    def on_Dict(self, node: ast.Dict) -> Any:
+        result: dict[Any, Any] = {}
+        for key, value in zip(node.keys, node.values, strict=True):
+            result.update({self.visit(key): self.settle(self.visit(value), "item")} if key else self.visit(value))
+        return self.made(result)
+
+    def on_Slice(self, node: ast.Slice) -> Any:
+        return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
+
+    def on_Subscript(self, node: ast.Subscript) -> Any:
+        container, key = self.visit(node.value), self.visit(node.slice)
+        if isinstance(container, tuple | list) and isinstance(key, Scalar) and container:
+            if all(isinstance(item, Scalar) or as_number(item) is not None for item in container):
+                return self._table_entry(container, as_index(key))
+        return container[key]
+
+    def _table_entry(self, table: Sequence[Any], index: ir.Expr) -> Any:
+        size, index = len(table), self.builder.define(index, "index")
+        inside = ex.all_of(ex.le(-size, index), ex.lt(index, size))
+        self.builder.emit(ir.Check(inside, "bounds", f"index {{}} is outside a sequence of {size}", (index,)))
+        position = Scalar(self.builder.define(ex.mod(index, size), "position"))
+
+        def search(start: int, stop: int) -> Any:
+            middle = (start + stop) // 2
+            return (
+                table[start]
+                if stop - start == 1
+                else where(position < middle, search(start, middle), search(middle, stop))
+            )
+
+        return search(0, size)
+
+    def on_BinOp(self, node: ast.BinOp) -> Any:
+        return getattr(operator, f"__{BINARY[type(node.op)]}__")(self.visit(node.left), self.visit(node.right))
+
+    def on_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        value = self.visit(node.operand)
+        return self._negated(value) if isinstance(node.op, ast.Not) else _UNARY[type(node.op)](value)
+
+    def _negated(self, value: Any) -> Any:
+        truth = self.truth(value)
+        return not truth if isinstance(truth, bool) else Scalar(ex.op("not", truth))
+
+    def _short_circuit(self, conjunction: bool, parts: Sequence[Callable[[], Any]]) -> Any:
+        first = parts[0]()
+        if len(parts) == 1:
+            return first
+        truth, rest = self.truth(first), partial(self._short_circuit, conjunction, parts[1:])
+        if isinstance(truth, bool):
+            return rest() if truth == conjunction else first
+        # A bool that stopped the evaluation is known, which keeps its expression out of the result.
+        stopped = (not conjunction) if first.dtype is dtypes.bool_ else first
+        return self.choose(truth, rest, lambda: stopped) if conjunction else self.choose(truth, lambda: stopped, rest)
+
+    def on_BoolOp(self, node: ast.BoolOp) -> Any:
+        return self._short_circuit(isinstance(node.op, ast.And), [partial(self.visit, value) for value in node.values])
+
+    def on_Compare(self, node: ast.Compare) -> Any:
+        values = [self.visit(node.left)]
+
+        def step(op: ast.cmpop, right: ast.expr) -> Any:
+            values.append(self.visit(right))
+            return self._compare(type(op), values[-2], values[-1])
+
+        return self._short_circuit(
+            True, [partial(step, *pair) for pair in zip(node.ops, node.comparators, strict=True)]
+        )
+
+    def _compare(self, op: type, left: Any, right: Any) -> Any:
+        if op in (ast.In, ast.NotIn):
+            if not is_symbolic((left, right)):
+                return (left in right) == (op is ast.In)
+            found = self._short_circuit(False, [*(partial(self._compare, ast.Eq, left, x) for x in right), bool])
+            return found if op is ast.In else self._negated(found)
+        if op in (ast.Eq, ast.NotEq) and type(left) is type(right) and type(left) in (tuple, list):
+            pairs = [partial(self._compare, ast.Eq, a, b) for a, b in zip(left, right, strict=False)]
+            equal = self._short_circuit(True, [lambda: len(left) == len(right), *pairs])
+            return equal if op is ast.Eq else self._negated(equal)
+        return _COMPARISONS[op](left, right)
+
+    def on_IfExp(self, node: ast.IfExp) -> Any:
+        truth = self.truth(self.visit(node.test))
+        if isinstance(truth, bool):
+            return self.visit(node.body if truth else node.orelse)
+        return self.choose(truth, partial(self.visit, node.body), partial(self.visit, node.orelse))
+
+    def on_Call(self, node: ast.Call) -> Any:
+        wish, self.builder.wish = self.builder.wish, None  # the name is for this call's result, not its arguments'
+        function, args = self.visit(node.func), self.items(node.args)
+        kwargs: dict[str, Any] = {}
+        for keyword in node.keywords:
+            kwargs.update({keyword.arg: self.visit(keyword.value)} if keyword.arg else self.visit(keyword.value))
+        self.builder.wish = wish
+        return self.call(function, args, kwargs)
+
+    def on_Lambda(self, node: ast.Lambda) -> Any:
+        return self.closure(node)
+
+    def on_JoinedStr(self, node: ast.JoinedStr) -> Any:
+        parts = self.items(node.values)
+        return Text(parts) if is_symbolic(parts) else "".join(parts)
+
+    def on_FormattedValue(self, node: ast.FormattedValue) -> Any:
+        value, spec = self.visit(node.value), self.visit(node.format_spec) if node.format_spec else ""
+        if not is_symbolic(value):
+            convert: dict[int, Callable[[Any], str]] = {ord("r"): repr, ord("s"): str, ord("a"): ascii}
+            return format(convert[node.conversion](value) if node.conversion in convert else value, spec)
+        if spec:
+            raise CompileError("a run-time value cannot have a format specification")
+        return self.settle(value, "shown")
+
+    def _comprehend(self, generators: Sequence[ast.comprehension], result: Callable[[], Any]) -> list[Any]:
+        def turns(level: int) -> Iterator[Any]:
+            if level == len(generators):
+                yield self.settle(result(), "item")
+                return
+            for item in first if level == 0 else self.visit(generators[level].iter):
+                self.assign(generators[level].target, item)
+                if all(self.visit(condition) for condition in generators[level].ifs):
+                    yield from turns(level + 1)
+
+        outer, first = self.frame, self.visit(generators[0].iter)
+        self.frame = Frame(outer.file, set(source.bound_names(g.target for g in generators)), outer.look_up)
+        try:
+            return list(turns(0))
+        finally:
+            self.frame = outer
+
+    def on_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
+        return self.made(self._comprehend(node.generators, partial(self.visit, node.elt)))
+
+    on_GeneratorExp = on_ListComp
+
+    def on_DictComp(self, node: ast.DictComp) -> Any:
+        return self.made(
+            dict(self._comprehend(node.generators, lambda: (self.visit(node.key), self.visit(node.value))))
+        )
+
+
+def _spelling(node: ast.AST) -> str:
+    words = {"NamedExpr": ":=", "ImportFrom": "import", "ClassDef": "class", "Delete": "del", "YieldFrom": "yield"}
+    name = type(node).__name__
+    return words.get(name, "async" if name.startswith("Async") else name.lower())

@@ -1,0 +1,66 @@
+"""Reading a subscript: integers, slices of constant length, None and an ellipsis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from corelane.dataflow import affine, ir
+from corelane.dataflow import expressions as ex
+from corelane.dataflow.errors import BoundsError, CompileError
+from corelane.dataflow.frontend.builder import NeedsConstant, tracing
+from corelane.dataflow.frontend.values import as_index
+
+
+class Pick(NamedTuple):
+    """One entry of a subscript. A new dimension has no `axis`; an integer has no `size`."""
+
+    axis: int | None
+    start: ir.Expr
+    size: int | None
+
+
+def entries(key: object, rank: int) -> list[object]:
+    """The subscript with one entry for every axis, besides its Nones."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    given = sum(item is not None and item is not Ellipsis for item in items)
+    dots = [n for n, item in enumerate(items) if item is Ellipsis]
+    if given > rank or len(dots) > 1:
+        raise CompileError(f"{given} indices are too many for {rank} dimensions" if given > rank else "two ellipses")
+    at = dots[0] if dots else len(items)
+    return [*items[:at], *[slice(None)] * (rank - given), *items[at + 1 :]]
+
+
+def slice_length(start: ir.Expr, stop: ir.Expr, step: object) -> int:
+    if step is not None and ex.constant(as_index(step)) != 1:
+        raise CompileError("a slice cannot have a step", hint="Pass a strided view of the tensor, or use parallel().")
+    builder = tracing()
+    length = affine.distance(start, stop, builder.definitions if builder else None)
+    if length is None:
+        raise NeedsConstant("a slice's length must be a constant", hint="Write it as `start : start + length`.")
+    if length < 1:
+        raise BoundsError(f"this slice is empty: its length is {length}")
+    return length
+
+
+def parse_key(key: object, shape: Sequence[int]) -> list[Pick]:
+    """A block's subscript. A negative constant counts from the end."""
+    picks: list[Pick] = []
+    axes = iter(enumerate(shape))
+    for item in entries(key, len(shape)):
+        if item is None:
+            picks.append(Pick(None, ex.ZERO, 1))
+            continue
+        axis, size = next(axes)
+        if isinstance(item, slice):
+            start = _position(0 if item.start is None else item.start, size)
+            stop = _position(size if item.stop is None else item.stop, size)
+            picks.append(Pick(axis, start, slice_length(start, stop, item.step)))
+        else:
+            picks.append(Pick(axis, _position(item, size), None))
+    return picks
+
+
+def _position(value: object, size: int) -> ir.Expr:
+    index = as_index(value)
+    return ex.add(index, size) if -size <= (ex.constant(index) or 0) < 0 else index

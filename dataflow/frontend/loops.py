@@ -1,0 +1,115 @@
+"""What a `for` can run over at run time."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NoReturn
+
+from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir
+from corelane.dataflow.errors import CompileError
+from corelane.dataflow.frontend.builder import NeedsConstant, caller_span, current
+from corelane.dataflow.frontend.values import Scalar, Symbol, as_index, as_shape
+
+
+class Loop(Symbol, ABC):
+    """An iterable that becomes one loop of the IR."""
+
+    independent = False  # its turns cannot pass values on, nor `break`
+
+    @abstractmethod
+    def turns(self, *names: str) -> AbstractContextManager[Any]:
+        """Give the loop's value, and wrap what is emitted meanwhile in the loop. `names` are the user's for it."""
+
+    def __iter__(self) -> NoReturn:
+        raise NeedsConstant("only a `for` statement in a program can run over this", caller_span())
+
+
+class Range(Loop):
+    def __init__(self, start: object, stop: object, step: object = 1) -> None:
+        self.start, self.stop, self.step = as_index(start), as_index(stop), as_index(step)
+        if ex.constant(self.step) == 0:
+            raise CompileError("a range's step cannot be zero", caller_span())
+
+    def bound(self, name: str) -> Range:
+        return Range(*(Scalar(current().define(part, name)) for part in (self.start, self.stop, self.step)))
+
+    def __reversed__(self) -> Range:
+        if (ex.constant(self.step) or 0) <= 0:
+            raise CompileError("only a range with a constant, positive step can be reversed")
+        last = ex.add(self.start, ex.mul(ex.sub(ex.cdiv(ex.sub(self.stop, self.start), self.step), 1), self.step))
+        return Range(Scalar(last), Scalar(self.start) - 1, -Scalar(self.step))
+
+    @contextmanager
+    def turns(self, *names: str) -> Iterator[Scalar]:
+        builder = current()
+        span, var = builder.span, ir.Var(builder.names.fresh(names[0] if names else "i"))
+        if ex.constant(self.step) is None:
+            message = "a step that is computed at run time must be positive, and this one is {}"
+            builder.emit(ir.Check(ex.lt(0, self.step), "bounds", message, (self.step,)))
+        with builder.nested() as body:
+            yield Scalar(var)
+        builder.emit(ir.For(var, self.start, self.stop, self.step, tuple(body), span=span))
+
+
+class Enumerated(Loop):
+    """`enumerate` over a run-time loop."""
+
+    def __init__(self, loop: Loop, start: object) -> None:
+        if loop.independent:
+            raise CompileError("a parallel loop has no order to enumerate")
+        self.loop, self.start = loop, as_index(start)
+
+    @contextmanager
+    def turns(self, *names: str) -> Iterator[tuple[Scalar, Any]]:
+        builder = current()
+        counter = ir.Var(builder.names.fresh("count"))
+        builder.emit(ir.Assign(counter, ex.sub(self.start, 1)))
+        with self.loop.turns(*names[1:]) as value:
+            builder.emit(ir.Assign(counter, ex.add(counter, 1)))
+            yield Scalar(counter), value
+
+
+class Parallel(Loop):
+    """Every index of a shape, in no order: one `ir.Map`."""
+
+    independent = True
+
+    def __init__(self, shape: Sequence[object]) -> None:
+        self.shape = as_shape(shape)
+
+    @contextmanager
+    def turns(self, *names: str) -> Iterator[Any]:
+        builder = current()
+        wishes = names if len(names) == len(self.shape) else ["i"] * len(self.shape)
+        span, indices = builder.span, tuple(ir.Var(builder.names.fresh(wish)) for wish in wishes)
+        with builder.nested() as body:
+            yield Scalar(indices[0]) if len(indices) == 1 else tuple(map(Scalar, indices))
+        builder.emit(ir.Map(indices, self.shape, tuple(body), span=span))
+
+
+class Distribution(Loop):
+    """This core's blocks of an array, dealt out like cards. Every core takes the same number of turns."""
+
+    def __init__(self, counts: Sequence[ir.Expr], grid: tuple[int, int], single: bool) -> None:
+        row, column = ir.CoreIndex(0), ir.CoreIndex(1)
+        places: list[tuple[ir.Expr, int]] = [(ex.ZERO, 1)] * (len(counts) - 2) + [(row, grid[0]), (column, grid[1])]
+        if len(counts) == 1:
+            places = [(ex.add(ex.mul(row, grid[1]), column), grid[0] * grid[1])]
+        self._places, self._single = places, single
+        self._rounds = [ex.cdiv(count, cores) for count, (_, cores) in zip(counts, places, strict=True)]
+
+    @contextmanager
+    def turns(self, *names: str) -> Iterator[Any]:
+        total: ir.Expr = ex.ONE
+        for rounds in self._rounds:
+            total = ex.mul(total, rounds)
+        with Range(0, Scalar(total)).turns("round") as turn:
+            rest, indices = turn.expr, []
+            for axis in reversed(range(len(self._rounds))):
+                (place, cores), rounds = self._places[axis], self._rounds[axis]
+                indices.append(Scalar(ex.add(ex.mul(ex.mod(rest, rounds) if axis else rest, cores), place)))
+                rest = ex.floordiv(rest, rounds)
+            yield indices[0] if self._single else tuple(reversed(indices))

@@ -1,0 +1,150 @@
+"""Giving a Python name one home where paths of run-time control flow meet."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir, walk
+from corelane.dataflow.errors import CompileError
+from corelane.dataflow.frontend import promotion
+from corelane.dataflow.frontend.blocks import Block, SlotView, View, allocate
+from corelane.dataflow.frontend.builder import NeedsConstant, current
+from corelane.dataflow.frontend.values import (
+    Operand,
+    Scalar,
+    Symbol,
+    as_number,
+    as_scalar,
+    broadcast_shape,
+    describe,
+    typed,
+)
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """What a name holds when it has no single meaning. Only reading it is an error."""
+
+    reason: str
+    hint: str = ""
+
+    def error(self, name: str) -> CompileError:
+        return NeedsConstant(f"`{name}` {self.reason}", hint=self.hint)
+
+
+class Handle(Symbol):
+    """Copies in flight."""
+
+    def __init__(self, transfer: ir.Transfer) -> None:
+        self.transfer = transfer
+
+    def wait(self) -> None:
+        """Block until they are complete."""
+        current().emit(ir.Await(self.transfer))
+
+
+def _same(a: object, b: object) -> bool:
+    return a is b or (type(a) is type(b) and isinstance(a, bool | int | float | str) and repr(a) == repr(b))
+
+
+def _is_value(value: object) -> bool:
+    return isinstance(value, Operand) or as_number(value) is not None
+
+
+def home_for(values: Sequence[Any], name: str) -> Any:
+    """Something that can hold any of the values: the value itself if they are all one, else new storage."""
+    first, builder = values[0], current()
+    if all(_same(first, value) for value in values):
+        return first
+    if unusable := next((value for value in values if isinstance(value, Unusable)), None):
+        return unusable
+    if all(isinstance(value, Handle) for value in values):
+        return first
+    if type(first) in (tuple, list) and all(type(v) is type(first) and len(v) == len(first) for v in values):
+        homes = [home_for(parts, name) for parts in zip(*values, strict=True)]
+        return next((home for home in homes if isinstance(home, Unusable)), type(first)(homes))
+    if all(isinstance(value, SlotView) and _same_side(value, first) for value in values):
+        slot = ir.Slot(builder.names.fresh(name), first.slot.ring, span=builder.span)
+        builder.rebound.add(slot)
+        return SlotView(slot, first.reserved)
+    shapes = {value.shape for value in values if isinstance(value, Block)}
+    if all(map(_is_value, values)) and len(shapes) < 2:
+        kinds = [typed(value) for value in values]
+        strong = [kind.dtype for kind in kinds if kind.rank != promotion.LITERAL]
+        dtype = promotion.rule.get()(kinds, False)
+        if not shapes:
+            return Scalar(ir.Var(builder.names.fresh(name), reduce(promotion.common_type, strong, dtype)))
+        return allocate(broadcast_shape(*shapes), dtype, name)
+    kinds_seen = " or ".join(dict.fromkeys(map(describe, values)))
+    return Unusable(
+        f"could be {kinds_seen if ' or ' in kinds_seen else 'one of several objects'} here, depending on the run",
+        "Only numbers, blocks of one shape, slots of one buffer and copies can change under a run-time `if` or loop.",
+    )
+
+
+def _same_side(a: SlotView, b: SlotView) -> bool:
+    return a.slot.ring is b.slot.ring and a.reserved == b.reserved
+
+
+def holds(home: Any, initial: Any, value: Any) -> bool:
+    """Whether a loop can pass `value` on in `home`. A part of it that is still `initial` is not storage."""
+    if _same(home, value) or isinstance(home, Unusable) or (isinstance(home, Handle) and isinstance(value, Handle)):
+        return True
+    if type(home) in (tuple, list):
+        return type(value) is type(home) and len(value) == len(home) and all(map(holds, home, initial, value))
+    if home is initial:
+        return False
+    if isinstance(home, SlotView):
+        return isinstance(value, SlotView) and _same_side(home, value)
+    if not _is_value(value) or getattr(value, "shape", ()) not in ((), home.shape):
+        return False
+    return promotion.rule.get()([typed(home), typed(value)], False) is home.dtype
+
+
+def move_all(moves: Sequence[tuple[Any, Any]]) -> None:
+    """Put each value in its home, as if all at once."""
+    flat = _flattened(moves)
+    changing: set[object] = {
+        h.expr if isinstance(h, Scalar) else h.memory for h, _ in flat if isinstance(h, Scalar | View)
+    }
+    sources = [_source(home, value, changing if n else set()) for n, (home, value) in enumerate(flat)]
+    for (home, _), source in zip(flat, sources, strict=True):
+        if isinstance(home, Handle):
+            current().unite(home.transfer, source.transfer)
+        elif isinstance(home, SlotView):
+            current().emit(ir.Rebind(home.slot, source.expr))
+        elif isinstance(home, View):
+            home.store(source)
+        else:
+            current().emit(ir.Assign(home.expr, as_scalar(source, home.dtype)))
+
+
+def _flattened(moves: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    flat: list[tuple[Any, Any]] = []
+    for home, value in moves:
+        if type(home) in (tuple, list):
+            flat += _flattened(list(zip(home, value, strict=True)))
+        elif isinstance(home, Symbol) and home is not value:
+            flat.append((home, value))
+    return flat
+
+
+def _source(home: Any, value: Any, changing: set[object]) -> Any:
+    """The value, set aside first if it reads a home that an earlier move overwrites."""
+    if isinstance(home, SlotView):
+        value = Scalar(ir.SlotNumber(value.slot))
+    if not isinstance(value, Operand):
+        return value
+    element = value.element([ex.ZERO] * len(value.shape))
+    used = {*walk.find(element, ir.Var), *walk.find(element, ir.Buffer), *walk.find(element, ir.Slot)}
+    if not used & changing:
+        return value
+    if isinstance(value, Block):
+        return Block.stored(value, "kept")
+    kept = ir.Var(current().names.fresh("kept"), value.dtype)
+    current().emit(ir.Assign(kept, element))
+    return Scalar(kept)

@@ -1,0 +1,92 @@
+"""What a kernel must satisfy before any target sees it: each role's limits, and the mesh's."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from corelane.dataflow import ir, walk
+from corelane.dataflow.errors import CapacityError, CompileError, Span
+from corelane.dataflow.mesh import MAX_CORES, Mesh
+
+_MOVEMENT = (ir.Copy, ir.Await, ir.SemaphoreWait, ir.Signal, ir.Send, ir.Receive, ir.SharedLoad)
+_ARITHMETIC = (ir.Map, ir.Matmul, ir.Reduce, ir.Scan)
+_SCALAR = (ir.Assign, ir.Store, ir.Atomic, ir.Check, ir.If, ir.For, ir.While, ir.Break, ir.Continue)
+
+
+def check_grid(grid: tuple[int, int], span: Span | None) -> None:
+    if grid[0] * grid[1] > MAX_CORES:
+        raise CapacityError(
+            f"a {grid[0]} x {grid[1]} grid has {grid[0] * grid[1]:,} cores, and the limit is {MAX_CORES:,}",
+            span,
+            "Let each core loop over several blocks, as distribute() does.",
+        )
+
+
+def check_roles(kernel: ir.Kernel) -> None:
+    for launch in kernel.launches:
+        computing = [program for program in launch.programs if program.role == "compute"]
+        if len(computing) > 1:
+            raise CompileError(f"a core has one compute program, and it is `{computing[0].name}`", computing[1].span)
+        for program in launch.programs:
+            for statement in walk.statements(program.body):
+                _check_statement(program, statement)
+
+
+def _check_statement(program: ir.Program, statement: ir.Stmt) -> None:
+    if program.role == "compute" and isinstance(statement, _MOVEMENT):
+        raise CompileError(
+            f"the compute program `{program.name}` cannot start copies or use semaphores",
+            statement.span,
+            "Do this in a data-movement program, and pass the block through a circular buffer.",
+        )
+    if program.role == "datamovement" and isinstance(statement, _ARITHMETIC):
+        raise CompileError(
+            f"the data-movement program `{program.name}` cannot do arithmetic on blocks",
+            statement.span,
+            "Do this in the compute program.",
+        )
+    if isinstance(statement, ir.Map):
+        for inner in walk.statements(statement.body):
+            if not isinstance(inner, _SCALAR):
+                raise CompileError("a parallel loop works on single elements, and cannot do this", inner.span)
+
+
+def check_capacity(kernel: ir.Kernel, mesh: Mesh) -> None:
+    for launch in kernel.launches:
+        check_grid(launch.grid, kernel.span)
+        if launch.grid[0] > mesh.grid[0] or launch.grid[1] > mesh.grid[1]:
+            raise CapacityError(
+                f"a {launch.grid[0]} x {launch.grid[1]} grid does not fit the {mesh.name} mesh, "
+                f"which is {mesh.grid[0]} x {mesh.grid[1]}",
+                kernel.span,
+            )
+        if mesh.max_rings is not None and len(launch.rings) > mesh.max_rings:
+            raise CapacityError(
+                f"{len(launch.rings)} circular buffers are more than the {mesh.name} mesh's {mesh.max_rings}",
+                launch.rings[mesh.max_rings].span,
+            )
+        _check_memory(launch, mesh)
+
+
+def _check_memory(launch: ir.Launch, mesh: Mesh) -> None:
+    capacities, used = dict(mesh.memories), Counter[str]()
+    buffers = [buffer for program in launch.programs for buffer in walk.find(program.body, ir.Buffer)]
+    memories: list[ir.Ring | ir.Buffer] = [*launch.rings, *buffers]
+    # A mesh with one memory puts everything there, so a kernel that names spaces still runs on it.
+    spaces = {m: m.space if m.space and len(capacities) > 1 else mesh.memories[0][0] for m in memories}
+    for memory, space in spaces.items():
+        if space not in capacities:
+            raise CompileError(
+                f"the {mesh.name} mesh has no memory {space!r}, only {', '.join(capacities)}", memory.span
+            )
+        used[space] += memory.nbytes
+    for space, total in used.items():
+        if total > capacities[space]:
+            largest = sorted((m for m in memories if spaces[m] == space), key=lambda m: -m.nbytes)
+            raise CapacityError(
+                f"the buffers need {total:,} bytes of {space} memory on each core, "
+                f"and the {mesh.name} mesh has {capacities[space]:,}\n"
+                + "\n".join(f"  {m.name}: {m.nbytes:,} ({m.span})" for m in largest[:6]),
+                largest[0].span,
+                "Use smaller blocks or shallower buffers.",
+            )

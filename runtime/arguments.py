@@ -1,0 +1,115 @@
+"""Checking a call's tensors and scalars against a compiled kernel, and launching it on them."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir, printer
+from corelane.dataflow.errors import ArgumentError
+from corelane.runtime.pipeline import Compiled
+from corelane.runtime.tensors import LIBRARIES, Layout, layout_of
+
+_APART: frozenset[str] = frozenset()
+
+
+def named_layout(name: str, tensor: object) -> Layout:
+    try:
+        return layout_of(tensor)
+    except ArgumentError as error:
+        raise ArgumentError(f"`{name}`: {error.message}", hint=error.hint) from None
+
+
+def common_device(layouts: dict[str, Layout]) -> str:
+    devices = {layout.device for layout in layouts.values()}
+    if len(devices) > 1:
+        places = ", ".join(f"`{name}` on {layout.device}" for name, layout in layouts.items())
+        raise ArgumentError(f"the tensors are on different devices: {places}")
+    return devices.pop() if devices else "cpu"
+
+
+class Launcher:
+    """Launches a compiled kernel on any tensors that have the classes and layouts of these."""
+
+    def __init__(self, compiled: Compiled, tensors: Sequence[Any]) -> None:
+        kernel, self.compiled = compiled.kernel, compiled
+        layouts = {t.name: named_layout(t.name, tensor) for t, tensor in zip(kernel.tensors, tensors, strict=True)}
+        device = common_device(layouts)
+        if device != "cpu" and not (device.startswith("cuda") and compiled.runs_on == "cuda"):
+            raise ArgumentError(
+                f"the {compiled.runs_on} target cannot reach tensors on {device}", hint="Move them to the CPU."
+            )
+        sizes: dict[ir.Expr, tuple[int, str]] = {}
+        for tensor in kernel.tensors:
+            _match(tensor, layouts[tensor.name], sizes)
+            if tensor in compiled.written:
+                _check_output(tensor.name, layouts[tensor.name])
+        self._scalars: list[int | float] = [sizes[var][0] if var in sizes else 0 for var in kernel.scalars]
+        self._given = [(n, var) for n, var in enumerate(kernel.scalars) if var not in sizes]
+        self._address_of = [LIBRARIES[type(tensor)].address for tensor in tensors]
+        reaches = [layout.reach for layout in layouts.values()]
+        written = [tensor in compiled.written for tensor in kernel.tensors]
+        # Tensors a and b overlap if the distance from b's address to a's lies strictly between two bounds.
+        self._pairs = [
+            (a, b, b_start - a_end, b_end - a_start)
+            for a, (a_start, a_end) in enumerate(reaches)
+            for b, (b_start, b_end) in enumerate(reaches[:a])
+            if (written[a] or written[b]) and a_start < a_end and b_start < b_end
+        ]
+
+    def __call__(self, tensors: Sequence[Any], values: Sequence[Any] = ()) -> None:
+        """`values` are the kernel's scalars other than sizes and strides, in order."""
+        addresses = [address(tensor) for address, tensor in zip(self._address_of, tensors)]  # noqa: B905
+        scalars, aliased = self._scalars, _APART
+        if self._given:
+            scalars = list(scalars)
+            for (n, var), value in zip(self._given, values, strict=True):
+                scalars[n] = _scalar(var, value)
+        for a, b, low, high in self._pairs:
+            if low < addresses[a] - addresses[b] < high:
+                aliased |= {self.compiled.kernel.tensors[n].name for n in (a, b)}
+        self.compiled.launch(addresses, scalars, tensors, aliased)
+
+
+def _match(tensor: ir.Tensor, layout: Layout, sizes: dict[ir.Expr, tuple[int, str]]) -> None:
+    """Check one argument, and note the values that it gives to dynamic sizes and strides."""
+    name = tensor.name
+    if layout.dtype is not tensor.dtype:
+        raise ArgumentError(f"`{name}` must be {tensor.dtype}, not {layout.dtype}")
+    for what, wanted, actual in (("shape", tensor.shape, layout.shape), ("strides", tensor.strides, layout.strides)):
+        spelled = ", ".join(map(printer.expression, wanted))
+        mismatch = ArgumentError(f"`{name}` must have {what} ({spelled}), not {actual}")
+        if len(wanted) != len(actual):
+            raise mismatch
+        for size, expected, value in zip(layout.shape, wanted, actual, strict=True):
+            matters = what == "shape" or (size > 1 and 0 not in layout.shape)
+            if isinstance(expected, ir.Var):
+                known, source = sizes.setdefault(expected, (value, name))
+                if known != value and matters:
+                    raise ArgumentError(f"{mismatch.message}: `{source}` makes {expected.name} {known}")
+            elif ex.constant(expected) != value and matters:
+                raise mismatch
+
+
+def _check_output(name: str, layout: Layout) -> None:
+    if not layout.writable:
+        raise ArgumentError(f"the kernel writes to `{name}`, which is read-only")
+    covered = 1
+    for stride, size in sorted((abs(stride), size) for stride, size in zip(layout.strides, layout.shape, strict=True)):
+        if size > 1 and stride < covered and 0 not in layout.shape:
+            raise ArgumentError(
+                f"the kernel writes to `{name}`, whose elements share memory", hint="Pass a dense tensor."
+            )
+        covered += stride * (size - 1)
+
+
+def _scalar(var: ir.Var, value: object) -> int | float:
+    if var.dtype.is_float and isinstance(value, float | int | numbers.Real):
+        return ex.const(float(value), var.dtype).value
+    if not var.dtype.is_float and (isinstance(value, int | numbers.Integral) or type(value).__name__ == "bool"):
+        (low, high), number = var.dtype.limits, int(value)  # type: ignore[call-overload]
+        if low <= number <= high:
+            return int(number)
+    raise ArgumentError(f"`{var.name}` must be a number that fits {var.dtype}, not {value!r}")
