@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from corelane.dataflow.errors import ArgumentError
-
 if TYPE_CHECKING:
     import networkx as nx
+
+    from corelane.dataflow.hardware.description import Hardware
+    from corelane.dataflow.hardware.fabric import Fabric
 
 MAX_CORES = 4096
 DEFAULT_GRID = (8, 8)
@@ -23,17 +24,52 @@ class Mesh:
     grid: tuple[int, int]
     memories: tuple[tuple[str, int], ...]  # each core's spaces with their bytes; the first is the default
     max_rings: int | None = None
+    # Rates and positions shape no code, so they stay out of the repr, which keys the compile cache.
+    description: Hardware | None = field(default=None, repr=False)
+
+    @cached_property
+    def hardware(self) -> Hardware:
+        """The chip's figures. A mesh that was given none has the generic ones."""
+        from corelane.dataflow.hardware.catalogue import find_hardware
+
+        return self.description or find_hardware("generic")
+
+    @property
+    def private_dram(self) -> bool:
+        """Whether each core has main memory of its own, and reaches no other."""
+        return self.description is not None and self.description.private_dram
+
+    @cached_property
+    def fabric(self) -> Fabric:
+        from corelane.dataflow.hardware.fabric import Fabric
+
+        return Fabric(self.hardware, self.grid)
 
     @cached_property
     def graph(self) -> nx.DiGraph[Any]:
-        """Nodes are cores, as (row, column), and main memory; each has a `kind`. Edges are one-way links."""
+        """Edges are one-way links, and each node has a `kind`.
+
+        A "core" is (row, column). A "router" without a core is ("router", row, column), by its place in the network.
+        The kind "dram" is the one node "dram", or ("dram", row, column) for each core where that is private.
+        """
         import networkx as nx
 
-        graph: nx.DiGraph[Any] = nx.DiGraph(nx.grid_2d_graph(*self.grid))
-        nx.set_node_attributes(graph, "core", "kind")
-        graph.add_node("dram", kind="dram")
-        for row in range(self.grid[0]):
-            graph.add_edges_from([("dram", (row, 0)), ((row, 0), "dram")])
+        fabric = self.fabric
+        cores = {place: core for core, place in fabric.place.items()}
+
+        def node(place: tuple[int, int]) -> object:
+            return cores.get(place) or ("router", *place)
+
+        graph: nx.DiGraph[Any] = nx.DiGraph()
+        graph.add_nodes_from(fabric.place, kind="core")
+        for network, source, destination in fabric.links():
+            graph.add_edge(node(source), node(destination), network=network)
+        for place in fabric.banks:
+            memory = ("dram", *cores[place]) if fabric.private else "dram"
+            graph.add_node(memory, kind="dram")
+            graph.add_edges_from([(memory, node(place)), (node(place), memory)])
+        for _, attributes in graph.nodes(data=True):
+            attributes.setdefault("kind", "router")
         return graph
 
 
@@ -42,8 +78,18 @@ def generic_mesh(grid: tuple[int, int] | None = None) -> Mesh:
     return Mesh("generic", grid or DEFAULT_GRID, (("local", 4 << 20),))
 
 
-def find_mesh(name: str, grid: tuple[int, int] | None) -> Mesh:
-    """The mesh that `--mesh` or `mesh=` names. `grid` is the kernel's, if it has one."""
-    if name != "generic":
-        raise ArgumentError(f"unknown mesh {name!r}", hint="Use generic.")
-    return generic_mesh(grid)
+def find_mesh(name: str, grid: tuple[int, int] | None = None) -> Mesh:
+    """The mesh that `--mesh` or `mesh=` names: a built-in machine or a file. `grid` is the kernel's, if it has one."""
+    if name.strip().lower() == "generic":
+        return generic_mesh(grid)
+    from corelane.dataflow.hardware.catalogue import find_hardware
+
+    hardware = find_hardware(name)
+    # Cores on a crossbar have no positions, so they form any grid that there are enough of them for.
+    if grid is None or hardware.topology != "crossbar" or grid[0] * grid[1] > hardware.cores:
+        grid = hardware.grid
+    memories = hardware.memories
+    if hardware.register_bytes:  # a kernel's buffers include its accumulators, and do not say which those are
+        (space, size), *others = memories
+        memories = ((space, size + hardware.register_bytes), *others)
+    return Mesh(hardware.name, grid, memories, hardware.max_rings, hardware)

@@ -1,0 +1,71 @@
+"""What is known of a chip: its sizes, rates and layout. None stands for a figure that is unknown."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+Position: TypeAlias = tuple[int, int]
+Topology: TypeAlias = Literal["grid", "torus", "crossbar"]
+
+PRECISIONS = {"fp64": 8.0, "fp32": 4.0, "tf32": 4.0, "fp16": 2.0, "bf16": 2.0, "fp8": 1.0, "int8": 1.0, "int4": 0.5}
+"""The number formats that a matrix unit may have a rate for, with the bytes of one element."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The delays and losses that data sheets leave out. Delays are in cycles."""
+
+    transfer: float = 0.0  # to start a transfer and to see it complete
+    hop: float = 0.0  # from one router to the next
+    write_issue: float = 0.0  # between a processor's requests
+    read_issue: float = 0.0
+    dram: float = 0.0  # added to an access to main memory
+    multicast: float = 0.0  # to reserve a multicast's path
+    matmul: float = 0.0  # to start a block product
+    link_efficiency: float = 1.0  # the share of a link's rate that data gets
+    dram_efficiency: float = 1.0
+    matrix_efficiency: float = 1.0
+    blocking: float = 0.0  # the share of a packet's wait for which it also holds the links behind it
+
+
+@dataclass(frozen=True, eq=False)
+class Hardware:
+    """One chip. Rates are for a cycle: of one core (`matrix`, `vector`), of one link, or of all main memory."""
+
+    name: str
+    title: str
+    grid: tuple[int, int]
+    memories: tuple[tuple[str, int], ...]
+    max_rings: int | None
+    register_bytes: int | None  # of a core whose accumulators live in registers
+    hertz: float | None  # cycles in a second
+    unit: Literal["cycles", "ns"]  # a chip with rates by the second but no known clock counts in nanoseconds
+    matrix: Mapping[str, float]  # operations, by precision; a multiply-add is two
+    passes: int  # how many passes full precision takes; fewer are faster in proportion
+    vector: float | None
+    dram_bytes: int | None
+    dram_rate: float | None
+    private_dram: bool  # each core has main memory of its own
+    cache_bytes: int | None  # shared by all cores, in front of main memory
+    topology: Topology
+    link_rate: float | None
+    packet_bytes: int | None
+    routers: tuple[int, int] | None  # the network's rows and columns, if it has more than the cores'
+    core_rows: tuple[int, ...]  # where each row of cores is among the routers
+    core_columns: tuple[int, ...]
+    banks: tuple[Position, ...]  # the routers that main memory is attached to
+    timing: Timing
+    sources: Mapping[str, str]  # by table
+
+    @property
+    def cores(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    def per_second(self, rate: float | None) -> float | None:
+        return None if rate is None or self.hertz is None else rate * self.hertz
+
+    def peak(self, precision: str) -> float | None:
+        """The whole chip's matrix operations in a second."""
+        return self.per_second(self.matrix[precision] * self.cores) if precision in self.matrix else None

@@ -1,0 +1,137 @@
+"""Reads the values of a hardware file. Each reader raises ValueError with what the value must be."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+_DECIMAL = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "p": 10**15}
+_BYTES = {
+    "b": 1,
+    "kib": 1 << 10,
+    "mib": 1 << 20,
+    "gib": 1 << 30,
+    "tib": 1 << 40,
+    "mb": 10**6,
+    "gb": 10**9,
+    "tb": 10**12,
+}
+_QUANTITY = re.compile(r"\s*(\d+(?:_\d+)*(?:\.\d*)?(?:[eE][+-]?\d+)?)\s*([A-Za-z/ ]*?)\s*")
+_LARGEST = 1e21
+
+
+class Rate(NamedTuple):
+    amount: float
+    per_second: bool  # else per cycle
+
+
+def _quantity(value: object, units: Mapping[str, float], wanted: str) -> tuple[float, str]:
+    found = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
+    if found and re.match(r"[KMGT]i?b", found[2]):
+        raise ValueError(f"in bytes, with a capital B: {wanted}")
+    unit = found[2].lower().replace(" ", "") if found else ""
+    if not found or unit not in units or not 0 < float(found[1]) * units[unit] < _LARGEST:
+        raise ValueError(wanted)
+    return float(found[1]) * units[unit], unit
+
+
+def size(value: object) -> int:
+    wanted = 'a positive number of bytes, or a size such as "228 KiB", "1.5 MiB" or "12 GB"'
+    amount, _ = _quantity(f"{value} B" if type(value) is int else value, _BYTES, wanted)
+    if amount < 1:
+        raise ValueError(wanted)
+    return round(amount)
+
+
+def frequency(value: object) -> float:
+    units = {f"{prefix}hz": scale for prefix, scale in _DECIMAL.items()}
+    return _quantity(value, units, 'a positive frequency such as "1.35 GHz"')[0]
+
+
+def _rate(names: tuple[str, ...], wanted: str) -> Callable[[object], Rate]:
+    units = {
+        f"{prefix}{name}/{time}": scale
+        for prefix, scale in _DECIMAL.items()
+        for name in names
+        for time in ("s", "cycle")
+    }
+
+    def read(value: object) -> Rate:
+        amount, unit = _quantity(value, units, wanted)
+        return Rate(amount, unit.endswith("/s"))
+
+    return read
+
+
+bandwidth = _rate(("b",), 'a positive rate such as "288 GB/s" or "32 B/cycle"')
+operations = _rate(("flop", "op"), 'a positive rate such as "989 TFLOP/s" or "1024 FLOP/cycle"')
+
+
+def count(value: object) -> int:
+    if type(value) is not int or not 0 < value <= 1 << 20:
+        raise ValueError("a positive whole number")
+    return value
+
+
+def _number(accepts: Callable[[float], bool], wanted: str) -> Callable[[object], float]:
+    def read(value: object) -> float:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not accepts(value) or math.isinf(value):
+            raise ValueError(wanted)
+        return float(value)
+
+    return read
+
+
+delay = _number(lambda value: 0 <= value < _LARGEST, "a number of cycles, zero or more")
+efficiency = _number(lambda value: 0.001 <= value <= 1, "a number above 0 and at most 1")
+share = _number(lambda value: 0 <= value <= 1, "a number from 0 to 1")
+
+
+def flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("true or false")
+    return value
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("some text in quotes")
+    return value.strip()
+
+
+def choice(*names: str) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        if not isinstance(value, str) or value.strip().lower() not in names:
+            raise ValueError(f"one of {', '.join(names)}")
+        return value.strip().lower()
+
+    return read
+
+
+def _whole_numbers(value: object, least: int, length: int | None, wanted: str) -> tuple[int, ...]:
+    if not isinstance(value, list) or not value or len(value) != (length or len(value)):
+        raise ValueError(wanted)
+    if any(type(item) is not int or item < least for item in value):
+        raise ValueError(wanted)
+    return tuple(value)
+
+
+def extent(value: object) -> tuple[int, ...]:
+    return _whole_numbers(value, 1, 2, "[rows, columns], both positive, such as [8, 8]")
+
+
+def rising(value: object) -> tuple[int, ...]:
+    wanted = "a list of rising whole numbers, such as [1, 2, 4]"
+    numbers = _whole_numbers(value, 0, None, wanted)
+    if list(numbers) != sorted(set(numbers)):
+        raise ValueError(wanted)
+    return numbers
+
+
+def positions(value: object) -> tuple[tuple[int, ...], ...]:
+    wanted = "a list of [row, column] pairs, such as [[0, 0], [5, 0]]"
+    if not isinstance(value, list) or not value:
+        raise ValueError(wanted)
+    return tuple(_whole_numbers(item, 0, 2, wanted) for item in value)
