@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import os
@@ -72,7 +73,9 @@ class Kernel:
 
     def using(self, *, grid: Grid = None, **settings: Any) -> Kernel:
         """The same kernel with some of the decorator's arguments changed."""
-        return Kernel(self._function, grid or self._grid, settings_from(self._settings, **settings))
+        other = copy.copy(self)  # keeps a dialect's class and state
+        Kernel.__init__(other, self._function, grid or self._grid, settings_from(self._settings, **settings))
+        return other
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         try:
@@ -151,9 +154,13 @@ class Kernel:
         grid = self._grid(*call.args, **call.kwargs) if callable(self._grid) else self._grid
         grid = settings.mesh_for(None).grid if grid is None else as_grid(grid)
         check_grid(grid, self._span)
-        launches = trace_launches(functools.partial(self._function, *call.args, **call.kwargs), names, grid)
+        launches = self._launches(call, names, grid)
         tensors, scalars = tuple(signature.tensors), tuple(signature.scalars)
         return ir.Kernel(self._function.__name__, tensors, scalars, tuple(launches), span=self._span)
+
+    def _launches(self, call: inspect.BoundArguments, names: Names, grid: tuple[int, int]) -> Sequence[ir.Launch]:
+        """Run the outer function. Other dialects override this."""
+        return trace_launches(functools.partial(self._function, *call.args, **call.kwargs), names, grid)
 
 
 def settings_from(base: Settings, **changes: Any) -> Settings:

@@ -11,7 +11,11 @@ from types import ModuleType
 
 __all__ = ["install"]
 
-_ALIASES: dict[str, str] = {}
+_ALIASES: dict[str, str] = {
+    "ttl": "corelane.compat.ttl",
+    "ttlang": "corelane.compat.ttlang",
+    "ttnn": "corelane.compat.ttnn",
+}
 """Each foreign package, and ours that stands in for it, submodules included."""
 
 

@@ -1,0 +1,124 @@
+"""Tensors and dataflow buffers, whose last two axes count 32 x 32 tiles unless their layout is row-major."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from corelane.compat.ttl.state import state
+from corelane.compat.ttnn import TILE_SIZE, Layout, Tensor
+from corelane.compat.ttnn.tensors import padded
+from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir
+from corelane.dataflow.errors import BoundsError, CompileError
+from corelane.dataflow.frontend.blocks import Block, SlotView, View
+from corelane.dataflow.frontend.builder import caller_span, current, tracing
+from corelane.dataflow.frontend.indexing import entries, slice_length
+from corelane.dataflow.frontend.movement import CircularBuffer
+from corelane.dataflow.frontend.tensors import TensorView
+from corelane.dataflow.frontend.values import Symbol, as_index, as_shape, describe
+
+TILE_SHAPE = (TILE_SIZE, TILE_SIZE)
+
+
+def units(rank: int, tiled: bool) -> tuple[int, ...]:
+    """How many elements an index stands for, along each axis."""
+    return ((1,) * rank + (TILE_SHAPE if tiled else ()))[-rank:]
+
+
+def in_elements(shape: object, tiled: bool = True) -> tuple[int, ...]:
+    sizes = as_shape(shape)
+    return tuple(size * unit for size, unit in zip(sizes, units(len(sizes), tiled), strict=True))
+
+
+def is_tiled(block: Block) -> bool:
+    """A slot has its buffer's layout. A temporary is tiled if it can be and the operation has tiles at all."""
+    layouts = state().tiled
+    if isinstance(block, View) and isinstance(block.memory, ir.Slot):
+        return layouts[block.memory.ring]
+    return (not layouts or any(layouts.values())) and not any(size % TILE_SIZE for size in block.shape[-2:])
+
+
+def in_units(block: Block) -> tuple[int, ...]:
+    """A block's shape as the dialect counts it."""
+    return tuple(size // unit for size, unit in zip(block.shape, units(block.ndim, is_tiled(block)), strict=True))
+
+
+class TensorSlice(TensorView):
+    """A box of a tensor, ready to be copied."""
+
+    def __init__(self, tensor: ir.Tensor, origin: Sequence[ir.Expr], sizes: Any, tiled: bool) -> None:
+        super().__init__(tensor, origin, sizes)
+        self.tiled = tiled
+
+    def bound(self, name: str) -> TensorSlice:
+        return TensorSlice(self.tensor, super().bound(name).origin, self.sizes, self.tiled)
+
+
+class TensorArgument(Symbol):
+    """A tensor as an operation sees it. Its shape is rounded up to whole tiles; the padding reads as zero."""
+
+    def __init__(self, view: TensorView, layout: Layout, dtype: object) -> None:
+        self.tensor, self.layout, self.dtype = view.tensor, layout, dtype
+        self.shape = self.padded_shape = padded(view.shape, layout)
+
+    def __getitem__(self, key: object) -> TensorSlice:
+        rank, tiled = len(self.shape), self.layout is Layout.TILE
+        origin, sizes = [], {}
+        for axis, (item, unit) in enumerate(zip(entries(key, rank), units(rank, tiled), strict=True)):
+            count = self.shape[axis] // unit
+            if isinstance(item, slice):
+                start = as_index(0 if item.start is None else item.start)
+                length = slice_length(start, as_index(count if item.stop is None else item.stop), item.step)
+            else:
+                start, length = as_index(item), 1
+            self._check(axis, start, length, count, "tiles" if unit > 1 else "elements")
+            origin.append(ex.mul(start, unit))
+            sizes[axis] = length * unit
+        return TensorSlice(self.tensor, origin, sizes, tiled)
+
+    def _check(self, axis: int, start: ir.Expr, length: int, count: int, unit: str) -> None:
+        message = f"a slice of {length} from {{}} leaves axis {axis} of `{self.tensor.name}`, which has {count} {unit}"
+        inside = ex.all_of(ex.le(0, start), ex.le(start, count - length))
+        if inside == ex.FALSE and not tracing():  # in a thread, the slice may lie on a path that no core takes
+            raise BoundsError(message.format(ex.constant(start)), caller_span())
+        if inside != ex.TRUE:
+            current().emit(ir.Check(inside, "bounds", message, (start,)))
+
+
+class BufferBlock(SlotView):
+    """A slot that notes whether the source releases it. If not, the adapter will."""
+
+    def push(self) -> None:
+        state().released.add(self.slot)
+        super().push()
+
+    def pop(self) -> None:
+        state().released.add(self.slot)
+        super().pop()
+
+
+class DataflowBuffer(Symbol):
+    def __init__(self, tensor: object, shape: object, block_count: int = 2) -> None:
+        if not isinstance(tensor, TensorArgument | Tensor):
+            raise CompileError(f"a buffer takes its type from a ttnn tensor, not {describe(tensor)}", caller_span())
+        self.shape, self.block_count, self.dtype = as_shape(shape), block_count, tensor.dtype
+        self._tiled = tensor.layout is Layout.TILE
+        self._ring = CircularBuffer(in_elements(self.shape, self._tiled), tensor.dtype, block_count)
+
+    def seen_as(self, name: str) -> None:
+        self._ring.seen_as(name)
+
+    def _block(self, view: SlotView) -> BufferBlock:
+        state().tiled[view.slot.ring] = self._tiled
+        return BufferBlock(view.slot, view.reserved)
+
+    def reserve(self) -> BufferBlock:
+        return self._block(self._ring.reserve())
+
+    def wait(self) -> BufferBlock:
+        return self._block(self._ring.wait())
+
+
+def make_dataflow_buffer_like(likeness_tensor: object, shape: object, block_count: int = 2) -> DataflowBuffer:
+    return DataflowBuffer(likeness_tensor, shape, block_count)

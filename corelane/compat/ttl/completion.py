@@ -1,0 +1,139 @@
+"""Adding what the dialect leaves out: waits for copies, pushes and pops, and a sender's delivery to itself."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from corelane.compat.ttl.pipes import Route
+from corelane.compat.ttl.tables import COLUMN, ROW
+from corelane.compat.ttlang.releases import Held
+from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir, walk
+from corelane.dataflow.frontend.builder import Names
+
+_STARTS = (ir.Copy, ir.Send, ir.Receive)
+
+
+def add_waits(body: ir.Body) -> ir.Body:
+    """A copy that the thread never waits for is awaited at once."""
+    awaited = {s.transfer for s in walk.statements(body) if isinstance(s, ir.Await)}
+    return walk.rewrite(
+        body, lambda s: replace(s, transfer=None) if isinstance(s, _STARTS) and s.transfer not in awaited else None
+    )
+
+
+def _side(statement: ir.Stmt) -> tuple[ir.Ring, bool] | None:
+    """The ring that a statement acquires from or releases to, and whether as its producer."""
+    if isinstance(statement, ir.Reserve | ir.Wait):
+        return statement.slot.ring, isinstance(statement, ir.Reserve)
+    return (statement.ring, isinstance(statement, ir.Push)) if isinstance(statement, ir.Push | ir.Pop) else None
+
+
+def _mentions(body: Sequence[ir.Stmt]) -> Counter[ir.Slot]:
+    return Counter(slot for s in walk.statements(body) for slot in walk.find(s, ir.Slot, nested=False))
+
+
+def add_releases(body: ir.Body, released: Collection[ir.Slot], names: Names) -> ir.Body:
+    """Push or pop each block that the thread does not, after its last use."""
+    statements = list(walk.statements(body))
+    acquires = [s for s in statements if isinstance(s, ir.Reserve | ir.Wait) and s.slot not in released]
+    if not acquires:
+        return body
+    everywhere = _mentions(body)
+    passed_on = {number.slot for number in walk.find(body, ir.SlotNumber)}
+    copies = defaultdict(set)
+    for start in statements:
+        if isinstance(start, _STARTS) and start.transfer:
+            for slot in walk.find(start, ir.Slot):
+                copies[slot].add(start.transfer)
+    escaping = {
+        _side(s)
+        for inner in (body, *(inner for s in statements for inner in walk.bodies(s)))
+        for s in inner
+        if s in acquires and isinstance(s, ir.Reserve | ir.Wait)
+        if s.slot in passed_on or _mentions(inner)[s.slot] < everywhere[s.slot]
+    }
+
+    def last_use(inner: ir.Body, at: int, slot: ir.Slot) -> int:
+        last = max(n for n in range(at, len(inner)) if slot in walk.find(inner[n], ir.Slot))
+        waits = (n for n in range(last, len(inner)) if copies[slot] & {*walk.find(inner[n], ir.Transfer)})
+        return max(waits, default=last)
+
+    def after_last_uses(inner: ir.Body) -> ir.Body:
+        ends: dict[object, int] = {}  # slots are released in the order of their acquisition
+        due: list[tuple[int, int, ir.Stmt]] = []
+        for at, s in enumerate(inner):
+            if isinstance(s, ir.Reserve | ir.Wait) and _side(s) not in escaping:
+                end = ends[_side(s)] = max(last_use(inner, at, s.slot), ends.get(_side(s), 0))
+                due += [] if s.slot in released else [(at, end, Held(s).release())]
+        result: list[ir.Stmt] = []
+        for at, s in enumerate(inner):
+            held = [release for start, end, release in due if start < at <= end]
+            result += _before_jumps((walk.with_bodies(s, after_last_uses),), held)
+            result += [release for _, end, release in due if end == at]
+        return tuple(result)
+
+    body = after_last_uses(body)
+    # A block that outlives its branch or turn is left to the thread, if that releases any of the ring's blocks.
+    escaping -= {_side(s) for s in statements if isinstance(s, ir.Push | ir.Pop)}
+    return _at_next_acquire(body, {_side(s): Held.flagged(s, names) for s in acquires if _side(s) in escaping})
+
+
+def _before_jumps(body: ir.Body, releases: Sequence[ir.Stmt]) -> ir.Body:
+    result: list[ir.Stmt] = []
+    for s in body:
+        result += map(replace, releases if isinstance(s, ir.Break | ir.Continue) else ())
+        inside = releases and isinstance(s, ir.If)
+        result.append(walk.with_bodies(s, lambda inner: _before_jumps(inner, releases)) if inside else s)
+    return tuple(result)
+
+
+def _at_next_acquire(body: ir.Body, holders: dict[tuple[ir.Ring, bool] | None, Held]) -> ir.Body:
+    def within(inner: ir.Body) -> ir.Body:
+        result: list[ir.Stmt] = []
+        for s in inner:
+            if isinstance(s, ir.Reserve | ir.Wait) and (held := holders.get(_side(s))):
+                result += [held.release(), *replace(held, acquire=s).take()]
+            else:
+                result.append(walk.with_bodies(s, within))
+        return tuple(result)
+
+    return (*within(body), *(held.release() for held in holders.values())) if holders else body
+
+
+def skip_loopback(body: ir.Body, channel: ir.Pipe, routes: Sequence[Route]) -> ir.Body:
+    """Where a sender is among its receivers and receives into the very block that it sent, leave it out."""
+    looping = [route for route in routes if route.senders()[0] in route.receivers()]
+    ends = [s for s in walk.statements(body) if isinstance(s, ir.Send | ir.Receive) and s.pipe is channel]
+    sent, received = {s.src for s in ends if isinstance(s, ir.Send)}, {s.dst for s in ends if isinstance(s, ir.Receive)}
+    if not looping or sent != received:
+        return body
+    needed = [
+        any(r.row < r.from_row for r in looping),
+        any(r.column < r.from_column for r in looping),
+        any(r.from_column + 1 < r.column + r.columns for r in looping),
+        any(r.from_row + 1 < r.row + r.rows for r in looping),
+    ]
+
+    def change(s: object) -> ir.Stmt | None:
+        if isinstance(s, ir.Receive) and s in ends:
+            here = ex.all_of(ex.eq(s.sender.row, ROW), ex.eq(s.sender.column, COLUMN))
+            return ir.If(ex.op("not", here), (s,), span=s.span)
+        if not isinstance(s, ir.Send) or s not in ends:
+            return None
+        top, left = s.cores.row, s.cores.column
+        bottom, right = ex.add(top, s.cores.rows), ex.add(left, s.cores.columns)
+        below, beyond = ex.add(ROW, 1), ex.add(COLUMN, 1)
+        around = (
+            ir.Cores(top, left, ex.sub(ROW, top), s.cores.columns),
+            ir.Cores(ROW, left, ex.ONE, ex.sub(COLUMN, left)),
+            ir.Cores(ROW, beyond, ex.ONE, ex.sub(right, beyond)),
+            ir.Cores(below, left, ex.sub(bottom, below), s.cores.columns),
+        )
+        covers = ex.all_of(ex.le(top, ROW), ex.lt(ROW, bottom), ex.le(left, COLUMN), ex.lt(COLUMN, right))
+        parts = tuple(replace(s, cores=cores) for cores, used in zip(around, needed, strict=True) if used)
+        return ir.If(ex.TRUE, parts, span=s.span) if looping == routes else ir.If(covers, parts, (s,), span=s.span)
+
+    return walk.rewrite(body, change)

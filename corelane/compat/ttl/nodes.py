@@ -1,0 +1,67 @@
+"""The grid as the dialect counts it, x (the column) first, and the semaphores on its nodes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from corelane.dataflow import ir
+from corelane.dataflow.errors import CompileError
+from corelane.dataflow.frontend import movement
+from corelane.dataflow.frontend.builder import caller_span, current
+from corelane.dataflow.frontend.declarations import outline
+from corelane.dataflow.frontend.values import Scalar, Symbol, as_size
+
+
+def grid_size(dims: int = 2) -> Any:
+    rows, columns = outline().grid
+    return rows * columns if as_size(dims, "`dims`") == 1 else (columns, rows, *[1] * (dims - 2))
+
+
+def node(dims: int = 2) -> Any:
+    current()  # only a thread runs on a node
+    y, x = Scalar(ir.CoreIndex(0)), Scalar(ir.CoreIndex(1))
+    return x * outline().grid[0] + y if as_size(dims, "`dims`") == 1 else (x, y, *[0] * (dims - 2))
+
+
+def row_and_column(nodes: Any) -> tuple[Any, Any]:
+    """A node's number, or its (x, y), where either may be a slice."""
+    if not isinstance(nodes, tuple | list):
+        x, y = divmod(nodes, outline().grid[0])
+        return y, x
+    if not 1 <= len(nodes) <= 2:
+        raise CompileError(f"a node is (x, y) or a number, not {len(nodes)} coordinates", caller_span())
+    return (nodes[1] if len(nodes) == 2 else 0), nodes[0]
+
+
+class RemoteSemaphore(Symbol):
+    def __init__(self, counter: movement.Semaphore, nodes: object) -> None:
+        self._counter, self._cores = counter, row_and_column(nodes)
+
+    def set(self, value: object) -> None:
+        self._counter.set(value, self._cores)
+
+    def inc(self, value: object = 1) -> None:
+        self._counter.increment(value, self._cores)
+
+
+class Semaphore(Symbol):
+    def __init__(self, initial: int = 0) -> None:
+        self._counter = movement.Semaphore(initial)
+
+    def seen_as(self, name: str) -> None:
+        self._counter.seen_as(name)
+
+    def wait_eq(self, value: object) -> None:
+        self._counter.wait(value)
+
+    def wait_ge(self, value: object) -> None:
+        self._counter.wait_at_least(value)
+
+    def set(self, value: object) -> None:
+        self._counter.set(value)
+
+    def get_remote(self, node: object) -> RemoteSemaphore:
+        return RemoteSemaphore(self._counter, node)
+
+    def get_remote_multicast(self, nodes: object = (slice(None), slice(None))) -> RemoteSemaphore:
+        return RemoteSemaphore(self._counter, nodes)

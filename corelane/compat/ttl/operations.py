@@ -1,0 +1,150 @@
+"""`ttl.operation` and its threads: a kernel that is launched once on each device that holds its tensors."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+
+from corelane.compat.ttl import completion
+from corelane.compat.ttl.buffers import TensorArgument, in_units
+from corelane.compat.ttl.state import State, current_state
+from corelane.compat.ttl.tables import membership
+from corelane.compat.ttnn import Layout, Tensor
+from corelane.compat.ttnn.tensors import common_mesh, on_device
+from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir
+from corelane.dataflow.errors import CompileError, Error
+from corelane.dataflow.frontend.blocks import Block
+from corelane.dataflow.frontend.builder import Names, caller_span
+from corelane.dataflow.frontend.declarations import add_program, outline, trace_launches
+from corelane.dataflow.frontend.engine import Engine
+from corelane.dataflow.frontend.tensors import TensorView
+from corelane.dataflow.frontend.values import Symbol
+from corelane.kernels import Kernel
+from corelane.runtime.pipeline import Settings
+
+_THREADS = "Put its work in inner functions marked @ttl.compute() and @ttl.datamovement()."
+
+
+class ThreadEngine(Engine):
+    """Counts a block's shape in tiles."""
+
+    def on_Attribute(self, node: ast.Attribute) -> Any:
+        value = self.visit(node.value)
+        return in_units(value) if node.attr == "shape" and isinstance(value, Block) else getattr(value, node.attr)
+
+    def conditional(self) -> AbstractContextManager[None]:
+        return self._conditional()
+
+
+def _thread(role: Literal["compute", "datamovement"], function: Any) -> None:
+    add_program(function, role)
+    outline().programs[-1].engine = ThreadEngine
+
+
+def compute() -> Callable[[Any], None]:
+    return functools.partial(_thread, "compute")
+
+
+def datamovement() -> Callable[[Any], None]:
+    return functools.partial(_thread, "datamovement")
+
+
+class signpost(Symbol):
+    """Names a stretch of a thread for Tenstorrent's profiler, and changes nothing."""
+
+    def __init__(self, *names: object) -> None:
+        self.names = names
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *_: object) -> None:
+        return None
+
+
+class _OnOneDevice(Kernel):
+    """An operation for torch tensors with these layouts, by parameter."""
+
+    def __init__(self, function: Callable[..., Any], grid: Any, layouts: dict[str, Layout | None]) -> None:
+        super().__init__(function, grid, Settings())
+        self._layouts = layouts
+
+    def _launches(self, call: inspect.BoundArguments, names: Names, grid: tuple[int, int]) -> Sequence[ir.Launch]:
+        for name, value in call.arguments.items():
+            if isinstance(value, TensorView):
+                layout = self._layouts.get(name) or Layout.TILE
+                call.arguments[name] = TensorArgument(value, layout, getattr(torch, value.dtype.name))
+        found, routes = State(), {}
+
+        def declare() -> None:
+            try:
+                self._function(*call.args, **call.kwargs)
+            except Error as error:
+                if error.message == "this belongs inside a program":
+                    raise CompileError("a unified body is not split into threads", error.span, _THREADS) from None
+                raise
+            if not outline().programs:
+                raise CompileError("this operation has no threads", self._span, _THREADS)
+            last = outline().programs[-1]
+            emit = last.emit
+
+            def then_note_routes(engine: Engine) -> None:
+                emit(engine)
+                routes.update({channel: net.routes() for net, channel in found.channels.items()})
+
+            last.emit = then_note_routes
+
+        token = current_state.set(found)
+        try:
+            (launch,) = trace_launches(declare, names, grid)
+        finally:
+            current_state.reset(token)
+        # With pipes, only the nodes at their ends run.
+        ends = {core for each in routes.values() for route in each for core in route.senders() + route.receivers()}
+        active = membership(ends, grid) if ends else ex.TRUE
+        programs = []
+        for program in launch.programs:
+            body = completion.add_releases(completion.add_waits(program.body), found.released, names)
+            for channel, each in routes.items():
+                body = completion.skip_loopback(body, channel, each)
+            programs.append(replace(program, body=body if active == ex.TRUE else (ir.If(active, body),)))
+        return [replace(launch, programs=tuple(programs), pipes=tuple(routes))]
+
+
+class Operation:
+    def __init__(self, function: Callable[..., Any], grid: tuple[int, int] | None) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self._grid = function, grid
+        self._names = tuple(inspect.signature(function).parameters)
+        self._kernels: dict[tuple[object, ...], Kernel] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        values = (*args, *kwargs.values())
+        layouts = [value.layout if isinstance(value, Tensor) else None for value in values]
+        kernel = self._kernels.get(key := (*layouts, *kwargs))
+        if kernel is None:
+            by_name = dict(zip((*self._names[: len(args)], *kwargs), layouts, strict=False))
+            kernel = self._kernels[key] = _OnOneDevice(self._function, self._grid, by_name)
+        for device in range(common_mesh(values).num_devices):
+            local = on_device(values, device)
+            kernel(*local[: len(args)], **dict(zip(kwargs, local[len(args) :], strict=True)))
+
+
+def operation(
+    grid: str | Sequence[int] = "full", fp32_dest_acc_en: bool | None = None, dst_full_sync_en: bool | None = None
+) -> Callable[[Callable[..., Any]], Operation]:
+    """`grid` is (x, y), or "full" or "auto" for the mesh's. Arithmetic is in float32 whatever the other two say."""
+    if grid in ("full", "auto"):
+        return lambda function: Operation(function, None)
+    if not isinstance(grid, tuple | list) or not 1 <= len(grid) <= 2:
+        raise CompileError(f'a grid is (x, y), "full" or "auto", not {grid!r}', caller_span())
+    columns, rows = (*grid, 1)[:2]
+    return lambda function: Operation(function, (rows, columns))

@@ -1,0 +1,173 @@
+"""Pipes and their nets. A net is one channel, and a callback is compiled once for all the nodes that run it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, NamedTuple
+
+from corelane.compat.ttl.nodes import row_and_column
+from corelane.compat.ttl.state import current_state, state
+from corelane.compat.ttl.tables import Core, lookup, membership
+from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir
+from corelane.dataflow.errors import BoundsError, CompileError
+from corelane.dataflow.frontend.builder import NeedsConstant, caller_span, current
+from corelane.dataflow.frontend.declarations import outline
+from corelane.dataflow.frontend.values import Scalar, Symbol, describe, from_index
+
+
+class Route(NamedTuple):
+    """A pipe's sender and the rectangle of its receivers, in rows and columns."""
+
+    from_row: Any
+    from_column: Any
+    row: Any
+    column: Any
+    rows: Any
+    columns: Any
+
+    def senders(self) -> list[Core]:
+        return [(self.from_row, self.from_column)]
+
+    def receivers(self) -> list[Core]:
+        return list(product(range(self.row, self.row + self.rows), range(self.column, self.column + self.columns)))
+
+
+class Pipe:
+    """From one node to one node or a rectangle of them. A rectangle may be empty, as on a grid that is one wide."""
+
+    def __init__(self, src: Any, dst: Any) -> None:
+        self.src, self.dst, self._span = src, dst, caller_span()
+
+    def __repr__(self) -> str:
+        return f"Pipe(src={self.src}, dst={self.dst})"
+
+    def route(self) -> Route:
+        grid = outline().grid
+        sender = [self._stretch(at, size) for at, size in zip(row_and_column(self.src), grid, strict=True)]
+        rows, columns = (self._stretch(at, size) for at, size in zip(row_and_column(self.dst), grid, strict=True))
+        if any(len(stretch) != 1 for stretch in sender):
+            raise CompileError("a pipe's source is one node", self._span)
+        return Route(sender[0].start, sender[1].start, rows.start, columns.start, len(rows), len(columns))
+
+    def _stretch(self, at: Any, size: int) -> range:
+        if isinstance(at, slice) and at.step not in (None, 1):
+            raise CompileError("a range of nodes cannot have a step", self._span)
+        found = (
+            range(at.start or 0, size if at.stop is None else at.stop) if isinstance(at, slice) else range(at, at + 1)
+        )
+        if found and (found.start < 0 or found.stop > size):
+            rows, columns = outline().grid
+            raise BoundsError(f"{self} leaves the grid, which is ({columns}, {rows})", self._span)
+        return found
+
+
+@dataclass
+class PipeIdentity(Symbol):
+    """The pipe that a callback is called for. Its route may depend on the node."""
+
+    channel: ir.Pipe
+    route: Route
+    like: Pipe  # one of the pipes that it stands for, which shows how the source spelled them
+
+    @property
+    def src(self) -> Any:
+        return _spelled(self.like.src, self.route.from_row, self.route.from_column, 1, 1)
+
+    @property
+    def dst(self) -> Any:
+        return _spelled(self.like.dst, *self.route[2:])
+
+
+class SrcPipeIdentity(PipeIdentity):
+    """The sending end."""
+
+
+class DstPipeIdentity(PipeIdentity):
+    """A receiving end."""
+
+
+def _spelled(like: Any, row: Any, column: Any, rows: Any, columns: Any) -> Any:
+    if not isinstance(like, tuple | list):
+        return column * outline().grid[0] + row
+    axes = zip(like, (column, row), (columns, rows), strict=False)
+    return tuple(slice(start, start + size) if isinstance(part, slice) else start for part, start, size in axes)
+
+
+class PipeNet:
+    def __init__(self, pipes: Iterable[Pipe]) -> None:
+        self.pipes = list(pipes)
+        if stranger := [pipe for pipe in self.pipes if not isinstance(pipe, Pipe)]:
+            raise CompileError(f"a PipeNet is made of pipes, not {describe(stranger[0])}", caller_span())
+        self._span = caller_span()
+        if tracing := current_state.get():
+            tracing.nets.append(self)
+
+    def channel(self) -> ir.Pipe:
+        channels = state().channels
+        if self not in channels:
+            channels[self] = ir.Pipe(outline().names.fresh("net"), span=self._span)
+        return channels[self]
+
+    def routes(self) -> list[Route]:
+        return [pipe.route() for pipe in self.pipes]
+
+    def _includes(self, *sides: Callable[[Route], list[Core]]) -> Scalar:
+        self.channel()
+        return Scalar(membership({c for route in self.routes() for side in sides for c in side(route)}, outline().grid))
+
+    def is_src(self) -> Scalar:
+        return self._includes(Route.senders)
+
+    def is_dst(self) -> Scalar:
+        return self._includes(Route.receivers)
+
+    def is_active(self) -> Scalar:
+        return self._includes(Route.senders, Route.receivers)
+
+    def if_src(self, cond_fun: Callable[[SrcPipeIdentity], object]) -> None:
+        self._for_each(Route.senders, SrcPipeIdentity, cond_fun)
+
+    def if_dst(self, cond_fun: Callable[[DstPipeIdentity], object]) -> None:
+        self._for_each(Route.receivers, DstPipeIdentity, cond_fun)
+
+    def _for_each(self, side: Callable[[Route], list[Core]], kind: type[PipeIdentity], callback: object) -> None:
+        """Each node meets its pipes in the net's order. The n-th pipes of all nodes share one copy of the callback."""
+        routes, builder = self.routes(), current()
+        rounds: list[dict[Core, int]] = []
+        met: dict[Core, int] = {}
+        for number, route in enumerate(routes):
+            for core in side(route):
+                turn = met[core] = met.get(core, -1) + 1
+                if turn == len(rounds):
+                    rounds.append({})
+                rounds[turn][core] = number
+        try:
+            with builder.nested() as body:
+                for chosen in rounds:
+                    self._call(chosen, routes, kind, callback)
+            builder.hole().extend(body)
+        except NeedsConstant:  # the callback uses its pipe's ends as Python values
+            for number, route in enumerate(routes):
+                if cores := side(route):
+                    self._call(dict.fromkeys(cores, number), routes, kind, callback)
+
+    def _call(self, chosen: dict[Core, int], routes: Sequence[Route], kind: type[PipeIdentity], callback: Any) -> None:
+        builder, grid = current(), outline().grid
+        tables = ({core: routes[number][field] for core, number in chosen.items()} for field in range(6))
+        route = Route(*(from_index(lookup(table, grid)) for table in tables))
+        identity = kind(self.channel(), route, self.pipes[min(chosen.values())])
+        condition = membership(chosen, grid)
+        if condition == ex.TRUE:
+            builder.engine.call(callback, [identity], {})
+            return
+        with builder.when(condition), builder.engine.conditional():
+            builder.engine.call(callback, [identity], {})
+
+
+def identity_of(pipe: Pipe) -> PipeIdentity:
+    """For a pipe that a copy names directly."""
+    net = next((net for net in [*state().nets, *state().channels] if pipe in net.pipes), None) or PipeNet([pipe])
+    return PipeIdentity(net.channel(), pipe.route(), pipe)

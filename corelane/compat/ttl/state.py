@@ -1,0 +1,29 @@
+"""What the adapter learns about an operation while it is traced."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from corelane.dataflow import ir
+from corelane.dataflow.errors import CompileError
+from corelane.dataflow.frontend.builder import caller_span
+
+
+@dataclass
+class State:
+    tiled: dict[ir.Ring, bool] = field(default_factory=dict)
+    released: set[ir.Slot] = field(default_factory=set)  # those that the source pushes or pops itself
+    channels: dict[Any, ir.Pipe] = field(default_factory=dict)  # by PipeNet, for each one that a thread uses
+    nets: list[Any] = field(default_factory=list)  # those made by the operation's outer function
+
+
+current_state: ContextVar[State | None] = ContextVar("ttl", default=None)
+
+
+def state() -> State:
+    found = current_state.get()
+    if found is None:
+        raise CompileError("this belongs inside a function marked @ttl.operation", caller_span())
+    return found

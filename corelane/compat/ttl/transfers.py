@@ -1,0 +1,50 @@
+"""`ttl.copy`: between a block and a tensor's slice, or a block and a pipe."""
+
+from __future__ import annotations
+
+from corelane.compat.ttl.buffers import TensorArgument, TensorSlice, is_tiled
+from corelane.compat.ttl.pipes import DstPipeIdentity, Pipe, PipeIdentity, SrcPipeIdentity, identity_of
+from corelane.compat.ttnn import Tensor
+from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir
+from corelane.dataflow.errors import CompileError, ProtocolError
+from corelane.dataflow.frontend import movement
+from corelane.dataflow.frontend.blocks import SlotView
+from corelane.dataflow.frontend.builder import current
+from corelane.dataflow.frontend.merging import Handle
+from corelane.dataflow.frontend.values import as_index, describe
+
+
+class GroupTransfer(movement.Transfers):
+    def wait_all(self) -> None:
+        self.wait()
+
+
+def copy(src: object, dst: object) -> Handle:
+    incoming = isinstance(dst, SlotView)
+    block, other = (dst, src) if incoming else (src, dst)
+    other = (
+        other[...] if isinstance(other, TensorArgument) else identity_of(other) if isinstance(other, Pipe) else other
+    )
+    if not isinstance(block, SlotView) or not isinstance(other, TensorSlice | PipeIdentity):
+        raise CompileError(
+            f"a copy joins a buffer's block to a tensor's slice or a pipe, not {describe(src)} to {describe(dst)}",
+            hint="Pass the tensor as an argument of the operation." if isinstance(other, Tensor) else "",
+        )
+    if isinstance(other, PipeIdentity):
+        return _through_pipe(block, other, incoming)
+    if other.tiled != is_tiled(block):
+        raise ProtocolError(f"one of `{other.tensor.name}` and `{block.slot.ring.name}` is tiled, and one row-major")
+    return movement.copy(other, block) if incoming else movement.copy(block, other)
+
+
+def _through_pipe(block: SlotView, pipe: PipeIdentity, incoming: bool) -> Handle:
+    if isinstance(pipe, SrcPipeIdentity if incoming else DstPipeIdentity):
+        raise ProtocolError("if_src() gives a pipe to copy into, and if_dst() one to copy from")
+    region, route = ex.squeezed(block.region()), [as_index(part) for part in pipe.route]
+    handle = movement.new_handle("received" if incoming else "sent")
+    if incoming:
+        current().emit(ir.Receive(pipe.channel, region, ir.Cores(*route[:2]), handle.transfer))
+    else:
+        current().emit(ir.Send(pipe.channel, region, ir.Cores(*route[2:]), handle.transfer))
+    return handle

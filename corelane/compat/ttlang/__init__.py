@@ -1,0 +1,1 @@
+"""TT-Lang's early dialect, imported as `ttlang`. docs/ttlang.md gives its rules."""

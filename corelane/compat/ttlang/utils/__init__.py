@@ -1,0 +1,1 @@
+"""The helpers that programs in the early dialect import."""

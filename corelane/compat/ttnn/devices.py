@@ -1,0 +1,171 @@
+"""Devices, meshes of them, and the descriptions of cores and memories. All devices share this process's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple
+
+from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.frontend.builder import caller_span
+from corelane.runtime.pipeline import Settings
+
+TILE_SIZE = 32
+Layout = Enum("Layout", "TILE ROW_MAJOR")
+FabricConfig = Enum("FabricConfig", "DISABLED FABRIC_1D FABRIC_1D_RING FABRIC_2D")
+BufferType = Enum("BufferType", "DRAM L1")
+ShardStrategy = Enum("ShardStrategy", "HEIGHT WIDTH BLOCK")
+ShardOrientation = Enum("ShardOrientation", "ROW_MAJOR COL_MAJOR")
+TensorMemoryLayout = Enum("TensorMemoryLayout", "INTERLEAVED HEIGHT_SHARDED WIDTH_SHARDED BLOCK_SHARDED")
+
+_available = 4
+
+
+class CoreCoord(NamedTuple):
+    x: int
+    y: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoreGrid:
+    y: int
+    x: int
+
+    @property
+    def num_cores(self) -> int:
+        return self.x * self.y
+
+
+class CoreRange(NamedTuple):
+    """A rectangle that includes both corners."""
+
+    start: CoreCoord
+    end: CoreCoord
+
+    def cores(self, row_wise: bool) -> list[CoreCoord]:
+        xs, ys = range(self.start.x, self.end.x + 1), range(self.start.y, self.end.y + 1)
+        return sorted((CoreCoord(x, y) for x in xs for y in ys), key=lambda core: core[::-1] if row_wise else core)
+
+    def num_cores(self) -> int:
+        return len(self.cores(False))
+
+
+class CoreRangeSet:
+    def __init__(self, ranges: Iterable[CoreRange]) -> None:
+        self._ranges = sorted(ranges) if isinstance(ranges, set | frozenset) else list(ranges)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CoreRangeSet) and self._ranges == other._ranges
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._ranges))
+
+    def ranges(self) -> list[CoreRange]:
+        return list(self._ranges)
+
+    def num_cores(self) -> int:
+        return sum(part.num_cores() for part in self._ranges)
+
+
+def split_work_to_cores(
+    core_grid: CoreCoord | CoreRangeSet, units_to_divide: int, row_wise: bool = False
+) -> tuple[int, CoreRangeSet, CoreRangeSet, CoreRangeSet, int, int]:
+    """How many cores work, all the cores, those with the larger share and the smaller, and the two shares."""
+    if isinstance(core_grid, CoreCoord):
+        core_grid = CoreRangeSet([CoreRange(CoreCoord(0, 0), CoreCoord(core_grid.x - 1, core_grid.y - 1))])
+    cores = [CoreRange(core, core) for part in core_grid.ranges() for core in part.cores(row_wise)][:units_to_divide]
+    if not cores:
+        return 0, CoreRangeSet([]), CoreRangeSet([]), CoreRangeSet([]), 0, 0
+    share, extra = divmod(units_to_divide, len(cores))
+    if not extra:
+        return len(cores), core_grid, CoreRangeSet(cores), CoreRangeSet([]), share, 0
+    return len(cores), core_grid, CoreRangeSet(cores[:extra]), CoreRangeSet(cores[extra:]), share + 1, share
+
+
+class ShardSpec(NamedTuple):
+    grid: Any
+    shard_shape: Sequence[int]
+    shard_orientation: Any = ShardOrientation.ROW_MAJOR
+
+
+class MemoryConfig(NamedTuple):
+    """Where a chip would keep a tensor. It changes no value, so it is only carried along."""
+
+    memory_layout: Any = TensorMemoryLayout.INTERLEAVED
+    buffer_type: Any = BufferType.DRAM
+    shard_spec: ShardSpec | None = None
+
+
+DRAM_MEMORY_CONFIG, L1_MEMORY_CONFIG = MemoryConfig(), MemoryConfig(buffer_type=BufferType.L1)
+
+
+def create_sharded_memory_config(
+    shape: Sequence[int],
+    core_grid: object,
+    strategy: ShardStrategy,
+    orientation: ShardOrientation | None = None,
+    use_height_and_width_as_shard_shape: bool = False,
+) -> MemoryConfig:
+    spec = ShardSpec(core_grid, tuple(shape), orientation or ShardOrientation.ROW_MAJOR)
+    return MemoryConfig(TensorMemoryLayout[f"{strategy.name}_SHARDED"], BufferType.L1, spec)
+
+
+class MeshShape(NamedTuple):
+    rows: int
+    cols: int
+
+
+@dataclass(frozen=True)
+class MeshDevice:
+    """A grid of devices. A single device is a 1 x 1 mesh."""
+
+    shape: MeshShape
+
+    @property
+    def num_devices(self) -> int:
+        return self.shape.rows * self.shape.cols
+
+    def get_num_devices(self) -> int:
+        return self.num_devices
+
+    def compute_with_storage_grid_size(self) -> CoreCoord:
+        rows, columns = Settings().resolved("cpu").mesh_for(None).grid
+        return CoreCoord(columns, rows)
+
+
+Device = MeshDevice
+SINGLE = MeshDevice(MeshShape(1, 1))
+
+
+def GetNumAvailableDevices() -> int:
+    return _available
+
+
+def set_num_devices(count: int) -> None:
+    global _available
+    if count < 1:
+        raise ArgumentError(f"there must be at least one device, not {count}", caller_span())
+    _available = count
+
+
+def open_device(device_id: int = 0, **_: object) -> MeshDevice:
+    return SINGLE
+
+
+def open_mesh_device(mesh_shape: Sequence[int], **_: object) -> MeshDevice:
+    if len(mesh_shape) != 2 or min(mesh_shape) < 1:
+        raise ArgumentError(f"a mesh's shape is two positive integers, not {tuple(mesh_shape)}", caller_span())
+    return MeshDevice(MeshShape(*mesh_shape))
+
+
+def close_device(device: MeshDevice) -> None:
+    """A device holds nothing but its tensors, which Python frees."""
+
+
+def synchronize_device(device: MeshDevice, **_: object) -> None:
+    """Every call has finished by the time it returns."""
+
+
+def set_fabric_config(config: FabricConfig) -> None:
+    """Devices exchange data through memory, whatever the fabric."""

@@ -1,0 +1,91 @@
+"""ttnn's own operations. They are host calls, not kernels, so torch does the work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from corelane.compat.ttnn.devices import Layout, MemoryConfig, MeshDevice
+from corelane.compat.ttnn.tensors import Tensor, from_torch, on_each_device
+from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.frontend.builder import caller_span
+
+
+def _lifted(function: Callable[..., torch.Tensor]) -> Callable[..., Tensor]:
+    def operation(
+        *operands: Any, dtype: torch.dtype | None = None, memory_config: MemoryConfig | None = None
+    ) -> Tensor:
+        result = on_each_device(function, *operands)
+        shards = [shard.to(dtype or shard.dtype) for shard in result.shards]
+        return replace(result, shards=shards, config=memory_config or result.config)
+
+    return operation
+
+
+def _maker(make: Callable[..., torch.Tensor]) -> Callable[..., Tensor]:
+    def operation(
+        shape: Sequence[int],
+        dtype: torch.dtype = torch.bfloat16,
+        layout: Layout = Layout.TILE,
+        device: MeshDevice | None = None,
+        memory_config: MemoryConfig | None = None,
+    ) -> Tensor:
+        return from_torch(make(tuple(shape), dtype=dtype), dtype, layout, device, memory_config)
+
+    return operation
+
+
+def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    # Narrow floats accumulate in float32, which is also far quicker on CPUs that lack them.
+    return (a.float() @ b.float()).to(a.dtype) if a.is_floating_point() and a.itemsize < 4 else a @ b
+
+
+add, subtract, multiply, divide = map(_lifted, (torch.add, torch.sub, torch.mul, torch.div))
+relu, exp, sqrt, sigmoid, tanh = map(_lifted, (torch.relu, torch.exp, torch.sqrt, torch.sigmoid, torch.tanh))
+matmul, repeat, reshape = map(_lifted, (_product, torch.Tensor.repeat, lambda x, shape: x.clone().reshape(shape)))
+rand, empty, zeros, ones = map(_maker, (torch.rand, torch.empty, torch.zeros, torch.ones))
+
+
+def squeeze(input_tensor: Tensor, dim: int | None = None) -> Tensor:
+    return on_each_device(lambda shard: shard.squeeze() if dim is None else shard.squeeze(dim), input_tensor)
+
+
+def to_memory_config(tensor: Tensor, memory_config: MemoryConfig) -> Tensor:
+    return replace(on_each_device(torch.clone, tensor), config=memory_config)
+
+
+def get_memory_config(tensor: Tensor) -> MemoryConfig:
+    return tensor.config
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return tensor.config.shard_spec is not None
+
+
+def _collective(tensor: Tensor, axis: int | None, combine: Callable[[list[torch.Tensor]], torch.Tensor]) -> Tensor:
+    """Give each device the combination of its group: the devices along one axis of the mesh, or all of them."""
+    if axis not in (None, 0, 1):
+        raise ArgumentError(f"`cluster_axis` is 0, 1 or None, not {axis!r}", caller_span())
+    groups: dict[int, list[int]] = {}
+    for number in range(len(tensor.shards)):
+        groups.setdefault(0 if axis is None else divmod(number, tensor.mesh.shape.cols)[1 - axis], []).append(number)
+    shards = list(tensor.shards)
+    for members in groups.values():
+        combined = combine([tensor.shards[number] for number in members])
+        for number in members:
+            shards[number] = combined.clone()
+    return replace(tensor, shards=shards)
+
+
+def all_reduce(
+    input_tensor: Tensor, cluster_axis: int | None = None, *, dtype: torch.dtype | None = None, **_: object
+) -> Tensor:
+    wanted = dtype or input_tensor.dtype
+    return _collective(input_tensor, cluster_axis, lambda shards: torch.stack(shards).sum(0).to(wanted))
+
+
+def all_gather(input_tensor: Tensor, dim: int, cluster_axis: int | None = None, **_: object) -> Tensor:
+    return _collective(input_tensor, cluster_axis, lambda shards: torch.cat(shards, dim))
