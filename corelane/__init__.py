@@ -1,6 +1,8 @@
 """Corelane: a dataflow compiler for machines made of a grid of cores. docs/api.md lists what is public."""
 
 from corelane import math
+from corelane.checking import check
+from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.dtypes import (
     bfloat16,
     bool_,
@@ -77,12 +79,14 @@ __all__ = [
     "Semaphore",
     "Tensor",
     "Transfers",
+    "Verdict",
     "atomic",
     "bfloat16",
     "bitcast",
     "bool_",
     "cast",
     "cdiv",
+    "check",
     "compute",
     "copy",
     "core",

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, stepping
 from corelane.dataflow.dtypes import DType
 from corelane.dataflow.mesh import Mesh, generic_mesh
@@ -37,14 +36,9 @@ def load(job: Job, artifact: Artifact) -> Executable:
     from corelane.runtime.tensors import as_array
 
     def run(addresses: Sequence[int], scalars: Sequence[int | float], objects: Sequence[Any]) -> None:
-        interpret(job.kernel, [as_array(item) for item in objects], named_scalars(job.kernel, scalars))
+        interpret(job.kernel, [as_array(item) for item in objects], stepping.named_scalars(job.kernel, scalars))
 
     return run
-
-
-def named_scalars(kernel: ir.Kernel, values: Sequence[int | float]) -> dict[str, Any]:
-    """The values of a kernel's scalar parameters, as the stepping engine takes them."""
-    return {var.name: ex.const(value, var.dtype).value for var, value in zip(kernel.scalars, values, strict=True)}
 
 
 def interpret(kernel: ir.Kernel, arrays: Sequence[Array], scalars: Scalars | None = None) -> None:
@@ -55,10 +49,13 @@ def interpret(kernel: ir.Kernel, arrays: Sequence[Array], scalars: Scalars | Non
                 pass
 
 
-def record(kernel: ir.Kernel, arrays: Sequence[Array], scalars: Scalars | None = None) -> Trace:
-    """Like `interpret`, but keep the events, with the very cells that each one touched."""
+def record(kernel: ir.Kernel, arrays: Sequence[Array], scalars: Scalars | None = None, silent: bool = False) -> Trace:
+    """Like `interpret`, but keep the events, with the very cells that each touched. `silent` drops prints."""
     with np.errstate(all="ignore"):
-        runs = (_Run(kernel, arrays, recording=True).events(launch, scalars or {}) for launch in kernel.launches)
+        runs = (
+            _Run(kernel, arrays, recording=True, silent=silent).events(launch, scalars or {})
+            for launch in kernel.launches
+        )
         return Trace(kernel, tuple(map(list, runs)))
 
 
@@ -72,8 +69,8 @@ def _poison(dtype: DType) -> Array:
 class _Run:
     """The memories of one launch. Transfers happen as late as they may, so that a missing wait shows."""
 
-    def __init__(self, kernel: ir.Kernel, arrays: Sequence[Array], recording: bool) -> None:
-        self.kernel, self.recording = kernel, recording
+    def __init__(self, kernel: ir.Kernel, arrays: Sequence[Array], recording: bool, silent: bool = False) -> None:
+        self.kernel, self.recording, self.silent = kernel, recording, silent
         self.tensors = dict(zip(kernel.tensors, arrays, strict=True))
         self.locals: dict[tuple[object, ...], Array] = {}
         self.delivered: set[Event] = set()  # receives that one end has awaited and the other has not
@@ -159,7 +156,9 @@ class _ThreadData:
     def execute(self, statement: ir.Stmt, values: Values) -> Any:
         lanes = _ThreadLanes(self, values, statement)
         if isinstance(statement, ir.Print):
-            sys.stdout.write("".join(self._text(part, lanes) for part in statement.parts))
+            text = "".join(self._text(part, lanes) for part in statement.parts)
+            if not self.run.silent:
+                sys.stdout.write(text)
             return None
         lanes.run(statement)
         if isinstance(statement, ir.Atomic) and statement.old is not None:

@@ -15,6 +15,7 @@ from corelane.dataflow.passes.fusion import fuse
 from corelane.dataflow.passes.legality import check_capacity, check_roles
 from corelane.runtime import cache
 from corelane.runtime.target import Artifact, Executable, Job, get_target
+from corelane.runtime.verdicts import Guard
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Settings:
 
     target: str | None = None
     mesh: str | Mesh | None = None
-    check: bool | None = None
+    check: bool | str | None = None
     options: Mapping[str, bool | int | str] = field(default_factory=dict)
     on_host: bool = False  # compile for the target, but let the host stand in for its device
 
@@ -76,6 +77,7 @@ class Compiled:
         self.runs_on = "host" if settings.on_host else self.target
         self.sources = sources or {}  # earlier stages, for `corelane build`, by the ending of their file's name
         self.written = walk.written_tensors(*self.kernel.launches)
+        self._guard = Guard(self.kernel, lambda: self.text, settings.check) if settings.check else None
         self._executables: dict[frozenset[str], Executable] = {}
 
     @cached_property
@@ -105,6 +107,8 @@ class Compiled:
     ) -> None:
         for observer in observers:
             observer(Invocation(self, addresses, scalars, tensors, aliased))
+        if self._guard is not None:
+            self._guard.admit(addresses, scalars, tensors, aliased)
         executable = self._executables.get(aliased)
         if executable is None:
             job = self.job(aliased)

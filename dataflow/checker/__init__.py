@@ -1,1 +1,1 @@
-"""Proves that a kernel cannot deadlock or race."""
+"""Proves that a kernel cannot deadlock or race, or finds the fault. docs/checker.md says what a proof promises."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from typing import Any
 
+from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
 from corelane.dataflow.stepping.deadlock import explain
 from corelane.dataflow.stepping.events import Event, Thread, TooManyEvents, Trace
@@ -14,12 +16,21 @@ from corelane.dataflow.stepping.translation import Data, Scalars, Stream, transl
 translated = lru_cache(maxsize=256)(translate)
 
 
+def named_scalars(kernel: ir.Kernel, values: Sequence[int | float]) -> dict[str, Any]:
+    """The values of a kernel's scalar parameters, as the stepping engine takes them."""
+    return {var.name: ex.const(value, var.dtype).value for var, value in zip(kernel.scalars, values, strict=True)}
+
+
 def streams(
-    kernel: ir.Kernel, threads: Sequence[Thread], scalars: Scalars, data: Callable[[Thread], Data] | None = None
+    kernel: ir.Kernel,
+    threads: Sequence[Thread],
+    scalars: Scalars,
+    data: Callable[[Thread], Data] | None = None,
+    tensors: frozenset[ir.Tensor] | None = None,
 ) -> list[Stream]:
-    """Each thread's own events, with none of them blocking."""
+    """Each thread's own events, with none of them blocking. See `translate` for `tensors`."""
     programs = {thread.program for thread in threads}
-    starts = {program: translated(program, kernel.scalars, data is not None).start for program in programs}
+    starts = {program: translated(program, kernel.scalars, data is not None, tensors).start for program in programs}
     return [starts[thread.program](thread, scalars, data(thread) if data else None) for thread in threads]
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
 
 from corelane.dataflow import ir, walk
+
+Leaf: TypeAlias = ir.Var | ir.CoreIndex
 
 
 def operands(node: ir.Expr) -> tuple[ir.Expr, ...]:
@@ -48,16 +51,17 @@ def synchronises(statement: ir.Stmt) -> bool:
 class Dependence:
     """The variables of one program that may hold data. A variable that does so anywhere counts everywhere."""
 
-    def __init__(self, body: ir.Body) -> None:
-        self.unknown: set[ir.Var] = set()
-        self._leaves: dict[int, tuple[ir.Expr, frozenset[ir.Var | None]]] = {}
+    def __init__(self, body: ir.Body, hidden: Iterable[Leaf] = ()) -> None:
+        """`hidden` values count as data, so whatever is found without data holds whatever they are."""
+        self.unknown: set[Leaf] = set(hidden)
+        self._leaves: dict[int, tuple[ir.Expr, frozenset[Leaf | None]]] = {}
         while not (found := set(self._unknown_in(body))) <= self.unknown:
             self.unknown |= found
 
-    def leaves(self, node: ir.Expr) -> frozenset[ir.Var | None]:
-        """The variables in an expression, and None if it loads."""
+    def leaves(self, node: ir.Expr) -> frozenset[Leaf | None]:
+        """The variables and core indices in an expression, and None if it loads."""
         if id(node) not in self._leaves:
-            own = [node] if isinstance(node, ir.Var) else [None] if isinstance(node, ir.Load) else []
+            own = [node] if isinstance(node, Leaf) else [None] if isinstance(node, ir.Load) else []
             self._leaves[id(node)] = node, frozenset(own).union(*map(self.leaves, operands(node)))
         return self._leaves[id(node)][1]
 
@@ -69,6 +73,21 @@ class Dependence:
         if self.on_data(*controls(statement)):
             return True
         return isinstance(statement, ir.For | ir.While) and self._data_leaves_loop(statement.body)
+
+    def obstacle(self, s: ir.Stmt) -> str:
+        """What data decides about how this statement synchronises, or nothing."""
+        match s:
+            case ir.If() | ir.For() | ir.While():
+                if self.is_opaque(s) and any(map(synchronises, walk.statements([s]))):
+                    return "the branch" if isinstance(s, ir.If) else "the loop"
+            case ir.Signal() | ir.SemaphoreWait() if self.on_data(s.value):
+                return "the semaphore's value"
+            case ir.Rebind() if self.on_data(s.number):
+                return "the choice of block"
+            case ir.Signal() | ir.Copy() | ir.Send() | ir.Receive() | ir.SharedLoad():
+                if any(self.on_data(c.row, c.column, c.rows, c.columns) for c in walk.find(s, ir.Cores)):
+                    return "the choice of cores"
+        return ""
 
     def _data_leaves_loop(self, body: ir.Body) -> bool:
         for s in body:

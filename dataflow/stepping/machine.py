@@ -68,12 +68,13 @@ class Machine:
         limit: int | None = None,
         groups_wait: bool = True,
     ) -> None:
-        """`limit` bounds the events, and the loop turns too. `groups_wait` makes a shared load wait for its group."""
+        """`limit` bounds the events, and idle loop turns. `groups_wait` makes a shared load wait for its group."""
         self.launch, self.limit, self.groups_wait = launch, limit, groups_wait
         self.states = {thread: ThreadState(thread, stream) for thread, stream in zip(threads, streams, strict=True)}
         self.ready = deque(self.states.values())
         self.count = 0
         self.turns = 0
+        self.charged = 0
         self.rings: defaultdict[tuple[ir.Ring, Core], RingState] = defaultdict(RingState)
         self.counters: dict[tuple[ir.Semaphore, Core], Counter] = {}
         # What has no partner yet, by pipe, sender and receiver. A queue holds sends or receives, never both.
@@ -89,7 +90,7 @@ class Machine:
                 *("signal", "semaphore_wait"),
             )
         }
-        ready, limit = self.ready, self.limit
+        ready = self.ready
         while ready:
             state = ready.popleft()
             if (event := state.blocked) is not None:
@@ -102,8 +103,7 @@ class Machine:
                 yield event
             for event in state.stream:
                 if event is None:
-                    self.turns += TURNS
-                    ready.append(state)
+                    self.pause(state)
                     break
                 event.index = self.count
                 handler = handlers.get(event.kind)
@@ -114,8 +114,23 @@ class Machine:
                 yield event
                 if state.asleep:  # in a shared load, which is an event first and blocks afterwards
                     break
-            if limit is not None and max(self.count, self.turns) > limit:
-                raise TooManyEvents(limit)
+            self.enforce_limit()
+
+    def pause(self, state: ThreadState) -> None:
+        """A thread has had its turn."""
+        self.turns += TURNS
+        self.ready.append(state)
+
+    def charge(self, events: int) -> None:
+        """Count other work towards the limit, as so many events' worth."""
+        self.charged += events
+
+    def spent(self) -> int:
+        return max(self.count, self.turns // 4) + self.charged
+
+    def enforce_limit(self) -> None:
+        if self.limit is not None and self.spent() > self.limit:
+            raise TooManyEvents(self.limit)
 
     def blocked(self) -> list[Event]:
         """What each thread that cannot go on is trying to do."""

@@ -6,7 +6,7 @@ next, and `machine` decides when. Without data, the arithmetic is left out and s
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, assert_never
@@ -14,7 +14,7 @@ from typing import Any, Protocol, TypeAlias, assert_never
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
 from corelane.dataflow.errors import BoundsError, CompileError, DeviceError, ProtocolError
-from corelane.dataflow.stepping.dependence import Dependence, controls, synchronises
+from corelane.dataflow.stepping.dependence import Dependence, Leaf, controls
 from corelane.dataflow.stepping.events import Access, DependsOnData, Event, Mode, Rectangle, Thread
 from corelane.dataflow.stepping.footprints import Footprint, footprints, load_footprints, region_footprint, regions
 from corelane.dataflow.stepping.scalars import ScalarSource, floating
@@ -45,11 +45,15 @@ class Data(Protocol):
 class Translation:
     start: Callable[[Thread, Scalars, Data | None], Stream]
     inputs: frozenset[str]  # the scalar parameters that it reads
+    variables: Mapping[ir.Var | ir.Slot, str]  # the generator's names for those that it keeps
     source: str
 
 
-def translate(program: ir.Program, parameters: Sequence[ir.Var], with_data: bool) -> Translation:
-    return Translator(program, with_data).finish(parameters)
+def translate(
+    program: ir.Program, parameters: Sequence[ir.Var], with_data: bool, tensors: frozenset[ir.Tensor] | None = None
+) -> Translation:
+    """If `tensors` are given, events leave out their accesses to all others, except a shared load's source."""
+    return Translator(program, with_data, tensors).finish(parameters)
 
 
 def place(thread: Thread) -> str:
@@ -75,9 +79,11 @@ def unbound(statement: ir.Stmt, thread: Thread, slot: ir.Slot) -> Exception:
 class Translator:
     """Writes the generator's source, a statement at a time."""
 
-    def __init__(self, program: ir.Program, with_data: bool) -> None:
-        self.program, self.with_data = program, with_data
-        self.dependence = Dependence(program.body)
+    def __init__(
+        self, program: ir.Program, with_data: bool, tensors: Collection[ir.Tensor] | None, hidden: Iterable[Leaf] = ()
+    ) -> None:
+        self.program, self.with_data, self.tensors = program, with_data, tensors
+        self.dependence = Dependence(program.body, hidden)
         self.lines: list[str] = []
         self.depth = 1
         self.globals: dict[str, Any] = {
@@ -109,7 +115,7 @@ class Translator:
                 raise
             raise CompileError("loops or branches are nested too deeply", self.program.span) from None
         inputs = frozenset(parameter.name for parameter in parameters if parameter in self.scalars.names)
-        return Translation(self.globals["stream"], inputs, source)
+        return Translation(self.globals["stream"], inputs, self.scalars.names, source)
 
     def with_assignments(self) -> list[str]:
         """The lines so far, with those of the deferred assignments whose variables turned out to be read."""
@@ -155,6 +161,9 @@ class Translator:
         names = [self.value(ex.index(n), s) if s else self.scalars.value(ex.index(n)) for n in nodes]
         return "(" + "".join(f"{name}, " for name in names) + ")"
 
+    def shows(self, memory: ir.Memory) -> bool:
+        return self.tensors is None or not isinstance(memory, ir.Tensor) or memory in self.tensors
+
     def access(self, footprint: Footprint, s: ir.Stmt) -> str:
         memory, block = footprint.memory, "-1"
         if isinstance(memory, ir.Tensor):
@@ -197,6 +206,7 @@ class Translator:
     def touch(self, s: ir.Stmt, found: Sequence[Footprint]) -> None:
         """The event for what a statement touches by element, which goes before any other event of that statement."""
         kind = "compute" if isinstance(s, ir.Map) else "scalar"
+        found = [footprint for footprint in found if self.shows(footprint.memory)]
         if self.with_data:
             with self.block("if True:" if kind == "compute" else "if data.touched:"):
                 self.emit("touched, data.touched = data.touched, []")
@@ -218,34 +228,19 @@ class Translator:
 
     def without_data(self, s: ir.Stmt) -> bool:
         """Write what stands in for a statement that needs data. False if it can be stepped as it is."""
-        on_data = self.dependence.on_data
-        what = ""
-        match s:
-            case ir.If() | ir.For() | ir.While():
-                if not self.dependence.is_opaque(s):
-                    return False
-                if any(map(synchronises, walk.statements([s]))):
-                    what = "the branch" if isinstance(s, ir.If) else "the loop"
-            case ir.Assign() if s.var not in self.dependence.unknown:
-                self.deferred.append((len(self.lines), self.depth, s))
-                self.lines.append("")
-                return True
-            case ir.Check() if on_data(s.condition, *s.values):
-                pass
-            case ir.Assign() | ir.Store() | ir.Atomic() | ir.Map() | ir.Print():
-                pass
-            case ir.Signal() | ir.SemaphoreWait() if on_data(s.value):
-                what = "the semaphore's value"
-            case ir.Rebind() if on_data(s.number):
-                what = "the choice of block"
-            case _:
-                if not any(on_data(c.row, c.column, c.rows, c.columns) for c in walk.find(s, ir.Cores)):
-                    return False
-                what = "the choice of cores"
-        if what:
+        if what := self.dependence.obstacle(s):
             self.emit(f"raise DependsOnData({what!r}, {self.constant(s)})")
-        else:
+        elif isinstance(s, ir.Assign) and s.var not in self.dependence.unknown:
+            self.deferred.append((len(self.lines), self.depth, s))
+            self.lines.append("")
+        elif (
+            isinstance(s, ir.Assign | ir.Store | ir.Atomic | ir.Map | ir.Print)
+            or (isinstance(s, ir.Check) and self.dependence.on_data(s.condition, *s.values))
+            or self.dependence.is_opaque(s)
+        ):
             self.touch(s, footprints(s, self.dependence))
+        else:
+            return False
         return True
 
     def statement(self, s: ir.Stmt) -> None:
@@ -318,8 +313,7 @@ class Translator:
                 self.emit(f"if {step} <= 0: raise failed({check}, thread, {step})")
             header = f"for {self.scalars.name(s.var)} in {self.turns(s, f'range({start}, {stop}, {step})')}:"
         with self.block(header):
-            self.emit("turns -= 1")
-            self.emit(f"if not turns: turns = {TURNS}; yield None")
+            self.begin_turn(s)
             if isinstance(s, ir.While):
                 condition = self.value(s.condition, s)
                 self.touch_loads(s)
@@ -330,8 +324,13 @@ class Translator:
         """What a loop iterates over."""
         return values
 
+    def begin_turn(self, loop: ir.For | ir.While) -> None:
+        self.emit("turns -= 1")
+        self.emit(f"if not turns: turns = {TURNS}; yield None")
+
     def transfer(self, s: ir.Copy | ir.Send | ir.Receive | ir.SharedLoad) -> None:
-        accesses = [self.region(region, mode, s) for region, mode in regions(s)]
+        shown = [end for end in regions(s) if isinstance(s, ir.SharedLoad) or self.shows(end[0].memory)]
+        accesses = [self.region(region, mode, s) for region, mode in shown]
         value = "0"
         if isinstance(s, ir.SharedLoad):
             kind, cores, sender = "shared_load", self.cores(s.group, s), s.sender or s.group

@@ -1,0 +1,71 @@
+"""`corelane check`: a full verdict for each kernel that a script launches."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from corelane.commands.scripts import add_script_arguments, run_script
+from corelane.dataflow.checker.verdict import Verdict
+from corelane.dataflow.errors import ArgumentError
+from corelane.runtime.pipeline import Compiled, Invocation, Settings
+from corelane.runtime.verdicts import Guard
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("check", help="prove that each kernel of a script cannot deadlock or race")
+    parser.add_argument("--strict", action="store_true", help="exit with 1 unless every kernel is proved")
+    add_script_arguments(parser, target=False)
+    parser.set_defaults(action=_check)
+
+
+@contextmanager
+def _progress_bar(name: str) -> Iterator[Callable[[int, int], None] | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(f"checking {name}", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _check(options: argparse.Namespace) -> int:
+    guards: dict[Compiled, Guard] = {}
+    verdicts: dict[tuple[Compiled, object], Verdict] = {}
+
+    def judge(launch: Invocation) -> None:
+        compiled = launch.compiled
+        guard = guards.setdefault(compiled, Guard(compiled.kernel, lambda: compiled.text))
+        arguments = launch.addresses, launch.scalars, launch.tensors, launch.aliased
+        if (verdict := verdicts.get(key := (compiled, guard.key(*arguments)))) is None:
+            with _progress_bar(compiled.kernel.name) as progress:
+                verdict = verdicts[key] = guard.check_fully(*arguments, progress)
+            _show(verdict, str(verdict))
+            if verdict.status == "not proved":
+                run = guard.check_run(*arguments)
+                passed = (
+                    "has no deadlock or race in any order" if run.status == "proved" else f"is not proved: {run.reason}"
+                )
+                _show(run, f"{run.kernel}: with this launch's data, it {passed}")
+        elif verdict.error is not None:
+            raise verdict.error
+
+    run_script(options, Settings(None, options.mesh, False, on_host=True), judge)
+    if not verdicts:
+        raise ArgumentError(f"{options.script} launched no kernel")
+    passing = ("proved",) if options.strict else ("proved", "not proved")
+    return int(any(verdict.status not in passing for verdict in verdicts.values()))
+
+
+def _show(verdict: Verdict, text: str) -> None:
+    print(text if verdict.error is None else f"{verdict.kernel}: faulty", flush=True)
+    if verdict.error is not None:
+        raise verdict.error
+    for warning in verdict.warnings:
+        print(f"warning: {warning}")

@@ -1,0 +1,170 @@
+"""The checker's entry points: a verdict for a kernel without its data, or for one recorded run of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import TypeAlias
+
+from corelane.dataflow import ir, stepping, walk
+from corelane.dataflow.checker.analysis import Analysis
+from corelane.dataflow.checker.budget import Budget
+from corelane.dataflow.checker.findings import Doubted, Findings, Subject
+from corelane.dataflow.checker.semaphores import Refuted
+from corelane.dataflow.checker.summary import summarise
+from corelane.dataflow.checker.tensors import Aliases, Coverage, contended, layout
+from corelane.dataflow.checker.verdict import Verdict
+from corelane.dataflow.errors import Error
+from corelane.dataflow.stepping.events import Event, Incomplete, Thread, TooManyEvents, Trace
+from corelane.dataflow.stepping.machine import Machine, threads_of
+from corelane.dataflow.stepping.translation import Scalars, Stream
+
+_MOST_PASSES = 8
+_PROGRESS_STEP = 4096
+_LONG = 2_000_000  # events; without a budget, only a launch longer than this is summarised
+_SKIPPED = "This was found while skipping loop turns and cores that only repeat others, which its counts leave out."
+
+Progress: TypeAlias = Callable[[int, int], None]
+"""Is told the events done in a launch, and an estimate of all of them."""
+
+
+def check(
+    kernel: ir.Kernel,
+    scalars: Scalars | None = None,
+    aliases: Aliases | None = None,
+    budget: int | None = None,
+    progress: Progress | None = None,
+    long: int | None = None,
+) -> Verdict:
+    """Check every order of a kernel's events, for any contents of its tensors. `scalars` are by name.
+
+    A launch of more than `long` events is summarised if it can be. That proves as much, but warns of less.
+    """
+    proof = _Proof(kernel, scalars or {}, aliases or {}, budget, progress)
+    long = long if long is not None else _LONG if budget is None else budget // 4
+    return proof.conclude(partial(proof.prove, launch, long) for launch in kernel.launches)
+
+
+def check_run(trace: Trace, scalars: Scalars | None = None, aliases: Aliases | None = None) -> Verdict:
+    """Check every order of the events of one run, with the branches and addresses that its data gave."""
+    proof = _Proof(trace.kernel, scalars or {}, aliases or {}, None, None)
+
+    def prove(launch: ir.Launch, events: list[Event]) -> None:
+        threads = threads_of(launch)
+        own: list[list[Event]] = [[] for _ in threads]
+        for event in events:
+            own[event.thread.number].append(event)
+        proof.step(Subject(launch, threads, lambda: list(map(_again, own))), len(events))
+
+    return proof.conclude(map(partial(partial, prove), trace.kernel.launches, trace.launches))
+
+
+def _again(events: list[Event]) -> Stream:
+    return (Event(e.kind, e.statement, e.thread, e.accesses, e.value, e.cores) for e in events)
+
+
+class _Proof:
+    """What the launches of one kernel have in common: the budget, the tensors, and what has been found."""
+
+    def __init__(
+        self, kernel: ir.Kernel, scalars: Scalars, aliases: Aliases, budget: int | None, progress: Progress | None
+    ) -> None:
+        self.kernel, self.scalars, self.budget, self.progress = kernel, scalars, Budget(budget), progress
+        self.layouts = {tensor: layout(tensor, scalars, aliases) for tensor in kernel.tensors}
+        self.coverage = Coverage(kernel, self.layouts)
+        self.events = 0
+        self.reason = ""
+        self.warnings: list[str] = []
+
+    def conclude(self, launches: Iterable[Callable[[], None]]) -> Verdict:
+        written = walk.written_tensors(*self.kernel.launches)
+        flagged = tuple(tensor.name for tensor in self.kernel.tensors if tensor.overlapping and tensor in written)
+        verdict, complete = Verdict(self.kernel.name, "proved", overlapping=flagged), True
+        for prove in launches:
+            try:
+                prove()
+            except Error as error:
+                return replace(verdict, status="faulty", error=error.with_traceback(None))
+            except TooManyEvents:
+                verdict, complete = replace(verdict, over_budget=not self.reason), False
+                self.reason = self.reason or f"it takes more than the budget of {self.budget.total:,} events"
+                break
+            except Incomplete as stop:
+                self.reason, complete = self.reason or str(stop), False
+        if self.reason:
+            verdict = replace(verdict, status="not proved", reason=self.reason)
+        warnings = (*self.warnings, *(self.coverage.warnings() if complete else ()))
+        return replace(verdict, warnings=warnings, events=self.events, stepped=self.budget.stepped)
+
+    def prove(self, launch: ir.Launch, long: int) -> None:
+        tensors = contended(launch, self.layouts)
+        streams = partial(stepping.streams, self.kernel, scalars=self.scalars, tensors=tensors)
+        cores = launch.grid[0] * launch.grid[1]
+        first_core = [Thread(number, (0, 0), program) for number, program in enumerate(launch.programs)]
+        estimate = cores * _count(streams(first_core), max(long, self.budget.left or 0) // cores + 1)
+        fault = None
+        if estimate > long:
+            try:
+                events, warnings = summarise(
+                    self.kernel, launch, self.scalars, self.layouts, self.coverage, self.budget
+                )
+            except (Doubted, Incomplete):
+                pass
+            except Error as error:
+                fault = error
+            else:
+                self.events += events
+                self.warnings += warnings
+                return
+        try:
+            self.budget.spend(cores * len(launch.programs) // 2)
+            threads = threads_of(launch)
+            self.step(Subject(launch, threads, partial(streams, threads)), estimate)
+        except TooManyEvents:
+            if fault is None:
+                raise
+            fault.hint = f"{fault.hint}\n{_SKIPPED}".strip()
+            raise fault from None
+
+    def step(self, subject: Subject, estimate: int) -> None:
+        """Analyse every event of a launch, again and again until no claim about a semaphore is refuted."""
+        refuted: Refuted = set()
+        for _ in range(_MOST_PASSES):
+            before = len(refuted)
+            with self.budget.metering(Machine(subject.launch, subject.threads, subject.streams())) as machine:
+                findings = Findings(subject, machine.limit)
+                try:
+                    analysis = Analysis(machine, findings, self.layouts, self.coverage, refuted)
+                    analysis.feed(self._reporting(machine.run(), estimate))
+                    analysis.finish()
+                finally:
+                    self.reason = self.reason or findings.reason
+            if len(refuted) == before:
+                break
+        else:
+            self.reason = self.reason or "its semaphore waits can pair with too many different signals"
+        self.events += machine.count
+        self.warnings += findings.warnings.values()
+
+    def _reporting(self, events: Iterator[Event], estimate: int) -> Iterator[Event]:
+        def report(progress: Progress) -> Iterator[Event]:
+            for event in events:
+                if not event.index % _PROGRESS_STEP:
+                    progress(event.index, max(estimate, event.index))
+                yield event
+
+        return events if self.progress is None else report(self.progress)
+
+
+def _count(streams: list[Stream], most: int) -> int:
+    """The events in some streams, counting no further than `most` in each."""
+    count = 0
+    for stream in streams:
+        try:
+            for _ in islice(stream, most):
+                count += 1
+        except (Error, Incomplete):
+            continue
+    return count

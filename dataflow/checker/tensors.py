@@ -1,0 +1,171 @@
+"""Checks main memory: races on the tensors that a launch writes, through any alias, and outputs left with gaps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, lru_cache, reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir, walk
+from corelane.dataflow.checker.findings import Findings
+from corelane.dataflow.checker.history import History, Touch, cell_positions, touch_of
+from corelane.dataflow.checker.ordering import Ordering
+from corelane.dataflow.errors import Span, located
+from corelane.dataflow.stepping.events import Access, Event, Point
+from corelane.dataflow.stepping.machine import Machine
+from corelane.dataflow.stepping.translation import Scalars
+
+Aliases: TypeAlias = Mapping[str, tuple[int, int]]
+"""For the tensors that share memory: a number for that memory, and the byte offset of the first element in it."""
+
+_MOST_PIECES = 1 << 24  # of the grid that box edges cut an output into; beyond it, coverage is not worked out
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a tensor's cells lie. The offset and the strides are in bytes."""
+
+    memory: object
+    offset: int
+    shape: Point
+    strides: Point
+    itemsize: int
+
+    def is_injective(self) -> bool:
+        """Whether cells surely differ in address."""
+        reach = self.itemsize
+        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if size > 1 and stride < reach:
+                return not all(self.shape)
+            reach += stride * max(size - 1, 0)
+        return True
+
+    def bytes_spanned(self, low: Point, high: Point) -> tuple[int, int]:
+        ends = [(a * stride, (b - 1) * stride) for a, b, stride in zip(low, high, self.strides, strict=True)]
+        return self.offset + sum(map(min, ends)), self.offset + sum(map(max, ends)) + self.itemsize
+
+
+def layout(tensor: ir.Tensor, scalars: Scalars, aliases: Aliases) -> Layout:
+    def value(size: ir.Expr) -> int:
+        return int(scalars[size.name]) if isinstance(size, ir.Var) else ex.constant(size) or 0
+
+    memory, offset = aliases.get(tensor.name, (tensor, 0))
+    shape, itemsize = tuple(map(value, tensor.shape)), tensor.dtype.itemsize
+    strides = tuple(value(stride) * itemsize * (size > 1) for stride, size in zip(tensor.strides, shape, strict=True))
+    return Layout(memory, offset, shape, strides, itemsize)
+
+
+def contended(launch: ir.Launch, layouts: Mapping[ir.Tensor, Layout]) -> frozenset[ir.Tensor]:
+    """The tensors on which this launch could race."""
+    written = {layouts[tensor].memory for tensor in walk.written_tensors(launch) if not tensor.overlapping}
+    return frozenset(t for t, found in layouts.items() if found.memory in written)
+
+
+def _sharing(memory: object, layouts: Mapping[ir.Tensor, Layout]) -> list[ir.Tensor]:
+    return [tensor for tensor, found in layouts.items() if found.memory == memory]
+
+
+class Coverage:
+    """The boxes written in each of a kernel's pure outputs: the tensors that it stores to and never reads."""
+
+    def __init__(self, kernel: ir.Kernel, layouts: Mapping[ir.Tensor, Layout]) -> None:
+        statements = (s for launch in kernel.launches for s in walk.launch_statements(launch))
+        read = {layouts[m].memory for s in statements for m in walk.reads(s) if isinstance(m, ir.Tensor)}
+        outputs = [t for t in kernel.tensors if t in walk.written_tensors(*kernel.launches) and not t.overlapping]
+        self.layouts = layouts
+        self.boxes: dict[ir.Tensor, set[tuple[Point, Point]]] = {
+            t: set() for t in outputs if layouts[t].memory not in read
+        }
+        self.spans: dict[ir.Tensor, Span] = {}
+
+    def warnings(self) -> list[str]:
+        found = []
+        for tensor, boxes in self.boxes.items():
+            shape = self.layouts[tensor].shape
+            if boxes and shape and (gap := _first_gap(boxes, shape)):
+                message = f"`{tensor.name}` is written only in part: nothing writes {tensor.name}{list(gap[0])}, "
+                message += f"and {gap[1]:,} of its {math.prod(shape):,} cells keep what they held"
+                found.append(located(message, self.spans[tensor]))
+        return found
+
+
+def _first_gap(boxes: set[tuple[Point, Point]], shape: Point) -> tuple[Point, int] | None:
+    """The first cell that no box covers, and how many there are."""
+    corners = np.array(list(boxes), np.int64)
+    edges = [np.unique(np.append(corners[:, :, axis], (0, size))) for axis, size in enumerate(shape)]
+    if math.prod(len(edge) - 1 for edge in edges) > _MOST_PIECES:
+        return None
+    pieces = np.stack([np.searchsorted(edge, corners[:, :, axis]) for axis, edge in enumerate(edges)], axis=2)
+    bare = np.ones([len(edge) - 1 for edge in edges], bool)
+    bare[tuple(pieces[:, 0].T)] = False
+    for low, high in pieces[(pieces[:, 1] - pieces[:, 0] > 1).any(axis=1)].tolist():
+        bare[tuple(map(slice, low, high))] = False
+    if not bare.any():
+        return None
+    first = np.unravel_index(bare.argmax(), bare.shape)
+    sizes = reduce(np.multiply.outer, map(np.diff, edges))
+    return tuple(int(edge[at]) for edge, at in zip(edges, first, strict=True)), int(sizes[bare].sum())
+
+
+class MainMemory:
+    def __init__(
+        self,
+        machine: Machine,
+        ordering: Ordering,
+        findings: Findings,
+        layouts: Mapping[ir.Tensor, Layout],
+        coverage: Coverage | None,
+    ) -> None:
+        self.machine, self.ordering, self.findings = machine, ordering, findings
+        self.layouts, self.coverage = layouts, coverage
+        self.flights: dict[Event, Touch] = {}
+        self.histories: dict[ir.Memory, History] = {}
+        self.by_address: dict[ir.Memory, int] = {}  # tensors whose boxes cannot be compared, and a unit of bytes
+
+        @cache
+        def history(memory: object) -> History:
+            return History(" and ".join(f"`{tensor.name}`" for tensor in _sharing(memory, layouts)))
+
+        for tensor in contended(machine.launch, layouts):
+            self.histories[tensor] = history(layouts[tensor].memory)
+            views = {layouts[other] for other in _sharing(layouts[tensor].memory, layouts)}
+            if len(views) > 1 or not layouts[tensor].is_injective():
+                self.by_address[tensor] = math.gcd(*(n for v in views for n in (v.offset, v.itemsize, *v.strides)))
+        self._addresses = lru_cache(maxsize=64)(self._find_addresses)
+
+    def access(self, event: Event, access: Access) -> None:
+        """An access to a tensor that is in `histories`."""
+        tensor, over = access.memory, event.kind in ("compute", "scalar")
+        assert isinstance(tensor, ir.Tensor)
+        if (touch := touch_of(event, access, over)) is None:
+            return
+        if self.coverage is not None and tensor in self.coverage.boxes:
+            self.coverage.boxes[tensor].add((touch.low, touch.high))
+            self.coverage.spans[tensor] = event.statement.span
+        if tensor in self.by_address:
+            low, high = self.layouts[tensor].bytes_spanned(touch.low, touch.high)
+            touch.low, touch.high, touch.positions = (low,), (high,), self._addresses
+        history = self.histories[tensor]
+        self.machine.charge(2 + history.compare(touch, self.ordering, self.findings) // 8)
+        history.add(touch)
+        if not over:
+            self.flights[event] = touch
+
+    def complete(self, start: Event, end: Event) -> None:
+        if (touch := self.flights.pop(start, None)) is not None:
+            touch.end = end
+
+    def _find_addresses(self, touch: Touch) -> Any:
+        tensor = touch.access.memory
+        assert isinstance(tensor, ir.Tensor)
+        found, unit = self.layouts[tensor], self.by_address[tensor]
+        self.machine.charge(5 + touch.access.nbytes // unit // 50)
+        self.machine.enforce_limit()
+        indices = np.unravel_index(cell_positions(touch), found.shape) if found.shape else ()
+        starts = found.offset + sum(index * stride for index, stride in zip(indices, found.strides, strict=True))
+        return np.unique(np.add.outer(starts, np.arange(0, found.itemsize, unit)))

@@ -1,0 +1,189 @@
+"""Stands the checker before a kernel's launches, and remembers its verdicts in memory and on disk."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from corelane.dataflow import ir, walk
+from corelane.dataflow.checker.verdict import Verdict
+from corelane.dataflow.errors import ArgumentError, Error, KernelWarning
+from corelane.runtime import cache
+from corelane.runtime.target import Artifact
+from corelane.runtime.tensors import as_array, layout_of
+
+if TYPE_CHECKING:  # a launch whose verdict is cached never pays for importing the checker
+    from corelane.dataflow.checker.proof import Progress
+    from corelane.dataflow.checker.tensors import Aliases
+
+BUDGET = 24_000
+"""The events that the default check may take. Other work, such as a wide multicast, is counted in events too."""
+
+_FORMAT = "verdict 1"
+_REMEMBERED = 4096  # verdicts of one kernel, in memory
+_ALWAYS_STORED = 16  # of one kernel's verdicts; after these, only the dear ones go to disk
+_said: set[tuple[object, str]] = set()
+
+
+class Guard:
+    """The verdicts of one compiled kernel. They differ with its sizes, control scalars and aliasing."""
+
+    def __init__(self, kernel: ir.Kernel, text: Callable[[], str], mode: object = True) -> None:
+        """`text` gives the printed kernel. The mode "run" also checks each run of a kernel that is not proved."""
+        if mode not in (True, "run"):
+            raise ArgumentError(f'`check` is True, False or "run", not {mode!r}')
+        self.kernel, self._text, self._checks_runs = kernel, text, mode == "run"
+        self._verdicts: dict[object, Verdict] = {}
+
+    def admit(
+        self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]
+    ) -> None:
+        """Raise the kernel's fault, if it has one with these arguments."""
+        key = self.key(addresses, scalars, tensors, aliased)
+        if (verdict := self._verdicts.get(key)) is None:
+            verdict = self._cached(key, scalars, aliases_of(self.kernel, addresses, tensors, aliased))
+            if verdict.error is not None:
+                raise verdict.error
+            if len(self._verdicts) >= _REMEMBERED:
+                self._verdicts.clear()
+            self._verdicts[key] = verdict
+            self._report(verdict)
+        if self._checks_runs and verdict.status != "proved":
+            verdict = self.check_run(addresses, scalars, tensors, aliased)
+            if verdict.error is not None:
+                raise verdict.error
+            self._report(verdict, of_run=True)
+
+    def key(
+        self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]
+    ) -> object:
+        """Equal for launches that must get the same verdict."""
+        if aliased:
+            return (
+                tuple(scalars[n] for n in self._integers),
+                self._controls(scalars),
+                *sorted(aliases_of(self.kernel, addresses, tensors, aliased).items()),
+            )
+        return self._controls(scalars) if scalars else ()
+
+    @cached_property
+    def _integers(self) -> list[int]:
+        return [n for n, var in enumerate(self.kernel.scalars) if not var.dtype.is_float]
+
+    @cached_property
+    def _controls(self) -> Callable[[Sequence[int | float]], object]:
+        """Picks out the scalars that matter: those that steer, or place an access to a tensor that is written."""
+        from corelane.dataflow.stepping import translated
+
+        names: set[str] = set()
+        for launch in self.kernel.launches if self.kernel.scalars else ():
+            written = frozenset(tensor for tensor in walk.written_tensors(launch) if not tensor.overlapping)
+            for program in launch.programs:
+                names |= translated(program, self.kernel.scalars, False, written).inputs
+        chosen = [n for n, var in enumerate(self.kernel.scalars) if var.name in names]
+        if any(self.kernel.scalars[n].dtype.is_float for n in chosen):
+            return lambda scalars: tuple(repr(scalars[n]) for n in chosen)  # NaN is not itself, and -0.0 equals 0.0
+        return itemgetter(*chosen) if chosen else lambda scalars: ()
+
+    def _cached(self, key: object, scalars: Sequence[int | float], aliases: Aliases) -> Verdict:
+        statements = (s for launch in self.kernel.launches for s in walk.launch_statements(launch))
+        lines = repr([s.span for s in statements])  # reasons and warnings quote them
+        name = cache.key(_FORMAT, str(BUDGET), self._text(), lines, repr(key))
+        if (entry := cache.fetch(name)) is not None:
+            fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in entry.facts.items()}
+            return Verdict(**fields)
+        verdict = self._check(scalars, aliases, BUDGET, None)
+        if verdict.error is None and (len(self._verdicts) < _ALWAYS_STORED or verdict.stepped > BUDGET // 10):
+            cache.store(name, Artifact({}, asdict(verdict)))
+        return verdict
+
+    def _check(
+        self, scalars: Sequence[int | float], aliases: Aliases, budget: int | None, progress: Progress | None
+    ) -> Verdict:
+        from corelane.dataflow.checker.proof import check
+        from corelane.dataflow.stepping import named_scalars
+
+        return check(self.kernel, named_scalars(self.kernel, scalars), aliases, budget, progress)
+
+    def check_fully(
+        self,
+        addresses: Sequence[int],
+        scalars: Sequence[int | float],
+        tensors: Sequence[Any],
+        aliased: frozenset[str],
+        progress: Progress | None = None,
+    ) -> Verdict:
+        """The verdict with no budget."""
+        return self._check(scalars, aliases_of(self.kernel, addresses, tensors, aliased), None, progress)
+
+    def check_run(
+        self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]
+    ) -> Verdict:
+        """The verdict for these very contents of the tensors, from interpreting the kernel on copies of them."""
+        from corelane.dataflow.checker.proof import check_run
+        from corelane.dataflow.stepping import named_scalars
+        from corelane.runtime.interpreter import record
+
+        aliases, values = aliases_of(self.kernel, addresses, tensors, aliased), named_scalars(self.kernel, scalars)
+        copies = _copies(self.kernel, tensors, aliases)
+        try:
+            return check_run(record(self.kernel, copies, values, silent=True), values, aliases)
+        except Error as error:
+            return Verdict(self.kernel.name, "faulty", error=error.with_traceback(None))
+
+    def _report(self, verdict: Verdict, of_run: bool = False) -> None:
+        messages = {message.partition(": ")[0] + message[-40:]: message for message in verdict.warnings}
+        if verdict.status == "not proved" and (of_run or not self._checks_runs):
+            cure = "`corelane check` has no budget." if verdict.over_budget else 'check="run" checks each run.'
+            text = f"`{verdict.kernel}` is not proved free of deadlocks and races: {verdict.reason}."
+            messages["not proved"] = text if of_run else f"{text} {cure}"
+        span = self.kernel.span
+        for topic, message in messages.items():
+            if (span, topic) not in _said:
+                warnings.warn_explicit(message, KernelWarning, span.file, span.line)
+                _said.add((span, topic))
+
+
+def aliases_of(
+    kernel: ir.Kernel, addresses: Sequence[int], tensors: Sequence[Any], aliased: frozenset[str]
+) -> dict[str, tuple[int, int]]:
+    """For each aliased tensor, the stretch of memory that it lies in, and its offset from that stretch's start."""
+    found = []
+    for declared, address, tensor in zip(kernel.tensors, addresses, tensors, strict=True):
+        if declared.name in aliased:
+            first, last = layout_of(tensor).reach
+            found.append((address + first, address + last, address, declared.name))
+    aliases, stretch, start, end = {}, -1, 0, 0
+    for first, last, address, name in sorted(found):
+        if stretch < 0 or first >= end:
+            stretch, start = stretch + 1, first
+        end = max(end, last)
+        aliases[name] = stretch, address - start
+    return aliases
+
+
+def _copies(kernel: ir.Kernel, tensors: Sequence[Any], aliases: Aliases) -> list[Any]:
+    """Arrays that the kernel may write without harm, which share memory as the tensors do."""
+    written, sizes = walk.written_tensors(*kernel.launches), dict[int, int]()
+    for declared, tensor in zip(kernel.tensors, tensors, strict=True):
+        if declared.name in aliases:
+            stretch, offset = aliases[declared.name]
+            sizes[stretch] = max(sizes.get(stretch, 0), offset + layout_of(tensor).reach[1])
+    memories = {stretch: np.empty(size, np.uint8) for stretch, size in sizes.items()}
+    copies = []
+    for declared, tensor in zip(kernel.tensors, tensors, strict=True):
+        array = as_array(tensor.cpu() if hasattr(tensor, "cpu") else tensor)
+        if declared.name in aliases:
+            stretch, offset = aliases[declared.name]
+            strides = [stride * array.itemsize for stride in layout_of(tensor).strides]
+            copies.append(np.ndarray(array.shape, array.dtype, memories[stretch], offset, strides))
+            copies[-1][...] = array
+        else:
+            copies.append(array.copy() if declared in written else array)
+    return copies
