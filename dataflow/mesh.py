@@ -24,6 +24,8 @@ class Mesh:
     grid: tuple[int, int]
     memories: tuple[tuple[str, int], ...]  # each core's spaces with their bytes; the first is the default
     max_rings: int | None = None
+    multicast: bool = True  # whether one core can read a block for several
+    cache_bytes: int = 0  # of a cache that all cores share
     # Rates and positions shape no code, so they stay out of the repr, which keys the compile cache.
     description: Hardware | None = field(default=None, repr=False)
 
@@ -92,4 +94,5 @@ def find_mesh(name: str, grid: tuple[int, int] | None = None) -> Mesh:
     if hardware.register_bytes:  # a kernel's buffers include its accumulators, and do not say which those are
         (space, size), *others = memories
         memories = ((space, size + hardware.register_bytes), *others)
-    return Mesh(hardware.name, grid, memories, hardware.max_rings, hardware)
+    multicast = hardware.topology != "crossbar"
+    return Mesh(hardware.name, grid, memories, hardware.max_rings, multicast, hardware.cache_bytes or 0, hardware)
