@@ -5,6 +5,7 @@ Text is several times quicker to build than `llvmlite.ir`'s objects, and can say
 
 from __future__ import annotations
 
+import os
 import struct
 import threading
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from corelane.dataflow.dtypes import DType, bool_
 
 LOCK = threading.RLock()
 """Hold it while calling LLVM: its objects share one context, which is not safe for threads."""
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 
 class Value(NamedTuple):

@@ -29,11 +29,12 @@ def _bias(x: Term) -> int:
 
 def _fitted(function: Callable[[float], float], z: Term, low: float, high: float, slack: float = 1) -> Term:
     """The shortest Chebyshev polynomial that matches `function` on [low, high] to `slack` rounding errors."""
+    import numpy as np
     from numpy.polynomial import Chebyshev, Polynomial
 
-    series = Chebyshev.interpolate(lambda points: [function(p) for p in points], 48, domain=[low, high])
+    series = Chebyshev.interpolate(np.vectorize(function), 48, domain=[low, high])
     tolerance = slack * (2.0**-25 if z.dtype is float32 else 2.0**-49)
-    length = next(n for n in range(2, 48) if max(abs(series.coef[n : n + 2])) < tolerance)
+    length = next(n for n in range(2, 48) if np.abs(series.coef[n : n + 2]).max() < tolerance)
     series = series.truncate(length)
     if length > 14:  # powers of z itself would cancel each other
         z, series = (z - (low + high) / 2) * (2 / (high - low)), Chebyshev(series.coef)

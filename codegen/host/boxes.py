@@ -1,0 +1,131 @@
+"""Copying boxes of elements between places, and between places and the edges of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from corelane.codegen.host.core import TRUE, Core, Index, Place, unit_axis
+from corelane.codegen.llvm import Value, i64
+from corelane.dataflow import ir
+
+
+@contextmanager
+def nest(core: Core, counts: Sequence[Index]) -> Iterator[list[Index]]:
+    """Loop over every index of a shape."""
+    with ExitStack() as loops:
+        yield [0 if count == 1 else loops.enter_context(core.f.loop(0, count)) for count in counts]
+
+
+def chunks(core: Core, count: int, lanes: int) -> Iterator[tuple[Index, int]]:
+    """Give (start, lanes) for the code of a loop over whole vectors, and then for one shorter vector."""
+    whole = count - count % lanes
+    if whole == lanes:
+        yield 0, lanes
+    elif whole:
+        with core.f.loop(0, whole, lanes) as start:
+            yield start, lanes
+    if count > whole:
+        yield whole, count - whole
+
+
+def copy_box(core: Core, to: Place, source: Place, shape: Sequence[int]) -> None:
+    """Copy, casting to the destination's type."""
+    across, down = unit_axis(to.strides, shape), unit_axis(source.strides, shape)
+    lanes = core.cpu.lanes(max(to.dtype.itemsize, source.dtype.itemsize))
+    if across is None or down is None:
+        with nest(core, shape) as at:
+            value = core.read(core.address(source, at), source.dtype)
+            core.write(core.cast(value, source.dtype, to.dtype), core.address(to, at), to.dtype)
+        return
+    with nest(core, [1 if axis in (across, down) else size for axis, size in enumerate(shape)]) as outer:
+        to, source = core.moved(to, outer), core.moved(source, outer)
+        if across != down:
+            axes = (down, across)
+            _transpose(core, to.along(axes), source.along(axes), shape[down], shape[across], min(lanes, 16))
+            return
+        to, source = to.along([across]), source.along([across])
+        for start, count in chunks(core, shape[across], 2 * lanes):
+            value = core.read(core.address(source, [start]), source.dtype, count)
+            core.write(core.cast(value, source.dtype, to.dtype), core.address(to, [start]), to.dtype)
+
+
+def _transpose(core: Core, to: Place, source: Place, rows: int, columns: int, side: int) -> None:
+    """Copy a matrix whose columns are dense in `source` and whose rows are dense in `to`, a square at a time."""
+    f = core.f
+    whole_rows, whole_columns = rows - rows % side, columns - columns % side
+    if whole_rows and whole_columns:
+        with f.loop(0, whole_columns, side) as column, f.loop(0, whole_rows, side) as row:
+            here, there = core.moved(source, [row, column]), core.moved(to, [row, column])
+            lines = [core.read(core.address(here, [0, n]), source.dtype, side) for n in range(side)]
+            lines = [core.cast(line, source.dtype, to.dtype) for line in lines]
+            half = side // 2
+            for _ in range(side.bit_length() - 1):  # that many perfect shuffles are a transpose
+                orders = [[start + n // 2 + side * (n % 2) for n in range(side)] for start in (0, half)]
+                lines = [f.shuffle(lines[n], lines[n + half], order) for n in range(half) for order in orders]
+            for n, line in enumerate(lines):
+                core.write(line, core.address(there, [n, 0]), to.dtype)
+    edges = (
+        ((whole_rows, 0), (rows - whole_rows, columns)),
+        ((0, whole_columns), (whole_rows, columns - whole_columns)),
+    )
+    for corner, shape in edges:
+        if 0 not in shape:
+            with nest(core, shape) as at:
+                value = core.read(core.address(core.moved(source, corner), at), source.dtype)
+                core.write(core.cast(value, source.dtype, to.dtype), core.address(core.moved(to, corner), at), to.dtype)
+
+
+def fill_box(core: Core, to: Place, shape: Sequence[int], value: ir.Const) -> None:
+    across = unit_axis(to.strides, shape)
+    with nest(core, [1 if axis == across else size for axis, size in enumerate(shape)]) as outer:
+        line = core.moved(to, outer).along([across])
+        for start, count in chunks(core, 1 if across is None else shape[across], core.cpu.lanes(to.dtype.itemsize)):
+            core.write(core.f.splat(core.constant(value), count), core.address(line, [start]), to.dtype)
+
+
+class Window:
+    """A box in a tensor, which may overhang it."""
+
+    def __init__(self, core: Core, region: ir.Region, origin: Sequence[Value] | None = None) -> None:
+        assert isinstance(region.memory, ir.Tensor)
+        self.core, self.region, self.tensor, f = core, region, core.place(region.memory), core.f
+        self.origin = [core.value(at) for at in region.origin] if origin is None else origin
+        self.sizes = [core.value(size) for size in region.memory.shape]
+        self.place = core.moved(self.tensor, self.origin).along(region.axes)
+        self.inside = TRUE
+        for at, size, extent in zip(self.origin, self.sizes, region.extents, strict=True):
+            fits = f.binary("and", f.compare("sge", at, 0), f.compare("sle", at, f.add(size, -extent)))
+            self.inside = f.binary("and", self.inside, fits)
+
+    def load(self, to: Place, pad: ir.Const) -> None:
+        for inside in self.core.f.branches(self.inside):
+            copy_box(self.core, to, self.place, self.region.shape) if inside else self.load_edge(to, pad)
+
+    def load_edge(self, to: Place, pad: ir.Const) -> None:
+        fill_box(self.core, to, self.region.shape, pad)
+        self._copy_overlap(to, inward=True)
+
+    def store(self, source: Place) -> None:
+        for inside in self.core.f.branches(self.inside):
+            if inside:
+                copy_box(self.core, self.place, source, self.region.shape)
+            else:
+                self._copy_overlap(source, inward=False)
+
+    def _copy_overlap(self, local: Place, inward: bool) -> None:
+        core, f, region = self.core, self.core.f, self.region
+        skips, counts, touches = [], [], TRUE
+        for at, size, extent in zip(self.origin, self.sizes, region.extents, strict=True):
+            near = f.intrinsic("smin", f.intrinsic("smax", at, -extent), size)  # so that nothing overflows
+            skips.append(f.intrinsic("smax", f.binary("sub", 0, near), 0))
+            counts.append(f.binary("sub", f.intrinsic("smin", f.binary("sub", size, near), extent), skips[-1]))
+            touches = f.binary("and", touches, f.compare("sgt", counts[-1], 0))
+        skips, counts = [skips[axis] for axis in region.axes], [counts[axis] for axis in region.axes]
+        ends = core.moved(local, skips), core.moved(self.place, skips)
+        to, source = ends if inward else ends[::-1]
+        run = unit_axis(to.strides, region.shape)
+        run = run if run == unit_axis(source.strides, region.shape) else None
+        with f.when(touches), nest(core, [1 if axis == run else count for axis, count in enumerate(counts)]) as cell:
+            size = f.mul(i64(1) if run is None else counts[run], to.dtype.itemsize)
+            f.call("ptr", "memmove", core.address(to, cell), core.address(source, cell), size)

@@ -1,0 +1,73 @@
+"""A kernel to an object file, and an object file to callable code."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from corelane.codegen import llvm
+from corelane.codegen.host.cpu import Cpu
+from corelane.codegen.host.layout import Layout, aligned
+from corelane.codegen.host.programs import step_code
+from corelane.codegen.host.references import find_references
+from corelane.codegen.host.scheduler import PYTHON_CALLS, SERVICES, scheduler_module
+from corelane.dataflow import ir
+
+
+class Built(NamedTuple):
+    files: dict[str, bytes]
+    launches: list[dict[str, Any]]  # what each needs of the workspace
+    notes: list[str]
+
+
+def _files(module: llvm.Module, cpu: Cpu, listings: bool) -> dict[str, bytes]:
+    with llvm.LOCK, cpu.machine() as machine, llvm.optimised(str(module), machine, level=1) as optimised:
+        files = (
+            {"ll": str(optimised).encode(), "s": machine.emit_assembly(optimised.clone()).encode()} if listings else {}
+        )
+        return {**files, "o": machine.emit_object(optimised)}
+
+
+def compile_kernel(kernel: ir.Kernel, aliased: frozenset[str], cpu: Cpu, listings: bool) -> Built:
+    module, launches = llvm.Module(cpu.triple), []
+    notes = [f"Code for {cpu.name}, with {8 * cpu.vector_bytes}-bit vectors."]
+    for number, launch in enumerate(kernel.launches):
+        references, ring_notes = find_references(launch, aliased, cpu)
+        layout = Layout(module, cpu, kernel, number, references)
+        step, records = step_code(layout)
+        sizes = {area: aligned(getattr(layout, area).size) for area in ("frame", "data", "scratch", "marks", "cache")}
+        launches.append({"step": step.f.name, "programs": records, "isolated": layout.isolated, **sizes})
+        notes += ring_notes + layout.notes
+    return Built(_files(module, cpu, listings), launches, notes)
+
+
+def compile_scheduler(cpu: Cpu) -> dict[str, bytes]:
+    return _files(scheduler_module(cpu), cpu, listings=False)
+
+
+class Code:
+    """An object file in executable memory, which is freed with this."""
+
+    def __init__(self, image: bytes, cpu: Cpu, imports: Mapping[str, int]) -> None:
+        binding = llvm.binding()
+        with llvm.LOCK:
+            for name, address in imports.items():
+                binding.add_symbol(name, address)
+            machine = cpu.machine()
+            self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+            self._engine.add_object_file(binding.ObjectFileRef.from_data(image))
+            self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        with llvm.LOCK:
+            return int(self._engine.get_function_address(name))
+
+
+def load_scheduler(image: bytes, cpu: Cpu) -> Code:
+    calls = {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in PYTHON_CALLS}
+    return Code(image, cpu, calls)
+
+
+def load_kernel(image: bytes, cpu: Cpu, scheduler: Code) -> Code:
+    return Code(image, cpu, {name: scheduler.address(name) for name in SERVICES})

@@ -1,0 +1,81 @@
+"""Where a launch keeps things: control state in each core's frame, blocks in its data, and packed blocks in a cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from corelane.codegen.host.cpu import Cpu
+from corelane.codegen.host.records import FRAME, LINE
+from corelane.codegen.host.references import Reference, Source
+from corelane.codegen.host.tiling import Packing
+from corelane.codegen.llvm import Module
+from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir, walk
+
+CACHE_BYTES = 128 << 20
+_MOST_CACHED = 8192  # blocks of one tensor; each has a byte to clear at every launch
+
+
+def aligned(size: int, unit: int = LINE) -> int:
+    return -(-size // unit) * unit
+
+
+class Area:
+    """Hands out offsets. Asking again with the same key gives the same one."""
+
+    def __init__(self, unit: int, start: int = 0) -> None:
+        self.size, self._unit = start, unit
+        self._offsets: dict[Hashable, int] = {}
+
+    def offset(self, key: Hashable, size: int = 8) -> int:
+        if key not in self._offsets:
+            self._offsets[key] = self.size
+            self.size += aligned(size, self._unit)
+        return self._offsets[key]
+
+
+class Shelf(NamedTuple):
+    """The cache's part for one tensor's packed blocks. Blocks past `capacity` are packed again at each use."""
+
+    marks: int
+    blocks: int
+    capacity: int
+
+
+def sites(launch: ir.Launch) -> list[ir.Stmt]:
+    """Native code names a statement by its place in this list."""
+    return list(walk.launch_statements(launch))
+
+
+class Layout:
+    """One launch's code generation. The areas grow as code asks for room."""
+
+    def __init__(
+        self, module: Module, cpu: Cpu, kernel: ir.Kernel, number: int, references: dict[ir.Ring, Reference]
+    ) -> None:
+        self.module, self.cpu, self.kernel, self.number, self.references = module, cpu, kernel, number, references
+        self.launch = kernel.launches[number]
+        self.site = {statement: n for n, statement in enumerate(sites(self.launch))}
+        self.frame, self.data, self.scratch = Area(8, FRAME.size), Area(LINE), Area(LINE)
+        self.marks, self.cache = Area(LINE), Area(LINE)
+        self.signatures: dict[object, int] = {}
+        self.notes: list[str] = []
+        self.isolated = not any(map(walk.communicates, self.site))
+        self.shelves = self._shelves()
+
+    def _shelves(self) -> dict[Hashable, Shelf]:
+        wanted: dict[tuple[Source, tuple[Packing, tuple[int, ...]]], int] = {}
+        for reference in self.references.values():
+            if reference.packed:
+                box = reference.source.region
+                sizes = [ex.constant(size) for size in reference.source.tensor.shape]
+                counts = [_MOST_CACHED if n is None else -(-n // e) for n, e in zip(sizes, box.extents, strict=True)]
+                wanted[reference.source, reference.packed] = min(math.prod(counts), _MOST_CACHED)
+        shelves: dict[Hashable, Shelf] = {}
+        for done, (key, count) in enumerate(sorted(wanted.items(), key=lambda item: item[1] * item[0][1][0].nbytes)):
+            size = key[1][0].nbytes
+            capacity = min(count, (CACHE_BYTES - self.cache.size) // (len(wanted) - done) // size)
+            shelves[key] = Shelf(self.marks.offset(key, capacity), self.cache.offset(key, capacity * size), capacity)
+        return shelves

@@ -1,0 +1,199 @@
+"""Elementwise statements as vector code: each lane runs the body for one index, and branches become masks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+from corelane.codegen.host.boxes import chunks, nest
+from corelane.codegen.host.core import Place
+from corelane.codegen.host.layout import Layout
+from corelane.codegen.host.records import FAULT_VALUES
+from corelane.codegen.host.statements import Statements
+from corelane.codegen.llvm import Value, i64, literal, mangled, register_type, vector
+from corelane.dataflow import affine, ir, walk
+
+
+def _local_definitions(body: ir.Body) -> dict[ir.Var, ir.Expr]:
+    """The variables that are assigned once, and read only later in the body where that happens."""
+    assignments = Counter(walk.assigned(body))
+    mentions = Counter(var for s in walk.statements(body) for var in walk.find(s, ir.Var, nested=False))
+    found: dict[ir.Var, ir.Expr] = {}
+    for inner in (body, *(each for s in walk.statements(body) for each in walk.bodies(s))):
+        later = Counter[ir.Var]()
+        for s in reversed(inner):
+            if isinstance(s, ir.Assign) and assignments[s.var] == 1 and later[s.var] + 1 == mentions[s.var]:
+                if s.var not in walk.find(s.value, ir.Var):
+                    found[s.var] = s.value
+            later.update(var for each in walk.statements([s]) for var in walk.find(each, ir.Var, nested=False))
+    return found
+
+
+def _vector_axis(statement: ir.Map) -> int | None:
+    """The long axis along which the most accesses are adjacent. Stores count double."""
+    votes = Counter[ir.Expr]()
+    stores = [s for s in walk.statements(statement.body) if isinstance(s, ir.Store)]
+    definitions = _local_definitions(statement.body)
+    for access in (*stores, *stores, *walk.find(statement, ir.Load)):
+        long = [index for index, size in zip(access.indices, access.memory.shape, strict=True) if size != 1]
+        votes.update(
+            term for index in long[-1:] for term, n in affine.linear(index, definitions).terms.items() if n == 1
+        )
+    axes = [axis for axis, size in enumerate(statement.shape) if size > 1]
+    return max(axes, key=lambda axis: (votes[statement.indices[axis]], axis), default=None)
+
+
+class MapCode(Statements):
+    def __init__(self, layout: Layout, name: str, statement: ir.Map) -> None:
+        super().__init__(layout, name)
+        self._map, self._private = statement, set(walk.assigned([statement]))
+        self._named = _local_definitions(statement.body)
+        changing = {var for var in walk.assigned(statement.body) if var not in self._named}
+        changing -= {s.var for s in walk.statements(statement.body) if isinstance(s, ir.For)}
+        self._changing = changing
+        self._formulas = {
+            v: e
+            for v, e in self._named.items()
+            if not walk.find(e, ir.Load) and changing.isdisjoint(walk.find(e, ir.Var))
+        }
+        written = [memory for s in walk.statements(statement.body) for memory in walk.writes(s)]
+        self._written = {memory.ring if isinstance(memory, ir.Slot) else memory for memory in written}
+        self._axis = _vector_axis(statement)
+        self._varying: set[ir.Var] = set()
+        if self._axis is not None and (reason := self._find_varying(statement.indices[self._axis])):
+            layout.notes.append(f"{statement.span}: this runs one element at a time, because {reason}.")
+            self._axis, self._varying = None, set()
+        self._lanes, self._start = 0, i64(0)
+        self._mask: Value | None = None
+        self._cells: dict[Hashable, Value] = {}
+        self._emit()
+
+    def _varies(self, node: object) -> bool:
+        return not self._varying.isdisjoint(walk.find(node, ir.Var))
+
+    def _find_varying(self, index: ir.Var) -> str | None:
+        """Find the variables that differ between lanes. If lanes cannot run together, say why."""
+
+        def spread(body: ir.Body, masked: bool) -> None:
+            for s in body:
+                if isinstance(s, ir.Assign) and (self._varies(s.value) or (masked and s.var not in self._named)):
+                    self._varying.add(s.var)
+                for inner in walk.bodies(s):
+                    spread(inner, masked or (isinstance(s, ir.If) and self._varies(s.condition)))
+
+        self._varying, known = {index}, 0
+        while known < len(self._varying):
+            known = len(self._varying)
+            spread(self._map.body, False)
+        for s in walk.statements(self._map.body):
+            if isinstance(s, ir.Atomic):
+                return "it has an atomic"
+            if isinstance(s, ir.While | ir.Break | ir.Continue) or (
+                isinstance(s, ir.For) and self._varies((s.start, s.stop, s.step))
+            ):
+                return "its elements may loop different numbers of times"
+        return None
+
+    def _emit(self) -> None:
+        f, statement, axis = self.f, self._map, self._axis
+        accessed = [m for s in walk.statements(statement.body) for m in (*walk.reads(s), *walk.writes(s))]
+        width = max((4 if m.dtype.is_float else min(m.dtype.itemsize, 4) for m in accessed), default=4)
+        with nest(self, [1 if n == axis else size for n, size in enumerate(statement.shape)]) as outer:
+            spans = [(0, 0)] if axis is None else chunks(self, statement.shape[axis], self.cpu.lanes(width))
+            for start, self._lanes in spans:
+                self._start = i64(start) if isinstance(start, int) else start
+                for n, (index, at) in enumerate(zip(statement.indices, outer, strict=True)):
+                    self.assign(index, self._lane_indices() if n == axis else i64(at) if isinstance(at, int) else at)
+                for var in sorted(self._changing, key=lambda var: var.name):
+                    self.assign(var, literal(register_type(var.dtype), 0))
+                self.body(statement.body)
+        f.emit("ret i1 0")
+
+    def _lane_indices(self) -> Value:
+        return self.f.add(
+            self._start, Value(vector("i64", self._lanes), f"<{', '.join(f'i64 {n}' for n in range(self._lanes))}>")
+        )
+
+    def _type(self, var: ir.Var) -> str:
+        return vector(register_type(var.dtype), self._lanes if var in self._varying else 0)
+
+    def cell(self, key: Hashable, type: str) -> Value:
+        if (key, type) not in self._cells:
+            self._cells[key, type] = self.f.variable(type)
+        return self._cells[key, type]
+
+    def leaf(self, node: ir.Var | ir.CoreIndex | ir.SlotNumber) -> Value:
+        if isinstance(node, ir.Var) and node in self._private:
+            return self.f.load(self._type(node), self.cell(node, self._type(node)))
+        return super().leaf(node)
+
+    def assign(self, var: ir.Var, value: Value) -> None:
+        if var in self._varying:
+            value = self.f.splat(value, self._lanes)
+            if self._mask and var not in self._named:
+                value = self.f.select(self._mask, value, self.leaf(var))
+        super().assign(var, value)
+
+    def _any(self, mask: Value) -> Value:
+        return self.f.call("i1", f"llvm.vector.reduce.or.{mangled(mask.type)}", mask)
+
+    def _masked(self, condition: Value) -> Value:
+        return self.f.splat(self.f.binary("and", self._mask, condition) if self._mask else condition, self._lanes)
+
+    def statement(self, s: ir.Stmt) -> None:
+        f, outer = self.f, self._mask
+        if isinstance(s, ir.If) and self._varies(s.condition):
+            condition = self.value(s.condition)
+            masks = self._masked(condition), self._masked(f.binary("xor", condition, -1))
+            for mask, body in zip(masks, (s.then, s.otherwise), strict=True):
+                if body:
+                    with f.when(self._any(mask)):
+                        self._mask = mask
+                        self.body(body)
+            self._mask = outer
+        elif isinstance(s, ir.Check) and self._lanes:
+            failed = self._masked(f.binary("xor", self.value(s.condition), -1))
+            with f.when(self._any(failed)):
+                bits = f.op(f"i{self._lanes}", f"bitcast {failed} to i{self._lanes}")
+                lane = f.call(bits.type, f"llvm.cttz.{bits.type}", bits, Value("i1", "0"))
+                values = [f.splat(self.value(value), self._lanes) for value in s.values[:FAULT_VALUES]]
+                self.fault(s, [f.op("i64", f"extractelement {value}, {lane}") for value in values])
+        else:
+            super().statement(s)
+
+    def _addresses(self, place: Place, indices: Sequence[ir.Expr], values: Sequence[Value]) -> Value:
+        """One address if the lanes' elements are adjacent, and else one for each lane."""
+        assert self._axis is not None
+        own, step, firsts = self._map.indices[self._axis], 0, []
+        for index, stride in zip(indices, place.strides, strict=True):
+            form = affine.linear(index, self._formulas)
+            rest = affine.Linear({term: n for term, n in form.terms.items() if term != own}, form.offset)
+            factor = form.terms.get(own, 0)
+            if self._varies(tuple(rest.terms)) or (factor and not isinstance(stride, int)):
+                break
+            step += factor * stride if isinstance(stride, int) else 0
+            firsts.append(self.f.add(self.value(rest.expression()), self.f.mul(self._start, factor)))
+        else:
+            if step == 1:
+                return self.address(place, firsts)
+        return self.f.splat(self.address(place, values), self._lanes)
+
+    def load(self, node: ir.Load) -> Value:
+        indices, memory = [self.value(index) for index in node.indices], node.memory
+        fixed = not isinstance(memory, ir.Tensor) and getattr(memory, "ring", memory) not in self._written
+        if not any(index.lanes for index in indices):
+            return self.load_one(node, indices, fixed)
+        pointer = self._addresses(self.place(memory), node.indices, indices)
+        if node.pad is None:
+            return self.read(pointer, node.dtype, self._lanes, self._mask, fixed)
+        mask = self._masked(self.inside(memory, indices))
+        return self.f.select(mask, self.read(pointer, node.dtype, self._lanes, mask), self.constant(node.pad))
+
+    def store(self, s: ir.Store) -> None:
+        if not self._lanes:
+            super().store(s)
+            return
+        indices = [self.value(index) for index in s.indices]
+        mask = self._masked(self.inside(s.memory, indices)) if s.guarded else self._mask
+        value = self.f.splat(self.value(s.value), self._lanes)
+        self.write(value, self._addresses(self.place(s.memory), s.indices, indices), s.memory.dtype, mask)

@@ -1,0 +1,161 @@
+"""The register-blocked matmul.
+
+A strip of a's rows stays in the first-level cache while b's panels stream past it from the second. Meanwhile the
+blocks that the next matmul will want are prefetched, a line or two at each step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from corelane.codegen.host.boxes import copy_box
+from corelane.codegen.host.core import Core, Index, Place
+from corelane.codegen.host.layout import Layout
+from corelane.codegen.host.records import LINE
+from corelane.codegen.host.tiling import Packing, packing, reads_right_once, tiling
+from corelane.codegen.llvm import Value, i32, i64, literal, register_type, vector
+from corelane.dataflow import ir
+import os
+
+_PANELS_BYTES = int(os.environ.get("PB", 256)) << 10  # how much of b is gone through at a time
+_UNROLL = int(os.environ.get("UN", 4))
+
+
+def pack(core: Core, to: Value, source: Place, form: Packing) -> None:
+    rows, columns = form.shape
+    if form.side == "left":
+        copy_box(core, Place(to, (form.pitch, 1), form.dtype), source, form.shape)
+        return
+    panels, rest = divmod(columns, form.width)
+    down, across = source.strides
+    step = across * form.width if isinstance(across, int) else core.f.mul(across, form.width)
+    packed = Place(to, (form.width, rows * form.width, 1), form.dtype)
+    unpacked = source._replace(strides=(down, step, across))
+    if panels:
+        copy_box(core, packed, unpacked, (rows, panels, form.width))
+    if rest:
+        copy_box(core, core.moved(packed, [0, panels, 0]), core.moved(unpacked, [0, panels, 0]), (rows, 1, rest))
+
+
+def prefetch(core: Core, pointer: Value, level: int) -> None:
+    core.f.call("void", "llvm.prefetch.p0", pointer, i32(0), i32(4 - level), i32(1))
+
+
+class MatmulCode(Core):
+    def __init__(self, layout: Layout, name: str, s: ir.Matmul) -> None:
+        super().__init__(layout, name)
+        self._s, self._tiling, self._dtype = s, tiling(s, self.cpu), s.dst.dtype.widened
+        (m, n), self._depth, width = s.dst.shape, s.a.shape[1], self._tiling.width
+        self._unroll = next(u for u in (_UNROLL, 2, 1) if self._depth % u == 0)
+        self._streams: list[tuple[Value, int]] = []
+        self._steps = -(-m // self._tiling.rows) * -(-n // width) * (self._depth // self._unroll)
+        self._a, self._b, self._c = self._left(), self._right(), self.region_place(s.dst)
+        f, (panels, rest) = self.f, divmod(n, width)
+        group = max(1, _PANELS_BYTES // (self._depth * width * self._dtype.itemsize))
+        if panels:
+            with f.loop(0, panels, group) as first:
+                for row, height in self._strips():
+                    with f.loop(first, f.intrinsic("smin", f.add(first, group), panels)) as panel:
+                        self._tile(row, height, panel, width)
+        if rest:
+            for row, height in self._strips():
+                self._tile(row, height, i64(panels), rest)
+        f.emit("ret i1 0")
+
+    def _strips(self) -> Iterator[tuple[Value, int]]:
+        """Give the code of loops over the rows, in strips whose heights differ by at most one."""
+        m = self._s.dst.shape[0]
+        height, taller = divmod(m, -(-m // self._tiling.rows))
+        split = taller * (height + 1)
+        for start, stop, step in ((0, split, height + 1), (split, m, height)):
+            if start < stop:
+                with self.f.loop(start, stop, step) as row:
+                    yield row, step
+
+    def _packed(self, operand: ir.Region, form: Packing) -> Value | None:
+        """The operand, if its ring has packed it already."""
+        slot = operand.memory
+        reference = self.layout.references.get(slot.ring) if isinstance(slot, ir.Slot) else None
+        if not (reference and reference.packed):
+            return None
+        if not os.environ.get("NOPF"):
+            self._streams.append((self.f.variable("ptr", self.recall((slot, "upcoming"), "ptr")), form.nbytes))
+        return self.recall((slot, "pointer"), "ptr")
+
+    def _repacked(self, place: Place, form: Packing) -> Value:
+        pointer = self.scratch(form.side, form.nbytes)
+        pack(self, pointer, place, form)
+        return pointer
+
+    def _left(self) -> Place:
+        form = packing(self._s, "left", self.cpu)
+        pointer = self._packed(self._s.a, form)
+        if pointer is None:
+            place = self.region_place(self._s.a)
+            if place.dtype is self._dtype and all(isinstance(stride, int) for stride in place.strides):
+                return place
+            pointer = self._repacked(place, form)
+        return Place(pointer, (form.pitch, 1), self._dtype)
+
+    def _right(self) -> Place:
+        """b, indexed by step, panel and column."""
+        form = packing(self._s, "right", self.cpu)
+        pointer = self._packed(self._s.b, form)
+        if pointer is None:
+            place = self.region_place(self._s.b)
+            down, across = place.strides
+            near = isinstance(down, int) and down * place.dtype.itemsize <= 256 and place.dtype is self._dtype
+            if across == 1 and (near or reads_right_once(self._s, self.cpu)):
+                return place._replace(strides=(down, form.width, 1))
+            pointer = self._repacked(place, form)
+        return Place(pointer, (form.width, self._depth * form.width, 1), self._dtype)
+
+    def _tile(self, row: Value, height: int, panel: Value, width: int) -> None:
+        f, dtype, lanes = self.f, self._dtype, self._tiling.lanes
+        a, b = self.moved(self._a, [row, 0]), self.moved(self._b, [0, panel, 0])
+        c = self.moved(self._c, [row, f.mul(panel, self._tiling.width)])
+        columns = [(start, min(lanes, width - start)) for start in range(0, width, lanes)]
+        types = [vector(register_type(dtype), count) for _, count in columns]
+        sums = [[f.variable(type, literal(type, 0)) for type in types] for _ in range(height)]
+        if not os.environ.get("NOC"):
+            for r in range(height):
+                for start, _ in columns:
+                    prefetch(self, self.address(c, [r, start]), int(os.environ.get("CL", 1)))
+        with f.loop(0, self._depth, self._unroll) as k:
+            a_here, b_here = self.moved(a, [0, k]), self.moved(b, [k, 0, 0])
+            self._prefetch_upcoming()
+            for step in range(self._unroll):
+                loaded = [self.read(self.address(b_here, [step, 0, start]), b.dtype, count) for start, count in columns]
+                right = [self.cast(value, b.dtype, dtype) for value in loaded]
+                if ahead := int(os.environ.get("AH", 0)):
+                    for start, _ in columns:
+                        prefetch(self, self.address(b_here, [step + ahead, 0, start]), 1)
+                for r, cells in enumerate(sums):
+                    left = self.read(self.address(a_here, [r, step]), dtype)
+                    for cell, value in zip(cells, right, strict=True):
+                        f.store(self._multiply_add(left, value, f.load(value.type, cell)), cell)
+        for r, cells in enumerate(sums):
+            for cell, type, (start, count) in zip(cells, types, columns, strict=True):
+                self._finish(f.load(type, cell), c, [r, start], count)
+
+    def _multiply_add(self, a: Value, b: Value, total: Value) -> Value:
+        f = self.f
+        return f.intrinsic("fmuladd", a, b, total) if self._dtype.is_float else f.add(f.mul(a, b), total)
+
+    def _prefetch_upcoming(self) -> None:
+        for cursor, size in self._streams:
+            stride = min(-(-size // self._steps), 4 * LINE)
+            pointer = self.f.load("ptr", cursor)
+            for ahead in range(0, stride, LINE):
+                prefetch(self, self.f.offset(pointer, ahead), 2)
+            self.f.store(self.f.offset(pointer, stride), cursor)
+
+    def _finish(self, total: Value, c: Place, at: list[Index], lanes: int) -> None:
+        pointer = self.address(c, at)
+        if c.strides[1] != 1:
+            steps = Value(vector("i64", lanes), f"<{', '.join(f'i64 {n}' for n in range(lanes))}>")
+            pointer = self.address(c._replace(pointer=pointer), [0, steps])
+        if self._s.accumulate:
+            old = self.cast(self.read(pointer, c.dtype, lanes), c.dtype, self._dtype)
+            total = self.operation("add", self._dtype, [old, total])
+        self.write(self.cast(total, self._dtype, c.dtype), pointer, c.dtype)

@@ -1,0 +1,135 @@
+"""Where a ring's slots are, and turning a slot that holds a reference into data that its consumer can read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from corelane.codegen.host.boxes import Window
+from corelane.codegen.host.core import TRUE, Core, Place, dense_strides, unit_axis
+from corelane.codegen.host.layout import Layout, Shelf, aligned
+from corelane.codegen.host.matmul import pack
+from corelane.codegen.host.records import STATE
+from corelane.codegen.llvm import Value, i64
+from corelane.dataflow import ir
+
+_UNSEEN, _SEEN, _PACKING, _READY = range(4)  # a cached block's mark
+
+
+def slot_bytes(layout: Layout, ring: ir.Ring) -> int:
+    """A reference is the block's origin, a word for each axis of the tensor."""
+    reference = layout.references.get(ring)
+    return 8 * len(reference.source.tensor.shape) if reference else ring.slot_bytes
+
+
+def slot_address(core: Core, ring: ir.Ring, number: Value) -> Value:
+    size = slot_bytes(core.layout, ring)
+    return _nth(core, ring, number, ring.depth, aligned(size) if size > 256 else aligned(size, 8))
+
+
+def _nth(core: Core, key: object, number: Value, count: int, size: int) -> Value:
+    start = core.f.offset(core.data, core.layout.data.offset(key, count * size))
+    return core.f.offset(start, core.f.mul(core.f.binary("urem", number, count), size))
+
+
+class Resolution(Core):
+    """Runs after a wait, and leaves the block's address and strides in the slot's handle."""
+
+    def __init__(self, layout: Layout, name: str, slot: ir.Slot) -> None:
+        super().__init__(layout, name)
+        self._slot, self._reference = slot, layout.references[slot.ring]
+        self._number = self.recall((slot, "number"), "i64")
+        self._window = Window(self, self._reference.source.region, self._origin(self._number))
+        self._long = [axis for axis, size in enumerate(slot.shape) if size > 1]
+        self._resolve_packed() if self._reference.packed else self._resolve_plain()
+        self.f.emit("ret i1 0")
+
+    def _origin(self, number: Value) -> list[Value]:
+        record = slot_address(self, self._slot.ring, number)
+        return [
+            self.f.load("i64", self.f.offset(record, 8 * n)) for n in range(len(self._reference.source.tensor.shape))
+        ]
+
+    def _own_storage(self, size: int) -> Value:
+        count = 1 if self._reference.held_singly else self._slot.ring.depth
+        return _nth(self, (self._slot.ring, "blocks"), self._number, count, aligned(size))
+
+    def _resolve_plain(self) -> None:
+        f, slot, window = self.f, self._slot, self._window
+        own = Place(self._own_storage(slot.ring.slot_bytes), dense_strides(window.region.shape), slot.dtype)
+        if self.is_viewed(slot.ring):
+            own = self._view(own)
+            for axis, stride in zip(self._long, own.strides, strict=True):
+                f.store(i64(stride) if isinstance(stride, int) else stride, self.word((slot, axis)))
+        else:
+            window.load(own, self._reference.pad)
+        f.store(own.pointer, self.word((slot, "pointer")))
+
+    def _view(self, spare: Place) -> Place:
+        """The block where it lies in the tensor, or a padded copy in `spare` if it overhangs."""
+        f, window = self.f, self._window
+        with f.when(f.binary("xor", window.inside, -1)):
+            window.load_edge(spare, self._reference.pad)
+        strides = tuple(
+            a if a == b else f.select(window.inside, i64(a) if isinstance(a, int) else a, b)
+            for a, b in zip(window.place.strides, spare.strides, strict=True)
+        )
+        return Place(f.select(window.inside, window.place.pointer, spare.pointer), strides, spare.dtype)
+
+    def _shelved(self, shelf: Shelf, origin: Sequence[Value], size: int) -> tuple[Value, Value, Value]:
+        """Whether the cache has a place for the block at this origin, and the addresses of its mark and its data."""
+        f, index, fits = self.f, i64(0), TRUE
+        for at, length, extent in zip(origin, self._window.sizes, self._window.region.extents, strict=True):
+            regular = f.binary("and", f.compare("ult", at, length), f.compare("eq", f.binary("urem", at, extent), 0))
+            count = f.binary("udiv", f.add(length, extent - 1), extent)
+            index, fits = f.add(f.mul(index, count), f.binary("udiv", at, extent)), f.binary("and", fits, regular)
+        marks = f.offset(
+            STATE.get(f, self.state, "frames", "ptr"),
+            f.mul(*(STATE.get(f, self.state, x) for x in ("cores", "frame_bytes"))),
+        )
+        block = f.offset(STATE.get(f, self.state, "cache", "ptr"), f.add(f.mul(index, size), shelf.blocks))
+        return (
+            f.binary("and", fits, f.compare("ult", index, shelf.capacity)),
+            f.offset(marks, f.add(index, shelf.marks)),
+            block,
+        )
+
+    def _resolve_packed(self) -> None:
+        """Use the cache's copy if there is one. A block enters the cache once it is known to be wanted twice."""
+        assert self._reference.packed
+        f, slot, (form, axes) = self.f, self._slot, self._reference.packed
+        shelf = self.layout.shelves[self._reference.source, self._reference.packed]
+        result, filling = f.variable("ptr", self._own_storage(form.nbytes)), f.variable("i1", Value("i1", "0"))
+        fits, mark, block = self._shelved(shelf, self._window.origin, form.nbytes)
+        with f.when(fits):
+            with f.when(f.compare("eq", f.op("i8", f"load atomic i8, {mark} acquire, align 1"), _READY)):
+                f.store(block, result)
+                f.jump("packed")
+            wanted = _UNSEEN if self._reference.shared else _SEEN
+            claim = f.op("{i8, i1}", f"cmpxchg {mark}, i8 {wanted}, i8 {_PACKING} monotonic monotonic")
+            for won in f.branches(f.op("i1", f"extractvalue {claim}, 1")):
+                if won:
+                    f.store(block, result)
+                    f.store(TRUE, filling)
+                else:
+                    f.op("{i8, i1}", f"cmpxchg {mark}, i8 {_UNSEEN}, i8 {_SEEN} monotonic monotonic")
+        source = self._view(self._spare()).along([self._long.index(a) if a in self._long else None for a in axes])
+        pack(self, f.load("ptr", result), source, form)
+        with f.when(f.load("i1", filling)):
+            f.emit(f"store atomic i8 {_READY}, {mark} release, align 1")
+        f.place("packed")
+        for part in ("pointer", "upcoming"):
+            f.store(f.load("ptr", result), self.word((slot, part)))
+        following = f.add(self._number, 1)
+        with f.when(f.compare("slt", following, self.recall((slot.ring, "pushed"), "i64"))):
+            fits, _, block = self._shelved(shelf, self._origin(following), form.nbytes)
+            with f.when(fits):
+                f.store(block, self.word((slot, "upcoming")))
+
+    def _spare(self) -> Place:
+        """Room for an overhanging block, dense along the same axis as the tensor so that one packing loop serves both."""
+        shape = self._window.region.shape
+        dense = unit_axis(self._window.place.strides, shape)
+        order = sorted(range(len(shape)), key=lambda axis: axis == dense)
+        strides = dict(zip(order, dense_strides([shape[axis] for axis in order]), strict=True))
+        pointer = self.scratch("edge", self._slot.ring.slot_bytes)
+        return Place(pointer, tuple(strides[axis] for axis in range(len(shape))), self._slot.dtype)
