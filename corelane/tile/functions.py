@@ -1,0 +1,223 @@
+"""The `@jit` decorator, for functions that return a tile program (lazy) or are one (eager)."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import sys
+from collections.abc import Mapping, Sequence
+from types import FunctionType
+from typing import Any
+
+from corelane.dataflow.errors import ArgumentError, CompileError, Error
+from corelane.dataflow.frontend import source
+from corelane.dataflow.frontend.builder import caller_span, is_library
+from corelane.dataflow.frontend.dependencies import Snapshot, fingerprint
+from corelane.dataflow.frontend.values import describe
+from corelane.dataflow.tile_frontend import types
+from corelane.dataflow.tile_frontend.program import PrimFunc, annotations, span_of, trace
+from corelane.dataflow.tile_frontend.signature import Actual, TensorType, Undeclared, ptr
+from corelane.kernels import remember
+from corelane.runtime.arguments import named_layout
+from corelane.runtime.tensors import LIBRARIES, adopt, library_of
+from corelane.runtime.tile import Plan, bind_sizes
+from corelane.tile.kernels import PLANS, JITKernel, Options, blamed
+
+_KERNELS = 256  # compiled variants of one function, before the oldest are dropped
+_ABSENT: Any = inspect.Parameter.empty
+
+
+class JITFunction:
+    """What both styles share: arguments matched to parameters, and caches that last while its globals do."""
+
+    def __init__(self, function: FunctionType, options: Options) -> None:
+        functools.update_wrapper(self, function)
+        self.func, self.options, self.signature = function, options, inspect.signature(function)
+        self._snapshot: Snapshot | None = None
+        self._kernels: dict[object, Any] = {}
+        self._calls: dict[object, Any] = {}
+
+    def __repr__(self) -> str:
+        return f"<tile function {self.func.__name__} at {span_of(self.func)}>"
+
+    def _refresh(self) -> None:
+        if self._snapshot is not None and not self._snapshot.is_current():
+            self._kernels, self._calls, self._snapshot = {}, {}, None
+
+    def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any], partly: bool = False) -> dict[str, Any]:
+        try:
+            bound = (self.signature.bind_partial if partly else self.signature.bind)(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(f"{self.func.__name__}(): {error}", caller_span()) from None
+        bound.apply_defaults()
+        return {name: bound.arguments.get(name, _ABSENT) for name in self.signature.parameters}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.compile(*args, **kwargs)
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
+        """The kernel for these arguments."""
+        self._refresh()
+        call = (
+            *[arg if type(arg) is int else fingerprint(arg) for arg in args],
+            (kwargs and fingerprint(kwargs)) or None,
+        )
+        kernel: JITKernel | None = self._calls.get(call)
+        if kernel is None:
+            key = fingerprint(self._bound(args, kwargs))
+            kernel = self._kernels.get(key) or JITKernel(self._program(args, kwargs), self.options)
+            self._snapshot = self._snapshot or Snapshot(self.func)
+            remember(self._kernels, key, kernel, _KERNELS)
+            remember(self._calls, call, kernel, _KERNELS)
+        return kernel
+
+    def _program(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PrimFunc:
+        program = self.func(*args, **kwargs)
+        if not isinstance(program, PrimFunc):
+            raise CompileError(
+                f"`{self.func.__name__}` returned {describe(program)}",
+                span_of(self.func),
+                "A @jit function returns a @T.prim_func, or has a `with T.Kernel(...)` of its own.",
+            )
+        return program
+
+    def get_tir(self, /, *args: Any, **kwargs: Any) -> PrimFunc:
+        return self.compile(*args, **kwargs).prim_func
+
+    def get_kernel_source(self, /, *args: Any, **kwargs: Any) -> str:
+        return self.compile(*args, **kwargs).get_kernel_source()
+
+
+class EagerFunction(JITFunction):
+    """Calling it runs it. Its tensors are declared in its signature, or by annotations in its body."""
+
+    def __init__(self, function: FunctionType, options: Options, annotated: Mapping[str, Any]) -> None:
+        super().__init__(function, options)
+        parameters = self.signature.parameters
+        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters.values()):
+            raise CompileError("a tile program cannot take *args or **kwargs", span_of(function))
+        self._names, self._annotated = list(parameters), annotated
+        self._positional = sum(p.kind is not p.KEYWORD_ONLY for p in parameters.values())
+        self._defaults = tuple(p.default for p in parameters.values())
+        in_body = _declarations(source.syntax(function))
+        # A scalar is passed at launch if it is annotated with a type, and compiled in if not.
+        scalars = {name for name, kind in annotated.items() if isinstance(kind, types.dtype)}
+        scalars |= {
+            name for name, kind in in_body.items() if isinstance(kind, ast.Attribute) and kind.attr in types.NAMES
+        }
+        self._at_launch = [name in scalars for name in self._names]
+        self._declared = annotated.keys() | in_body.keys()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        values = args + self._defaults[len(args) :]
+        if kwargs:
+            values = args + tuple(map(kwargs.get, self._names[len(args) :], self._defaults[len(args) :]))
+        key: list[object] = [len(args), *kwargs]
+        for value, at_launch in zip(values, self._at_launch):  # noqa: B905
+            kind = type(value)
+            if at_launch:
+                key.append(value is None)
+            elif kind is int or kind is types.dtype:
+                key.append(value)
+            elif library := LIBRARIES.get(kind):
+                key.append(library.key(value))
+            else:
+                key.append(library.key(value) if (library := library_of(value := adopt(value))) else fingerprint(value))
+        self._refresh()
+        try:
+            run = self._calls.get(exact := tuple(key))
+            if run is None:
+                run = self._runner(args, kwargs)
+                if kwargs.keys() <= set(self._names):  # else it has values for T.const, which the key lacks
+                    remember(self._calls, exact, run, PLANS)
+            return run(values)
+        except Error as error:
+            blamed(error)
+            raise
+
+    def _runner(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A function that launches the kernel on all values like these."""
+        arguments = self._bound(args, {name: value for name, value in kwargs.items() if name in self._names})
+        kernel = self.compile(*args, **kwargs)
+        executable = kernel._executable
+        passed, tensors, scalars = (
+            [self._names.index(p.name) for p in group]
+            for group in (executable.passed, executable.tensors, executable.scalars)
+        )
+        given = list(arguments.values())
+        if executable.sizing or any(library_of(given[n]) is None for n in tensors):
+            return lambda values: kernel(*[values[n] for n in passed])
+        plan = Plan(executable, [given[n] for n in tensors], [given[n] for n in scalars])
+        if tensors == list(range(count := len(tensors))) and not scalars:
+            return lambda values: plan(values[:count], ())
+        return lambda values: plan([values[n] for n in tensors], [values[n] for n in scalars])
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
+        """The kernel, which takes only the tensors and scalars. Sizes may be given by name in place of tensors."""
+        self._refresh()
+        constants = {name: kwargs.pop(name) for name in list(kwargs) if name not in self._names}
+        arguments, layouts = self._bound(args, kwargs, partly=True), {}
+        for (name, given), at_launch in zip(arguments.items(), self._at_launch, strict=True):
+            if library_of(value := adopt(given)) and not at_launch:
+                layouts[name] = named_layout(name, value)
+                arguments[name] = Undeclared(name, Actual(*layouts[name][:3]))
+            elif given is not None and (at_launch or (given is _ABSENT and name in self._declared)):
+                arguments[name] = Undeclared(name, None)
+            elif given is _ABSENT:
+                raise ArgumentError(f"{self.func.__name__}() needs a value for `{name}`", caller_span())
+        fixed = {name: value for name, value in arguments.items() if not isinstance(value, Undeclared)}
+        variants: list[JITKernel] = self._kernels.get(key := fingerprint((fixed, constants, list(layouts))), [])
+        for kernel in variants:
+            try:  # one that fits serves, whatever values its dynamic sizes take
+                bind_sizes([(p, layouts[p.name]) for p in kernel.prim_func.parameters if p.name in layouts], {})
+                return kernel
+            except ArgumentError:
+                continue
+        kernel = JITKernel(trace(self.func, arguments, self._annotated, constants), self.options)
+        self._snapshot = self._snapshot or Snapshot(self.func)
+        if not kernel.prim_func.peeked:
+            remember(self._kernels, key, [kernel, *variants[:_KERNELS]], _KERNELS)
+        return kernel
+
+
+def _declarations(node: source.FunctionNode) -> dict[str, ast.expr]:
+    """The annotations in a function's body that stand alone."""
+    body = node.body if isinstance(node, ast.FunctionDef) else []
+    found = (each for each in source.in_scope(body) if isinstance(each, ast.AnnAssign) and each.value is None)
+    return {each.target.id: each.annotation for each in found if isinstance(each.target, ast.Name)}
+
+
+def _is_eager(function: FunctionType) -> bool:
+    node = source.find_syntax(function)
+    if not isinstance(node, ast.FunctionDef):
+        return False
+    calls = [each.func for each in source.in_scope(node.body) if isinstance(each, ast.Call)]
+    named = {call.attr if isinstance(call, ast.Attribute) else getattr(call, "id", "") for call in calls}
+    return "Kernel" in named or not _declarations(node).keys().isdisjoint(inspect.signature(function).parameters)
+
+
+def _users_locals() -> Mapping[str, Any]:
+    frame = sys._getframe(1)
+    while frame.f_back and is_library(frame.f_globals.get("__name__", "")):
+        frame = frame.f_back
+    return frame.f_locals
+
+
+def jit(func: Any = None, *, out_idx: int | Sequence[int] | None = None, **settings: Any) -> Any:
+    """Compile a function for each set of constants that it is called with. The settings are those of `compile`."""
+    options = Options.of(out_idx, **settings)
+    if func is None:
+        return functools.partial(jit, out_idx=out_idx, **settings)
+    if isinstance(func, PrimFunc):
+        return JITKernel(func, options)
+    if not isinstance(func, FunctionType):
+        raise CompileError("@jit goes on a function", caller_span(), "Name its settings: @jit(out_idx=[2]).")
+    eager = _is_eager(func)
+    annotated = annotations(func, _users_locals()) if eager else func.__annotations__
+    kinds = {
+        n: kind for n, kind in annotated.items() if kind is ptr or isinstance(kind, TensorType | ptr | types.dtype)
+    }
+    if eager or any(isinstance(kind, TensorType) for kind in kinds.values()):
+        return EagerFunction(func, options, kinds)
+    return JITFunction(func, options)

@@ -1,0 +1,168 @@
+"""Timing a kernel, and comparing it with a reference on random inputs."""
+
+from __future__ import annotations
+
+import enum
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from corelane.dataflow import ir, walk
+from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.frontend.builder import caller_span
+from corelane.dataflow.tile_frontend.signature import Parameter
+from corelane.runtime.tile import TileExecutable, allocator
+from corelane.tile.testing import torch_assert_close
+
+_SUMMARIES: dict[str, Callable[[Sequence[float]], float]] = {
+    **{"mean": statistics.fmean, "median": statistics.median},
+    **{"min": min, "max": max},
+}
+
+
+class TensorSupplyType(enum.Enum):
+    """What a profiler fills inputs with. `Auto` and `Uniform` lie in [-1, 1]; integers are always small."""
+
+    Integer, Uniform, Normal, Randn, Zero, One, Auto = range(1, 8)
+
+
+def _milliseconds(function: Callable[[], object], count: int) -> list[float]:
+    """The time of each of some calls: by the GPU's clock if torch is using one."""
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+        marks[0].record()
+        for mark in marks[1:]:
+            function()
+            mark.record()
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) for start, end in zip(marks, marks[1:], strict=False)]
+    times = []
+    for _ in range(count):
+        start = time.perf_counter()
+        function()
+        times.append((time.perf_counter() - start) * 1e3)
+    return times
+
+
+def do_bench(
+    fn: Callable[[], object],
+    warmup: float = 25,
+    rep: float = 100,
+    _n_warmup: int = 0,
+    _n_repeat: int = 0,
+    quantiles: Sequence[float] | None = None,
+    return_mode: str = "mean",
+    **hints: object,
+) -> Any:
+    """Milliseconds a call. It warms up for about `warmup` ms and measures for about `rep`. Caches are not flushed."""
+    if return_mode not in _SUMMARIES:
+        raise ArgumentError(f"return_mode is one of {', '.join(_SUMMARIES)}, not {return_mode!r}", caller_span())
+    fn()  # compiles
+    estimate = max(_milliseconds(fn, 1)[0], 1e-3)
+    _milliseconds(fn, _n_warmup or int(warmup / estimate))
+    times = _milliseconds(fn, _n_repeat or max(int(rep / estimate), 1))
+    if quantiles is None:
+        return _SUMMARIES[return_mode](times)
+    found = np.quantile(times, quantiles).tolist()
+    return found[0] if len(found) == 1 else found
+
+
+def _listed(result: Any) -> list[Any]:
+    return [] if result is None else list(result) if isinstance(result, tuple | list) else [result]
+
+
+class Profiler:
+    """Runs a kernel on torch tensors that it makes up."""
+
+    def __init__(self, func: Callable[..., Any], executable: TileExecutable, supply_type: TensorSupplyType) -> None:
+        self.func, self._executable, self.supply_type = func, executable, supply_type
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.func(*args, **kwargs)
+
+    def _get_inputs(self, sizes: Mapping[str, int] | None = None) -> list[Any]:
+        return [self._supply(parameter, sizes or {}) for parameter in self._executable.passed]
+
+    def _supply(self, parameter: Parameter, sizes: Mapping[str, int]) -> Any:
+        import torch
+
+        kind = parameter.type
+        needed = walk.find((kind.shape, kind.strides), ir.Var) if kind else []
+        if kind is None or any(var.name not in sizes for var in needed):
+            raise ArgumentError(
+                f"cannot make up a value for `{parameter.name}`, which has no fixed shape",
+                caller_span(),
+                "Pass input_tensors=[...].",
+            )
+        values = {var: sizes[var.name] for var in needed}
+        tensor = allocator(parameter.name, kind, values, torch, self._executable.default_device)()
+        made, dtype, supply = torch.empty(tensor.shape, device=tensor.device), kind.dtype.stored, self.supply_type
+        if supply in (TensorSupplyType.Zero, TensorSupplyType.One):
+            made.fill_(supply is TensorSupplyType.One)
+        elif supply is TensorSupplyType.Integer or not dtype.is_float:
+            made.random_(0 if dtype.kind in ("bool", "uint") else -2, 2 if dtype.kind == "bool" else 3)
+        elif supply in (TensorSupplyType.Normal, TensorSupplyType.Randn):
+            made.normal_()
+        else:
+            made.uniform_(-1, 1)
+        return tensor.copy_(made)
+
+    def _both(self, reference: Callable[..., Any], input_tensors: Sequence[Any] | None) -> tuple[list[Any], list[Any]]:
+        inputs = self._get_inputs() if input_tensors is None else input_tensors
+        wanted, found = _listed(reference(*inputs)), _listed(self.func(*inputs))
+        if not found or len(found) != len(wanted):
+            raise AssertionError(f"the kernel returns {len(found)} tensors, and the reference {len(wanted)}")
+        return found, wanted
+
+    def assert_allclose(
+        self,
+        reference_program: Callable[..., Any],
+        input_tensors: Sequence[Any] | None = None,
+        atol: float = 1e-2,
+        rtol: float = 1e-2,
+        max_mismatched_ratio: float = 0.01,
+    ) -> None:
+        """Compare what the kernel and the reference return. By default 1% of the elements may be wrong."""
+        for found, wanted in zip(*self._both(reference_program, input_tensors), strict=True):
+            if wanted is not None:
+                torch_assert_close(found, wanted, rtol, atol, max_mismatched_ratio, check_dtype=False)
+
+    def manual_assert_close(
+        self,
+        reference_program: Callable[..., Any],
+        input_tensors: Sequence[Any] | None = None,
+        *,
+        manual_check_prog: Callable[[list[Any], list[Any]], object],
+    ) -> None:
+        manual_check_prog(*self._both(reference_program, input_tensors))
+
+    def assert_consistent(self, repeat: int = 10) -> None:
+        """Check that runs on the same inputs agree."""
+        inputs = self._get_inputs()
+        for _ in range(repeat):
+            for first, second in zip(*self._both(self.func, inputs), strict=True):
+                torch_assert_close(first, second, 1e-5, 1e-8, 0)
+
+    def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        return (func or self.func)(*self._get_inputs())
+
+    def do_bench(
+        self,
+        func: Callable[..., Any] | None = None,
+        warmup: float = 25,
+        rep: float = 100,
+        n_warmup: int = 0,
+        n_repeat: int = 0,
+        input_tensors: Sequence[Any] | None = None,
+        dynamic_symbolic_constraints: Mapping[str, int] | None = None,
+        **options: Any,
+    ) -> Any:
+        """Milliseconds a call of the kernel, or of `func` on the same inputs."""
+        inputs = self._get_inputs(dynamic_symbolic_constraints) if input_tensors is None else input_tensors
+        timed = func or self.func
+        return do_bench(lambda: timed(*inputs), warmup, rep, n_warmup, n_repeat, **options)

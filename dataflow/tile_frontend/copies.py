@@ -1,0 +1,193 @@
+"""Moving and setting regions: copy, fill, transpose and im2col."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir
+from corelane.dataflow.errors import CompileError, KernelWarning
+from corelane.dataflow.frontend.values import Scalar, as_scalar, where
+from corelane.dataflow.tile_frontend import indices, types
+from corelane.dataflow.tile_frontend.allocation import scratch
+from corelane.dataflow.tile_frontend.arrays import Array, Element, Region, Variable, as_region, spelled
+from corelane.dataflow.tile_frontend.loops import every
+from corelane.dataflow.tile_frontend.tracing import program
+
+
+@contextmanager
+def cells(region: Region) -> Iterator[list[ir.Expr]]:
+    """Run what is emitted for every cell of a region, with an index for each of its `long_extents`."""
+    extents = region.extents if region.long_extents else ()
+    with every(extents) as at:
+        yield [each for each, extent in zip(at, extents, strict=True) if extent != ex.ONE]
+
+
+def compute(dst: Region, value: Callable[[Sequence[ir.Expr]], object]) -> None:
+    with cells(dst) as at:
+        dst.array.store(dst.at(at), value(at))
+
+
+def staging(like: Region, dtype: types.dtype | None = None) -> Region:
+    return scratch(like.extents, dtype or like.dtype, f"{like.array.name}_tile").whole()
+
+
+def move(src: Region, dst: Region) -> None:
+    """Copy between regions with the same `long_extents`."""
+    builder = program()
+    if src.array.memory is dst.array.memory and dst.is_static and not dst.array.is_global:
+        move(src, held := staging(src))  # they may overlap
+        move(held, dst)
+    elif src.array.is_global == dst.array.is_global or not (src.is_box and dst.is_box and dst.long_extents):
+        compute(dst, src.load)
+    elif src.dtype.stored is not dst.dtype.stored:
+        tensor, local = (src, dst) if src.array.is_global else (dst, src)
+        held = scratch(local.extents, tensor.dtype, f"{tensor.array.name}_tile").whole()
+        move(src, held)
+        move(held, dst)
+    else:
+        a, b = src.box(), dst.box()
+        if a.shape != b.shape:
+            a, b = ex.squeezed(a), ex.squeezed(b)
+        builder.emit(ir.Copy(a, b, pad=builder.pads.get(src.array.memory)))
+
+
+def readable(region: Region, apart_from: Region | None = None) -> ir.Region:
+    """A region's values in a box of local memory."""
+    if region.is_box and not region.array.is_global:
+        if apart_from is None or apart_from.array.memory is not region.array.memory:
+            return region.box()
+    move(region, held := staging(region))
+    return held.box()
+
+
+@contextmanager
+def writable(region: Region, keep: bool) -> Iterator[ir.Region]:
+    """A box of local memory that stands for a region. With `keep`, it starts with the region's values."""
+    if region.is_box and not region.array.is_global:
+        yield region.box()
+        return
+    held = staging(region)
+    if keep:
+        move(region, held)
+    yield held.box()
+    move(held, region)
+
+
+def paired(src: object, dst: object) -> tuple[Region, Region]:
+    """The two sides of a copy, with the same `long_extents`. An element is the corner of a region."""
+    if isinstance(src, Element):
+        target = as_region(dst, "the destination")
+        return src.spanning(target.extents), target
+    a = as_region(src, "the source")
+    if isinstance(dst, Element):
+        return a, dst.spanning(a.extents)
+    b = as_region(dst, "the destination")
+    if a.long_extents == b.long_extents:
+        return a, b
+    shapes = f"{spelled(a.extents)} of `{a.array.name}` to {spelled(b.extents)} of `{b.array.name}`"
+    if isinstance(src, Array) and isinstance(dst, Array) and a.is_static and b.is_static:
+        raise CompileError(f"cannot copy {shapes}", hint="Whole buffers must have one shape. Slice the larger.")
+    certain = a.is_static and b.is_static
+    if len(a.long_extents) != len(b.long_extents):
+        a, b = _grown(a, b), _grown(b, a)
+    # The side nearer the core sets the range, and the source does on a tie.
+    extents = (a if a.array.level >= b.array.level else b).long_extents
+    cut = (ex.lt(new, old) == ex.TRUE for new, old in zip(extents, a.long_extents, strict=False))
+    if len(a.long_extents) != len(b.long_extents) or any(cut):
+        raise CompileError(f"cannot copy {shapes}", hint="Apart from dimensions of size 1, the shapes should be equal.")
+    a, b = a.resized(extents), b.resized(extents)
+    if certain:
+        span = program().span
+        message = f"a copy from {shapes} moves {spelled(extents)} elements, as it does in TileLang"
+        warnings.warn_explicit(message, KernelWarning, span.file, span.line)
+    return a, b
+
+
+def _grown(region: Region, other: Region) -> Region:
+    """The region with each of its last axes that has one element as long as the other region's."""
+    dims = list(region.dims)
+    for back in range(1, min(len(dims), len(other.dims)) + 1):
+        if dims[-back].extent in (None, ex.ONE):
+            dims[-back] = dims[-back]._replace(extent=other.dims[-back].extent)
+    return replace(region, dims=tuple(dims))
+
+
+def copy(
+    src: object,
+    dst: object,
+    *,
+    coalesced_width: object = None,
+    disable_tma: bool = False,
+    eviction_policy: object = None,
+    prefer_instruction: object = None,
+    annotations: object = None,
+    loop_layout: object = None,
+) -> None:
+    """Copy a region, converting its type. What overhangs a tensor reads zero and is not written."""
+    if isinstance(src, Element | Variable) and isinstance(dst, Element | Variable):
+        dst.store(src)
+    else:
+        move(*paired(src, dst))
+
+
+def fill(buffer: object, value: object, annotations: object = None) -> None:
+    if isinstance(buffer, Element | Variable):
+        buffer.store(value)
+        return
+    region = as_region(buffer, "what is filled")
+    element = Scalar(program().define(as_scalar(value, region.dtype.stored), "value"))
+    compute(region, lambda _: element)
+
+
+def clear(buffer: object, annotations: object = None) -> None:
+    fill(buffer, 0)
+
+
+def transpose(src: object, dst: object, annotations: object = None) -> None:
+    """`dst[..., j, i] = src[..., i, j]`."""
+    a, b = as_region(src, "the source"), as_region(dst, "the destination")
+    if len(a.extents) < 2 or (*a.extents[:-2], a.extents[-1], a.extents[-2]) != b.extents:
+        raise CompileError(f"{spelled(b.extents)} is not the transpose of {spelled(a.extents)}")
+    if a.array.memory is b.array.memory:
+        move(a, held := staging(a))
+        a = held
+    swaps = ex.ONE not in a.extents[-2:]
+    compute(b, lambda at: a.load([*at[:-2], at[-1], at[-2]] if swaps else at))
+
+
+def im2col(
+    img: object,
+    col: object,
+    nhw_step: object,
+    c_step: object,
+    kernel: object,
+    stride: object,
+    dilation: object,
+    pad: object,
+    eviction_policy: object = None,
+    annotations: object = None,
+) -> None:
+    """One tile of a convolution's left operand, from an NHWC image: a row for each output pixel."""
+    tile = as_region(col, "the tile")
+    if not isinstance(img, Array) or img.ndim != 4 or len(tile.extents) != 2:
+        raise CompileError("im2col takes an NHWC tensor and a 2-D tile")
+    size, step, spread, border = map(indices.index, (kernel, stride, dilation, pad))
+    batch, height, width, channels = img.sizes
+    reach = ex.add(ex.mul(spread, ex.sub(size, 1)), 1)
+    rows, columns = (
+        ex.add(ex.floordiv(ex.sub(ex.add(side, ex.mul(border, 2)), reach), step), 1) for side in (height, width)
+    )
+    with every(tile.extents) as at:
+        pixel, tap = (
+            ex.add(ex.mul(indices.index(block), extent), each)
+            for block, extent, each in zip((nhw_step, c_step), tile.extents, at, strict=True)
+        )
+        image, y, x = indices.unflattened(pixel, (batch, rows, columns))
+        dy, dx, channel = indices.unflattened(tap, (size, size, channels))
+        y, x = (ex.sub(ex.add(ex.mul(out, step), ex.mul(d, spread)), border) for out, d in ((y, dy), (x, dx)))
+        value = where(Scalar(ex.lt(dy, size)), Scalar(img.load((image, y, x, channel))), 0)
+        tile.array.store(tile.at([i for i, n in zip(at, tile.extents, strict=True) if n != ex.ONE]), value)

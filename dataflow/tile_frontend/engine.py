@@ -1,0 +1,216 @@
+"""What Python's statements mean in a tile program, where they differ from the explicit language."""
+
+from __future__ import annotations
+
+import ast
+import importlib
+from collections.abc import Sequence
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from corelane.dataflow import ir
+from corelane.dataflow.errors import CompileError
+from corelane.dataflow.frontend import source
+from corelane.dataflow.frontend.engine import Engine, Exit
+from corelane.dataflow.frontend.evaluator import BINARY, Closure, inlined
+from corelane.dataflow.frontend.intrinsics import is_symbolic
+from corelane.dataflow.frontend.loops import Loop
+from corelane.dataflow.frontend.merging import Unusable
+from corelane.dataflow.frontend.values import Operand, Scalar, Symbol, as_number
+from corelane.dataflow.tile_frontend import loops, scalars, types
+from corelane.dataflow.tile_frontend.arrays import Array, Element, Ref, Variable
+from corelane.dataflow.tile_frontend.signature import Undeclared
+from corelane.dataflow.tile_frontend.tracing import TileBuilder
+
+_IN_LOOP = Unusable(
+    "is assigned inside a loop, and a plain name keeps no value from there", "Make it a variable with T.alloc_var."
+)
+_IN_KERNEL = Unusable("belongs to an earlier T.Kernel", "Pass values from one kernel to the next in a tensor.")
+_ON_SYMBOLS: dict[Any, Any] = {range: loops.serial, max: scalars.maximum, min: scalars.minimum}
+
+
+def macro(function: Any = None) -> Any:
+    """Mark a function as part of the tile programs that call it. Scalars are passed by value, or as `T.Ref`."""
+    if function is None:
+        return macro
+    function.is_macro = True
+    return inlined(function)
+
+
+class _Itself(Symbol):
+    """Carries a variable or an element into a call without reading it."""
+
+    def __init__(self, value: Scalar) -> None:
+        self.value = value
+
+    def bound(self, name: str) -> Scalar:
+        return self.value
+
+
+class TileEngine(Engine):
+    """In a program or a macro, a name is bound once and only a variable changes. Other functions are plain Python."""
+
+    builder: TileBuilder
+
+    def __init__(self, builder: TileBuilder) -> None:
+        super().__init__(builder)
+        self._in_macro = True
+        self._top = self.scope
+
+    @property
+    def is_unconditional(self) -> bool:
+        return self.scope is self._top
+
+    # Calls.
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if function is print:  # Python's own runs while the kernel is compiled
+            return print(*args, **kwargs)
+        if isinstance(function, FunctionType) and hasattr(function, "is_macro"):
+            return self.inline(macro(Closure.of(function)), args, kwargs)
+        if any(function is known for known in _ON_SYMBOLS) and any(isinstance(arg, Scalar) for arg in args):
+            function = _ON_SYMBOLS[function]
+        return super().call(function, args, kwargs)
+
+    def inline(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        is_macro, spec = hasattr(closure, "is_macro"), closure.node.args
+        named = [*spec.posonlyargs, *spec.args, *spec.kwonlyargs]
+        references = {arg.arg for arg in named if arg.annotation and ast.unparse(arg.annotation).endswith(".Ref")}
+
+        def passed(name: str | None, value: Any) -> Any:
+            if name in references and isinstance(value, Element):
+                return _Itself(Ref(value.array, [self.builder.define(at, "index") for at in value.indices]))
+            if name in references and isinstance(value, Operand | int | float) and not isinstance(value, Variable):
+                raise CompileError(f"`{name}` is a T.Ref, so it needs a variable or an element")
+            itself = isinstance(value, Variable | Element) and (name in references or not is_macro)
+            return _Itself(value) if itself else value
+
+        args = [passed(named[n].arg if n < len(named) else None, value) for n, value in enumerate(args)]
+        outer, self._in_macro = self._in_macro, is_macro
+        try:
+            return super().inline(closure, args, {name: passed(name, value) for name, value in kwargs.items()})
+        finally:
+            self._in_macro = outer
+
+    # Expressions.
+
+    def on_Attribute(self, node: ast.Attribute) -> Any:
+        owner = self.visit(node.value)
+        if isinstance(owner, Scalar) and node.attr in ("dtype", "astype"):
+            return types.dtype(owner.dtype) if node.attr == "dtype" else partial(types.cast, owner)
+        return getattr(owner, node.attr)
+
+    def on_Subscript(self, node: ast.Subscript) -> Any:
+        value = super().on_Subscript(node)
+        if isinstance(value, Variable):
+            value.is_new = False
+        return value
+
+    def on_BinOp(self, node: ast.BinOp) -> Any:
+        return scalars.binary(BINARY[type(node.op)], self.visit(node.left), self.visit(node.right))
+
+    # Assignment.
+
+    def _is_variable(self, value: object) -> bool:
+        return self._in_macro and isinstance(value, Variable | Ref)
+
+    def bind(self, name: str, value: Any) -> None:
+        old = self.frame.locals.get(name)
+        is_new = isinstance(value, Variable) and value.is_new
+        if old is not None and self._is_variable(old) and not is_new:
+            if isinstance(value, Scalar) or as_number(value) is not None:
+                old.store(value)
+                return
+        super().bind(name, value)
+
+    def on_AugAssign(self, node: ast.AugAssign) -> None:
+        name = BINARY[type(node.op)]
+        if isinstance(node.target, ast.Subscript):
+            container, key = self.visit(node.target.value), self.visit(node.target.slice)
+            self._set_item(container, key, scalars.binary(name, container[key], self.visit(node.value)))
+        elif isinstance(old := self.visit(node.target), list | dict | set):
+            super().on_AugAssign(node)
+        else:
+            self.assign(node.target, scalars.binary(name, old, self.visit(node.value)))
+
+    def on_AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value or not isinstance(node.target, ast.Name):
+            super().on_AnnAssign(node)
+        elif isinstance(given := self.frame.locals.get(node.target.id), Undeclared):
+            declared = self.builder.signature.declare(given.name, self.visit(node.annotation), given.actual)
+            self.frame.locals[node.target.id] = declared
+
+    # Simple statements.
+
+    def on_Expr(self, node: ast.Expr) -> Exit | None:  # type: ignore[override]
+        if self.visit(node.value) is not loops.BREAK:
+            return None
+        if self._calls[-1].loops:
+            return self.on_Break(ast.Break())
+        around = [loop for call in self._calls for loop in call.loops]
+        if not around or around[-1].homes is None or around[-1].independent:
+            raise CompileError("T.loop_break() needs a serial loop around it")
+        self.builder.emit(ir.Break())
+        return None
+
+    def on_Assert(self, node: ast.Assert) -> None:
+        if not self.builder.signature.missing:  # else the trace will start again, and know more
+            super().on_Assert(node)
+
+    def on_Import(self, node: ast.Import) -> None:
+        for alias in node.names:
+            module, package = importlib.import_module(alias.name), alias.name.partition(".")[0]
+            self._imported(alias.asname or package, module if alias.asname else importlib.import_module(package))
+
+    def on_ImportFrom(self, node: ast.ImportFrom) -> None:
+        if node.level:
+            raise CompileError("a relative import cannot be compiled", hint="Move it to the top of the file.")
+        module = __import__(node.module or "", fromlist=[alias.name for alias in node.names])
+        for alias in node.names:
+            self._imported(alias.asname or alias.name, getattr(module, alias.name))
+
+    def _imported(self, name: str, value: object) -> None:
+        self.frame.own.add(name)
+        self.frame.locals[name] = value
+
+    # Kernels and loops.
+
+    def _value_for(self, target: ast.expr | None, node: ast.expr) -> Any:
+        value = super()._value_for(target, node)
+        if isinstance(value, loops.Kernel) and target:
+            value.names = list(source.bound_names([target]))
+        return value
+
+    def on_With(self, node: ast.With) -> Exit | None:
+        launches, before = len(self.builder.launches), dict(self.frame.locals)
+        ending = super().on_With(node)
+        if len(self.builder.launches) > launches:
+            for name, value in self.frame.locals.items():
+                is_tensor = isinstance(value, Array) and value.is_global
+                if is_symbolic(value) and not is_tensor and value is not before.get(name):
+                    self.frame.locals[name] = _IN_KERNEL
+        return ending
+
+    def on_For(self, node: ast.For) -> Exit | None:
+        for name in source.bound_names([node.target]):
+            if self._is_variable(self.frame.locals.get(name)):  # the index takes the name, and is not stored
+                self.frame.locals[name] = Scalar(self.frame.locals[name].expr)
+        return super().on_For(node)
+
+    def on_While(self, node: ast.While) -> Exit | None:  # type: ignore[override]
+        if self.builder.in_launch:
+            super().on_While(node)
+            return None
+        turns = iter(lambda: bool(self.visit(node.test)), False)  # outside a kernel, a loop is Python's
+        return self._unroll(ast.copy_location(ast.For(ast.Name("_"), node.test, node.body, [], None), node), turns)
+
+    def carried(self, node: ast.For | ast.While) -> list[str]:
+        return [] if self._in_macro else super().carried(node)
+
+    def _loop(self, node: ast.For | ast.While, items: Loop | None) -> None:
+        before = dict(self.frame.locals)
+        super()._loop(node, items)
+        if self._in_macro:
+            for name in source.bound_names(node.body):
+                self.frame.locals[name] = before[name] if self._is_variable(before.get(name)) else _IN_LOOP
