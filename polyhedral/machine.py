@@ -1,0 +1,70 @@
+"""A mesh as the search for a mapping sees it: a few rates, and the load that reading puts on its links."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from itertools import product
+
+from corelane.dataflow import ir, walk
+from corelane.dataflow.hardware.fabric import Link
+from corelane.dataflow.mesh import Mesh
+
+_PRECISIONS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int8": "int8"}
+
+
+class Machine:
+    """Rates are for a cycle. Where the description lacks one, a round figure stands in."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh, self.hardware = mesh, mesh.hardware
+        self.capacity = mesh.memories[0][1]
+        # Without links between cores there is no multicast, and the cache in front of main memory does the sharing.
+        self.cached = not mesh.multicast
+        self.cores = mesh.grid[0] * mesh.grid[1]
+        self.link_rate = self.hardware.link_rate or 32.0
+        self.dram_rate = self.hardware.dram_rate or 256.0
+        if self.cached and mesh.description is None:
+            self.dram_rate = 4.0 * self.cores  # the generic rates, in a GPU's proportions
+        if mesh.private_dram:
+            self.dram_rate = max(self.dram_rate, self.link_rate)
+        self._loads: dict[object, Counter[Link]] = {}
+
+    def cycles(self, statement: ir.Stmt) -> float:
+        """Roughly how long a core takes for a statement, or for one element of a Map."""
+        vector = self.hardware.vector or 32.0
+        match statement:
+            case ir.Matmul():
+                precision = _PRECISIONS.get(statement.a.dtype.name, "fp8" if statement.a.dtype.is_float else "int8")
+                rate = self.hardware.matrix.get(precision) or min(self.hardware.matrix.values(), default=1024.0)
+                return 2 * math.prod(statement.dst.shape) * statement.a.shape[1] / rate
+            case ir.Reduce() | ir.Scan():
+                return math.prod(statement.src.shape) / vector
+            case ir.Store() | ir.Atomic() | ir.Assign():
+                return (1 + sum(op.dtype.is_float for op in walk.find(statement, ir.Op))) / vector
+            case ir.Copy():
+                return math.prod(statement.src.shape) / vector / 4  # so that a block that only copies has a weight
+        return 0.0
+
+    def link_loads(self, grid: tuple[int, int], group: tuple[int, int], writing: bool = False) -> Counter[Link]:
+        """The share of some traffic that each link carries, when groups of this shape make equal parts of it.
+
+        Tensors are spread over all the banks. A group's first core reads, and multicasts to the others.
+        """
+        key = grid, group, writing
+        if key not in self._loads:
+            fabric, loads = self.mesh.fabric, Counter[Link]()
+            firsts = list(product(range(0, grid[0], group[0]), range(0, grid[1], group[1])))
+            step = math.ceil(len(firsts) * len(fabric.banks) / 512)  # a large mesh is sampled
+            network = fabric.networks - 1 if writing else 0
+            for n, (row, column) in enumerate(firsts):
+                sender = fabric.place[row, column]
+                banks = fabric.banks[n % step :: step] or fabric.banks[:1]
+                for bank in banks:
+                    for link in fabric.route(*((sender, bank) if writing else (bank, sender)), network):
+                        loads[link] += 1 / len(firsts) / len(banks)  # type: ignore[assignment]
+                members = product(range(row, row + group[0]), range(column, column + group[1]))
+                for link in fabric.tree(sender, (fabric.place[core] for core in members)):
+                    loads[link] += 1 / len(firsts)  # type: ignore[assignment]
+            self._loads[key] = loads
+        return self._loads[key]

@@ -1,0 +1,80 @@
+"""From a launch as the user wrote it to one serial program whose every Copy can leave the compute program."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir, walk
+from corelane.dataflow.frontend.builder import Names
+from corelane.dataflow.tile_ir import TileKernel, TileLaunch
+from corelane.polyhedral.accesses import Access, Block
+from corelane.polyhedral.dependences import Aliases, Overlap, ordered_copies, overlaps
+from corelane.polyhedral.foresight import Foresight, tables
+from corelane.polyhedral.lifetimes import Slotted, slotted
+from corelane.polyhedral.relations import Solver
+from corelane.polyhedral.staging import staged, unstaged
+
+
+@dataclass(frozen=True)
+class Prepared:
+    block: Block
+    slots: Slotted
+    changing: set[ir.Tensor]
+    overlaps: dict[ir.Tensor, Overlap]
+    kept: list[tuple[Access, str]]  # the copies that stay in the compute program, and why
+
+
+def prepare(
+    kernel: TileKernel, launch: TileLaunch, aliases: Aliases, solver: Solver, names: Names, capacity: int
+) -> Prepared:
+    scalars, sizes = kernel.scalars, [size for tensor in kernel.tensors for size in tensor.shape]
+
+    def analysed(body: ir.Body, known: Block | None = None) -> Block:
+        return known if known and known.launch.body == body else Block(replace(launch, body=body), scalars, sizes)
+
+    block = analysed(_with_resets(launch, scalars))
+    room = (capacity - sum(buffer.nbytes for buffer in walk.find(launch.body, ir.Buffer))) // 2
+    block = analysed(staged(block, aliases, names, room), block)
+    body, changing = block.launch.body, aliases.changing(block)
+
+    hidden = Foresight(body, changing).hidden
+    reasons = dict.fromkeys(hidden, "computed values decide where or whether it happens")
+    reasons |= dict.fromkeys(tables(body, hidden), "its data steers other copies")
+    ordered = ordered_copies(block, reasons, aliases, solver)
+    reasons |= dict.fromkeys(ordered, "it must keep its order with another access of the block to the same cells")
+    kept = [
+        (access, reasons[access.statement])
+        for access in block.accesses
+        if access.is_copy and access.statement in reasons
+    ]
+
+    unordered = [a.tensor for a in block.accesses if a.mode != "write" or not a.is_copy or a.statement in reasons]
+    write_only = {tensor for tensor in changing if not any(aliases.meet(tensor, other) for other in unordered)}
+    slots = slotted(unstaged(body, reasons, names), names, write_only)
+    return Prepared(analysed(slots.body), slots, changing, overlaps(block, solver), kept)
+
+
+def _with_resets(launch: TileLaunch, scalars: tuple[ir.Var, ...]) -> ir.Body:
+    """A variable starts at zero in every block, but a core runs many blocks."""
+    early: dict[ir.Var, None] = {}
+
+    def visit(body: ir.Body, outer: set[ir.Var]) -> set[ir.Var]:
+        given = set(outer)
+        for s in body:
+            own = walk.assigned([walk.with_bodies(s, lambda _: ())])
+            operands = walk.operands(s)
+            for var in own:
+                operands.remove(var)
+            early.update(dict.fromkeys(var for var in walk.find(tuple(operands), ir.Var) if var not in given))
+            if isinstance(s, ir.If):
+                given = visit(s.then, given) & visit(s.otherwise, given)
+            elif walk.bodies(s):
+                visit(walk.bodies(s)[0], {*given, *own})
+            else:
+                given.update(own)
+        return given
+
+    visit(launch.body, {*launch.blocks, *scalars})
+    resets = (ir.Assign(var, ex.const(0, var.dtype), span=launch.span) for var in early)
+    return (*resets, *launch.body)

@@ -1,0 +1,206 @@
+"""Domains and access relations as isl sets, and the solver that answers questions about them.
+
+Whatever is not affine becomes an unconstrained symbol, so every set here contains the true one. Each question asks
+whether a set is empty, and "no" is always the safe answer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from corelane.dataflow import affine, ir, walk
+from corelane.dataflow import expressions as ex
+from corelane.dataflow.dtypes import bool_, int64
+from corelane.polyhedral.accesses import Access, Block, Guard, Loop, Nest
+from corelane.polyhedral.indices import variables
+
+if TYPE_CHECKING:
+    import islpy
+
+_KEYWORDS = {"and", "ceil", "ceild", "exists", "false", "floor", "floord", "implies", "infinity", "infty", "max"}
+_KEYWORDS |= {"min", "mod", "nan", "not", "or", "rat", "true"}
+_COMPARISONS = {"eq": "=", "ne": "!=", "lt": "<", "le": "<="}
+_MOST_OPERATIONS = 200_000  # isl gives up after this many steps of one question: some tens of milliseconds
+
+
+@dataclass(frozen=True)
+class Instance:
+    """One execution of a statement. Two instances differ in the variables that are their `own`, and share the rest."""
+
+    mark: str
+    own: Collection[ir.Var]
+    shared: Collection[ir.Var]
+
+
+class System:
+    """A conjunction of constraints, in isl's notation."""
+
+    def __init__(self) -> None:
+        self.symbols: dict[object, str] = {}
+        self.constraints: list[str] = []
+        self.exact = True
+
+    def symbol(self, key: object, wish: str) -> str:
+        if key not in self.symbols:
+            bare = wish.rstrip("'")
+            plain = bare.isidentifier() and bare.isascii() and bare.lower() not in _KEYWORDS
+            name = wish if plain else "v"
+            while name in self.symbols.values():
+                name = f"{name.rstrip(chr(39))}_{len(self.symbols)}"
+            self.symbols[key] = name
+        return self.symbols[key]
+
+    def require(self, *constraints: str) -> None:
+        self.constraints += constraints
+
+    def value(self, node: ir.Expr, at: Instance) -> str:
+        form = affine.linear(ex.index(node))
+        parts = [self._term(term, at) if w == 1 else f"{w}*{self._term(term, at)}" for term, w in form.terms.items()]
+        return " + ".join([*parts, str(form.offset)] if form.offset or not parts else parts).replace("+ -", "- ")
+
+    def _term(self, node: ir.Expr, at: Instance) -> str:
+        match node:
+            case ir.Cast(ir.Var() as var) if var.dtype.is_integer and node.dtype is int64:
+                return self._unknown(var, at)
+            case ir.Op(name="floordiv" | "mod", args=(value, ir.Const(int(divisor)))) if divisor > 0:
+                inside = self.value(value, at)
+                return f"floor(({inside})/{divisor})" if node.name == "floordiv" else f"(({inside}) mod {divisor})"
+            case ir.Op(name="min" | "max", args=(a, b)):
+                return self._choice(ex.le(a, b) if node.name == "min" else ex.le(b, a), a, b, at)
+            case ir.Where():
+                return self._choice(node.condition, node.then, node.otherwise, at)
+        return self._unknown(node, at)
+
+    def _choice(self, condition: ir.Expr, then: ir.Expr, otherwise: ir.Expr, at: Instance) -> str:
+        truth, name = self.truth(condition, at), self.symbol(object(), "choice")
+        self.require(
+            f"(({truth} and {name} = {self.value(then, at)}) or (not {truth} and {name} = {self.value(otherwise, at)}))"
+        )
+        return name
+
+    def _unknown(self, node: ir.Expr, at: Instance) -> str:
+        used = variables(node)
+        own = any(var in at.own for var in used)
+        if walk.find(node, ir.Load) or not all(var in at.own or var in at.shared for var in used):
+            self.exact = False
+            return self.symbol(object(), "data")  # it may differ each time that it is evaluated
+        mark = at.mark if own else ""
+        if isinstance(node, ir.Var):
+            return self.symbol((node, mark), node.name + mark)
+        self.exact = False
+        return self.symbol((node, mark), "term")
+
+    def truth(self, node: ir.Expr, at: Instance) -> str:
+        match node:
+            case ir.Const():
+                return "(0 = 0)" if node.value else "(0 = 1)"
+            case ir.Op(name="not", args=(inner,)):
+                return f"(not {self.truth(inner, at)})"
+            case ir.Op(name="and" | "or", args=(a, b)):
+                return f"({self.truth(a, at)} {node.name} {self.truth(b, at)})"
+            case ir.Op(args=(a, b)) if node.name in _COMPARISONS and a.dtype is int64:
+                return f"({self.value(a, at)} {_COMPARISONS[node.name]} {self.value(b, at)})"
+            case ir.Where():
+                test, then, otherwise = (self.truth(part, at) for part in (node.condition, node.then, node.otherwise))
+                return f"(({test} and {then}) or (not {test} and {otherwise}))"
+        return f"({self._unknown(node, at)} > 0)"
+
+    def differ(self, nodes: Iterable[ir.Expr], first: Instance, second: Instance) -> None:
+        """Require that some expression has different values in the two instances."""
+        cases = []
+        for node in nodes:
+            if node.dtype is bool_:
+                a, b = self.truth(node, first), self.truth(node, second)
+                cases += [f"({a} and not {b})", f"({b} and not {a})"]
+            else:
+                cases.append(f"{self.value(node, first)} != {self.value(node, second)}")
+        self.require(f"({' or '.join(cases or ['0 = 1'])})")
+
+    def within(self, indices: Sequence[ir.Var], extents: Sequence[ir.Expr], at: Instance) -> None:
+        for var, extent in zip(indices, extents, strict=True):
+            self.require(f"0 <= {self.value(var, at)} < {self.value(extent, at)}")
+
+    def reaches(self, nest: Nest, at: Instance) -> None:
+        """Require that the instance lies in the domain of a nest."""
+        for level in nest:
+            if isinstance(level, Guard):
+                self.require(self.truth(level.condition, at))
+                continue
+            var, start, stop = (self.value(part, at) for part in (level.var, level.start, level.stop))
+            step = ex.constant(level.step)
+            self.require(f"{stop} < {var} <= {start}" if step and step < 0 else f"{start} <= {var} < {stop}")
+            if step and abs(step) > 1:
+                self.require(f"({var} - ({start})) mod {abs(step)} = 0")
+            self.exact &= step is not None and not level.jumps
+
+    def touches(self, access: Access, at: Instance) -> list[str]:
+        """Require that the access touches the cell whose coordinates this returns."""
+        cell = [self.symbol(("cell", axis), f"x{axis}") for axis in range(len(access.origin))]
+        for x, origin, extent, size in zip(cell, access.origin, access.extents, access.tensor.shape, strict=True):
+            first = self.value(origin, at)
+            self.require(f"{x} = {first}" if extent == 1 else f"{first} <= {x} < {first} + {extent}")
+            self.require(f"0 <= {x} < {self.value(size, at)}")
+        return cell
+
+    @property
+    def formula(self) -> str:
+        return " and ".join(dict.fromkeys(self.constraints)) or "0 = 0"
+
+    def __str__(self) -> str:
+        return f"{{ [{', '.join(self.symbols.values())}] : {self.formula} }}"
+
+
+def instance(block: Block, nest: Nest, mark: str = "", *, same_block: bool = False) -> Instance:
+    """An execution in some block, or in the one block that a question is about."""
+    turns = [level.var for level in nest if isinstance(level, Loop)]
+    blocks = block.launch.blocks
+    if same_block:
+        return Instance(mark, turns, (*blocks, *block.scalars))
+    return Instance(mark, (*blocks, *turns), block.scalars)
+
+
+def relation_text(block: Block, access: Access) -> str:
+    """The access relation, from a block's indices and its loops' turns to cells, with the scalars as parameters."""
+    system, at = System(), instance(block, access.nest)
+    turns = [system.value(var, at) for var in at.own]
+    system.within(block.launch.blocks, block.extents, at)
+    system.reaches(access.nest, at)
+    cell = system.touches(access, at)
+    parameters = [system.symbols[var, ""] for var in block.scalars if (var, "") in system.symbols]
+    hidden = [name for name in system.symbols.values() if name not in (*turns, *cell, *parameters)]
+    formula = f"exists ({', '.join(hidden)} : {system.formula})" if hidden else system.formula
+    head = f"[{', '.join(parameters)}] -> " if parameters else ""
+    return f"{head}{{ [{', '.join(turns)}] -> [{', '.join(cell)}] : {formula} }}"
+
+
+def relation(block: Block, access: Access) -> islpy.Map:
+    import islpy
+
+    return islpy.Map(relation_text(block, access))
+
+
+class Solver:
+    """isl, behind a memo of its answers. With a memo from an earlier run, isl is never imported."""
+
+    def __init__(self, memo: MutableMapping[str, Any]) -> None:
+        self.memo = memo
+        self._context: islpy.Context | None = None
+
+    def is_empty(self, system: System) -> bool:
+        text = str(system)
+        if text not in self.memo:
+            self.memo[text] = self._solve(text)
+        return self.memo[text] is True
+
+    def _solve(self, text: str) -> bool:
+        import islpy
+
+        self._context = self._context or islpy.Context()  # a context must not be shared between threads
+        self._context.set_max_operations(_MOST_OPERATIONS)
+        self._context.reset_operations()
+        try:
+            return islpy.Set.read_from_str(self._context, text).is_empty()
+        except islpy.Error:
+            return False
