@@ -73,22 +73,23 @@ class _Run:
         self.kernel, self.recording, self.silent = kernel, recording, silent
         self.tensors = dict(zip(kernel.tensors, arrays, strict=True))
         self.locals: dict[tuple[object, ...], Array] = {}
+        self.sources: dict[Event, Array] = {}  # of transfers in flight; these outlast a pop of their slot
         self.delivered: set[Event] = set()  # receives that one end has awaited and the other has not
 
     def events(self, launch: ir.Launch, scalars: Scalars) -> Iterator[Event]:
-        copies: dict[Event, None] = {}
         for event in stepping.steps(self.kernel, launch, scalars, data=lambda thread: _ThreadData(self, thread)):
-            if event.kind == "copy":
-                copies[event] = None
+            if event.kind in ("copy", "send", "shared_load"):
+                self.sources[event] = self.view(event.accesses[0], event.core)
             elif event.kind == "pop":
                 ring = event.statement.ring
                 self.locals.pop((ring, event.core, event.value % ring.depth), None)
             for start in event.completes:
-                copies.pop(start, None)
                 self.complete(start)
+                self.sources.pop(start, None)
             yield event
-        for start in copies:
-            self.complete(start)
+        for start in self.sources:
+            if start.kind == "copy":
+                self.complete(start)
 
     def array(self, memory: ir.Memory, core: Core, block: int) -> Array:
         if isinstance(memory, ir.Tensor):
@@ -108,11 +109,11 @@ class _Run:
             for partner in start.partners:
                 send, receive = (start, partner) if start.kind == "send" else (partner, start)
                 if receive not in self.delivered:
-                    self.write(receive.accesses[0], receive.core, self.view(send.accesses[0], send.core))
+                    self.write(receive.accesses[0], receive.core, self.sources[send])
                 self.delivered ^= {receive}
             return
         source, destination = start.accesses
-        block = self.view(source, start.core)
+        block = self.sources[start]
         if block.shape != source.extents:
             pad = arithmetic.typed(start.statement.pad.value if start.statement.pad else 0, source.memory.dtype)
             inside, block = block, np.full(source.extents, pad)

@@ -29,6 +29,7 @@ from corelane.dataflow.stepping.wording import count, name_cores, quote
 class _Cells:
     """A buffer, or one position of a ring."""
 
+    name: str
     written: Any = False  # all or none of the cells, or a mask of them
     history: History | None = None
     reserve: Event | None = None  # kept while other cores may write here
@@ -54,7 +55,7 @@ class _Rings(dict[tuple[ir.Ring, Core], _Ring]):
         self.machine, self.remote = machine, {slot.ring for slot in remote_slots(machine.launch)}
 
     def __missing__(self, key: tuple[ir.Ring, Core]) -> _Ring:
-        positions = [_Cells() for _ in range(key[0].depth)]
+        positions = [_Cells(f"`{key[0].name}` of core {key[1]}") for _ in range(key[0].depth)]
         ring = self[key] = _Ring(self.machine.rings[key], positions, key[0] in self.remote)
         return ring
 
@@ -70,7 +71,7 @@ class LocalMemory:
         self.machine, self.ordering, self.findings = machine, ordering, findings
         self.rings = _Rings(machine)
         self.buffers: dict[tuple[ir.Buffer, Thread], _Cells] = {}
-        self.flights: dict[Event, list[tuple[Touch, History | None]]] = {}  # with the history to leave when it ends
+        self.flights: dict[Event, dict[Touch, History | None]] = {}  # with the history to leave when it ends
 
     # Rings.
 
@@ -134,10 +135,11 @@ class LocalMemory:
         else:
             assert isinstance(memory, ir.Buffer)
             if (found := self.buffers.get((memory, thread))) is None:
-                found = self.buffers[memory, thread] = _Cells()
+                found = self.buffers[memory, thread] = _Cells(f"`{memory.name}` of core {thread.core}")
             cells = found
         if lasting or cells.history is not None or cells.reserve is not None:
-            self._record(event, access, cells, thread.core, lasting or cells.reserve is not None)
+            if (touch := touch_of(event, access, event.kind in ("compute", "scalar"))) is not None:
+                self._record(touch, cells, lasting or cells.reserve is not None)
         if cells.written is not True:
             self._follow_writes(event, access, cells)
 
@@ -145,7 +147,7 @@ class LocalMemory:
         source, access = event.accesses
         assert isinstance(access.memory, ir.Slot) and event.cores is not None
         declared = access.memory.ring
-        position = access.block % declared.depth
+        position, touch = access.block % declared.depth, touch_of(event, access, False)
         for core in event.cores.members():
             if core == event.thread.core and _same_cells(source, access):
                 continue  # a multicast that includes its own source changes nothing there
@@ -156,30 +158,27 @@ class LocalMemory:
                 self.findings.unordered(
                     cells.reserve, event, partial(_unreserved, event, declared, core, cells.reserve)
                 )
-            self._record(event, access, cells, core, True)
+            if touch is not None:
+                self._record(touch, cells, True)
             if cells.written is not True:
                 self._follow_writes(event, access, cells)
 
     def complete(self, start: Event, end: Event) -> None:
-        for touch, history in self.flights.pop(start, ()):
+        for touch, history in self.flights.pop(start, {}).items():
             touch.end = end
             if history is not None:
                 history.remove(touch)
 
-    def _record(self, event: Event, access: Access, cells: _Cells, core: Core, keep: bool) -> None:
-        over = event.kind in ("compute", "scalar")
-        if (touch := touch_of(event, access, over)) is None:
-            return
+    def _record(self, touch: Touch, cells: _Cells, keep: bool) -> None:
         if cells.history is None:
-            owner = access.memory.ring if isinstance(access.memory, ir.Slot) else access.memory
-            cells.history = History(f"`{owner.name}` of core {core}")
-        else:
-            self.machine.charge(cells.history.compare(touch, self.ordering, self.findings, keep) // 8)
+            cells.history = History(cells.name)
+        elif (looked := cells.history.compare(touch, self.ordering, self.findings, keep)) > 8:
+            self.machine.charge(looked // 8)
         if keep:
             cells.history.add(touch)
-            if not over:
-                private = isinstance(access.memory, ir.Buffer)
-                self.flights.setdefault(event, []).append((touch, cells.history if private else None))
+            if touch.end is None:
+                private = isinstance(touch.access.memory, ir.Buffer)
+                self.flights.setdefault(touch.start, {})[touch] = cells.history if private else None
 
     def _not_held(self, event: Event, access: Access, declared: ir.Ring, ring: _Ring) -> None:
         if not access.exact and event.kind in ("compute", "scalar"):
@@ -257,7 +256,7 @@ def _keep_flights(cells: _Cells) -> None:
     """Forget the touches that are over. The ring orders them before all that comes next."""
     assert cells.history is not None
     flights = [touch for touch in cells.history.touches() if touch.end is None]
-    cells.history = History(cells.history.what) if flights else None
+    cells.history = History(cells.name) if flights else None
     for touch in flights:
         assert cells.history is not None
         cells.history.add(touch)

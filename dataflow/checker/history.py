@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
-from operator import le, lt, rshift
+from itertools import filterfalse, product
+from operator import le, lt, rshift, sub
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,7 @@ class Touch:
     high: Point
     # Where the box is only a bound: a function that gives the sorted positions of any touch of the same memory.
     positions: Callable[[Touch], Any] | None = None
+    home: tuple[Point, Iterable[Point]] | None = None
 
     def overlaps(self, other: Touch) -> bool:
         if not (all(map(lt, self.low, other.high)) and all(map(lt, other.low, self.high))):
@@ -47,6 +48,14 @@ class Touch:
     def covers(self, other: Touch) -> bool:
         inside = all(map(le, self.low, other.low)) and all(map(le, other.high, self.high))
         return inside and self.access.exact and self.positions is None
+
+    def repeats(self, other: Touch) -> bool:
+        """Whether its thread has finished one just like it, which is then before all that this one is before."""
+        a, b = self.access, other.access
+        same = (self.start.thread, self.low, self.high, a.mode, a.exact)
+        if other.end is None or same != (other.start.thread, other.low, other.high, b.mode, b.exact):
+            return False
+        return self.positions is None or (a.cells is None and (a.memory, a.box()) == (b.memory, b.box()))
 
     def describe(self) -> str:
         """Such as `starts a copy that writes [0:32, 0:32]`."""
@@ -78,122 +87,122 @@ def touch_of(event: Event, access: Access, over: bool) -> Touch | None:
 
 
 class _Index:
-    """Touches by place. Each lies in the cells that it overlaps, in a grid whose cells are about its own size."""
+    """Touches of one mode, by place. Each lies in the cells that it overlaps, in a grid of about its own size."""
 
-    __slots__ = ("grids", "latest", "touches")
+    __slots__ = ("grids", "latest")
 
     def __init__(self) -> None:
-        self.touches: dict[Touch, None] = {}
         self.latest: dict[Hashable, Touch] = {}
-        self.grids: dict[Point, dict[Point, dict[Touch, None]]] | None = None
+        self.grids: dict[Point, dict[Point, dict[Touch, None]]] = {}
 
     def add(self, touch: Touch) -> None:
-        if touch.positions is None:
-            # Whatever is ordered after this touch is ordered after its thread's last one just like it.
-            key = _key(touch)
-            if (last := self.latest.get(key)) is not None and last.end is not None:
-                self.remove(last)
-            self.latest[key] = touch
-        self.touches[touch] = None
-        if self.grids is not None:
-            self._place(touch)
-        elif len(self.touches) > _FEW:
-            self.grids = {}
-            for each in self.touches:
-                self._place(each)
-
-    def remove(self, touch: Touch) -> None:
-        if touch in self.touches:
-            del self.touches[touch]
-            if self.latest.get(key := _key(touch)) is touch:
-                del self.latest[key]
-            if self.grids is not None:
-                shifts = _shifts(touch)
-                for cell in _cells(touch, shifts)[1]:
-                    del self.grids[shifts][cell][touch]
-
-    def _place(self, touch: Touch) -> None:
-        assert self.grids is not None
-        shifts = _shifts(touch)
+        last = self.latest.get(key := _key(touch))
+        if last is not None and touch.repeats(last):
+            self.remove(last)
+        self.latest[key] = touch
+        shifts, cells = _home(touch)
         grid = self.grids.setdefault(shifts, {})
-        for cell in _cells(touch, shifts)[1]:
+        for cell in cells:
             grid.setdefault(cell, {})[touch] = None
 
-    def near(self, touch: Touch) -> list[Touch]:
-        if self.grids is None:
-            return list(self.touches)
+    def remove(self, touch: Touch) -> None:
+        if self.latest.get(key := _key(touch)) is touch:
+            del self.latest[key]
+        shifts, cells = _home(touch)
+        for cell in cells:
+            self.grids.get(shifts, {}).get(cell, {}).pop(touch, None)
+
+    def near(self, touch: Touch) -> dict[Touch, None]:
         found: dict[Touch, None] = {}
+        home, own = _home(touch)
         for shifts, grid in self.grids.items():
-            count, cells = _cells(touch, shifts)
-            for cell in cells if count <= len(grid) else grid:
+            cells = own
+            if shifts != home:
+                ranges = _ranges(touch, shifts)
+                cells = product(*ranges) if math.prod(map(len, ranges)) <= len(grid) else grid
+            for cell in cells:
                 if cell in grid:
                     found.update(grid[cell])
-        return list(found)
+        return found
+
+    def touches(self) -> dict[Touch, None]:
+        return {touch: None for grid in self.grids.values() for cell in grid.values() for touch in cell}
 
 
 def _key(touch: Touch) -> Hashable:
-    return touch.start.thread, touch.low, touch.high, touch.access.exact
+    return touch.start.thread, touch.low, touch.high
 
 
-def _shifts(touch: Touch) -> Point:
-    return tuple([(b - a - 1).bit_length() for a, b in zip(touch.low, touch.high, strict=True)])
+def _home(touch: Touch) -> tuple[Point, Iterable[Point]]:
+    """The touch's own grid, as the logarithms of a cell's sides, and its cells there."""
+    if touch.home is None:
+        last = [end - 1 for end in touch.high]
+        shifts = tuple(map(int.bit_length, map(sub, last, touch.low)))
+        first = tuple(map(rshift, touch.low, shifts))
+        alone = first == tuple(map(rshift, last, shifts))
+        touch.home = shifts, (first,) if alone else tuple(product(*_ranges(touch, shifts)))
+    return touch.home
 
 
-def _cells(touch: Touch, shifts: Point) -> tuple[int, Iterable[Point]]:
-    first = tuple(map(rshift, touch.low, shifts))
-    last = tuple([(end - 1) >> shift for end, shift in zip(touch.high, shifts, strict=True)])
-    if first == last:
-        return 1, (first,)
-    ranges = [range(a, b + 1) for a, b in zip(first, last, strict=True)]
-    return math.prod(map(len, ranges)), (cell for _ in (0,) for cell in product(*ranges))
+def _ranges(touch: Touch, shifts: Point) -> list[range]:
+    return [range(a >> n, ((b - 1) >> n) + 1) for a, b, n in zip(touch.low, touch.high, shifts, strict=True)]
 
 
 class History:
-    __slots__ = ("by_mode", "what")
+    __slots__ = ("by_mode", "few", "what")
 
     def __init__(self, what: str) -> None:
         self.what = what
-        self.by_mode: dict[Mode, _Index] = {}
+        self.few: list[Touch] = []  # until there are enough to index
+        self.by_mode: dict[Mode, _Index] | None = None
 
     def touches(self) -> list[Touch]:
-        return [touch for index in self.by_mode.values() for touch in index.touches]
+        if self.by_mode is None:
+            return self.few
+        return [touch for index in self.by_mode.values() for touch in index.touches()]
 
     def add(self, touch: Touch) -> None:
-        if (index := self.by_mode.get(touch.access.mode)) is None:
-            index = self.by_mode[touch.access.mode] = _Index()
-        index.add(touch)
+        if self.by_mode is not None:
+            self.by_mode[touch.access.mode].add(touch)
+            return
+        self.few = [*filterfalse(touch.repeats, self.few), touch] if self.few else [touch]
+        if len(self.few) > _FEW:
+            self.by_mode = {mode: _Index() for mode in _CONFLICTS}
+            while self.few:
+                self.add(self.few.pop(0))
 
     def remove(self, touch: Touch) -> None:
-        if (index := self.by_mode.get(touch.access.mode)) is not None:
-            index.remove(touch)
+        if self.by_mode is None:
+            self.few = [other for other in self.few if other is not touch]
+        else:
+            self.by_mode[touch.access.mode].remove(touch)
 
     def compare(self, touch: Touch, ordering: Ordering, findings: Findings, supersede: bool = True) -> int:
         """Report any earlier touch that conflicts with this one and is not over by now. Give the number looked at.
 
         `supersede` says that this touch will be added, so a write may stand in for the earlier ones that it covers.
         """
-        thread, mode, looked = touch.start.thread, touch.access.mode, 0
-        for other_mode in _CONFLICTS[mode]:
-            if (index := self.by_mode.get(other_mode)) is None:
-                continue
-            for other in index.near(touch):
-                looked += 1
-                if other.end is not None and ordering.knows(thread, other.end):
-                    if supersede and mode == "write" and touch.covers(other):
-                        index.remove(other)
-                elif touch.overlaps(other):
-                    if not (touch.access.exact and other.access.exact):
-                        spans = dict.fromkeys(str(each.start.statement.span) for each in (other, touch))
-                        findings.doubt(
-                            f"which cells of {self.what} are touched at {' and '.join(spans)} depends on data"
-                        )
-                        if findings.reason:
-                            return looked  # one doubt is enough, and a touch of unknown place is near all the others
-                    elif other.end is None:
-                        raise self._race(touch, other)
-                    else:
-                        findings.unordered(other.end, touch.start, partial(self._race, touch, other))
-        return looked
+        thread, mode = touch.start.thread, touch.access.mode
+        if self.by_mode is None:
+            others = [other for other in self.few if other.access.mode in _CONFLICTS[mode]]
+        else:
+            others = []
+            for conflicting in _CONFLICTS[mode]:
+                if (index := self.by_mode[conflicting]).grids:
+                    others += index.near(touch)
+        for other in others:
+            if other.end is not None and ordering.knows(thread, other.end):
+                if supersede and mode == "write" and touch.covers(other):
+                    self.remove(other)
+            elif touch.overlaps(other):
+                if not (touch.access.exact and other.access.exact):
+                    spans = " and ".join(dict.fromkeys(str(each.start.statement.span) for each in (other, touch)))
+                    findings.doubt(f"which cells of {self.what} are touched at {spans} depends on data")
+                    break  # one doubt is enough, and a touch of unknown place is near all the others
+                if other.end is None:
+                    raise self._race(touch, other)
+                findings.unordered(other.end, touch.start, partial(self._race, touch, other))
+        return len(others)
 
     def _race(self, touch: Touch, other: Touch) -> RaceError:
         if other.start is touch.start:

@@ -65,7 +65,7 @@ class _Phase:
 
     opening: _Signal | None
     value: int
-    adds: dict[Thread, deque[_Signal]] = field(default_factory=dict)
+    adds: dict[Thread, list[_Signal]]
 
 
 @dataclass(slots=True, eq=False)
@@ -100,7 +100,7 @@ class Semaphores:
     def _counter(self, semaphore: ir.Semaphore, core: Core) -> _Counter:
         if (counter := self.counters.get((semaphore, core))) is None:
             waiters = {
-                program: _Waiter(self.threads[core, program], deque([_Phase(None, semaphore.initial)]))
+                program: _Waiter(self.threads[core, program], deque([_Phase(None, semaphore.initial, {})]))
                 for program in self.waiting[semaphore]
             }
             counter = self.counters[semaphore, core] = _Counter(waiters)
@@ -126,24 +126,27 @@ class Semaphores:
         setting, semaphore = event.statement.op == "set", event.statement.semaphore
         if semaphore not in self.waiting or not (setting or event.value):
             return  # nobody can tell that it happened
-        cores, clock = event.cores.members(), self.ordering.clock(event.thread)
-        self.machine.charge(len(cores))
+        thread, cores = event.thread, event.cores.members()
+        clock, multicast = self.ordering.clocks[thread.number], len(cores) > 1
+        if multicast:
+            self.machine.charge(len(cores) // 2)
         for core in cores:
-            counter = self._counter(semaphore, core)
-            signal = _Signal(event, clock, [] if len(cores) > 1 else None)
+            counter = self.counters.get((semaphore, core)) or self._counter(semaphore, core)
+            signal = _Signal(event, clock, [] if multicast else None)
             for earlier in (counter.last_set, *counter.last_adds.values()) if setting else (counter.last_set,):
-                if earlier is not None and not self._landed(event.thread, earlier):
+                if earlier is not None and earlier.event.thread is not thread and not self._landed(thread, earlier):
                     self._unordered(earlier.event, event, core)
             for waiter in counter.waiters.values():
-                if waiter.thread is not event.thread:
+                if waiter.thread is not thread and (waiter.equal is not None or waiter.at_least):
                     self._overtake(waiter, event, setting)
             if setting:
                 self._open_phase(counter, signal)
-            else:
+                continue
+            if counter.claims:
                 self._refute(counter, event)
-                counter.last_adds[event.thread] = signal
-                for waiter in counter.waiters.values():
-                    waiter.phases[-1].adds.setdefault(event.thread, deque()).append(signal)
+            counter.last_adds[thread] = signal
+            for waiter in counter.waiters.values():
+                waiter.phases[-1].adds.setdefault(thread, []).append(signal)
 
     def _unordered(self, earlier: Event, later: Event, core: Core) -> None:
         if earlier.statement.op == later.statement.op and earlier.value == later.value:
@@ -179,8 +182,11 @@ class Semaphores:
                 waiter.equal = None
             if waiter.at_least:
                 waiter.at_least = [wait for wait in waiter.at_least if not knows(thread, wait)]
-            waiter.phases.append(_Phase(signal, signal.event.value))
-            self._skip_phases(waiter)
+            if waiter.thread is thread:
+                waiter.phases.clear()
+            waiter.phases.append(_Phase(signal, signal.event.value, {}))
+            if len(waiter.phases) > 2:
+                self._skip_phases(waiter)
 
     def _refute(self, counter: _Counter, event: Event) -> None:
         knows, thread = self.ordering.knows, event.thread
@@ -209,10 +215,14 @@ class Semaphores:
         self._skip_phases(waiter)
         phase = waiter.phases[0]
         for signaller, adds in list(phase.adds.items()):
-            while adds and self._landed(waiter.thread, adds[0]):
-                phase.value += adds.popleft().event.value
-            if not adds:
+            known = 0
+            while known < len(adds) and self._landed(waiter.thread, adds[known]):
+                phase.value += adds[known].event.value
+                known += 1
+            if known == len(adds):
                 del phase.adds[signaller]
+            elif known:
+                del adds[:known]
 
     def wait(self, event: Event) -> None:
         counter = self._counter(event.statement.semaphore, event.thread.core)
@@ -221,9 +231,9 @@ class Semaphores:
         phases, opened = waiter.phases, False
         while True:  # to the first phase that could satisfy it; the one that did is the last
             phase = phases[0]
-            rises = _pulling(phase, 1, event.value - phase.value)
-            falls = _pulling(phase, -1, phase.value - event.value) if equal else []
-            if len(phases) == 1 or (rises is not None and falls is not None):
+            gap = event.value - phase.value
+            needed = _pulling(phase, gap) if gap > 0 or (gap and equal) else []
+            if needed is not None or len(phases) == 1:
                 break
             phases.popleft()
             opened = True
@@ -231,8 +241,8 @@ class Semaphores:
             self.ordering.acquire(event.thread, opening.event, opening.clock)
             if opening.witnesses is not None:
                 opening.witnesses.append(_Witness(event))
-        if needed := rises or falls:
-            self._claim(counter, waiter, event, needed, abs(event.value - phase.value))
+        if needed:
+            self._claim(counter, waiter, event, needed, abs(gap))
         if equal:
             waiter.equal = event
         else:
@@ -309,10 +319,9 @@ class Semaphores:
         return *parts, tuple([(sketch.event(w.wait), w.overtaken, w.trusted) for w in witnesses])
 
 
-def _pulling(phase: _Phase, direction: int, gap: int) -> list[_Signal] | None:
-    """The adds that could help to move the value `gap` in one direction, or None if together they fall short."""
-    if gap <= 0:
-        return []
+def _pulling(phase: _Phase, change: int) -> list[_Signal] | None:
+    """The adds that could help to change the value by so much, or None if together they fall short."""
+    direction, gap = (1, change) if change > 0 else (-1, -change)
     found, total = [], 0
     for adds in phase.adds.values():
         moved = 0

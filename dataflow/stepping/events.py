@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+from operator import add, gt
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from corelane.dataflow import ir
@@ -48,14 +51,20 @@ class Rectangle(NamedTuple):
 
     @property
     def size(self) -> int:
-        return max(self.rows, 0) * max(self.columns, 0)
+        return self[2] * self[3] if self[2] > 0 < self[3] else 0
 
-    def members(self) -> list[Core]:
-        row, column, rows, columns = self
-        return [(r, c) for r in range(row, row + rows) for c in range(column, column + columns)]
+    def members(self) -> Sequence[Core]:
+        """Row by row."""
+        return (self[:2],) if self[2] == 1 == self[3] else _members(self)
 
     def covers(self, core: Core) -> bool:
         return 0 <= core[0] - self.row < self.rows and 0 <= core[1] - self.column < self.columns
+
+
+@lru_cache(maxsize=256)
+def _members(cores: Rectangle) -> Sequence[Core]:
+    row, column, rows, columns = cores
+    return tuple(product(range(row, row + rows), range(column, column + columns))) if cores.size else ()
 
 
 @dataclass(slots=True, eq=False)
@@ -73,8 +82,13 @@ class Access:
 
     def box(self) -> tuple[Point, Point]:
         """The first index inside the memory along each axis, and the one past the last."""
-        low = tuple([max(at, 0) for at in self.origin])
-        high = tuple([min(at + n, size) for at, n, size in zip(self.origin, self.extents, self.bounds, strict=True)])
+        low, high = self.origin, self.extents
+        if any(low):
+            high = tuple(map(add, low, high))
+            if min(low) < 0:
+                low = tuple([max(at, 0) for at in low])
+        if high != self.bounds and any(map(gt, high, self.bounds)):
+            high = tuple(map(min, high, self.bounds))
         return low, high
 
     @property

@@ -197,7 +197,8 @@ class Translator:
     def cores(self, cores: ir.Cores | None, s: ir.Stmt) -> str:
         if cores is None:
             return "None"
-        return self.scalars.temporary("Rectangle" + self.point((cores.row, cores.column, cores.rows, cores.columns), s))
+        numbers = self.point((cores.row, cores.column, cores.rows, cores.columns), s)
+        return self.scalars.temporary(f"tuple.__new__(Rectangle, {numbers})")  # far quicker than its own constructor
 
     def event(self, kind: str, s: ir.Stmt, accesses: Sequence[str] = (), value: str = "0", cores: str = "None") -> str:
         listed = "".join(f"{access}, " for access in accesses)
