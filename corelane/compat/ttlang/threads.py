@@ -114,6 +114,7 @@ class ThreadEngine(Engine):
     def __init__(self, builder: Builder) -> None:
         super().__init__(builder)
         self.resident: ir.Ring | None = None
+        self._loop_bodies: dict[int, ast.stmt] = {}
         self._products: set[ir.Memory] = set()  # the buffers of names that were given `a @ b`
         self._repeatable: dict[ir.Memory, Product] = {}  # those whose operands are sure to be unchanged
 
@@ -145,8 +146,7 @@ class ThreadEngine(Engine):
         self._repeatable.clear()
 
     def run(self, statements: Sequence[ast.stmt]) -> Exit | None:
-        loop = next((loop for loop in self._loop_nodes if loop.body is statements), None)
-        if loop is None:
+        if id(statements) not in self._loop_bodies:
             return super().run(statements)
         self._repeatable.clear()
         with self.builder.nested() as body:
@@ -158,9 +158,7 @@ class ThreadEngine(Engine):
             self.builder.hole().extend(body)
         return ending
 
-    _loop_nodes: tuple[ast.For | ast.While, ...] = ()
-
     def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, ast.For | ast.While) and node not in self._loop_nodes:
-            self._loop_nodes += (node,)
+        if isinstance(node, ast.For | ast.While):
+            self._loop_bodies[id(node.body)] = node
         return super().visit(node)

@@ -121,7 +121,8 @@ class _Assembly:
             CircularBuffer(tensor, _block_shape(tensor, pair), name)
             for name, tensor, pair in zip(names, program.tensors, factors, strict=False)
         ]
-        self._semaphores = list(map(Semaphore, max((thread.parameters(Semaphore) for thread in threads), key=len)))
+        counters = max((thread.parameters(Semaphore) for thread in threads), key=len)
+        self._semaphores = [Semaphore(name) for name in counters]
         self._output = self._buffers[-1] if len(names) == len(program.tensors) else None
         self.resident: ir.Ring | None = None
 

@@ -14,7 +14,7 @@ from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.builder import caller_span
 
 
-def _lifted(function: Callable[..., torch.Tensor]) -> Callable[..., Tensor]:
+def _lifted(function: Any) -> Callable[..., Tensor]:
     def operation(
         *operands: Any, dtype: torch.dtype | None = None, memory_config: MemoryConfig | None = None
     ) -> Tensor:
@@ -25,7 +25,7 @@ def _lifted(function: Callable[..., torch.Tensor]) -> Callable[..., Tensor]:
     return operation
 
 
-def _maker(make: Callable[..., torch.Tensor]) -> Callable[..., Tensor]:
+def _maker(make: Any) -> Callable[..., Tensor]:
     def operation(
         shape: Sequence[int],
         dtype: torch.dtype = torch.bfloat16,

@@ -23,7 +23,7 @@ def padded(shape: Sequence[int], layout: Layout) -> tuple[int, ...]:
     return (*shape[:-2], *(size + -size % TILE_SIZE for size in shape[-2:]))
 
 
-def _operator(function: Callable[..., Any], swapped: bool = False) -> Callable[..., Tensor]:
+def _operator(function: Any, swapped: bool = False) -> Callable[..., Tensor]:
     return lambda *operands: on_each_device(function, *operands[:: -1 if swapped else 1])
 
 
@@ -63,7 +63,7 @@ class Tensor:
     def memory_config(self) -> MemoryConfig:
         return self.config
 
-    def to_torch(self) -> torch.Tensor:
+    def to_torch(self) -> Any:
         return to_torch(self)
 
     __add__, __radd__ = _operator(operator.add), _operator(operator.add, True)
