@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,8 @@ class Error(Exception):
     """The base of every error that Corelane raises."""
 
     __module__ = "corelane"
+    sites: tuple[Any, ...] = ()  # the parties to a deadlock or race that stepping found, as `events.Site`
+    cycle = 0  # of a deadlock: how many of the first sites are its cause
 
     def __init__(self, message: str, span: Span | None = None, hint: str = "") -> None:
         super().__init__(message)

@@ -145,7 +145,7 @@ class Program:
             self.consume(core, ring)
 
     def tangle(self):
-        """Signals and waits that can all end in one order, between a write and a read that they may or may not order."""
+        """Signals and waits that all end in one order, between a write and a read that they may or may not order."""
         rng, semaphore = self.rng, self.rng.randrange(SEMAPHORES)
         threads = rng.sample(list(self.threads), min(rng.choice([3, 3, 4]), len(self.threads)))
         rounds, thread, strict = rng.randint(2, 5), threads[0], rng.random() < 0.5

@@ -19,7 +19,7 @@ from corelane.dataflow.checker.findings import Findings, race
 from corelane.dataflow.checker.history import History, Touch, touch_of
 from corelane.dataflow.checker.ordering import Clock, Ordering, Sketch
 from corelane.dataflow.errors import ProtocolError, RaceError
-from corelane.dataflow.stepping.events import Access, Core, Event, Thread
+from corelane.dataflow.stepping.events import Access, Core, Event, Site, Thread
 from corelane.dataflow.stepping.machine import Machine, RingState
 from corelane.dataflow.stepping.translation import place
 from corelane.dataflow.stepping.wording import count, name_cores, quote
@@ -283,5 +283,7 @@ def _unreserved(event: Event, ring: ir.Ring, core: Core, reserve: Event | None) 
     does = f"copies into slot {slot}, which that core {'may not have' if reserve else 'has not'} reserved"
     hint = "The receiver must reserve that same slot and then signal, and the sender must wait for that signal."
     if reserve is None:
-        return RaceError(f"race on {what}: {place(event.thread)} {does}", event.statement.span, hint)
+        error = RaceError(f"race on {what}: {place(event.thread)} {does}", event.statement.span, hint)
+        error.sites = (Site(event, does),)
+        return error
     return race(what, event, does, reserve, "reserves it, but nothing makes the copy wait for this", hint)

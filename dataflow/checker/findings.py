@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from corelane.dataflow import ir
 from corelane.dataflow.errors import Error, RaceError, Span, located
 from corelane.dataflow.stepping.deadlock import explain
-from corelane.dataflow.stepping.events import Event, Incomplete, Thread
+from corelane.dataflow.stepping.events import Event, Incomplete, Site, Thread
 from corelane.dataflow.stepping.machine import Machine
 from corelane.dataflow.stepping.translation import Stream, place
 from corelane.dataflow.stepping.wording import quote
@@ -35,7 +35,9 @@ class Doubted(Exception):
 
 def race(what: str, later: Event, does: str, earlier: Event, did: str, hint: str) -> RaceError:
     other = quote(earlier.statement.span, f"{place(earlier.thread)} {did}")
-    return RaceError(f"race on {what}: {place(later.thread)} {does}\n{other}", later.statement.span, hint)
+    error = RaceError(f"race on {what}: {place(later.thread)} {does}\n{other}", later.statement.span, hint)
+    error.sites = Site(later, does), Site(earlier, did)
+    return error
 
 
 class Findings:

@@ -8,7 +8,7 @@ from itertools import islice
 
 from corelane.dataflow import ir, walk
 from corelane.dataflow.errors import DeadlockError, Error, ProtocolError
-from corelane.dataflow.stepping.events import Core, Event, Incomplete, Thread
+from corelane.dataflow.stepping.events import Core, Event, Incomplete, Site, Thread
 from corelane.dataflow.stepping.machine import Machine, is_unmet
 from corelane.dataflow.stepping.wording import count, name_cores, quote
 
@@ -16,7 +16,7 @@ _LOOKAHEAD = 100_000  # events, shared among the blocked threads
 _MOST_LINES = 12
 
 
-@dataclass
+@dataclass(eq=False)
 class _Stall:
     event: Event
     text: str
@@ -29,7 +29,8 @@ def explain(machine: Machine, look_ahead: bool) -> DeadlockError:
     stalls = _Inquiry(machine, look_ahead).stalls()
     chain = _cause(stalls)
     lines: dict[tuple[ir.Stmt, str], list[_Stall]] = {}
-    for stall in [*chain, *stalls.values()]:
+    ordered = list(dict.fromkeys([*chain, *stalls.values()]))
+    for stall in ordered:
         lines.setdefault((stall.event.statement, _without_numbers(stall.text)), []).append(stall)
     leading = len({(stall.event.statement, _without_numbers(stall.text)) for stall in chain})
     (first, *others), more = list(lines.values())[:_MOST_LINES], len(lines) - _MOST_LINES
@@ -43,7 +44,10 @@ def explain(machine: Machine, look_ahead: bool) -> DeadlockError:
     if more > 0:
         parts.append(f"... and {more} more")
     hint = next((stall.hint for stall in chain if stall.hint), "")
-    return DeadlockError("\n".join(parts), first[0].event.statement.span, hint)
+    error = DeadlockError("\n".join(parts), first[0].event.statement.span, hint)
+    error.sites = tuple(Site(stall.event, stall.text, tuple(stall.helpers)) for stall in ordered)
+    error.cycle = len(chain)
+    return error
 
 
 def _without_numbers(text: str) -> str:

@@ -158,6 +158,14 @@ class Event:
         return Traffic(read, written)
 
 
+class Site(NamedTuple):
+    """A party to a fault: what it does, or tries to, and the threads that it waits for."""
+
+    event: Event
+    text: str
+    waits_for: tuple[Thread, ...] = ()
+
+
 class Traffic(NamedTuple):
     """Bytes of main memory."""
 
