@@ -9,9 +9,12 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+from corelane.compat.devices import redirect_cuda
+
 __all__ = ["install"]
 
 _ALIASES: dict[str, str] = {
+    "tilelang": "corelane.compat.tilelang",
     "ttl": "corelane.compat.ttl",
     "ttlang": "corelane.compat.ttlang",
     "ttnn": "corelane.compat.ttnn",
@@ -44,3 +47,4 @@ def install() -> None:
     """Make the packages that Corelane stands in for import as its adapters, for the rest of this process."""
     if not any(isinstance(finder, _Aliases) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Aliases())
+    redirect_cuda()

@@ -16,7 +16,7 @@ from corelane.dataflow.frontend.builder import caller_span, is_library
 from corelane.dataflow.frontend.dependencies import Snapshot, fingerprint
 from corelane.dataflow.frontend.values import describe
 from corelane.dataflow.tile_frontend import types
-from corelane.dataflow.tile_frontend.program import PrimFunc, annotations, span_of, trace
+from corelane.dataflow.tile_frontend.program import PrimFunc, evaluated_annotations, span_of, trace
 from corelane.dataflow.tile_frontend.signature import Actual, TensorType, Undeclared, ptr
 from corelane.kernels import remember
 from corelane.runtime.arguments import named_layout
@@ -214,7 +214,7 @@ def jit(func: Any = None, *, out_idx: int | Sequence[int] | None = None, **setti
     if not isinstance(func, FunctionType):
         raise CompileError("@jit goes on a function", caller_span(), "Name its settings: @jit(out_idx=[2]).")
     eager = _is_eager(func)
-    annotated = annotations(func, _users_locals()) if eager else func.__annotations__
+    annotated = evaluated_annotations(func, _users_locals()) if eager else func.__annotations__
     kinds = {
         n: kind for n, kind in annotated.items() if kind is ptr or isinstance(kind, TensorType | ptr | types.dtype)
     }

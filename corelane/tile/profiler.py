@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import statistics
 import sys
 import time
@@ -40,7 +41,7 @@ def _milliseconds(function: Callable[[], object], count: int) -> list[float]:
             function()
             mark.record()
         torch.cuda.synchronize()
-        return [start.elapsed_time(end) for start, end in zip(marks, marks[1:], strict=False)]
+        return [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
     times = []
     for _ in range(count):
         start = time.perf_counter()

@@ -219,7 +219,7 @@ def _atomic(op: Any, dst: object, value: object, return_prev: bool) -> Scalar | 
     if isinstance(dst, Element) and not isinstance(value, Array | Region):
         old = ir.Var(builder.fresh("old"), dst.dtype) if return_prev else None
         emit(dst.array, dst.indices, value, old)
-        return old and Scalar(old)
+        return Scalar(old) if old else None
     if return_prev:
         raise CompileError("only an atomic on one element has an old value to return")
     if isinstance(value, Array | Region | Element):

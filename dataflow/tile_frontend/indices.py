@@ -41,7 +41,7 @@ def length(start: ir.Expr, stop: ir.Expr) -> ir.Expr:
     def spelled_out(node: object) -> ir.Expr | None:
         return walk.rewrite(known[node], spelled_out) if isinstance(node, ir.Var) and node in known else None
 
-    distance = affine.distance(*(widened(walk.rewrite(end, spelled_out)) for end in (start, stop)))
+    distance = affine.distance(widened(walk.rewrite(start, spelled_out)), widened(walk.rewrite(stop, spelled_out)))
     return ex.sub(stop, start) if distance is None else ex.index(distance)
 
 

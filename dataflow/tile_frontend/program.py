@@ -52,7 +52,7 @@ def span_of(function: FunctionType) -> Span:
     return Span(function.__code__.co_filename, function.__code__.co_firstlineno)
 
 
-def annotations(function: FunctionType, scope: Mapping[str, Any]) -> dict[str, Any]:
+def evaluated_annotations(function: FunctionType, scope: Mapping[str, Any]) -> dict[str, Any]:
     """A function's annotations. Those that are still text are evaluated where the function was defined."""
     found = {}
     for name, annotation in function.__annotations__.items():
@@ -151,7 +151,10 @@ def prim_func(function: Any = None) -> Any:
         return prim_func
     if not isinstance(function, FunctionType):
         raise CompileError("@T.prim_func goes on a function", caller_span())
-    annotated, names = annotations(function, sys._getframe(1).f_locals), inspect.signature(function).parameters
+    annotated, names = (
+        evaluated_annotations(function, sys._getframe(1).f_locals),
+        inspect.signature(function).parameters,
+    )
     if bare := [name for name in names if name not in annotated]:
         raise CompileError(f"`{bare[0]}` needs an annotation, such as T.Tensor(shape, dtype)", span_of(function))
     return trace(function, {name: Undeclared(name, None) for name in names}, annotated)

@@ -163,7 +163,8 @@ def max_value(dtype: object) -> Constant:
         return Constant(kind.limits[1], kind)
     import ml_dtypes
 
-    return Constant(float(ml_dtypes.finfo(kind.numpy).max), kind)
+    finfo: Any = ml_dtypes.finfo
+    return Constant(float(finfo(kind.numpy).max), kind)
 
 
 def min_value(dtype: object) -> Constant:

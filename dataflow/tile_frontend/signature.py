@@ -91,7 +91,7 @@ class Undeclared(Symbol):
 
     def _peek(self) -> Actual:
         if self.actual is None:
-            self[()]
+            self.__getitem__()
         program().signature.peeked = True
         return self.actual
 

@@ -1,0 +1,127 @@
+"""On a machine with no GPU, making torch take `device="cuda"` to mean the CPU.
+
+The functions that take a device are wrapped. A TorchFunctionMode would be shorter, but it slows every other call.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import sys
+import time
+from collections.abc import Callable, Sequence
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from corelane.dataflow.frontend.builder import is_library
+
+_FACTORIES = (
+    *("empty", "zeros", "ones", "full", "rand", "randn", "randint", "randperm", "normal", "eye", "empty_strided"),
+    *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
+    *("arange", "linspace", "logspace", "tensor", "as_tensor", "asarray", "scalar_tensor"),
+    *("tril_indices", "triu_indices"),
+)
+_METHODS = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor")
+# Scripts size their tiles and grids from these. They are an A100's, the plainest GPU that most scripts expect.
+PROPERTIES = SimpleNamespace(
+    **{"name": "CPU standing in for a GPU", "major": 8, "minor": 0, "multi_processor_count": 108, "warp_size": 32},
+    **{"shared_memory_per_block": 48 << 10, "shared_memory_per_block_optin": 163 << 10, "total_memory": 40 << 30},
+)
+
+
+def _on_cpu(device: object) -> object:
+    names_gpu = isinstance(device, str) and device.partition(":")[0] == "cuda"
+    return "cpu" if names_gpu or type(device) is int or getattr(device, "type", None) == "cuda" else device
+
+
+def _wrapped(function: Callable[..., Any], position: int | None = None) -> Callable[..., Any]:
+    """The function with its `device` keyword, and its argument at `position`, redirected."""
+
+    @functools.wraps(function)
+    def redirected(*args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = _on_cpu(kwargs["device"])
+        if position is not None and len(args) > position:
+            args = (*args[:position], _on_cpu(args[position]), *args[position + 1 :])
+        return function(*args, **kwargs)
+
+    return redirected
+
+
+class _Event:
+    """A CUDA event, on the wall clock."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        self._seconds = 0.0
+
+    def record(self, stream: object = None) -> None:
+        self._seconds = time.perf_counter()
+
+    def synchronize(self) -> None:
+        pass
+
+    def elapsed_time(self, end: _Event) -> float:
+        return (end._seconds - self._seconds) * 1e3
+
+
+def _is_cuda(tensor: Any) -> bool:
+    """True for the user's `assert x.is_cuda`, and false for torch, which would act on it."""
+    return bool(tensor.is_cpu) and not is_library(sys._getframe(1).f_globals.get("__name__", ""))
+
+
+def _redirect(torch: Any) -> None:
+    if torch.cuda.is_available() or torch.cuda.Event is _Event:
+        return
+    contexts = importlib.import_module("torch.utils._device")
+    contexts._device_constructors()  # `with torch.device(...)` remembers the functions as they are before wrapping
+    contexts.DeviceContext.__init__ = _wrapped(contexts.DeviceContext.__init__, 1)
+    for name in _FACTORIES:
+        setattr(torch, name, _wrapped(getattr(torch, name)))
+    for name in _METHODS:
+        setattr(torch.Tensor, name, _wrapped(getattr(torch.Tensor, name)))
+    torch.Tensor.to = _wrapped(torch.Tensor.to, 1)
+    torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor.cpu()
+    torch.Tensor.is_cuda = property(_is_cuda)
+    real = torch.Generator
+
+    class Meta(type(real)):  # type: ignore[misc]
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, real)
+
+        def __call__(cls, device: object = "cpu") -> Any:
+            return real(_on_cpu(device))
+
+    torch.Generator = Meta("Generator", (real,), {"__module__": "torch"})
+    cuda = torch.cuda
+    cuda.synchronize = cuda.set_device = lambda *args, **kwargs: None
+    cuda.current_device, cuda.Event = lambda: 0, _Event
+    cuda.get_device_properties = lambda device=None: PROPERTIES
+    cuda.get_device_name = lambda device=None: PROPERTIES.name
+    cuda.get_device_capability = lambda device=None: (PROPERTIES.major, PROPERTIES.minor)
+
+
+class _AfterTorch(importlib.abc.MetaPathFinder):
+    """Waits for torch to be imported, which takes seconds and which many scripts never do."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        spec = importlib.machinery.PathFinder.find_spec(name) if name == "torch" else None
+        if spec and spec.loader:
+            run = spec.loader.exec_module
+
+            def run_and_redirect(module: ModuleType) -> None:
+                run(module)
+                _redirect(module)
+
+            spec.loader.exec_module = run_and_redirect  # type: ignore[method-assign]
+        return spec
+
+
+def redirect_cuda() -> None:
+    if torch := sys.modules.get("torch"):
+        _redirect(torch)
+    elif not any(isinstance(finder, _AfterTorch) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _AfterTorch())

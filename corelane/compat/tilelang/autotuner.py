@@ -1,0 +1,5 @@
+"""`tilelang.autotuner`."""
+
+from corelane.tile.autotuner import autotune
+
+__all__ = ["autotune"]

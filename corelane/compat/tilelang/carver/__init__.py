@@ -1,0 +1,5 @@
+"""`tilelang.carver`, as far as scripts use it to ask about the device."""
+
+from corelane.compat.tilelang.carver import arch
+
+__all__ = ["arch"]

@@ -1,0 +1,11 @@
+"""`tilelang.carver.arch.driver`."""
+
+from corelane.compat.devices import PROPERTIES
+
+
+def get_num_sms(device_id: int = 0) -> int:
+    """How many blocks a persistent kernel should launch."""
+    import torch
+
+    properties = torch.cuda.get_device_properties(device_id) if torch.cuda.is_available() else PROPERTIES
+    return int(properties.multi_processor_count)
