@@ -158,7 +158,7 @@ def _cosh(x: Term) -> Term:
 def _asinh(x: Term) -> Term:
     a = abs(x)
     huge = a > 2.0**28
-    result = call("log1p", where(huge, a, a + a * a / (1 + call("sqrt", 1 + a * a))))
+    result = call("log1p", where(huge, a - 1, a + a * a / (1 + call("sqrt", 1 + a * a))))
     return call("copysign", where(huge, result + LN2, result), x)
 
 

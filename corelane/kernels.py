@@ -83,7 +83,7 @@ class Kernel:
             launcher(tensors, scalars)
         except Error as error:
             error.span = error.span or (caller_span() if isinstance(error, ArgumentError) else None)
-            raise
+            raise error.with_traceback(None) from error.__cause__  # the message has the line that matters
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Launcher, list[Any], list[Any]]:
         values = args + self._defaults[len(args) :]

@@ -82,6 +82,7 @@ class Load:
     memory: Memory
     indices: tuple[Expr, ...]
     pad: Const | None = None
+    span: Span = field(default=NOWHERE, kw_only=True, compare=False)  # of its subscript, if that is not its statement's
 
     @property
     def dtype(self) -> DType:

@@ -216,4 +216,4 @@ class Core(Lowering):
 
 
 # In float64 the C library rounds these better than our formulas do.
-_LIBM = frozenset(("sin", "cos", "tan", "pow", "erf"))
+_LIBM = frozenset(("sin", "cos", "tan", "pow", "erf", "atan2"))

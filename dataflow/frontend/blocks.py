@@ -12,7 +12,7 @@ from corelane.dataflow import expressions as ex
 from corelane.dataflow.dtypes import DType
 from corelane.dataflow.errors import BoundsError, CompileError, ProtocolError
 from corelane.dataflow.frontend import promotion
-from corelane.dataflow.frontend.builder import current
+from corelane.dataflow.frontend.builder import caller_span, current
 from corelane.dataflow.frontend.indexing import Pick, parse_key
 from corelane.dataflow.frontend.loops import Range
 from corelane.dataflow.frontend.values import (
@@ -195,14 +195,14 @@ class View(Block):
         self, memory: ir.Local, origin: Sequence[ir.Expr], shape: Sequence[int], axes: Sequence[int | None]
     ) -> None:
         self.memory, self.origin, self.shape, self.axes = memory, tuple(origin), tuple(shape), tuple(axes)
-        self.dtype = memory.dtype
+        self.dtype, self.span = memory.dtype, caller_span()
 
     def _cell(self, indices: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
         offsets = dict(zip(self.axes, indices, strict=True))
         return tuple(ex.add(at, offsets.get(axis, ex.ZERO)) for axis, at in enumerate(self.origin))
 
     def element(self, indices: Sequence[ir.Expr]) -> ir.Expr:
-        return ir.Load(self.memory, self._cell(indices))
+        return ir.Load(self.memory, self._cell(indices), span=self.span)
 
     def bound(self, name: str) -> View:
         origin = tuple(current().define(at, "origin") for at in self.origin)

@@ -51,6 +51,8 @@ class Builder:
         self.rebound: set[ir.Slot] = set()  # handles that stand for one slot or another
         self.engine: Any = None
         self._bodies: list[list[ir.Stmt]] = [[]]
+        self._stand_ins: set[ir.Memory] = set()
+        self._copies: set[ir.Stmt] = set()
         self._united: dict[ir.Transfer, ir.Transfer] = {}
 
     def fresh(self, default: str) -> str:
@@ -93,6 +95,16 @@ class Builder:
             self.definitions[var] = value
         return var
 
+    @contextmanager
+    def copying(self, home: ir.Memory, stands_in: bool) -> Iterator[None]:
+        """Emit the copy of a block into a name's home. If Python would have aliased it, nothing else may write there."""
+        with self.nested() as body:
+            yield
+        self._bodies[-1] += body
+        self._copies.update(walk.statements(body))
+        if stands_in:
+            self._stand_ins.add(home)
+
     def unite(self, a: ir.Transfer, b: ir.Transfer) -> None:
         """Make two handles one, so that waiting on either waits for the copies of both."""
         a, b = self._root(a), self._root(b)
@@ -106,15 +118,31 @@ class Builder:
 
     def finish(self) -> ir.Body:
         body = _filled(tuple(self._bodies[0]))
+        for statement in walk.statements(body) if self._stand_ins else ():
+            if statement not in self._copies and not self._stand_ins.isdisjoint(walk.writes(statement)):
+                raise CompileError(
+                    "this writes through a name that stands for one block or another, depending on the run",
+                    statement.span,
+                    "Such a name holds a copy. Write to the block itself under an `if`, or assign: `x = x + y`.",
+                )
         return walk.substitute(body, {t: self._root(t) for t in self._united}) if self._united else body
 
     @contextmanager
     def active(self) -> Iterator[None]:
         token = _current.set(self)
         try:
-            yield
+            with public_errors():
+                yield
         finally:
             _current.reset(token)
+
+
+@contextmanager
+def public_errors() -> Iterator[None]:
+    try:
+        yield
+    except NeedsConstant as error:
+        raise CompileError(error.message, error.span, error.hint) from None
 
 
 def _filled(body: ir.Body) -> ir.Body:

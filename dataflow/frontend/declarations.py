@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError, Error, Span
-from corelane.dataflow.frontend.builder import Builder, Names, caller_span, tracing
+from corelane.dataflow.frontend.builder import Builder, Names, caller_span, public_errors, tracing
 from corelane.dataflow.frontend.engine import Engine
 from corelane.dataflow.frontend.evaluator import Closure
 from corelane.dataflow.frontend.values import Symbol
@@ -124,7 +124,8 @@ def trace_launches(run: Callable[[], object], names: Names, grid: tuple[int, int
     state = Outline(names, grid)
     token = _outline.set(state)
     try:
-        run()
+        with public_errors():
+            run()
         state.close_launch()
     finally:
         _outline.reset(token)

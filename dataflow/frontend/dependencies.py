@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import builtins
+import dis
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -14,12 +15,24 @@ from corelane.dataflow.frontend.builder import is_library
 
 _MISSING = object()
 _ATOMS = (bool, int, float, complex, str, bytes, type(None), range, DType)
-_LARGE = 4096  # an array with more elements is data, not a table of constants, and only its shape counts
+_LARGE = 4096  # an array with more elements is data, not a table of constants, and counts by identity
 
 
-def _names(code: CodeType) -> list[str]:
-    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
-    return list(dict.fromkeys([*code.co_names, *inner]))
+@lru_cache(maxsize=1024)
+def _names(code: CodeType, only_globals: bool = False) -> list[str]:
+    """The global and attribute names in some code, and in the code nested in it."""
+    own = [i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"] if only_globals else code.co_names
+    inner = (name for part in code.co_consts if isinstance(part, CodeType) for name in _names(part, only_globals))
+    return list(dict.fromkeys([*own, *inner]))
+
+
+def _is_installed(module: str) -> bool:
+    """Whether a module is somebody else's, whose state we take to be constant."""
+    return is_library(module) or "site-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(type(value), "tolist") and hasattr(type(value), "nbytes")
 
 
 def _cell_value(cell: CellType) -> object:
@@ -33,7 +46,11 @@ def _readers(function: FunctionType) -> Iterator[Callable[[], object]]:
     """A way to read each global and closure variable that the function names, and those of the user's modules."""
     names = _names(function.__code__)
     readers: list[Callable[[], object]] = [partial(_cell_value, cell) for cell in function.__closure__ or ()]
-    readers += [partial(function.__globals__.get, name, _MISSING) for name in names if name in function.__globals__]
+    readers += [
+        partial(function.__globals__.get, name, _MISSING)
+        for name in _names(function.__code__, True)
+        if name in function.__globals__
+    ]
     seen: set[int] = set()
     for read in readers:  # grows as modules and classes are found
         yield read
@@ -41,9 +58,9 @@ def _readers(function: FunctionType) -> Iterator[Callable[[], object]]:
         if id(holder) in seen:
             continue
         seen.add(id(holder))
-        if isinstance(holder, ModuleType) and not is_library(holder.__name__):
+        if isinstance(holder, ModuleType) and not _is_installed(holder.__name__):
             readers += [partial(vars(holder).get, name, _MISSING) for name in names if name in vars(holder)]
-        elif not is_library((kind := holder if isinstance(holder, type) else type(holder)).__module__):
+        elif not _is_installed((kind := holder if isinstance(holder, type) else type(holder)).__module__):
             readers += [partial(_class_value, kind, name) for name in names if hasattr(kind, name)]
 
 
@@ -64,7 +81,7 @@ def _parts(value: object) -> list[object] | None:
         return [value.__func__, value.__self__]
     kind = type(value)
     if isinstance(value, type) or (
-        is_library(kind.__module__) and kind.__name__ not in ("SimpleNamespace", "Namespace")
+        _is_installed(kind.__module__) and kind.__name__ not in ("SimpleNamespace", "Namespace")
     ):
         return None
     slots = [getattr(value, name, None) for name in getattr(kind, "__slots__", ())]
@@ -85,10 +102,10 @@ def fingerprint(value: object, depth: int = 0) -> object:
         assert isinstance(value, FunctionType)
         reached = [value.__defaults__, value.__kwdefaults__, *(read() for read in _readers(value))]
         return value.__code__, tuple(fingerprint(part, depth + 2) for part in reached if part is not value)
-    if hasattr(value, "tolist") and hasattr(value, "shape") and not isinstance(value, type):
+    if _is_array(value):
         array: Any = value
         small = array.nbytes <= _LARGE * array.itemsize
-        return str(array.dtype), tuple(array.shape), repr(array.tolist()) if small else None
+        return str(array.dtype), tuple(array.shape), repr(array.tolist()) if small else id(array)
     parts = _parts(value) if depth < 8 else None
     if parts is None:
         return value if type(value).__hash__ is not None else id(value)
@@ -125,7 +142,7 @@ def _is_fixed(value: object) -> bool:
     """Whether the same object is sure to mean the same."""
     if isinstance(value, tuple | frozenset):
         return all(_is_fixed(part) and not _is_users(part) for part in value)
-    return isinstance(value, FunctionType) or (_parts(value) is None and not hasattr(value, "tolist"))
+    return isinstance(value, FunctionType) or (_parts(value) is None and not _is_array(value))
 
 
 def is_plain_python(value: object, depth: int = 0) -> bool:

@@ -46,9 +46,11 @@ class OpenLoop:
     managers: int  # how many `with` items were open when it began
     homes: dict[str, Any] | None = None
     initial: dict[str, Any] = field(default_factory=dict)
+    others: list[Any] = field(default_factory=list)  # the values of the names that it leaves alone
     misfits: dict[str, Any] = field(default_factory=dict)
     results: list[tuple[list[ir.Stmt], Any]] = field(default_factory=list)
     independent: bool = False
+    broken: bool = False  # it has a `break`
 
 
 @dataclass(eq=False)
@@ -83,6 +85,7 @@ class Engine(Evaluator):
         outer, call = getattr(self, "frame", None), Call(self.scope)
         self.frame = Frame(closure.file, {*arguments, *source.bound_names(statements)}, closure.outer, arguments)
         self._calls.append(call)
+        self.callers += [outer] if outer else []
         try:
             body = builder.hole()
             with builder.nested(body):
@@ -92,7 +95,7 @@ class Engine(Evaluator):
         finally:
             self._calls.pop()
             if outer:
-                self.frame = outer
+                self.frame = self.callers.pop()
 
     def _finish(self, call: Call, body: list[ir.Stmt]) -> Any:
         if call.returned:  # the body becomes a loop that runs once, so that a `return` can break out of it
@@ -106,7 +109,7 @@ class Engine(Evaluator):
             raise NeedsConstant(f"the result {home.reason}", hint=home.hint)
         for hole, value in call.results:
             with self.builder.nested(hole):
-                move_all([(home, value)])
+                move_all([(home, value)], self.values_besides(self.frame.own))
         return home
 
     def run(self, statements: Sequence[ast.stmt]) -> Exit | None:
@@ -293,8 +296,10 @@ class Engine(Evaluator):
         names = dict.fromkeys(name for _, values in arrivals for name in values)
         homes = {name: home_for([values.get(name, missing) for _, values in arrivals], name) for name in names}
         for body, values in arrivals:
+            self.frame.locals = values
+            others = self.values_besides([name for name, home in homes.items() if home is not values.get(name)])
             with self.builder.nested(body):
-                move_all([(home, values.get(name)) for name, home in homes.items()])
+                move_all([(home, values.get(name)) for name, home in homes.items()], others)
         return homes
 
     def on_Return(self, node: ast.Return) -> Exit:
@@ -324,6 +329,7 @@ class Engine(Evaluator):
         if loop.homes is None or loop.independent:
             kind = "a parallel" if loop.independent else "an unrolled"
             raise CompileError(f"{kind} loop cannot be cut short at run time", hint="Put the rest under an `if`.")
+        loop.broken |= leaves
         self._pass_on(loop)
         self._close(loop.managers)
         self.builder.emit(ir.Break() if leaves else ir.Continue())
@@ -354,10 +360,12 @@ class Engine(Evaluator):
         undo()
         return self._unroll(node, items)
 
-    def on_While(self, node: ast.While) -> None:
+    def on_While(self, node: ast.While) -> Exit | None:
         if node.orelse:
             raise CompileError("a loop's `else` cannot be compiled")
-        self._loop(node, None)
+        loop = self._loop(node, None)
+        endless = isinstance(node.test, ast.Constant) and node.test.value and not loop.broken
+        return Exit.JUMPED if endless else None
 
     def _checkpoint(self) -> Any:
         """A function that forgets the assignments and returns compiled since now."""
@@ -397,7 +405,7 @@ class Engine(Evaluator):
             if name in values and name not in targets and (rebinds or not isinstance(values[name], View))
         ]
 
-    def _loop(self, node: ast.For | ast.While, items: Loop | None) -> None:
+    def _loop(self, node: ast.For | ast.While, items: Loop | None) -> OpenLoop:
         """Compile the body until every name that it passes on has a home that fits."""
         call, builder, undo = self._calls[-1], self.builder, self._checkpoint()
         initial = {name: self.frame.locals[name] for name in self.carried(node)}
@@ -405,12 +413,13 @@ class Engine(Evaluator):
         if independent:
             reason = "changes inside a parallel loop, whose turns cannot pass values on"
             initial = dict.fromkeys(initial, Unusable(reason, "Use range(), or a reduction."))
+        others = self.values_besides(source.bound_names([node]))
         seen = {name: [value] for name, value in initial.items()}
         while True:
             homes = {name: home_for(values, name) for name, values in seen.items()}
-            loop = OpenLoop(self.scope, len(call.managers), homes, initial, independent=independent)
+            loop = OpenLoop(self.scope, len(call.managers), homes, initial, others, independent=independent)
             with builder.nested() as statements:
-                move_all([(homes[name], value) for name, value in initial.items()])
+                move_all([(homes[name], value) for name, value in initial.items()], loop.others)
                 self.frame.locals.update(homes)
                 self._turns(node, items, loop)
             undo()
@@ -428,6 +437,7 @@ class Engine(Evaluator):
         if call.returned and call.jumps > jumps:
             with builder.when(call.returned):
                 self._break_out()
+        return loop
 
     def _turns(self, node: ast.For | ast.While, items: Loop | None, loop: OpenLoop) -> None:
         call = self._calls[-1]
@@ -465,7 +475,7 @@ class Engine(Evaluator):
         values = {name: self.frame.locals[name] for name in loop.homes}
         loop.misfits |= {n: v for n, v in values.items() if not holds(loop.homes[n], loop.initial[n], v)}
         if not loop.misfits:
-            move_all([(loop.homes[name], value) for name, value in values.items()])
+            move_all([(loop.homes[name], value) for name, value in values.items()], loop.others)
 
 
 def _name(target: ast.expr | None) -> str | None:

@@ -6,7 +6,7 @@ import ast
 import builtins
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType, MethodType
@@ -111,6 +111,7 @@ class Evaluator(ABC):
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.scope = object()  # changes inside every run-time branch and loop
+        self.callers: list[Frame] = []
         self._made_in: dict[int, tuple[object, object]] = {}
 
     @abstractmethod
@@ -143,6 +144,11 @@ class Evaluator(ABC):
         if type(value) is tuple and is_symbolic(value):
             return tuple(self.settle(part, name) for part in value)
         return value.bound(name) if isinstance(value, Symbol) else value
+
+    def values_besides(self, names: Container[str]) -> list[Any]:
+        """What every name in reach holds, except these of the current call's."""
+        own = [value for name, value in self.frame.locals.items() if name not in names]
+        return own + [value for frame in self.callers for value in frame.locals.values()]
 
     def truth(self, value: Any) -> bool | ir.Expr:
         if not isinstance(value, Operand):
@@ -180,7 +186,7 @@ class Evaluator(ABC):
             raise NeedsConstant(f"the result {home.reason}", hint=home.hint)
         for body, value in zip(bodies, values, strict=True):
             with builder.nested(body):
-                move_all([(home, value)])
+                move_all([(home, value)], self.values_besides(()))
         builder.emit(ir.If(condition, tuple(bodies[0]), tuple(bodies[1])))
         return home
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -105,22 +105,31 @@ def holds(home: Any, initial: Any, value: Any) -> bool:
     return promotion.rule.get()([typed(home), typed(value)], False) is home.dtype
 
 
-def move_all(moves: Sequence[tuple[Any, Any]]) -> None:
-    """Put each value in its home, as if all at once."""
+def move_all(moves: Sequence[tuple[Any, Any]], others: Sequence[Any] = ()) -> None:
+    """Put each value in its home, as if all at once. `others` are the values of the names that stay as they are."""
     flat = _flattened(moves)
     changing: set[object] = {
         h.expr if isinstance(h, Scalar) else h.memory for h, _ in flat if isinstance(h, Scalar | View)
     }
     sources = [_source(home, value, changing if n else set()) for n, (home, value) in enumerate(flat)]
-    for (home, _), source in zip(flat, sources, strict=True):
+    for (home, value), source in zip(flat, sources, strict=True):
         if isinstance(home, Handle):
             current().unite(home.transfer, source.transfer)
         elif isinstance(home, SlotView):
             current().emit(ir.Rebind(home.slot, source.expr))
         elif isinstance(home, View):
-            home.store(source)
+            shared = isinstance(value, View) and (isinstance(value.memory, ir.Slot) or _reaches(others, value.memory))
+            with current().copying(home.memory, shared):
+                home.store(source)
         else:
             current().emit(ir.Assign(home.expr, as_scalar(source, home.dtype)))
+
+
+def _reaches(values: Iterable[Any], memory: ir.Local) -> bool:
+    return any(
+        _reaches(value, memory) if type(value) in (tuple, list) else isinstance(value, View) and value.memory is memory
+        for value in values
+    )
 
 
 def _flattened(moves: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any]]:

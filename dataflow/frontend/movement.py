@@ -209,6 +209,10 @@ def shared_load(source: object, slot: object, across: object, *, pad: object = N
         groups = {"row": (row, every), "column": (every, column), "all": (every, every)}
         if across not in groups:
             raise CompileError(f'`across` is "row", "column", "all" or a rectangle of cores, not {across!r}')
+        if sender is None and across != "all":
+            # Senders on a diagonal share no links. In one column they would all read through the same few.
+            rows, columns = outline().grid
+            sender = (row, row % columns) if across == "row" else (column % rows, column)
         across = groups[across]
     first = None if sender is None else _one_core(sender)
     current().emit(ir.SharedLoad(src, dst, as_cores(across), _pad(pad, src.dtype), first))

@@ -59,6 +59,7 @@ def tensor_type(name: str, declared: Tensor, dtype: DType, shape: Sequence[int],
     if any(isinstance(size, str) for size in sizes):
         # Only the innermost unit stride is kept, so that a size passing through 1 compiles nothing new.
         unit = max((axis for axis, step in enumerate(strides) if step == 1), default=None)
+        unit = len(shape) - 1 if 0 in shape else unit
         steps = tuple(1 if axis == unit else None for axis in range(len(shape)))
     return TensorType(declared.dtype or dtype, sizes, steps, declared)
 

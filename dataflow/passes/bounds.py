@@ -9,6 +9,7 @@ from dataclasses import replace
 from corelane.dataflow import affine, ir, walk
 from corelane.dataflow import expressions as ex
 from corelane.dataflow.affine import Interval
+from corelane.dataflow.errors import NOWHERE
 
 Known = Mapping[ir.Expr, Interval]
 _LARGEST_SIZE = 1 << 48
@@ -49,7 +50,11 @@ class _Guard:
     def body(self, body: ir.Body, outer: Known) -> ir.Body:
         known, result = dict(outer), list[ir.Stmt]()
         for statement in body:
-            checks = [replace(c, span=statement.span) for c in self._checks(statement, known) if c.condition != ex.TRUE]
+            checks = [
+                c if c.span != NOWHERE else replace(c, span=statement.span)
+                for c in self._checks(statement, known)
+                if c.condition != ex.TRUE
+            ]
             guarded = self._statement(statement, known)
             if isinstance(guarded, ir.While) and checks:  # its condition is evaluated before every turn
                 leave = ir.If(ex.op("not", guarded.condition), (ir.Break(span=guarded.span),), span=guarded.span)
@@ -140,7 +145,7 @@ class _Guard:
         for part, path in zip(walk.operands(node), paths, strict=True):
             yield from self._load_checks(part, path, known)
         if isinstance(node, ir.Load) and node in loads:
-            yield self._cell_check(node.memory, node.indices, reached, known)
+            yield replace(self._cell_check(node.memory, node.indices, reached, known), span=node.span)
 
     def _cell_check(self, memory: ir.Memory, at: tuple[ir.Expr, ...], reached: ir.Expr, known: Known) -> ir.Check:
         condition = ex.op("or", ex.op("not", reached), _cell_inside(memory, at, known))

@@ -1,0 +1,143 @@
+"""Each function has one bad line, marked with the words that its error must contain."""
+
+import inspect
+import re
+
+import numpy as np
+import pytest
+from blockwise import blockwise
+
+import corelane as cl
+
+X = np.ones((3, 4), np.float32)
+LOG = []
+
+
+def uses_try(x, n):
+    try:  # CompileError: `try` cannot be compiled
+        return x + n
+    finally:
+        pass
+
+
+def assigned_in_one_branch(x, n):
+    if n > 0:
+        y = x + 1
+    return y  # CompileError: only one branch
+
+
+def assigned_in_a_loop(x, n):
+    for _ in range(n):
+        y = x + 1
+    return y  # CompileError: may have no value after it
+
+
+def appends_in_a_loop(x, n):
+    parts = []
+    for i in range(n):
+        parts.append(x + i)  # CompileError: changes a Python list
+    return parts[0]
+
+
+def note():
+    LOG.append(1)  # CompileError: changes a Python list
+
+
+def changes_a_global(x, n):
+    for _ in range(n):
+        note()
+    return x
+
+
+def changes_shape(x, n):
+    for _ in range(n):
+        x = x.sum(axis=0, keepdims=True)  # CompileError: could be a float32 block of shape (3, 4) or
+    return x
+
+
+def run_time_shape(x, n):
+    return cl.zeros((n, 4))  # CompileError: known only when the kernel runs
+
+
+def run_time_length(x, n):
+    return x[:n]  # CompileError: length must be a constant
+
+
+def block_as_condition(x, n):
+    if x > 0:  # CompileError: expected one number
+        return x
+
+
+def bad_broadcast(x, n):
+    return x + x.T  # CompileError: (3, 4) and (4, 3) do not broadcast
+
+
+def bad_matmul(x, n):
+    return x @ x  # CompileError: inner sizes differ
+
+
+def numpy_on_a_block(x, n):
+    return np.exp(x)  # CompileError: TypeError
+
+
+def unknown_name(x, n):
+    return x + missing  # noqa: F821  # CompileError: `missing` is not defined
+
+
+def endless(x, n):
+    return endless(x, n)  # CompileError: recursion
+
+
+def constant_index(x, n):
+    return x[3]  # BoundsError: index 3 leaves axis 0
+
+
+def run_time_index(x, n):
+    return x[n + 1]  # BoundsError: outside
+
+
+def index_from_data(x, n):
+    y = cl.zeros((3, 4))
+    for i, j in cl.parallel(3, 4):
+        y[i, j] = x[i, j + int(x[i, j])]  # BoundsError: outside
+    return y
+
+
+def carries_through_parallel(x, n):
+    total = 0
+    for i in cl.parallel(3):
+        total += x[i, 0]  # CompileError: parallel loop
+    return x + total
+
+
+def writes_through_a_choice(x, n):
+    a, b = x + 1, x + 2
+    chosen = a if n > 0 else b
+    chosen[0] = 0  # CompileError: stands for one block or another
+    return a
+
+
+def copies_in_compute(x, n):
+    cl.copy(x, cl.empty((3, 4))).wait()  # CompileError: cannot start copies
+    return x
+
+
+def fails_an_assert(x, n):
+    assert n < 1, f"n is {n}"  # DeviceError: n is 2
+    return x
+
+
+CASES = [f for f in list(globals().values()) if inspect.isfunction(f) and f.__code__.co_varnames[:2] == ("x", "n")]
+
+
+@pytest.mark.parametrize("function", CASES)
+def test_the_error_names_the_cause_and_the_line(function, target):
+    lines, first = inspect.getsourcelines(note if function is changes_a_global else function)
+    ((offset, kind, words),) = [
+        (n, *m.groups()) for n, text in enumerate(lines) if (m := re.search(r"# (\w+Error): (.*)", text))
+    ]
+    with pytest.raises(getattr(cl, kind)) as caught:
+        blockwise(function, X, n=2, target=target, check=False)
+    heading, excerpt, carets = str(caught.value).splitlines()[:3]
+    assert heading.startswith(f"{__file__}:{first + offset}: ") and words in heading
+    assert excerpt.strip() == lines[offset].strip() and set(carets.strip()) == {"^"}
