@@ -19,15 +19,17 @@ class Timing:
 
     transfer: float = 0.0  # to start a transfer and to see it complete
     hop: float = 0.0  # from one router to the next
-    write_issue: float = 0.0  # between a processor's requests
-    read_issue: float = 0.0
+    issue: float = 0.0  # between a processor's requests
+    interleave: float = 0.0  # added to a request for a page of a tensor, to find its bank
     dram: float = 0.0  # added to an access to main memory
-    multicast: float = 0.0  # to reserve a multicast's path
+    dram_read: float = 0.0  # the least time that a bank spends on a read
+    dram_short_write: float = 0.0  # the same for a write of under 128 bytes, which must read first
+    multicast: float = 0.0  # to reserve a multicast's path, for each hop to its farthest core
     matmul: float = 0.0  # to start a block product
-    link_efficiency: float = 1.0  # the share of a link's rate that data gets
+    matmul_tile: float = 0.0  # to feed the matrix unit, for each 32 x 32 x 32 of a product
+    link_efficiency: float = 1.0  # the share of its rate that a link reaches
     dram_efficiency: float = 1.0
-    matrix_efficiency: float = 1.0
-    blocking: float = 0.0  # the share of a packet's wait for which it also holds the links behind it
+    blocked_efficiency: float = 1.0  # the share of that which is left to a write that other traffic has held up
 
 
 @dataclass(frozen=True, eq=False)

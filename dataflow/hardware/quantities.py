@@ -86,7 +86,6 @@ def _number(accepts: Callable[[float], bool], wanted: str) -> Callable[[object],
 
 delay = _number(lambda value: 0 <= value < _LARGEST, "a number of cycles, zero or more")
 efficiency = _number(lambda value: 0.001 <= value <= 1, "a number above 0 and at most 1")
-share = _number(lambda value: 0 <= value <= 1, "a number from 0 to 1")
 
 
 def flag(value: object) -> bool:

@@ -7,6 +7,7 @@ import difflib
 import json
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +34,7 @@ _TABLES: dict[str, dict[str, Callable[[object], Any]]] = {
         "core_columns": q.rising,
         "banks": q.positions,
     },
-    "timing": {
-        **dict.fromkeys(("transfer", "hop", "write_issue", "read_issue", "dram", "multicast", "matmul"), q.delay),
-        **dict.fromkeys(("link_efficiency", "dram_efficiency", "matrix_efficiency"), q.efficiency),
-        "blocking": q.share,
-    },
+    "timing": {entry.name: q.efficiency if "efficiency" in entry.name else q.delay for entry in fields(Timing)},
 }
 _KEYS = [f"{table}.{key}".lstrip(".") for table, keys in _TABLES.items() for key in keys]
 

@@ -1,0 +1,144 @@
+"""How well the timing model agrees with real chips, and how fast it is.
+
+    python benchmarks/timing_model.py noc DIR        errors against Tenstorrent's measurements, by pattern
+    python benchmarks/timing_model.py fit DIR        fits the constants to them
+    python benchmarks/timing_model.py held-out DIR   fits without some patterns, and gives the errors on those
+    python benchmarks/timing_model.py gemm           our matmul, predicted, beside Tenstorrent's published speeds
+    python benchmarks/timing_model.py speed          the seconds that the model and the page take
+
+DIR has folders `wormhole` and `blackhole` with the "Noc Estimator" CSV files of tenstorrent/tt-low-level-documentation
+(copyright 2025 Tenstorrent AI ULC, CC-BY-4.0).
+"""
+
+import argparse
+import gc
+import random
+import runpy
+import sys
+import time
+from collections import defaultdict
+from dataclasses import fields, replace
+from pathlib import Path
+
+import numpy as np
+from noc_patterns import CHIPS, HARNESS, Harness, chip_mesh, read_rows, replay, with_timing
+
+START = {
+    **{"transfer": 50, "issue": 20, "interleave": 5, "dram": 50, "dram_read": 10, "dram_short_write": 10},
+    **{"multicast": 18, "link_efficiency": 0.95, "dram_efficiency": 0.95, "blocked_efficiency": 0.95},
+    **{"core_read_issue": 20, "next_core": 5, "barrier": 5},
+}
+"""Where every fit starts, on both chips. A constant that the rows say nothing about stays here."""
+
+FOLDS = (
+    ("l1_one_to_all", "l1_all_to_all", "dram_sharded_one_from_one"),
+    ("l1_one_to_row", "l1_one_to_one", "dram_interleaved_all_from_all"),
+    ("l1_one_from_one", "dram_interleaved_one_from_all", "dram_interleaved_all_to_all"),
+)
+
+PUBLISHED = {4: {4096: 50.53, 8192: 53.21, 16384: 54.42}, 2: {4096: 69.31, 8192: 80.64, 16384: 86.31}}
+"""TFLOP/s in bf16 on 8 x 8 Wormhole cores, by passes and size: tt-metal's tech_reports/GEMM_FLOPS at a950cbd."""
+
+
+def configured(chip, constants):
+    own = {field.name for field in fields(Harness)}
+    timing = replace(chip_mesh(chip).hardware.timing, **{k: v for k, v in constants.items() if k not in own})
+    return with_timing(chip_mesh(chip), timing), Harness(**{name: constants[name] for name in own})
+
+
+def ratios(rows, mesh, harness):
+    return np.array([replay(row, mesh, harness) / row.cycles for row in rows])
+
+
+def by_file(rows):
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.file].append(row)
+    return groups
+
+
+def fit(chip, rows):
+    """Gauss-Newton on the logarithms, with each pattern weighing the same and outliers weighing less."""
+    quick = by_file(row for row in rows if row.pattern != "all_to_all" or row.others <= 25)
+    sample = [row for group in quick.values() for row in random.Random(0).sample(group, 24)]
+    highest = np.array([0 if "efficiency" in name else np.inf for name in START])
+
+    def residuals(logs):
+        return np.log(ratios(sample, *configured(chip, dict(zip(START, np.exp(logs), strict=True)))))
+
+    logs = np.log(list(START.values()))
+    steps = np.diag([-0.03 if "efficiency" in name else 0.4 for name in START])
+    for shrink in (1, 1, 0.5, 0.25):
+        now = residuals(logs)
+        slopes = np.stack([(residuals(logs + step) - now) / step.sum() for step in steps * shrink], axis=1)
+        weights = 1 / np.maximum(np.abs(now), 0.03)
+        normal = slopes.T @ (slopes * weights[:, None]) + 0.3 * np.eye(len(logs))
+        logs = np.minimum(logs - np.clip(np.linalg.solve(normal, slopes.T @ (weights * now)), -0.7, 0.7), highest)
+    return dict(zip(START, np.exp(logs).tolist(), strict=True))
+
+
+def print_errors(chip, errors):
+    print(f"\n| {chip} | rows | median error | 90th percentile |\n| --- | --- | --- | --- |")
+    for name, values in (*sorted(errors.items()), ("all", np.concatenate(list(errors.values())))):
+        print(f"| {name} | {len(values)} | {np.median(values):.1%} | {np.percentile(values, 90):.1%} |", flush=True)
+
+
+def network(command, folder):
+    for chip in CHIPS:
+        rows = read_rows(folder / chip)
+        if not rows:
+            sys.exit(f"{folder / chip} has no CSV files")
+        groups = by_file(rows)
+        if command == "fit":
+            print(f"\n{chip}", *(f"{name} = {value:.3g}" for name, value in fit(chip, rows).items()), sep="\n")
+            continue
+        models = dict.fromkeys(groups, (chip_mesh(chip), HARNESS[chip]))
+        for fold in FOLDS if command == "held-out" else ():
+            constants = fit(chip, [row for row in rows if row.file not in fold])
+            models.update(dict.fromkeys(fold, configured(chip, constants)))
+        print_errors(chip, {name: np.abs(ratios(group, *models[name]) - 1) for name, group in groups.items()})
+
+
+def matmul_picture(size, passes=4, blocks=(256, 256, 128)):
+    import ml_dtypes
+
+    import corelane as cl
+
+    matmul = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "matmul.py"))["matmul"]
+    a, b, out = (np.empty((size, size), ml_dtypes.bfloat16) for _ in range(3))  # never touched
+    return cl.view(matmul.using(grid=(8, 8), mesh="n150", fidelity=passes), a, b, out, *blocks)
+
+
+def gemm():
+    print("| bf16, 8 x 8 Wormhole cores | size | predicted TFLOP/s | published | ratio |\n" + "| --- " * 5 + "|")
+    for passes, speeds in PUBLISHED.items():
+        for size, published in speeds.items():
+            predicted = 2 * size**3 / matmul_picture(size, passes).seconds / 1e12
+            print(
+                f"| HiFi{passes} | {size} | {predicted:.1f} | {published} | {predicted / published:.2f} |", flush=True
+            )
+
+
+def speed():
+    print("| 4096^3 on 8 x 8, blocks | model | with advice and page | page |\n" + "| --- " * 4 + "|")
+    for blocks in ((256, 256, 128), (128, 128, 64), (32, 32, 32)):
+        start = time.perf_counter()
+        picture = matmul_picture(4096, blocks=blocks)
+        assert picture.cycles
+        modelled = time.perf_counter() - start
+        megabytes = len(picture.html().encode()) / 1e6
+        print(f"| {blocks} | {modelled:.1f} s | {time.perf_counter() - start:.1f} s | {megabytes:.1f} MB |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("command", choices=["noc", "fit", "held-out", "gemm", "speed"])
+    parser.add_argument("folder", nargs="?", type=Path, metavar="DIR")
+    options = parser.parse_args()
+    gc.set_threshold(100_000)
+    if options.command in ("gemm", "speed"):
+        {"gemm": gemm, "speed": speed}[options.command]()
+    elif options.folder is None:
+        parser.error(f"{options.command} needs DIR")
+    else:
+        network(options.command, options.folder)

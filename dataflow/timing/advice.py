@@ -1,0 +1,170 @@
+"""Changes that would make a kernel faster. Each is made to a copy of its IR and timed, and kept only if it helps."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir, walk
+from corelane.dataflow.errors import Error, Span
+from corelane.dataflow.passes.legality import check_capacity
+from corelane.dataflow.stepping.events import Core, Incomplete
+from corelane.dataflow.stepping.translation import Scalars
+from corelane.dataflow.timing.extrapolation import Census
+from corelane.dataflow.timing.prediction import Prediction, predict
+from corelane.dataflow.timing.schedule import Schedule
+
+_EVENTS = 250_000  # for all the trials together
+_LEAST_EVENTS = 30_000  # for one
+_MOST_RINGS = 4
+_WORTHWHILE = 0.02
+
+
+@dataclass(frozen=True)
+class Advice:
+    change: str
+    saving: float  # the predicted share of the cycles
+    span: Span
+
+    def __str__(self) -> str:
+        return f"{self.change}: {self.saving:.0%} fewer cycles"
+
+
+@dataclass(frozen=True)
+class _Trial:
+    change: str
+    span: Span
+    kernel: ir.Kernel
+    passes: int
+    improves_on: tuple[str, ...] = ()  # simpler changes, which it must beat to be worth a mention
+    same_events: bool = True
+
+
+def advise(prediction: Prediction, scalars: Scalars) -> tuple[list[Advice], int]:
+    """The changes that helped, the best first, and how many were tried."""
+    trials = [trial for trial in _trials(prediction) if _fits(trial.kernel, prediction)]
+    if not trials or not prediction.cycles:
+        return [], 0
+    mesh, censuses = prediction.mesh, [stage.census for stage in prediction.stages]
+    events = max(_EVENTS // (len(trials) + 1), _LEAST_EVENTS)
+    baseline = prediction
+    if sum(len(stage.schedule.events) for stage in prediction.stages) > events:  # compare like with like
+        passes = prediction.processor.passes
+        baseline = predict(prediction.kernel, mesh, scalars, fidelity=passes, events=events, censuses=censuses)
+    savings: dict[str, float] = {}
+    found = []
+    for trial in trials:
+        known: Sequence[Census | None] = [stage.census for stage in baseline.stages] if trial.same_events else ()
+        try:
+            cycles = predict(trial.kernel, mesh, scalars, fidelity=trial.passes, events=events, censuses=known).cycles
+        except (Error, Incomplete):
+            continue
+        saving = savings[trial.change] = 1 - cycles / baseline.cycles
+        if saving >= _WORTHWHILE + max(0, 0, *(savings.get(simpler, 0) for simpler in trial.improves_on)):
+            found.append(Advice(trial.change, saving, trial.span))
+    return sorted(found, key=lambda advice: -advice.saving), len(savings)
+
+
+def _fits(kernel: ir.Kernel, prediction: Prediction) -> bool:
+    try:
+        check_capacity(kernel, prediction.mesh)
+    except Error:
+        return False
+    return True
+
+
+def _trials(prediction: Prediction) -> Iterator[_Trial]:
+    kernel, passes = prediction.kernel, prediction.processor.passes
+    rings = _full_rings(prediction)
+    singles = tuple(f"depth {ring.depth + 1} on `{ring.name}`" for ring in rings)
+    for ring, change in zip(rings, singles, strict=True):
+        yield _Trial(change, ring.span, _deepened(kernel, [ring]), passes)
+    if len(rings) > 1:
+        yield _Trial(" and ".join(singles), rings[0].span, _deepened(kernel, rings), passes, singles)
+    if prediction.mesh.multicast and not prediction.mesh.private_dram:
+        shares = {s: axis for stage in prediction.stages for s, axis in _repeated_loads(stage.schedule).items()}
+        if shares:
+            texts = (f"`{s.src.memory.name}` across each {('row', 'column')[axis]}" for s, axis in shares.items())
+            change = f"a shared load of {' and of '.join(dict.fromkeys(texts))}"
+            yield _Trial(change, next(iter(shares)).span, _shared(kernel, shares), passes, same_events=False)
+        statements = (s for launch in kernel.launches for s in walk.launch_statements(launch))
+        if load := next((s for s in statements if isinstance(s, ir.SharedLoad) and s.sender is None), None):
+            yield _Trial("senders of shared loads on a diagonal", load.span, _rewritten(kernel, _on_diagonal), passes)
+    if passes > 2 and prediction.work.matrix:
+        statements = (s for launch in kernel.launches for s in walk.launch_statements(launch))
+        span = next(s.span for s in statements if isinstance(s, ir.Matmul))
+        yield _Trial("fidelity=2, which keeps fewer bits of each product", span, kernel, 2)
+
+
+def _full_rings(prediction: Prediction) -> list[ir.Ring]:
+    """The rings whose producers wait for room, or would but for another ring, the longest first."""
+    stalls: defaultdict[ir.Ring, float] = defaultdict(float)
+    for schedule in (stage.schedule for stage in prediction.stages):
+        for events in schedule.threads:
+            clock = 0.0
+            for event in events:
+                if event.kind == "reserve" and event.after:
+                    stalls[event.statement.slot.ring] += schedule.start[event.index] - clock
+                clock = schedule.end[event.index]
+    return sorted(stalls, key=lambda ring: -stalls[ring])[:_MOST_RINGS]
+
+
+def _rewritten(kernel: ir.Kernel, change: Callable[[ir.Launch], Callable[[object], object]]) -> ir.Kernel:
+    return walk.with_programs(kernel, lambda launch, program: walk.rewrite(program.body, change(launch)))
+
+
+def _deepened(kernel: ir.Kernel, rings: Sequence[ir.Ring]) -> ir.Kernel:
+    new: dict[object, ir.Named] = {}
+    deeper = {ring: replace(ring, depth=ring.depth + 1) for ring in rings}
+    for program in (program for launch in kernel.launches for program in launch.programs):
+        slots = (slot for slot in walk.find(program.body, ir.Slot) if slot.ring in deeper)
+        new.update({slot: replace(slot, ring=deeper[slot.ring]) for slot in slots})
+    kernel = walk.with_programs(kernel, lambda _, program: walk.substitute(program.body, {**new, **deeper}))
+    launches = (replace(x, rings=tuple(deeper.get(ring, ring) for ring in x.rings)) for x in kernel.launches)
+    return replace(kernel, launches=tuple(launches))
+
+
+def _repeated_loads(schedule: Schedule) -> dict[ir.Copy, int]:
+    """The loads for which all cores of each row (0) or column (1) fetch the same blocks in the same order."""
+    origins: defaultdict[ir.Copy, defaultdict[Core, list[object]]] = defaultdict(lambda: defaultdict(list))
+    for event in schedule.events:
+        if event.kind == "copy" and isinstance((s := event.statement).src.memory, ir.Tensor):
+            if isinstance(s.dst.memory, ir.Slot):
+                source = event.accesses[0]
+                origins[s][event.core].append(source.origin if source.exact else object())
+    found, grid = {}, schedule.launch.grid
+    for s, by_core in origins.items():
+        for axis in (0, 1):
+            leaders = {core: (core[0], 0) if axis == 0 else (0, core[1]) for core in by_core}
+            if grid[1 - axis] > 1 and len(by_core) == grid[0] * grid[1]:
+                if all(a == b for core, first in leaders.items() for a, b in zip(by_core[core], by_core[first])):  # noqa: B905
+                    found[s] = axis
+    return found
+
+
+def _on_diagonal(launch: ir.Launch) -> Callable[[object], object]:
+    def change(s: object) -> object:
+        if not isinstance(s, ir.SharedLoad) or s.sender is not None:
+            return None
+        group = s.group
+        row = ex.add(group.row, ex.mod(group.column, group.rows))
+        return replace(s, sender=ir.Cores(row, ex.add(group.column, ex.mod(group.row, group.columns))))
+
+    return change
+
+
+def _shared(kernel: ir.Kernel, shares: dict[ir.Copy, int]) -> ir.Kernel:
+    def within(launch: ir.Launch) -> Callable[[object], object]:
+        zero, (rows, columns) = ex.index(0), map(ex.index, launch.grid)
+        groups = ir.Cores(ir.CoreIndex(0), zero, columns=columns), ir.Cores(zero, ir.CoreIndex(1), rows=rows)
+
+        def change(s: object) -> object:
+            if isinstance(s, ir.Copy) and s in shares:
+                return _on_diagonal(launch)(ir.SharedLoad(s.src, s.dst, groups[shares[s]], s.pad, span=s.span))
+            return None
+
+        return change
+
+    return _rewritten(kernel, within)

@@ -1,0 +1,110 @@
+"""Carries the steady state of a launch's first events on to its end.
+
+What a program does is independent of the others, so a few cores are run alone to their end to count what remains.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from corelane.dataflow import ir, stepping
+from corelane.dataflow.stepping.events import Event, TooManyEvents
+from corelane.dataflow.stepping.machine import threads_of
+from corelane.dataflow.stepping.translation import TURNS, Scalars
+from corelane.dataflow.timing.schedule import Schedule
+from corelane.dataflow.timing.work import Work, total
+
+_MOST_EVENTS = 3_000_000  # of one core
+_ENOUGH = 300_000  # events, after which no further core is counted
+_STEADY = 16  # the fewest events of a thread that show a rate
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Of a whole launch."""
+
+    cycles: float
+    work: Work  # of all cores
+    busiest: float  # the most cycles at peak rates that any one core needs
+    read: float  # bytes of main memory
+    written: float
+
+
+@dataclass(frozen=True)
+class Census:
+    """What a few cores do from start to end. It does not depend on how deep the rings are."""
+
+    lengths: dict[int, int]  # events, by thread number
+    counts: list[Counter[ir.Stmt]]  # of each core: how often it computes or moves with each statement
+    sharers: dict[ir.Stmt, int]
+
+
+def take_census(kernel: ir.Kernel, launch: ir.Launch, scalars: Scalars) -> Census:
+    rows, columns = launch.grid
+    threads, census = threads_of(launch), Census({}, [], {})
+    for core in dict.fromkeys([(0, 0), (rows - 1, columns - 1), (rows // 2, columns // 2)]):
+        own, counts, steps = [thread for thread in threads if thread.core == core], Counter[ir.Stmt](), 0
+        for thread, stream in zip(own, stepping.streams(kernel, own, scalars, tensors=frozenset()), strict=True):
+            length = 0
+            for event in stream:
+                steps += TURNS if event is None else 1
+                if steps > 2 * _MOST_EVENTS:
+                    raise TooManyEvents(_MOST_EVENTS * rows * columns)
+                if event is not None:
+                    length += 1
+                    if event.kind in ("compute", "scalar", "copy", "shared_load"):
+                        counts[event.statement] += 1
+                    if event.kind == "shared_load" and event.cores is not None:
+                        census.sharers[event.statement] = event.cores.size
+            census.lengths[thread.number] = length
+        census.counts.append(counts)
+        if sum(census.lengths.values()) > _ENOUGH:
+            break
+    return census
+
+
+def counted(schedule: Schedule) -> Totals:
+    """The totals of a launch that was scheduled to its end."""
+    programs, work = len(schedule.launch.programs), schedule.processor.work
+    cores = []
+    for first in range(0, len(schedule.threads), programs or 1):
+        events = (event for thread in schedule.threads[first : first + programs] for event in thread)
+        counts = Counter(event.statement for event in events if event.kind in ("compute", "scalar"))
+        cores.append(total([work(statement).times(count) for statement, count in counts.items()]))
+    busiest = max((core.ideal for core in cores), default=0.0)
+    return Totals(schedule.cycles, total(cores), busiest, schedule.transfers.read, schedule.transfers.written)
+
+
+def extrapolated(schedule: Schedule, census: Census, multicast: bool) -> Totals:
+    """The totals of a launch of which only the first events were scheduled."""
+    ends = [_end(schedule, schedule.threads[number], length) for number, length in census.lengths.items()]
+    cores, read, written = [], 0.0, 0.0
+    for counts in census.counts:
+        parts = []
+        for s, count in counts.items():
+            if isinstance(s, ir.Copy | ir.SharedLoad):
+                sharers = census.sharers.get(s, 1) if multicast else 1
+                read += count * s.src.nbytes / sharers * isinstance(s.src.memory, ir.Tensor)
+                written += count * s.dst.nbytes * isinstance(s.dst.memory, ir.Tensor)
+            else:
+                parts.append(schedule.processor.work(s).times(count))
+        cores.append(total(parts))
+    transfers, scale = schedule.transfers, schedule.launch.grid[0] * schedule.launch.grid[1] / len(cores)
+    if transfers.cache_hits:
+        read *= transfers.read / (transfers.read + transfers.cache_hits)
+    busiest = max(core.ideal for core in cores)
+    cycles = max(*ends, schedule.cycles, *(core.cycles for core in cores))
+    return Totals(cycles, total(cores).times(scale), busiest, read * scale, written * scale)
+
+
+def _end(schedule: Schedule, events: list[Event], length: int) -> float:
+    if len(events) < _STEADY:
+        return 0.0
+    # The pipeline fills at the start, and the others' traffic dies away at the end. Measure between two turns of the
+    # same statement, since most of a loop's time may go to one of its events.
+    last = len(events) * 4 // 5
+    first = next(n for n in range(len(events) // 5, last + 1) if events[n].statement is events[last].statement)
+    first = len(events) // 5 if first == last else first
+    early, late = schedule.end[events[first].index], schedule.end[events[last].index]
+    return late + (late - early) / (last - first) * (length - 1 - last)

@@ -1,0 +1,163 @@
+"""A kernel's predicted time on a machine, with the bounds that no schedule could beat."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from corelane.dataflow import ir, stepping
+from corelane.dataflow.mesh import Mesh
+from corelane.dataflow.stepping.events import Event, TooManyEvents, Trace
+from corelane.dataflow.stepping.translation import Scalars
+from corelane.dataflow.timing.extrapolation import Census, Totals, counted, extrapolated, take_census
+from corelane.dataflow.timing.schedule import Schedule
+from corelane.dataflow.timing.work import Processor, Work, passes_of, total
+
+EVENTS = 200_000
+"""How many events of a kernel are scheduled. The rest are extrapolated."""
+
+_LEAST_PER_THREAD = 100
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One launch of the kernel."""
+
+    schedule: Schedule
+    totals: Totals
+    census: Census | None  # if the schedule has only the first events
+
+    @property
+    def busiest_link(self) -> float:
+        """The cycles for which the busiest link or port carries data, at its peak rate."""
+        network = self.schedule.transfers.network
+        nbytes = max((wire.nbytes for wire in network.wires.values()), default=0)
+        if not nbytes or network.link_rate is None:
+            return 0.0
+        return nbytes / network.link_rate * self.totals.cycles / self.schedule.cycles
+
+
+@dataclass(frozen=True)
+class Prediction:
+    kernel: ir.Kernel
+    mesh: Mesh
+    stages: tuple[Stage, ...]
+    processor: Processor
+
+    @property
+    def cycles(self) -> float:
+        return sum(stage.totals.cycles for stage in self.stages)
+
+    @property
+    def seconds(self) -> float | None:
+        hertz = self.mesh.hardware.hertz
+        return None if hertz is None else self.cycles / hertz
+
+    @property
+    def is_extrapolated(self) -> bool:
+        return any(stage.census is not None for stage in self.stages)
+
+    @property
+    def work(self) -> Work:
+        return total([stage.totals.work for stage in self.stages])
+
+    @property
+    def dram_bytes(self) -> tuple[float, float]:
+        """Read and written. Reads that a shared cache serves are not among them."""
+        return sum(stage.totals.read for stage in self.stages), sum(stage.totals.written for stage in self.stages)
+
+    @property
+    def cores(self) -> int:
+        return max((stage.schedule.launch.grid[0] * stage.schedule.launch.grid[1] for stage in self.stages), default=1)
+
+    @property
+    def dram_rate(self) -> float | None:
+        """The bytes in a cycle of the main memory that the kernel's cores reach."""
+        hardware = self.mesh.hardware
+        if hardware.dram_rate is None or not hardware.private_dram:
+            return hardware.dram_rate
+        return hardware.dram_rate * self.cores / hardware.cores
+
+    @property
+    def bounds(self) -> dict[str, float]:
+        """The cycles that each resource would need at its peak rate, if it never had to wait."""
+        return {
+            "compute": sum(stage.totals.busiest for stage in self.stages),
+            "DRAM": sum(self.dram_bytes) / self.dram_rate if self.dram_rate else 0.0,
+            "network": sum(stage.busiest_link for stage in self.stages),
+        }
+
+    @property
+    def assumptions(self) -> list[str]:
+        """What the model had to make up for, and so how far to trust it."""
+        hardware, notes = self.mesh.hardware, list(self.processor.assumptions)
+        if self.is_extrapolated:
+            share = sum(stage.schedule.cycles for stage in self.stages) / (self.cycles or 1)
+            notes.append(f"The first {share:.1%} of the run was simulated, and the rest extrapolated from it.")
+        if hardware.name == "generic":
+            notes.append("The generic mesh is no real chip. Name one with --mesh, such as --mesh n150.")
+        elif "timing" not in hardware.sources and not any(v not in (0, 1) for v in vars(hardware.timing).values()):
+            notes.append("No latencies are known for this chip, so it runs at peak rates: a real one is slower.")
+        for what, rate in (("DRAM", hardware.dram_rate), ("links", hardware.link_rate)):
+            if rate is None:
+                notes.append(f"The rate of its {what} is unknown, and is counted as unlimited.")
+        return notes
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A trace is a great many objects that all stay alive, which the collector would visit again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _first_events(kernel: ir.Kernel, launch: ir.Launch, scalars: Scalars, limit: int) -> tuple[list[Event], bool]:
+    """Some events, and whether they are all."""
+    events: list[Event] = []
+    limit = max(limit, _LEAST_PER_THREAD * launch.grid[0] * launch.grid[1] * len(launch.programs))
+    try:
+        # The stepper's own limit counts loop turns too. It is there for loops that never have an event.
+        for event in stepping.steps(kernel, launch, scalars, 20 * limit):
+            if len(events) == limit:
+                return events, False
+            events.append(event)
+    except TooManyEvents:
+        return events, False
+    return events, True
+
+
+def predict(
+    kernel: ir.Kernel,
+    mesh: Mesh,
+    scalars: Scalars | None = None,
+    *,
+    fidelity: object = None,
+    events: int = EVENTS,
+    trace: Trace | None = None,
+    censuses: Sequence[Census | None] = (),
+) -> Prediction:
+    """Time a kernel, with its scalar parameters by name. It raises what stepping raises.
+
+    A kernel that synchronises by its data needs the `trace` of a run. `censuses` saves counting a launch again.
+    """
+    processor, stages = Processor(mesh.hardware, passes_of(fidelity, mesh.hardware)), []
+    with _collector_paused():
+        for number, launch in enumerate(kernel.launches):
+            if trace is not None:
+                found, complete = trace.launches[number], True
+            else:
+                found, complete = _first_events(kernel, launch, scalars or {}, events // len(kernel.launches))
+            schedule = Schedule(launch, found, mesh, processor)
+            if complete:
+                stages.append(Stage(schedule, counted(schedule), None))
+            else:
+                census = (censuses and censuses[number]) or take_census(kernel, launch, scalars or {})
+                stages.append(Stage(schedule, extrapolated(schedule, census, mesh.multicast), census))
+    return Prediction(kernel, mesh, tuple(stages), processor)

@@ -1,0 +1,137 @@
+"""Turns a trace's copies, sends and shared loads into traffic on the network."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from corelane.dataflow import ir, walk
+from corelane.dataflow.mesh import Mesh
+from corelane.dataflow.stepping.events import Access, Core, Event
+from corelane.dataflow.timing.network import End, Flight, Network
+
+_TILE = 32  # a tensor lies in pages of 32 x 32 elements, dealt to the banks in turn
+
+Done = Callable[[float], None]
+
+
+@dataclass(slots=True, eq=False)
+class Movement:
+    """One block on its way. One side is a single core; the other may be several cores, or banks."""
+
+    event: Event
+    sources: tuple[End, ...]
+    targets: tuple[End, ...]
+    network: int
+    nbytes: int
+    start: float
+    end: float = math.inf
+
+
+@lru_cache(maxsize=4096)
+def _dealt(first: int, stride: int, rows: int, columns: int, banks: int) -> tuple[tuple[End, int], ...]:
+    counts: Counter[End] = Counter()
+    for row in range(min(rows, banks)):
+        for column in range(min(columns, banks)):
+            times = len(range(row, rows, banks)) * len(range(column, columns, banks))
+            counts[(first + row * stride + column) % banks] += times
+    return tuple(counts.items())
+
+
+def pages(access: Access, nbytes: int, banks: int) -> tuple[tuple[End, int], ...]:
+    """How many of a block's pages each bank has."""
+    *_, top, left = 0, 0, *access.origin
+    *_, width = 1, *access.bounds
+    *_, height, length = 1, 1, *access.extents
+    count, stride = -(-nbytes // (_TILE * _TILE * access.memory.dtype.itemsize)), -(-width // _TILE)
+    columns = min(length // _TILE, count) if min(height, length) >= _TILE else count
+    first = top // _TILE * stride + left // _TILE + sum(access.origin[:-2])
+    return _dealt(first % banks, stride % banks, count // columns, columns, banks)
+
+
+def _networks(launch: ir.Launch, count: int) -> dict[ir.Program, int]:
+    """Each data mover has a network to itself, and the one that reads main memory has the first, which suits reads."""
+
+    def reads_tensors(program: ir.Program) -> bool:
+        return any(isinstance(m, ir.Tensor) for s in walk.statements(program.body) for m in walk.reads(s))
+
+    ranked = sorted(launch.programs, key=lambda program: (program.role == "compute", not reads_tensors(program)))
+    return {program: number % count for number, program in enumerate(ranked)}
+
+
+class Transfers:
+    """Each method starts a transfer, calls `done` with its end, and returns when the processor is free again."""
+
+    def __init__(self, launch: ir.Launch, mesh: Mesh) -> None:
+        self.network, self.mesh, self.timing = Network(mesh), mesh, mesh.hardware.timing
+        self.networks = _networks(launch, mesh.fabric.networks)
+        self.movements: list[Movement] = []
+        self.read = self.written = self.cache_hits = 0
+        self._own_bank = {core: number for number, core in enumerate(mesh.fabric.place)} if mesh.fabric.private else {}
+        self._cache: OrderedDict[object, int] = OrderedDict()
+        self._cache_left = mesh.cache_bytes or mesh.hardware.cache_bytes or 0
+        self._has_cache = self._cache_left > 0
+
+    def _flight(self, movement: Movement, done: Done) -> Flight:
+        def landed(time: float) -> None:
+            movement.end = time
+            done(time)
+
+        self.movements.append(movement)
+        return Flight(landed)
+
+    def dram(self, time: float, event: Event, access: Access, nbytes: int, reading: bool, done: Done) -> float:
+        if not nbytes:  # all overhang
+            done(time)
+            return time
+        core, network, banks = event.core, self.networks[event.program], len(self.network.banks)
+        legs: Sequence[tuple[End, int]]
+        if self._own_bank or banks == 1:
+            legs = [(self._own_bank.get(core, 0), self.network.packets(nbytes)[0])]
+        else:
+            legs = pages(access, nbytes, banks)
+        cached = self._has_cache and self._was_cached(access, nbytes) and reading
+        self.cache_hits += nbytes * cached
+        self.read += nbytes * (reading and not cached)
+        self.written += nbytes * (not reading)
+        ends = tuple([end for end, _ in legs])
+        sources, targets = (ends, (core,)) if reading else ((core,), ends)
+        flight = self._flight(Movement(event, sources, targets, network, nbytes, time), done)
+        size, gap = -(-nbytes // sum(count for _, count in legs)), self.timing.issue + self.timing.interleave
+        return self.network.unicast(time, flight, core, legs, size, network, reading=reading, gap=gap, cached=cached)
+
+    def _was_cached(self, access: Access, nbytes: int) -> bool:
+        """Touch a block in the shared cache, which keeps the most recently used."""
+        key = (access.memory, access.origin, access.extents) if access.exact else object()
+        if key in self._cache:
+            self._cache.move_to_end(key)
+            return True
+        self._cache[key] = nbytes
+        self._cache_left -= nbytes
+        while self._cache_left < 0:
+            self._cache_left += self._cache.popitem(last=False)[1]
+        return False
+
+    def to_cores(self, time: float, event: Event, targets: Sequence[Core], done: Done) -> float:
+        """From the event's own core."""
+        if not targets or not event.nbytes:
+            done(time)
+            return time
+        core, network, ends = event.core, self.networks[event.program], tuple(targets)
+        flight = self._flight(Movement(event, (core,), ends, network, event.nbytes, time), done)
+        count, size = self.network.packets(event.nbytes)
+        if len(ends) > 1 and self.mesh.multicast:
+            return self.network.multicast(time, flight, core, ends, count, size, network)
+        legs = [(end, count) for end in ends]
+        return self.network.unicast(time, flight, core, legs, size, network, reading=False, gap=self.timing.issue)
+
+    def within_core(self, time: float, event: Event, done: Done) -> float:
+        issued = time + self.timing.issue
+        done(issued + event.nbytes / (self.network.link_rate or math.inf))
+        return issued
+
+    def signal_delay(self, sender: Event, target: Core) -> float:
+        return self.network.signal_delay(sender.core, target, self.networks[sender.program])
