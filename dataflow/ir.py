@@ -1,7 +1,8 @@
 """The IR: what a kernel is between a front end and a target.
 
 Expressions and regions compare by structure. Declarations and statements compare by identity, so they can key a
-dict. Every name is unique in its kernel. Indices, sizes, core coordinates and semaphore values are int64.
+dict. Names are unique in a kernel, except that programs may each have a variable of the same name.
+Indices, sizes, core coordinates and semaphore values are int64.
 """
 
 from __future__ import annotations

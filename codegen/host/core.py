@@ -57,7 +57,8 @@ class Core(Lowering):
         return self._once[key]
 
     def word(self, key: Hashable, size: int = 8) -> Value:
-        """The address of something in this core's frame."""
+        """The address of something in this core's frame. Programs may use the same variable, and each has its own."""
+        key = (self.layout.program, key) if isinstance(key, ir.Var) else key
         return self.f.offset(self.frame, self.layout.frame.offset(key, size))
 
     def recall(self, key: Hashable, type: str) -> Value:

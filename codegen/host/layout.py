@@ -60,6 +60,7 @@ class Layout:
         self.site = {statement: n for n, statement in enumerate(sites(self.launch))}
         self.frame, self.data, self.scratch = Area(8, FRAME.size), Area(LINE), Area(LINE)
         self.marks, self.cache = Area(LINE), Area(LINE)
+        self.program = self.launch.programs[0]  # the one whose code is being made
         self.signatures: dict[object, int] = {}
         self.notes: list[str] = []
         self.isolated = not any(map(walk.communicates, self.site))

@@ -21,7 +21,7 @@ from corelane.dataflow import ir, walk
 class ProgramCode(Statements):
     def __init__(self, layout: Layout, program: ir.Program) -> None:
         super().__init__(layout, f"program{layout.launch.programs.index(program)}")
-        f = self.f
+        f, layout.program = self.f, program
         self.record = layout.frame.offset(program, PROGRAM.size)
         self._resumes: list[int] = []
         self._piped = {s.transfer for s in walk.statements(program.body) if isinstance(s, ir.Send | ir.Receive)}
