@@ -1,14 +1,11 @@
 """Small random programs, and a search of all their interleavings that shares no code with the checker.
 
-`python tests/interleavings.py 2000` compares the two on that many seeds.
-
 A program is a list of operations for each thread (core, number) of one row of cores. A place is a tensor's cell
 ("tensor", n), a thread's own ("buffer",), or a cell of the slot last bound ("reserve" or "wait", ring, n). Cores are
 (first, count). A transfer's handle is None if it is awaited at once.
 """
 
 import random
-import sys
 from collections import Counter
 from itertools import combinations
 
@@ -473,9 +470,3 @@ def repeated(seed):
             if not (op[0] == "copy" and op[1] == BUFFER)
         ]
     return program.kernel(arrange)
-
-
-if __name__ == "__main__":
-    print(f"{'search':10} {'checker':26} programs  first seeds")
-    for (truth, said), seeds in sorted(compare(range(int(sys.argv[1]))).items()):
-        print(f"{truth:10} {said:26} {len(seeds):8}  {seeds[:6]}")

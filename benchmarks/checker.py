@@ -1,0 +1,84 @@
+"""The checker's speed, and the long forms of its two tests of soundness.
+
+python benchmarks/checker.py speed
+python benchmarks/checker.py mutants [SCRIPT...]
+python benchmarks/checker.py search [PROGRAMS]
+"""
+
+import resource
+import runpy
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+import corelane as cl
+from corelane.dataflow.checker.proof import check
+from corelane.runtime.verdicts import BUDGET
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.append(str(ROOT / "tests"))
+
+
+def measure(example, depth, how):
+    """One proof of an 8 x 8 matmul in 128^3 blocks, in a process of its own so that its peak memory is its own."""
+    matmul = runpy.run_path(str(ROOT / "examples" / example))["matmul"].using(grid=(8, 8), target="interpreter")
+    a, b = (np.broadcast_to(np.float32(0), shape) for shape in ((4096, int(depth)), (int(depth), 4096)))
+    kernel = matmul._prepare((a, b, np.empty((4096, 4096), np.float32), 128, 128, 128), {})[0].compiled.kernel
+    start = time.perf_counter()
+    verdict = check(kernel, budget=BUDGET) if how == "default" else check(kernel, long=1 << 60)
+    seconds = time.perf_counter() - start
+    assert verdict.status == "proved", verdict
+    print(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, verdict.events, verdict.stepped)
+
+
+def speed(*examples):
+    print(f"{'kernel':22}{'check':13}{'depth':>7}{'events':>11}{'stepped':>11}{'seconds':>9}{'peak MB':>9}")
+    for example in examples or ("matmul.py", "matmul_semaphores.py"):
+        for how, depths in (("default", (4096, 40960)), ("every event", (384, 4096))):
+            rows = []
+            for depth in depths:
+                output = subprocess.check_output([sys.executable, __file__, "measure", example, str(depth), how])
+                seconds, peak, events, stepped = map(float, output.split())
+                rows.append(np.array([events, seconds, peak]))
+                print(f"{example:22}{how:13}{depth:7}{events:11,.0f}{stepped:11,.0f}{seconds:9.2f}{peak:9.0f}")
+            print("{:35}{:.1f}x the events: {:.1f}x the time, {:.2f}x the memory".format("", *(rows[1] / rows[0])))
+
+
+def mutants(*scripts):
+    from mutants import judge, launches_of
+
+    total, survivors = Counter(), []
+    for script in map(Path, scripts) if scripts else sorted((ROOT / "examples").glob("*.py")):
+        outcomes = Counter()
+        for launch in launches_of(script):
+            counts, left = judge(*launch)
+            total += counts
+            survivors += left
+            outcomes += Counter(outcome for _, outcome in counts.elements())
+        print(f"{script.name}: {outcomes.total()} mutants: {dict(outcomes.most_common())}", flush=True)
+    for how in sorted({how for how, _ in total}):
+        print(f"{how}: {dict(Counter(outcome for h, outcome in total.elements() if h == how).most_common())}")
+    rejected = sum(hasattr(cl, outcome) for _, outcome in total.elements())
+    harmless = total.total() - rejected - len(survivors)
+    print(*survivors, sep="\n")
+    print(f"{total.total()} mutants: {rejected} rejected, {harmless} harmless, {len(survivors)} neither")
+    return bool(survivors)
+
+
+def search(programs=3000):
+    from interleavings import compare
+
+    outcomes = compare(range(int(programs)), most_states=2_000_000)
+    print(f"{'search':10} {'checker':26} programs  first seeds")
+    for (truth, said), seeds in sorted(outcomes.items()):
+        print(f"{truth:10} {said:26} {len(seeds):8}  {seeds[:6]}")
+    return any(said == "proved" and truth != "sound" for truth, said in outcomes)
+
+
+if __name__ == "__main__":
+    action, *arguments = sys.argv[1:] or ["speed"]
+    sys.exit(int(bool({"speed": speed, "measure": measure, "mutants": mutants, "search": search}[action](*arguments))))
