@@ -19,8 +19,8 @@ class _Intercepted(BaseException):
         self.launch = launch
 
 
-def check(kernel: Callable[..., object], /, *args: Any, **kwargs: Any) -> Verdict:
-    """The full verdict for `kernel(*args, **kwargs)`, in any of the languages. Nothing runs and nothing is written."""
+def first_launch(kernel: Callable[..., object], /, *args: Any, **kwargs: Any) -> pipeline.Invocation:
+    """What `kernel(*args, **kwargs)` is about to launch. It does not get to."""
     caller = threading.get_ident()
 
     def intercept(launch: pipeline.Invocation) -> None:
@@ -31,10 +31,15 @@ def check(kernel: Callable[..., object], /, *args: Any, **kwargs: Any) -> Verdic
     try:
         kernel(*args, **kwargs)
     except _Intercepted as stop:
-        launch = stop.launch
+        return stop.launch
     else:
         raise ArgumentError(f"{getattr(kernel, '__name__', kernel)} launched no kernel")
     finally:
         pipeline.observers.remove(intercept)
+
+
+def check(kernel: Callable[..., object], /, *args: Any, **kwargs: Any) -> Verdict:
+    """The full verdict for `kernel(*args, **kwargs)`, in any of the languages. Nothing runs and nothing is written."""
+    launch = first_launch(kernel, *args, **kwargs)
     guard = Guard(launch.compiled.kernel, lambda: launch.compiled.text)
     return guard.check_fully(launch.addresses, launch.scalars, launch.tensors, launch.aliased)
