@@ -27,7 +27,7 @@ class Harness:
     barrier: float  # between two cores' leaving the barrier that starts a test of all cores on DRAM
 
 
-HARNESS = {"wormhole": Harness(19.1, 16, 12.5), "blackhole": Harness(19.1, 16, 12.5)}
+HARNESS = {"wormhole": Harness(19.2, 14.9, 12.8), "blackhole": Harness(34.3, 14.1, 10.5)}
 
 
 @dataclass(frozen=True)

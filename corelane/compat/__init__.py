@@ -15,6 +15,7 @@ __all__ = ["install"]
 
 _ALIASES: dict[str, str] = {
     "tilelang": "corelane.compat.tilelang",
+    "tilelens": "corelane.compat.tilelens",
     "ttl": "corelane.compat.ttl",
     "ttlang": "corelane.compat.ttlang",
     "ttnn": "corelane.compat.ttnn",

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from corelane.dataflow import ir, stepping
+from corelane.dataflow.errors import Error
 from corelane.dataflow.mesh import Mesh
-from corelane.dataflow.stepping.events import Event, TooManyEvents, Trace
+from corelane.dataflow.stepping.events import Event, Incomplete, TooManyEvents, Trace
 from corelane.dataflow.stepping.translation import Scalars
 from corelane.dataflow.timing.extrapolation import Census, Totals, counted, extrapolated, take_census
 from corelane.dataflow.timing.schedule import Schedule
@@ -118,18 +119,23 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _first_events(kernel: ir.Kernel, launch: ir.Launch, scalars: Scalars, limit: int) -> tuple[list[Event], bool]:
-    """Some events, and whether they are all."""
+def _first_events(
+    kernel: ir.Kernel, launch: ir.Launch, scalars: Scalars, limit: int, faulty: bool
+) -> tuple[list[Event], bool]:
+    """Some events, and whether the timing ends with them."""
     events: list[Event] = []
     limit = max(limit, _LEAST_PER_THREAD * launch.grid[0] * launch.grid[1] * len(launch.programs))
     try:
         # The stepper's own limit counts loop turns too. It is there for loops that never have an event.
         for event in stepping.steps(kernel, launch, scalars, 20 * limit):
             if len(events) == limit:
-                return events, False
+                return events, faulty
             events.append(event)
     except TooManyEvents:
-        return events, False
+        return events, faulty
+    except (Error, Incomplete):
+        if not faulty:
+            raise
     return events, True
 
 
@@ -141,11 +147,13 @@ def predict(
     fidelity: object = None,
     events: int = EVENTS,
     trace: Trace | None = None,
+    faulty: bool = False,
     censuses: Sequence[Census | None] = (),
 ) -> Prediction:
     """Time a kernel, with its scalar parameters by name. It raises what stepping raises.
 
     A kernel that synchronises by its data needs the `trace` of a run. `censuses` saves counting a launch again.
+    One that is known to be `faulty` is timed as far as it gets.
     """
     processor, stages = Processor(mesh.hardware, passes_of(fidelity, mesh.hardware)), []
     with _collector_paused():
@@ -153,7 +161,7 @@ def predict(
             if trace is not None:
                 found, complete = trace.launches[number], True
             else:
-                found, complete = _first_events(kernel, launch, scalars or {}, events // len(kernel.launches))
+                found, complete = _first_events(kernel, launch, scalars or {}, events // len(kernel.launches), faulty)
             schedule = Schedule(launch, found, mesh, processor)
             if complete:
                 stages.append(Stage(schedule, counted(schedule), None))

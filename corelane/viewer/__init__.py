@@ -1,0 +1,1 @@
+"""Internal: pictures and reports of what a kernel does on a machine."""

@@ -1,0 +1,288 @@
+"""Closed-form analysis of a tiled matrix product that is only described: its memory, traffic, waves and bound."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.hardware.description import PRECISIONS, Hardware
+from corelane.dataflow.hardware.reader import suggestion
+from corelane.dataflow.timing.roofline import Roofline
+
+_LARGEST = 1 << 40
+_REGISTER_SHARE = 0.75  # what accumulators may take; addresses and operands need the rest
+_NEAR_BEST = 1.1
+_SIDES = tuple(1 << power for power in range(4, 13))
+
+
+def positive(name: str, value: object) -> int:
+    try:
+        number = 0 if isinstance(value, bool) else operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        number = 0
+    if not 0 < number <= _LARGEST:
+        raise ArgumentError(f"{name} must be a whole number from 1 to 2**40, not {value!r}")
+    return number
+
+
+def scaled(value: float, units: Mapping[str, float], digits: int = 3) -> str:
+    """The value in the first of the units that it reaches, or else the last."""
+    unit = next((unit for unit, scale in units.items() if value >= scale), list(units)[-1])
+    number = value / units[unit]
+    return f"{number:,.0f} {unit}" if number >= 10 ** (digits - 1) else f"{number:.{digits}g} {unit}"
+
+
+def size_text(nbytes: float) -> str:
+    return scaled(nbytes, {"MiB": 2**20} if nbytes >= 4 << 20 else {"KiB": 1024, "B": 1}, digits=4)
+
+
+def rate_text(per_second: float) -> str:
+    return scaled(per_second, {"TFLOP/s": 1e12, "GFLOP/s": 1e9, "MFLOP/s": 1e6})
+
+
+def peak_of(hardware: Hardware, precision: str) -> float:
+    """The chip's operations a second, or an error that says which figure is missing."""
+    if precision not in PRECISIONS:
+        raise ArgumentError(f"unknown precision {precision!r}", hint=suggestion(precision, PRECISIONS))
+    if hardware.hertz is None or hardware.dram_rate is None:
+        raise ArgumentError(
+            f"the {'clock' if hardware.hertz is None else 'DRAM bandwidth'} of {hardware.name} is unknown",
+            hint=f'A hardware file with `base = "{hardware.name}"` can supply it.',
+        )
+    if (peak := hardware.peak(precision)) is None:
+        known = f"Its rates are for {', '.join(hardware.matrix)}." if hardware.matrix else ""
+        raise ArgumentError(f"{hardware.name} has no known rate for {precision}", hint=known)
+    return peak
+
+
+@dataclass(frozen=True)
+class Tile:
+    m: int = 128
+    n: int = 128
+    k: int = 64
+    stages: int = 2
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, positive(name if name == "stages" else f"the tile's {name.upper()}", value))
+
+    def __str__(self) -> str:
+        return f"{self.m} x {self.n} x {self.k}, {self.stages} stage{'s' * (self.stages != 1)}"
+
+
+class Diagnostic(NamedTuple):
+    severity: Literal["CRITICAL", "WARNING", "INFO"]
+    category: Literal["SRAM", "BANDWIDTH", "TILING", "PRECISION"]
+    message: str
+    action: str
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """`C[m, n] = A[m, k] @ B[k, n]` on a chip. Every speed is an upper bound, at the chip's peak rates."""
+
+    hardware: Hardware
+    m: int
+    n: int
+    k: int
+    tile: Tile
+    precision: str = "bf16"
+    accumulator: str = "fp32"
+
+    def __post_init__(self) -> None:
+        for name in "mnk":
+            object.__setattr__(self, name, positive(name.upper(), getattr(self, name)))
+
+    # One core's memory.
+
+    @property
+    def stage_bytes(self) -> tuple[float, float]:
+        """Of one tile of A, and one of B."""
+        element, tile = PRECISIONS[self.precision], self.tile
+        return tile.m * tile.k * element, tile.k * tile.n * element
+
+    @property
+    def operand_bytes(self) -> float:
+        return self.tile.stages * sum(self.stage_bytes)
+
+    @property
+    def accumulator_bytes(self) -> float:
+        return self.tile.m * self.tile.n * PRECISIONS[self.accumulator]
+
+    @property
+    def sram_bytes(self) -> float:
+        return self.operand_bytes + (0 if self.hardware.register_bytes else self.accumulator_bytes)
+
+    @property
+    def sram_capacity(self) -> int:
+        return self.hardware.memories[0][1]
+
+    @property
+    def resident_tiles(self) -> int:
+        """How many tiles' buffers fit on a core at once. It is 0 for an impossible tile."""
+        registers = (self.hardware.register_bytes or math.inf) * _REGISTER_SHARE
+        return int(min(self.sram_capacity / self.sram_bytes, registers / self.accumulator_bytes))
+
+    # The tiles on the cores.
+
+    @property
+    def tile_grid(self) -> tuple[int, int]:
+        return -(-self.m // self.tile.m), -(-self.n // self.tile.n)
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(self.tile_grid)
+
+    @property
+    def waves(self) -> float:
+        return self.tiles / self.hardware.cores
+
+    @property
+    def sharing(self) -> Literal["cache", "multicast", "none"]:
+        hardware = self.hardware
+        if hardware.cache_bytes:
+            return "cache"
+        return "multicast" if hardware.topology != "crossbar" and hardware.cores > 1 else "none"
+
+    @cached_property
+    def _passes(self) -> tuple[float, float, int]:
+        """How often A and B are read from DRAM, and the tiles that the busiest core computes."""
+        (down, across), hardware = self.tile_grid, self.hardware
+        if self.sharing == "none":
+            return across, down, math.ceil(self.waves)
+        if self.sharing == "multicast":  # a row of cores shares its tiles of A, and a column those of B
+            ways = [(-(-across // columns), -(-down // rows)) for rows, columns in (hardware.grid, hardware.grid[::-1])]
+            a, b = min(ways, key=lambda way: (math.prod(way), way[0] * self.m + way[1] * self.n))
+            return a, b, a * b
+        # A wave covers a band of rows and moves along it. Its cores keep in step, so each strip is fetched once for
+        # them all. What fits in the cache beside a wave's strips is not fetched again.
+        spare, line = hardware.cache_bytes or 0, self.k * PRECISIONS[self.precision]
+        bands = []
+        for rows in range(1, min(down, hardware.cores) + 1):
+            columns = min(across, hardware.cores / rows)
+            keeps_a = (rows * self.tile.m + columns * self.tile.n) * line <= spare
+            keeps_b = (rows * self.tile.m + self.n) * line <= spare
+            bands.append((1 if keeps_a else across / columns, 1 if keeps_b else -(-down // rows)))
+        return *min(bands, key=lambda band: band[0] * self.m + band[1] * self.n), math.ceil(self.waves)
+
+    @property
+    def tail_idle(self) -> float:
+        """The share of all cores' time in which they have no tile."""
+        return 1 - self.waves / self._passes[2]
+
+    @property
+    def padding(self) -> float:
+        """The share of the tiles' arithmetic that lies outside the matrices."""
+        tile = self.tile
+        return 1 - self.m * self.n * self.k / (self.tiles * tile.m * tile.n * -(-self.k // tile.k) * tile.k)
+
+    # Traffic and speed.
+
+    def _traffic(self, a: float, b: float) -> float:
+        return (self.m * self.k * a + self.k * self.n * b + self.m * self.n) * PRECISIONS[self.precision]
+
+    @property
+    def ideal_bytes(self) -> float:
+        return self._traffic(1, 1)
+
+    @property
+    def dram_bytes(self) -> float:
+        return self._traffic(*self._passes[:2])
+
+    @property
+    def loaded_bytes(self) -> float:
+        """What enters and leaves the cores. Without reuse, all of it would be DRAM traffic."""
+        return self._traffic(*self.tile_grid[::-1])
+
+    @cached_property
+    def roofline(self) -> Roofline:
+        peak = peak_of(self.hardware, self.precision)
+        bandwidth = self.hardware.per_second(self.hardware.dram_rate) or math.inf
+        return Roofline(2.0 * self.m * self.n * self.k, self.dram_bytes, peak, bandwidth)
+
+    @property
+    def without_reuse(self) -> Roofline:
+        return replace(self.roofline, nbytes=self.loaded_bytes)
+
+    @property
+    def _usable(self) -> Roofline:
+        return replace(self.roofline, peak=self.roofline.peak * (1 - self.tail_idle) * (1 - self.padding))
+
+    @property
+    def seconds(self) -> float:
+        """With idle cores and padding counted."""
+        return self._usable.time
+
+    @property
+    def attainable(self) -> float:
+        return self._usable.attainable
+
+    @property
+    def is_memory_bound(self) -> bool:
+        return self._usable.is_memory_bound
+
+    # Advice.
+
+    @cached_property
+    def recommended(self) -> Gemm | None:
+        """Of the tiles that fit and are nearly the fastest, the one that loads the least into the cores."""
+        heights, widths = ([side for side in _SIDES if side < 2 * max(size, 16)] for size in (self.m, self.n))
+        fitting = []
+        for m, n in ((m, n) for m in heights for n in widths):
+            depths = (Tile(m, n, k, stages) for k in (64, 32, 16) for stages in (4, 3, 2) if k < 2 * max(self.k, 16))
+            options = (replace(self, tile=tile) for tile in depths)
+            if found := next((option for option in options if option.resident_tiles), None):
+                fitting.append(found)
+        best = min((option.seconds for option in fitting), default=0.0)
+        near = [option for option in fitting if option.seconds <= best * _NEAR_BEST]
+        return min(near, key=lambda option: (option.loaded_bytes, option.seconds), default=None)
+
+    @property
+    def overflow(self) -> str:
+        """Why the tile is impossible, or nothing."""
+        if self.sram_bytes > self.sram_capacity:
+            return f"needs {size_text(self.sram_bytes)} of SRAM on a core, which has {size_text(self.sram_capacity)}"
+        if not self.resident_tiles:
+            room = size_text((self.hardware.register_bytes or 0) * _REGISTER_SHARE)
+            return f"needs {size_text(self.accumulator_bytes)} of accumulators, and a core's registers hold {room}"
+        return ""
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        roofline, best, found = self.roofline, self.recommended, []
+        retile = "No tile does better here."
+        if best is not None and (self.overflow or best.seconds < 0.98 * self.seconds):
+            retile = f"A tile of {best.tile} is predicted to allow {rate_text(best.attainable)}."
+        if self.overflow:
+            return [Diagnostic("CRITICAL", "SRAM", f"The tile {self.overflow}.", retile)]
+        if self.is_memory_bound:
+            text = f"DRAM is the limit: {roofline.intensity:.1f} FLOP/byte, where the ridge is at {roofline.ridge:.0f}."
+            found.append(Diagnostic("WARNING", "BANDWIDTH", text, retile))
+        elif self.without_reuse.is_memory_bound:
+            text = f"Without reuse through the {self.sharing}, DRAM would hold it to "
+            action = "Order the tiles so that those that run together share their rows and columns."
+            found.append(Diagnostic("INFO", "BANDWIDTH", f"{text}{rate_text(self.without_reuse.attainable)}.", action))
+        if self.tail_idle > 0.1:
+            text = (
+                f"{self.tiles:,} tiles on {self.hardware.cores} cores leave them idle {self.tail_idle:.0%} of the time."
+            )
+            found.append(Diagnostic("WARNING", "TILING", text, retile))
+        if self.padding > 0.1:
+            found.append(
+                Diagnostic("WARNING", "TILING", f"{self.padding:.0%} of the arithmetic is on padding.", retile)
+            )
+        if self.tile.stages == 1:
+            text = "With one stage, loads cannot overlap arithmetic, as this bound takes them to."
+            found.append(Diagnostic("WARNING", "SRAM", text, "Use two stages or more."))
+        if PRECISIONS[self.precision] > 1 and "fp8" in self.hardware.matrix:
+            if (gain := self.seconds / replace(self, precision="fp8").seconds) > 1.1:
+                action = "Use it if the product can bear the rounding."
+                found.append(
+                    Diagnostic("INFO", "PRECISION", f"fp8 is predicted to allow {gain:.1f}x the speed.", action)
+                )
+        return found
