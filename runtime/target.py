@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -51,11 +52,13 @@ class Target(Protocol):
 
 
 TARGETS = {
+    "cuda": "corelane.runtime.cuda",
     "host": "corelane.runtime.host",
     "interpreter": "corelane.runtime.interpreter",
+    "wormhole": "corelane.runtime.wormhole",
 }
 
-OPTIONS = ("threads", "cpu")
+OPTIONS = ("threads", "cpu", "gpu", "timeout", "fidelity")
 """The settings that a kernel may pass on to a target."""
 
 
@@ -64,3 +67,9 @@ def get_target(name: str) -> Target:
     if name not in TARGETS:
         raise ArgumentError(f"unknown target {name!r}", hint=f"Use one of {', '.join(TARGETS)}.")
     return cast(Target, importlib.import_module(TARGETS[name]))
+
+
+def synchronize() -> None:
+    """Wait for the kernels that run on GPUs, and raise the error of one that failed. Other targets never lag."""
+    if devices := sys.modules.get(f"{TARGETS['cuda']}.devices"):
+        devices.synchronize()

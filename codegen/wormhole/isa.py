@@ -1,0 +1,153 @@
+"""Encodings of the Tensix instructions that we use, and the registers that configure them."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+
+class Op(IntEnum):
+    ZEROACC = 0x10
+    MOVA2D = 0x12
+    MVMUL = 0x26
+    SETRWC = 0x37
+    INCRWC = 0x38
+    PACR = 0x41
+    UNPACR = 0x42
+    SETADCXY = 0x51
+    SETADCZW = 0x54
+    SETADCXX = 0x5E
+    SFPLOAD = 0x70
+    SFPLOADI = 0x71
+    SFPSTORE = 0x72
+    SFPIADD = 0x79
+    SFPSHFT = 0x7A
+    SFPSETCC = 0x7B
+    SFPMOV = 0x7C
+    SFPABS = 0x7D
+    SFPAND = 0x7E
+    SFPOR = 0x7F
+    SFPNOT = 0x80
+    SFPMAD = 0x84
+    SFPENCC = 0x8A
+    SFPTRANSP = 0x8C
+    SFPXOR = 0x8D
+    SFPNOP = 0x8F
+    SFPCAST = 0x90
+    SFPCONFIG = 0x91
+    SFPSWAP = 0x92
+    SFPSHFT2 = 0x94
+    STALLWAIT = 0xA2
+    SETC16 = 0xB2
+
+
+PUSH = 0xFFE40000  # a word stored here joins the processor's stream of Tensix instructions
+DONE_CHECK = 0xFFE80004  # a load from here returns once that stream has finished
+CONFIG = 0xFFEF0000  # the configuration words, which the three streams share
+
+FP32, TF32, BF16, INT32 = 0, 4, 5, 8
+
+# Dst, the register file that results go to, is eight tiles of 32-bit cells. A tile is 64 rows of 16: four faces.
+DST_TILES, TILE_ROWS = 8, 64
+
+# What STALLWAIT holds back, and what it waits for.
+HOLD_SYNC, HOLD_PACK, HOLD_UNPACK, HOLD_FPU, HOLD_CONFIG, HOLD_SFPU = 2, 4, 8, 64, 128, 256
+FPU_IDLE, CONFIG_STORED, SFPU_IDLE = 0x80, 0x2000, 0x4000
+
+# Each stream's own registers, for SETC16.
+DST_OFFSET, SRCA_ADDRESSING = 1, 3
+
+# The vector unit's read-only registers. We put -1.0 in MINUS_ONE; lane i of TWICE_LANE holds 2 * i.
+ZERO, ONE, MINUS_ONE, TWICE_LANE = 9, 10, 11, 15
+SPARE_CONSTANTS = (12, 13, 14)
+
+
+def word(op: Op, operands: int = 0) -> int:
+    return op << 24 | operands
+
+
+def embedded(instruction: int) -> int:
+    """The RISC-V instruction that pushes this one."""
+    return (instruction << 2 | instruction >> 30) & 0xFFFFFFFF
+
+
+def stallwait(hold: int, until: int) -> int:
+    # A stream latches one wait at a time, so each one also holds back the next.
+    return word(Op.STALLWAIT, (hold | HOLD_SYNC) << 15 | until)
+
+
+SETTLE = stallwait(HOLD_FPU | HOLD_SFPU | HOLD_CONFIG, FPU_IDLE | SFPU_IDLE)
+"""Lets the matrix and vector units finish before either goes on, or is configured."""
+
+
+def setc16(register: int, value: int) -> int:
+    return word(Op.SETC16, register << 16 | value)
+
+
+def reset_counters(release_a: bool = False, release_b: bool = False) -> int:
+    """Zero the row and fidelity counters, perhaps handing SrcA and SrcB back to the unpackers."""
+    return word(Op.SETRWC, release_b << 23 | release_a << 22 | 0xF)
+
+
+def advance(rows: int) -> list[int]:
+    """Add to the counter that every Dst address is relative to."""
+    return [word(Op.INCRWC, min(rows - done, 8) << 14) for done in range(0, rows, 8)]
+
+
+def address_counters(units: int, last_datum: int) -> list[int]:
+    """Make the units (1: unpacker A, 2: unpacker B, 4: the packers) move data 0 to `last_datum`."""
+    chosen = units << 21
+    return [
+        word(Op.SETADCXY, chosen | 15),
+        word(Op.SETADCZW, chosen | 15),
+        word(Op.SETADCXX, chosen | last_datum << 10),
+    ]
+
+
+def address_mode(mode: int, a: int = 0, b: int = 0, next_phase: bool = False) -> list[int]:
+    """Set what an instruction that names `mode` adds to the SrcA and SrcB counters. A new phase clears them."""
+    return [setc16(7 + 2 * mode, a | b << 8 | 0x8080 * next_phase), setc16(23 + mode, next_phase << 13)]
+
+
+def unpack(unpacker: int, hand_over: bool) -> int:
+    return word(Op.UNPACR, unpacker << 23 | 1 << 7 | hand_over << 6 | 1)
+
+
+PACK_TILE = word(Op.PACR, 15 << 8 | 1)  # each of the four packers takes one face
+
+
+def sfpu(op: Op, target: int = 0, source: int = 0, mode: int = 0, immediate: int = 0) -> int:
+    return word(op, (immediate & 0xFFF) << 12 | source << 8 | target << 4 | mode)
+
+
+def mad(target: int, a: int, b: int, c: int) -> int:
+    return word(Op.SFPMAD, a << 16 | b << 12 | c << 8 | target << 4)
+
+
+def load(register: int, address: int) -> int:
+    """32 cells of Dst, as they are: four rows from `address & ~3`, in the odd columns if `address & 2`."""
+    return word(Op.SFPLOAD, register << 20 | 4 << 16 | address)
+
+
+def store(register: int, address: int) -> int:
+    return word(Op.SFPSTORE, register << 20 | 4 << 16 | address)
+
+
+def load_half(register: int, upper: bool, half: int = 0) -> int:
+    """The lower half clears the upper, so it goes first."""
+    return word(Op.SFPLOADI, register << 20 | (8 if upper else 2) << 16 | half)
+
+
+def load_constant(register: int, bits: int) -> list[int]:
+    upper, lower = bits >> 16 & 0xFFFF, bits & 0xFFFF
+    if not lower:
+        return [word(Op.SFPLOADI, register << 20 | upper)]
+    return [load_half(register, False, lower), *([load_half(register, True, upper)] if upper else [])]
+
+
+def set_constant(register: int, bits: int) -> list[int]:
+    """Fill a read-only register, by way of register 0."""
+    return [*load_constant(0, bits), sfpu(Op.SFPCONFIG, register), NOP]
+
+
+NOP = word(Op.SFPNOP)
+ALL_LANES = sfpu(Op.SFPENCC, mode=10, immediate=3)
