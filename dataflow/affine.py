@@ -62,6 +62,16 @@ def distance(start: ir.Expr, stop: ir.Expr, definitions: Mapping[ir.Var, ir.Expr
     return None if difference.terms else difference.offset
 
 
+def quotient(node: ir.Expr, divisor: int) -> ir.Expr | None:
+    """`node / divisor`, if that is plainly a whole number."""
+    if divisor == 1:
+        return node
+    form = linear(node)
+    if any(weight % divisor for weight in (form.offset, *form.terms.values())):
+        return None
+    return Linear({term: weight // divisor for term, weight in form.terms.items()}, form.offset // divisor).expression()
+
+
 def interval(node: ir.Expr, known: Mapping[ir.Expr, Interval]) -> Interval:
     """Bounds on an integer or bool expression, given those of some variables and core indices."""
     low, high = node.dtype.limits

@@ -145,6 +145,36 @@ def assigned(body: Iterable[ir.Stmt]) -> list[ir.Var]:
     return result
 
 
+def read_unassigned(body: Iterable[ir.Stmt], given: Iterable[ir.Var] = ()) -> list[ir.Var]:
+    """The variables, besides those `given`, that some path through a body reads before it assigns them."""
+    early: dict[ir.Var, None] = {}
+
+    def visit(inner: Iterable[ir.Stmt], outer: set[ir.Var]) -> set[ir.Var]:
+        known = set(outer)
+        for statement in inner:
+            own, values = assigned([with_bodies(statement, lambda _: ())]), operands(statement)
+            for var in own:
+                values.remove(var)
+            early.update(dict.fromkeys(var for var in find(values, ir.Var) if var not in known))
+            if isinstance(statement, ir.If):
+                known = visit(statement.then, known) & visit(statement.otherwise, known)
+            elif bodies(statement):
+                visit(bodies(statement)[0], {*known, *own})
+            else:
+                known.update(own)
+        return known
+
+    visit(body, set(given))
+    return list(early)
+
+
+def escapes(body: Iterable[ir.Stmt]) -> bool:
+    """Whether a Break or Continue leaves these statements."""
+    return any(
+        isinstance(s, ir.Break | ir.Continue) or (isinstance(s, ir.If) and escapes(s.then + s.otherwise)) for s in body
+    )
+
+
 def writes(statement: ir.Stmt) -> list[ir.Memory]:
     """What the statement itself writes, not counting its bodies. For a remote Copy, that is on other cores."""
     match statement:

@@ -68,13 +68,6 @@ def control(nest: Nest) -> Iterator[ir.Expr]:
         yield from (level.start, level.stop, level.step) if isinstance(level, Loop) else (level.condition,)
 
 
-def escapes(body: Sequence[ir.Stmt]) -> bool:
-    """Whether a Break or Continue leaves these statements."""
-    return any(
-        isinstance(s, ir.Break | ir.Continue) or (isinstance(s, ir.If) and escapes(s.then + s.otherwise)) for s in body
-    )
-
-
 def _count(extent: ir.Expr, sizes: Collection[ir.Expr]) -> ir.Expr:
     """An extent that is never negative, since two of those would multiply to a positive number of blocks."""
     return extent if affine.interval(extent, dict.fromkeys(sizes, (0, 1 << 30)))[0] >= 0 else ex.maximum(extent, 0)
@@ -89,7 +82,7 @@ class Block:
         self.scalars = tuple(scalars)
         self.extents = tuple(_count(canonical(extent, {}), sizes) for extent in launch.extents)
         self.accesses: list[Access] = []
-        self.statements: list[tuple[ir.Stmt, Nest]] = []  # all but loops and branches
+        self.statements: list[tuple[ir.Stmt, Nest]] = []  # each without its bodies
         self.definitions: set[ir.Stmt] = set()  # assignments that only name a function of indices and scalars
         self._ranges: dict[ir.Expr, affine.Interval] = {
             var: (0, max(size - 1, 0))
@@ -137,7 +130,7 @@ class Block:
                     self._visit(s.otherwise, (*nest, Guard(ex.op("not", condition))), defined)
                 case ir.For():
                     start, stop, step = map(written_out, (s.start, s.stop, s.step))
-                    self._enter(s.body, nest, [Loop(s, s.var, start, stop, step, escapes(s.body))], defined)
+                    self._enter(s.body, nest, [Loop(s, s.var, start, stop, step, walk.escapes(s.body))], defined)
                 case ir.Map():
                     sizes = zip(s.indices, s.shape, strict=True)
                     self._enter(s.body, nest, [Loop(s, i, ex.ZERO, ex.index(n), ex.ONE) for i, n in sizes], defined)
@@ -153,8 +146,7 @@ class Block:
                     if is_small(value) and self.is_known(value, nest):
                         defined[s.var] = value
                         self.definitions.add(s)
-            if not walk.bodies(s):
-                self.statements.append((s, nest))
+            self.statements.append((walk.with_bodies(s, lambda _: ()), nest))
 
     def _enter(self, body: ir.Body, nest: Nest, loops: list[Loop], defined: dict[ir.Var, ir.Expr]) -> None:
         for loop in loops:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import abc
-from collections.abc import Callable, Iterator, MutableMapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, MutableMapping
+from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +15,9 @@ from corelane.dataflow import ir, walk
 from corelane.dataflow.errors import ArgumentError, located
 from corelane.dataflow.frontend.builder import Names
 from corelane.dataflow.mesh import Mesh
+from corelane.dataflow.python_source import python_source
 from corelane.dataflow.tile_ir import TileKernel
+from corelane.polyhedral.account import account, summary
 from corelane.polyhedral.dependences import Aliases, Overlap
 from corelane.polyhedral.machine import Machine
 from corelane.polyhedral.mapping import Mapping, as_mapping
@@ -46,21 +49,16 @@ def derive(
     for launch in kernel.launches:
         prepared = prepare(kernel, launch, Aliases(aliased), solver, names, machine.capacity)
         rankings.append(Search(Space(prepared, machine, solver, names), mapping).ranked())
-    launches = tuple(split(ranking[0], names) for ranking in rankings)
-    overlaps = [overlap for ranking in rankings for overlap in ranking[0].space.prepared.overlaps.values()]
-    flagged = {overlap.write.tensor: None for overlap in overlaps}
-    tensors = {tensor: replace(tensor, overlapping=True) if tensor in flagged else tensor for tensor in kernel.tensors}
-    derived = ir.Kernel(kernel.name, tuple(tensors.values()), kernel.scalars, launches, span=kernel.span)
-    if flagged:
-        derived = walk.with_programs(derived, lambda _, program: walk.substitute(program.body, tensors))
-    warnings = tuple(_warning(overlap) for overlap in overlaps if overlap.certain)
-    return Derivation(derived, mesh, tuple(rankings), warnings)
+    place, most = mapping.candidate or 1, max(map(len, rankings), default=1)
+    if place > most:
+        raise ArgumentError(f"the mapping asks for candidate {place}, and there are only {most}", kernel.span)
+    return Derivation(kernel, mesh, tuple(rankings), place, names)
 
 
 def _names(kernel: TileKernel) -> Names:
     names, bodies = Names(), tuple((*launch.blocks, *launch.body) for launch in kernel.launches)
-    things = (*kernel.tensors, *kernel.scalars, *walk.find(bodies, ir.Var), *walk.find(bodies, ir.Buffer))
-    for name in dict.fromkeys(thing.name for thing in things):
+    named = [*kernel.tensors, *walk.find(bodies, ir.Buffer)]
+    for name in {thing.name for thing in named} | {var.name for var in walk.find((kernel.scalars, bodies), ir.Var)}:
         names.fresh(name)
     return names
 
@@ -75,16 +73,36 @@ def _warning(overlap: Overlap) -> str:
     return located(f"{what}\n{advice}", overlap.write.statement.span)
 
 
-@dataclass(frozen=True)
 class Derivation:
-    kernel: ir.Kernel
-    mesh: Mesh  # the one to compile it for
-    rankings: tuple[list[Plan], ...]  # for each launch, the plans that did best; the first is the one in `kernel`
-    warnings: tuple[str, ...]
+    """A tile program's explicit `kernel`, and the `mesh` to compile it for.
+
+    `rankings` has each launch's best plans in order, and `plans` those that were taken: the ones at `place`.
+    """
+
+    def __init__(self, tiled: TileKernel, mesh: Mesh, rankings: tuple[list[Plan], ...], place: int, names: Names):
+        self._tiled, self._names, self.rankings = tiled, names, rankings
+        self.plans = [ranking[min(place, len(ranking)) - 1] for ranking in rankings]
+        overlaps = [overlap for plan in self.plans for overlap in plan.space.prepared.overlaps.values()]
+        self.warnings = tuple(_warning(overlap) for overlap in overlaps if overlap.certain)
+
+        names = deepcopy(names)
+        flagged = {overlap.write.tensor: replace(overlap.write.tensor, overlapping=True) for overlap in overlaps}
+        tensors = tuple(flagged.get(tensor, tensor) for tensor in tiled.tensors)
+        launches = tuple(split(plan, names) for plan in self.plans)
+        self.kernel = ir.Kernel(tiled.name, tensors, tiled.scalars, launches, span=tiled.span)
+        if flagged:
+            self.kernel = walk.with_programs(self.kernel, lambda _, program: walk.substitute(program.body, flagged))
+        rows, columns = map(max, zip(mesh.grid, *(launch.grid for launch in launches), strict=True))
+        self.mesh = mesh if (rows, columns) == mesh.grid else replace(mesh, grid=(rows, columns))
 
     @property
-    def plans(self) -> list[Plan]:
-        return [ranking[0] for ranking in self.rankings]
+    def summary(self) -> str:
+        return " | ".join(map(summary, self.plans))
+
+    def candidates(self) -> list[Derivation]:
+        """The derivations that did best, in order. `Mapping(candidate=n)` chooses the n-th, counting from 1."""
+        places = range(1, max(map(len, self.rankings)) + 1)
+        return [Derivation(self._tiled, self.mesh, self.rankings, place, self._names) for place in places]
 
     def traffic(self, scalars: abc.Mapping[str, Any] | None = None) -> tuple[int, int]:
         """The bytes that a run will read from and write to main memory. It is exact if only copies move them, and
@@ -102,17 +120,29 @@ class Derivation:
     @cached_property
     def account(self) -> str:
         """The mapping, and why it won."""
-        return ""
+        name, several = self.kernel.name, len(self.rankings) > 1
+        titles = (f"{name}, launch {n}" if several else name for n in range(1, len(self.plans) + 1))
+        parts = map(account, titles, self.plans, self.rankings)
+        return "\n".join(parts)
+
+    @cached_property
+    def source(self) -> str:
+        """The kernel as a Python module in the explicit language."""
+        about = f"Derived by Corelane from the tile program at {self.kernel.span}.\n"
+        about += "".join(f"Cores, {summary(plan)}\n" for plan in self.plans)
+        return python_source(self.kernel, about)
 
     @property
-    def sources(self) -> abc.Mapping[str, str]:
-        """The files that `corelane build` writes for this stage, by their endings. Each is made when it is read."""
-        return _Lazily({"mapping.txt": lambda: self.account})
+    def sources(self) -> Sources:
+        return Sources(self)
 
 
-class _Lazily(abc.Mapping[str, str]):
-    def __init__(self, makers: dict[str, Callable[[], str]]) -> None:
-        self._makers = makers
+class Sources(abc.Mapping[str, str]):
+    """The files that `corelane build` writes for this stage, by their endings. Each is made when it is read."""
+
+    def __init__(self, derivation: Derivation) -> None:
+        self.derivation = derivation
+        self._makers = {"py": lambda: derivation.source, "mapping.txt": lambda: derivation.account}
 
     def __getitem__(self, key: str) -> str:
         return self._makers[key]()

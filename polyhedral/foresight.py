@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection
 
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
-from corelane.polyhedral.accesses import escapes
 
 _LARGEST_TABLE = 1024  # elements of a buffer that each data-movement program may keep its own copy of
 _LOOPS = (ir.For, ir.While)
@@ -77,7 +76,8 @@ class Foresight:
 
     def _jumps_blindly(self, body: ir.Body) -> bool:
         return any(
-            (s in self.hidden and escapes([s])) or (isinstance(s, ir.If) and self._jumps_blindly(s.then + s.otherwise))
+            (s in self.hidden and walk.escapes([s]))
+            or (isinstance(s, ir.If) and self._jumps_blindly(s.then + s.otherwise))
             for s in body
         )
 

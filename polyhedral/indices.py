@@ -65,14 +65,6 @@ def simplified(node: ir.Expr) -> ir.Expr:
     return ex.add(result, form.offset) if form.offset >= 0 else ex.sub(result, -form.offset)
 
 
-def exact_quotient(node: ir.Expr, divisor: int) -> ir.Expr | None:
-    """`node / divisor`, if that is plainly a whole number."""
-    form = affine.linear(node)
-    if any(weight % divisor for weight in (form.offset, *form.terms.values())):
-        return None
-    return affine.Linear({term: w // divisor for term, w in form.terms.items()}, form.offset // divisor).expression()
-
-
 def variables(node: object) -> set[ir.Var]:
     return set(walk.find(node, ir.Var))
 

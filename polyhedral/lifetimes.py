@@ -14,7 +14,6 @@ from typing import Literal, TypeAlias
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
 from corelane.dataflow.frontend.builder import Names
-from corelane.polyhedral.accesses import escapes
 from corelane.polyhedral.staging import elementwise
 
 Use: TypeAlias = Literal["needs", "replaces"] | None
@@ -30,7 +29,7 @@ class Slotted:
 
 def _filling_store(statement: ir.Stmt, buffer: ir.Buffer) -> ir.Store | None:
     """The one Store by which a Map gives every cell of the buffer a value that it does not then read."""
-    if not isinstance(statement, ir.Map) or escapes(statement.body):
+    if not isinstance(statement, ir.Map) or walk.escapes(statement.body):
         return None
     writers = [s for s in walk.statements(statement.body) if buffer in walk.writes(s)]
     if len(writers) != 1 or not isinstance(store := writers[0], ir.Store) or store not in statement.body:
@@ -76,7 +75,7 @@ class _Lifetimes:
     def first_use(self, body: Sequence[ir.Stmt], buffer: ir.Buffer) -> Use:
         for n, s in enumerate(body):
             if use := self.use(s, buffer):
-                return None if use == "replaces" and escapes(body[:n]) else use
+                return None if use == "replaces" and walk.escapes(body[:n]) else use
         return None
 
     def live(self, rest: Sequence[ir.Stmt], beyond: Liveness) -> Liveness:
@@ -88,7 +87,7 @@ class _Lifetimes:
         for n, s in enumerate(body):
             after = self.live(body[n + 1 :], beyond)
             if isinstance(s, ir.If):
-                inside = (lambda _: True) if escapes([s]) else after
+                inside = (lambda _: True) if walk.escapes([s]) else after
             else:
                 inside = self.live([s], after)  # a loop may run again
             if isinstance(s, ir.If | ir.For | ir.While):
@@ -153,8 +152,8 @@ class _Lifetimes:
                 break
             if any(buffer in walk.writes(inner) for inner in walk.statements([s])):
                 return None
-        leaves = end == len(statements) or escapes(statements[at : end + 1])
-        if escapes(statements[at : max([at, *users]) + 1]) or (leaves and beyond(buffer)):
+        leaves = end == len(statements) or walk.escapes(statements[at : end + 1])
+        if walk.escapes(statements[at : max([at, *users]) + 1]) or (leaves and beyond(buffer)):
             return None
         return users
 
@@ -183,7 +182,7 @@ class _Lifetimes:
     @staticmethod
     def _interrupts(statement: ir.Stmt) -> bool:
         """Whether a reserved slot should not be held across a statement."""
-        return isinstance(statement, ir.For | ir.While) or escapes([statement])
+        return isinstance(statement, ir.For | ir.While) or walk.escapes([statement])
 
 
 def slotted(body: ir.Body, names: Names, write_only: Collection[ir.Tensor]) -> Slotted:

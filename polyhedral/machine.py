@@ -10,6 +10,7 @@ from corelane.dataflow import ir, walk
 from corelane.dataflow.hardware.fabric import Link
 from corelane.dataflow.mesh import Mesh
 
+_CROWDED_BYTES, _MOST_CROWDED = 200 << 10, 8
 _PRECISIONS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int8": "int8"}
 
 
@@ -21,6 +22,9 @@ class Machine:
         self.capacity = mesh.memories[0][1]
         # Without links between cores there is no multicast, and the cache in front of main memory does the sharing.
         self.cached = not mesh.multicast
+        # The generic mesh is the host's, whose caches keep a tile that is read again as well as a ring could.
+        self.has_caches = self.cached or mesh.name == "generic"
+        self.oversubscribes = mesh.name.startswith("cuda")
         self.cores = mesh.grid[0] * mesh.grid[1]
         self.link_rate = self.hardware.link_rate or 32.0
         self.dram_rate = self.hardware.dram_rate or 256.0
@@ -29,6 +33,10 @@ class Machine:
         if mesh.private_dram:
             self.dram_rate = max(self.dram_rate, self.link_rate)
         self._loads: dict[object, Counter[Link]] = {}
+
+    def crowded_grid(self, nbytes: int) -> tuple[int, int]:
+        """A GPU hides the latency of small blocks by running several on each multiprocessor."""
+        return max(1, min(_CROWDED_BYTES // max(nbytes, 1), _MOST_CROWDED)), self.cores
 
     def cycles(self, statement: ir.Stmt) -> float:
         """Roughly how long a core takes for a statement, or for one element of a Map."""
@@ -49,7 +57,7 @@ class Machine:
     def link_loads(self, grid: tuple[int, int], group: tuple[int, int], writing: bool = False) -> Counter[Link]:
         """The share of some traffic that each link carries, when groups of this shape make equal parts of it.
 
-        Tensors are spread over all the banks. A group's first core reads, and multicasts to the others.
+        Tensors are spread over all the banks. A core on the diagonal reads, and multicasts to the others.
         """
         key = grid, group, writing
         if key not in self._loads:
@@ -58,7 +66,7 @@ class Machine:
             step = math.ceil(len(firsts) * len(fabric.banks) / 512)  # a large mesh is sampled
             network = fabric.networks - 1 if writing else 0
             for n, (row, column) in enumerate(firsts):
-                sender = fabric.place[row, column]
+                sender = fabric.place[row + column // group[1] % group[0], column + row // group[0] % group[1]]
                 banks = fabric.banks[n % step :: step] or fabric.banks[:1]
                 for bank in banks:
                     for link in fabric.route(*((sender, bank) if writing else (bank, sender)), network):

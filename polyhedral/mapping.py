@@ -19,7 +19,8 @@ class Mapping:
     order: Literal["rows", "columns"] | None = None  # whose rounds are the outer loop
     blocked: bool | None = None  # a core takes neighbouring blocks, not every n-th one
     share: bool | None = None  # False: every core reads its own tiles
-    resident: bool | None = None  # False: no tile is kept for reuse
+    resident: bool | None = None  # False: no tile is kept for reuse; True: panels are, even where caches would do
+    candidate: int | None = None  # a place in the ranking of what the other fields leave open; 1 is the best
 
     def __post_init__(self) -> None:
         for name in ("rows", "columns", "grid"):
@@ -37,11 +38,13 @@ class Mapping:
         for name in ("blocked", "share", "resident"):
             if not isinstance(getattr(self, name), bool | None):
                 raise ArgumentError(f"a mapping's `{name}` is True or False, not {getattr(self, name)!r}")
+        if self.candidate is not None and (type(self.candidate) is not int or self.candidate < 1):
+            raise ArgumentError(f"a mapping's `candidate` counts from 1, and cannot be {self.candidate!r}")
         named = (self.rows or ()) + (() if self.rows == self.columns else self.columns or ())
         if len(set(named)) < len(named):
             raise ArgumentError(
                 f"a mapping names an axis twice: rows={self.rows}, columns={self.columns}",
-                hint="Give each axis one place, or give `rows` and `columns` the same axes to use all cores as one line.",
+                hint="Give each axis one place, or give both the same axes to use all cores as one line.",
             )
 
 

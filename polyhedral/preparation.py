@@ -57,24 +57,6 @@ def prepare(
 
 def _with_resets(launch: TileLaunch, scalars: tuple[ir.Var, ...]) -> ir.Body:
     """A variable starts at zero in every block, but a core runs many blocks."""
-    early: dict[ir.Var, None] = {}
-
-    def visit(body: ir.Body, outer: set[ir.Var]) -> set[ir.Var]:
-        given = set(outer)
-        for s in body:
-            own = walk.assigned([walk.with_bodies(s, lambda _: ())])
-            operands = walk.operands(s)
-            for var in own:
-                operands.remove(var)
-            early.update(dict.fromkeys(var for var in walk.find(tuple(operands), ir.Var) if var not in given))
-            if isinstance(s, ir.If):
-                given = visit(s.then, given) & visit(s.otherwise, given)
-            elif walk.bodies(s):
-                visit(walk.bodies(s)[0], {*given, *own})
-            else:
-                given.update(own)
-        return given
-
-    visit(launch.body, {*launch.blocks, *scalars})
+    early = walk.read_unassigned(launch.body, (*launch.blocks, *scalars))
     resets = (ir.Assign(var, ex.const(0, var.dtype), span=launch.span) for var in early)
     return (*resets, *launch.body)

@@ -82,12 +82,10 @@ def reuses(space: Space, schedule: Schedule) -> dict[Feed, Reuse]:
 
 def residence(space: Space, feed: Feed, schedule: Schedule) -> int | None:
     """The outermost level at which a load's tiles could be loaded for all the rounds and turns inside it, if any."""
-    if feed.stack is None:
+    if feed.panel is None:
         return None
-    level, repeats = (
-        len(schedule.deals),
-        any(len(loop.values or ()) > 1 for loop in feed.access.loops if loop not in feed.stack),
-    )
+    level = len(schedule.deals)
+    repeats = any(len(loop.values or ()) > 1 for loop in feed.access.loops if loop not in feed.panel.loops)
     while level and feed.fixed.issuperset((deal := schedule.deals[level - 1]).axes):
         sizes = [space.axes[number].size for number in deal.axes]
         repeats |= None in sizes or math.prod(filter(None, sizes)) > deal.cores(schedule.grid)
@@ -121,10 +119,11 @@ class Plan:
 
 
 class Planner:
-    """Fits rings and resident tiles into a core's memory."""
+    """Fits rings and resident tiles into a core's memory. To `insist` keeps panels even where caches would."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, insist: bool) -> None:
         self.space = space
+        self._keeps_panels = insist or not space.machine.has_caches
         memories = space.machine.mesh.memories
         self._counted = {None, memories[0][0]} if len(memories) > 1 else None
         self._buffers = sum(self._bytes(b) for b in walk.find(space.block.launch.body, ir.Buffer))
@@ -142,13 +141,14 @@ class Planner:
         space, machine = self.space, self.space.machine
         chosen = reuses(space, schedule)
         plan = self._fitted(schedule, chosen)
-        for feed in (
-            sorted(space.feeds, key=lambda feed: feed.tiles * feed.ring.slot_bytes) if schedule.resident else ()
-        ):
+        panels = {feed: feed.panel for feed in space.feeds if feed.panel and schedule.resident}
+        for feed, panel in sorted(panels.items(), key=lambda item: math.prod(item[1].shape)):
             level = residence(space, feed, schedule)
-            if level is None or (feed.tiles > 1 and machine.cached):
+            if level is None or (panel.loops and not self._keeps_panels):
                 continue
-            if plan.nbytes + (feed.tiles - plan.rings[feed.ring].depth) * feed.ring.slot_bytes <= machine.capacity:
+            # Depth hides latency all the time, so a panel may not take its room.
+            needs = math.prod(panel.shape) * feed.ring.dtype.itemsize - plan.rings[feed.ring].nbytes
+            if plan.nbytes + needs <= machine.capacity:
                 trial = self._fitted(schedule, {**plan.reuses, feed: replace(chosen[feed], level=level)})
                 plan = trial if trial.nbytes <= machine.capacity else plan
         return plan
@@ -161,13 +161,12 @@ class Planner:
         wishes: list[tuple[ir.Ring, object, tuple[int, ...], int, bool]] = []
         for feed, reuse in chosen.items():
             ring = feed.ring
-            if reuse.level is None:
-                kind = (slots.buffers[ring], reuse.widths, ring in slots.direct)
+            if reuse.level is None or feed.panel is None:
+                kind: object = (slots.buffers[ring], reuse.widths, ring in slots.direct)
                 depth = feed.stages or (2 if feed.access.loops or (again and not long_blocks) else 1)
                 wishes.append((ring, kind, ring.shape, depth, bool(feed.stages)))
             else:
-                stack = tuple(len(loop.values or ()) for loop in feed.stack or ())
-                wishes.append((ring, ring, (*stack, *ring.shape), 1, False))
+                wishes.append((ring, ring, feed.panel.shape, 1, False))
         for ring, in_loop in self._drains.items():
             wishes.append(
                 (ring, slots.buffers[ring], ring.shape, 2 if in_loop or (again and not long_blocks) else 1, False)

@@ -6,9 +6,10 @@ core or on another of its group. That is why derived programs cannot deadlock, a
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Literal
+from itertools import groupby
+from typing import Literal, TypeAlias
 
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
@@ -16,10 +17,10 @@ from corelane.dataflow.frontend.builder import Names
 from corelane.dataflow.passes.dead_code import remove_dead_code
 from corelane.polyhedral.foresight import place_inputs, serial, sliced
 from corelane.polyhedral.reuse import Plan
-from corelane.polyhedral.rounds import Rounds
+from corelane.polyhedral.rounds import Rounds, loaded_ring
 
-Steps = Callable[[ir.Stmt], ir.Body | None]
-"""What a program does for a statement that concerns a ring. None for the other statements."""
+Steps: TypeAlias = Callable[[ir.Body], Iterator[ir.Stmt]]
+_ON_RINGS = (ir.Copy, ir.Reserve, ir.Pop)
 
 
 class _Split:
@@ -28,7 +29,6 @@ class _Split:
         rounds = Rounds(plan, names)
         self.body, self.feeds = rounds.body, rounds.feeds
         self.direct = {ring for ring, feed in self.feeds.items() if feed.ring in plan.space.prepared.slots.direct}
-        self.stacked = {s.slot.ring for s in walk.statements(self.body) if isinstance(s, ir.Reserve)} & {*self.feeds}
         named = {ring: replace(ring, name=self._ring_name(ring)) for ring in dict.fromkeys(plan.rings.values())}
         self.rings = {ring: named[final] for ring, final in plan.rings.items()}
         self.rings |= {ring: self.rings[feed.ring] for ring, feed in self.feeds.items()}
@@ -36,73 +36,84 @@ class _Split:
     def _ring_name(self, ring: ir.Ring) -> str:
         return self.names.fresh(f"{ring.name.removesuffix('_shared').removesuffix('_tile')}_ring")
 
-    def reader(self, s: ir.Stmt) -> ir.Body | None:
-        match s:
-            case ir.Copy(dst=ir.Region(ir.Slot() as slot)):
-                if slot.ring in self.stacked:
-                    return (self._load(s, slot.ring),)
-                return ir.Reserve(slot, span=s.span), self._load(s, slot.ring), ir.Push(slot.ring, span=s.span)
-            case ir.Reserve(slot=ir.Slot(ring=ring)) | ir.Push(ring=ring) if ring in self.stacked:
-                return (s,)
-        return () if isinstance(s, ir.Copy | ir.Reserve | ir.Push | ir.Pop) else None
+    def reader(self, body: ir.Body) -> Iterator[ir.Stmt]:
+        for is_load, run in groupby(body, lambda s: loaded_ring(s) is not None):
+            if not is_load:
+                yield from (_within(s, self.reader) for s in run if not isinstance(s, _ON_RINGS))
+                continue
+            loads = [self._load(s) for s in run if isinstance(s, ir.Copy)]
+            # Multicasts that are needed together start together, so that their handshakes overlap.
+            together = sum(isinstance(load, ir.SharedLoad) for load in loads) > 1
+            for batch in [loads] if together else [[load] for load in loads]:
+                slots = [(slot, load.span) for load in batch if isinstance(slot := load.dst.memory, ir.Slot)]
+                yield from (ir.Reserve(slot, span=span) for slot, span in slots)
+                yield from batch
+                yield from (ir.Push(slot.ring, span=span) for slot, span in reversed(slots))
 
-    def _load(self, copy: ir.Copy, ring: ir.Ring) -> ir.Stmt:
-        grid = self.plan.schedule.grid
-        shape = self.plan.reuses[self.feeds[ring]].group(self.plan.schedule)
+    def _load(self, copy: ir.Copy) -> ir.Copy | ir.SharedLoad:
+        assert isinstance(copy.dst.memory, ir.Slot)
+        schedule = self.plan.schedule
+        shape = self.plan.reuses[self.feeds[copy.dst.memory.ring]].group(schedule)
         if shape == (1, 1):
             return copy
-        row, column = (
-            ex.ZERO if size == grid[axis] else ex.mul(ex.floordiv(ir.CoreIndex(axis), size), size)
+        # The groups' places in the grid of groups. Senders lie on a diagonal, so that their reads take different links.
+        down, across = (
+            ex.ZERO if size == schedule.grid[axis] else ex.floordiv(ir.CoreIndex(axis), size)
             for axis, size in enumerate(shape)
         )
-        return ir.SharedLoad(copy.src, copy.dst, ir.Cores(row, column, *map(ex.index, shape)), copy.pad, span=copy.span)
+        group = ir.Cores(ex.mul(down, shape[0]), ex.mul(across, shape[1]), *map(ex.index, shape))
+        sender = ir.Cores(ex.add(group.row, ex.mod(across, shape[0])), ex.add(group.column, ex.mod(down, shape[1])))
+        first = sender == ir.Cores(group.row, group.column)
+        return ir.SharedLoad(copy.src, copy.dst, group, copy.pad, None if first else sender, span=copy.span)
 
-    def _consume(self, s: ir.Stmt, mine: Callable[[ir.Ring], bool]) -> ir.Body | None:
-        match s:
-            case ir.Copy(dst=ir.Region(ir.Slot() as slot)) if mine(slot.ring) and slot.ring not in self.stacked:
-                return (ir.Wait(slot, span=s.span),)
-            case ir.Reserve() if s.slot.ring in self.stacked and mine(s.slot.ring):
-                return (ir.Wait(s.slot, span=s.span),)
-            case ir.Pop() if mine(s.ring):
-                return (s,)
-        return () if isinstance(s, ir.Copy | ir.Reserve | ir.Push | ir.Pop) else None
+    def compute(self, body: ir.Body) -> Iterator[ir.Stmt]:
+        due: dict[ir.Ring, ir.Wait] = {}  # a tile is waited for only when it is needed
+        for s in body:
+            needed = [slot.ring for slot in walk.find(s, ir.Slot)] + walk.find(s, ir.Ring) if due else []
+            yield from [due.pop(ring) for ring in list(due) if ring in needed]
+            match s:
+                case ir.Copy(dst=ir.Region(ir.Slot() as slot)) if slot.ring not in self.direct:
+                    if (
+                        s.src.memory in self.plan.space.prepared.changing
+                    ):  # this wait keeps later writes behind the load
+                        yield ir.Wait(slot, span=s.span)
+                    else:
+                        due[slot.ring] = ir.Wait(slot, span=s.span)
+                case ir.Copy(src=ir.Region(ir.Slot() as slot)) if slot.ring not in self.direct:
+                    yield ir.Push(slot.ring, span=s.span)
+                case _ if not (isinstance(s, ir.Copy) or (isinstance(s, ir.Pop) and s.ring in self.direct)):
+                    yield _within(s, self.compute)
 
-    def compute(self, s: ir.Stmt) -> ir.Body | None:
-        match s:
-            case ir.Reserve() if s.slot.ring not in self.feeds:
-                return (s,)
-            case ir.Copy(src=ir.Region(ir.Slot() as slot)) if slot.ring not in self.direct:
-                return (ir.Push(slot.ring, span=s.span),)
-        return self._consume(s, lambda ring: ring not in self.direct)
-
-    def writer(self, s: ir.Stmt) -> ir.Body | None:
-        match s:
-            case ir.Copy(src=ir.Region(ir.Slot() as slot)):
-                if slot.ring in self.direct:
-                    return (s,)
-                return ir.Wait(slot, span=s.span), s, ir.Pop(slot.ring, span=s.span)
-        return self._consume(s, self.direct.__contains__)
+    def writer(self, body: ir.Body) -> Iterator[ir.Stmt]:
+        for s in body:
+            match s:
+                case ir.Copy(dst=ir.Region(ir.Slot() as slot)) if slot.ring in self.direct:
+                    yield ir.Wait(slot, span=s.span)
+                case ir.Copy(src=ir.Region(ir.Slot(ring=ring))) | ir.Pop(ring=ring) if ring in self.direct:
+                    yield s
+                case ir.Copy(src=ir.Region(ir.Slot() as slot)):
+                    yield from (ir.Wait(slot, span=s.span), s, ir.Pop(slot.ring, span=s.span))
+                case _ if not isinstance(s, _ON_RINGS):
+                    yield _within(s, self.writer)
 
     def program(self, name: str, role: Literal["compute", "datamovement"], steps: Steps) -> ir.Program | None:
-        def expanded(body: ir.Body) -> ir.Body:
-            parts = ((walk.with_bodies(s, expanded),) if (own := steps(s)) is None else own for s in body)
-            return tuple(s for part in parts for s in part)
-
-        body = expanded(self.body)
+        body = tuple(steps(self.body))
         fresh: dict[object, object] = dict(self.rings.items())
         if role == "compute":
             body = remove_dead_code(body)
         else:
             body = serial(sliced(body, _movement_inputs))
             fresh |= {b: replace(b, name=self.names.fresh(b.name)) for b in walk.find(body, ir.Buffer)}
-        if not any(
-            not walk.bodies(s) and not isinstance(s, ir.Assign | ir.Break | ir.Continue) for s in walk.statements(body)
-        ):
+        if all(walk.bodies(s) or isinstance(s, ir.Assign | ir.Break | ir.Continue) for s in walk.statements(body)):
             return None
         for slot in walk.find(body, ir.Slot):
             fresh[slot] = ir.Slot(self.names.fresh(slot.name), self.rings[slot.ring], span=slot.span)
         span = self.plan.space.block.launch.span
         return ir.Program(self.names.fresh(name), role, walk.substitute(body, fresh), span=span)
+
+
+def _within(statement: ir.Stmt, steps: Steps) -> ir.Stmt:
+    return walk.with_bodies(statement, lambda body: tuple(steps(body)))
 
 
 def _movement_inputs(s: ir.Stmt) -> set[object] | None:

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import groupby
 
+from corelane.dataflow import affine, ir, walk
 from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
 from corelane.dataflow.frontend.builder import Names
 from corelane.polyhedral.indices import simplified
 from corelane.polyhedral.reuse import Plan, hull
@@ -18,9 +19,13 @@ from corelane.polyhedral.schedule import Deal
 from corelane.polyhedral.space import Feed
 
 
-class Rounds:
-    """In `body`, a Reserve before a Copy into its slot says that several copies fill that slot, until a Push."""
+def loaded_ring(statement: ir.Stmt) -> ir.Ring | None:
+    """The ring that a statement loads into, if it is a load."""
+    is_load = isinstance(statement, ir.Copy) and isinstance(statement.dst.memory, ir.Slot)
+    return statement.dst.memory.ring if is_load else None  # type: ignore[union-attr]
 
+
+class Rounds:
     def __init__(self, plan: Plan, names: Names) -> None:
         self.plan, self.space, self.schedule, self.names = plan, plan.space, plan.schedule, names
         self.span = self.space.block.launch.span
@@ -43,7 +48,7 @@ class Rounds:
         deals = self.schedule.deals
         inner = self._block() if level == len(deals) else self._deal(level, deals[level], self._level(level + 1))
         held = [feed for feed in self._resident if self.plan.reuses[feed].level == level]
-        loads = (statement for feed in held for statement in self._loading(feed, level))
+        loads = (self._loading(feed, level) for feed in held)
         return (*loads, *inner, *(ir.Pop(self._ring(feed), span=feed.ring.span) for feed in reversed(held)))
 
     def _deal(self, level: int, deal: Deal, inner: ir.Body) -> ir.Body:
@@ -63,6 +68,8 @@ class Rounds:
         if rounds != ex.ONE and not idle and (cores == 1 or (ragged and deal.style == "cyclic")):
             return (ir.For(number, deal.place(grid), count, ex.index(cores), (*indices(number), *inner), span=span),)
         turn = ex.ZERO if rounds == ex.ONE else ir.Var(self.names.fresh(f"{stem}round"))
+        if rounds == ex.ONE and not ragged:
+            return (*indices(deal.place(grid)), *inner)
         if idle:  # an idle core follows the last block
             wanted, body = number, list[ir.Stmt]()
             number = ir.Var(self.names.fresh(f"{stem}turn"))
@@ -75,8 +82,10 @@ class Rounds:
         return (ir.For(turn, ex.ZERO, rounds, ex.ONE, turns, span=span),) if isinstance(turn, ir.Var) else turns
 
     def _block(self) -> ir.Body:
-        indices = (s for var, index in self.space.blocks.items() for s in self._assign(var, index))
-        return (*indices, *self._statements(self.space.block.launch.body))
+        blocks = self.space.blocks
+        constant = {var: index for var, index in blocks.items() if isinstance(index, ir.Const)}
+        indices = (s for var, index in blocks.items() if var not in constant for s in self._assign(var, index))
+        return (*indices, *walk.substitute(self._statements(self.space.block.launch.body), constant))
 
     def _statements(self, body: ir.Body) -> ir.Body:
         result: list[ir.Stmt] = []
@@ -85,7 +94,9 @@ class Rounds:
         while rest:
             s = rest.pop(0)
             if isinstance(s, ir.Copy) and isinstance(slot := s.dst.memory, ir.Slot) and slot.ring in resident:
-                rest = [self._from_stack(later, slot, resident[slot.ring]) for later in rest]
+                feed = resident[slot.ring]
+                assert feed.panel
+                rest = [feed.panel.redirected(later, slot, self._resident[feed]) for later in rest]
             elif isinstance(s, ir.For):
                 plain = ir.For(s.var, s.start, s.stop, s.step, self._statements(s.body), span=s.span)
                 result += self._in_step(plain)
@@ -107,8 +118,10 @@ class Rounds:
         feed, lockstep, own = paced[0]
         start, stop = hull(self.space, feed, lockstep, own)
         rings = [feed.ring for feed, _, _ in paced]
-        before = replace(loop, start=start, stop=ex.minimum(own.start, stop))
-        after = replace(loop, start=ex.maximum(own.stop, own.start), stop=stop)
+        known: dict[ir.Expr, affine.Interval] = {axis.var: (0, (axis.size or 1 << 30) - 1) for axis in self.space.axes}
+        forward = affine.interval(ex.sub(own.stop, own.start), known)[0] >= 0
+        before = replace(loop, start=start, stop=loop.start if forward else ex.minimum(loop.start, stop))
+        after = replace(loop, start=loop.stop if forward else ex.maximum(loop.stop, loop.start), stop=stop)
         return (
             *(self._relayed((before,), rings) if start != own.start else ()),
             loop,
@@ -124,20 +137,16 @@ class Rounds:
 
         def skeleton(statements: ir.Body) -> ir.Body:
             kept: list[ir.Stmt] = []
-            for s in statements:
-                match s:
-                    case ir.Copy(dst=ir.Region(ir.Slot(ring=ring))) if ring in rings:
-                        stacked = self.feeds[ring] in self._resident and self.feeds[ring].stack
-                        kept += [s] if stacked else [s, ir.Pop(ring, span=s.span)]
-                    case ir.Reserve(slot=ir.Slot(ring=ring)) if ring in rings:
+            for is_load, run in groupby(statements, lambda s: loaded_ring(s) is not None):
+                if is_load:  # loads that start together must do so on every core
+                    loads = {s: ring for s in run if (ring := loaded_ring(s)) and ring in rings}
+                    kept += [*loads, *(ir.Pop(ring, span=s.span) for s, ring in loads.items())]
+                    continue
+                for s in run:
+                    if isinstance(s, ir.If | ir.For) and walk.find(shell := walk.with_bodies(s, skeleton), ir.Copy):
+                        kept.append(shell)
+                    elif isinstance(s, ir.Assign) and not walk.find(s, ir.Load):
                         kept.append(s)
-                    case ir.Push() if s.ring in rings:
-                        kept += [s, ir.Pop(s.ring, span=s.span)]
-                    case ir.Assign() if not walk.find(s, ir.Load):
-                        kept.append(s)
-                    case ir.If() | ir.For():
-                        shell = walk.with_bodies(s, skeleton)
-                        kept += [shell] if walk.find(shell, ir.Copy) else []
             return tuple(kept)
 
         relay = skeleton(body)
@@ -148,36 +157,12 @@ class Rounds:
         fresh |= {slot: replace(slot) for slot in walk.find(relay, ir.Slot)}
         return walk.substitute(relay, fresh)
 
-    def _position(self, feed: Feed) -> tuple[ir.Expr, ...]:
-        """Which of a load's resident tiles the present turn of its loops uses."""
-        return tuple(ex.floordiv(ex.sub(loop.var, loop.start), loop.step) for loop in feed.stack or ())
-
-    def _in_stack(self, region: ir.Region, feed: Feed) -> ir.Region:
-        position = self._position(feed)
-        axes = tuple(axis + len(position) for axis in region.axes)
-        return ir.Region(self._resident[feed], (*position, *region.origin), region.shape, axes)
-
-    def _from_stack(self, statement: ir.Stmt, slot: ir.Slot, feed: Feed) -> ir.Stmt:
-        def moved(node: object) -> object:
-            if isinstance(node, ir.Region) and node.memory is slot:
-                return self._in_stack(node, feed)
-            if isinstance(node, ir.Load) and node.memory is slot:
-                # A padded index past the tile's edge is past the stack's edge on that same axis.
-                return ir.Load(self._resident[feed], (*self._position(feed), *node.indices), node.pad)
-            return None
-
-        return walk.rewrite(statement, moved)
-
-    def _loading(self, feed: Feed, level: int) -> ir.Body:
-        """Load all of a feed's tiles, for any block of the deals from `level` on."""
-        copy, slot = feed.access.statement, self._resident[feed]
-        assert isinstance(copy, ir.Copy)
+    def _loading(self, feed: Feed, level: int) -> ir.Copy:
+        """Load a feed's panel, for any block of the deals from `level` on."""
+        copy, panel = feed.access.statement, feed.panel
+        assert isinstance(copy, ir.Copy) and panel
         anywhere = {self.space.axes[n].var: ex.ZERO for deal in self.schedule.deals[level:] for n in deal.axes}
-        origin = tuple(map(simplified, walk.substitute(feed.access.origin, anywhere)))
-        body: ir.Body = (replace(copy, src=replace(copy.src, origin=origin), dst=self._in_stack(copy.dst, feed)),)
-        if not feed.stack:
-            return body
-        for loop in reversed(feed.stack):
-            body = (ir.For(loop.var, loop.start, loop.stop, loop.step, body, span=loop.statement.span),)
-        fresh = {loop.var: ir.Var(self.names.fresh(loop.var.name)) for loop in feed.stack}
-        return ir.Reserve(slot, span=copy.span), *walk.substitute(body, fresh), ir.Push(slot.ring, span=copy.span)
+        origin = tuple(map(simplified, walk.substitute(panel.source.origin, anywhere)))
+        return replace(
+            copy, src=replace(panel.source, origin=origin), dst=panel.destination(copy, self._resident[feed])
+        )

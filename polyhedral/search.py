@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import permutations, product
 
+from corelane.dataflow import ir, walk
 from corelane.dataflow.errors import ArgumentError, CapacityError
 from corelane.polyhedral.costs import CostModel
 from corelane.polyhedral.mapping import Mapping
@@ -22,12 +23,15 @@ _MOST_FREE_AXES = 4
 class Search:
     def __init__(self, space: Space, mapping: Mapping) -> None:
         self.space, self.mapping, self.machine = space, mapping, space.machine
-        self.planner = Planner(space)
+        self.planner = Planner(space, insist=mapping.resident is True)
         self.models = [CostModel(space, values) for values in space.scenarios]
         self._scores: dict[Schedule, float] = {}
         mesh, launch = self.machine.mesh, space.block.launch
         self._grid = mapping.grid or mesh.grid
-        if self._grid[0] > mesh.grid[0] or self._grid[1] > mesh.grid[1]:
+        if self.machine.oversubscribes:
+            if not mapping.grid and not walk.find(launch.body, ir.Matmul):
+                self._grid = self.machine.crowded_grid(self.planner.plan(self._schedule({"cores": ()})).nbytes)
+        elif self._grid[0] > mesh.grid[0] or self._grid[1] > mesh.grid[1]:
             raise CapacityError(
                 f"the mapping's {self._grid[0]} x {self._grid[1]} grid does not fit the {mesh.name} mesh, "
                 f"which is {mesh.grid[0]} x {mesh.grid[1]}",

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -15,12 +16,12 @@ from corelane.dataflow.frontend.builder import Names
 from corelane.dataflow.tile_ir import Pipelined
 from corelane.polyhedral import counting
 from corelane.polyhedral.accesses import Access, Block, Guard, Loop, Nest, control
-from corelane.polyhedral.indices import exact_quotient, simplified, variables
+from corelane.polyhedral.indices import simplified, variables
 from corelane.polyhedral.machine import Machine
+from corelane.polyhedral.panels import Panel, find_panel
 from corelane.polyhedral.preparation import Prepared
 from corelane.polyhedral.relations import Instance, Solver, System
 
-T = TypeVar("T")
 _LARGE, _SMALL = 4096, 3  # stand-ins for a size that is known only at launch
 _MOST_AXES = 6
 _PROFILE_POINTS = 65
@@ -48,16 +49,12 @@ class Feed:
     access: Access
     fixed: frozenset[int]  # along these axes, blocks read the same tiles at the same steps
     trends: dict[int, dict[Loop, tuple[bool, bool]]]  # or do so for as long as they loop: whether start and stop rise
-    stack: tuple[Loop, ...] | None  # the loops that choose its tile, if all its tiles could be loaded up front
+    panel: Panel | None
 
     @property
     def stages(self) -> int:
         asked = [loop.statement.stages for loop in self.access.loops if isinstance(loop.statement, Pipelined)]
         return next((stages for stages in reversed(asked) if stages > 0), 0)
-
-    @property
-    def tiles(self) -> int:
-        return math.prod(len(loop.values or ()) for loop in self.stack or ())
 
 
 class Space:
@@ -99,14 +96,12 @@ class Space:
         ):
             scales, size = [1], ex.constant(extent)
             for cut in sorted(cuts[var]):
-                if spare > 0 and cut > 1 and cut % scales[0] == 0 and cut != size and exact_quotient(extent, cut):
+                if spare > 0 and cut > 1 and cut % scales[0] == 0 and cut != size and affine.quotient(extent, cut):
                     scales.insert(0, cut)
                     spare -= 1
             index: ir.Expr = ex.ZERO
             for n, scale in enumerate(scales):
-                digits = (
-                    ex.index(scales[n - 1] // scale) if n else exact_quotient(extent, scale) if scale > 1 else extent
-                )
+                digits = ex.index(scales[n - 1] // scale) if n else affine.quotient(extent, scale)
                 assert digits is not None
                 if digits != ex.ONE:
                     part = "" if len(scales) == 1 else "_high" if n == 0 else "_low" if scale == 1 else "_middle"
@@ -138,7 +133,7 @@ class Space:
         blocks = max(math.prod(self.sizes(values)), 1)
         return (
             sum(cycles * counting.total(self.domain + nest, (), values) for nest, cycles in self._work.items()) / blocks
-        )  # type: ignore[no-any-return]
+        )
 
     def profile(self, number: int, values: counting.Values) -> Any:
         """The work of blocks at evenly spread places on one axis, relative to their mean."""
@@ -182,9 +177,26 @@ class Space:
                 fixed.add(number)
             elif all(slopes.values()):
                 trends[number] = {loop: slope for loop, slope in slopes.items() if slope}
-        stack = tuple(loop for loop in access.loops if loop.var in variables(access.origin))
-        known = not guards and all(loop.values for loop in access.loops)
-        return Feed(ring, access, frozenset(fixed), trends, stack if known else None)
+        panel = find_panel(access, copy.dst.memory in self._overrun) if fixed or access.loops else None
+        return Feed(ring, access, frozenset(fixed), trends, panel)
+
+    @cached_property
+    def _overrun(self) -> set[ir.Memory]:
+        """The slots with an index that cannot be proved to stay inside them."""
+        found: set[ir.Memory] = set()
+        for statement, nest in self.block.statements:
+            known: dict[ir.Expr, affine.Interval] = {
+                loop.var: (min(values[0], values[-1]), max(values[0], values[-1]))
+                for loop in nest
+                if isinstance(loop, Loop) and (values := loop.values)
+            }
+            boxes = [(r.memory, r.origin, r.extents) for r in walk.find(statement, ir.Region)]
+            boxes += [(x.memory, x.indices, (1,) * len(x.indices)) for x in walk.find(statement, ir.Load)]
+            for memory, origin, extents in boxes:
+                if isinstance(memory, ir.Slot):
+                    ends = zip((affine.interval(at, known) for at in origin), extents, memory.shape, strict=True)
+                    found |= {memory for (low, high), extent, size in ends if low < 0 or high + extent > size}
+        return found
 
     def _neighbours(self, access: Access, number: int) -> tuple[System, Instance, Instance]:
         """Two blocks that are next to each other on one axis, at the same turn of every loop."""

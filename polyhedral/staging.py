@@ -11,7 +11,7 @@ from corelane.dataflow import affine, ir, walk
 from corelane.dataflow import expressions as ex
 from corelane.dataflow.frontend.builder import Names
 from corelane.dataflow.tile_ir import Pipelined
-from corelane.polyhedral.accesses import Access, Block, Loop, escapes
+from corelane.polyhedral.accesses import Access, Block, Loop
 from corelane.polyhedral.dependences import Aliases
 from corelane.polyhedral.foresight import Foresight
 from corelane.polyhedral.indices import simplified, variables
@@ -84,7 +84,7 @@ def _sweep(access: Access, loops: Sequence[Loop]) -> _Box | None:
     ranges = {loop.var: loop.values for loop in loops}
     unit = loops[0].statement
     changing = set(walk.assigned([unit]))
-    box, offsets, swept = _Box(unit, (), [], []), [], set()
+    box, offsets, swept = _Box(unit, (), [], []), [], set[ir.Var]()
     for index in access.origin:
         form = affine.linear(index)
         fixed = {term: weight for term, weight in form.terms.items() if term not in ranges}
@@ -95,7 +95,7 @@ def _sweep(access: Access, loops: Sequence[Loop]) -> _Box | None:
         box.base += (affine.Linear(fixed, 0),)
         box.low.append(form.offset + sum(map(min, ends)))
         box.high.append(form.offset + sum(map(max, ends)))
-        offsets.append(affine.Linear(dict(moving.items()), form.offset))  # type: ignore[arg-type]
+        offsets.append(affine.Linear(dict(moving.items()), form.offset))
         swept |= moving.keys()
     box.offsets[access] = offsets
     cells = math.prod(box.extents)
@@ -150,7 +150,7 @@ class _Stager:
         """Whether an access to a tensor that changes can move to just before or just after its Map."""
         access = box.first
         unit = box.unit
-        if not isinstance(unit, ir.Map) or access.statement not in unit.body or escapes(unit.body):
+        if not isinstance(unit, ir.Map) or access.statement not in unit.body or walk.escapes(unit.body):
             return False
         others = [
             other

@@ -39,7 +39,7 @@ class Traffic:
                 counting.span(axis.var, ex.ONE if number in feed.fixed else axis.extent)
                 for number, axis in enumerate(self.space.axes)
             )
-            nest = feed.stack or () if resident else feed.access.nest
+            nest = feed.panel.loops if resident and feed.panel else feed.access.nest
             if lockstep:
                 nest = tuple(self._widened(feed, lockstep, level) for level in nest)
                 leaders = replace(domain[lockstep.axis], step=ex.index(lockstep.width))

@@ -1,5 +1,6 @@
 """Tile IR built by hand, and the plain serial interpretation that derived programs are compared with."""
 
+import linecache
 from itertools import count
 
 import numpy as np
@@ -181,7 +182,15 @@ def run_serially(tiled, arrays, scalars=None):
     interpret(ir.Kernel(tiled.name, tiled.tensors, tiled.scalars, tuple(launches)), arrays, scalars)
 
 
-def verified(tiled, mesh=None, mapping=None, scalars=None, *, regular=True, arrays=None):
+def loaded(source, name):
+    """The kernel that a printed module defines."""
+    file, namespace = f"<derived {next(_numbers)}>", {"__name__": "derived"}
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    exec(compile(source, file, "exec"), namespace)
+    return namespace[name]
+
+
+def verified(tiled, mesh=None, mapping=None, scalars=None, *, regular=True, arrays=None, reprint=True):
     """Derive a kernel, and require the serial results. If it is `regular`, also a proof and the predicted traffic."""
     mesh = mesh or generic_mesh((4, 4))
     derivation = derive(tiled, mesh, mapping)
@@ -189,7 +198,7 @@ def verified(tiled, mesh=None, mapping=None, scalars=None, *, regular=True, arra
     check_roles(derived)
     check_capacity(derived, derivation.mesh)
     expected = arrays or arrays_for(tiled, scalars)
-    found = [array.copy() for array in expected]
+    found, printed = ([array.copy() for array in expected] for _ in range(2))
     run_serially(tiled, expected, scalars)
     trace = record(derived, found, scalars)
     for got, want in zip(found, expected, strict=True):
@@ -198,4 +207,8 @@ def verified(tiled, mesh=None, mapping=None, scalars=None, *, regular=True, arra
     assert verdict.status == "proved" if regular else verdict.status != "faulty", verdict
     if regular:
         assert derivation.traffic(scalars) == tuple(trace.traffic())
+    if reprint:
+        loaded(derivation.source, tiled.name).using(target="interpreter", mesh=derivation.mesh)(*printed)
+        for got, want in zip(printed, expected, strict=True):
+            np.testing.assert_array_equal(got, want)
     return derivation
