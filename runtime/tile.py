@@ -6,7 +6,7 @@ import math
 import numbers
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,8 +21,8 @@ from corelane.dataflow.tile_frontend.arrays import spelled
 from corelane.dataflow.tile_frontend.program import PrimFunc
 from corelane.dataflow.tile_frontend.serial import serial_kernel
 from corelane.dataflow.tile_frontend.signature import Parameter, TensorType, solve
-from corelane.dataflow.tile_ir import TileKernel
 from corelane.runtime.arguments import Launcher, common_device, named_layout
+from corelane.runtime.derivations import derive
 from corelane.runtime.pipeline import Compiled, Settings
 from corelane.runtime.tensors import Layout, as_array
 
@@ -33,21 +33,16 @@ class Derived(Compiled):
     """A tile kernel's dataflow program. Tensors that share memory get another, which reads them in order."""
 
     def __init__(self, program: PrimFunc, settings: Settings, mapping: Any, aliased: frozenset[str] = frozenset()):
-        self.program, self.mapping, self._aliased = program, mapping, aliased
+        self.program, self.mapping = program, mapping
         self._variants: dict[frozenset[str], Derived] = {}
         mesh = settings.mesh_for(None)
-        kernel, sources = self._derive(program.kernel, mesh)
-        super().__init__(kernel, settings, mesh, sources)
-
-    def _derive(self, kernel: TileKernel, mesh: Any) -> tuple[ir.Kernel, Mapping[str, str]]:
-        if self.mapping == "serial":
-            return serial_kernel(kernel), {}
-        from corelane.runtime.derivations import derive
-
-        derivation = derive(kernel, mesh, self.mapping, aliased=self._aliased)
-        for warning in derivation.warnings:
-            warnings.warn_explicit(warning, KernelWarning, kernel.span.file, kernel.span.line)
-        return derivation.kernel, derivation.sources
+        if mapping == "serial":
+            super().__init__(serial_kernel(program.kernel), settings, mesh)
+            return
+        derivation, span = derive(program.kernel, mesh, mapping, aliased=aliased), program.kernel.span
+        for warning in () if aliased else derivation.warnings:
+            warnings.warn_explicit(warning, KernelWarning, span.file, span.line)
+        super().__init__(derivation.kernel, settings, derivation.mesh, derivation.sources)
 
     def launch(
         self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]

@@ -12,6 +12,7 @@ from typing import Any
 
 from corelane.dataflow.dtypes import DType
 from corelane.dataflow.frontend.builder import is_library
+from corelane.dataflow.frontend.values import Scalar
 
 _MISSING = object()
 _ATOMS = (bool, int, float, complex, str, bytes, type(None), range, DType)
@@ -98,6 +99,8 @@ def fingerprint(value: object, depth: int = 0) -> object:
         return float, value.hex()
     if isinstance(value, _ATOMS):
         return type(value), value
+    if isinstance(value, Scalar):  # a tile program's dynamic size
+        return value.expr
     if _is_users(value) and depth < 8:
         assert isinstance(value, FunctionType)
         reached = [value.__defaults__, value.__kwdefaults__, *(read() for read in _readers(value))]

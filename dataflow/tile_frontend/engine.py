@@ -12,7 +12,7 @@ from typing import Any
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend import source
-from corelane.dataflow.frontend.engine import Engine, Exit
+from corelane.dataflow.frontend.engine import Engine, Exit, OpenLoop
 from corelane.dataflow.frontend.evaluator import BINARY, Closure, inlined
 from corelane.dataflow.frontend.intrinsics import is_symbolic
 from corelane.dataflow.frontend.loops import Loop
@@ -108,7 +108,8 @@ class TileEngine(Engine):
         return value
 
     def on_BinOp(self, node: ast.BinOp) -> Any:
-        return scalars.binary(BINARY[type(node.op)], self.visit(node.left), self.visit(node.right))
+        value = scalars.binary(BINARY[type(node.op)], self.visit(node.left), self.visit(node.right))
+        return self.made(value) if isinstance(value, list) else value
 
     # Assignment.
 
@@ -151,6 +152,7 @@ class TileEngine(Engine):
         around = [loop for call in self._calls for loop in call.loops]
         if not around or around[-1].homes is None or around[-1].independent:
             raise CompileError("T.loop_break() needs a serial loop around it")
+        around[-1].broken = True
         self.builder.emit(ir.Break())
         return None
 
@@ -198,19 +200,19 @@ class TileEngine(Engine):
                 self.frame.locals[name] = Scalar(self.frame.locals[name].expr)
         return super().on_For(node)
 
-    def on_While(self, node: ast.While) -> Exit | None:  # type: ignore[override]
+    def on_While(self, node: ast.While) -> Exit | None:
         if self.builder.in_launch:
-            super().on_While(node)
-            return None
+            return super().on_While(node)
         turns = iter(lambda: bool(self.visit(node.test)), False)  # outside a kernel, a loop is Python's
         return self._unroll(ast.copy_location(ast.For(ast.Name("_"), node.test, node.body, [], None), node), turns)
 
     def carried(self, node: ast.For | ast.While) -> list[str]:
         return [] if self._in_macro else super().carried(node)
 
-    def _loop(self, node: ast.For | ast.While, items: Loop | None) -> None:
+    def _loop(self, node: ast.For | ast.While, items: Loop | None) -> OpenLoop:
         before = dict(self.frame.locals)
-        super()._loop(node, items)
+        loop = super()._loop(node, items)
         if self._in_macro:
             for name in source.bound_names(node.body):
                 self.frame.locals[name] = before[name] if self._is_variable(before.get(name)) else _IN_LOOP
+        return loop

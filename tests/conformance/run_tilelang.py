@@ -85,7 +85,7 @@ def persistent_gemms(m):
 def grouped_gemms(m):
     """The file prints a mismatch instead of failing."""
     for sizes, transposed in (([63, 77, 111, 280], False), ([64, 128], True)):
-        a, b, *tables = m.construct_inputs(sizes, 256, 192, transposed, 64, "cuda", torch.float16)
+        a, b, *tables = m.construct_inputs(sizes, 256, 256, transposed, 64, "cuda", torch.float16)
         found = m.grouped_gemm(a, b, *tables, tuple(sizes), 64, 64, 64, transposed)
         torch.testing.assert_close(found, m.torch_gmm(a, b, sizes, tables[1], transposed), rtol=1e-2, atol=1e-2)
 
@@ -209,7 +209,6 @@ def run_case(case, options, log):
         kernels.Options.of = lambda *args, **kwargs: replace(make(*args, **kwargs), mapping="serial")
     launches = []
     pipeline.observers.append(lambda launch: launches.append(None))
-    make_strict()
     compat.install()
     torch.manual_seed(0)
     try:
@@ -235,6 +234,7 @@ def main():
     cases = [case for case in CASES if not options.words or any(word in case.path for word in options.words)]
     if missing := [case.path for case in cases if not (options.checkout / f"{case.path}.py").is_file()]:
         parser.error(f"{options.checkout} is not a checkout of TileLang 0.1.13: it has no {missing[0]}.py")
+    make_strict()
     passed = 0
     for case in cases:
         with tempfile.TemporaryFile("w+", errors="replace") as log:

@@ -1,0 +1,77 @@
+"""Scripts written for TileLang on a GPU, run unchanged by `corelane run`."""
+
+import subprocess
+import sys
+
+SCRIPT = """
+import sys
+import tilelang
+import tilelang.language as T
+import tilelang.testing
+from tilelang import tvm as tvm
+from tilelang.autotuner import *
+from tilelang.carver.arch import driver
+from tilelang.layout import make_swizzled_layout
+from tilelang.profiler import do_bench
+
+assert "torch" not in sys.modules
+import torch
+
+@tilelang.jit(out_idx=[-1], target="cuda", pass_configs={tilelang.PassConfigKey.TL_ENABLE_FAST_MATH: True})
+def double(n, dtype=T.float16):
+    @T.prim_func
+    def main(a: T.Tensor((n,), dtype), b: T.Tensor((n,), dtype)):
+        with T.Kernel(driver.get_num_sms(), threads=128) as worker:
+            tile = T.alloc_shared((32,), dtype)
+            T.annotate_layout({tile: make_swizzled_layout(tile)})
+            T.use_swizzle(10)
+            for (block,) in T.Persistent([tilelang.cdiv(n, 32)], driver.get_num_sms(), worker):
+                T.copy(a[block * 32], tile, coalesced_width=4)
+                T.sync_threads()
+                for i in T.Parallel(32):
+                    b[block * 32 + i] = tile[i] * 2
+    return main
+
+@tilelang.testing.requires_cuda
+@tilelang.testing.requires_cuda_compute_version_ge(9, 0)
+def test_doubling():
+    generator = torch.Generator(device="cuda").manual_seed(0)
+    assert isinstance(generator, torch.Generator)
+    a = torch.randn(100, device="cuda:0", generator=generator).to(getattr(torch, T.float16))
+    made = [a.cuda(), a.to("cuda"), a.to(device=torch.device("cuda")), torch.ones_like(a, device=0)]
+    made += [a.new_ones(100, device="cuda"), torch.nn.Linear(1, 100).cuda().half().bias]
+    with torch.device("cuda"):
+        made.append(torch.ones(100).half())
+    for x in made:
+        assert x.is_cuda and torch.equal(double(100)(x), 2 * x)
+    torch.cuda.synchronize()
+    assert do_bench(lambda: double(100)(a), warmup=0, rep=0, backend="cupti") > 0
+
+def test_that_fails():
+    tilelang.testing.torch_assert_close(double(100)(torch.ones(100).half().cuda()), torch.ones(100).cuda())
+
+if __name__ == "__main__":
+    tilelang.testing.main()
+"""
+
+
+def run(script):
+    command = [sys.executable, "-m", "corelane", "run", str(script)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+
+
+def test_a_gpu_script_runs_and_its_failures_count(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    result = run(tmp_path / "script.py")
+    assert "1 failed, 1 passed" in result.stdout and "100 of 100 elements differ" in result.stdout, result
+    assert result.returncode == 1
+
+
+def test_fill_region(shared):
+    result = run(shared / "programs" / "fill_region.py")
+    assert result.returncode == 0 and "2 passed" in result.stdout, result
+
+
+def test_check_values(shared):
+    result = run(shared / "programs" / "check_values.py")
+    assert (result.returncode, result.stdout) == (0, "Passed\n"), result

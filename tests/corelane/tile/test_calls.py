@@ -1,0 +1,167 @@
+"""Calling tile programs: both styles, sizes, outputs, caches, and arguments that do not fit."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import corelane as cl
+import corelane.tile as T
+from corelane.runtime import pipeline
+
+FACTOR = 2.0
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The distinct kernels that have been launched."""
+    seen = set()
+    monkeypatch.setattr(pipeline, "observers", [lambda launch: seen.add(launch.compiled)])
+    return seen
+
+
+def scaling(m, n, strides=None):
+    @T.prim_func
+    def scale(a: T.Tensor((m, n), "float", strides=strides), by: T.float32, out: T.Tensor[[m, n], T.float32]):
+        with T.Kernel(m) as row:
+            for j in T.Parallel(n):
+                out[row, j] = a[row, j] * by * FACTOR
+
+    return scale
+
+
+def eager_scaling(a, offset=0, bias=None):
+    m, half = T.dynamic("m"), T.const("half")
+    a: T.Tensor((m, 2 * half))
+    if bias is not None:
+        bias: T.Tensor((half,))
+    out = T.empty(m, half, dtype=T.float32)
+    with T.Kernel(m) as row:
+        for j in T.Parallel(half):
+            out[row, j] = a[row, 2 * j] * FACTOR + offset + (0 if bias is None else bias[j])
+    return out
+
+
+def grid(m, n):
+    return np.arange(m * n, dtype=np.float32).reshape(m, n)
+
+
+@pytest.mark.parametrize("name", ["gemm", "attention", "rms_norm"])
+def test_the_examples(name, target, monkeypatch, capsys):
+    monkeypatch.setattr(pipeline, "defaults", pipeline.Settings(target))
+    runpy.run_path(str(Path(__file__).parents[3] / "examples" / f"tile_{name}.py"), run_name="__main__")
+    assert "Passed" in capsys.readouterr().out
+
+
+def test_a_dynamic_size_compiles_once(compiled):
+    lazy, eager = T.jit(scaling, out_idx=-1), T.jit(eager_scaling)
+    for m, n in ((3, 300), (1, 1), (0, 5), (70, 129)):
+        np.testing.assert_array_equal(lazy(*T.dynamic("m, n"))(grid(m, n), 3), grid(m, n) * 6)
+        np.testing.assert_array_equal(eager(grid(m, 8)), grid(m, 8)[:, ::2] * 2)
+    assert len(compiled) == 2
+
+
+def test_constants_and_globals_are_in_the_cache_key(compiled, monkeypatch):
+    lazy = T.jit(scaling, out_idx=[2], target="interpreter")
+    eager, a = T.jit(eager_scaling, target="interpreter"), grid(2, 4)
+    assert lazy(2, 4) is lazy(m=2, n=4) is not lazy(2, 3)
+    assert eager(a)[1].tolist() == eager(a, 0)[1].tolist() == [8, 12] and len(compiled) == 1
+    assert eager(a, offset=1)[1].tolist() == [9, 13] and eager(a, offset=2)[1].tolist() == [10, 14]
+    assert eager(a, bias=a[0, :2])[1].tolist() == [8, 13] and eager(grid(2, 2))[1].tolist() == [4]
+    monkeypatch.setitem(globals(), "FACTOR", 10.0)
+    assert eager(a)[1].tolist() == [40, 60] and lazy(2, 4)(a, 1)[0].tolist() == [0, 10, 20, 30]
+
+
+def test_an_eager_function_compiles_from_sizes_alone():
+    eager = T.jit(eager_scaling)
+    assert eager.compile(half=2, offset=1)(grid(1, 4)).tolist() == [[1, 5]]
+    assert "tensor a: float32(m, 4)" in str(eager.get_tir(half=2))
+    assert "@cl.datamovement" in eager.get_kernel_source(half=2)
+    with pytest.raises(cl.ArgumentError, match="constant `half`"):
+        eager.compile(offset=1)
+    with pytest.raises(cl.ArgumentError, match="named `ofset`"):
+        eager(grid(1, 4), ofset=1)
+
+
+def test_outputs_come_from_the_inputs_library():
+    kernel = T.compile(scaling(2, 3), out_idx=[-1])
+    assert isinstance(kernel(grid(2, 3), 1), np.ndarray)
+    assert kernel(torch.ones(2, 3, requires_grad=True), by=4).tolist() == [[8] * 3] * 2
+
+
+def test_strides_are_checked_or_dynamic():
+    wide = grid(4, 12)
+    with pytest.raises(cl.ArgumentError, match=r"strides \(3, 1\), not \(12, 1\)"):
+        T.compile(scaling(4, 3), out_idx=2)(wide[:, :3], 1)
+    strided = T.compile(scaling(*T.dynamic("m, n"), T.dynamic("s, t")), out_idx=2)
+    for view in (wide[:, :3], wide.T, wide[::2, 1::3], wide[:1, ::-1]):
+        np.testing.assert_array_equal(strided(view, 1), view * 2)
+
+
+def test_sizes_are_solved_for_and_may_come_from_scalars():
+    n = T.dynamic("n")
+
+    @T.jit(target="interpreter")
+    def tail(a: T.Tensor((3 * n + 1,)), count: T.int32):
+        out = T.empty((count + n,))
+        with T.Kernel(1):
+            for i in T.serial(count + n):
+                out[i] = a[i] + n
+        return out
+
+    assert tail(np.zeros(7, np.float32), 1).tolist() == [2] * 3
+    assert tail(np.zeros(7, np.float32), 3).tolist() == [2] * 5
+    with pytest.raises(cl.ArgumentError, match=r"shape \(\(3 \* n\) \+ 1\), not \(8,\)"):
+        tail(np.zeros(8, np.float32), 1)
+    with pytest.raises(cl.ArgumentError, match="the shape"):
+        tail(np.zeros(7, np.float32), -5)
+
+
+def test_arguments_that_share_memory_are_read_in_order():
+    @T.jit
+    def shift(source: T.Tensor((8, 16)), destination: T.Tensor((8, 16))):
+        with T.Kernel(1):
+            row = T.alloc_shared((16,), T.float32)
+            for k in T.Pipelined(7, num_stages=4):
+                T.copy(source[k, :], row)
+                T.copy(row, destination[k + 1, :])
+
+    a, b = grid(8, 16), grid(8, 16)
+    shift(a, b)
+    np.testing.assert_array_equal(b[1:], a[:-1])
+    shift(a, a)
+    np.testing.assert_array_equal(a, np.tile(a[0], (8, 1)))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((grid(2, 3).astype(np.float64), 1, grid(2, 3)), "`a` must be float32, not float64"),
+        ((grid(2, 4), 1, grid(2, 3)), r"`a` must have shape \(m, 3\), not \(2, 4\)"),
+        ((grid(2, 3)[0], 1, grid(2, 3)), r"`a` must have shape \(m, 3\), not \(3,\)"),
+        ((grid(2, 3), 1, grid(5, 3)), r"`out` must have shape \(m, 3\), not \(5, 3\); `a` makes m 2"),
+        (([1, 2, 3], 1, grid(2, 3)), "`a`: a list is not"),
+        ((grid(2, 3), "two", grid(2, 3)), "`by` must be a number"),
+        ((grid(2, 3), 1), r"takes 3 arguments \(a, by, out\), and got 2"),
+    ],
+)
+def test_a_bad_argument_is_a_value_error_at_the_call(arguments, message):
+    kernel = T.compile(scaling(T.dynamic("m"), 3), target="interpreter")
+    with pytest.raises(ValueError, match=message) as caught:
+        kernel(*arguments)
+    assert "kernel(*arguments)" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"out_idx": 3}, "out_idx 3"), ({"out_idx": [1]}, "not a tensor"), ({"taget": "host"}, "no setting `taget`")],
+)
+def test_a_bad_setting_is_refused(settings, message):
+    with pytest.raises(cl.ArgumentError, match=message):
+        T.compile(scaling(2, 3), **settings)
+
+
+def test_a_derived_program_is_proved():
+    assert cl.check(T.jit(eager_scaling), grid(5, 8)).status == "proved"

@@ -1,0 +1,82 @@
+"""The profiler, the tolerant comparison, and the autotuner."""
+
+import time
+
+import pytest
+import torch
+
+import corelane as cl
+import corelane.tile as T
+
+
+def doubling(n, block=8, threads=128, wrong=0):
+    @T.prim_func
+    def double(a: T.Tensor((n,)), out: T.Tensor((n,))):
+        with T.Kernel(T.ceildiv(n, block), threads=threads) as bx:
+            for i in T.Parallel(block):
+                at = bx * block + i
+                out[at] = T.if_then_else(at < wrong, 99, 2 * a[at])
+
+    return double
+
+
+JITTED = T.jit(doubling, out_idx=-1, target="interpreter")
+
+
+def test_the_profiler_compares_with_a_reference():
+    JITTED(200, 100).get_profiler(T.TensorSupplyType.Normal).assert_allclose(lambda a: 2 * a, max_mismatched_ratio=0)
+    profiler = JITTED(200, 100, wrong=2).get_profiler()
+    profiler.assert_allclose(lambda a: 2 * a)  # 1% may be wrong unless the caller says otherwise
+    with pytest.raises(AssertionError, match=r"2 of 200 elements differ.*at \(0,\)"):
+        profiler.assert_allclose(lambda a: 2 * a, max_mismatched_ratio=0)
+    with pytest.raises(AssertionError, match="shapes differ"):
+        profiler.assert_allclose(lambda a: 2 * a[None])
+
+
+def test_the_profiler_needs_values_for_dynamic_sizes():
+    profiler = JITTED(T.dynamic("n")).get_profiler()
+    with pytest.raises(cl.ArgumentError, match="no fixed shape"):
+        profiler.do_bench()
+    assert profiler.do_bench(warmup=0, rep=0, dynamic_symbolic_constraints={"n": 8}) > 0
+
+
+def test_do_bench_gives_milliseconds(monkeypatch):
+    clock = [0.0]
+
+    def three_milliseconds():
+        clock[0] += 0.003
+
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    assert T.profiler.do_bench(three_milliseconds) == pytest.approx(3)
+    assert T.profiler.do_bench(three_milliseconds, quantiles=[0.2, 0.8]) == pytest.approx([3, 3])
+
+
+def test_autotuning_picks_the_fastest_config_that_is_right(monkeypatch):
+    timed = []
+
+    def by_block_count(profiler, func=None, *args, **kwargs):
+        timed.append(func)
+        return profiler.func.prim_func.kernel.launches[0].extents[0].value
+
+    monkeypatch.setattr(T.profiler.Profiler, "do_bench", by_block_count)
+    configs = [{"block": 16}, {"block": 32}, {"block": 32, "threads": 64}, {"block": 64, "wrong": 9}, {"block": 0}]
+    tuned = T.autotune(configs=configs, ref_prog=lambda a: 2 * a)(JITTED)
+    best = tuned(64)
+    assert (best.config, best.latency, timed.count(None)) == ({"block": 32}, 2, 2) and best.ref_latency
+    assert tuned(64) is best and tuned(64, 8, 128, 0) is JITTED(64)
+    with pytest.raises(cl.CompileError, match="none of the 1 configs works"):
+        T.autotune(configs=configs[3:4], ref_prog=lambda a: 2 * a)(JITTED)(64)
+
+
+def test_tuning_an_eager_function_changes_its_arguments_once():
+    @T.autotune(configs=[{"block": 4}, {"block": 8}], warmup=0, rep=0)
+    @T.jit(target="interpreter")
+    def increment(a, block):
+        a: T.Tensor((8,))
+        with T.Kernel(8 // block) as bx:
+            for i in T.Parallel(block):
+                a[bx * block + i] += 1
+
+    a = torch.zeros(8)
+    increment(a)
+    assert a.tolist() == [1] * 8
