@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: gpu-test gpu-bench demo test lint
 
 demo: .venv/installed
 	$(BIN)/python examples/matmul.py --time
 
 test: lint
 	$(BIN)/pytest -q -n 2
+
+gpu-test: .venv/installed
+	$(BIN)/pytest -q -n 8 -k cuda
+
+gpu-bench: .venv/installed
+	$(BIN)/python benchmarks/cuda.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

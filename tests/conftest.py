@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from corelane.runtime.cuda import driver
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
@@ -17,6 +19,8 @@ def shared():
     return Path(os.environ["CORELANE_SHARED"])
 
 
-@pytest.fixture(params=["host", "interpreter"])
-def target(request):
-    return request.param
+@pytest.fixture(params=["host", "interpreter", *(["cuda", "cuda-sm_80"] if driver.available() else [])])
+def target(request, monkeypatch):
+    name, _, path = request.param.partition("-")
+    monkeypatch.setenv("CORELANE_GPU", path)
+    return name

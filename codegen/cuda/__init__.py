@@ -1,0 +1,1 @@
+"""Dataflow IR to PTX. `plan` decides where everything lives, and `kernel` emits the code."""

@@ -1,0 +1,250 @@
+"""Expressions on a GPU: its own conversions and special functions, and 32-bit indices where those suffice."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from corelane.codegen.cuda import ptx
+from corelane.codegen.cuda.facts import ANY_POWER, Facts, alignment
+from corelane.codegen.llvm import Function, Value, literal
+from corelane.codegen.scalar import Lowering
+from corelane.dataflow import affine, ir, walk
+from corelane.dataflow.dtypes import DType, bfloat16, float16, float32, int32, int64, uint32
+from corelane.dataflow.operations import ROUNDINGS
+
+_LN2_HIGH = 0.693147182464599609375  # ln 2 as a float32
+_HALVES = {float16: "f16", bfloat16: "bf16"}
+
+
+def fits32(low: int, high: int) -> bool:
+    return low > -(1 << 31) and high < 1 << 31
+
+
+def is_coarse(launch: ir.Launch) -> bool:
+    """Whether the launch writes only narrow floats, and has no step that would turn a tiny error into a large one."""
+    bodies = tuple(program.body for program in launch.programs)
+    steps = (*ROUNDINGS, "floordiv", "mod", "eq", "ne")
+    rounds = any(op.name in steps and op.args[0].dtype.is_float for op in walk.find(bodies, ir.Op))
+    truncates = any(cast.value.dtype.is_float and not cast.dtype.is_float for cast in walk.find(bodies, ir.Cast))
+    written = walk.written_tensors(launch)
+    return bool(written) and all(tensor.dtype.is_narrow for tensor in written) and not rounds and not truncates
+
+
+class Index(NamedTuple):
+    """`value + offset`. The offset is kept apart so that it can end up inside an instruction's address."""
+
+    value: Value | None = None  # i32 if its range allows, else i64
+    offset: int = 0
+    low: int = 0  # the range of `value`
+    high: int = 0
+    multiple: int = ANY_POWER  # a power of two that divides `value`
+
+    def plus(self, offset: int) -> Index:
+        return Index(self.value, self.offset + offset, self.low, self.high, self.multiple)
+
+    @property
+    def alignment(self) -> int:
+        return min(self.multiple, alignment(self.offset))
+
+
+class Arithmetic(Lowering):
+    """With `coarse`, quotients and exponentials may be a few float32 roundings off. See `is_coarse`."""
+
+    def __init__(self, function: Function, facts: Facts, coarse: bool) -> None:
+        super().__init__(function)
+        self.facts, self.coarse = facts, coarse
+        self.bound: dict[ir.Expr, Index] = {}  # the indices of the map that is being emitted
+        self.definitions: dict[ir.Var, ir.Expr] = {}  # that map's variables that are sums of its indices
+        self._rounded: dict[str, tuple[DType, Value]] = {}  # 16-bit floats, with the float32 that each came from
+        self._forms: dict[int, tuple[object, affine.Linear]] = {}
+        self._in_formula = False
+
+    # Indices.
+
+    def form(self, node: ir.Expr) -> affine.Linear:
+        if id(node) not in self._forms:
+            self._forms[id(node)] = node, affine.linear(node, self.definitions)
+        return self._forms[id(node)][1]
+
+    def define(self, definitions: dict[ir.Var, ir.Expr]) -> None:
+        self.definitions, self._forms = definitions, {}
+
+    def index(self, node: ir.Expr) -> Index:
+        form = self.form(node)
+        result = Index(offset=form.offset)
+        for term, weight in form.terms.items():
+            result = self.sum(result, self._term(term), weight)
+        return result
+
+    def _term(self, term: ir.Expr) -> Index:
+        if isinstance(term, ir.Var) and term in self.bound:
+            return self.bound[term]
+        low, high = self.facts.interval(term)
+        value = ptx.resized(self.f, self.value(term), "i32" if fits32(low, high) else "i64", signed=True)
+        return Index(value, 0, low, high, self.facts.multiple(term))
+
+    def sum(self, a: Index, b: Index, weight: int = 1) -> Index:
+        """`a + weight * b`."""
+        if b.value is None or not weight:
+            return a.plus(b.offset * weight)
+        least, most = sorted((b.low * weight, b.high * weight))
+        low, high = a.low + least, a.high + most
+        small = fits32(low, high) and fits32(least, most) and fits32(a.low, a.high) and fits32(weight, weight)
+        type, flags = ("i32", " nsw") if small else ("i64", "")
+        value = ptx.resized(self.f, b.value, type, signed=True)
+        value = value if weight == 1 else self.f.binary("mul" + flags, value, weight)
+        if a.value:
+            value = self.f.binary("add" + flags, ptx.resized(self.f, a.value, type, signed=True), value)
+        if max(-low, high) >> 62:  # it may have wrapped
+            low, high = int64.limits
+        return Index(value, a.offset + b.offset * weight, low, high, min(a.multiple, b.multiple * alignment(weight)))
+
+    def whole(self, index: Index, type: str = "i64") -> Value:
+        if index.value is None:
+            return literal(type, index.offset)
+        return self.f.add(ptx.resized(self.f, index.value, type, signed=True), index.offset)
+
+    def below(self, index: Index, size: int | Value) -> Value | None:
+        """Whether `0 <= index < size`; None if that is certain."""
+        low, high = index.low + index.offset, index.high + index.offset
+        if isinstance(size, int) and low >= 0 and high < size:
+            return None
+        small = isinstance(size, int) and fits32(low, max(high, size))
+        return self.f.compare("ult", self.whole(index, "i32" if small else "i64"), size)
+
+    def both(self, *conditions: Value | None) -> Value | None:
+        result = None
+        for condition in filter(None, conditions):
+            result = self.f.binary("and", result, condition) if result else condition
+        return result
+
+    # Expressions.
+
+    def _evaluate(self, node: ir.Expr, done: dict[int, Value]) -> Value:
+        if isinstance(node, ir.Op) and node.args[0].dtype is int64 and node.name not in ("shl", "shr"):
+            if id(node) not in done and not self._in_formula:
+                if all(fits32(*self.facts.interval(part)) for part in (*node.args, node)):
+                    done[id(node)] = self._narrowly(node, done)
+        return super()._evaluate(node, done)
+
+    def _narrowly(self, node: ir.Op, done: dict[int, Value]) -> Value:
+        f, a, b = self.f, node.args[0], node.args[-1]
+        if self.bound and node.name in ("lt", "le", "eq", "ne"):  # a thread's cells then share all but a constant
+            gap = self.sum(self.index(a), self.index(b), -1)
+            if gap.value and fits32(gap.offset, gap.offset):
+                return f.compare({"lt": "slt", "le": "sle"}.get(node.name, node.name), gap.value, -gap.offset)
+        args = [self._shortened(self._evaluate(part, done)) for part in node.args]
+        positive = all(self.facts.interval(part)[0] >= 0 for part in node.args)
+        result = self.operation(node.name, uint32 if positive else int32, args)
+        return result if result.type == "i1" else f.convert("sext", result, "i64")
+
+    def _shortened(self, value: Value) -> Value:
+        return self.f.convert("trunc", value, "i32") if value.ref[0] == "%" else Value("i32", value.ref)
+
+    def expand(self, formula: tuple[Sequence[ir.Var], ir.Expr], args: Sequence[Value]) -> Value:
+        outer, self._in_formula = self._in_formula, True
+        result = super().expand(formula, args)
+        self._in_formula = outer
+        return result
+
+    def _approximate(self, instruction: str, *args: Value) -> Value:
+        places = ", ".join(f"${n}" for n in range(len(args) + 1))
+        return ptx.one(self.f, "float", f"{instruction} {places};", *args, pure=True)
+
+    def operation(self, name: str, dtype: DType, args: Sequence[Value]) -> Value:
+        f = self.f
+        if name == "fmod":
+            return self._remainder(*args)
+        if dtype is float32:
+            match name:
+                case "min" | "max":
+                    return f.intrinsic(name + "imum", *args)
+                case "exp2":
+                    return self._approximate("ex2.approx.ftz.f32" if self.coarse else "ex2.approx.f32", *args)
+                case "exp":
+                    return self._exponential(args[0])
+                case "rsqrt" if self.coarse:
+                    return self._approximate("rsqrt.approx.f32", *args)
+                case "div" if self.coarse:
+                    reciprocal = self._approximate(
+                        "div.full.f32", literal("float", 1), args[1]
+                    )  # a row often shares it
+                    return f.binary("fmul contract", args[0], reciprocal)
+        return super().operation(name, dtype, args)
+
+    def _exponential(self, x: Value) -> Value:
+        f = self.f
+        if self.coarse:
+            return self.operation("exp2", float32, [f.binary("fmul contract", x, 1 / math.log(2))])
+        x = f.intrinsic("maximum", x, -200.0)
+        power = f.binary("fmul", x, 1 / math.log(2))
+        # What rounding `power` lost comes back as a factor. For an infinite x that is NaN, which maxnum drops.
+        lost = f.intrinsic("fma", power, _LN2_HIGH - math.log(2), f.intrinsic("fma", power, -_LN2_HIGH, x))
+        factor = f.intrinsic("maxnum", f.binary("fadd", lost, 1.0), 0.5)
+        return f.binary("fmul", self.operation("exp2", float32, [power]), factor)
+
+    def _remainder(self, a: Value, b: Value) -> Value:
+        """C's fmod by long division, in which every step is exact. LLVM's own is not on this machine."""
+        f = self.f
+        size, unit = f.intrinsic("fabs", a), f.intrinsic("fabs", b)
+        defined = f.binary("and", f.compare("olt", size, math.inf), f.compare("ogt", unit, 0.0))
+        rest, part = f.variable(a.type, f.select(defined, size, math.nan)), f.variable(a.type, unit)
+        grow, shrink, end = f.fresh("grow"), f.fresh("shrink"), f.fresh("end")
+        f.jump_unless(f.compare("oge", f.load(a.type, rest), unit), end)
+        f.place(grow)
+        doubled = f.binary("fmul", f.load(a.type, part), 2.0)
+        f.jump_unless(f.compare("ole", doubled, size), shrink)
+        f.store(doubled, part)
+        f.jump(grow)
+        f.place(shrink)
+        left, step = f.load(a.type, rest), f.load(a.type, part)
+        f.store(f.select(f.compare("oge", left, step), f.binary("fsub", left, step), left), rest)
+        f.store(f.binary("fmul", step, 0.5), part)
+        f.jump_unless(f.compare("ole", step, unit), shrink)
+        f.place(end)
+        return f.intrinsic("copysign", f.load(a.type, rest), a)
+
+    def cast(self, value: Value, source: DType, target: DType) -> Value:
+        if source is not target and target in _HALVES:
+            wide = self.cast(value, source, float32)
+            result = ptx.one(self.f, "i16", f"cvt.rn.{_HALVES[target]}.f32 $0, $1;", wide, pure=True)
+            self._rounded[result.ref] = target, wide
+            return result
+        return super().cast(value, source, target)
+
+    # Cells in 32-bit words.
+
+    def pack(self, values: Sequence[Value]) -> list[Value]:
+        """Words that hold the values in order. Fewer than 32 bits give one narrower integer."""
+        f = self.f
+        parts = [ptx.to_bits(f, value) for value in values]
+        bits = int(parts[0].type[1:])
+        if bits == 64:
+            return [f.convert("trunc", half, "i32") for part in parts for half in (part, f.binary("lshr", part, 32))]
+        each = min(32 // bits, len(parts))
+        return [self._word(parts[n : n + each], bits) for n in range(0, len(parts), each)]
+
+    def _word(self, parts: Sequence[Value], bits: int) -> Value:
+        f, type = self.f, f"i{bits * len(parts)}"
+        if len(parts) == 2 and all(part.ref in self._rounded for part in parts):
+            (dtype, low), (other, high) = (self._rounded[part.ref] for part in parts)
+            if dtype is other:
+                return ptx.one(f, "i32", f"cvt.rn.{_HALVES[dtype]}x2.f32 $0, $1, $2;", high, low, pure=True)
+        word = f.convert("zext", parts[0], type)
+        for n, part in enumerate(parts[1:], 1):
+            word = f.binary("or", word, f.binary("shl", f.convert("zext", part, type), n * bits))
+        return word
+
+    def unpack(self, words: Sequence[Value], bits: int, type: str) -> list[Value]:
+        f = self.f
+        if bits == 64:
+            wide = [f.convert("zext", word, "i64") for word in words]
+            parts = [
+                f.binary("or", low, f.binary("shl", high, 32)) for low, high in zip(wide[::2], wide[1::2], strict=True)
+            ]
+        else:
+            shifts = range(0, int(words[0].type[1:]), bits)
+            parts = [f.convert("trunc", f.binary("lshr", w, n) if n else w, f"i{bits}") for w in words for n in shifts]
+        return [ptx.from_bits(f, part, type) for part in parts]

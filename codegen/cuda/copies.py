@@ -1,0 +1,194 @@
+"""Copies: by TMA, by cp.async, or by the threads' own loads and stores."""
+
+from __future__ import annotations
+
+import math
+
+from corelane.codegen.cuda import layouts, ptx, rings, sweeps, transfers
+from corelane.codegen.cuda.access import Access, moved
+from corelane.codegen.cuda.arithmetic import Index, fits32
+from corelane.codegen.cuda.transfers import Boxes, Move
+from corelane.codegen.llvm import Value, i32
+from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir
+
+_FAR = (1 << 31) - (1 << 19)  # a coordinate that is outside every tensor that TMA is used for
+
+
+def start(team: Access, statement: Move) -> None:
+    """Begin a copy on this core. `finish` must follow unless it is a deferred load."""
+    boxes = team.plan.boxes.get(statement)
+    if boxes and transfers.is_load(statement):
+        _by_tma(team, statement, boxes)
+    elif boxes:
+        _store_by_tma(team, statement, boxes)
+    elif by_threads(team, statement) and statement in team.plan.deferred:
+        ptx.asm(team.f, "cp.async.mbarrier.arrive.shared.b64 [$0];", _full_barrier(team, statement))
+
+
+def finish(team: Access, statements: list[Move]) -> None:
+    """Wait for all that these statements have started."""
+    pending = [s for s in statements if s not in team.plan.deferred]
+    if any(transfers.is_load(s) for s in pending):
+        ptx.asm(team.f, "cp.async.wait_all;")
+    if stores := [s for s in pending if s in team.plan.boxes]:
+        unobserved = all(_is_unobserved(team, s) for s in stores)
+        ptx.asm(
+            team.f,
+            "cp.async.bulk.wait_group.read 0;" if unobserved else "cp.async.bulk.wait_group 0; fence.proxy.async;",
+        )
+    if pending:
+        team.barrier()
+
+
+def _full_barrier(team: Access, statement: Move) -> Value:
+    slot = statement.dst.memory
+    assert isinstance(slot, ir.Slot)
+    return rings.barrier(team, slot.ring, team.position(slot), full=True)
+
+
+def by_threads(team: Access, statement: Move, core: Value | None = None) -> bool:
+    """Copy to this core or another. Returns whether cp.async was used, so that the data has yet to arrive."""
+    src, dst = ex.squeezed(statement.src), ex.squeezed(statement.dst)
+    far = next((region for region in (src, dst) if isinstance(region.memory, ir.Tensor)), None)
+    inner = transfers.contiguous_dimension(far) if far else None
+    order = sorted(range(len(src.shape)), key=lambda d: d == inner)
+    src, dst = (
+        ir.Region(r.memory, r.origin, *(tuple(x[d] for d in order) for x in (r.shape, r.axes))) for r in (src, dst)
+    )
+    source, target = team.origin(src), team.origin(dst)
+    layout = layouts.blocked(src.shape, team.threads, 16 // src.dtype.itemsize)
+    pad = (statement.pad or ex.const(0, src.dtype)) if far and transfers.is_load(statement) else None
+    axes = (src.axes[-1], dst.axes[-1]) if src.shape else (None, None)
+    lands_later = False
+    with (
+        team.only(team.is_first(layouts.spare_digits(layout, team.threads))),
+        sweeps.sweep(team, layout, range(len(layout)), 64 // src.dtype.itemsize) as share,
+    ):
+        writes = []
+        for run in share.runs():
+            here, there = team.within(src, source, run.at), team.within(dst, target, run.at)
+            exists = share.exists(team, run)
+            width = min(
+                team.width(r.memory, at, axis, run.length)
+                for r, at, axis in zip((src, dst), (here, there), axes, strict=True)
+            )
+            if (
+                pad
+                and transfers.pads_with_zero(statement)
+                and team.storage(dst.memory).shared
+                and width * src.dtype.itemsize >= 4
+            ):
+                lands_later = True
+                for first in range(0, run.length, width):
+                    _by_cp_async(
+                        team,
+                        src,
+                        moved(here, axes[0], first),
+                        team.address(dst.memory, moved(there, axes[1], first)),
+                        width,
+                        exists,
+                    )
+            else:
+                guard = pad or (ex.const(0, src.dtype) if exists else None)
+                writes.append((exists, there, team.read(src.memory, here, axes[0], run.length, guard)))
+        for exists, there, values in writes:
+            with team.only(exists):
+                team.write(dst.memory, there, values, axes[1], isinstance(dst.memory, ir.Tensor), core)
+    return lands_later
+
+
+def _by_cp_async(
+    team: Access, src: ir.Region, at: list[Index], target: Value, width: int, exists: Value | None
+) -> None:
+    f, tensor, nbytes = team.f, src.memory, width * src.dtype.itemsize
+    assert isinstance(tensor, ir.Tensor)
+    source, size = team.address(tensor, at), i32(nbytes)
+    if width > 1 and (ex.constant(tensor.shape[src.axes[-1]]) or 1) % width:
+        left = f.binary("sub", team.value(tensor.shape[src.axes[-1]]), team.whole(at[src.axes[-1]]))
+        size = f.mul(f.convert("trunc", f.intrinsic("smin", left, width), "i32"), src.dtype.itemsize)
+    if inside := team.inside(tensor, at):
+        source, size = f.select(inside, source, team.frame.tensors[tensor]), f.select(inside, size, 0)
+    text = f"@$3 cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global [$0], [$1], {nbytes}, $2;"
+    ptx.asm(f, text, target, source, size, exists or Value("i1", "1"))
+
+
+def _coordinate(team: Access, index: Index) -> Value:
+    if fits32(index.low + index.offset - 1024, index.high + index.offset + 1024):
+        return team.whole(index, "i32")
+    f = team.f
+    return f.convert("trunc", f.intrinsic("smax", f.intrinsic("smin", team.whole(index), _FAR), -_FAR), "i32")
+
+
+def _by_tma(team: Access, statement: Move, boxes: Boxes) -> None:
+    pair = transfers.ends(statement)
+    assert pair is not None
+    f, (far, near), loads = team.f, map(ex.squeezed, pair), transfers.is_load(statement)
+    sides = dict(zip(boxes.axes, boxes.box, strict=True))
+    sides[boxes.axes[0]] *= boxes.folded or 1
+    counts = [size // sides[axis] for size, axis in zip(far.shape, far.axes, strict=True)]
+    outside, inside = team.origin(far), team.origin(near)
+    rank = len(boxes.axes) + bool(boxes.folded)
+    box = f"[$1, {ptx.operands(2, rank)}]"
+    # ptxas knows that only one thread is elected, and so needs no loop over those that might be.
+    with f.when(ptx.one(f, "i1", "elect.sync _|$0, -1;") if team.threads == 32 else team.leader):
+        if loads:
+            barrier = _full_barrier(team, statement)
+            ptx.asm(f, f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], {near.nbytes};", barrier)
+        for n in range(math.prod(counts)):
+            steps = [n // math.prod(counts[d + 1 :]) % count for d, count in enumerate(counts)]
+            at = [Index(offset=step * sides[axis]) for step, axis in zip(steps, far.axes, strict=True)]
+            cell = team.within(far, outside, at)
+            coordinates = [_coordinate(team, cell[axis]) for axis in boxes.axes]
+            if boxes.folded:
+                panel = f.binary("ashr", coordinates[0], boxes.box[0].bit_length() - 1)
+                coordinates = [i32(0), *coordinates[1:], panel]
+            args = [team.address(near.memory, team.within(near, inside, at), swizzle=False), team.frame.maps[boxes]]
+            if loads:
+                text = f"shared::cluster.global.mbarrier::complete_tx::bytes [$0], {box}, [${rank + 2}];"
+                ptx.asm(f, f"cp.async.bulk.tensor.{rank}d.{text}", *args, *coordinates, barrier)
+            else:
+                ptx.asm(
+                    f, f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group {box}, [$0];", *args, *coordinates
+                )
+        if not loads:
+            ptx.asm(f, "cp.async.bulk.commit_group;")
+
+
+def _is_unobserved(team: Access, statement: Move) -> bool:
+    """Whether only this statement's own later stores could tell when a store reaches memory."""
+    return not team.plan.communicates and team.plan.writers()[statement.dst.memory] == 1
+
+
+def _store_by_tma(team: Access, statement: Move, boxes: Boxes) -> None:
+    f, origin = team.f, team.origin(statement.dst)
+    signs = (f.compare("sge", team.whole(at), 0) for at in origin if at.low + at.offset < 0)
+    positive = team.both(*signs)
+    if _is_unobserved(team, statement):
+        # Awaiting it only frees its source. The store before this one may still be on its way, but no earlier one.
+        near = []
+        for axis, (at, extent) in enumerate(zip(origin, statement.dst.extents, strict=True)):
+            place, now = team.place((statement, axis), "i32"), _coordinate(team, at)
+            near.append(f.compare("ult", f.add(f.binary("sub", now, f.load("i32", place)), extent - 1), 2 * extent - 1))
+            f.store(now, place)
+        overlaps = team.both(*near)
+        assert overlaps is not None
+        ptx.asm(f, "cp.async.bulk.wait_group 1; @$0 cp.async.bulk.wait_group 0;", overlaps)
+    for by_tma in f.branches(positive) if positive else [True]:  # TMA cannot store at a negative coordinate
+        if by_tma:
+            _by_tma(team, statement, boxes)
+        else:
+            ptx.asm(f, "cp.async.bulk.wait_group 0; fence.proxy.async;")
+            team.barrier()
+            _cell_by_cell(team, statement)
+            ptx.asm(f, "fence.proxy.async;")
+            team.barrier()
+
+
+def _cell_by_cell(team: Access, statement: Move) -> None:
+    """A store in very little code."""
+    src, dst = statement.src, statement.dst
+    with team.f.loop(team.thread, math.prod(src.shape), team.threads, "i32") as number:
+        at = team.unravel(number, src.shape)
+        values = team.read(src.memory, team.within(src, team.origin(src), at))
+        team.write(dst.memory, team.within(dst, team.origin(dst), at), values, guarded=True)

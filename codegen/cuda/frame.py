@@ -1,0 +1,85 @@
+"""What a launch's code and the host agree on: its parameters, its workspace, and how it reports a failure."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from corelane.codegen.cuda import ptx
+from corelane.codegen.cuda.plan import Plan
+from corelane.codegen.cuda.storage import round_up
+from corelane.codegen.llvm import Function, Value, register_type
+from corelane.dataflow import ir, walk
+
+# The status, in device memory, is a flag that the first failure sets, and then the address of a report in host memory.
+# A report is 64-bit words: the kernel's number (written last; 0 means none), the site, the core, and a Check's values.
+REPORT_VALUES = 13
+LOG_BYTES = 16 << 20  # a Print appends words: its site, its core, and its values, each padded to a word
+LOG_START = 16  # the workspace's first word counts the bytes of the log
+CELL_BYTES, PAIR_HEADER = 128, 64  # of a pipe's queue between two cores
+
+
+def sites(kernel: ir.Kernel) -> list[tuple[ir.Launch, ir.Program, ir.Stmt]]:
+    """Code names a statement by its place in this list."""
+    programs = [(launch, program) for launch in kernel.launches for program in launch.programs]
+    return [(launch, program, s) for launch, program in programs for s in walk.statements(program.body)]
+
+
+@dataclass
+class Workspace:
+    """Offsets in a launch's global scratch memory. The first `cleared` bytes start as zeros."""
+
+    counters: dict[object, int]  # of semaphores and of transfers on pipes: 32 bytes a core
+    pipes: dict[ir.Pipe, int]
+    queue: int  # how many sends or receives between two cores may wait for their partners
+    cleared: int
+    log: int
+    cores: int
+    size: int
+
+
+def workspace(plan: Plan) -> Workspace:
+    prints = any(isinstance(s, ir.Print) for s in plan.statements)
+    at, counters, pipes = LOG_START * prints, dict[object, int](), {}
+    ends = [
+        s.transfer or role.program
+        for role in plan.roles
+        for s in walk.statements(role.program.body)
+        if isinstance(s, ir.Send | ir.Receive)
+    ]
+    for counter in dict.fromkeys([*plan.launch.semaphores, *ends]):
+        counters[counter] = at
+        at += 32 * plan.cores
+    pairs = plan.cores**2
+    queue = max(4, min(64, (32 << 20) // (CELL_BYTES * pairs * max(len(plan.launch.pipes), 1))))
+    for pipe in plan.launch.pipes:
+        pipes[pipe] = at
+        at += pairs * (PAIR_HEADER + queue * CELL_BYTES)
+    cores = round_up(at + LOG_BYTES * prints, 256)
+    return Workspace(counters, pipes, queue, at, at if prints else 0, cores, cores + plan.core_bytes * plan.cores)
+
+
+class Frame:
+    """A launch's parameters: the status, the kernel's number, the workspace, tensors, scalars, and tensor maps."""
+
+    def __init__(self, function: Function, plan: Plan) -> None:
+        f, kernel = function, plan.context.kernel
+        self.layout = workspace(plan)
+        self.sites = {statement: n for n, (_, _, statement) in enumerate(sites(kernel))}
+        self.status, self.number, self.workspace = map(f.parameter, (ptx.GLOBAL, "i64", ptx.GLOBAL))
+        self.tensors = {tensor: f.parameter(ptx.GLOBAL) for tensor in kernel.tensors}
+        self.scalars = {var: self._scalar(f, var) for var in kernel.scalars}
+        attributes = 'ptr | byval([128 x i8]) align 64 "nvvm.grid_constant"'
+        self.maps = {boxes: f.parameter(attributes) for boxes in dict.fromkeys(plan.boxes.values())}
+        self.shared = Value(ptx.SHARED, "@shared")
+        self.core = f.op("i32", "call range(i32 0, 4096) i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()")
+        self.thread = ptx.special(f, "tid.x")
+        f.module.declarations["core"] = "declare i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()"
+        self.lane = f.binary("and", self.thread, 31)
+        # The shuffle tells ptxas that a warp's number is the same in all its lanes.
+        self.warp = f.binary("and", ptx.shuffle(f, "idx", f.binary("lshr", self.thread, 5), 0), 31)
+
+    @staticmethod
+    def _scalar(f: Function, var: ir.Var) -> Value:
+        """Each comes as the low bytes of a word."""
+        bits = ptx.resized(f, f.parameter("i64"), f"i{var.dtype.bits}")
+        return ptx.from_bits(f, bits, register_type(var.dtype))

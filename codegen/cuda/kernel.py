@@ -1,0 +1,89 @@
+"""A kernel as a PTX module with one entry for each launch, and the facts that launching them takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from corelane.codegen import llvm
+from corelane.codegen.cuda import ptx, rings
+from corelane.codegen.cuda.access import Access
+from corelane.codegen.cuda.frame import Frame
+from corelane.codegen.cuda.plan import Context, Plan, Role
+from corelane.codegen.cuda.program import ProgramEmitter
+from corelane.dataflow import ir
+
+TRIPLE = "nvptx64-nvidia-cuda"
+
+
+@dataclass(frozen=True)
+class Code:
+    llvm: str
+    ptx: str
+    launches: list[dict[str, Any]]
+    notes: list[str]
+
+
+@cache
+def _machine(name: str) -> Any:
+    return llvm.target_machine(TRIPLE, name, "+ptx80")
+
+
+def generate(context: Context) -> Code:
+    module = llvm.Module(TRIPLE)
+    machine = _machine(context.architecture.name)
+    module.lines.append(f'target datalayout = "{machine.target_data}"')
+    module.lines += ["@shared = external addrspace(3) global [0 x i8], align 1024", *ptx.ATTRIBUTES]
+    stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in context.kernel.name)
+    launches, notes = [], []
+    for n, launch in enumerate(context.kernel.launches):
+        plan = Plan(context, launch)
+        launches.append(_entry(module, f"corelane_{stem}_{n}", plan))
+        roles = ", ".join(f"{role.threads} for `{role.program.name}`" for role in plan.roles)
+        heading = (
+            f"{plan.cores} blocks for {context.architecture.name}, with {plan.shared_bytes:,} bytes of shared memory"
+        )
+        notes += [f"{heading} and these threads: {roles}", *dict.fromkeys(plan.notes)]
+    text = str(module)
+    with llvm.LOCK:
+        assembly = machine.emit_assembly(llvm.optimised(text, machine, level=2))
+    return Code(text, assembly, launches, notes)
+
+
+def _entry(module: llvm.Module, name: str, plan: Plan) -> dict[str, Any]:
+    attributes = f'convergent nounwind "nvvm.maxntid"="{plan.threads}" "nvvm.minctasm"="{plan.blocks}"'
+    f = module.function(name, [], prefix="ptx_kernel", suffix=attributes)
+    frame = Frame(f, plan)
+    rings.initialise(f, plan, frame)
+
+    def run(roles: list[Role]) -> None:
+        for role in roles:
+            with f.when(f.compare("ult", f.binary("sub", frame.warp, role.first // 32), role.threads // 32)):
+                ProgramEmitter(Access(f, plan, frame, role)).emit()
+                f.terminate("ret void")
+
+    if plan.registers and plan.compute:
+        for computes in f.branches(f.compare("ult", frame.warp, plan.compute.threads // 32)):
+            ptx.asm(f, f"setmaxnreg.{'inc' if computes else 'dec'}.sync.aligned.u32 {plan.registers[not computes]};")
+            run([plan.compute] if computes else plan.movers)
+    else:
+        run(plan.roles)
+    f.emit("ret void")
+    tensors = plan.context.kernel.tensors
+    waits = any(isinstance(s, ir.SemaphoreWait | ir.Send | ir.Receive | ir.While) for s in plan.statements)
+    polls = any(isinstance(s, ir.While) for s in plan.statements) and plan.cores <= plan.architecture.multiprocessors
+    return {
+        "name": name,
+        "cores": plan.cores,
+        "threads": plan.threads,
+        "shared": plan.shared_bytes,
+        "registers": plan.registers[0] * plan.compute.threads + plan.registers[1] * 128
+        if plan.registers and plan.compute
+        else 0,
+        "cooperative": (plan.communicates and waits) or polls,
+        "workspace": frame.layout.size,
+        "cleared": frame.layout.cleared,
+        "log": frame.layout.log,
+        "maps": [[tensors.index(b.tensor), b.axes, b.box, b.swizzle, b.folded] for b in frame.maps],
+    }

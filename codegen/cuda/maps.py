@@ -1,0 +1,168 @@
+"""Maps: each thread runs the body for its share of the indices, a statement at a time, with vector accesses."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from corelane.codegen.cuda import layouts, sweeps
+from corelane.codegen.cuda.access import Access, Element
+from corelane.codegen.cuda.sweeps import Run, Sweep
+from corelane.codegen.llvm import Value, literal, register_type
+from corelane.dataflow import affine, ir, walk
+from corelane.dataflow.dtypes import int64
+
+
+class MapEmitter:
+    """`scalar` emits a statement for the team's current element. Its writes to memory need the given condition."""
+
+    def __init__(self, team: Access, statement: ir.Map, scalar: Callable[[ir.Stmt, Value | None], None]) -> None:
+        self.team, self.statement, self.scalar = team, statement, scalar
+        self.layout = team.role.fragments.layouts[statement]
+        inner = list(walk.statements(statement.body))
+        counts = Counter(walk.assigned(statement.body))
+        self.single = {s.var: s.value for s in statement.body if isinstance(s, ir.Assign) and counts[s.var] == 1}
+        self.mutable = [var for var in counts if var not in self.single]
+        self.local = set(counts)
+        self.written = {memory for s in inner for memory in walk.writes(s)}
+        self.accesses: list[ir.Load | ir.Store] = [*walk.find(statement.body, ir.Load)]
+        self.accesses += [s for s in inner if isinstance(s, ir.Store)]
+        self.branches = any(not isinstance(s, ir.Assign | ir.Store) for s in inner)
+        self.owner: Value | None = None
+        self._loads = {s: list(_loads(s)) if isinstance(s, ir.Assign | ir.Store) else [] for s in statement.body}
+        self._axes: dict[int, int | None] = {}
+
+    def emit(self) -> None:
+        team, statement = self.team, self.statement
+        held = {index for access in self.accesses if access.memory in team.registers for index in access.indices}
+        loose = [d for d, index in enumerate(statement.indices) if index not in held]
+        first = team.is_first(layouts.spare_digits(self.layout, team.threads))
+        everyone = any(memory in team.registers for memory in self.written)
+        self.owner = first if everyone else None
+        team.define({var: value for var, value in self.single.items() if self._is_index(value)})
+        size = len(walk.find(statement.body, ir.Op))
+        most = 4 if self.branches else 8 if size > 40 else sweeps.BATCH
+        with team.only(None if everyone else first), sweeps.sweep(team, self.layout, loose, most) as share:
+            for batch in _batches(share):
+                with team.only(share.exists(team, batch[0])):
+                    self._batch(batch)
+        team.enter(None)
+        team.define({})
+
+    def _is_index(self, value: ir.Expr) -> bool:
+        steady = not set(walk.find(value, ir.Var)) & set(self.mutable)
+        return value.dtype is int64 and steady and not walk.find(value, ir.Load)
+
+    def _elements(self, run: Run) -> list[Element]:
+        f, indices, result = self.team.f, self.statement.indices, []
+        for n, cell in enumerate(run.cells()):
+            at = [index.plus(n * (d == run.dimension)) for d, index in enumerate(run.at)]
+            element = Element(dict(zip(indices, at, strict=True)), dict(zip(indices, cell, strict=True)))
+            for var in self.mutable:
+                element.places[var] = f.variable(register_type(var.dtype), literal(register_type(var.dtype), 0))
+            result.append(element)
+        return result
+
+    def _batch(self, runs: Sequence[Run]) -> None:
+        team = self.team
+        groups = [(run, self._elements(run)) for run in runs]
+        for statement in self.statement.body:
+            for run, elements in groups:  # all the loads first, so that they are in flight together
+                for load in self._loads[statement]:
+                    self._load(load, run, elements)
+            for run, elements in groups:
+                if isinstance(statement, ir.Store) and self._store(statement, run, elements):
+                    continue
+                for element in elements:
+                    team.enter(element)
+                    if isinstance(statement, ir.Assign) and statement.var in self.single:
+                        element.values[statement.var] = team.value(statement.value)
+                    else:
+                        self.scalar(statement, self.owner)
+            for _, elements in groups:
+                for element in elements:
+                    element.loaded.clear()
+
+    def _axis(self, access: ir.Load | ir.Store, run: Run) -> int | None:
+        """The memory's axis along which a run's cells are neighbours, if nothing else differs between them."""
+        if run.dimension is None:
+            return None
+        if id(access) not in self._axes:
+            index, axes = self.statement.indices[run.dimension], []
+            for axis, at in enumerate(access.indices):
+                terms = affine.linear(at, self.team.definitions).terms
+                others = [term for term in terms if term != index]
+                if terms.get(index, 1) != 1 or any(self._varies(term, index) for term in others):
+                    axes += [axis, axis]
+                axes += [axis] * (index in terms)
+            self._axes[id(access)] = axes[0] if len(axes) == 1 else None
+        return self._axes[id(access)]
+
+    def _varies(self, term: ir.Expr, index: ir.Var) -> bool:
+        if any(load.memory in self.written for load in walk.find(term, ir.Load)):
+            return True
+        for var in walk.find(term, ir.Var):
+            if var == index or (var in self.local and (var not in self.single or self._varies_with(var, index))):
+                return True
+        return False
+
+    def _varies_with(self, var: ir.Var, index: ir.Var) -> bool:
+        value = self.single.pop(var)  # while it is out, a definition that names itself varies
+        try:
+            return self._varies(value, index)
+        finally:
+            self.single[var] = value
+
+    def _load(self, load: ir.Load, run: Run, elements: list[Element]) -> None:
+        team = self.team
+        if load.memory in team.registers or (axis := self._axis(load, run)) is None:
+            return
+        team.enter(elements[0])
+        values = team.read(load.memory, [team.index(at) for at in load.indices], axis, run.length, load.pad)
+        for element, value in zip(elements, values, strict=True):
+            element.loaded[id(load)] = value
+
+    def _store(self, store: ir.Store, run: Run, elements: list[Element]) -> bool:
+        """Store a whole run, if that can be done."""
+        team, axis = self.team, self._axis(store, run)
+        if store.memory not in team.registers and axis is None:
+            return False
+        values, cells = [], []
+        for element in elements:
+            team.enter(element)
+            values.append(team.value(store.value))
+            cells.append(team.cell(store.indices))
+        if store.memory in team.registers:
+            team.put(store.memory, dict(zip(cells, values, strict=True)))
+            return True
+        team.enter(elements[0])
+        at = [team.index(index) for index in store.indices]
+        with team.only(self.owner):
+            team.write(store.memory, at, values, axis, store.guarded)
+        return True
+
+
+def _batches(share: Sweep) -> Iterator[list[Run]]:
+    """Runs that exist together, a few at a time."""
+    runs = sorted(share.runs(), key=lambda run: run.doubts)
+    for _, group in itertools.groupby(runs, key=lambda run: run.doubts):
+        alike = list(group)
+        size = max(sweeps.BATCH // alike[0].length, 1)
+        yield from (alike[n : n + size] for n in range(0, len(alike), size))
+
+
+def _loads(statement: ir.Stmt) -> Iterator[ir.Load]:
+    """Every Load object of a statement, even if an equal one came before, and inner ones first."""
+    seen: set[int] = set()
+
+    def visit(node: ir.Expr) -> Iterator[ir.Load]:
+        if id(node) not in seen:
+            seen.add(id(node))
+            for part in walk.operands(node):
+                yield from visit(part)
+            if isinstance(node, ir.Load):
+                yield node
+
+    for operand in walk.operands(statement):
+        yield from visit(operand)

@@ -1,0 +1,112 @@
+"""Software pipelining, so that tensor cores work on one turn of a loop while the threads work on the next.
+
+A loop whose body is `product; other work; product` becomes one that starts this turn's first product together with
+the last turn's second, and does the other work while the second runs.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from corelane.codegen.cuda.plan import WORKING_REGISTERS, Plan, Role
+from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir, walk
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Baton(ir.Statement):
+    """Warpgroups start their products in turn, so that one's other work falls beside the next one's products."""
+
+    takes: bool  # else it passes the baton on
+
+
+def is_asynchronous(role: Role, statement: ir.Stmt) -> bool:
+    """Whether it is a product that is still running when its code ends."""
+    if not isinstance(statement, ir.Matmul) or role.fragments.products[statement].method != "wgmma":
+        return False
+    return statement.dst.memory in role.fragments.registers and not statement.dst.dtype.is_narrow
+
+
+def pipelined(plan: Plan, role: Role, batons: bool) -> ir.Body:
+    """The program's body. A statement may stand in it twice."""
+
+    def within(body: ir.Body) -> ir.Body:
+        return tuple(map(improved, body))
+
+    def improved(statement: ir.Stmt) -> ir.Stmt:
+        if isinstance(statement, ir.For) and (better := _rotated(plan, role, statement, batons)):
+            return better
+        has_products = any(isinstance(s, ir.Matmul) for s in walk.statements([statement]))
+        return walk.with_bodies(statement, within) if has_products else statement
+
+    return within(role.program.body)
+
+
+def _uses(statement: ir.Stmt, memories: set[ir.Memory], only_writes: bool = False) -> bool:
+    inner = walk.statements([statement])
+    return any(memories & {*walk.writes(s), *(() if only_writes else walk.reads(s))} for s in inner)
+
+
+def _rotated(plan: Plan, role: Role, loop: ir.For, batons: bool) -> ir.Stmt | None:
+    body = list(loop.body)
+    places = [n for n, s in enumerate(body) if is_asynchronous(role, s)]
+    if len(places) < 2 or (ex.constant(loop.step) or 0) <= 0 or not _in_step(plan, loop):
+        return None
+    last, pops = body[places[-1]], body[places[-1] + 1 :]
+    assert isinstance(last, ir.Matmul)
+    result, operands = {last.dst.memory}, {last.a.memory, last.b.memory}
+
+    def conflicts(s: ir.Stmt) -> bool:
+        return _uses(s, result) or _uses(s, operands, only_writes=True)
+
+    waits = [s for s in body if isinstance(s, ir.Wait) and s.slot in operands]
+    head, middle = (
+        [s for s in part if s not in waits] for part in (body[: places[0] + 1], body[places[0] + 1 : places[-1]])
+    )
+    rings = {wait.slot.ring for wait in waits}
+    changing = set(walk.assigned([loop]))
+    if (
+        not all(isinstance(s, ir.Pop) for s in pops)
+        or any(map(conflicts, head))
+        or any(_uses(s, {wait.slot for wait in waits}) for s in head + middle)
+        or any(isinstance(s, ir.Pop) and s.ring in rings for s in head + middle)
+        or any(plan.storage[ring].depth < 2 for ring in rings)
+        or changing & set(walk.find((last, loop.start, loop.stop), ir.Var))
+        or walk.find((loop.start, loop.stop), ir.Load)
+        or role.fragments.peak + WORKING_REGISTERS * 3 // 2 > plan.register_limit
+    ):
+        return None
+    own = [s for s in pops if isinstance(s, ir.Pop) and s.ring in rings]
+    middle += [s for s in pops if s not in own]
+    busy = next((n for n, s in enumerate(middle) if conflicts(s)), len(middle))
+    take, give = ([Baton(takes)] if batons else [] for takes in (True, False))
+    turn = (*head[:-1], *take, head[-1], *waits, last, *give, *middle[:busy], *own, *middle[busy:])
+    rest = replace(loop, start=ex.op("add", loop.start, loop.step), body=turn)  # type: ignore[arg-type]
+    first = (ir.Assign(loop.var, loop.start), *head, *middle)
+    return ir.If(ex.op("lt", loop.start, loop.stop), (*first, rest, *waits, last, *own))
+
+
+def _in_step(plan: Plan, loop: ir.For) -> bool:
+    """Whether one loop of a data mover fills all this loop's rings, one block of each a turn, and waits for no more.
+
+    Then a turn's blocks can all come while one block from the turn before is still held, given two slots.
+    """
+    simple = (ir.Assign, ir.Store, ir.If, ir.Map, ir.Reduce, ir.Matmul, ir.Wait, ir.Pop)
+    if not all(isinstance(s, simple) for s in walk.statements(loop.body)):
+        return False
+    rings = {s.slot.ring for s in walk.statements(loop.body) if isinstance(s, ir.Wait)}
+
+    def steps(statements: list[ir.Stmt]) -> list[ir.Stmt]:
+        return [s for s in statements if getattr(getattr(s, "slot", s), "ring", None) in rings]
+
+    everywhere, own = steps(plan.statements), steps(list(loop.body))
+    if any(isinstance(s, ir.Pop) and s not in own for s in walk.statements(loop.body)):
+        return False
+    for other in plan.statements:
+        if isinstance(other, ir.For) and other is not loop and len(theirs := steps(list(other.body))) == 2 * len(rings):
+            blocking = (ir.Reserve, ir.Wait, ir.SemaphoreWait, ir.Send, ir.Receive, ir.Break, ir.Continue, ir.While)
+            if not any(isinstance(s, blocking) and s not in theirs for s in walk.statements(other.body)):
+                kinds = {(type(s), getattr(s, "slot", s).ring) for s in own + theirs}  # type: ignore[union-attr]
+                if len(kinds) == len(everywhere) == len(own + theirs) == 4 * len(rings):
+                    return True
+    return False

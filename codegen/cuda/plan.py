@@ -1,0 +1,323 @@
+"""Every decision about one launch: its threads, where its memories live, and how its copies are made."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from corelane.codegen.cuda import fragments, layouts, products, storage, transfers
+from corelane.codegen.cuda.architecture import MOST_THREADS, REGISTER_FILE, Architecture
+from corelane.codegen.cuda.facts import Facts
+from corelane.codegen.cuda.fragments import Fragments
+from corelane.codegen.cuda.storage import Owner, Storage, owner, round_up
+from corelane.codegen.cuda.transfers import Boxes
+from corelane.dataflow import ir, walk
+from corelane.dataflow.errors import CompileError
+
+EXCHANGE_BYTES = 4096  # where the compute program's warps combine their parts of a reduction
+_DEEPEST = 8
+_MOST_PROGRAMS = 15  # a block has 16 barriers
+WORKING_REGISTERS = 32  # what a thread needs besides its buffers
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all the launches of a kernel are compiled for."""
+
+    kernel: ir.Kernel
+    architecture: Architecture
+    aliased: frozenset[str] = frozenset()
+    irregular: frozenset[str] = frozenset()  # tensors whose address or dynamic strides rule out vectors and TMA
+    unmapped: frozenset[str] = frozenset()  # those whose dynamic sizes or strides rule out TMA alone
+    timeout: float = 10.0  # seconds
+
+
+@dataclass
+class Role:
+    """The threads that run one program."""
+
+    program: ir.Program
+    facts: Facts
+    threads: int = 32
+    first: int = 0
+    fragments: Fragments = field(default_factory=Fragments)
+
+    @property
+    def computes(self) -> bool:
+        return self.program.role == "compute"
+
+
+class Plan:
+    def __init__(self, context: Context, launch: ir.Launch) -> None:
+        self.context, self.launch, self.architecture = context, launch, context.architecture
+        if len(launch.programs) > _MOST_PROGRAMS:
+            raise CompileError(f"a GPU runs at most {_MOST_PROGRAMS} programs on a core", launch.programs[-1].span)
+        self.cores = math.prod(launch.grid)
+        self.statements = list(walk.launch_statements(launch))
+        self.communicates = any(map(walk.communicates, self.statements))
+        programs = sorted(launch.programs, key=lambda program: program.role != "compute")
+        self.roles = [Role(program, Facts(context.kernel, launch, program)) for program in programs]
+        self.compute = next((role for role in self.roles if role.computes), None)
+        self.movers = [role for role in self.roles if not role.computes]
+        self.written = walk.written_tensors(launch)
+        self.constant = {t for t in context.kernel.tensors if t not in self.written and t.name not in context.aliased}
+        self.storage: dict[Owner, Storage] = {}
+        self.boxes: dict[ir.Stmt, Boxes] = {}
+        self.deferred: set[ir.Stmt] = set()  # loads that complete on their ring's barrier
+        self.registers: tuple[int, int] | None = None  # of a computing and of a moving thread, where they differ
+        self.blocks = 1  # how many should fit on a multiprocessor
+        self.notes: list[str] = []
+        self._column_axes = transfers.column_axes(launch)
+        self._global = self._reached_by_others()
+        self._settle()
+        self._deepen()
+        self._allocate()
+
+    # Memories.
+
+    def _reached_by_others(self) -> dict[Owner, str]:
+        found = {}
+        for s in self.statements:
+            if isinstance(s, ir.Send | ir.Receive) or (isinstance(s, ir.Copy) and s.cores is not None):
+                found[owner((s.src if isinstance(s, ir.Send) else s.dst).memory)] = "other cores reach it"
+        return found
+
+    def _as_operand(self, memory: ir.Memory) -> Storage:
+        return self._storage(owner(memory), swizzle=True)
+
+    def _storage(self, memory: Owner, swizzle: bool) -> Storage:
+        if memory in self._global:
+            return replace(storage.plain(memory), shared=False)
+        result = storage.plain(memory, self._column_axes.get(memory))
+        result = result.with_swizzle() if swizzle else result
+        return result.in_boxes() if self.architecture.hopper and memory in self._column_axes else result
+
+    def _settle(self) -> None:
+        """Registers, layouts and copies depend on what fits in shared memory, and the other way round."""
+        light = self.architecture.hopper
+        while True:
+            self.notes = []
+            self._place_compute(light)
+            self._place_memories()
+            if self._shared_bytes() > self.architecture.shared_bytes:
+                self._global[self._least_missed()] = "shared memory is full"
+                continue
+            heavy = self._choose_copies()
+            if not (light and heavy):
+                break
+            light = False
+        self._place_movers(heavy)
+        self.notes += [f"`{m.name}` is in global memory: {why}" for m, why in self._global.items()]
+
+    def _place_memories(self) -> None:
+        placed = self.compute.fragments if self.compute else Fragments()
+        fragmented = set()
+        for statement, layout in placed.layouts.items():
+            if any(isinstance(axis, layouts.RowPairs) for axis in layout) and len(layout) > 1:
+                fragmented |= {owner(m) for m in _memories(statement) if not isinstance(m, ir.Tensor)}
+        buffers = [b for role in self.roles for b in walk.find(role.program.body, ir.Buffer)]
+        memories: list[Owner] = [*self.launch.rings, *(b for b in buffers if b not in placed.registers)]
+        self.storage = {memory: self._storage(memory, memory in fragmented) for memory in memories}
+
+    def _least_missed(self) -> Owner:
+        operands = {owner(r.memory) for s in self.statements if isinstance(s, ir.Matmul) for r in (s.a, s.b)}
+        excess = self._shared_bytes() - self.architecture.shared_bytes
+        sizes = {memory: home.nbytes for memory, home in self.storage.items() if home.shared}
+        return max(sizes, key=lambda m: (m not in operands and 4 * sizes[m] >= excess, sizes[m]))
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether some reduction runs across warps."""
+        placed = self.compute.fragments.layouts if self.compute else {}
+        reduced = [layout[s.axis] for s, layout in placed.items() if isinstance(s, ir.Reduce)]
+        return any(digit >= layouts.LANE_DIGITS for digit in layouts.used_digits(reduced))
+
+    def _shared_bytes(self) -> int:
+        blocks = sum(home.nbytes for home in self.storage.values() if home.shared)
+        barriers = sum(16 * self.storage[ring].depth for ring in self.launch.rings)
+        return blocks + barriers + 16 * (len(self.roles) + 1) + EXCHANGE_BYTES * self.exchanges
+
+    def _allocate(self) -> None:
+        used = {True: 0, False: 0}
+        for memory, home in sorted(self.storage.items(), key=lambda item: -item[1].align):
+            self.storage[memory] = replace(home, offset=used[home.shared])
+            used[home.shared] += home.nbytes
+        self.core_bytes, at = used[False], used[True]
+        self.exchange_offset = at
+        at += EXCHANGE_BYTES * self.exchanges
+        self.barriers: dict[ir.Ring, int] = {}  # `depth` full ones, then as many empty ones
+        for ring in self.launch.rings:
+            self.barriers[ring] = at
+            at += 16 * self.storage[ring].depth
+        self.broadcast_offset = at
+        self.shared_bytes = at + 16 * len(self.roles)
+
+    def users(self, ring: ir.Ring, kind: type[ir.Push | ir.Pop]) -> list[Role]:
+        """The programs that push to a ring, or those that pop from it."""
+        return [
+            role
+            for role in self.roles
+            if any(isinstance(s, kind) and s.ring is ring for s in walk.statements(role.program.body))
+        ]
+
+    def _deepen(self) -> None:
+        """Give spare shared memory to the rings, those of the innermost loops first.
+
+        A deeper ring lets its producer run further ahead, which shows only if that shares more than the ring.
+        """
+        numbered = walk.find(tuple(p.body for p in self.launch.programs), ir.SlotNumber)
+        if self.communicates or self.launch.semaphores or numbered:
+            return
+        if any(isinstance(s, ir.Rebind) for s in self.statements):
+            return
+        levels: dict[int, list[ir.Ring]] = {}
+        for role in self.roles:
+            touched = {m for s in role.program.body for m in _memories(s) if isinstance(m, ir.Tensor)}
+            if touched <= self.constant:
+                for s, depth in transfers.loop_depths(role.program.body).items():
+                    if isinstance(s, ir.Reserve) and depth and self.users(s.slot.ring, ir.Push) == [role]:
+                        levels.setdefault(depth, []).append(s.slot.ring)
+        room = (self.architecture.shared_bytes + 1024) // self.blocks - 1024  # the system takes 1 KiB a block
+        innermost = max(levels, default=0)
+        for target in range(2, _DEEPEST + 1):
+            for level in sorted(levels, reverse=True):
+                rings = {r for r in levels[level] if self.storage[r].shared and self.storage[r].depth == target - 1}
+                wanted = level == innermost or target == 2
+                if wanted and self._shared_bytes() + sum(self.storage[r].slot_bytes + 16 for r in rings) <= room:
+                    self.storage |= {ring: replace(self.storage[ring], depth=target) for ring in rings}
+        deeper = [r for r in self.launch.rings if self.storage[r].depth > r.depth]
+        self.notes += [f"`{r.name}` has {self.storage[r].depth} slots instead of {r.depth}" for r in deeper]
+
+    # Threads.
+
+    def _place_compute(self, light_movers: bool) -> None:
+        role, hopper = self.compute, self.architecture.hopper
+        if role is None:
+            return
+        body = role.program.body
+        block_statements = list(fragments.outside_maps(body))
+        matmuls = [s for s in block_statements if isinstance(s, ir.Matmul)]
+        role.threads = _compute_threads(block_statements, hopper)
+        limit = _register_limit(role.threads + 128 * bool(self.movers))
+        self.registers = None
+        if hopper and self.movers and len(self.movers) <= 4 and role.threads in (256, 384):
+            if any(not products.tensor_core_obstacle(s) for s in matmuls):
+                moving = (40 if role.threads == 256 else 32) if light_movers else (88 if role.threads == 256 else 80)
+                limit += (limit - moving) * 128 // role.threads
+                self.registers = limit, moving
+        by_rows = len({s.dst.shape for s in matmuls}) > 1 or any(isinstance(s, ir.Reduce) for s in block_statements)
+
+        def choose(statement: ir.Matmul, in_registers: bool) -> products.Product:
+            return products.choose(
+                statement,
+                role.threads,
+                self._as_operand,
+                role.facts,
+                hopper=hopper,
+                in_registers=in_registers,
+                by_rows=by_rows,
+            )
+
+        sizes = [m.dtype.itemsize for s in body for m in _memories(s) if not isinstance(m, ir.Buffer)]
+        run = min(16 // min(sizes, default=4), 8)
+        role.fragments = fragments.assign(body, role.threads, min(limit - WORKING_REGISTERS, 208), run, choose)
+        if role.fragments.peak + 2 * WORKING_REGISTERS <= _register_limit(role.threads + 128) and not self._fills_up():
+            self.registers = None
+        for statement, product in role.fragments.products.items():
+            method = {"wgmma": "wgmma", "mma": "mma.sync", "fma": "scalar multiply-adds"}[product.method]
+            why = f": {product.why}" if product.why else ""
+            self.notes.append(f"the product into `{statement.dst.memory.name}` uses {method}{why}")
+        if role.fragments.registers:
+            self.notes.append("in registers: " + ", ".join(f"`{b.name}`" for b in role.fragments.registers))
+        self.notes += [f"`{b.name}` is not in registers: {why}" for b, why in role.fragments.in_memory.items()]
+
+    def _fills_up(self) -> bool:
+        """Whether one block is all that a multiprocessor gets, so that its registers are there for the taking."""
+        return self.cores <= self.architecture.multiprocessors
+
+    def _choose_copies(self) -> list[Role]:
+        """Returns the data movers whose own threads move data."""
+        self.boxes, self.deferred, heavy = {}, set(), []
+        reads = {memory for s in self.statements for memory in walk.reads(s)}
+        for role in self.movers:
+            body = role.program.body
+            self.deferred |= transfers.deferrable(role.program, self.constant)
+            for statement, far, near in transfers.moves(body) if self.architecture.hopper else ():
+                name = far.memory.name
+                if name in self.context.irregular | self.context.unmapped:
+                    found: Boxes | str = "the tensor's address or strides are not multiples of 16 bytes"
+                elif statement not in self.deferred if transfers.is_load(statement) else far.memory in reads:
+                    found = "the launch also writes what it reads"
+                elif name in self.context.aliased:
+                    found = "the tensor shares memory with another"
+                else:
+                    found = transfers.boxes(statement, self.storage[owner(near.memory)], role.facts)
+                if isinstance(found, Boxes):
+                    self.boxes[statement] = found
+                self.notes.append(
+                    f"a copy of `{name}` " + ("uses TMA" if isinstance(found, Boxes) else f"cannot use TMA: {found}")
+                )
+            copies = (s for s in walk.statements(body) if isinstance(s, ir.Copy | ir.SharedLoad | ir.Send | ir.Receive))
+            if any(s not in self.boxes and (s.src if isinstance(s, ir.Send) else s.dst).nbytes > 512 for s in copies):
+                heavy.append(role)
+        return heavy
+
+    def _place_movers(self, heavy: list[Role]) -> None:
+        computing = self.compute.threads if self.compute else 0
+        # The compute program's registers were shared out for one more warpgroup.
+        spare = max((128 if computing else 256) // 32 - len(self.movers), 0)
+        for warps in (2, 4):
+            for role in heavy:
+                if spare >= warps // 2 and role.threads == 16 * warps:
+                    role.threads, spare = 32 * warps, spare - warps // 2
+        self.threads = 0
+        for role in self.roles:
+            role.first = self.threads
+            self.threads += role.threads
+        self.threads = round_up(self.threads, 128) if self.registers else max(self.threads, 32)
+        assert self.threads <= MOST_THREADS
+        needed = max((self.compute.fragments.peak if self.compute else 0) + WORKING_REGISTERS, 40)
+        wanted = -(-self.cores // self.architecture.multiprocessors)
+        room = (self.architecture.shared_bytes + 1024) // (self._shared_bytes() + 1024)
+        fitting = [
+            n
+            for n in range(1, min(wanted, room, 2048 // self.threads) + 1)
+            if _register_limit(self.threads * n) >= needed
+        ]
+        self.blocks = 1 if self.registers else max(fitting, default=1)
+
+    @property
+    def register_limit(self) -> int:
+        """Of a computing thread."""
+        return self.registers[0] if self.registers else _register_limit(self.threads * self.blocks)
+
+    def writers(self) -> Counter[ir.Memory]:
+        return Counter(memory for s in self.statements for memory in walk.writes(s))
+
+
+def _memories(statement: ir.Stmt) -> set[ir.Memory]:
+    return {memory for s in walk.statements([statement]) for memory in (*walk.reads(s), *walk.writes(s))}
+
+
+def _register_limit(threads: int) -> int:
+    """Registers are dealt out by quarters of a multiprocessor, eight at a time."""
+    return min(REGISTER_FILE // round_up(threads, 128) // 8 * 8, 248)
+
+
+def _compute_threads(statements: list[ir.Stmt], hopper: bool) -> int:
+    matmuls = [s for s in statements if isinstance(s, ir.Matmul)]
+    if fast := [s.dst.shape for s in matmuls if not products.tensor_core_obstacle(s)]:
+        rows, columns = max(fast, key=math.prod)
+        if hopper and rows % 192 == 0 and rows % 128:
+            return 384
+        return 256 if rows * columns >= (8192 if rows % 128 == 0 else 16384) else 128
+    shapes = [
+        s.shape if isinstance(s, ir.Map) else s.src.shape
+        for s in statements
+        if isinstance(s, ir.Map | ir.Reduce | ir.Scan)
+    ]
+    largest = max(map(math.prod, shapes + [s.dst.shape for s in matmuls]), default=1)
+    if matmuls:
+        return 256 if largest >= 4096 else 128
+    return next((threads for threads in (32, 128, 256) if largest <= threads * (4 if threads == 32 else 32)), 512)

@@ -1,0 +1,78 @@
+"""Circular buffers: each slot has a barrier that says it is full, and one that says it is empty."""
+
+from __future__ import annotations
+
+from corelane.codegen.cuda import ptx
+from corelane.codegen.cuda.access import Access
+from corelane.codegen.cuda.frame import Frame
+from corelane.codegen.cuda.plan import Plan
+from corelane.codegen.llvm import Function, Value, i32
+from corelane.dataflow import ir
+
+
+def _arrivals(plan: Plan, ring: ir.Ring, kind: type[ir.Push | ir.Pop]) -> int:
+    """Each warp arrives for itself, unless cores differ in which program does this; then a leader does."""
+    users = plan.users(ring, kind)
+    return users[0].threads // 32 if len(users) == 1 else 1
+
+
+def initialise(f: Function, plan: Plan, frame: Frame) -> None:
+    with f.when(f.compare("eq", frame.thread, 0)):
+        for ring, offset in plan.barriers.items():
+            depth = plan.storage[ring].depth
+            for start, kind in ((offset, ir.Push), (offset + 8 * depth, ir.Pop)):
+                with f.loop(start, start + 8 * depth, 8, "i32") as at:
+                    count = _arrivals(plan, ring, kind)
+                    ptx.asm(f, f"mbarrier.init.shared.b64 [$0], {count};", f.offset(frame.shared, at))
+        if plan.boxes:
+            ptx.asm(f, "fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;")
+    ptx.asm(f, "barrier.sync 0;")
+
+
+def barrier(team: Access, ring: ir.Ring, position: Value, full: bool) -> Value:
+    start = team.plan.barriers[ring] + (0 if full else 8 * team.plan.storage[ring].depth)
+    return team.f.offset(team.f.offset(team.frame.shared, team.f.mul(position, 8)), i32(start))
+
+
+def _advance(team: Access, ring: ir.Ring, kind: type[ir.Stmt]) -> tuple[Value, Value]:
+    """The position and phase of the cursor that statements of this kind move on."""
+    f, depth = team.f, team.plan.storage[ring].depth
+    at, lap = team.place((ring, kind, "position"), "i32"), team.place((ring, kind, "phase"), "i32")
+    position, phase = f.load("i32", at), f.load("i32", lap)
+    wraps = f.compare("eq", position, depth - 1)
+    f.store(f.select(wraps, 0, f.add(position, 1)), at)
+    f.store(f.binary("xor", phase, f.convert("zext", wraps, "i32")), lap)
+    return position, phase
+
+
+def acquire(team: Access, statement: ir.Reserve | ir.Wait) -> None:
+    f, slot, full = team.f, statement.slot, isinstance(statement, ir.Wait)
+    position, phase = _advance(team, slot.ring, type(statement))
+    parity = phase if full else f.binary("xor", phase, 1)  # a new barrier counts as having finished an odd phase
+    hopper = team.plan.architecture.hopper
+    text = f"mbarrier.{'try' if hopper else 'test'}_wait.parity.shared.b64 $0, [$1], $2;"
+    address = barrier(team, slot.ring, position, full)
+    team.wait(statement, lambda: ptx.one(f, "i1", text, address, parity), 32 if hopper else 1024)
+    f.store(position, team.place((slot, "position"), "i32"))
+    count = team.place((slot.ring, type(statement), "count"), "i64")
+    f.store(number := f.load("i64", count), team.place((slot, "number"), "i64"))
+    f.store(f.add(number, 1), count)
+
+
+def release(team: Access, statement: ir.Push | ir.Pop) -> None:
+    f, ring, kind = team.f, statement.ring, type(statement)
+    position, _ = _advance(team, ring, kind)
+    if _arrivals(team.plan, ring, kind) == team.threads // 32:
+        ptx.asm(f, "bar.warp.sync -1;")
+        arrives = f.compare("eq", team.lane, 0)
+    else:
+        team.barrier()
+        arrives = team.leader
+    ptx.asm(f, "@$1 mbarrier.arrive.shared.b64 _, [$0];", barrier(team, ring, position, kind is ir.Push), arrives)
+
+
+def rebind(team: Access, statement: ir.Rebind) -> None:
+    f, slot, number = team.f, statement.slot, team.value(statement.number)
+    f.store(number, team.place((slot, "number"), "i64"))
+    position = team.operation("mod", statement.number.dtype, [number, Value("i64", str(slot.ring.depth))])
+    f.store(f.convert("trunc", position, "i32"), team.place((slot, "position"), "i32"))

@@ -1,0 +1,188 @@
+"""Choosing how each copy between a tensor and local memory is made."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from corelane.codegen.cuda.facts import Facts
+from corelane.codegen.cuda.storage import BOX_LIMIT, Owner, Storage, owner
+from corelane.dataflow import affine, ir, walk
+from corelane.dataflow import expressions as ex
+
+Move: TypeAlias = ir.Copy | ir.SharedLoad
+_MOST_BOXES = 64
+LONGEST_AXIS = (1 << 31) - (1 << 20)  # TMA's coordinates have 32 bits
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """A copy as TMA boxes. `axes` and `box` go innermost first."""
+
+    tensor: ir.Tensor
+    axes: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int  # in bytes; 0 for none
+    folded: int  # if not 0, the innermost axis is cut into panels, and a box takes this many as a last dimension
+
+
+def ends(statement: Move) -> tuple[ir.Region, ir.Region] | None:
+    """The tensor's and the local region of a copy that has both."""
+    src, dst = statement.src, statement.dst
+    if isinstance(src.memory, ir.Tensor):
+        return src, dst
+    return (dst, src) if isinstance(dst.memory, ir.Tensor) else None
+
+
+def moves(body: ir.Body) -> Iterator[tuple[Move, ir.Region, ir.Region]]:
+    for statement in walk.statements(body):
+        if isinstance(statement, ir.Copy | ir.SharedLoad) and (pair := ends(statement)):
+            yield statement, *pair
+
+
+def is_load(statement: Move) -> bool:
+    return isinstance(statement.src.memory, ir.Tensor)
+
+
+def pads_with_zero(statement: Move) -> bool:
+    return statement.pad is None or (statement.pad.value == 0 and math.copysign(1, statement.pad.value) > 0)
+
+
+def contiguous_dimension(region: ir.Region) -> int | None:
+    """The dimension of a tensor's region along which its cells are neighbours."""
+    assert isinstance(region.memory, ir.Tensor)
+    strides = region.memory.strides
+    return next((d for d, axis in enumerate(region.axes) if strides[axis] == ex.ONE and region.shape[d] > 1), None)
+
+
+def column_axes(launch: ir.Launch) -> dict[Owner, int]:
+    """For local memories that are copied to or from tensors, the axis along which those are contiguous."""
+    found: dict[Owner, int] = {}
+    for program in launch.programs:
+        for _, far, near in moves(program.body):
+            if (d := contiguous_dimension(far)) is not None:
+                found.setdefault(owner(near.memory), near.axes[d])
+    return found
+
+
+def boxes(statement: Move, storage: Storage, facts: Facts) -> Boxes | str:
+    """The copy as TMA boxes, or why it cannot be."""
+    pair = ends(statement)
+    assert pair is not None
+    far, near = map(ex.squeezed, pair)
+    tensor, itemsize = far.memory, far.dtype.itemsize
+    assert isinstance(tensor, ir.Tensor)
+    inner = contiguous_dimension(far)
+    if inner is None or near.axes[inner] != storage.column_axis:
+        return "its cells are not contiguous"
+    if not storage.shared or not pads_with_zero(statement) or len(tensor.shape) > 5:
+        return "it needs shared memory, zero padding and at most five dimensions"
+    if why := _tensor_obstacle(tensor, far.axes[inner], facts.multiple(far.origin[far.axes[inner]]), statement):
+        return why
+    rows = sorted((d for d in range(len(near.axes)) if d != inner), key=lambda d: -storage.order.index(near.axes[d]))
+    heights = [near.shape[d] for d in rows]
+    if [storage.row_stride(near.axes[d]) for d in rows] != [math.prod(heights[:n]) for n in range(len(rows))]:
+        return "its local rows have gaps"
+    unit = storage.align // math.gcd(storage.align, storage.pitch)  # a box starts at a multiple of this many rows
+    if heights and heights[-1] > BOX_LIMIT:
+        heights[-1] = math.gcd(heights[-1], BOX_LIMIT)
+    panels, uneven = divmod(near.shape[inner], storage.panel)
+    pieces = math.prod(near.shape[d] for d in rows) // math.prod(heights)
+    starts = [facts.multiple(near.origin[axis]) * storage.row_stride(axis) for axis in storage.order[:-1]]
+    starts += [math.prod(heights)] * (pieces > 1) + [storage.rows] * (storage.columns > storage.panel)
+    whole_panels = (
+        near.origin[near.axes[inner]] == ex.ZERO or not facts.multiple(near.origin[near.axes[inner]]) % storage.panel
+    )
+    if uneven or not whole_panels or storage.pitch % 16 or any(start % unit for start in starts):
+        return "its local part is not aligned"
+    axes = [far.axes[inner], *(far.axes[d] for d in rows)]
+    axes += [axis for axis in reversed(range(len(tensor.shape))) if axis not in axes]
+    box = (storage.panel, *heights, *[1] * (len(axes) - len(heights) - 1))
+    width = ex.constant(tensor.shape[axes[0]]) or 1
+    on_panels = width % storage.panel == 0 and facts.multiple(far.origin[axes[0]]) % storage.panel == 0
+    folds = 1 < panels <= BOX_LIMIT and len(axes) < 5 and on_panels and math.prod(heights) == storage.rows
+    if max(box) > BOX_LIMIT or pieces * (1 if folds else panels) > _MOST_BOXES:
+        return "its sides are too long"
+    assert itemsize * storage.panel == storage.pitch
+    return Boxes(tensor, tuple(axes), box, storage.pitch if storage.swizzled else 0, panels if folds else 0)
+
+
+def _tensor_obstacle(tensor: ir.Tensor, inner: int, start_multiple: int, statement: Move) -> str:
+    """Sizes and strides that come at launch are checked then."""
+    itemsize = tensor.dtype.itemsize
+    for axis, (size, stride) in enumerate(zip(tensor.shape, tensor.strides, strict=True)):
+        length, step = ex.constant(size), ex.constant(stride)
+        if length is not None and not 0 < length < LONGEST_AXIS:
+            return "the tensor is empty or too long"
+        if axis != inner and length != 1 and step is not None and (step <= 0 or step * itemsize % 16):
+            return "the tensor's pitch is not a multiple of 16 bytes"
+    if start_multiple * itemsize % 16:
+        return "its start is not known to be a multiple of 16 bytes"
+    if not is_load(statement) and (ex.constant(tensor.shape[inner]) or 0) * itemsize % 16:
+        return "the tensor's width is not a multiple of 16 bytes"
+    return ""
+
+
+def deferrable(program: ir.Program, constant: set[ir.Tensor]) -> set[ir.Stmt]:
+    """The loads that nobody need wait for but the consumer of their slot.
+
+    Their tensors never change, their program does not touch the ring otherwise, and no two of them fill one cell.
+    """
+    loads = [s for s, far, near in moves(program.body) if is_load(s) and isinstance(near.memory, ir.Slot)]
+    loads = [s for s in loads if s.src.memory in constant]
+    spoilt: set[Owner] = set()
+    for s in walk.statements(program.body):
+        touched = [load.memory for load in walk.find(s, ir.Load, nested=False)]
+        touched += [] if s in loads else [*walk.reads(s), *walk.writes(s)]
+        touched += [s.slot] if isinstance(s, ir.Rebind | ir.Wait) else []
+        spoilt.update(owner(memory) for memory in touched if isinstance(memory, ir.Slot))
+    paths = dict(_paths(program.body, ()))
+    reserves = [s for s in paths if isinstance(s, ir.Reserve)]
+    for load in loads:
+        own = [s for s in reserves if s.slot is load.dst.memory]
+        loops = [s for s, _ in paths[load] if isinstance(s, ir.For | ir.While)]
+        if len(own) != 1 or not all(_advances(load.dst, s) for s in loops if s not in dict(paths[own[0]])):
+            spoilt.add(owner(load.dst.memory))
+    for a, b in itertools.combinations(loads, 2):
+        exclusive = any(dict(paths[b]).get(branch, side) != side for branch, side in paths[a])
+        if a.dst.memory is b.dst.memory and not exclusive and not _apart(a.dst, b.dst):
+            spoilt.add(owner(a.dst.memory))
+    return {load for load in loads if owner(load.dst.memory) not in spoilt}
+
+
+Path: TypeAlias = tuple[tuple[ir.Stmt, int], ...]
+
+
+def _paths(body: ir.Body, outer: Path) -> Iterator[tuple[ir.Stmt, Path]]:
+    """Every statement, with those around it and which of their bodies it is in."""
+    for statement in body:
+        yield statement, outer
+        for side, inner in enumerate(walk.bodies(statement)):
+            yield from _paths(inner, (*outer, (statement, side)))
+
+
+def loop_depths(body: ir.Body) -> dict[ir.Stmt, int]:
+    return {s: sum(isinstance(outer, ir.For | ir.While) for outer, _ in path) for s, path in _paths(body, ())}
+
+
+def _advances(region: ir.Region, loop: ir.Stmt) -> bool:
+    """Whether each turn of a loop has a part of the memory to itself."""
+    if not isinstance(loop, ir.For):
+        return False
+    step = abs(ex.constant(loop.step) or 1)
+    for at, extent in zip(region.origin, region.extents, strict=True):
+        terms = affine.linear(at).terms
+        if len(terms) == 1 and abs(terms.get(loop.var, 0)) * step >= extent:
+            return True
+    return False
+
+
+def _apart(a: ir.Region, b: ir.Region) -> bool:
+    for at, extent, other, other_extent in zip(a.origin, a.extents, b.origin, b.extents, strict=True):
+        start, other_start = ex.constant(at), ex.constant(other)
+        if start is not None and other_start is not None and not -other_extent < other_start - start < extent:
+            return True
+    return False

@@ -1,0 +1,138 @@
+"""Matrix products by every method, and the attention that chains them."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from blockwise import blockwise, poisoned
+from gpu import assemble, cases, on_gpu
+
+import corelane as cl
+import corelane.tile as T
+from examples.matmul import matmul
+from examples.tile_attention import attention, reference
+from examples.tile_gemm import gemm
+
+BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+
+
+def whole_numbers(shape, dtype, seed=0):
+    """Their products and sums are exact in every type here, so any slip shows."""
+    return np.random.default_rng(seed).integers(-3, 4, shape).astype(dtype)
+
+
+def relative_error(got, want):
+    return np.linalg.norm(got.astype(np.float64) - want) / np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("flips", cases([""], "a", "b", "ab"))
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype", "method"),
+    cases(
+        [
+            (64, 32, 32, BF16, "wgmma"),
+            (16, 24, 16, np.float16, "mma.sync"),
+            (32, 16, 32, np.int8, "mma.sync"),
+            (17, 9, 5, BF16, "scalar"),
+        ],
+        *((m, n, k, BF16, "wgmma") for m, n, k in [(128, 256, 64), (64, 16, 16), (192, 96, 80), (64, 256, 128)]),
+        *((m, n, k, np.float16, "wgmma") for m, n, k in [(256, 64, 32), (128, 48, 48), (256, 256, 32)]),
+        *((m, n, k, BF16, "mma.sync") for m, n, k in [(32, 128, 64), (48, 40, 160), (16, 8, 16)]),
+        *((m, n, 24, dtype, "scalar") for m, n in [(128, 128), (200, 300)] for dtype in (np.float32, np.float64)),
+        (33, 40, 7, np.int32, "scalar"),
+    ),
+)
+def test_one_product(gpu, m, n, k, dtype, method, flips):
+    a, b = whole_numbers((m, k), dtype), whole_numbers((k, n), dtype, 1)
+    stored = [x.T.copy() if name in flips else x for name, x in (("a", a), ("b", b))]
+    got = blockwise(
+        lambda p, q: (p.T if "a" in flips else p) @ (q.T if "b" in flips else q) + 1, *stored, shape=(m, n), dtype="f4"
+    )
+    np.testing.assert_array_equal(got, a.astype("f8") @ b.astype("f8") + 1)
+    assert f"uses {method if gpu.hopper or method != 'wgmma' else 'mma.sync'}" in gpu.notes
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "flip"), cases([(E4M3, E5M2, True)], (E4M3, E4M3, False), (E5M2, E5M2, True))
+)
+def test_8_bit_floats(gpu, left, right, flip):
+    a, b = whole_numbers((64, 64), left), whole_numbers((64, 32), right, 1)
+    got = blockwise(lambda p, q: p @ (q.T if flip else q), a, b.T.copy() if flip else b, shape=(64, 32), dtype="f4")
+    np.testing.assert_array_equal(got, a.astype("f8") @ b.astype("f8"))
+    assert ("uses wgmma" in gpu.notes) == (gpu.hopper and flip)
+
+
+def test_float32_is_float32_unless_tf32_is_asked_for(gpu):
+    a, b = np.random.default_rng(0).standard_normal((2, 32, 32), np.float32)
+    want = a.astype("f8") @ b
+    assert relative_error(blockwise(lambda p, q: p @ q, a, b), want) < 1e-6
+    assert relative_error(blockwise(lambda p, q: cl.matmul(p, q, tf32=True), a, b), want) < 1e-3
+    assert "uses mma.sync" in gpu.notes
+
+
+def test_parts_of_blocks_and_a_narrow_total(gpu):
+    def body(p, q, n):
+        total = cl.zeros((64, 64), cl.float16)
+        for step in range(n):
+            cl.matmul(
+                p[64:, step * 32 : step * 32 + 32], q[step * 32 : step * 32 + 32, 64:], out=total, accumulate=True
+            )
+        return total
+
+    a, b = whole_numbers((128, 96), np.float16), whole_numbers((96, 128), np.float16, 1)
+    np.testing.assert_array_equal(blockwise(body, a, b, shape=(64, 64), n=3), a[64:] @ b[:, 64:])
+
+
+@pytest.mark.parametrize("rows", cases([64], 16, 128))
+def test_a_result_feeds_both_sides_of_later_products(gpu, rows):
+    def body(p, q):
+        first = (p @ q).astype(cl.float16)
+        second = (first @ q - first.max(axis=0, keepdims=True)).astype(cl.float16)
+        return p.T @ second + second.sum(axis=0, keepdims=True)
+
+    a, b = (whole_numbers(shape, np.float16, seed) // 2 for seed, shape in enumerate([(rows, 64), (64, 64)]))
+    first = a.astype("f4") @ b
+    second = (first @ b - first.max(0)).astype("f2").astype("f4")
+    np.testing.assert_array_equal(blockwise(body, a, b, shape=(64, 64), dtype="f4"), a.T @ second + second.sum(0))
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "transposed"),
+    cases(
+        [(200, 136, 72, True)], (520, 776, 328, False), (131, 77, 45, False), (300, 258, 130, True), (1, 8, 8, False)
+    ),
+)
+def test_explicit_matmul_on_ragged_shapes_and_odd_pitches(gpu, m, n, k, transposed):
+    a, b, out = whole_numbers((m, k), BF16), whole_numbers((k, n), BF16, 1), poisoned((m, n), "f4")
+    matmul(a, b.T.copy().T if transposed else b, out, 128, 64, 64)
+    np.testing.assert_array_equal(out, a.astype("f8") @ b.astype("f8"))
+    if gpu.hopper:
+        assert ("a copy of `a` uses TMA" in gpu.notes) == (k % 8 == 0)
+
+
+@pytest.mark.parametrize(
+    ("causal", "length", "dim", "bm", "bn"),
+    cases(
+        [(True, 200, 64, 128, 64)],
+        *[(False, 1000, 128, 128, 128), (True, 1000, 128, 128, 128), (True, 64, 32, 64, 32), (False, 400, 64, 192, 96)],
+    ),
+)
+def test_attention_stays_in_registers(gpu, causal, length, dim, bm, bn):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((3, heads, length, dim)).astype(BF16) for heads in (8, 2, 2))
+    got = T.jit(attention.func)(q, k, v, causal, bm, bn, dtype=T.bfloat16)
+    assert relative_error(got, reference(*(x.astype("f4") for x in (q, k, v)), causal)) < 5e-3
+    assert "not in registers" not in gpu.notes or not gpu.hopper
+
+
+@pytest.mark.parametrize("name", ["gemm", "attention"])
+def test_the_fast_kernels_neither_spill_nor_stall_their_tensor_cores(name):
+    x = whole_numbers((1, 1, 256, 128), BF16)
+    with on_gpu() as gpu:
+        if name == "gemm":
+            T.jit(gemm.func)(x[0, 0], x[0, 0].T.copy(), 128, 256, 64, dtype=T.bfloat16)
+        else:
+            T.jit(attention.func)(x, x.copy(), x.copy(), True, dtype=T.bfloat16)
+    if not gpu.hopper or (said := assemble(gpu.last.files["ptx"], optimise=True)) is None:
+        pytest.skip("it takes ptxas, and no GPU other than a Hopper")
+    assert "uses wgmma" in gpu.notes and "cannot" not in gpu.notes and "not in registers" not in gpu.notes
+    assert " 0 bytes spill stores" in said and "C75" not in said, said
