@@ -110,7 +110,10 @@ def _emit(
         if listing:
             files[f"{name}.ll"] = str(listing).encode()
             files[f"{name}.s"] = _machine().emit_assembly(listing).encode()
-    files[f"{name}.elf"] = code.link(hart, None if code.fits(hart) else memory.place(("code", hart), len(code.image)))
+    base = None if code.fits(hart) else memory.place(("code", hart), len(code.image))
+    depth = code.stack_bytes
+    stack = None if depth < hart.private_bytes else memory.place(("stack", hart), depth) + depth
+    files[f"{name}.elf"] = code.link(hart, base, stack)
     return len(code.image)
 
 

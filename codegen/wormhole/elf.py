@@ -64,8 +64,18 @@ class Relocatable:
         """Whether the code can lie where the processor starts."""
         return _STUB_BYTES + len(self.image) <= hart.room
 
-    def link(self, hart: Hart, base: int | None = None) -> bytes:
-        """The executable: a stub that sets the stack and calls `main`, and the code, behind it or at `base`."""
+    @property
+    def stack_bytes(self) -> int:
+        """An upper bound, from every `addi sp, sp, -n`. There is no recursion."""
+        frames = [
+            4096 - (word >> 20) for (word,) in struct.iter_unpack("<I", self.image) if word & 0x800FFFFF == 0x80010113
+        ]
+        # LLVM makes a larger frame in two steps. Each word of it is written by an instruction of its own.
+        return sum(frames) + len(self.image) * any(size >= 2032 for size in frames)
+
+    def link(self, hart: Hart, base: int | None = None, stack: int | None = None) -> bytes:
+        """The executable: a stub that starts `main`, and the code. That follows the stub unless it has a `base`, and
+        the stack is in private memory unless its top is given."""
         base = hart.start + _STUB_BYTES if base is None else base
         image = bytearray(self.image)
         for section in self.sections:
@@ -74,7 +84,7 @@ class Relocatable:
                     symbol, at = self.symbols[info >> 8], self.offsets[section.info] + place
                     _relocate(image, at, info & 255, base + self.offsets[symbol.section] + symbol.value + addend, base)
         main = next(base + self.offsets[s.section] + s.value for s in self.symbols if s.name == "main")
-        stack = PRIVATE_RAM + hart.private_bytes
+        stack = stack or PRIVATE_RAM + hart.private_bytes
         stub = (
             _upper(stack) | 0x137,  # lui sp
             (stack & 0xFFF) << 20 | 0x10113,  # addi sp, sp

@@ -24,7 +24,7 @@ def _valid_part(padded: Array, shape: Sequence[int], layout: Layout) -> Array:
     order = layout.order(len(shape))
     cells = padded if layout.column_axis is not None else padded[..., 0]
     box: Any = (*(slice(shape[axis]) for axis in order), ...)
-    return cells[box].transpose(np.argsort(order))
+    return np.transpose(cells[box], np.argsort(order))
 
 
 def page_count(shape: Sequence[int], layout: Layout) -> int:

@@ -1,0 +1,163 @@
+"""Kernels that use channels in every way that we know. Each takes `x` and `out`, with a block for each core."""
+
+import numpy as np
+
+import corelane as cl
+
+SIDE = 8
+
+
+def exchanging(grid, swap, slots=1):
+    """`swap(pipe, mine, inbox)` runs twice on each core, and `out` gets the sum of what was in the inbox."""
+
+    @cl.kernel(grid=grid)
+    def exchange(x, out):
+        row, column = cl.core()
+        inboxes = cl.CircularBuffer((slots, SIDE, SIDE), x.dtype)
+        totals = cl.CircularBuffer((SIDE, SIDE), x.dtype)
+        pipe = cl.Pipe()
+
+        @cl.datamovement
+        def move():
+            mine = cl.empty((SIDE, SIDE), x.dtype)
+            cl.copy(x.block(row, column), mine).wait()
+            for _ in range(2):
+                with inboxes.reserve() as inbox:
+                    swap(pipe, mine, inbox)
+                with totals.wait() as total:
+                    cl.copy(total, mine).wait()
+            cl.copy(mine, out.block(row, column)).wait()
+
+        @cl.compute
+        def add():
+            for _ in range(2):
+                with inboxes.wait() as inbox, totals.reserve() as total:
+                    total.store((inbox * (cl.iota(inbox.shape, 0) + 1)).sum(axis=0))
+
+    return exchange, grid
+
+
+def neighbour(down, right):
+    (rows, columns), (row, column) = cl.grid_shape(), cl.core()
+    return (row + down) % rows, (column + right) % columns
+
+
+def shift_awaiting_the_send_first(pipe, mine, inbox):
+    sent, received = pipe.send(mine, to=neighbour(0, 1)), pipe.receive(inbox[0], sender=neighbour(0, -1))
+    sent.wait()
+    received.wait()
+
+
+def shift_awaiting_the_receive_first(pipe, mine, inbox):
+    sent, received = pipe.send(mine, to=neighbour(1, 1)), pipe.receive(inbox[0], sender=neighbour(-1, -1))
+    received.wait()
+    sent.wait()
+
+
+def four_neighbours(pipe, mine, inbox):
+    transfers = cl.Transfers()
+    for n, (down, right) in enumerate([(1, 0), (-1, 0), (0, 1), (0, -1)]):
+        transfers.add(pipe.send(mine, to=neighbour(down, right)))
+        transfers.add(pipe.receive(inbox[n], sender=neighbour(-down, -right)))
+    transfers.wait()
+
+
+def two_halves_to_one_core(pipe, mine, inbox):
+    sends = [pipe.send(half, to=neighbour(0, 1)) for half in (mine[:4], mine[4:])]
+    receives = [pipe.receive(half, sender=neighbour(0, -1)) for half in (inbox[0, 4:], inbox[0, :4])]
+    for transfer in receives + sends:
+        transfer.wait()
+
+
+def all_to_all_in_loops(pipe, mine, inbox):
+    transfers, row = cl.Transfers(), cl.core()[0]
+    for column in range(cl.grid_shape()[1]):
+        transfers.add(pipe.send(mine, to=(row, column)))
+    for column in range(cl.grid_shape()[1]):
+        transfers.add(pipe.receive(inbox[column], sender=(row, column)))
+    transfers.wait()
+
+
+def each_broadcasts_in_turn(pipe, mine, inbox):
+    row, column = cl.core()
+    for turn in range(cl.grid_shape()[1]):
+        received = pipe.receive(inbox[turn], sender=(row, turn))
+        if column == turn:
+            pipe.send(mine, to=(row, slice(None))).wait()
+        received.wait()
+
+
+def gather_at_the_corner(pipe, mine, inbox):
+    row, column = cl.core()
+    for n in range(4):
+        if (row == 0) & (column == 0) & (n > 0):
+            pipe.receive(inbox[n], sender=(n // 2, n % 2)).wait()
+        else:
+            cl.copy(mine, inbox[n]).wait()
+    if row + column > 0:
+        pipe.send(mine, to=(0, 0)).wait()
+
+
+def sharing(grid, load):
+    """`load(x, slot, turn)` fills a slot three times on each core, and `out` gets the sum."""
+
+    @cl.kernel(grid=grid)
+    def share(x, out):
+        row, column = cl.core()
+        blocks, totals = (cl.CircularBuffer((SIDE, SIDE), x.dtype) for _ in range(2))
+
+        @cl.datamovement
+        def read():
+            for turn in range(3):
+                with blocks.reserve() as slot:
+                    load(x, slot, turn)
+            with totals.wait() as total:
+                cl.copy(total, out.block(row, column)).wait()
+
+        @cl.compute
+        def add():
+            total = cl.zeros((SIDE, SIDE))
+            for _ in range(3):
+                with blocks.wait() as block:
+                    total += block + total
+            with totals.reserve() as result:
+                result.store(total)
+
+    return share, grid
+
+
+def along_rows(x, slot, turn):
+    cl.shared_load(x.block(cl.core()[0], turn), slot, across="row")
+
+
+def from_a_moving_sender(x, slot, turn):
+    cl.shared_load(x.block(turn, turn), slot, across="all", sender=(turn, 1))
+
+
+def rows_then_columns(x, slot, turn):
+    if turn == 1:
+        cl.shared_load(x.block(turn, cl.core()[1]), slot, across="column")
+    else:
+        along_rows(x, slot, turn)
+
+
+CASES = {
+    "send first": exchanging((1, 3), shift_awaiting_the_send_first),
+    "receive first": exchanging((2, 2), shift_awaiting_the_receive_first),
+    "to itself": exchanging((1, 1), shift_awaiting_the_send_first),
+    "four neighbours": exchanging((4, 3), four_neighbours, 4),
+    "neighbours twice over": exchanging((2, 2), four_neighbours, 4),
+    "two in flight": exchanging((1, 2), two_halves_to_one_core),
+    "all to all": exchanging((2, 4), all_to_all_in_loops, 4),
+    "broadcasts": exchanging((2, 3), each_broadcasts_in_turn, 3),
+    "gather": exchanging((2, 2), gather_at_the_corner, 4),
+    "shared rows": sharing((2, 3), along_rows),
+    "shared by one": sharing((2, 1), along_rows),
+    "moving sender": sharing((3, 3), from_a_moving_sender),
+    "changing group": sharing((2, 2), rows_then_columns),
+}
+
+
+def arguments(grid):
+    x = np.random.default_rng(0).integers(-99, 99, (grid[0] * SIDE, grid[1] * SIDE)).astype(np.float32)
+    return x, np.full_like(x, np.nan)
