@@ -107,6 +107,7 @@ class Placement:
 
     rows: int | None = None
     columns: int | None = None
+    line: bool = False  # both name one axis, which is split over all the cores at once and not over rows first
 
 
 @dataclass(frozen=True, slots=True, eq=False)

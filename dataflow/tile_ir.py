@@ -28,6 +28,11 @@ class TileLaunch(ir.Statement):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class CoreLaunch(TileLaunch):
+    """On a mesh with private memories, one block for each core, whose index is the core's number. Elsewhere, one."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class TileKernel(ir.Named):
     tensors: tuple[ir.Tensor, ...]
     scalars: tuple[ir.Var, ...]

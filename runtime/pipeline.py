@@ -13,6 +13,7 @@ from corelane.dataflow.passes.bounds import guard_bounds
 from corelane.dataflow.passes.dead_code import remove_dead_code
 from corelane.dataflow.passes.fusion import fuse
 from corelane.dataflow.passes.legality import check_capacity, check_roles
+from corelane.dataflow.passes.scopes import assign_scopes, check_ownership, check_scopes
 from corelane.runtime import cache
 from corelane.runtime.target import Artifact, Executable, Job, get_target
 from corelane.runtime.verdicts import Guard
@@ -71,7 +72,9 @@ class Compiled:
 
     def __init__(self, traced: ir.Kernel, settings: Settings, mesh: Mesh, sources: Mapping[str, str] | None = None):
         check_roles(traced)
-        self.kernel = tidy(traced)
+        check_scopes((s for launch in traced.launches for p in launch.programs for s in p.body), mesh)
+        self.kernel = assign_scopes(tidy(traced), mesh)
+        check_ownership(self.kernel, mesh)
         check_capacity(self.kernel, mesh)
         self.settings, self.mesh, self.target = settings, mesh, settings.target or "host"
         self.runs_on = "host" if settings.on_host else self.target

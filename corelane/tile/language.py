@@ -5,7 +5,9 @@ from __future__ import annotations
 import math as _math
 from typing import Any as _Any
 
+from corelane.dataflow import placements as placement
 from corelane.dataflow.tile_frontend import annotations as _annotations
+from corelane.dataflow.tile_frontend import comm
 from corelane.dataflow.tile_frontend import compute as _compute
 from corelane.dataflow.tile_frontend import scalars as _scalars
 from corelane.dataflow.tile_frontend import signature as _signature
@@ -40,6 +42,16 @@ from corelane.dataflow.tile_frontend.loops import (
     loop_break,
     serial,
     unroll,
+)
+from corelane.dataflow.tile_frontend.meshes import (
+    MeshReplicationType,
+    MeshShardingPolicy,
+    MeshTensor,
+    Tiles,
+    annotate_tileview,
+    mesh_ncols,
+    mesh_ncores,
+    mesh_nrows,
 )
 from corelane.dataflow.tile_frontend.program import PrimFunc, prim_func
 from corelane.dataflow.tile_frontend.scalars import (
@@ -143,6 +155,9 @@ __all__ = [  # noqa: RUF022
     "sigmoid", "sin", "sinh", "sqrt", "symbolic", "sync_threads", "tan", "tanh", "tfloat32", "transpose", "trunc",
     "truncdiv", "truncmod", "uint", "uint16", "uint32", "uint64", "uint8", "ulong", "unroll", "use_swizzle",
     "vectorized", "view",
+    # For meshes with private memories: docs/sunmmio.md.
+    "MeshReplicationType", "MeshShardingPolicy", "MeshTensor", "Tiles", "annotate_tileview", "comm", "mesh_ncols",
+    "mesh_ncores", "mesh_nrows", "placement",
 ]  # fmt: skip
 
 

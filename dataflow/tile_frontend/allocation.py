@@ -10,6 +10,8 @@ from corelane.dataflow.tile_frontend import indices, types
 from corelane.dataflow.tile_frontend.arrays import Array, Variable, spelled
 from corelane.dataflow.tile_frontend.tracing import program
 
+_SPACES = {f"shared.{space}": space for space in ("asram", "wsram", "rsram")}
+
 
 def allocate(sizes: Sequence[ir.Expr], dtype: types.dtype, scope: str, name: str) -> Array:
     builder = program()
@@ -18,7 +20,7 @@ def allocate(sizes: Sequence[ir.Expr], dtype: types.dtype, scope: str, name: str
     shape = tuple(indices.constant(size, "a buffer's size") for size in sizes)
     if 0 in shape:
         raise CompileError(f"a buffer cannot be empty, and this one's shape is {spelled(sizes)}")
-    return Array(ir.Buffer(name, dtype.stored, shape, span=builder.span), sizes, dtype, scope)
+    return Array(ir.Buffer(name, dtype.stored, shape, _SPACES.get(scope), span=builder.span), sizes, dtype, scope)
 
 
 def scratch(sizes: Sequence[ir.Expr], dtype: types.dtype, wish: str) -> Array:

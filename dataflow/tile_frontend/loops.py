@@ -36,11 +36,16 @@ def _wishes(names: Sequence[str], count: int, default: str) -> Sequence[str]:
     return names if len(names) == count else [default] * count
 
 
+class EveryCore(int):
+    """`T.mesh_ncores()`. As a kernel's only extent, it asks for one block on each core."""
+
+
 class Kernel(Symbol):
     """`with T.Kernel(nx, ny) as (bx, by)` runs its body once for every block. Threads are the compiler's business."""
 
     def __init__(self, *blocks: object, threads: object = None, prelude: object = None, is_cpu: bool = False) -> None:
-        self.extents = indices.sizes(blocks or (1,))
+        self._per_core = not blocks or (len(blocks) == 1 and isinstance(blocks[0], EveryCore))
+        self.extents = indices.sizes((1,) if self._per_core else blocks)
         self.names: Sequence[str] = ()
         if walk.find(self.extents, ir.Load):
             raise CompileError("the number of blocks cannot be read from a tensor", hint="Pass it as a scalar.")
@@ -57,7 +62,7 @@ class Kernel(Symbol):
         return _bindable(blocks)
 
     def __exit__(self, *_: object) -> None:
-        program().close_launch()
+        program().close_launch(tile_ir.CoreLaunch if self._per_core else tile_ir.TileLaunch)
 
 
 def _of_launch(values: Sequence[ir.Expr]) -> list[Any]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -33,6 +34,8 @@ class PrimFunc:
     sources: tuple[Source, ...]  # one for each of the kernel's tensors
     returns: str | tuple[str, ...] | None = None
     peeked: bool = False  # it holds only for arguments just like those that it was traced with
+    grid: tuple[int, int] | None = None  # of the mesh that it holds for, if it depends on one
+    again: Callable[[], PrimFunc] | None = None  # traces such a program anew
 
     def script(self) -> str:
         """The tile IR as text."""
@@ -87,7 +90,8 @@ def trace(
                 continue
             if unused := sorted(known.keys() - builder.signature.asked):
                 raise ArgumentError(f"{function.__name__}() has no parameter or T.const named `{unused[0]}`")
-            return _finished(builder, function, list(arguments), result)
+            again = builder.grid and partial(trace, function, arguments, annotated, constants)
+            return replace(_finished(builder, function, list(arguments), result), grid=builder.grid, again=again)
     except Error as error:
         error.span = error.span or span_of(function)
         raise

@@ -28,6 +28,10 @@ class TensorType:
     shape: tuple[ir.Expr, ...]
     strides: tuple[ir.Expr, ...]
 
+    def seen_as(self, whole: Array) -> Array:
+        """What the program indexes for such a tensor."""
+        return whole
+
 
 def tensor_type(shape: object, dtype: object, strides: object = None) -> TensorType:
     sizes = indices.sizes(shape)
@@ -182,6 +186,7 @@ class Signature:
     def tensor(self, name: str, kind: TensorType, role: Role) -> Array:
         """Declare a tensor under a name that is already reserved."""
         array, adopted = self._tensor(name, kind)
+        array = kind.seen_as(array)
         assert isinstance(array.memory, ir.Tensor)
         self.parameters[name], self.sources[array.memory] = Parameter(name, role, adopted), Source(name, None)
         return array

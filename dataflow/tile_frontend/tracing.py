@@ -24,6 +24,7 @@ class TileBuilder(Builder):
         self.pads: dict[ir.Memory, ir.Const] = {}  # what a read outside a tensor gives
         self.blocks: tuple[ir.Var, ...] = ()  # of the open launch
         self.extents: tuple[ir.Expr, ...] = ()
+        self.grid: tuple[int, int] | None = None  # the mesh's, once the program depends on that
         self._outer: list[list[ir.Stmt]] | None = None
         self._checks: list[ir.Stmt] = []
 
@@ -43,9 +44,9 @@ class TileBuilder(Builder):
         self.blocks, self.extents = blocks, extents
         self._outer, self._bodies, self._checks = self._bodies, [self._checks], []
 
-    def close_launch(self) -> None:
+    def close_launch(self, kind: type[TileLaunch] = TileLaunch) -> None:
         assert self._outer is not None
-        self.launches.append(TileLaunch(self.blocks, self.extents, self.finish(), span=self.span))
+        self.launches.append(kind(self.blocks, self.extents, self.finish(), span=self.span))
         self._bodies, self._outer, self.pads = self._outer, None, {}
 
     def emit(self, statement: ir.Stmt) -> None:

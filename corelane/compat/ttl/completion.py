@@ -12,6 +12,7 @@ from corelane.compat.ttlang.releases import Held
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
 from corelane.dataflow.frontend.builder import Names
+from corelane.dataflow.groups import around
 
 _STARTS = (ir.Copy, ir.Send, ir.Receive)
 
@@ -125,15 +126,8 @@ def skip_loopback(body: ir.Body, channel: ir.Pipe, routes: Sequence[Route]) -> i
             return None
         top, left = s.cores.row, s.cores.column
         bottom, right = ex.add(top, s.cores.rows), ex.add(left, s.cores.columns)
-        below, beyond = ex.add(ROW, 1), ex.add(COLUMN, 1)
-        around = (
-            ir.Cores(top, left, ex.sub(ROW, top), s.cores.columns),
-            ir.Cores(ROW, left, ex.ONE, ex.sub(COLUMN, left)),
-            ir.Cores(ROW, beyond, ex.ONE, ex.sub(right, beyond)),
-            ir.Cores(below, left, ex.sub(bottom, below), s.cores.columns),
-        )
         covers = ex.all_of(ex.le(top, ROW), ex.lt(ROW, bottom), ex.le(left, COLUMN), ex.lt(COLUMN, right))
-        parts = tuple(replace(s, cores=cores) for cores, used in zip(around, needed, strict=True) if used)
+        parts = tuple(replace(s, cores=cores) for cores, used in zip(around(s.cores), needed, strict=True) if used)
         return ir.If(ex.TRUE, parts, span=s.span) if looping == routes else ir.If(covers, parts, (s,), span=s.span)
 
     return walk.rewrite(body, change)

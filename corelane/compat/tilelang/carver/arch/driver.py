@@ -1,6 +1,7 @@
 """`tilelang.carver.arch.driver`."""
 
 from corelane.compat.devices import PROPERTIES
+from corelane.dataflow.tile_frontend import meshes
 
 
 def get_num_sms(device_id: int = 0) -> int:
@@ -9,3 +10,7 @@ def get_num_sms(device_id: int = 0) -> int:
 
     properties = torch.cuda.get_device_properties(device_id) if torch.cuda.is_available() else PROPERTIES
     return int(properties.multi_processor_count)
+
+
+def get_sunmmio_device_mesh_config(device_id: int = 0) -> tuple[int, int]:
+    return meshes.grid()

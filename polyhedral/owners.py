@@ -1,0 +1,131 @@
+"""An ordinary tile program on private memories: each block runs on the core that owns its result."""
+
+from __future__ import annotations
+
+import math
+from collections import abc
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from corelane.dataflow import affine, ir, walk
+from corelane.dataflow import expressions as ex
+from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.frontend.builder import Names
+from corelane.dataflow.sharding import HERE, Shard, Sharding, constant_shape, shard_of
+from corelane.dataflow.tile_ir import CoreLaunch, TileKernel, TileLaunch
+from corelane.polyhedral.accesses import Access, Block
+from corelane.polyhedral.dependences import Aliases
+from corelane.polyhedral.exchanges import Exchanges
+from corelane.polyhedral.relations import Solver
+from corelane.polyhedral.spmd import names_in
+from corelane.polyhedral.staging import staged
+
+_STAGING_ROOM = 512 << 10
+
+
+@dataclass(frozen=True)
+class Distributed:
+    kernel: TileKernel  # for every core to run on its shards
+    account: str
+
+
+def distribute(
+    kernel: TileKernel,
+    placements: abc.Mapping[str, ir.Placement],
+    grid: tuple[int, int],
+    aliased: frozenset[str],
+    solver: Solver,
+) -> Distributed:
+    """An input without a placement is replicated. An output without one is split as its blocks are."""
+    if unknown := sorted(placements.keys() - {tensor.name for tensor in kernel.tensors}):
+        known = ", ".join(tensor.name for tensor in kernel.tensors)
+        raise ArgumentError(f"there is no tensor `{unknown[0]}` to place, only {known}", kernel.span)
+    names, blocks = names_in(kernel), []
+    for launch in kernel.launches:
+        body = staged(Block(launch, kernel.scalars), Aliases(aliased), names, _STAGING_ROOM)
+        blocks.append(Block(replace(launch, body=body), kernel.scalars))
+    chosen = dict(placements)
+    for block in blocks:
+        for write in _writes(block):
+            chosen.setdefault(write.tensor.name, _natural_placement(block, write))
+    shards = {tensor: shard_of(tensor, chosen.get(tensor.name, ir.Placement()), grid) for tensor in kernel.tensors}
+    lines = [f"`{shard.name}` is {shard.sharding}." for shard in shards.values()]
+    launches = []
+    for block in blocks:
+        core = ir.Var(names.fresh("row")), ir.Var(names.fresh("column"))
+        body, dealt = _rounds(block, shards, core, names, lines)
+        on_cores = Block(TileLaunch(core, tuple(map(ex.index, grid)), body, span=block.launch.span), kernel.scalars)
+        exchanges = Exchanges(on_cores, shards, grid, dealt, solver, names)
+        body = walk.substitute(exchanges.body(), dict(zip(core, HERE, strict=True)))
+        launches.append(CoreLaunch((), (), body, span=block.launch.span))
+        lines += exchanges.account
+    placed = replace(kernel, tensors=tuple(shards.values()), launches=tuple(launches))
+    return Distributed(placed, "".join(f"{line}\n" for line in lines))
+
+
+def _writes(block: Block) -> list[Access]:
+    """Those to the largest tensor first."""
+    writes = [access for access in block.accesses if access.mode != "read"]
+    return sorted(writes, key=lambda access: -math.prod(constant_shape(access.tensor.name, access.tensor.shape)))
+
+
+def _drivers(block: Block, write: Access) -> dict[int, tuple[ir.Var, int, int]]:
+    """For each axis of a write that one block index moves along: that index, its stride, and the number of blocks."""
+    counts = dict(zip(block.launch.blocks, map(ex.constant, block.extents), strict=True))
+    found: dict[int, tuple[ir.Var, int, int]] = {}
+    for axis, (origin, size) in enumerate(zip(write.origin, write.tensor.shape, strict=True)):
+        moving = [
+            (term, w) for term, w in affine.linear(origin).terms.items() if counts.keys() & {*walk.find(term, ir.Var)}
+        ]
+        match moving:
+            case [(ir.Var() as var, stride)] if stride > 0 and var not in [known for known, _, _ in found.values()]:
+                if (count := counts[var]) and (count - 1) * stride < (ex.constant(size) or 0):
+                    found[axis] = var, stride, count
+    return found
+
+
+def _natural_placement(block: Block, write: Access) -> ir.Placement:
+    counts = {axis: count for axis, (_, _, count) in _drivers(block, write).items() if count > 1}
+    axes = sorted(sorted(counts, key=lambda axis: -counts[axis])[:2])
+    return ir.Placement(axes[0], axes[-1], line=len(axes) == 1) if axes else ir.Placement()
+
+
+def _rounds(
+    block: Block, shards: dict[ir.Tensor, Shard], core: tuple[ir.Var, ir.Var], names: Names, lines: list[str]
+) -> tuple[ir.Body, tuple[bool, bool]]:
+    """One core's blocks, in as many rounds as the busiest core needs, and whether rows and columns differ in them."""
+    span, body = block.launch.span, block.launch.body
+    loops = dict(zip(block.launch.blocks, block.launch.extents, strict=True))
+    definitions, conditions, dealt = [], [], [False, False]
+    turns: dict[ir.Var, ir.Var] = {}
+    for write in _writes(block)[:1]:
+        sharding = shards[write.tensor].sharding
+        for axis, (var, stride, count) in _drivers(block, write).items():
+            over = [n for n in (0, 1) if sharding.axes[n] == axis and sharding.splits(n)]
+            if not over:
+                continue
+            counts = {_blocks_on(sharding, axis, at, stride, count) for at in sharding.cores()}
+            start, stop = sharding.bounds(axis, core)
+            turns[var], loops[var] = ir.Var(names.fresh(f"{var.name}_round")), ex.index(max(counts))
+            first = ex.cdiv(start, stride)
+            if not any(sharding.step(n) % stride for n in over):
+                first = reduce(ex.add, (ex.mul(core[n], sharding.step(n) // stride) for n in over))
+            definitions.append(ir.Assign(var, ex.add(first, turns[var]), span=span))
+            conditions += [ex.lt(var, count), ex.lt(ex.mul(var, stride), stop)] if len(counts) > 1 else []
+            dealt = [dealt[n] or n in over for n in (0, 1)]
+            where = " and ".join(("rows", "columns")[n] for n in over)
+            lines.append(f"{span}: `{var.name}` goes over the {where} as axis {axis} of `{write.tensor.name}` does.")
+    for condition in conditions:
+        body = (ir.If(condition, body, span=span),)
+    body = (*definitions, *body)
+    for var, extent in loops.items():
+        body = (ir.For(turns.get(var, var), ex.ZERO, extent, ex.ONE, body, span=span),)
+    for n, name in enumerate(("rows", "columns")):
+        lines += [] if dealt[n] else [f"{span}: the {name} all run the same blocks, as no block index follows them."]
+    return body, (dealt[0], dealt[1])
+
+
+def _blocks_on(sharding: Sharding, axis: int, core: tuple[int, int], stride: int, count: int) -> int:
+    """How many blocks start in a core's shard."""
+    cells = sharding.box(core)[axis]
+    return len(range(-(-cells.start // stride), min(-(-cells.stop // stride), count)))

@@ -1,0 +1,130 @@
+"""From one serial program that every core runs on its own shards to that core's reader, compute and writer programs.
+
+To the rest of this stage it is a launch of one block, whose scalars say which core it is on and whose channels are
+tensors. So a core sends from its writer and receives in its reader, each in the serial order. A send then never keeps
+its own core from receiving, and collectives that all cores call in one order cannot deadlock.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import product
+
+from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir, walk
+from corelane.dataflow.errors import CompileError
+from corelane.dataflow.frontend.builder import Names
+from corelane.dataflow.mesh import Mesh
+from corelane.dataflow.passes import scopes
+from corelane.dataflow.ports import Port, as_message
+from corelane.dataflow.sharding import HERE, Shard, Stacked, shard_of, stacked
+from corelane.dataflow.tile_ir import CoreLaunch, TileKernel, TileLaunch
+from corelane.polyhedral.gathers import unpanelled
+from corelane.polyhedral.mapping import Mapping
+
+Derive = Callable[[TileKernel, Mesh, Mapping], ir.Kernel]
+
+
+def names_in(kernel: TileKernel) -> Names:
+    names, bodies = Names(), tuple((*launch.blocks, *launch.body) for launch in kernel.launches)
+    named = [*kernel.tensors, *walk.find(bodies, ir.Named), *(port.pipe for port in walk.find(bodies, Port))]
+    for name in {
+        *(thing.name for thing in named),
+        *(var.name for var in (*kernel.scalars, *walk.find(bodies, ir.Var))),
+    }:
+        names.fresh(name)
+    return names
+
+
+def lower(kernel: TileKernel, grid: tuple[int, int], mesh: Mesh, derive: Derive) -> ir.Kernel:
+    """A tensor that is not a Shard is replicated."""
+    names = names_in(kernel)
+    core = ir.Var(names.fresh("core_row")), ir.Var(names.fresh("core_column"))
+    launches = tuple(_one_block(launch, grid, core, mesh, names) for launch in kernel.launches)
+    ports = walk.find(launches, Port)
+    alone = replace(kernel, tensors=(*kernel.tensors, *ports), scalars=(*kernel.scalars, *core), launches=launches)
+    pooled = ((mesh.memories[0][0], sum(size for _, size in mesh.memories)),)  # which memory holds what comes later
+    derived = derive(alone, replace(mesh, grid=(1, 1), memories=pooled), Mapping(grid=(1, 1), resident=False))
+
+    scalars = list(kernel.scalars)
+
+    def scalar(name: str) -> ir.Var:
+        scalars.append(ir.Var(names.fresh(name)))
+        return scalars[-1]
+
+    tensors = {
+        tensor.name: stacked(tensor if isinstance(tensor, Shard) else shard_of(tensor, ir.Placement(), grid), scalar)
+        for tensor in kernel.tensors
+    }
+    finished = tuple(scopes.shallower(_on_cores(launch, grid, core, tensors), mesh) for launch in derived.launches)
+    return ir.Kernel(kernel.name, tuple(tensors.values()), tuple(scalars), finished, span=kernel.span)
+
+
+def _one_block(
+    launch: TileLaunch, grid: tuple[int, int], core: tuple[ir.Var, ir.Var], mesh: Mesh, names: Names
+) -> TileLaunch:
+    body = launch.body
+    scopes.check_scopes(body, mesh)
+    if isinstance(launch, CoreLaunch):
+        body = walk.substitute(body, dict.fromkeys(launch.blocks, ex.add(ex.mul(HERE[0], grid[1]), HERE[1])))
+    else:  # every core runs every block
+        for block, extent in zip(launch.blocks, launch.extents, strict=True):
+            body = (ir.For(block, ex.ZERO, extent, ex.ONE, body, span=launch.span),)
+    body = unpanelled(_decided(body, grid, Counter(walk.assigned(body)), {}), names)
+    inferred = {b: replace(b, space=None) for b in walk.find(body, ir.Buffer) if b.space in (scopes.LEFT, scopes.RIGHT)}
+    body = walk.substitute(body, {**inferred, **dict(zip(HERE, core, strict=True))})
+    return TileLaunch((ir.Var(names.fresh("block")),), (ex.ONE,), body, span=launch.span)
+
+
+def _decided(
+    body: ir.Body, grid: tuple[int, int], assignments: Counter[ir.Var], outer: dict[ir.Var, ir.Expr]
+) -> ir.Body:
+    """Without the branches that every core takes alike, such as those that ask whether a core is in its own row."""
+    result: list[ir.Stmt] = []
+    known = dict(outer)
+
+    def of_core(node: ir.Expr) -> ir.Expr | None:
+        value = walk.substitute(node, known)
+        return None if any(walk.find(value, kind) for kind in (ir.Var, ir.Load)) else value
+
+    for s in body:
+        if isinstance(s, ir.Assign) and assignments[s.var] == 1 and (value := of_core(s.value)):
+            known[s.var] = value
+        if not isinstance(s, ir.Map):
+            s = walk.with_bodies(s, lambda inner: _decided(inner, grid, assignments, known))
+        if isinstance(s, ir.If) and (condition := of_core(s.condition)):
+            cores = product(*(map(ex.index, range(size)) for size in grid))
+            answers = {walk.substitute(condition, dict(zip(HERE, at, strict=True))) for at in cores}
+            if answers in ({ex.TRUE}, {ex.FALSE}):
+                result += s.then if ex.TRUE in answers else s.otherwise
+                continue
+        result.append(s)
+    return tuple(result)
+
+
+def _on_cores(
+    launch: ir.Launch, grid: tuple[int, int], core: tuple[ir.Var, ir.Var], tensors: dict[str, Stacked]
+) -> ir.Launch:
+    here: dict[object, ir.Expr] = dict(zip(core, HERE, strict=True))
+
+    def change(node: object) -> object:
+        match node:
+            case ir.Var():
+                return here.get(node)
+            case ir.Region(memory=ir.Tensor(name=name)) if name in tensors:
+                return ir.Region(tensors[name], (*HERE, *node.origin), node.shape, tuple(a + 2 for a in node.axes))
+            case ir.Load() | ir.Store() | ir.Atomic() if isinstance(node.memory, ir.Tensor):
+                if node.memory.name not in tensors:
+                    raise CompileError(
+                        "communication cannot depend on computed or received values, nor steer other copies",
+                        node.memory.span,
+                        "Let only indices, scalars and integer tensors that the kernel does not write decide it.",
+                    )
+                return replace(node, memory=tensors[node.memory.name], indices=(*HERE, *node.indices))
+        return as_message(node)
+
+    programs = tuple(replace(program, body=walk.rewrite(program.body, change)) for program in launch.programs)
+    pipes = walk.find([program.body for program in programs], ir.Pipe)
+    return replace(launch, grid=grid, programs=programs, pipes=tuple(pipes))

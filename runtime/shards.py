@@ -1,0 +1,157 @@
+"""Launching a kernel whose tensors are placed on cores, on whole tensors or on shards."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from itertools import combinations
+from typing import Any, NoReturn
+
+import numpy as np
+
+from corelane.dataflow import ir
+from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.frontend.builder import caller_span
+from corelane.dataflow.frontend.functions import as_grid
+from corelane.dataflow.sharding import Core, Sharding, Stacked
+from corelane.runtime.arguments import Launcher, named_layout
+from corelane.runtime.pipeline import Compiled
+from corelane.runtime.tensors import LIBRARIES, Layout, Library, adopt, as_array, layout_of
+
+
+def _indexable(tensor: Any) -> Any:
+    torch = sys.modules.get("torch")
+    return tensor.detach() if torch and isinstance(tensor, torch.Tensor) else as_array(tensor)
+
+
+def _zeros(like: Any, shape: tuple[int, ...]) -> Any:
+    return np.zeros(shape, like.dtype) if isinstance(like, np.ndarray) else like.new_zeros(shape)
+
+
+class Shards:
+    """A copy of a tensor, cut up for a grid of cores. A kernel that places it the same way takes it as it is."""
+
+    def __init__(self, tensor: object, placement: ir.Placement, grid: tuple[int, int]) -> None:
+        if not isinstance(placement, ir.Placement):
+            raise ArgumentError(f"expected a placement, such as full_shard(0, 1), not {placement!r}", caller_span())
+        self.shape = layout_of(adopt(tensor)).shape
+        self._sharding, whole = Sharding(self.shape, placement, as_grid(grid)), _indexable(tensor)
+        self._boxes = {core: self._sharding.box(core) for core in self._sharding.cores()}
+        self._stacked = _zeros(whole, (*self._sharding.grid, *self._sharding.local_shape))
+        for core, box in self._boxes.items():
+            self[core][...] = whole[box]
+
+    def __repr__(self) -> str:
+        return f"<shards of {self._sharding}>"
+
+    def __getitem__(self, core: Core) -> Any:
+        """A view of one core's cells, without its padding."""
+        return self._stacked[(*core, *(slice(part.stop - part.start) for part in self._boxes[core]))]
+
+    def gather(self, out: Any = None) -> Any:
+        """The whole tensor. Of the cores that hold a cell, the first gives its value."""
+        out = _zeros(self._stacked, self.shape) if out is None else out
+        whole, repeats = _indexable(out), [not self._sharding.splits(axis) for axis in (0, 1)]
+        for core, box in self._boxes.items():
+            if not (core[0] and repeats[0]) and not (core[1] and repeats[1]):
+                whole[box] = self[core]
+        return out
+
+
+def _as_if_whole(shards: Shards) -> Layout:
+    strides = tuple(math.prod(shards.shape[axis + 1 :]) for axis in range(len(shards.shape)))
+    return layout_of(shards._stacked)._replace(shape=shards.shape, strides=strides)
+
+
+def _no_address(shards: Shards) -> NoReturn:
+    raise ArgumentError(f"this kernel does not place its tensors, and got {shards}", hint="Pass its gather().")
+
+
+LIBRARIES[Shards] = Library(
+    lambda shards: (shards._sharding, shards._stacked.dtype, shards._stacked.device), _as_if_whole, _no_address
+)
+
+
+def _view(sharding: Sharding, layout: Layout, written: bool) -> Callable[[Any], Any] | None:
+    """A way to see a whole tensor as its shards with no copy, if they have no padding and no replica is written."""
+    repeated = any(size > 1 and not sharding.splits(axis) for axis, size in enumerate(sharding.grid))
+    if (written and repeated) or layout.strides[-1] != 1 or not all(map(sharding.is_even, range(len(layout.shape)))):
+        return None
+    shape = (*sharding.grid, *sharding.local_shape)
+    strides = (*(sharding.step(n) * layout.strides[axis or 0] for n, axis in enumerate(sharding.axes)), *layout.strides)
+    steps = [stride * layout.dtype.itemsize for stride in strides]
+
+    def view(tensor: Any) -> Any:
+        whole = _indexable(tensor)
+        if isinstance(whole, np.ndarray):
+            return np.lib.stride_tricks.as_strided(whole, shape, steps)
+        return whole.as_strided(shape, strides)
+
+    return view
+
+
+class ShardLauncher(Launcher):
+    """Hands the kernel its tensors' shards. A whole tensor that cannot be viewed as such is copied in, and back out."""
+
+    def __init__(self, compiled: Compiled, tensors: Sequence[Any]) -> None:
+        self.compiled, self._ready = compiled, False
+        self._views: dict[int, Callable[[Any], Any]] = {}
+        self._copied: dict[int, Stacked] = {}
+        self._layouts = [
+            named_layout(t.name, tensor) for t, tensor in zip(compiled.kernel.tensors, tensors, strict=True)
+        ]
+        for n, (wanted, given, layout) in enumerate(zip(compiled.kernel.tensors, tensors, self._layouts, strict=True)):
+            if not isinstance(wanted, Stacked):
+                continue
+            if isinstance(given, Shards):
+                if given._sharding != wanted.sharding:
+                    raise ArgumentError(f"`{wanted.name}` must be {wanted.sharding}, not {given._sharding}")
+                self._views[n] = lambda shards: shards._stacked
+            elif layout.shape != wanted.sharding.shape:
+                raise ArgumentError(f"`{wanted.name}` must have shape {wanted.sharding.shape}, not {layout.shape}")
+            elif wanted in compiled.written and not layout.writable:
+                raise ArgumentError(f"the kernel writes to `{wanted.name}`, which is read-only")
+            elif view := _view(wanted.sharding, layout, wanted in compiled.written):
+                self._views[n] = view
+            else:
+                self._copied[n] = wanted
+
+    def __call__(self, tensors: Sequence[Any], values: Sequence[Any] = ()) -> None:
+        arguments = [self._views[n](tensor) if n in self._views else tensor for n, tensor in enumerate(tensors)]
+        copies: dict[int, Shards] = {}
+        twins = self._twins(tensors) if self._copied else {}
+        for n, wanted in self._copied.items():
+            sharding = wanted.sharding
+            copies[n] = copies[twins[n]] if n in twins else Shards(tensors[n], sharding.placement, sharding.grid)
+            arguments[n] = copies[n]._stacked
+        if not self._ready:
+            super().__init__(self.compiled, arguments)
+            self._ready = True
+        super().__call__(arguments, values)
+        for n, shards in copies.items():
+            if self._copied[n] in self.compiled.written:
+                shards.gather(tensors[n])
+
+    def _twins(self, tensors: Sequence[Any]) -> dict[int, int]:
+        """The arguments that repeat an earlier one, and share its copy. Copying would hide any other overlap."""
+        wanted, twins = self.compiled.kernel.tensors, {}
+        starts = {n: LIBRARIES[type(t)].address(t) for n, t in enumerate(tensors) if not isinstance(t, Shards)}
+        for a, b in combinations(starts, 2):
+            (a_low, a_high), (b_low, b_high) = self._layouts[a].reach, self._layouts[b].reach
+            overlap = b_low - a_high < starts[a] - starts[b] < b_high - a_low
+            if not overlap or not {a, b} & self._copied.keys() or not {wanted[a], wanted[b]} & self.compiled.written:
+                continue
+            alike = {a, b} <= self._copied.keys() and self._copied[a].sharding == self._copied[b].sharding
+            if not alike or (starts[a], self._layouts[a]) != (starts[b], self._layouts[b]):
+                raise ArgumentError(
+                    f"`{wanted[a].name}` and `{wanted[b].name}` share memory, and are not placed on the cores alike",
+                    hint="Pass a copy of one of them.",
+                )
+            twins[b] = a
+        return twins
+
+
+def launcher_for(compiled: Compiled, tensors: Sequence[Any]) -> Launcher:
+    is_placed = any(isinstance(tensor, Stacked) for tensor in compiled.kernel.tensors)
+    return (ShardLauncher if is_placed else Launcher)(compiled, tensors)
