@@ -21,9 +21,11 @@ from corelane.dataflow.tile_frontend.arrays import spelled
 from corelane.dataflow.tile_frontend.program import PrimFunc
 from corelane.dataflow.tile_frontend.serial import serial_kernel
 from corelane.dataflow.tile_frontend.signature import Parameter, TensorType, solve
+from corelane.runtime import private
 from corelane.runtime.arguments import Launcher, common_device, named_layout
 from corelane.runtime.derivations import derive
 from corelane.runtime.pipeline import Compiled, Settings
+from corelane.runtime.shards import launcher_for
 from corelane.runtime.tensors import Layout, as_array
 
 Sizes = dict[ir.Var, int]
@@ -36,6 +38,10 @@ class Derived(Compiled):
         self.program, self.mapping = program, mapping
         self._variants: dict[frozenset[str], Derived] = {}
         mesh = settings.mesh_for(None)
+        if private.is_private(program, mesh, mapping):
+            kernel, mesh, sources = private.derive(program, settings, mapping, aliased)
+            super().__init__(kernel, settings, mesh, sources)
+            return
         if mapping == "serial":
             super().__init__(serial_kernel(program.kernel), settings, mesh)
             return
@@ -143,6 +149,23 @@ def _viewer(name: str, kind: TensorType, sizes: Sizes, base: Layout) -> Callable
     return partial(_viewed, view.dtype, view.shape, view.strides)
 
 
+def never(*tensors: object) -> bool:
+    return False
+
+
+def _recognizer(tensors: Sequence[Any]) -> Callable[..., bool]:
+    """A quick test that torch tensors have the classes, layouts and devices of these. It may always say no.
+
+    torch.compile's guards do in one native call what takes five calls a tensor from Python.
+    """
+    try:
+        guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards
+        check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except (KeyError, AttributeError, TypeError):  # no torch, another torch, or not its tensors
+        return never
+    return check
+
+
 class Plan:
     """A call, worked out for tensors of one set of layouts. It takes the tensors and the scalars apart."""
 
@@ -175,6 +198,7 @@ class Plan:
         self._collect = kernel.collect
         self._compiled = kernel.compiled(device)
         self._launcher: Launcher | None = None
+        self.suits = _recognizer(tensors)
 
     def __call__(self, tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
         for allocate in self._allocators:
@@ -184,7 +208,7 @@ class Plan:
             arguments = [view(tensors[n]) if view else tensors[n] for n, view in self._sources]
         launcher = self._launcher
         if launcher is None:
-            launcher = self._launcher = Launcher(self._compiled, arguments)
+            launcher = self._launcher = launcher_for(self._compiled, arguments)
         launcher(arguments, self._values and [size if n is None else scalars[n] for n, size in self._values])
         result = self._result
         if type(result) is int:

@@ -6,7 +6,8 @@ import ast
 import functools
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from operator import is_, itemgetter
 from types import FunctionType
 from typing import Any
 
@@ -15,13 +16,14 @@ from corelane.dataflow.frontend import source
 from corelane.dataflow.frontend.builder import caller_span, is_library
 from corelane.dataflow.frontend.dependencies import Snapshot, fingerprint
 from corelane.dataflow.frontend.values import describe
-from corelane.dataflow.tile_frontend import types
+from corelane.dataflow.tile_frontend import meshes, types
 from corelane.dataflow.tile_frontend.program import PrimFunc, evaluated_annotations, span_of, trace
 from corelane.dataflow.tile_frontend.signature import Actual, TensorType, Undeclared, ptr
 from corelane.kernels import remember
 from corelane.runtime.arguments import named_layout
+from corelane.runtime.private import wanted_grid
 from corelane.runtime.tensors import LIBRARIES, adopt, library_of
-from corelane.runtime.tile import Plan, bind_sizes
+from corelane.runtime.tile import Plan, bind_sizes, never
 from corelane.tile.kernels import PLANS, JITKernel, Options, blamed
 
 _KERNELS = 256  # compiled variants of one function, before the oldest are dropped
@@ -37,13 +39,14 @@ class JITFunction:
         self._snapshot: Snapshot | None = None
         self._kernels: dict[object, Any] = {}
         self._calls: dict[object, Any] = {}
+        self._last: _Call | None = None
 
     def __repr__(self) -> str:
         return f"<tile function {self.func.__name__} at {span_of(self.func)}>"
 
     def _refresh(self) -> None:
         if self._snapshot is not None and not self._snapshot.is_current():
-            self._kernels, self._calls, self._snapshot = {}, {}, None
+            self._kernels, self._calls, self._snapshot, self._last = {}, {}, None, None
 
     def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any], partly: bool = False) -> dict[str, Any]:
         try:
@@ -73,7 +76,8 @@ class JITFunction:
         return kernel
 
     def _program(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PrimFunc:
-        program = self.func(*args, **kwargs)
+        with meshes.traced_for(wanted_grid(self.options.settings)):
+            program = self.func(*args, **kwargs)
         if not isinstance(program, PrimFunc):
             raise CompileError(
                 f"`{self.func.__name__}` returned {describe(program)}",
@@ -87,6 +91,50 @@ class JITFunction:
 
     def get_kernel_source(self, /, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
+
+
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Takes these items of a tuple, as a tuple."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+class _Call:
+    """One way of calling an eager function: the values of its constants, and the layouts of its tensors."""
+
+    def __init__(
+        self, kernel: JITKernel, names: list[str], values: Sequence[Any], count: int, keywords: set[str] | None
+    ) -> None:
+        executable = kernel._executable
+        passed, tensors, scalars = (
+            [names.index(parameter.name) for parameter in group]
+            for group in (executable.passed, executable.tensors, executable.scalars)
+        )
+        self._kernel, self._count, self._keywords = kernel, count, keywords
+        self._passed, self._tensors, self._scalars = map(_picker, (passed, tensors, scalars))
+        self._constants = _picker([n for n in range(len(names)) if n not in passed])
+        self._plan: Plan | None = None
+        self._suited: Callable[..., bool] = never
+        self._fixed: Sequence[Any] = ()
+        if not executable.sizing and all(map(library_of, self._tensors(values))):
+            self._plan = Plan(executable, self._tensors(values), self._scalars(values))
+            if all(isinstance(value, int | float | str | None) for value in self._constants(values)):
+                self._suited, self._fixed = self._plan.suits, self._constants(values)
+
+    def suits(self, count: int, kwargs: dict[str, Any], values: Sequence[Any]) -> bool:
+        """A quick test, which may miss, that a call is like this one."""
+        return (
+            count == self._count
+            and kwargs.keys() == self._keywords
+            and self._suited(*self._tensors(values))
+            and all(map(is_, self._constants(values), self._fixed))
+        )
+
+    def run(self, values: Sequence[Any]) -> Any:
+        if self._plan is None:
+            return self._kernel(*self._passed(values))
+        return self._plan(self._tensors(values), self._scalars(values))
 
 
 class EagerFunction(JITFunction):
@@ -113,45 +161,35 @@ class EagerFunction(JITFunction):
         values = args + self._defaults[len(args) :]
         if kwargs:
             values = args + tuple(map(kwargs.get, self._names[len(args) :], self._defaults[len(args) :]))
-        key: list[object] = [len(args), *kwargs]
-        for value, at_launch in zip(values, self._at_launch):  # noqa: B905
-            kind = type(value)
-            if at_launch:
-                key.append(value is None)
-            elif kind is int or kind is types.dtype:
-                key.append(value)
-            elif library := LIBRARIES.get(kind):
-                key.append(library.key(value))
-            else:
-                key.append(library.key(value) if (library := library_of(value := adopt(value))) else fingerprint(value))
         self._refresh()
         try:
-            run = self._calls.get(exact := tuple(key))
-            if run is None:
-                run = self._runner(args, kwargs)
-                if kwargs.keys() <= set(self._names):  # else it has values for T.const, which the key lacks
-                    remember(self._calls, exact, run, PLANS)
-            return run(values)
+            call = self._last
+            if call is None or not call.suits(len(args), kwargs, values):
+                call = self._last = self._call_for(args, kwargs, values)
+            return call.run(values)
         except Error as error:
             blamed(error)
             raise
 
-    def _runner(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """A function that launches the kernel on all values like these."""
-        arguments = self._bound(args, {name: value for name, value in kwargs.items() if name in self._names})
-        kernel = self.compile(*args, **kwargs)
-        executable = kernel._executable
-        passed, tensors, scalars = (
-            [self._names.index(p.name) for p in group]
-            for group in (executable.passed, executable.tensors, executable.scalars)
-        )
-        given = list(arguments.values())
-        if executable.sizing or any(library_of(given[n]) is None for n in tensors):
-            return lambda values: kernel(*[values[n] for n in passed])
-        plan = Plan(executable, [given[n] for n in tensors], [given[n] for n in scalars])
-        if tensors == list(range(count := len(tensors))) and not scalars:
-            return lambda values: plan(values[:count], ())
-        return lambda values: plan([values[n] for n in tensors], [values[n] for n in scalars])
+    def _call_for(self, args: Sequence[Any], kwargs: dict[str, Any], values: Sequence[Any]) -> _Call:
+        key: list[object] = [len(args), *kwargs]
+        for value, at_launch in zip(values, self._at_launch):  # noqa: B905
+            if at_launch:
+                key.append(value is None)
+            elif type(value) in (int, types.dtype):
+                key.append(value)
+            elif library := LIBRARIES.get(type(value)) or library_of(value := adopt(value)):
+                key.append(library.key(value))
+            else:
+                key.append(fingerprint(value))
+        call: _Call | None = self._calls.get(exact := tuple(key))
+        if call is None:
+            self._bound(args, {name: value for name, value in kwargs.items() if name in self._names})
+            named = kwargs.keys() <= set(self._names)  # else some are values for T.const, which the key lacks
+            call = _Call(self.compile(*args, **kwargs), self._names, values, len(args), set(kwargs) if named else None)
+            if named:
+                remember(self._calls, exact, call, PLANS)
+        return call
 
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel, which takes only the tensors and scalars. Sizes may be given by name in place of tensors."""
@@ -174,7 +212,8 @@ class EagerFunction(JITFunction):
                 return kernel
             except ArgumentError:
                 continue
-        kernel = JITKernel(trace(self.func, arguments, self._annotated, constants), self.options)
+        with meshes.traced_for(wanted_grid(self.options.settings)):
+            kernel = JITKernel(trace(self.func, arguments, self._annotated, constants), self.options)
         self._snapshot = self._snapshot or Snapshot(self.func)
         if not kernel.prim_func.peeked:
             remember(self._kernels, key, [kernel, *variants[:_KERNELS]], _KERNELS)

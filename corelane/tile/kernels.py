@@ -11,6 +11,7 @@ from corelane.dataflow.frontend.builder import caller_span
 from corelane.dataflow.frontend.values import describe
 from corelane.dataflow.tile_frontend.program import PrimFunc
 from corelane.kernels import remember, settings_from
+from corelane.runtime import private
 from corelane.runtime.pipeline import Settings
 from corelane.runtime.tensors import LIBRARIES, adopt, library_of
 from corelane.runtime.tile import Plan, TileExecutable
@@ -37,6 +38,12 @@ class Options:
             raise ArgumentError(f"`target` is a name, not {describe(target)}", caller_span())
         if isinstance(mapping, str) and mapping != "serial":
             raise ArgumentError(f'`mapping` is a dict or "serial", not {mapping!r}', caller_span())
+        if target and (mesh := private.sunmmio_mesh(target)):  # a machine that we model: it runs where its tensors are
+            target, chosen["mesh"] = None, chosen.get("mesh") or mesh
+        if (placements := chosen.pop("placements", None)) is not None:
+            if mapping is not None:
+                raise ArgumentError("`placements` decides where blocks run, so there is no `mapping`", caller_span())
+            mapping = private.Placed(placements)
         chosen["target"] = _TARGETS.get(target, target) if target else None
         return cls(out_idx, settings_from(Settings(), **chosen), mapping)
 
@@ -53,6 +60,7 @@ class JITKernel:
     def __init__(self, program: PrimFunc, options: Options) -> None:
         if not isinstance(program, PrimFunc):
             raise ArgumentError(f"expected a function marked @T.prim_func, not {describe(program)}", caller_span())
+        program = private.fitted(program, options.settings)
         self.prim_func, self.__name__ = program, program.kernel.name
         try:
             self._executable = TileExecutable(program, options.out_idx, options.settings, options.mapping)
@@ -62,6 +70,7 @@ class JITKernel:
         self._is_scalar = [parameter.role == "scalar" for parameter in self._executable.passed]
         self._plain = len(self._names) if not any(self._is_scalar) else -1  # how many tensors, if that is all it takes
         self._plans: dict[object, Plan] = {}
+        self._last: Plan | None = None
         self.config: dict[str, Any] | None = None  # these three are set by autotuning
         self.latency: float | None = None
         self.ref_latency: float | None = None
@@ -72,11 +81,7 @@ class JITKernel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             if len(args) == self._plain and not kwargs:
-                try:
-                    plan = self._plans[tuple([LIBRARIES[type(tensor)].key(tensor) for tensor in args])]
-                except KeyError:
-                    pass
-                else:
+                if (plan := self._last) and plan.suits(*args):
                     return plan(args, ())
             plan, tensors, scalars = self._prepare(args, kwargs)
             return plan(tensors, scalars)
@@ -105,6 +110,7 @@ class JITKernel:
         plan = self._plans.get(exact := tuple(key))
         if plan is None:
             remember(self._plans, exact, plan := Plan(self._executable, tensors, scalars), PLANS)
+        self._last = plan
         return plan, tensors, scalars
 
     def get_kernel_source(self, kernel_only: bool = True) -> str:

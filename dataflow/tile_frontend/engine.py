@@ -156,6 +156,11 @@ class TileEngine(Engine):
         self.builder.emit(ir.Break())
         return None
 
+    def on_Return(self, node: ast.Return) -> Exit:
+        if len(self._calls) == 1 and not self.is_unconditional:
+            raise CompileError("a block cannot `return` early", hint="Put the rest of its work under an `if`.")
+        return super().on_Return(node)
+
     def on_Assert(self, node: ast.Assert) -> None:
         if not self.builder.signature.missing:  # else the trace will start again, and know more
             super().on_Assert(node)

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from corelane.dataflow import affine, ir, walk
 from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
+from corelane.dataflow.dtypes import int64
 from corelane.dataflow.frontend.builder import Names
 
 _SCALAR = (ir.Assign, ir.Store, ir.Atomic, ir.Check, ir.If, ir.For, ir.While, ir.Break, ir.Continue)
@@ -20,7 +21,10 @@ _SCALAR = (ir.Assign, ir.Store, ir.Atomic, ir.Check, ir.If, ir.For, ir.While, ir
 
 def legalized(body: ir.Body, names: Names) -> ir.Body:
     body = _with_variables(body)
-    return _Maps(body, names).within(body)
+    assignments = Counter(walk.assigned(body))
+    body = _each_map(body, lambda loop: _flattened(loop, assignments))
+    outside = _read_outside_maps(body)
+    return _each_map(body, lambda loop: _independent(loop, assignments, outside, names))
 
 
 def _with_variables(body: ir.Body) -> ir.Body:
@@ -41,101 +45,115 @@ def _with_variables(body: ir.Body) -> ir.Body:
     return walk.rewrite(body, change) if variables else body
 
 
-def _inherited(body: ir.Body, defined: frozenset[ir.Var] = frozenset()) -> set[ir.Var]:
-    """The variables that a body may read before it has assigned them."""
-    found: set[ir.Var] = set()
-    for statement in body:
-        product = statement.var if isinstance(statement, ir.Assign) else getattr(statement, "old", None)
-        operands = walk.operands(walk.with_bodies(statement, lambda _: ()))
-        own = frozenset(walk.assigned([walk.with_bodies(statement, lambda _: ())]))
-        for var in own:
-            operands.remove(var)
-        found |= set(walk.find(operands, ir.Var)) - defined
-        for inner in walk.bodies(statement):
-            found |= _inherited(inner, defined | own)
-        if isinstance(statement, ir.If):
-            defined |= _certainly_assigned(statement.then) & _certainly_assigned(statement.otherwise)
-        elif product:
-            defined |= {product}
-    return found
+def _head(statement: ir.Stmt) -> ir.Stmt:
+    return walk.with_bodies(statement, lambda _: ())
 
 
-def _certainly_assigned(body: ir.Body) -> set[ir.Var]:
-    found = {statement.var for statement in body if isinstance(statement, ir.Assign)}
-    for statement in body:
-        if isinstance(statement, ir.If):
-            found |= _certainly_assigned(statement.then) & _certainly_assigned(statement.otherwise)
-    return found
+def _each_map(body: ir.Body, change: Callable[[ir.Map], ir.Body]) -> ir.Body:
+    """Replace the outermost Maps."""
+    return tuple(
+        new
+        for s in body
+        for new in (change(s) if isinstance(s, ir.Map) else [walk.with_bodies(s, lambda b: _each_map(b, change))])
+    )
 
 
-def _serially(loops: Sequence[tuple[ir.Var, int]], body: ir.Body, like: ir.Stmt) -> ir.Body:
-    for var, size in reversed(loops):
+def _serially(loops: Mapping[ir.Var, int], body: ir.Body, like: ir.Stmt) -> ir.Body:
+    for var, size in reversed(list(loops.items())):
         body = (ir.For(var, ex.ZERO, ex.index(size), ex.ONE, body, span=like.span),)
     return body
 
 
-class _Maps:
-    def __init__(self, body: ir.Body, names: Names) -> None:
-        self.names = names
-        self.assignments = Counter(walk.assigned(body))
-        # A value can leave a Map only through a variable that is read outside Maps, or that another Map inherits.
-        self.read_elsewhere = _read_outside_maps(body)
+def _sizes(loop: ir.Map) -> dict[ir.Var, int]:
+    return dict(zip(loop.indices, loop.shape, strict=True))
 
-    def within(self, body: ir.Body) -> ir.Body:
-        result: list[ir.Stmt] = []
-        for statement in body:
-            result += (
-                self._map(statement) if isinstance(statement, ir.Map) else [walk.with_bodies(statement, self.within)]
-            )
-        return tuple(result)
 
-    def _map(self, loop: ir.Map) -> ir.Body:
-        while loop.body and isinstance(inner := loop.body[-1], ir.Map):
-            bindings = loop.body[:-1]
-            if not all(isinstance(s, ir.Assign) and not walk.find(s, ir.Load) for s in bindings):
-                break
-            if any(self.assignments[var] > 1 for var in walk.assigned(bindings)):
-                break
-            loop = ir.Map(loop.indices + inner.indices, loop.shape + inner.shape, bindings + inner.body, span=loop.span)
-        ranges = list(zip(loop.indices, loop.shape, strict=True))
-        assigned = Counter(walk.assigned(loop.body))
-        escapes = not self.read_elsewhere.isdisjoint(assigned)
-        if escapes or not all(isinstance(s, _SCALAR) for s in walk.statements(loop.body)):
-            return _serially(ranges, self.within(loop.body), loop)
-        shared = [var for var, count in assigned.items() if count < self.assignments[var]]
-        private = {var: ir.Var(self.names.fresh(var.name), var.dtype) for var in shared}
-        body = walk.substitute(loop.body, private) if private else loop.body
-        apart = _separating(loop.indices, body)
-        ordered = [(var, size) for var, size in ranges if size > 1 and var not in apart]
-        free = {var: size for var, size in ranges if (var, size) not in ordered}
-        body = _serially(ordered, body, loop)
-        return (replace(loop, indices=tuple(free), shape=tuple(free.values()), body=body),) if free else body
+def _flattened(loop: ir.Map, assignments: Mapping[ir.Var, int]) -> ir.Body:
+    """A perfect nest of Maps as one. Any other Map that holds more than scalar statements becomes serial."""
+    while loop.body and isinstance(inner := loop.body[-1], ir.Map):
+        bindings = loop.body[:-1]
+        if not all(isinstance(s, ir.Assign) and assignments[s.var] == 1 and not walk.reads(s) for s in bindings):
+            break
+        if not set(walk.find(bindings, ir.Var)).isdisjoint(walk.assigned([inner])):
+            break
+        loop = ir.Map(loop.indices + inner.indices, loop.shape + inner.shape, bindings + inner.body, span=loop.span)
+    if all(isinstance(s, _SCALAR) for s in walk.statements(loop.body)):
+        return (loop,)
+    return _serially(_sizes(loop), _each_map(loop.body, lambda each: _flattened(each, assignments)), loop)
 
 
 def _read_outside_maps(body: ir.Body) -> set[ir.Var]:
+    """The variables through which a value could leave a Map, or pass from one of its indices to another."""
     found: set[ir.Var] = set()
     for statement in body:
-        if isinstance(statement, ir.Map):
-            found |= _inherited((statement,))
-            continue
-        found |= _inherited((walk.with_bodies(statement, lambda _: ()),))
-        for inner in walk.bodies(statement):
+        found.update(walk.read_unassigned([statement if isinstance(statement, ir.Map) else _head(statement)]))
+        for inner in () if isinstance(statement, ir.Map) else walk.bodies(statement):
             found |= _read_outside_maps(inner)
     return found
 
 
-def _separating(indices: Sequence[ir.Var], body: ir.Body) -> set[ir.Var]:
-    """The indices that every store's place depends on. Turns that differ only in another write the same cells."""
-    inputs: dict[ir.Var, set[ir.Var]] = {}
-    for statement in walk.statements(body):
-        head = walk.with_bodies(statement, lambda _: ())
-        for var in walk.assigned([head]):
-            # An atomic's old value differs from turn to turn, whatever its operands.
-            inputs.setdefault(var, set()).update(indices if isinstance(head, ir.Atomic) else walk.find(head, ir.Var))
-    result = set(indices)
-    for store in walk.find(body, ir.Store):
-        reached = walk.find(store.indices, ir.Var)
+def _independent(loop: ir.Map, assignments: Mapping[ir.Var, int], outside: set[ir.Var], names: Names) -> ir.Body:
+    sizes, assigned = _sizes(loop), Counter(walk.assigned(loop.body))
+    if not outside.isdisjoint(assigned):
+        return _serially(sizes, loop.body, loop)
+    private = {var: ir.Var(names.fresh(var.name), var.dtype) for var, n in assigned.items() if n < assignments[var]}
+    loop = walk.substitute(loop, private) if private else loop
+    apart = _Places(loop).separating()
+    free = {var: size for var, size in sizes.items() if size == 1 or var in apart}
+    body = _serially({var: size for var, size in sizes.items() if var not in free}, loop.body, loop)
+    return (replace(loop, indices=tuple(free), shape=tuple(free.values()), body=body),) if free else body
+
+
+class _Places:
+    """How the places that a Map stores to depend on its indices."""
+
+    def __init__(self, loop: ir.Map) -> None:
+        self.loop, self.spans = loop, {var: size - 1 for var, size in _sizes(loop).items()}
+        self.inputs: dict[ir.Var, set[ir.Var]] = {}
+        self.definitions: dict[ir.Var, ir.Expr] = {}
+        counts = Counter(walk.assigned(loop.body))
+        for s in map(_head, walk.statements(loop.body)):
+            for var in walk.assigned([s]):
+                # An atomic's old value differs from turn to turn, whatever its operands.
+                used = loop.indices if isinstance(s, ir.Atomic) else walk.find(s, ir.Var)
+                self.inputs.setdefault(var, set()).update(used)
+            if isinstance(s, ir.Assign) and counts[s.var] == 1 and s.var.dtype is int64:
+                self.definitions[s.var] = s.value
+            elif isinstance(s, ir.For) and isinstance(s.start, ir.Const) and isinstance(s.stop, ir.Const):
+                self.spans[s.var] = max(abs(int(s.stop.value - s.start.value)) - 1, 0)
+
+    def separating(self) -> set[ir.Var]:
+        """The indices whose turns store to different cells.
+
+        For a cell that is only overwritten, an index need only occur in its place: if the turns collide anyway, any of
+        them may win. A cell that is updated would lose contributions, so there it has to be certain.
+        """
+        read = {load.memory for load in walk.find(self.loop, ir.Load)}
+        result = set(self.loop.indices)
+        for store in walk.find(self.loop, ir.Store):
+            if store.memory in read:
+                result &= {var for at in store.indices for var in self._determined(at)}
+            else:
+                result &= set(self._reached(store.indices))
+        return result
+
+    def _reached(self, node: object) -> list[ir.Var]:
+        reached = walk.find(node, ir.Var)
         for var in reached:  # grows as it goes
-            reached += [each for each in inputs.get(var, ()) if each not in reached]
-        result &= set(reached)
-    return result
+            reached += [each for each in self.inputs.get(var, ()) if each not in reached]
+        return reached
+
+    def _determined(self, at: ir.Expr) -> Sequence[ir.Var]:
+        """The loop variables that can be read off an index, as digits can off a number."""
+        digits: list[tuple[int, ir.Var]] = []
+        for term, factor in affine.linear(at, self.definitions).terms.items():
+            if isinstance(term, ir.Var) and term in self.spans:
+                digits += [(abs(factor), term)] if self.spans[term] else []
+            elif any(var in self.spans or var in self.inputs.keys() - self.definitions for var in self._reached(term)):
+                return ()
+        below = 0
+        for factor, var in sorted(digits, key=lambda digit: digit[0]):
+            if factor <= below:
+                return ()
+            below += factor * self.spans[var]
+        return [var for _, var in digits]

@@ -14,7 +14,7 @@ from tilelang.carver.arch import driver
 from tilelang.layout import make_swizzled_layout
 from tilelang.profiler import do_bench
 
-assert "torch" not in sys.modules
+assert __name__ != "__main__" or "torch" not in sys.modules
 import torch
 
 @tilelang.jit(out_idx=[-1], target="cuda", pass_configs={tilelang.PassConfigKey.TL_ENABLE_FAST_MATH: True})

@@ -44,6 +44,15 @@ def eager_scaling(a, offset=0, bias=None):
     return out
 
 
+M, N, S, U = T.dynamic("m, n, s, u")
+
+
+def transposing(a: T.StridedTensor((M, N), (S, U)), out: T.Tensor((N, M))):
+    with T.Kernel(1):
+        for i, j in T.grid(M, N):
+            out[j, i] = a[i, j]
+
+
 def grid(m, n):
     return np.arange(m * n, dtype=np.float32).reshape(m, n)
 
@@ -78,7 +87,7 @@ def test_an_eager_function_compiles_from_sizes_alone():
     eager = T.jit(eager_scaling)
     assert eager.compile(half=2, offset=1)(grid(1, 4)).tolist() == [[1, 5]]
     assert "tensor a: float32(m, 4)" in str(eager.get_tir(half=2))
-    assert "@cl.datamovement" in eager.get_kernel_source(half=2)
+    assert "@cl.kernel" in eager.get_kernel_source(half=2)
     with pytest.raises(cl.ArgumentError, match="constant `half`"):
         eager.compile(offset=1)
     with pytest.raises(cl.ArgumentError, match="named `ofset`"):
@@ -89,6 +98,20 @@ def test_outputs_come_from_the_inputs_library():
     kernel = T.compile(scaling(2, 3), out_idx=[-1])
     assert isinstance(kernel(grid(2, 3), 1), np.ndarray)
     assert kernel(torch.ones(2, 3, requires_grad=True), by=4).tolist() == [[8] * 3] * 2
+
+
+def test_a_repeated_call_notices_every_change():
+    kernel = T.compile(T.prim_func(transposing), out_idx=1, target="interpreter")
+    eager, a = T.jit(eager_scaling, target="interpreter"), torch.arange(16.0).view(4, 4)
+    for _ in range(2):
+        for x in (a, a, a.t(), a[:2], a[:, :2]):
+            assert torch.equal(kernel(x), x.t())
+        for offset in (1, 1, 2, 2.5):
+            assert torch.equal(eager(a, offset=offset), a[:, ::2] * 2 + offset)
+        assert torch.equal(eager(a[:3], offset=2.5), a[:3, ::2] * 2 + 2.5)
+    for call in (lambda: kernel(a[:, :2].double()), lambda: eager(a[:3].t(), offset=2.5), lambda: eager(a[:3], of=2.5)):
+        with pytest.raises(cl.ArgumentError):
+            call()
 
 
 def test_strides_are_checked_or_dynamic():

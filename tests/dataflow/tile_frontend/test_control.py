@@ -110,6 +110,29 @@ def test_parallel_loops_that_are_not_independent_give_the_serial_result(jit):
         np.testing.assert_array_equal(found, wanted)
 
 
+def test_updates_that_collide_lose_nothing(jit):
+    @jit
+    def kernel(a: T.Tensor((4, 16), T.int32), out: T.Tensor((4, 20), T.int32)):
+        with T.Kernel(1):
+            for j in T.Parallel(16):
+                out[0, j // 4] += a[0, j]
+            for j in T.Parallel(16):
+                out[1, a[1, j]] += 1
+            for i, j in T.Parallel(4, 16):
+                out[2, i + j] += a[i, j]
+            for i in T.Parallel(4):
+                total = T.alloc_var(T.int32)
+                for j in T.Parallel(16):
+                    total += a[i, j]
+                out[3, i] = total
+
+    a, out = np.random.default_rng(0).integers(0, 5, (4, 16), np.int32), np.zeros((4, 20), np.int32)
+    kernel(a, out)
+    diagonals = sum(np.pad(row, (i, 4 - i)) for i, row in enumerate(a))
+    wanted = [a[0].reshape(4, 4).sum(1), np.bincount(a[1]), diagonals, a.sum(1)]
+    np.testing.assert_array_equal(out, [np.pad(row, (0, 20 - len(row))) for row in wanted])
+
+
 def test_independent_loops_stay_one_map():
     @T.prim_func
     def kernel(a: T.Tensor((6, 10))):

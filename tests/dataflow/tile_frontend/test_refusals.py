@@ -51,6 +51,7 @@ CASES = {
     "s = 0.0\nfor i in T.serial(4):\n    s = s + row[i]\nrow[0] = s  #!": "T.alloc_var",
     "s = 0.0\nfor i in T.serial(4):\n    s += row[i]\nrow[0] = s  #!": "T.alloc_var",
     "for i in T.Parallel(4):\n    T.loop_break()  #!": "parallel loop cannot be cut short",
+    "if bx > 0:\n    return  #!": "cannot `return` early",
     "T.loop_break()  #!": "needs a serial loop",
     "with T.Kernel(2):  #!\n    pass": "cannot be inside another",
     "for k in T.Pipelined(4, order=[0], stage=[0]):  #!" + TWO_COPIES: "1 entries, for 2 statements",
