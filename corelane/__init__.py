@@ -2,6 +2,7 @@
 
 from corelane import math
 from corelane.checking import check
+from corelane.dataflow import placements as placement
 from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.dtypes import (
     bfloat16,
@@ -32,6 +33,7 @@ from corelane.dataflow.errors import (
     ProtocolError,
     RaceError,
 )
+from corelane.dataflow.frontend.collectives import AllReduce, Group
 from corelane.dataflow.frontend.functions import (
     atomic,
     bitcast,
@@ -59,11 +61,15 @@ from corelane.dataflow.frontend.movement import CircularBuffer, Pipe, Semaphore,
 from corelane.dataflow.frontend.signature import Tensor
 from corelane.dataflow.frontend.values import where
 from corelane.kernels import kernel
+from corelane.runtime.shards import Shards
+from corelane.runtime.target import synchronize
 from corelane.runtime.version import VERSION
+from corelane.viewing import View, view
 
 __version__ = VERSION
 
 __all__ = [
+    "AllReduce",
     "ArgumentError",
     "BoundsError",
     "CapacityError",
@@ -72,14 +78,17 @@ __all__ = [
     "DeadlockError",
     "DeviceError",
     "Error",
+    "Group",
     "KernelWarning",
     "Pipe",
     "ProtocolError",
     "RaceError",
     "Semaphore",
+    "Shards",
     "Tensor",
     "Transfers",
     "Verdict",
+    "View",
     "atomic",
     "bfloat16",
     "bitcast",
@@ -112,14 +121,17 @@ __all__ = [
     "minimum",
     "next_launch",
     "parallel",
+    "placement",
     "reduce",
     "scan",
     "shared_load",
+    "synchronize",
     "uint8",
     "uint16",
     "uint32",
     "uint64",
     "unroll",
+    "view",
     "where",
     "zeros",
 ]

@@ -8,11 +8,11 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from corelane.commands import build, check, roofline, run
+from corelane.commands import build, check, roofline, run, view
 from corelane.dataflow.errors import Error
 from corelane.runtime.version import VERSION
 
-_COMMANDS = (run, check, build, roofline)
+_COMMANDS = (run, check, build, view, roofline)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

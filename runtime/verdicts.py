@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -22,7 +23,7 @@ if TYPE_CHECKING:  # a launch whose verdict is cached never pays for importing t
     from corelane.dataflow.checker.proof import Progress
     from corelane.dataflow.checker.tensors import Aliases
 
-BUDGET = 24_000
+BUDGET = 30_000
 """The events that the default check may take. Other work, such as a wide multicast, is counted in events too."""
 
 _FORMAT = "verdict 1"
@@ -98,8 +99,14 @@ class Guard:
         if (entry := cache.fetch(name)) is not None:
             fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in entry.facts.items()}
             return Verdict(**fields)
-        verdict = self._check(scalars, aliases, BUDGET, None)
-        if verdict.error is None and (len(self._verdicts) < _ALWAYS_STORED or verdict.stepped > BUDGET // 10):
+        collecting = gc.isenabled()
+        gc.disable()  # the budget bounds the garbage, and with torch loaded one collection takes as long as a check
+        try:
+            verdict = self._check(scalars, aliases, BUDGET, None)
+        finally:
+            if collecting:
+                gc.enable()
+        if verdict.error is None and (len(self._verdicts) < _ALWAYS_STORED or verdict.events > BUDGET // 10):
             cache.store(name, Artifact({}, asdict(verdict)))
         return verdict
 
@@ -131,9 +138,9 @@ class Guard:
         from corelane.runtime.interpreter import record
 
         aliases, values = aliases_of(self.kernel, addresses, tensors, aliased), named_scalars(self.kernel, scalars)
-        copies = _copies(self.kernel, tensors, aliases)
+        arrays = copies(self.kernel, tensors, aliases)
         try:
-            return check_run(record(self.kernel, copies, values, silent=True), values, aliases)
+            return check_run(record(self.kernel, arrays, values, silent=True), values, aliases)
         except Error as error:
             return Verdict(self.kernel.name, "faulty", error=error.with_traceback(None))
 
@@ -168,7 +175,7 @@ def aliases_of(
     return aliases
 
 
-def _copies(kernel: ir.Kernel, tensors: Sequence[Any], aliases: Aliases) -> list[Any]:
+def copies(kernel: ir.Kernel, tensors: Sequence[Any], aliases: Aliases) -> list[Any]:
     """Arrays that the kernel may write without harm, which share memory as the tensors do."""
     written, sizes = walk.written_tensors(*kernel.launches), dict[int, int]()
     for declared, tensor in zip(kernel.tensors, tensors, strict=True):
@@ -176,14 +183,14 @@ def _copies(kernel: ir.Kernel, tensors: Sequence[Any], aliases: Aliases) -> list
             stretch, offset = aliases[declared.name]
             sizes[stretch] = max(sizes.get(stretch, 0), offset + layout_of(tensor).reach[1])
     memories = {stretch: np.empty(size, np.uint8) for stretch, size in sizes.items()}
-    copies = []
+    arrays = []
     for declared, tensor in zip(kernel.tensors, tensors, strict=True):
         array = as_array(tensor.cpu() if hasattr(tensor, "cpu") else tensor)
         if declared.name in aliases:
             stretch, offset = aliases[declared.name]
             strides = [stride * array.itemsize for stride in layout_of(tensor).strides]
-            copies.append(np.ndarray(array.shape, array.dtype, memories[stretch], offset, strides))
-            copies[-1][...] = array
+            arrays.append(np.ndarray(array.shape, array.dtype, memories[stretch], offset, strides))
+            arrays[-1][...] = array
         else:
-            copies.append(array.copy() if declared in written else array)
-    return copies
+            arrays.append(array.copy() if declared in written else array)
+    return arrays

@@ -98,7 +98,8 @@ class Network:
         sharers = hardware.cores if hardware.private_dram else len(self.banks)
         self.bank_rate = hardware.dram_rate / sharers if hardware.dram_rate else math.inf
         self.wires: defaultdict[Link | Port, Wire] = defaultdict(Wire)
-        self.passages: list[tuple[Route, float, float, int]] = []  # each burst's start, end and bytes
+        self.passages: list[tuple[Route, float, float, float]] = []  # each burst's start, end and cycles on a wire
+        self.services: defaultdict[Wire, list[tuple[float, float]]] = defaultdict(list)  # when each bank is busy
         self._lanes: defaultdict[tuple[Link | Port, int], _Lane] = defaultdict(_Lane)
         self._routes: dict[tuple[End, tuple[End, ...], int], Route] = {}
         self._agenda: list[tuple[float, int, Callable[[float, Any], None], Any]] = []
@@ -217,6 +218,7 @@ class Network:
         bank = burst.bank
         assert bank is not None
         bank.free = max(bank.free, time) + burst.service
+        self.services[bank].append((bank.free - burst.service, bank.free))
         bank.busy += burst.service
         bank.nbytes += burst.nbytes
         return bank.free
@@ -241,7 +243,7 @@ class Network:
             wire.nbytes += nbytes
             if free > end:
                 end = free
-        self.passages.append((route, time, end, nbytes))
+        self.passages.append((route, time, end, length))
         if burst.bank is not None:
             burst.tail += max(self._serve(time, burst) - end, 0)
         self.at(end, self._finish, burst)

@@ -1,0 +1,78 @@
+"""`corelane view`: the predicted timing and the picture of each kernel that a script launches."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from corelane.commands.scripts import add_script_arguments, run_script
+from corelane.dataflow.errors import ArgumentError, Error
+from corelane.runtime.pipeline import Compiled, Invocation, Settings
+from corelane.runtime.verdicts import Guard
+
+_MOST_KERNELS = 32
+_IN_FULL = 3  # later kernels have fewer of their events simulated, to bound the time and the memory
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("view", help="predict each kernel's timing on a mesh, and draw it")
+    parser.add_argument(
+        "-o",
+        "--output",
+        default=Path("view.html"),
+        type=Path,
+        metavar="FILE",
+        help=".html, .svg, .dot or Perfetto .json",
+    )
+    parser.add_argument("--rank", action="store_true", help="also time the runners-up of a tile program's mapping")
+    add_script_arguments(parser, target=False)
+    parser.set_defaults(action=_view)
+
+
+def _view(options: argparse.Namespace) -> None:
+    from corelane.dataflow.timing.prediction import EVENTS
+    from corelane.viewer import files, formats, summary
+    from corelane.viewer.study import Study
+
+    write, output = formats.writer_for(options.output), options.output.absolute()
+    guards: dict[Compiled, Guard] = {}
+    studies: dict[object, Study] = {}
+    left_out: set[object] = set()
+
+    def observe(launch: Invocation) -> None:
+        compiled = launch.compiled
+        guard = guards.get(compiled) or guards.setdefault(compiled, Guard(compiled.kernel, lambda: compiled.text))
+        arguments = launch.addresses, launch.scalars, launch.tensors, launch.aliased
+        key = compiled.text, compiled.mesh, compiled.settings.options.get("fidelity"), guard.key(*arguments)
+        if key not in studies and len(studies) >= _MOST_KERNELS:
+            try:
+                guard.admit(*arguments)
+            except Error:
+                pass  # a faulty kernel is always shown
+            else:
+                return left_out.add(key)
+        if key not in studies:
+            studies[key] = Study(launch, EVENTS if len(studies) < _IN_FULL else EVENTS // 5)
+        if error := studies[key].verdict.error:
+            raise error  # launching it could hang
+
+    try:
+        run_script(options, Settings(None, options.mesh, False, on_host=True), observe)
+    except KeyboardInterrupt:
+        studies.clear()
+        raise
+    finally:  # what was launched is worth seeing, most of all when the script then fails
+        for study in studies.values():
+            if study.verdict.error is None:
+                if options.rank:
+                    study.rank_mappings()
+                print(summary.text(study))
+        if left_out:
+            print(f"Only the first {_MOST_KERNELS} kernels are shown; {len(left_out)} more ran.", file=sys.stderr)
+        if studies:
+            files.write_text(output, write(list(studies.values())))
+            print(f"Wrote {options.output}", flush=True)
+    if not studies:
+        raise ArgumentError(f"{options.script} launched no kernel")

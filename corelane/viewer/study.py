@@ -1,0 +1,130 @@
+"""Gathers what there is to show of one call of a kernel: its verdict, its timing and the advice."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from corelane.dataflow import ir
+from corelane.dataflow.checker.proof import check, check_run
+from corelane.dataflow.checker.verdict import Verdict
+from corelane.dataflow.errors import ArgumentError, Error
+from corelane.dataflow.stepping import named_scalars
+from corelane.dataflow.stepping.events import DependsOnData, Site, TooManyEvents, Trace
+from corelane.dataflow.timing.advice import Advice, advise
+from corelane.dataflow.timing.breakdown import Breakdown
+from corelane.dataflow.timing.prediction import EVENTS, Prediction, Stage, predict
+from corelane.runtime import verdicts
+from corelane.runtime.pipeline import Invocation, tidy
+
+_CHECKED_EVENTS = 400_000
+
+
+class Study:
+    """It looks at the tensors only while it is being made, so they may change afterwards."""
+
+    def __init__(self, launch: Invocation, events: int = EVENTS) -> None:
+        self.compiled, self.kernel, self.mesh = launch.compiled, launch.compiled.kernel, launch.compiled.mesh
+        self.scalars = named_scalars(self.kernel, launch.scalars)
+        self.fidelity = self.compiled.settings.options.get("fidelity")
+        self.notes: list[str] = []
+        self.ranking: list[tuple[str, float]] = []  # mappings with their cycles, if they were asked for
+        self._aliases = verdicts.aliases_of(self.kernel, launch.addresses, launch.tensors, launch.aliased)
+        self._trace: Trace | None = None
+        self.verdict: Verdict = check(self.kernel, self.scalars, self._aliases, _CHECKED_EVENTS)
+        try:
+            self.prediction = self._predict(events)
+        except DependsOnData as reason:
+            self._record(launch)
+            self.notes.append(f"This is one run, with the call's data, because {reason}.")
+            self.prediction = self._predict(events)
+        except Error as error:  # a fault beyond the checker's budget
+            if isinstance(error, ArgumentError):
+                raise
+            self.verdict = Verdict(self.kernel.name, "faulty", error=error.with_traceback(None))
+            self.prediction = self._predict(events)
+
+    def _predict(self, events: int) -> Prediction:
+        faulty = self.verdict.error is not None
+        try:
+            return predict(
+                self.kernel,
+                self.mesh,
+                self.scalars,
+                fidelity=self.fidelity,
+                events=events,
+                trace=self._trace,
+                faulty=faulty,
+            )
+        except TooManyEvents as reason:
+            message = f"`{self.kernel.name}` is too long to be timed, or never ends: {reason}"
+            raise ArgumentError(message, self.kernel.span, "View it with smaller tensors.") from None
+
+    def _record(self, launch: Invocation) -> None:
+        from corelane.runtime.interpreter import record
+
+        copies = verdicts.copies(self.kernel, launch.tensors, self._aliases)
+        try:
+            self._trace = record(self.kernel, copies, self.scalars, silent=True)
+        except Error as error:
+            self.verdict = Verdict(self.kernel.name, "faulty", error=error.with_traceback(None))
+            return
+        if (run := check_run(self._trace, self.scalars, self._aliases)).error is not None:
+            self.verdict = run
+
+    def rank_mappings(self) -> None:
+        """Time the best few ways to place a tile program on the cores. An explicit kernel has no others."""
+        derivation = getattr(self.compiled.sources, "derivation", None)
+        if derivation is None or self._trace is not None:
+            self.notes.append("It has no mappings to rank: only a tile program with data-independent control has.")
+            return
+        self.ranking = []
+        for number, one in enumerate(derivation.candidates(), 1):
+            timed = predict(tidy(one.kernel), one.mesh, self.scalars, fidelity=self.fidelity, events=EVENTS // 2)
+            self.ranking.append((f'{one.summary}; mapping={{"candidate": {number}}}', timed.cycles))
+
+    @cached_property
+    def trials(self) -> tuple[list[Advice], int]:
+        """The changes that helped, and how many were tried. A recorded run cannot be replayed with changes."""
+        if self.verdict.error is not None or self._trace is not None:
+            return [], 0
+        return advise(self.prediction, self.scalars)
+
+    @cached_property
+    def scenes(self) -> list[Scene]:
+        return [Scene(self, number, stage) for number, stage in enumerate(self.prediction.stages)]
+
+
+@dataclass(frozen=True, eq=False)
+class Scene:
+    """One launch of a study."""
+
+    study: Study
+    number: int
+    stage: Stage
+
+    @property
+    def launch(self) -> ir.Launch:
+        return self.stage.schedule.launch
+
+    @property
+    def title(self) -> str:
+        kernel = self.study.kernel
+        return kernel.name + (f", launch {self.number + 1} of {len(kernel.launches)}" if kernel.launches[1:] else "")
+
+    @cached_property
+    def breakdown(self) -> Breakdown:
+        return Breakdown(self.stage.schedule)
+
+    @cached_property
+    def sites(self) -> Sequence[Site]:
+        """The parties to the fault, if it is in this launch."""
+        error = self.study.verdict.error
+        return [site for site in (error.sites if error else ()) if site.event.program in self.launch.programs]
+
+    @property
+    def culprits(self) -> Sequence[Site]:
+        """The wait cycle or the racing pair, without the programs that are merely blocked by it."""
+        error = self.study.verdict.error
+        return self.sites[: error.cycle] if error and error.cycle else self.sites

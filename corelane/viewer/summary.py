@@ -1,0 +1,104 @@
+"""A study in words, for the terminal and the page."""
+
+from __future__ import annotations
+
+import os
+
+from corelane.dataflow.errors import NOWHERE, Span
+from corelane.dataflow.timing.breakdown import BUSY, Activity
+from corelane.dataflow.timing.gemm import rate_text
+from corelane.dataflow.timing.roofline import roofline_of
+from corelane.viewer.study import Scene, Study
+from corelane.viewer.tables import bytes_text, plain_text, time_text
+
+_RESOURCES = {"compute": "the busiest core's arithmetic", "DRAM": "DRAM's bandwidth", "network": "the busiest link"}
+_NOTABLE = 0.02
+
+
+def place(span: Span) -> str:
+    return "" if span == NOWHERE else f"{os.path.basename(span.file)}:{span.line}"
+
+
+def machine(scene: Scene) -> str:
+    rows, columns = scene.launch.grid
+    return f"{rows} x {columns} cores of {scene.study.mesh.hardware.title}"
+
+
+def verdict(study: Study) -> str:
+    if study.verdict.error is not None:
+        return type(study.verdict.error).__name__
+    return "proved free of deadlocks and races" if study.verdict.status == "proved" else "not proved"
+
+
+def figures(study: Study) -> list[tuple[str, str, str]]:
+    """The headline figures: what each is, its value, and a remark. A faulty kernel has no speed."""
+    if study.verdict.error is not None:
+        return []
+    prediction, hardware = study.prediction, study.mesh.hardware
+    roofline, cycles, (read, written) = roofline_of(prediction), prediction.cycles, prediction.dram_bytes
+    resource, bound = max(prediction.bounds.items(), key=lambda entry: entry[1])
+    rate = roofline.operations / cycles if cycles else 0.0
+    per_second, seconds = hardware.per_second(rate), prediction.seconds
+    return [
+        (
+            "predicted time",
+            f"{cycles:,.0f} {hardware.unit}",
+            "the clock is unknown" if seconds is None else time_text(seconds),
+        ),
+        ("lower bound", f"{bound:,.0f} {hardware.unit}", f"set by {_RESOURCES[resource]}"),
+        (
+            "predicted speed",
+            f"{rate:,.0f} FLOP/cycle" if per_second is None else rate_text(per_second),
+            f"{rate / roofline.peak:.0%} of these cores' peak"
+            if rate / roofline.peak
+            else "no arithmetic at a known rate",
+        ),
+        ("DRAM traffic", bytes_text(read + written), f"{bytes_text(read)} read, {bytes_text(written)} written"),
+    ]
+
+
+def advice(study: Study) -> list[tuple[str, Span]]:
+    found, tried = study.trials
+    if found or not tried:
+        return [(str(one), one.span) for one in found]
+    return [(f"No change helped, of {tried} tried (such as deeper buffers).", NOWHERE)]
+
+
+def notes(study: Study) -> list[str]:
+    doubt = [f"Not proved free of deadlocks and races: {study.verdict.reason}."] if study.verdict.reason else []
+    return [*doubt, *study.verdict.warnings, *study.notes, *study.prediction.assumptions]
+
+
+def ranking(study: Study) -> list[list[str]]:
+    unit = study.mesh.hardware.unit
+    return [[f"{cycles:,.0f} {unit}", text] for text, cycles in sorted(study.ranking, key=lambda entry: entry[1])]
+
+
+def shares(scene: Scene, cycles: dict[Activity, float]) -> list[tuple[Activity, float]]:
+    """The notable activities, with their shares of the launch."""
+    whole = scene.stage.schedule.cycles or 1
+    return [(activity, spent / whole) for activity, spent in cycles.items() if spent / whole >= _NOTABLE]
+
+
+def _rows(scene: Scene, cycles: dict[Activity, float]) -> list[str]:
+    rows = [[f"    {share:4.0%}", one.text, place(one.span)] for one, share in shares(scene, cycles)]
+    return [plain_text(rows)] if rows else []
+
+
+def text(study: Study) -> str:
+    first = study.scenes[0] if study.scenes else None
+    lines = [f"{study.kernel.name}{f' on {machine(first)}' if first else ''}: {verdict(study)}"]
+    if study.verdict.error is not None:
+        return f"{lines[0]}\n{study.verdict.error}"
+    lines.append(plain_text([[f"  {name}", value, remark] for name, value, remark in figures(study)]))
+    for scene in study.scenes:
+        lines += [scene.title] if len(study.scenes) > 1 else []
+        for program, cycles in scene.breakdown.by_program.items():
+            busy = sum(spent for one, spent in cycles.items() if one.state in BUSY) / (scene.stage.schedule.cycles or 1)
+            lines += [f"  `{program.name}` is busy {busy:.0%} of the time on the average core", *_rows(scene, cycles)]
+        lines += ["  the critical path", *_rows(scene, scene.breakdown.critical_shares)]
+    if tried := advice(study):
+        lines += ["  advice, tried in the model", plain_text([[f"    {words}", place(span)] for words, span in tried])]
+    if study.ranking:
+        lines += ["  mappings, as predicted", plain_text([[f"    {time}", words] for time, words in ranking(study)])]
+    return "\n".join([*lines, *(f"  note: {note}" for note in notes(study))])
