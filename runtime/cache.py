@@ -32,7 +32,7 @@ def _compiler() -> str:
     """The release, and the state of its files, which in a checkout change without it."""
     root = Path(__file__).parent.parent
     stamps = []
-    for part in ("dataflow", "codegen", "runtime"):
+    for part in ("dataflow", "polyhedral", "codegen", "runtime"):
         for directory, folders, files in os.walk(root / part):
             folders[:] = sorted(name for name in folders if name != "__pycache__")
             states = ((name, os.stat(os.path.join(directory, name))) for name in sorted(files))
