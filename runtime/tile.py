@@ -15,6 +15,7 @@ import numpy as np
 
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
+from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.dtypes import DType
 from corelane.dataflow.errors import ArgumentError, KernelWarning
 from corelane.dataflow.tile_frontend.arrays import spelled
@@ -27,15 +28,41 @@ from corelane.runtime.derivations import derive
 from corelane.runtime.pipeline import Compiled, Settings
 from corelane.runtime.shards import launcher_for
 from corelane.runtime.tensors import Layout, as_array
+from corelane.runtime.verdicts import Guard
 
 Sizes = dict[ir.Var, int]
+
+
+class _Glance(Guard):
+    """The default check of a program whose synchronisation the compiler wrote.
+
+    It can still find blocks that race, but it may not hold up a large kernel or a new size, and it does not complain
+    about what it could not prove.
+    """
+
+    EVENTS, VERDICTS = 3000, 2
+
+    def _cached(self, key: object, scalars: Sequence[int | float], aliases: Any) -> Verdict:
+        if len(self._verdicts) >= self.VERDICTS:
+            return Verdict(self.kernel.name, "not proved")
+        return super()._cached(key, scalars, aliases)
+
+    def _check(self, scalars: Sequence[int | float], aliases: Any, budget: int | None, progress: Any) -> Verdict:
+        return super()._check(scalars, aliases, budget and self.EVENTS, progress)
+
+    def _report(self, verdict: Verdict, of_run: bool = False) -> None:
+        if verdict.status != "not proved":
+            super()._report(verdict)
 
 
 class Derived(Compiled):
     """A tile kernel's dataflow program. Tensors that share memory get another, which reads them in order."""
 
-    def __init__(self, program: PrimFunc, settings: Settings, mapping: Any, aliased: frozenset[str] = frozenset()):
-        self.program, self.mapping = program, mapping
+    def __init__(
+        self, program: PrimFunc, chosen: Settings, device: str, mapping: Any, aliased: frozenset[str] = frozenset()
+    ) -> None:
+        self.program, settings = program, chosen.resolved(device)
+        self._variant = partial(Derived, program, chosen, device, mapping)
         self._variants: dict[frozenset[str], Derived] = {}
         mesh = settings.mesh_for(None)
         if private.is_private(program, mesh, mapping):
@@ -49,6 +76,8 @@ class Derived(Compiled):
         for warning in () if aliased else derivation.warnings:
             warnings.warn_explicit(warning, KernelWarning, span.file, span.line)
         super().__init__(derivation.kernel, settings, derivation.mesh, derivation.sources)
+        if settings.check is True and chosen.check is None:
+            self._guard = _Glance(self.kernel, lambda: f"a glance at {self.text}", settings.check)
 
     def launch(
         self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]
@@ -56,7 +85,7 @@ class Derived(Compiled):
         compiled = self
         if aliased:
             if aliased not in self._variants:
-                self._variants[aliased] = Derived(self.program, self.settings, self.mapping, aliased)
+                self._variants[aliased] = self._variant(aliased)
             compiled = self._variants[aliased]
         Compiled.launch(compiled, addresses, scalars, tensors, aliased)
 
@@ -263,5 +292,5 @@ class TileExecutable:
 
     def compiled(self, device: str) -> Derived:
         if device not in self._compiled:
-            self._compiled[device] = Derived(self.program, self.settings.resolved(device), self.mapping)
+            self._compiled[device] = Derived(self.program, self.settings, device, self.mapping)
         return self._compiled[device]

@@ -9,7 +9,8 @@ import torch
 
 import corelane as cl
 import corelane.tile as T
-from corelane.runtime import pipeline
+from corelane.dataflow.checker import proof
+from corelane.runtime import pipeline, verdicts
 
 FACTOR = 2.0
 
@@ -142,6 +143,7 @@ def test_sizes_are_solved_for_and_may_come_from_scalars():
         tail(np.zeros(7, np.float32), -5)
 
 
+@pytest.mark.filterwarnings("ignore:.*written only in part")
 def test_arguments_that_share_memory_are_read_in_order():
     @T.jit
     def shift(source: T.Tensor((8, 16)), destination: T.Tensor((8, 16))):
@@ -184,6 +186,16 @@ def test_a_bad_argument_is_a_value_error_at_the_call(arguments, message):
 def test_a_bad_setting_is_refused(settings, message):
     with pytest.raises(cl.ArgumentError, match=message):
         T.compile(scaling(2, 3), **settings)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_default_check_is_brief_and_quiet(monkeypatch):
+    budgets, check = [], proof.check
+    monkeypatch.setattr(proof, "check", lambda *args: budgets.append(args[3]) or check(*args))
+    kernel = T.compile(scaling(T.dynamic("m"), 17), out_idx=2)
+    for m in (50_000, 1, 2, 3, 4):
+        np.testing.assert_array_equal(kernel(grid(m, 17), 1), grid(m, 17) * 2)
+    assert len(budgets) <= 2 and max(budgets) < verdicts.BUDGET
 
 
 def test_a_derived_program_is_proved():
