@@ -62,7 +62,7 @@ def memory():
     a, b, c, out = (torch.randn(4096, 4096) for _ in range(4))
     cases = {
         "a * b + c": (
-            checked(elementwise.multiply_add.using(threads=THREADS), (a, b, c), a * b + c, (1, 1024)),
+            checked(elementwise.multiply_add.using(threads=THREADS, grid=(16, 1)), (a, b, c), a * b + c, (16, 4096)),
             partial(torch.addcmul, c, a, b, out=out),
         ),
         "softmax": (
@@ -102,7 +102,7 @@ print(json.dumps({"import": imported - start, "first": first, "second": second, 
 
 def in_new_process(cache, size=2048, side=4, block=256):
     command = [sys.executable, "-W", "ignore", "-c", CHILD, str(size), str(side), str(block)]
-    environment = os.environ | {"CORELANE_CACHE_DIR": cache}
+    environment = os.environ | {"CORELANE_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}  # as when installed
     return json.loads(subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
 

@@ -14,6 +14,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.dtypes import DType
 from corelane.dataflow.errors import ArgumentError, CompileError, Error, Span
 from corelane.dataflow.frontend.builder import Names, caller_span
+from corelane.dataflow.frontend.collectives import placed
 from corelane.dataflow.frontend.declarations import trace_launches
 from corelane.dataflow.frontend.dependencies import Snapshot, fingerprint
 from corelane.dataflow.frontend.functions import as_grid
@@ -21,10 +22,12 @@ from corelane.dataflow.frontend.signature import Signature, Tensor, TensorType, 
 from corelane.dataflow.passes.legality import check_grid
 from corelane.runtime.arguments import Launcher, common_device, named_layout
 from corelane.runtime.pipeline import Compiled, Settings
+from corelane.runtime.shards import launcher_for
 from corelane.runtime.target import OPTIONS
 from corelane.runtime.tensors import LIBRARIES, adopt, library_of
 
 Grid = tuple[int, int] | Callable[..., tuple[int, int]] | None
+_CONSTANTS = frozenset([bool, float, str, tuple, type(None), DType])  # common, and surely no tensors
 _REMEMBERED = 256  # compiled variants, and sixteen times as many exact calls, before the oldest are dropped
 
 
@@ -96,6 +99,8 @@ class Kernel:
                 scalars.append(value)
             elif type(value) is int:
                 key.append(value)
+            elif type(value) in _CONSTANTS:
+                key.append(fingerprint(value))
             elif library := LIBRARIES.get(type(value)) or library_of(value := adopt(value)):
                 key.append(library.key(value))
                 tensors.append(value)
@@ -105,7 +110,7 @@ class Kernel:
             self._compiled, self._launchers, self._snapshot = {}, {}, None
         launcher = self._launchers.get(exact := tuple(key))
         if launcher is None:
-            launcher = Launcher(self._compile(values), tensors)
+            launcher = launcher_for(self._compile(values), tensors)
             remember(self._launchers, exact, launcher, 16 * _REMEMBERED)
         return launcher, tensors, scalars
 
@@ -154,6 +159,7 @@ class Kernel:
         grid = self._grid(*call.args, **call.kwargs) if callable(self._grid) else self._grid
         grid = settings.mesh_for(None).grid if grid is None else as_grid(grid)
         check_grid(grid, self._span)
+        call.arguments.update({name: placed(value, signature, grid) for name, value in arguments.items()})
         launches = self._launches(call, names, grid)
         tensors, scalars = tuple(signature.tensors), tuple(signature.scalars)
         return ir.Kernel(self._function.__name__, tensors, scalars, tuple(launches), span=self._span)

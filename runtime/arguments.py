@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,7 +62,7 @@ class Launcher:
 
     def __call__(self, tensors: Sequence[Any], values: Sequence[Any] = ()) -> None:
         """`values` are the kernel's scalars other than sizes and strides, in order."""
-        addresses = [address(tensor) for address, tensor in zip(self._address_of, tensors)]  # noqa: B905
+        addresses = list(map(operator.call, self._address_of, tensors))
         scalars, aliased = self._scalars, _APART
         if self._given:
             scalars = list(scalars)

@@ -14,6 +14,8 @@ from corelane.dataflow.dtypes import DType, as_dtype
 from corelane.dataflow.errors import ArgumentError
 from corelane.runtime.dlpack import Imported
 
+_HEADER, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
+
 
 class Layout(NamedTuple):
     dtype: DType
@@ -47,6 +49,11 @@ def _numpy_layout(array: np.ndarray[Any, Any]) -> Layout:
     return Layout(as_dtype(array.dtype), array.shape, strides, "cpu", array.flags.writeable)
 
 
+def _numpy_address(array: np.ndarray[Any, Any]) -> int:
+    """NumPy's ABI puts it right after the object's header. `array.ctypes.data` takes five times as long."""
+    return _word_at(id(array) + _HEADER).value
+
+
 def _torch_key(tensor: Any) -> object:
     try:
         return tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.is_neg()
@@ -64,7 +71,7 @@ def _imported_layout(tensor: Imported) -> Layout:
     return Layout(tensor.dtype, tensor.shape, tensor.strides, tensor.device, tensor.writable)
 
 
-NUMPY = Library(attrgetter("dtype", "shape", "strides", "flags.num"), _numpy_layout, attrgetter("ctypes.data"))
+NUMPY = Library(attrgetter("dtype", "shape", "strides", "flags.num"), _numpy_layout, _numpy_address)
 IMPORTED = Library(_imported_layout, _imported_layout, attrgetter("address"))
 LIBRARIES: dict[type, Library] = {np.ndarray: NUMPY, Imported: IMPORTED}
 """By the tensor's exact class. It grows as `library_of` meets subclasses."""

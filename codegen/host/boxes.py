@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from corelane.codegen.host.core import TRUE, Core, Index, Place, unit_axis
+from corelane.codegen.host.records import LINE
 from corelane.codegen.llvm import Value, i64
 from corelane.dataflow import ir
+
+_AHEAD = 2048  # bytes
 
 
 @contextmanager
@@ -29,8 +33,18 @@ def chunks(core: Core, count: int, lanes: int) -> Iterator[tuple[Index, int]]:
         yield whole, count - whole
 
 
-def copy_box(core: Core, to: Place, source: Place, shape: Sequence[int]) -> None:
-    """Copy, casting to the destination's type."""
+def _fetch_ahead(core: Core, place: Place, shape: Sequence[int], across: int) -> Index:
+    """How far ahead of a copy to prefetch, in elements. The processor's own prefetcher starts afresh at every row."""
+    rows = [axis for axis, size in enumerate(shape) if size > 1 and axis != across]
+    if not rows:
+        return _AHEAD // place.dtype.itemsize
+    row = math.prod(shape[rows[0] + 1 :]) * place.dtype.itemsize
+    stride, count = place.strides[rows[0]], -(-_AHEAD // row)
+    return stride * count if isinstance(stride, int) else core.f.mul(stride, count)
+
+
+def copy_box(core: Core, to: Place, source: Place, shape: Sequence[int], cold: str = "") -> None:
+    """Copy, casting to the destination's type. `cold` says if "to" or "source" is unlikely to be in the caches."""
     across, down = unit_axis(to.strides, shape), unit_axis(source.strides, shape)
     lanes = core.cpu.lanes(max(to.dtype.itemsize, source.dtype.itemsize))
     if across is None or down is None:
@@ -44,8 +58,12 @@ def copy_box(core: Core, to: Place, source: Place, shape: Sequence[int]) -> None
             axes = (down, across)
             _transpose(core, to.along(axes), source.along(axes), shape[down], shape[across], min(lanes, 16))
             return
+        far = to if cold == "to" else source
+        upcoming = core.moved(far._replace(strides=(1,)), [_fetch_ahead(core, far, shape, across)])
         to, source = to.along([across]), source.along([across])
         for start, count in chunks(core, shape[across], 2 * lanes):
+            for line in range(0, count * far.dtype.itemsize, LINE) if cold else ():
+                core.prefetch(core.f.offset(core.address(upcoming, [start]), line))
             value = core.read(core.address(source, [start]), source.dtype, count)
             core.write(core.cast(value, source.dtype, to.dtype), core.address(to, [start]), to.dtype)
 
@@ -100,7 +118,7 @@ class Window:
 
     def load(self, to: Place, pad: ir.Const) -> None:
         for inside in self.core.f.branches(self.inside):
-            copy_box(self.core, to, self.place, self.region.shape) if inside else self.load_edge(to, pad)
+            copy_box(self.core, to, self.place, self.region.shape, "source") if inside else self.load_edge(to, pad)
 
     def load_edge(self, to: Place, pad: ir.Const) -> None:
         fill_box(self.core, to, self.region.shape, pad)
@@ -109,7 +127,7 @@ class Window:
     def store(self, source: Place) -> None:
         for inside in self.core.f.branches(self.inside):
             if inside:
-                copy_box(self.core, self.place, source, self.region.shape)
+                copy_box(self.core, self.place, source, self.region.shape, "to")
             else:
                 self._copy_overlap(source, inward=False)
 

@@ -10,7 +10,6 @@ from corelane.codegen import llvm
 from corelane.codegen.host.cpu import Cpu
 from corelane.codegen.host.layout import Layout, aligned
 from corelane.codegen.host.programs import step_code
-from corelane.codegen.host.references import find_references
 from corelane.codegen.host.scheduler import PYTHON_CALLS, SERVICES, scheduler_module
 from corelane.dataflow import ir
 
@@ -32,13 +31,12 @@ def _files(module: llvm.Module, cpu: Cpu, listings: bool) -> dict[str, bytes]:
 def compile_kernel(kernel: ir.Kernel, aliased: frozenset[str], cpu: Cpu, listings: bool) -> Built:
     module, launches = llvm.Module(cpu.triple), []
     notes = [f"Code for {cpu.name}, with {8 * cpu.vector_bytes}-bit vectors."]
-    for number, launch in enumerate(kernel.launches):
-        references, ring_notes = find_references(launch, aliased, cpu)
-        layout = Layout(module, cpu, kernel, number, references)
+    for number in range(len(kernel.launches)):
+        layout = Layout(module, cpu, kernel, number, aliased)
         step, records = step_code(layout)
         sizes = {area: aligned(getattr(layout, area).size) for area in ("frame", "data", "scratch", "marks", "cache")}
         launches.append({"step": step.f.name, "programs": records, "isolated": layout.isolated, **sizes})
-        notes += ring_notes + layout.notes
+        notes += layout.notes
     return Built(_files(module, cpu, listings), launches, notes)
 
 

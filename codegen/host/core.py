@@ -119,9 +119,17 @@ class Core(Lowering):
     def is_viewed(self, ring: ir.Ring) -> bool:
         reference = self.layout.references.get(ring)
         if reference is None or reference.packed:
-            return False
+            return ring in self.layout.outlets
         axes = reference.source.region.axes
         return not axes or reference.source.tensor.strides[axes[-1]] == ex.ONE
+
+    def looks_ahead(self, ring: ir.Ring) -> bool:
+        """Whether the consumer prefetches the ring's next block while it works on this one."""
+        reference = self.layout.references.get(ring)
+        return ring.depth > 1 and reference is not None and (self.is_viewed(ring) or reference.packed is not None)
+
+    def prefetch(self, pointer: Value, level: int = 1) -> None:
+        self.f.call("void", "llvm.prefetch.p0", pointer, i32(0), i32(4 - level), i32(1))
 
     def address(self, place: Place, indices: Sequence[Index]) -> Value:
         f, known, total = self.f, 0, None

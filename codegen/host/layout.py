@@ -7,8 +7,9 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from corelane.codegen.host.cpu import Cpu
+from corelane.codegen.host.outlets import find_outlets
 from corelane.codegen.host.records import FRAME, LINE
-from corelane.codegen.host.references import Reference, Source
+from corelane.codegen.host.references import Source, find_references
 from corelane.codegen.host.tiling import Packing
 from corelane.codegen.llvm import Module
 from corelane.dataflow import expressions as ex
@@ -52,17 +53,18 @@ def sites(launch: ir.Launch) -> list[ir.Stmt]:
 class Layout:
     """One launch's code generation. The areas grow as code asks for room."""
 
-    def __init__(
-        self, module: Module, cpu: Cpu, kernel: ir.Kernel, number: int, references: dict[ir.Ring, Reference]
-    ) -> None:
-        self.module, self.cpu, self.kernel, self.number, self.references = module, cpu, kernel, number, references
+    def __init__(self, module: Module, cpu: Cpu, kernel: ir.Kernel, number: int, aliased: frozenset[str]) -> None:
+        self.module, self.cpu, self.kernel, self.number = module, cpu, kernel, number
         self.launch = kernel.launches[number]
+        self.references, self.notes = find_references(self.launch, aliased, cpu)
+        self.outlets = find_outlets(self.launch, aliased)
+        for ring, outlet in self.outlets.items():
+            self.notes.append(f"`{ring.name}`'s blocks are computed in `{outlet.destination.memory.name}` itself.")
         self.site = {statement: n for n, statement in enumerate(sites(self.launch))}
         self.frame, self.data, self.scratch = Area(8, FRAME.size), Area(LINE), Area(LINE)
         self.marks, self.cache = Area(LINE), Area(LINE)
         self.program = self.launch.programs[0]  # the one whose code is being made
         self.signatures: dict[object, int] = {}
-        self.notes: list[str] = []
         self.isolated = not any(map(walk.communicates, self.site))
         self.shelves = self._shelves()
 

@@ -13,6 +13,8 @@ from corelane.codegen.host.statements import Statements
 from corelane.codegen.llvm import Value, i64, literal, mangled, register_type, vector
 from corelane.dataflow import affine, ir, walk
 
+_ROWS_AHEAD, _BYTES_AHEAD = 8, 8 << 10  # more rows of a wide tensor would evict each other
+
 
 def _local_definitions(body: ir.Body) -> dict[ir.Var, ir.Expr]:
     """The variables that are assigned once, and read only later in the body where that happens."""
@@ -34,7 +36,8 @@ def _vector_axis(statement: ir.Map) -> int | None:
     votes = Counter[ir.Expr]()
     stores = [s for s in walk.statements(statement.body) if isinstance(s, ir.Store)]
     definitions = _local_definitions(statement.body)
-    for access in (*stores, *stores, *walk.find(statement, ir.Load)):
+    accesses: list[ir.Store | ir.Load] = [*stores, *stores, *walk.find(statement, ir.Load)]
+    for access in accesses:
         long = [index for index, size in zip(access.indices, access.memory.shape, strict=True) if size != 1]
         votes.update(
             term for index in long[-1:] for term, n in affine.linear(index, definitions).terms.items() if n == 1
@@ -184,6 +187,8 @@ class MapCode(Statements):
         if not any(index.lanes for index in indices):
             return self.load_one(node, indices, fixed)
         pointer = self._addresses(self.place(memory), node.indices, indices)
+        if isinstance(memory, ir.Slot) and self.looks_ahead(memory.ring) and not pointer.lanes:
+            self._prefetch(memory, indices)
         if node.pad is None:
             return self.read(pointer, node.dtype, self._lanes, self._mask, fixed)
         mask = self._masked(self.inside(memory, indices))
@@ -196,4 +201,22 @@ class MapCode(Statements):
         indices = [self.value(index) for index in s.indices]
         mask = self._masked(self.inside(s.memory, indices)) if s.guarded else self._mask
         value = self.f.splat(self.value(s.value), self._lanes)
-        self.write(value, self._addresses(self.place(s.memory), s.indices, indices), s.memory.dtype, mask)
+        pointer = self._addresses(self.place(s.memory), s.indices, indices)
+        self.write(value, pointer, s.memory.dtype, mask)
+        if isinstance(s.memory, ir.Slot) and s.memory.ring in self.layout.outlets and not pointer.lanes:
+            self._prefetch(s.memory, indices)
+
+    def _prefetch(self, slot: ir.Slot, indices: Sequence[Value]) -> None:
+        """Prefetch a few rows on, which may be in the next block, so that memory is busy while the arithmetic is."""
+        f, place = self.f, self.place(slot)
+        at = [f.op("i64", f"extractelement {index}, i32 0") if index.lanes else index for index in indices]
+        pointer, long = self.recall((slot, "upcoming"), "ptr"), [a for a, size in enumerate(slot.shape) if size > 1]
+        if len(long) > 1:
+            rows = slot.shape[long[0]]
+            further = f.add(at[long[0]], min(rows, _ROWS_AHEAD, -(-_BYTES_AHEAD * rows // slot.ring.slot_bytes)))
+            within = f.compare("slt", further, rows)
+            pointer, at[long[0]] = (
+                f.select(within, place.pointer, pointer),
+                f.select(within, further, f.add(further, -rows)),
+            )
+        self.prefetch(self.address(place._replace(pointer=pointer), at))

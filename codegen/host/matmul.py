@@ -13,18 +13,17 @@ from corelane.codegen.host.core import Core, Index, Place
 from corelane.codegen.host.layout import Layout
 from corelane.codegen.host.records import LINE
 from corelane.codegen.host.tiling import Packing, packing, reads_right_once, tiling
-from corelane.codegen.llvm import Value, i32, i64, literal, register_type, vector
+from corelane.codegen.llvm import Value, i64, literal, register_type, vector
 from corelane.dataflow import ir
-import os
 
-_PANELS_BYTES = int(os.environ.get("PB", 256)) << 10  # how much of b is gone through at a time
-_UNROLL = int(os.environ.get("UN", 4))
+_PANELS_BYTES = 256 << 10  # how much of b is gone through at a time
+_UNROLL = 2
 
 
 def pack(core: Core, to: Value, source: Place, form: Packing) -> None:
     rows, columns = form.shape
     if form.side == "left":
-        copy_box(core, Place(to, (form.pitch, 1), form.dtype), source, form.shape)
+        copy_box(core, Place(to, (form.pitch, 1), form.dtype), source, form.shape, "source")
         return
     panels, rest = divmod(columns, form.width)
     down, across = source.strides
@@ -32,13 +31,9 @@ def pack(core: Core, to: Value, source: Place, form: Packing) -> None:
     packed = Place(to, (form.width, rows * form.width, 1), form.dtype)
     unpacked = source._replace(strides=(down, step, across))
     if panels:
-        copy_box(core, packed, unpacked, (rows, panels, form.width))
+        copy_box(core, packed, unpacked, (rows, panels, form.width), "source")
     if rest:
         copy_box(core, core.moved(packed, [0, panels, 0]), core.moved(unpacked, [0, panels, 0]), (rows, 1, rest))
-
-
-def prefetch(core: Core, pointer: Value, level: int) -> None:
-    core.f.call("void", "llvm.prefetch.p0", pointer, i32(0), i32(4 - level), i32(1))
 
 
 class MatmulCode(Core):
@@ -46,7 +41,7 @@ class MatmulCode(Core):
         super().__init__(layout, name)
         self._s, self._tiling, self._dtype = s, tiling(s, self.cpu), s.dst.dtype.widened
         (m, n), self._depth, width = s.dst.shape, s.a.shape[1], self._tiling.width
-        self._unroll = next(u for u in (_UNROLL, 2, 1) if self._depth % u == 0)
+        self._unroll = next(u for u in (_UNROLL, 1) if self._depth % u == 0)
         self._streams: list[tuple[Value, int]] = []
         self._steps = -(-m // self._tiling.rows) * -(-n // width) * (self._depth // self._unroll)
         self._a, self._b, self._c = self._left(), self._right(), self.region_place(s.dst)
@@ -78,8 +73,7 @@ class MatmulCode(Core):
         reference = self.layout.references.get(slot.ring) if isinstance(slot, ir.Slot) else None
         if not (reference and reference.packed):
             return None
-        if not os.environ.get("NOPF"):
-            self._streams.append((self.f.variable("ptr", self.recall((slot, "upcoming"), "ptr")), form.nbytes))
+        self._streams.append((self.f.variable("ptr", self.recall((slot, "upcoming"), "ptr")), form.nbytes))
         return self.recall((slot, "pointer"), "ptr")
 
     def _repacked(self, place: Place, form: Packing) -> Value:
@@ -117,19 +111,12 @@ class MatmulCode(Core):
         columns = [(start, min(lanes, width - start)) for start in range(0, width, lanes)]
         types = [vector(register_type(dtype), count) for _, count in columns]
         sums = [[f.variable(type, literal(type, 0)) for type in types] for _ in range(height)]
-        if not os.environ.get("NOC"):
-            for r in range(height):
-                for start, _ in columns:
-                    prefetch(self, self.address(c, [r, start]), int(os.environ.get("CL", 1)))
         with f.loop(0, self._depth, self._unroll) as k:
             a_here, b_here = self.moved(a, [0, k]), self.moved(b, [k, 0, 0])
             self._prefetch_upcoming()
             for step in range(self._unroll):
                 loaded = [self.read(self.address(b_here, [step, 0, start]), b.dtype, count) for start, count in columns]
                 right = [self.cast(value, b.dtype, dtype) for value in loaded]
-                if ahead := int(os.environ.get("AH", 0)):
-                    for start, _ in columns:
-                        prefetch(self, self.address(b_here, [step + ahead, 0, start]), 1)
                 for r, cells in enumerate(sums):
                     left = self.read(self.address(a_here, [r, step]), dtype)
                     for cell, value in zip(cells, right, strict=True):
@@ -147,7 +134,7 @@ class MatmulCode(Core):
             stride = min(-(-size // self._steps), 4 * LINE)
             pointer = self.f.load("ptr", cursor)
             for ahead in range(0, stride, LINE):
-                prefetch(self, self.f.offset(pointer, ahead), 2)
+                self.prefetch(self.f.offset(pointer, ahead), 2)
             self.f.store(self.f.offset(pointer, stride), cursor)
 
     def _finish(self, total: Value, c: Place, at: list[Index], lanes: int) -> None:

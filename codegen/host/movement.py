@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from corelane.codegen.host.boxes import Window, copy_box
-from corelane.codegen.host.core import Core, Place, dense_strides
+from corelane.codegen.host.core import TRUE, Core, Place, dense_strides
 from corelane.codegen.host.layout import Layout, aligned
 from corelane.codegen.host.records import MESSAGE, STATE
 from corelane.codegen.host.scheduler import NULL, frame_of
@@ -62,7 +62,11 @@ class MovementCode(Core):
     def _copy(self, s: ir.Copy | ir.SharedLoad) -> None:
         f, reference = self.f, self._reference(s.dst)
         if isinstance(s.dst.memory, ir.Tensor):
-            Window(self, s.dst).store(self.region_place(s.src))
+            window, source, moves = Window(self, s.dst), self.region_place(s.src), TRUE
+            if any(outlet.copy is s for outlet in self.layout.outlets.values()):
+                moves = f.compare("ne", source.pointer, window.place.pointer)
+            with f.when(moves):
+                window.store(source)
             return
         to, shape = reference or (self.region_place(s.dst), s.dst.shape)
         if isinstance(s.src.memory, ir.Tensor):
@@ -72,7 +76,7 @@ class MovementCode(Core):
             else:
                 Window(self, s.src).load(to, s.pad or ex.const(0, to.dtype))
             return
-        source = (reference and self._reference(s.src) or [self.region_place(s.src)])[0]
+        source = ((reference and self._reference(s.src)) or [self.region_place(s.src)])[0]
         if isinstance(s, ir.SharedLoad) or s.cores is None:
             copy_box(self, to, source, shape)
             return

@@ -12,7 +12,7 @@ from corelane.codegen.host.movement import MovementCode, shared_word
 from corelane.codegen.host.records import FRAME, PROGRAM
 from corelane.codegen.host.reductions import reduction_code
 from corelane.codegen.host.scheduler import frame_of
-from corelane.codegen.host.slots import Resolution, slot_address
+from corelane.codegen.host.slots import Resolution, announce, bind_outlet, slot_address
 from corelane.codegen.host.statements import Statements
 from corelane.codegen.llvm import Value, i64
 from corelane.dataflow import ir, walk
@@ -135,9 +135,15 @@ class ProgramCode(Statements):
         f, ring, waits = self.f, s.slot.ring, isinstance(s, ir.Wait)
         own, other, lead = ("waited", "pushed", 0) if waits else ("reserved", "popped", ring.depth)
         reference = self.layout.references.get(ring) if waits else None
-        if reference and reference.packed and ring.depth > 1:
-            # Letting the producer run first shows the matmul which block to prefetch.
+        if reference and self.looks_ahead(ring):
+            # Letting the producer run first shows which block to prefetch.
             with f.when(f.compare("eq", f.add(self._count(ring, own), 1), self._count(ring, other))):
+                self._progressed()
+                self._step_aside(s)
+        if (outlet := self.layout.outlets.get(ring)) and waits:
+            announce(self, outlet)
+        elif outlet:  # and letting the consumer run first shows where the block will go
+            with f.when(f.compare("sle", self._count(ring, "announced"), self._count(ring, own))):
                 self._progressed()
                 self._step_aside(s)
         self._retry_here(s)
@@ -145,6 +151,8 @@ class ProgramCode(Statements):
         self._block_unless(f.compare("slt", number, f.add(released, lead)), released, f.add(number, 1 - lead))
         f.store(f.add(number, 1), self.word((ring, own)))
         self._bind(s.slot, number)
+        if outlet:
+            bind_outlet(self, s.slot, number, reserved=not waits)
         if reference:
             self._run(Resolution(self.layout, name, s.slot))
 

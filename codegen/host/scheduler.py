@@ -152,7 +152,7 @@ def _move(module: Module, cpu: Cpu) -> None:
 
 
 def _post(module: Module, cpu: Cpu) -> None:
-    """Start one send or receive, which waits in the receiver's list. Whichever of a pair comes second moves the data."""
+    """Start one send or receive, which waits in the receiver's list. The second of a pair moves the data."""
     f = module.function("corelane_post", ["ptr", "ptr", "ptr"])
     state, receiver, mine = f.args
 
@@ -201,7 +201,7 @@ def _post(module: Module, cpu: Cpu) -> None:
 def _worker(f: Function, state: Value, number: Value, main: bool) -> Value:
     worker = f.variable(f"[{len(WORKER.fields)} x i64]")
     for field, value in (("state", state), ("fuel", _FUEL), ("main", int(main))):
-        WORKER.put(f, worker, field, value)  # type: ignore[arg-type]
+        WORKER.put(f, worker, field, value)
     for area in ("scratch", "data"):
         start = f.mul(number, STATE.get(f, state, f"{area}_bytes"))
         WORKER.put(f, worker, area, f.offset(STATE.get(f, state, area, "ptr"), start))

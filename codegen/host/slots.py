@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from corelane.codegen.host.boxes import Window
 from corelane.codegen.host.core import TRUE, Core, Place, dense_strides, unit_axis
 from corelane.codegen.host.layout import Layout, Shelf, aligned
 from corelane.codegen.host.matmul import pack
+from corelane.codegen.host.outlets import Outlet
 from corelane.codegen.host.records import STATE
+from corelane.codegen.host.scheduler import NULL
 from corelane.codegen.llvm import Value, i64
 from corelane.dataflow import ir
 
@@ -49,6 +52,13 @@ class Resolution(Core):
             self.f.load("i64", self.f.offset(record, 8 * n)) for n in range(len(self._reference.source.tensor.shape))
         ]
 
+    @contextmanager
+    def _following(self) -> Iterator[list[Value]]:
+        """Emit code for when the ring's next block has been pushed already, and give its origin."""
+        number = self.f.add(self._number, 1)
+        with self.f.when(self.f.compare("slt", number, self.recall((self._slot.ring, "pushed"), "i64"))):
+            yield self._origin(number)
+
     def _own_storage(self, size: int) -> Value:
         count = 1 if self._reference.held_singly else self._slot.ring.depth
         return _nth(self, (self._slot.ring, "blocks"), self._number, count, aligned(size))
@@ -60,6 +70,10 @@ class Resolution(Core):
             own = self._view(own)
             for axis, stride in zip(self._long, own.strides, strict=True):
                 f.store(i64(stride) if isinstance(stride, int) else stride, self.word((slot, axis)))
+            if self.looks_ahead(slot.ring):
+                f.store(own.pointer, self.word((slot, "upcoming")))
+                with self._following() as origin:
+                    f.store(self.address(window.tensor, origin), self.word((slot, "upcoming")))
         else:
             window.load(own, self._reference.pad)
         f.store(own.pointer, self.word((slot, "pointer")))
@@ -119,17 +133,46 @@ class Resolution(Core):
         f.place("packed")
         for part in ("pointer", "upcoming"):
             f.store(f.load("ptr", result), self.word((slot, part)))
-        following = f.add(self._number, 1)
-        with f.when(f.compare("slt", following, self.recall((slot.ring, "pushed"), "i64"))):
-            fits, _, block = self._shelved(shelf, self._origin(following), form.nbytes)
+        with self._following() as origin:
+            fits, _, block = self._shelved(shelf, origin, form.nbytes)
             with f.when(fits):
                 f.store(block, self.word((slot, "upcoming")))
 
     def _spare(self) -> Place:
-        """Room for an overhanging block, dense along the same axis as the tensor so that one packing loop serves both."""
+        """Room for an overhanging block, dense along the tensor's own dense axis, so that one loop packs both."""
         shape = self._window.region.shape
         dense = unit_axis(self._window.place.strides, shape)
         order = sorted(range(len(shape)), key=lambda axis: axis == dense)
         strides = dict(zip(order, dense_strides([shape[axis] for axis in order]), strict=True))
         pointer = self.scratch("edge", self._slot.ring.slot_bytes)
         return Place(pointer, tuple(strides[axis] for axis in range(len(shape))), self._slot.dtype)
+
+
+def announce(core: Core, outlet: Outlet) -> None:
+    """Before the consumer's wait: say where the block will go."""
+    f, ring = core.f, outlet.wait.slot.ring
+    window = Window(core, outlet.destination)
+    f.store(f.add(core.recall((ring, "waited"), "i64"), 1), core.word((ring, "announced")))
+    f.store(core.recall((ring, "destination"), "ptr"), core.word((ring, "previous")))
+    f.store(f.select(window.inside, window.place.pointer, NULL), core.word((ring, "destination")))
+
+
+def bind_outlet(core: Core, slot: ir.Slot, number: Value, reserved: bool) -> None:
+    """Point a handle at the block's announced destination, or at the ring's own memory if there was none in time."""
+    f, ring, outlet = core.f, slot.ring, core.layout.outlets[slot.ring]
+    destination, own = core.recall((ring, "destination"), "ptr"), slot_address(core, ring, number)
+    if reserved:
+        in_time = f.compare("eq", core.recall((ring, "announced"), "i64"), f.add(number, 1))
+        direct = f.binary("and", in_time, f.compare("ne", destination, NULL))
+        f.store(f.select(direct, i64(1), 0), _nth(core, (ring, "direct"), number, ring.depth, 8))
+    else:
+        direct = f.compare("ne", f.load("i64", _nth(core, (ring, "direct"), number, ring.depth, 8)), 0)
+    pointer = f.select(direct, destination, own)
+    f.store(pointer, core.word((slot, "pointer")))
+    there = core.place(outlet.destination.memory).along(outlet.destination.axes)
+    for axis, stride in zip(outlet.copy.src.axes, there.strides, strict=True):
+        dense = i64(dense_strides(slot.shape)[axis])
+        f.store(f.select(direct, stride, dense), core.word((slot, axis)))
+    # The next block will probably be as far on as this one was.
+    step = f.binary("sub", *(core.recall((ring, which), "i64") for which in ("destination", "previous")))
+    f.store(f.select(direct, f.offset(pointer, step), own), core.word((slot, "upcoming")))

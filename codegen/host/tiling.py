@@ -12,7 +12,7 @@ from corelane.dataflow.dtypes import DType
 
 @dataclass(frozen=True)
 class Tiling:
-    """A tile is up to `rows` by `vectors * lanes`. Each step of k loads its vectors of b and broadcasts its rows of a."""
+    """A tile is up to `rows` by `vectors * lanes`. Each step loads its vectors of b and broadcasts its rows of a."""
 
     rows: int
     vectors: int
@@ -25,13 +25,10 @@ class Tiling:
 
 def tiling(statement: ir.Matmul, cpu: Cpu) -> Tiling:
     (m, n), lanes = statement.dst.shape, cpu.lanes(max(statement.dst.dtype.widened.itemsize, 4))
-    # With few rows, a wider tile keeps enough sums in flight.
-    vectors = 8 if m == 1 else 4 if m * 4 + 6 <= cpu.registers else 2
-    import os
-
-    vectors = int(os.environ.get("NV", vectors))
+    # 6 x 4 vectors needs fewer loads than 14 x 2. With few rows, a wider tile keeps enough sums in flight.
+    vectors = 8 if m == 1 else 4 if cpu.vector_bytes == 64 or m < 3 else 2
     vectors = min(vectors, -(-n // lanes))
-    return Tiling(min((cpu.registers - vectors - 2) // vectors, int(os.environ.get("MR", 14))), vectors, lanes)
+    return Tiling(min((cpu.registers - vectors - 2) // vectors, 14), vectors, lanes)
 
 
 @dataclass(frozen=True)

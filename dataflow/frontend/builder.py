@@ -97,7 +97,7 @@ class Builder:
 
     @contextmanager
     def copying(self, home: ir.Memory, stands_in: bool) -> Iterator[None]:
-        """Emit the copy of a block into a name's home. If Python would have aliased it, nothing else may write there."""
+        """Emit the copy of a block into a name's home. If Python would alias it, nothing else may write there."""
         with self.nested() as body:
             yield
         self._bodies[-1] += body

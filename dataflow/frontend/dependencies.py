@@ -16,6 +16,7 @@ from corelane.dataflow.frontend.values import Scalar
 
 _MISSING = object()
 _ATOMS = (bool, int, float, complex, str, bytes, type(None), range, DType)
+_INTEGERS = frozenset([int])
 _LARGE = 4096  # an array with more elements is data, not a table of constants, and counts by identity
 
 
@@ -95,6 +96,8 @@ def _is_users(value: object) -> bool:
 
 def fingerprint(value: object, depth: int = 0) -> object:
     """Equal for values that compile alike. Unlike `==`, it tells 1 from 1.0 and True, and sees into mutable objects."""
+    if type(value) is tuple and _INTEGERS.issuperset(map(type, value)):  # a shape, and so on the path of every launch
+        return tuple, value
     if isinstance(value, float):
         return float, value.hex()
     if isinstance(value, _ATOMS):

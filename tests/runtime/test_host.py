@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from blockwise import poisoned
-from examples.elementwise import multiply_add
-from examples.matmul_semaphores import matmul
 
 import corelane as cl
+from examples.elementwise import multiply_add
+from examples.matmul_semaphores import matmul
 
 
 def multiplies_right(seed=0):
@@ -191,3 +191,30 @@ def test_a_block_is_read_before_its_tensor_is_overwritten(target):
     swap_halves(x.copy(), x.copy())  # code for separate tensors exists, and must not be used
     swap_halves(x, x)
     assert x.tolist() == [4, 5, 6, 7, 0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_results_computed_in_the_tensor_land_as_copies_would(depth):
+    """The writer is sometimes early and sometimes late, and blocks overhang and overwrite each other."""
+
+    @cl.kernel(grid=(1, 1))
+    def stripes(out):
+        results = cl.CircularBuffer((3, 20), out.dtype, depth=depth)
+
+        @cl.compute
+        def count():
+            for n in range(7):
+                with results.reserve() as result:
+                    result.store(cl.iota((3, 20)) + 100 * n)
+
+        @cl.datamovement
+        def write():
+            for n in range(7):
+                with results.wait() as result:
+                    row = 2 * n - 1
+                    cl.copy(result, out.at(row, n)).wait()
+
+    outs = poisoned((2, 13, 24), np.int32)
+    stripes(outs[0])
+    stripes.using(target="interpreter")(outs[1])
+    np.testing.assert_array_equal(outs[0], outs[1])
