@@ -189,7 +189,7 @@ class Access(Team):
 
     # Memory.
 
-    def _straddles(self, memory: ir.Memory, axis: int | None, width: int) -> bool:
+    def straddles(self, memory: ir.Memory, axis: int | None, width: int) -> bool:
         """Whether an aligned vector can be partly inside."""
         if axis is None or width == 1:
             return False
@@ -212,7 +212,7 @@ class Access(Team):
         for first in range(0, count, width):
             start = moved(at, axis, first)
             inside = self.inside(memory, moved(start, axis, width - 1)) if pad else None
-            if not (inside and self._straddles(memory, axis, width)):
+            if not (inside and self.straddles(memory, axis, width)):
                 result += self._read(memory, start, width, inside, pad, fresh)
                 continue
             places = [f.variable(type) for _ in range(width)]
@@ -263,7 +263,7 @@ class Access(Team):
         for first in range(0, len(values), width):
             start, part = moved(at, axis, first), values[first : first + width]
             inside = self.inside(memory, moved(start, axis, width - 1)) if guarded else None
-            if not (inside and self._straddles(memory, axis, width)):
+            if not (inside and self.straddles(memory, axis, width)):
                 self._write(self.address(memory, start, core), part, inside)
                 continue
             for whole in self.f.branches(inside):

@@ -157,6 +157,11 @@ class Arithmetic(Lowering):
         f = self.f
         if name == "fmod":
             return self._remainder(*args)
+        if name in ("shl", "shr") and dtype.bits == 64 and args[1].ref[0] == "%":
+            # LLVM drops the test for a count that is too large, and then the count's upper half.
+            count = f.convert("trunc", f.intrinsic("umin", args[1], 64), "i32")
+            kind = "b" if name == "shl" else "s" if dtype.kind == "int" else "u"
+            return ptx.one(f, "i64", f"{name}.{kind}64 $0, $1, $2;", args[0], count, pure=True)
         if dtype is float32:
             match name:
                 case "min" | "max":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from corelane.codegen.cuda import layouts, ptx, rings, sweeps, transfers
 from corelane.codegen.cuda.access import Access, moved
@@ -47,70 +48,68 @@ def _full_barrier(team: Access, statement: Move) -> Value:
     return rings.barrier(team, slot.ring, team.position(slot), full=True)
 
 
+def _reordered(region: ir.Region, order: list[int]) -> ir.Region:
+    return replace(region, shape=tuple(region.shape[d] for d in order), axes=tuple(region.axes[d] for d in order))
+
+
 def by_threads(team: Access, statement: Move, core: Value | None = None) -> bool:
     """Copy to this core or another. Returns whether cp.async was used, so that the data has yet to arrive."""
     src, dst = ex.squeezed(statement.src), ex.squeezed(statement.dst)
     far = next((region for region in (src, dst) if isinstance(region.memory, ir.Tensor)), None)
     inner = transfers.contiguous_dimension(far) if far else None
-    order = sorted(range(len(src.shape)), key=lambda d: d == inner)
-    src, dst = (
-        ir.Region(r.memory, r.origin, *(tuple(x[d] for d in order) for x in (r.shape, r.axes))) for r in (src, dst)
-    )
-    source, target = team.origin(src), team.origin(dst)
-    layout = layouts.blocked(src.shape, team.threads, 16 // src.dtype.itemsize)
-    pad = (statement.pad or ex.const(0, src.dtype)) if far and transfers.is_load(statement) else None
-    axes = (src.axes[-1], dst.axes[-1]) if src.shape else (None, None)
-    lands_later = False
+    src, dst = (_reordered(region, sorted(range(len(src.shape)), key=lambda d: d == inner)) for region in (src, dst))
+    source, target, itemsize = team.origin(src), team.origin(dst), src.dtype.itemsize
+    layout = layouts.blocked(src.shape, team.threads, 16 // itemsize)
+    zero, loads = ex.const(0, src.dtype), transfers.is_load(statement)
+    along, onto = (src.axes[-1], dst.axes[-1]) if src.shape else (None, None)
+    lands_later, writes = False, []
     with (
         team.only(team.is_first(layouts.spare_digits(layout, team.threads))),
-        sweeps.sweep(team, layout, range(len(layout)), 64 // src.dtype.itemsize) as share,
+        sweeps.sweep(team, layout, range(len(layout)), min(128 // itemsize, 64)) as share,
     ):
-        writes = []
         for run in share.runs():
             here, there = team.within(src, source, run.at), team.within(dst, target, run.at)
             exists = share.exists(team, run)
             width = min(
-                team.width(r.memory, at, axis, run.length)
-                for r, at, axis in zip((src, dst), (here, there), axes, strict=True)
+                team.width(src.memory, here, along, run.length), team.width(dst.memory, there, onto, run.length)
             )
-            if (
-                pad
-                and transfers.pads_with_zero(statement)
-                and team.storage(dst.memory).shared
-                and width * src.dtype.itemsize >= 4
-            ):
+            if loads and team.storage(dst.memory).shared and width * itemsize >= 4:
                 lands_later = True
-                for first in range(0, run.length, width):
-                    _by_cp_async(
-                        team,
-                        src,
-                        moved(here, axes[0], first),
-                        team.address(dst.memory, moved(there, axes[1], first)),
-                        width,
-                        exists,
-                    )
+                with team.only(exists):
+                    for n in range(0, run.length, width):
+                        _by_cp_async(
+                            team, statement, moved(here, along, n), moved(there, onto, n), (along, onto), width
+                        )
             else:
-                guard = pad or (ex.const(0, src.dtype) if exists else None)
-                writes.append((exists, there, team.read(src.memory, here, axes[0], run.length, guard)))
-        for exists, there, values in writes:
+                pad = (statement.pad or zero) if loads else zero if exists else None
+                writes.append((exists, there, team.read(src.memory, here, along, run.length, pad)))
+        for exists, there, values in writes:  # after all the reads, so that those are in flight together
             with team.only(exists):
-                team.write(dst.memory, there, values, axes[1], isinstance(dst.memory, ir.Tensor), core)
+                team.write(dst.memory, there, values, onto, isinstance(dst.memory, ir.Tensor), core)
     return lands_later
 
 
 def _by_cp_async(
-    team: Access, src: ir.Region, at: list[Index], target: Value, width: int, exists: Value | None
+    team: Access, statement: Move, here: list[Index], there: list[Index], axes: tuple[int | None, ...], width: int
 ) -> None:
-    f, tensor, nbytes = team.f, src.memory, width * src.dtype.itemsize
+    """One vector. The instruction itself can pad it with zeros."""
+    f, tensor, local, itemsize = team.f, statement.src.memory, statement.dst.memory, statement.src.dtype.itemsize
     assert isinstance(tensor, ir.Tensor)
-    source, size = team.address(tensor, at), i32(nbytes)
-    if width > 1 and (ex.constant(tensor.shape[src.axes[-1]]) or 1) % width:
-        left = f.binary("sub", team.value(tensor.shape[src.axes[-1]]), team.whole(at[src.axes[-1]]))
-        size = f.mul(f.convert("trunc", f.intrinsic("smin", left, width), "i32"), src.dtype.itemsize)
-    if inside := team.inside(tensor, at):
+    source, target, size = team.address(tensor, here), team.address(local, there), i32(width * itemsize)
+    text = f"cp.async.{'cg' if width * itemsize == 16 else 'ca'}.shared.global [$0], [$1], {width * itemsize}, $2;"
+    if not transfers.pads_with_zero(statement) and (inside := team.inside(tensor, moved(here, axes[0], width - 1))):
+        for whole in f.branches(inside):
+            if whole:
+                ptx.asm(f, text, target, source, size)
+            else:
+                team.write(local, there, team.read(tensor, here, axes[0], width, statement.pad), axes[1])
+        return
+    if axes[0] is not None and team.straddles(tensor, axes[0], width):
+        left = f.binary("sub", team.value(tensor.shape[axes[0]]), team.whole(here[axes[0]]))
+        size = f.mul(f.convert("trunc", f.intrinsic("smin", left, width), "i32"), itemsize)
+    if inside := team.inside(tensor, here):
         source, size = f.select(inside, source, team.frame.tensors[tensor]), f.select(inside, size, 0)
-    text = f"@$3 cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global [$0], [$1], {nbytes}, $2;"
-    ptx.asm(f, text, target, source, size, exists or Value("i1", "1"))
+    ptx.asm(f, text, target, source, size)
 
 
 def _coordinate(team: Access, index: Index) -> Value:

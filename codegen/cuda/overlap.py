@@ -12,6 +12,8 @@ from corelane.codegen.cuda.plan import WORKING_REGISTERS, Plan, Role
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
 
+_FEWEST_TURNS = 4  # that repay the longer code
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Baton(ir.Statement):
@@ -50,7 +52,8 @@ def _uses(statement: ir.Stmt, memories: set[ir.Memory], only_writes: bool = Fals
 def _rotated(plan: Plan, role: Role, loop: ir.For, batons: bool) -> ir.Stmt | None:
     body = list(loop.body)
     places = [n for n, s in enumerate(body) if is_asynchronous(role, s)]
-    if len(places) < 2 or (ex.constant(loop.step) or 0) <= 0 or not _in_step(plan, loop):
+    step, reach = ex.constant(loop.step) or 0, role.facts.interval(loop.stop)[1] - role.facts.interval(loop.start)[0]
+    if len(places) < 2 or not 0 < step * _FEWEST_TURNS <= reach or not _in_step(plan, loop):
         return None
     last, pops = body[places[-1]], body[places[-1] + 1 :]
     assert isinstance(last, ir.Matmul)

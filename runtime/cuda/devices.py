@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import hashlib
 import itertools
 import sys
 import threading
@@ -15,9 +16,7 @@ from typing import NamedTuple
 from corelane.codegen.cuda.frame import REPORT_VALUES
 from corelane.dataflow import ir
 from corelane.dataflow.errors import DeviceError, Error
-from corelane.runtime import cache as disk
 from corelane.runtime.cuda import driver, reports
-from corelane.runtime.target import Artifact
 
 _RELAXED_CAPTURE, _PORTABLE_AND_MAPPED = 2, 3
 _REMEMBERED = 4096  # kernels whose failures can still be explained
@@ -87,7 +86,7 @@ class Device:
             raise DeviceError(f"the {name} has compute capability {major}.{minor}, and 8.0 or more is needed")
         handle = driver.fetch(c_int, "cuDeviceGet", ordinal)
         self._context = c_void_p(driver.fetch(c_void_p, "cuDevicePrimaryCtxRetain", handle))  # the one torch uses
-        self._modules: dict[str, c_void_p] = {}
+        self._modules: dict[bytes, c_void_p] = {}
         kind = ctypes.c_int64 * (3 + REPORT_VALUES)
         with self.current():
             # The report is in host memory, so that looking at it before every launch costs nothing.
@@ -130,13 +129,8 @@ class Device:
 
     def module(self, ptx: bytes) -> c_void_p:
         """Code stays loaded, since a graph may launch it at any time. The context must be current."""
-        key = disk.key(
-            "cubin", repr(self.properties.capability), str(driver.fetch(c_int, "cuDriverGetVersion")), ptx.decode()
-        )
+        key = hashlib.sha256(ptx).digest()
         with _lock:
             if key not in self._modules:
-                stored = disk.fetch(key)
-                if stored is None:
-                    disk.store(key, stored := Artifact({"cubin": driver.assemble(ptx)}))
-                self._modules[key] = c_void_p(driver.fetch(c_void_p, "cuModuleLoadData", stored.files["cubin"]))
+                self._modules[key] = driver.load_module(ptx)
             return self._modules[key]

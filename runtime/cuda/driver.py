@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
@@ -67,17 +67,15 @@ def fetch(kind: Any, name: str, *args: Any) -> int:
     return result.value or 0
 
 
-def assemble(ptx: bytes) -> bytes:
-    """A cubin for the current context's device."""
-    log, data, size, state = ctypes.create_string_buffer(8192), c_void_p(), c_size_t(), c_void_p()
+def load_module(ptx: bytes) -> c_void_p:
+    """The driver assembles the code, and keeps the cubin in its own cache on disk.
+
+    Its linker would hand us that cubin, but assembles for separate compilation, in which setmaxnreg is ignored.
+    """
+    log, module = ctypes.create_string_buffer(8192), c_void_p()
     options, values = (c_int * 2)(5, 6), (c_void_p * 2)(ctypes.addressof(log), len(log))  # the error log and its size
-    call("cuLinkCreate_v2", 2, options, values, byref(state))
-    try:
-        status = library().cuLinkAddData_v2(state, 1, ptx, c_size_t(len(ptx) + 1), b"kernel", 0, None, None)
-        check(status or library().cuLinkComplete(state, byref(data), byref(size)), "assembling", log.value.decode())
-        return ctypes.string_at(data, size.value)
-    finally:
-        library().cuLinkDestroy(state)
+    check(library().cuModuleLoadDataEx(byref(module), ptx, 2, options, values), "assembling", log.value.decode())
+    return module
 
 
 def tensor_map(

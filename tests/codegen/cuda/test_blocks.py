@@ -64,7 +64,7 @@ def test_what_shared_memory_cannot_hold_goes_to_global_memory(gpu):
 
 def every_operation(dtype):
     """A kernel with a row of results for each operation and each cast on a type, and samples for it."""
-    special = [0.0, -0.0, 1, -1, 0.5, -2.5, 3, 7.25, -40, 100, 1e-30, 1e30, np.inf, -np.inf, np.nan, 1e-3]
+    special = [0.0, -0.0, 1, -1, 0.75, -2.5, 3, 7.25, -40, 100, 1e-30, 1e30, np.inf, -np.inf, np.nan, 1e-3]
     with np.errstate(all="ignore"):
         if dtype.is_float:
             values = np.array(special, np.float32).astype(dtype.numpy)

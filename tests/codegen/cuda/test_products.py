@@ -126,7 +126,7 @@ def test_attention_stays_in_registers(gpu, causal, length, dim, bm, bn):
 
 @pytest.mark.parametrize("name", ["gemm", "attention"])
 def test_the_fast_kernels_neither_spill_nor_stall_their_tensor_cores(name):
-    x = whole_numbers((1, 1, 256, 128), BF16)
+    x = whole_numbers((1, 1, 640, 128), BF16)
     with on_gpu() as gpu:
         if name == "gemm":
             T.jit(gemm.func)(x[0, 0], x[0, 0].T.copy(), 128, 256, 64, dtype=T.bfloat16)
