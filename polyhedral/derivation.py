@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import abc
 from collections.abc import Iterator, MutableMapping
 from copy import deepcopy
@@ -11,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir, printer, walk
 from corelane.dataflow.errors import ArgumentError, located
 from corelane.dataflow.frontend.builder import Names
 from corelane.dataflow.mesh import Mesh
 from corelane.dataflow.python_source import python_source
-from corelane.dataflow.tile_ir import TileKernel
+from corelane.dataflow.tile_ir import Pipelined, TileKernel
 from corelane.polyhedral.account import account, summary
 from corelane.polyhedral.dependences import Aliases, Overlap
 from corelane.polyhedral.machine import Machine
@@ -40,19 +41,31 @@ def derive(
 ) -> Derivation:
     """The explicit program for a tile program on a mesh.
 
-    `aliased` names the tensors that may share memory. `memo` collects isl's answers, as JSON, and supplies them to a
-    later call.
+    `aliased` names the tensors that may share memory. `memo` collects isl's answers and the search's result, as JSON,
+    and supplies them to a later call.
     """
-    mapping, machine, solver = as_mapping(mapping), Machine(mesh), Solver({} if memo is None else memo)
-    names = _names(kernel)
+    memo, mapping = {} if memo is None else memo, as_mapping(mapping)
+    machine, solver, names = Machine(mesh), Solver(memo), _names(kernel)
+    question = repr((identity(kernel), mesh, mesh.description, replace(mapping, candidate=None), sorted(aliased)))
+    key = hashlib.sha256(question.encode()).hexdigest()
     rankings = []
-    for launch in kernel.launches:
-        prepared = prepare(kernel, launch, Aliases(aliased), solver, names, machine.capacity)
-        rankings.append(Search(Space(prepared, machine, solver, names), mapping).ranked())
+    for number, launch in enumerate(kernel.launches):
+        prepared = prepare(kernel, launch, Aliases(aliased), solver, names, machine)
+        rankings.append(Search(Space(prepared, machine, solver, names), mapping).ranked(memo, f"{key} {number}"))
     place, most = mapping.candidate or 1, max(map(len, rankings), default=1)
     if place > most:
         raise ArgumentError(f"the mapping asks for candidate {place}, and there are only {most}", kernel.span)
     return Derivation(kernel, mesh, tuple(rankings), place, names)
+
+
+def identity(kernel: TileKernel) -> str:
+    """A text that two tile programs have in common only if they derive alike."""
+    lines = [repr((t.name, t.dtype, t.shape, t.placement)) for t in kernel.tensors] + [repr(kernel.scalars)]
+    for launch in kernel.launches:
+        lines += [repr((launch.blocks, launch.extents)), *printer.body(launch.body)]
+        lines += [repr((b.name, b.dtype, b.shape, b.space)) for b in walk.find(launch.body, ir.Buffer)]
+        lines += [repr(loop.stages) for loop in walk.statements(launch.body) if isinstance(loop, Pipelined)]
+    return "\n".join(lines)
 
 
 def _names(kernel: TileKernel) -> Names:

@@ -51,8 +51,8 @@ def _reading(statement: ir.Stmt, buffer: ir.Buffer, slot: ir.Slot) -> ir.Stmt:
 
 
 class _Lifetimes:
-    def __init__(self, names: Names, write_only: Collection[ir.Tensor]) -> None:
-        self.names, self.write_only = names, write_only
+    def __init__(self, names: Names, unordered: Collection[ir.Tensor]) -> None:
+        self.names, self.unordered = names, set(unordered)
         self.result = Slotted()
         self._outgoing: set[ir.Slot] = set()
         self.mentions = cache(lambda statement: set(walk.find(statement, ir.Buffer)))
@@ -125,9 +125,13 @@ class _Lifetimes:
             statements[at : at + 1] = [replace(copy, dst=region), keep, ir.Pop(region.memory.ring, span=copy.span)]
             return
         slot = self._slot(copy.dst, buffer.shape, copy)
+        within = walk.find(statements[at : max([at, *users]) + 1], ir.Slot)
+        if any(self.result.buffers[other.ring] is buffer for other in within):  # a ring frees its slots in order
+            self.result.buffers[slot.ring] = replace(buffer)
         only = statements[users[0]] if len(users) == 1 else None
-        if isinstance(only, ir.Copy) and only.dst.memory in self.write_only and not walk.find(only, ir.Load):
-            self.result.direct.add(slot.ring)
+        if isinstance(only, ir.Copy) and {copy.src.memory, only.dst.memory} <= self.unordered:
+            if not walk.find(only, ir.Load) and only.src.origin == ex.whole(buffer).origin:
+                self.result.direct.add(slot.ring)
         for n in users:
             refills = _filling_store(statements[n], buffer)
             statements[n] = (
@@ -185,8 +189,8 @@ class _Lifetimes:
         return isinstance(statement, ir.For | ir.While) or walk.escapes([statement])
 
 
-def slotted(body: ir.Body, names: Names, write_only: Collection[ir.Tensor]) -> Slotted:
-    """`write_only` are the tensors that only copies write and nothing reads, so that no order binds their stores."""
-    lifetimes = _Lifetimes(names, write_only)
+def slotted(body: ir.Body, names: Names, unordered: Collection[ir.Tensor]) -> Slotted:
+    """`unordered` are the tensors that nothing writes, or only copies write and nothing reads."""
+    lifetimes = _Lifetimes(names, unordered)
     lifetimes.result.body = lifetimes.body(body, lambda _: False)
     return lifetimes.result

@@ -11,7 +11,9 @@ from corelane.dataflow.tile_ir import TileKernel, TileLaunch
 from corelane.polyhedral.accesses import Access, Block
 from corelane.polyhedral.dependences import Aliases, Overlap, ordered_copies, overlaps
 from corelane.polyhedral.foresight import Foresight, tables
+from corelane.polyhedral.guards import unconditional
 from corelane.polyhedral.lifetimes import Slotted, slotted
+from corelane.polyhedral.machine import Machine
 from corelane.polyhedral.relations import Solver
 from corelane.polyhedral.staging import staged, unstaged
 
@@ -26,7 +28,7 @@ class Prepared:
 
 
 def prepare(
-    kernel: TileKernel, launch: TileLaunch, aliases: Aliases, solver: Solver, names: Names, capacity: int
+    kernel: TileKernel, launch: TileLaunch, aliases: Aliases, solver: Solver, names: Names, machine: Machine
 ) -> Prepared:
     scalars, sizes = kernel.scalars, [size for tensor in kernel.tensors for size in tensor.shape]
 
@@ -34,8 +36,9 @@ def prepare(
         return known if known and known.launch.body == body else Block(replace(launch, body=body), scalars, sizes)
 
     block = analysed(_with_resets(launch, scalars))
-    room = (capacity - sum(buffer.nbytes for buffer in walk.find(launch.body, ir.Buffer))) // 2
-    block = analysed(staged(block, aliases, names, room), block)
+    room = (machine.capacity - sum(buffer.nbytes for buffer in walk.find(launch.body, ir.Buffer))) // 2
+    block = analysed(unconditional(block, solver), block)
+    block = analysed(staged(block, aliases, names, room, thorough=not machine.has_caches), block)
     body, changing = block.launch.body, aliases.changing(block)
 
     hidden = Foresight(body, changing).hidden
@@ -49,9 +52,9 @@ def prepare(
         if access.is_copy and access.statement in reasons
     ]
 
-    unordered = [a.tensor for a in block.accesses if a.mode != "write" or not a.is_copy or a.statement in reasons]
-    write_only = {tensor for tensor in changing if not any(aliases.meet(tensor, other) for other in unordered)}
-    slots = slotted(unstaged(body, reasons, names), names, write_only)
+    seen = [a.tensor for a in block.accesses if a.mode != "write" or not a.is_copy or a.statement in reasons]
+    unordered = [t for t in kernel.tensors if t not in changing or not any(aliases.meet(t, other) for other in seen)]
+    slots = slotted(unstaged(body, reasons, names), names, unordered)
     return Prepared(analysed(slots.body), slots, changing, overlaps(block, solver), kept)
 
 

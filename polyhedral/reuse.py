@@ -13,6 +13,8 @@ from corelane.polyhedral.indices import simplified
 from corelane.polyhedral.schedule import Deal, Schedule
 from corelane.polyhedral.space import Feed, Space
 
+_PANEL_SHARE = 0.5  # of local memory, beyond which no panel is added: a target may pad or widen what it holds
+
 
 class Lockstep(NamedTuple):
     """Runs of `width` neighbours on an axis share a load although their loops differ in length."""
@@ -146,9 +148,8 @@ class Planner:
             level = residence(space, feed, schedule)
             if level is None or (panel.loops and not self._keeps_panels):
                 continue
-            # Depth hides latency all the time, so a panel may not take its room.
             needs = math.prod(panel.shape) * feed.ring.dtype.itemsize - plan.rings[feed.ring].nbytes
-            if plan.nbytes + needs <= machine.capacity:
+            if needs <= 0 or plan.nbytes + needs <= _PANEL_SHARE * machine.capacity:
                 trial = self._fitted(schedule, {**plan.reuses, feed: replace(chosen[feed], level=level)})
                 plan = trial if trial.nbytes <= machine.capacity else plan
         return plan

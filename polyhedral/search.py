@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
+from dataclasses import astuple, replace
+from functools import cached_property
 from itertools import permutations, product
+from typing import Any
 
 from corelane.dataflow import ir, walk
 from corelane.dataflow.errors import ArgumentError, CapacityError
@@ -24,7 +27,6 @@ class Search:
     def __init__(self, space: Space, mapping: Mapping) -> None:
         self.space, self.mapping, self.machine = space, mapping, space.machine
         self.planner = Planner(space, insist=mapping.resident is True)
-        self.models = [CostModel(space, values) for values in space.scenarios]
         self._scores: dict[Schedule, float] = {}
         mesh, launch = self.machine.mesh, space.block.launch
         self._grid = mapping.grid or mesh.grid
@@ -44,8 +46,21 @@ class Search:
                     launch.span,
                 )
 
-    def ranked(self) -> list[Plan]:
-        """The best plans, best first. Of equals, the plainer one wins."""
+    @cached_property
+    def models(self) -> list[CostModel]:
+        return [CostModel(self.space, values) for values in self.space.scenarios]
+
+    def ranked(self, memo: MutableMapping[str, Any], key: str) -> list[Plan]:
+        """The best plans, best first. `memo` keeps their schedules under `key`, as JSON."""
+        if key not in memo:
+            memo[key] = json.dumps([astuple(plan.schedule) for plan in self._ranked()])
+        return [
+            self.planner.plan(Schedule(tuple(grid), tuple(Deal(tuple(axes), *how) for axes, *how in deals), *flags))
+            for grid, deals, *flags in json.loads(memo[key])
+        ]
+
+    def _ranked(self) -> list[Plan]:
+        """Of equals, the plainer one wins."""
         best = self._best(self._assignments(), _VARIED)
         finalists = self._best((self._improved(schedule) for schedule in best), _FINALISTS)
         plans = [self.planner.plan(schedule) for schedule in finalists]

@@ -79,11 +79,10 @@ def _pad(access: Access) -> str:
     return repr(access.node.pad) if isinstance(access.node, ir.Load) else ""  # as text, so that NaN equals NaN
 
 
-def _sweep(access: Access, loops: Sequence[Loop]) -> _Box | None:
+def _sweep(access: Access, unit: ir.Stmt, loops: Sequence[Loop]) -> _Box | None:
     """The box of an access over these loops, if it is affine in them and uses at least half of that box."""
     ranges = {loop.var: loop.values for loop in loops}
-    unit = loops[0].statement
-    changing = set(walk.assigned([unit]))
+    changing = set(walk.assigned([unit] if loops else []))
     box, offsets, swept = _Box(unit, (), [], []), [], set[ir.Var]()
     for index in access.origin:
         form = affine.linear(index)
@@ -99,7 +98,7 @@ def _sweep(access: Access, loops: Sequence[Loop]) -> _Box | None:
         swept |= moving.keys()
     box.offsets[access] = offsets
     cells = math.prod(box.extents)
-    return box if _FEWEST_CELLS <= cells <= 2 * math.prod(len(ranges[var] or ()) for var in swept) else None
+    return box if cells <= 2 * math.prod(len(ranges[var] or ()) for var in swept) else None
 
 
 def _is_one_to_one(box: _Box, loops: Sequence[Loop]) -> bool:
@@ -116,8 +115,8 @@ def _is_one_to_one(box: _Box, loops: Sequence[Loop]) -> bool:
 
 
 class _Stager:
-    def __init__(self, block: Block, aliases: Aliases, names: Names) -> None:
-        self.block, self.aliases, self.names = block, aliases, names
+    def __init__(self, block: Block, aliases: Aliases, names: Names, thorough: bool) -> None:
+        self.block, self.aliases, self.names, self.thorough = block, aliases, names, thorough
         self.changing = aliases.changing(block)
         self.foresight = Foresight(block.launch.body, self.changing)
         self.around: dict[ir.Stmt, tuple[list[ir.Stmt], list[ir.Stmt]]] = defaultdict(lambda: ([], []))
@@ -133,13 +132,19 @@ class _Stager:
                 continue
             if not isinstance(unit, ir.Map) and not self._is_plain_loop(access, unit):
                 continue
-            box = _sweep(access, inner)
-            if box is None or not self.foresight.sees(tuple(term for base in box.base for term in base.terms)):
-                continue
+            box = _sweep(access, unit, inner)
             limit = _LARGEST_BOX if isinstance(unit, ir.Map) else _LARGEST_SERIAL_BOX
-            if box.nbytes <= limit and (access.tensor not in self.changing or self._keeps_order(box, inner)):
-                return box
-        return None
+            if box and box.nbytes <= limit and (self.thorough or math.prod(box.extents) >= _FEWEST_CELLS):
+                if self._is_foreseen(box) and (access.tensor not in self.changing or self._keeps_order(box, inner)):
+                    return box
+        alone = not isinstance(access.statement, ir.While) and not any(
+            isinstance(loop.statement, ir.Map) for loop in loops
+        )
+        box = _sweep(access, access.statement, []) if self.thorough and alone else None
+        return box if box and self._is_foreseen(box) else None
+
+    def _is_foreseen(self, box: _Box) -> bool:
+        return self.foresight.sees(tuple(term for base in box.base for term in base.terms))
 
     def _is_plain_loop(self, access: Access, unit: ir.Stmt) -> bool:
         """Whether to load ahead of a serial loop. One over integers often searches a table, and steers other copies."""
@@ -164,7 +169,7 @@ class _Stager:
 
     def stage(self, box: _Box) -> None:
         first = box.first
-        axes = tuple(axis for axis, extent in enumerate(box.extents) if extent > 1)
+        axes = tuple(axis for axis, extent in enumerate(box.extents) if extent > 1) or (len(box.extents) - 1,)
         shape = tuple(box.extents[axis] for axis in axes)
         span = first.statement.span
         buffer = ir.Buffer(self.names.fresh(f"{first.tensor.name}_tile"), first.tensor.dtype, shape, span=span)
@@ -197,12 +202,15 @@ class _Stager:
         return walk.with_bodies(head, lambda _: self.rewritten(next(bodies)))
 
 
-def staged(block: Block, aliases: Aliases, names: Names, room: int) -> ir.Body:
-    """The block's body with copies for the element accesses that allow it, in at most `room` more bytes."""
-    accesses = [access for access in block.accesses if not access.is_copy and access.mode != "atomic" and access.loops]
+def staged(block: Block, aliases: Aliases, names: Names, room: int, thorough: bool = False) -> ir.Body:
+    """The block's body with copies for the element accesses that allow it, in at most `room` more bytes.
+
+    If `thorough`, even for single cells, since not every machine's compute program can reach main memory.
+    """
+    accesses = [access for access in block.accesses if not access.is_copy and access.mode != "atomic" and access.origin]
     if not accesses:
         return block.launch.body
-    stager, boxes = _Stager(block, aliases, names), list[_Box]()
+    stager, boxes = _Stager(block, aliases, names, thorough), list[_Box]()
     for box in filter(None, map(stager.box, accesses)):
         if not any(other.absorb(box) for other in boxes):
             boxes.append(box)

@@ -1,15 +1,15 @@
-"""The polyhedral stage behind the disk cache, which keeps isl's answers so that a warm start does not import it."""
+"""The polyhedral stage behind the disk cache, so that a warm start neither imports isl nor searches."""
 
 from __future__ import annotations
 
 from collections import abc
 from typing import Any
 
-from corelane.dataflow import printer
 from corelane.dataflow.mesh import Mesh
 from corelane.dataflow.tile_ir import TileKernel
 from corelane.polyhedral import Derivation, Mapping
 from corelane.polyhedral import derive as derive_afresh
+from corelane.polyhedral.derivation import identity
 from corelane.runtime import cache
 from corelane.runtime.target import Artifact
 
@@ -21,9 +21,7 @@ def derive(
     *,
     aliased: frozenset[str] = frozenset(),
 ) -> Derivation:
-    # An answer is stored under its whole question, so the key only has to find a useful set of them.
-    shapes = [printer.expression(size) for tensor in kernel.tensors for size in tensor.shape]
-    key = cache.key("isl", *shapes, *(line for launch in kernel.launches for line in printer.body(launch.body)))
+    key = cache.key("derivation", identity(kernel))
     known = cache.fetch(key)
     memo = dict(known.facts) if known else {}
     derivation = derive_afresh(kernel, mesh, mapping, aliased=aliased, memo=memo)

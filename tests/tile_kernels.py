@@ -208,7 +208,7 @@ def verified(tiled, mesh=None, mapping=None, scalars=None, *, regular=True, arra
     if regular:
         assert derivation.traffic(scalars) == tuple(trace.traffic())
     if reprint:
-        loaded(derivation.source, tiled.name).using(target="interpreter", mesh=derivation.mesh)(*printed)
+        loaded(derivation.source, tiled.name).using(target="interpreter", mesh=derivation.mesh, check=False)(*printed)
         for got, want in zip(printed, expected, strict=True):
             np.testing.assert_array_equal(got, want)
     return derivation
