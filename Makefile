@@ -13,7 +13,7 @@ gpu-test: .venv/installed
 	$(BIN)/pytest -q -n 8 -k cuda
 
 gpu-bench: .venv/installed
-	$(BIN)/python benchmarks/cuda.py
+	$(BIN)/python benchmarks/gpu.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

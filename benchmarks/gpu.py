@@ -1,6 +1,6 @@
 """Kernels on a GPU, beside torch and Triton. Every result is checked first.
 
-python benchmarks/cuda.py [gemm] [attention] [memory] [latency]
+python benchmarks/gpu.py [gemm] [attention] [memory] [latency]
 """
 
 import os
@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-sys.path[0] = str(ROOT)  # beside this file, torch's `import cuda` would find this file
+sys.path.insert(0, str(ROOT))
 
 import torch  # noqa: E402
 import torch.nn.functional as F  # noqa: E402
@@ -22,8 +22,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 
 import corelane as cl  # noqa: E402
 import corelane.tile as T  # noqa: E402
-from benchmarks import cuda_kernels as kernels  # noqa: E402
-from benchmarks.cuda_peers import triton_add, triton_gemms  # noqa: E402
+from benchmarks import gpu_kernels as kernels  # noqa: E402
+from benchmarks.gpu_peers import triton_add, triton_gemms  # noqa: E402
 from examples.elementwise import multiply_add  # noqa: E402
 from examples.matmul import matmul  # noqa: E402
 from examples.softmax import softmax  # noqa: E402
