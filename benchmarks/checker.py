@@ -32,20 +32,20 @@ def measure(example, depth, how):
     verdict = check(kernel, budget=BUDGET) if how == "default" else check(kernel, long=1 << 60)
     seconds = time.perf_counter() - start
     assert verdict.status == "proved", verdict
-    print(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, verdict.events, verdict.stepped)
+    print(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, verdict.events)
 
 
 def speed(*examples):
-    print(f"{'kernel':22}{'check':13}{'depth':>7}{'events':>11}{'stepped':>11}{'seconds':>9}{'peak MB':>9}")
+    print(f"{'kernel':22}{'check':13}{'depth':>7}{'stepped':>11}{'seconds':>9}{'peak MB':>9}")
     for example in examples or ("matmul.py", "matmul_semaphores.py"):
         for how, depths in (("default", (4096, 40960)), ("every event", (384, 4096))):
             rows = []
             for depth in depths:
                 output = subprocess.check_output([sys.executable, __file__, "measure", example, str(depth), how])
-                seconds, peak, events, stepped = map(float, output.split())
+                seconds, peak, events = map(float, output.split())
                 rows.append(np.array([events, seconds, peak]))
-                print(f"{example:22}{how:13}{depth:7}{events:11,.0f}{stepped:11,.0f}{seconds:9.2f}{peak:9.0f}")
-            print("{:35}{:.1f}x the events: {:.1f}x the time, {:.2f}x the memory".format("", *(rows[1] / rows[0])))
+                print(f"{example:22}{how:13}{depth:7}{events:11,.0f}{seconds:9.2f}{peak:9.0f}")
+            print("{:35}{:.1f}x the events, {:.1f}x the time, {:.2f}x the memory".format("", *(rows[1] / rows[0])))
 
 
 def mutants(*scripts):

@@ -6,7 +6,6 @@ import gc
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from functools import cached_property
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +40,7 @@ class Guard:
             raise ArgumentError(f'`check` is True, False or "run", not {mode!r}')
         self.kernel, self._text, self._checks_runs = kernel, text, mode == "run"
         self._verdicts: dict[object, Verdict] = {}
+        self._pickers: dict[frozenset[str], Callable[[Sequence[int | float]], object]] = {}
 
     def admit(
         self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]
@@ -65,32 +65,11 @@ class Guard:
         self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]
     ) -> object:
         """Equal for launches that must get the same verdict."""
+        if (pick := self._pickers.get(aliased)) is None:
+            pick = self._pickers[aliased] = _control_scalars(self.kernel, aliased)
         if aliased:
-            return (
-                tuple(scalars[n] for n in self._integers),
-                self._controls(scalars),
-                *sorted(aliases_of(self.kernel, addresses, tensors, aliased).items()),
-            )
-        return self._controls(scalars) if scalars else ()
-
-    @cached_property
-    def _integers(self) -> list[int]:
-        return [n for n, var in enumerate(self.kernel.scalars) if not var.dtype.is_float]
-
-    @cached_property
-    def _controls(self) -> Callable[[Sequence[int | float]], object]:
-        """Picks out the scalars that matter: those that steer, or place an access to a tensor that is written."""
-        from corelane.dataflow.stepping import translated
-
-        names: set[str] = set()
-        for launch in self.kernel.launches if self.kernel.scalars else ():
-            written = frozenset(tensor for tensor in walk.written_tensors(launch) if not tensor.overlapping)
-            for program in launch.programs:
-                names |= translated(program, self.kernel.scalars, False, written).inputs
-        chosen = [n for n, var in enumerate(self.kernel.scalars) if var.name in names]
-        if any(self.kernel.scalars[n].dtype.is_float for n in chosen):
-            return lambda scalars: tuple(repr(scalars[n]) for n in chosen)  # NaN is not itself, and -0.0 equals 0.0
-        return itemgetter(*chosen) if chosen else lambda scalars: ()
+            return pick(scalars), *sorted(aliases_of(self.kernel, addresses, tensors, aliased).items())
+        return pick(scalars)
 
     def _cached(self, key: object, scalars: Sequence[int | float], aliases: Aliases) -> Verdict:
         statements = (s for launch in self.kernel.launches for s in walk.launch_statements(launch))
@@ -155,6 +134,22 @@ class Guard:
             if (span, topic) not in _said:
                 warnings.warn_explicit(message, KernelWarning, span.file, span.line)
                 _said.add((span, topic))
+
+
+def _control_scalars(kernel: ir.Kernel, aliased: frozenset[str]) -> Callable[[Sequence[int | float]], object]:
+    """Picks out the scalars that matter: those that steer, or that place an access to memory that is written."""
+    shared = tuple(tensor for tensor in kernel.tensors if tensor.name in aliased)
+    names = {var.name for tensor in shared for var in walk.find((tensor.shape, tensor.strides), ir.Var)}
+    for launch in kernel.launches if kernel.scalars else ():
+        from corelane.dataflow.stepping import translated
+
+        tensors = frozenset(t for t in walk.written_tensors(launch) if not t.overlapping).union(shared)
+        for program in launch.programs:
+            names |= translated(program, kernel.scalars, False, tensors).inputs
+    chosen = [n for n, var in enumerate(kernel.scalars) if var.name in names]
+    if any(kernel.scalars[n].dtype.is_float for n in chosen):
+        return lambda scalars: tuple(repr(scalars[n]) for n in chosen)  # NaN is not itself, and -0.0 equals 0.0
+    return itemgetter(*chosen) if chosen else lambda scalars: ()
 
 
 def aliases_of(

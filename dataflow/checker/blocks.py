@@ -247,7 +247,7 @@ class LocalMemory:
         for key, ring in self.rings.items():
             first = ring.counts.popped % len(ring.positions)
             positions = [cells.sketch(sketch) for cells in ring.positions[first:] + ring.positions[:first]]
-            releases = [(sketch.event(event), sketch.clock(clock)) for event, clock in (*ring.pushes, *ring.pops)]
+            releases = [sketch.release(*release) for release in (*ring.pushes, *ring.pops)]
             parts.append((key, *positions, *releases))
         return tuple(parts)
 

@@ -16,6 +16,7 @@ from corelane.dataflow.checker.findings import Findings, race
 from corelane.dataflow.checker.ordering import Ordering, Sketch
 from corelane.dataflow.errors import RaceError
 from corelane.dataflow.stepping.events import Access, Event, Mode, Point
+from corelane.dataflow.stepping.lanes import cells_of, probed_cells
 
 _CONFLICTS: dict[Mode, tuple[Mode, ...]] = {
     "read": ("write", "atomic"),
@@ -39,11 +40,22 @@ class Touch:
     positions: Callable[[Touch], Any] | None = None
     home: tuple[Point, Iterable[Point]] | None = None
 
+    def may_overlap(self, other: Touch) -> bool:
+        return all(map(lt, self.low, other.high)) and all(map(lt, other.low, self.high))
+
     def overlaps(self, other: Touch) -> bool:
-        if not (all(map(lt, self.low, other.high)) and all(map(lt, other.low, self.high))):
-            return False
+        """Of two touches that may."""
         positions = self.positions or other.positions
         return positions is None or bool(np.intersect1d(positions(self), positions(other), assume_unique=True).size)
+
+    def sharpen(self) -> int:
+        """Make it exact if no data is needed for that. Give the number of cells that this took looking at."""
+        access = self.access
+        if access.exact or access.probe is None:
+            return 0
+        access.cells, access.exact = probed_cells(access), True
+        self.positions = self.positions or cell_positions
+        return len(access.cells)
 
     def covers(self, other: Touch) -> bool:
         inside = all(map(le, self.low, other.low)) and all(map(le, other.high, self.high))
@@ -53,7 +65,11 @@ class Touch:
         """Whether its thread has finished one just like it, which is then before all that this one is before."""
         a, b = self.access, other.access
         same = (self.start.thread, self.low, self.high, a.mode, a.exact)
-        if other.end is None or same != (other.start.thread, other.low, other.high, b.mode, b.exact):
+        if (
+            other.end is None
+            or (a.probe and not a.exact)
+            or same != (other.start.thread, other.low, other.high, b.mode, b.exact)
+        ):
             return False
         return self.positions is None or (a.cells is None and (a.memory, a.box()) == (b.memory, b.box()))
 
@@ -71,11 +87,7 @@ class Touch:
 
 
 def cell_positions(touch: Touch) -> Any:
-    """The row-major positions of the cells touched, in order."""
-    access = touch.access
-    if access.cells is not None or not access.bounds:
-        return np.zeros(1, np.int64) if access.cells is None else access.cells
-    return np.ravel_multi_index(np.ix_(*map(np.arange, *access.box())), access.bounds).ravel()
+    return cells_of(touch.access)
 
 
 def touch_of(event: Event, access: Access, over: bool) -> Touch | None:
@@ -178,7 +190,7 @@ class History:
             self.by_mode[touch.access.mode].remove(touch)
 
     def compare(self, touch: Touch, ordering: Ordering, findings: Findings, supersede: bool = True) -> int:
-        """Report any earlier touch that conflicts with this one and is not over by now. Give the number looked at.
+        """Report any earlier touch that conflicts with this one and is not over by now. Give a measure of the work.
 
         `supersede` says that this touch will be added, so a write may stand in for the earlier ones that it covers.
         """
@@ -190,11 +202,15 @@ class History:
             for conflicting in _CONFLICTS[mode]:
                 if (index := self.by_mode[conflicting]).grids:
                     others += index.near(touch)
+        work = len(others)
         for other in others:
             if other.end is not None and ordering.knows(thread, other.end):
                 if supersede and mode == "write" and touch.covers(other):
                     self.remove(other)
-            elif touch.overlaps(other):
+            elif touch.may_overlap(other):
+                work += (touch.sharpen() + other.sharpen()) // 8 + 16 * bool(touch.positions or other.positions)
+                if not touch.overlaps(other):
+                    continue
                 if not (touch.access.exact and other.access.exact):
                     spans = " and ".join(dict.fromkeys(str(each.start.statement.span) for each in (other, touch)))
                     findings.doubt(f"which cells of {self.what} are touched at {spans} depends on data")
@@ -202,7 +218,7 @@ class History:
                 if other.end is None:
                     raise self._race(touch, other)
                 findings.unordered(other.end, touch.start, partial(self._race, touch, other))
-        return len(others)
+        return work
 
     def _race(self, touch: Touch, other: Touch) -> RaceError:
         if other.start is touch.start:

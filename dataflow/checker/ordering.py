@@ -61,6 +61,12 @@ class Sketch:
     def clock(self, clock: Clock) -> int:
         return self.clocks.setdefault(id(clock), (len(self.clocks), clock))[0]
 
+    def release(self, event: Event, clock: Clock) -> int:
+        """For an event that is only ever acquired. Who knows of it does not matter then, only what it passes on."""
+        passed = clock.copy()
+        passed[event.thread.number % self.ordering.width] = event.index + 1
+        return self.clock(passed)
+
     def finish(self) -> Hashable:
         """What the numbers handed out stand for."""
         current = tuple(map(self.clock, self.ordering.clocks))

@@ -13,18 +13,18 @@ from corelane.dataflow.checker.analysis import Analysis
 from corelane.dataflow.checker.budget import Budget
 from corelane.dataflow.checker.findings import Doubted, Findings, Subject
 from corelane.dataflow.checker.semaphores import Refuted
-from corelane.dataflow.checker.summary import summarise
+from corelane.dataflow.checker.summary import Summary
 from corelane.dataflow.checker.tensors import Aliases, Coverage, contended, layout
 from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.errors import Error
-from corelane.dataflow.stepping.events import Event, Incomplete, Thread, TooManyEvents, Trace
+from corelane.dataflow.stepping.events import DependsOnData, Event, Incomplete, Thread, TooManyEvents, Trace
 from corelane.dataflow.stepping.machine import Machine, threads_of
 from corelane.dataflow.stepping.translation import Scalars, Stream
 
 _MOST_PASSES = 8
 _PROGRESS_STEP = 4096
 _LONG = 2_000_000  # events; without a budget, only a launch longer than this is summarised
-_SKIPPED = "This was found while skipping loop turns and cores that only repeat others, which its counts leave out."
+_SKIPPED = "This was found while skipping loop turns that only repeat others, which its counts leave out."
 
 Progress: TypeAlias = Callable[[int, int], None]
 """Is told the events done in a launch, and an estimate of all of them."""
@@ -74,7 +74,7 @@ class _Proof:
         self.kernel, self.scalars, self.budget, self.progress = kernel, scalars, Budget(budget), progress
         self.layouts = {tensor: layout(tensor, scalars, aliases) for tensor in kernel.tensors}
         self.coverage = Coverage(kernel, self.layouts)
-        self.events = 0
+        self.summarised = False
         self.reason = ""
         self.warnings: list[str] = []
 
@@ -96,32 +96,41 @@ class _Proof:
         if self.reason:
             verdict = replace(verdict, status="not proved", reason=self.reason)
         warnings = (*self.warnings, *(self.coverage.warnings() if complete else ()))
-        return replace(verdict, warnings=warnings, events=self.events, stepped=self.budget.stepped)
+        return replace(verdict, warnings=warnings, events=self.budget.stepped, summarised=self.summarised)
 
     def prove(self, launch: ir.Launch, long: int) -> None:
         tensors = contended(launch, self.layouts)
         streams = partial(stepping.streams, self.kernel, scalars=self.scalars, tensors=tensors)
         cores = launch.grid[0] * launch.grid[1]
         first_core = [Thread(number, (0, 0), program) for number, program in enumerate(launch.programs)]
-        estimate = cores * _count(streams(first_core), max(long, self.budget.left or 0) // cores + 1)
-        fault = None
-        if estimate > long:
+        estimate = cores * _count(streams(first_core), long // cores + 1)
+        fault: Error | None = None
+
+        def summarised() -> bool:
+            nonlocal fault
             try:
-                events, warnings = summarise(
+                self.warnings += Summary(
                     self.kernel, launch, self.scalars, self.layouts, self.coverage, self.budget
-                )
+                ).prove()
             except (Doubted, Incomplete):
-                pass
+                return False
             except Error as error:
                 fault = error
-            else:
-                self.events += events
-                self.warnings += warnings
-                return
+                return False
+            self.summarised = True
+            return True
+
+        if estimate > long and summarised():
+            return
+        reason = self.reason
         try:
             self.budget.spend(cores * len(launch.programs) // 2)
             threads = threads_of(launch)
             self.step(Subject(launch, threads, partial(streams, threads)), estimate)
+        except DependsOnData:  # a summary does not care which way a branch goes, if both leave the rings alike
+            if estimate > long or not summarised():
+                raise
+            self.reason = reason
         except TooManyEvents:
             if fault is None:
                 raise
@@ -145,7 +154,6 @@ class _Proof:
                 break
         else:
             self.reason = self.reason or "its semaphore waits can pair with too many different signals"
-        self.events += machine.count
         self.warnings += findings.warnings.values()
 
     def _reporting(self, events: Iterator[Event], estimate: int) -> Iterator[Event]:

@@ -36,8 +36,8 @@ class _Loop:
 
     values: range | None  # None if the counter is hidden
     left: int = 0  # turns not yet begun, if it is
-    gated: bool = False
-    at_gate: bool = False
+    at_gate: bool = False  # its thread should stop before this turn
+    rested: bool = False  # it has stopped in a loop inside this turn
 
 
 def _running(loops: list[_Loop], values: range, hidden: bool) -> Iterator[int]:
@@ -48,9 +48,10 @@ def _running(loops: list[_Loop], values: range, hidden: bool) -> Iterator[int]:
             yield from values
             return
         loop.left = max(-((values.start - values.stop) // values.step), 0)
-        loop.gated = loop.left >= _SHORTEST
+        gated, loop.rested = loop.left >= _SHORTEST, True
         while loop.left:
             loop.left -= 1
+            loop.at_gate, loop.rested = gated and not loop.rested, False
             yield 0
     finally:
         loops.pop()
@@ -62,9 +63,9 @@ class _GatedTranslator(Translator):
         return f"{self.constant(_running)}(loops, {values}, {loop.var in self.dependence.unknown})"
 
     def begin_turn(self, loop: ir.For | ir.While) -> None:
-        super().begin_turn(loop)
         if isinstance(loop, ir.For):
-            self.emit("if loops[-1].gated: loops[-1].at_gate = True; yield None")
+            self.emit("if loops[-1].at_gate: yield None")
+        super().begin_turn(loop)
 
 
 @lru_cache(maxsize=256)
@@ -97,14 +98,13 @@ class SkippingMachine(Machine):
         parameters: Sequence[ir.Var],
         scalars: Scalars,
         hidden: Sequence[frozenset[Leaf]],
-        limit: int | None,
     ) -> None:
         """`hidden` has an entry for each program. No program may use a SlotNumber, since skipping keeps those."""
         threads = threads_of(launch)
         self.loops: list[list[_Loop]] = [[] for _ in threads]
         self.programs = {p: _translated(p, parameters, h) for p, h in zip(launch.programs, hidden, strict=True)}
         values = {**scalars, _LOOPS: self.loops}
-        super().__init__(launch, threads, [self.programs[t.program][0].start(t, values, None) for t in threads], limit)
+        super().__init__(launch, threads, [self.programs[t.program][0].start(t, values, None) for t in threads])
         self.remote = remote_slots(launch)
         self.stopped: list[ThreadState] = []
         self.visits: dict[Hashable, deque[_Visit]] = {}
@@ -114,6 +114,8 @@ class SkippingMachine(Machine):
         loops = self.loops[state.thread.number]
         if loops and loops[-1].at_gate:
             loops[-1].at_gate = False
+            for outer in loops[:-1]:
+                outer.rested = True
             self.stopped.append(state)
         else:
             super().pause(state)
@@ -159,7 +161,7 @@ class SkippingMachine(Machine):
             _, variables, slots = self.programs[thread.program]
             values = frame.f_locals
             parts += frame.f_lasti, state.blocked is None
-            parts += [(loop.values, loop.gated) for loop in self.loops[thread.number]]
+            parts += [loop.values for loop in self.loops[thread.number]]
             parts += [_bits(values[name]) for name in variables]
             for slot, name in slots:
                 ahead = values[name] - self.rings[slot.ring, thread.core].popped

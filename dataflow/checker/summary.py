@@ -1,76 +1,140 @@
 """Proves a long launch without stepping all of it, by taking apart what repeats and what does not.
 
-Synchronisation repeats: it is checked with loop counters hidden (see `recurrence`), and on one core if all are alike.
-Addresses do not: the accesses to written tensors are stepped in full but on their own, and must not need any ordering
+Synchronisation repeats. It is checked for one turn of each loop (see `lockstep`), or else until it recurs (see
+`recurrence`). Addresses do not repeat. The accesses to written tensors are all listed, and must not need any ordering
 between threads. This can fail where the full check succeeds, but never the other way round.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, stepping, walk
 from corelane.dataflow.checker.analysis import Analysis
+from corelane.dataflow.checker.boxes import collide
 from corelane.dataflow.checker.budget import Budget
 from corelane.dataflow.checker.findings import Doubted, Findings
+from corelane.dataflow.checker.lockstep import single_turn
 from corelane.dataflow.checker.recurrence import SkippingMachine
+from corelane.dataflow.checker.sharing import AXES, check_shared_loads
 from corelane.dataflow.checker.tensors import Coverage, Layout, contended
+from corelane.dataflow.checker.unrolling import LANES_PER_EVENT, Array, unroll
 from corelane.dataflow.errors import Error
 from corelane.dataflow.stepping.dependence import Dependence, Leaf, controls, leaves_loop
-from corelane.dataflow.stepping.events import Rectangle
-from corelane.dataflow.stepping.footprints import regions
+from corelane.dataflow.stepping.footprints import Footprint, footprints, regions
 from corelane.dataflow.stepping.machine import Machine, threads_of
+from corelane.dataflow.stepping.slicing import sliced
 from corelane.dataflow.stepping.translation import Scalars
 
-_AXES = ir.CoreIndex(0), ir.CoreIndex(1)
+_MODES = "read", "write", "atomic"
 
 
-def summarise(
-    kernel: ir.Kernel,
-    launch: ir.Launch,
-    scalars: Scalars,
-    layouts: Mapping[ir.Tensor, Layout],
-    coverage: Coverage,
-    budget: Budget,
-) -> tuple[int, list[str]]:
-    """The events proved, and the warnings. Raises Doubted if there is no proof this way, or a fault if it finds one."""
-    everything, tensors = tuple(program.body for program in launch.programs), contended(launch, layouts)
-    if any(walk.find(everything, kind) for kind in (ir.SlotNumber, ir.Rebind)):
-        raise Doubted("blocks are chosen by number")
-    if any(load.src.memory in tensors for load in walk.find(everything, ir.SharedLoad)):
-        raise Doubted("a shared load reads what the launch writes")
-    findings = Findings(None, None)
-    events = _synchronisation(kernel, launch, scalars, findings, budget)
-    try:
-        _shared_sources(kernel, launch, scalars, budget)
+@dataclass
+class Summary:
+    """Its methods raise Doubted where there is no proof this way."""
+
+    kernel: ir.Kernel
+    launch: ir.Launch
+    scalars: Scalars
+    layouts: Mapping[ir.Tensor, Layout]
+    coverage: Coverage
+    budget: Budget
+
+    def prove(self) -> list[str]:
+        """Give the warnings. A fault that is raised is a real one, but its counts leave out the skipped turns."""
+        everything, tensors = tuple(p.body for p in self.launch.programs), contended(self.launch, self.layouts)
+        if any(walk.find(everything, kind) for kind in (ir.SlotNumber, ir.Rebind)):
+            raise Doubted("blocks are chosen by number")
+        if any(load.src.memory in tensors for load in walk.find(everything, ir.SharedLoad)):
+            raise Doubted("a shared load reads what the launch writes")
+        try:
+            findings = self.in_lockstep()
+        except (Doubted, Error):
+            findings = self.by_recurrence()
         if tensors:
-            alone = _sliced(launch, lambda s: not tensors.isdisjoint(walk.reads(s) + walk.writes(s)))
-            threads = threads_of(alone)
-            with budget.metering(
-                Machine(alone, threads, stepping.streams(kernel, threads, scalars, None, tensors))
-            ) as m:
-                Analysis(m, findings, layouts, coverage, set(), with_locals=False).feed(m.run())
-    except Error as error:
-        raise Doubted(error.message) from None  # the orderings that were left out may well rule it out
-    return events, list(findings.warnings.values())
+            alone = sliced(self.launch, lambda s: not tensors.isdisjoint(walk.reads(s) + walk.writes(s)))
+            try:
+                self.compare_boxes(alone, tensors)
+            except Doubted:
+                self.step_accesses(alone, tensors)
+        return list(findings.warnings.values())
 
+    # Synchronisation.
 
-# Synchronisation.
+    def in_lockstep(self) -> Findings:
+        once = single_turn(self.launch, self.kernel.scalars)
+        findings = self.skipping(once, [frozenset((*walk.find(p.body, ir.Var), *AXES)) for p in once.programs])
+        check_shared_loads(self.launch, self.kernel.scalars, self.scalars, self.budget, in_order=True)
+        return findings
 
+    def by_recurrence(self) -> Findings:
+        hidden = [_steady_counters(program.body) for program in self.launch.programs]
+        programs = tuple(
+            replace(program, body=_merged(program.body, Dependence(program.body, counters)))
+            for program, counters in zip(self.launch.programs, hidden, strict=True)
+        )
+        findings = self.skipping(replace(self.launch, programs=programs), hidden)
+        check_shared_loads(self.launch, self.kernel.scalars, self.scalars, self.budget, in_order=False)
+        return findings
 
-def _synchronisation(kernel: ir.Kernel, launch: ir.Launch, scalars: Scalars, findings: Findings, budget: Budget) -> int:
-    cores, extra = 1, frozenset[Leaf]()
-    if (single := _representative(launch, budget)) is not None:
-        cores, extra, launch = launch.grid[0] * launch.grid[1], frozenset(_AXES), single
-    hidden = [_steady_counters(program.body) | extra for program in launch.programs]
-    programs = (replace(p, body=_merged(p.body, Dependence(p.body, h))) for p, h in zip(launch.programs, hidden))  # noqa: B905
-    launch = replace(launch, programs=tuple(programs))
-    with budget.metering(SkippingMachine(launch, kernel.scalars, scalars, hidden, None)) as machine:
-        machine.analyse(findings)
-    return (machine.count + machine.skipped) * cores
+    def skipping(self, launch: ir.Launch, hidden: Sequence[frozenset[Leaf]]) -> Findings:
+        findings = Findings(None, None)
+        with self.budget.metering(SkippingMachine(launch, self.kernel.scalars, self.scalars, hidden)) as machine:
+            machine.analyse(findings)
+        return findings
+
+    # Addresses.
+
+    def compare_boxes(self, launch: ir.Launch, tensors: frozenset[ir.Tensor]) -> None:
+        """Show that no cell is written by one thread or transfer and touched by another."""
+        views = {self.layouts[tensor] for tensor in tensors}
+        if len({view.memory for view in views}) < len(views) or not all(v.shape and v.is_injective() for v in views):
+            raise Doubted("tensors overlap")
+        touched: dict[ir.Stmt, list[Footprint]] = {}
+
+        def wanted(s: ir.Stmt, dependence: Dependence) -> Sequence[ir.Expr] | None:
+            if any(isinstance(each, ir.Copy) and each.transfer for each in walk.statements([s]) if each is not s):
+                raise Doubted("data decides whether a copy is started")
+            touched[s] = [footprint for footprint in footprints(s, dependence) if footprint.memory in tensors]
+            return [n for footprint in touched[s] for n in (*footprint.origin, *footprint.extents)] or None
+
+        parts: dict[Layout, list[tuple[Array, Array, Array]]] = {view: [] for view in views}
+        cores = launch.grid[0] * launch.grid[1]
+        transfers = cores * len(launch.programs)  # the owners below this are threads
+        for n, program in enumerate(launch.programs):
+            for found in unroll(program.body, launch.grid, self.kernel.scalars, self.scalars, wanted, self.budget):
+                s, owners, numbers = found.statement, found.core + n * cores, iter(found.numbers)
+                if isinstance(s, ir.Copy) and s.transfer is not None:
+                    owners, transfers = transfers + np.arange(len(owners)), transfers + len(owners)
+                for footprint in touched[s]:
+                    assert isinstance(footprint.memory, ir.Tensor)
+                    self.budget.spend(len(owners) // LANES_PER_EVENT * 2)
+                    view = self.layouts[footprint.memory]
+                    origin, extents = (np.stack([next(numbers) for _ in view.shape], axis=1) for _ in range(2))
+                    corners = np.clip(np.stack([origin, origin + extents], axis=1), 0, view.shape)
+                    some = (corners[:, 0] < corners[:, 1]).all(axis=1)
+                    parts[view].append((corners[some], owners[some], np.full(some.sum(), _MODES.index(footprint.mode))))
+                    self.coverage.note_all(footprint.memory, corners[some], s.span)
+        for view, found_parts in parts.items():
+            if any(len(corners) for corners, _, _ in found_parts):
+                corners, owners, modes = map(np.concatenate, zip(*found_parts, strict=True))
+                if collide(corners, view.shape, owners, modes, self.budget):
+                    raise Doubted("accesses need ordering")
+
+    def step_accesses(self, launch: ir.Launch, tensors: frozenset[ir.Tensor]) -> None:
+        """The slower way, which follows any loop and knows when a transfer has been waited for."""
+        threads = threads_of(launch)
+        streams = stepping.streams(self.kernel, threads, self.scalars, None, tensors)
+        with self.budget.metering(Machine(launch, threads, streams)) as machine:
+            analysis = Analysis(machine, Findings(None, None), self.layouts, self.coverage, set(), with_locals=False)
+            try:
+                analysis.feed(machine.run())
+            except Error as error:
+                raise Doubted(error.message) from None  # the orderings that were left out may well rule it out
 
 
 def _can_hide(body: ir.Body, hidden: Iterable[Leaf]) -> bool:
@@ -117,109 +181,3 @@ def _merged(body: ir.Body, dependence: Dependence) -> ir.Body:
 def _constant_turns(loop: ir.For) -> int:
     start, stop, step = map(ex.constant, controls(loop))
     return 0 if start is None or stop is None or not step else max(-((start - stop) // step), 0)
-
-
-def _representative(launch: ir.Launch, budget: Budget) -> ir.Launch | None:
-    """The launch on one core, if all synchronise alike and only within themselves.
-
-    Shared loads may remain if each splits the grid into groups. The cores can then go in step, through the
-    order that one core takes alone.
-    """
-    statements = list(walk.launch_statements(launch))
-    if any(map(walk.communicates, statements)):
-        return None
-    loads = [s for s in statements if isinstance(s, ir.SharedLoad)]
-
-    def alone(node: object) -> ir.Stmt | None:
-        return replace(node, group=ir.Cores(ex.ZERO, ex.ZERO), sender=None) if isinstance(node, ir.SharedLoad) else None
-
-    programs = tuple(replace(program, body=walk.rewrite(program.body, alone)) for program in launch.programs)
-    if all(_can_hide(p.body, _AXES) for p in programs) and all(_splits_grid(s, launch.grid, budget) for s in loads):
-        return replace(launch, grid=(1, 1), programs=programs)
-    return None
-
-
-def _splits_grid(load: ir.SharedLoad, grid: tuple[int, int], budget: Budget) -> bool:
-    """Whether every core's group holds that core, and all of that group's cores name it and one sender in it."""
-    whole, sender = Rectangle(0, 0, *grid), load.sender or load.group
-    parts = load.group.row, load.group.column, load.group.rows, load.group.columns, sender.row, sender.column
-    budget.spend(whole.size)
-    named = Counter[tuple[int, ...]]()
-    for core in whole.members():
-        at = dict(zip(_AXES, map(ex.index, core), strict=True))
-        values = [value for part in walk.substitute(parts, at) if (value := ex.constant(part)) is not None]
-        if len(values) < len(parts):
-            return False
-        group = Rectangle(*values[:4])
-        if not (group.covers(core) and group.covers((values[4], values[5]))):
-            return False
-        named[tuple(values)] += 1
-    return all(cores == values[2] * values[3] for values, cores in named.items())
-
-
-# Addresses.
-
-
-def _shared_sources(kernel: ir.Kernel, launch: ir.Launch, scalars: Scalars, budget: Budget) -> None:
-    """Show that the cores of each shared load ask for the same block."""
-    unsure = tuple(program for program in launch.programs if not _sources_agree(program.body))
-    if unsure:
-        loads = _sliced(replace(launch, programs=unsure), lambda s: isinstance(s, ir.SharedLoad))
-        threads = threads_of(loads)
-        with budget.metering(Machine(loads, threads, stepping.streams(kernel, threads, scalars))) as machine:
-            if not all(event.accesses[0].exact for event in machine.run() if event.kind == "shared_load"):
-                raise Doubted("the source of a shared load depends on data")
-        if machine.blocked():
-            raise Doubted("shared loads do not pair up")
-
-
-def _sources_agree(body: ir.Body) -> bool:
-    """Whether each load's group lies along axes that decide neither its source nor which loads are made."""
-    loads = walk.find(body, ir.SharedLoad)
-    by_axes: dict[tuple[Leaf, ...], list[ir.SharedLoad]] = {}
-    for load in loads:
-        sizes = load.group.rows, load.group.columns
-        by_axes.setdefault(tuple(a for a, size in zip(_AXES, sizes, strict=True) if size != ex.ONE), []).append(load)
-    # Loads along different axes could name the same rectangle only if a size that is not written as 1 turns out so.
-    if len(by_axes) > 1 and any(None in map(ex.constant, (s.group.rows, s.group.columns)) for s in loads):
-        return False
-    for axes, alike in by_axes.items():
-        dependence = Dependence(body, axes)
-        if any(dependence.on_data(*s.src.origin, *_numbers(s.group)) for s in alike):
-            return False
-        for s in walk.statements(body):
-            if dependence.is_opaque(s) and not set(alike).isdisjoint(walk.statements([s])):
-                return False
-    return True
-
-
-def _numbers(cores: ir.Cores) -> tuple[ir.Expr, ...]:
-    return cores.row, cores.column, cores.rows, cores.columns
-
-
-def _sliced(launch: ir.Launch, wanted: Callable[[ir.Stmt], bool]) -> ir.Launch:
-    """The launch with only the wanted statements, their awaits, and what steers them. Every slot stays bound."""
-    programs = []
-    for program in launch.programs:
-        kept = {s for s in walk.statements(program.body) if wanted(s)}
-        transfers, size = set(walk.find(tuple(kept), ir.Transfer)), -1
-        kept |= {s for s in walk.statements(program.body) if isinstance(s, ir.Await) and s.transfer in transfers}
-        body: ir.Body = ()
-        while size < len(kept):
-            size, body = len(kept), _only(program.body, kept)
-            read = set(walk.find(body, ir.Var))
-            kept |= {s for s in walk.statements(program.body) if not read.isdisjoint(_own_variables(s))}
-        if body:
-            bound = tuple(ir.Rebind(slot, ex.ZERO) for slot in walk.find(body, ir.Slot))
-            programs.append(replace(program, body=bound + body))
-    return replace(launch, programs=tuple(programs))
-
-
-def _own_variables(s: ir.Stmt) -> list[ir.Var]:
-    return [s.var] if isinstance(s, ir.For) else [] if walk.bodies(s) else walk.assigned([s])
-
-
-def _only(body: ir.Body, kept: set[ir.Stmt]) -> ir.Body:
-    """These statements, the branches and loops around them, and the ways out of those loops."""
-    needed = (s for s in body if leaves_loop((s,)) or not kept.isdisjoint(walk.statements([s])))
-    return tuple(walk.with_bodies(s, lambda inner: _only(inner, kept)) for s in needed)

@@ -5,25 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, lru_cache, reduce
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
+from corelane.dataflow.checker.boxes import first_gap
 from corelane.dataflow.checker.findings import Findings
-from corelane.dataflow.checker.history import History, Touch, cell_positions, touch_of
+from corelane.dataflow.checker.history import History, Touch, touch_of
 from corelane.dataflow.checker.ordering import Ordering
 from corelane.dataflow.errors import Span, located
 from corelane.dataflow.stepping.events import Access, Event, Point
+from corelane.dataflow.stepping.lanes import cells_of
 from corelane.dataflow.stepping.machine import Machine
 from corelane.dataflow.stepping.translation import Scalars
 
 Aliases: TypeAlias = Mapping[str, tuple[int, int]]
 """For the tensors that share memory: a number for that memory, and the byte offset of the first element in it."""
-
-_MOST_PIECES = 1 << 24  # of the grid that box edges cut an output into; beyond it, coverage is not worked out
 
 
 @dataclass(frozen=True)
@@ -76,40 +76,33 @@ class Coverage:
     def __init__(self, kernel: ir.Kernel, layouts: Mapping[ir.Tensor, Layout]) -> None:
         statements = (s for launch in kernel.launches for s in walk.launch_statements(launch))
         read = {layouts[m].memory for s in statements for m in walk.reads(s) if isinstance(m, ir.Tensor)}
-        outputs = [t for t in kernel.tensors if t in walk.written_tensors(*kernel.launches) and not t.overlapping]
+        outputs = {t for t in walk.written_tensors(*kernel.launches) if layouts[t].memory not in read}
         self.layouts = layouts
-        self.boxes: dict[ir.Tensor, set[tuple[Point, Point]]] = {
-            t: set() for t in outputs if layouts[t].memory not in read
-        }
+        self.boxes: dict[ir.Tensor, set[tuple[Point, Point]]] = {t: set() for t in kernel.tensors if t in outputs}
+        self.batches: dict[ir.Tensor, list[Any]] = {tensor: [] for tensor in outputs}
         self.spans: dict[ir.Tensor, Span] = {}
+
+    def note(self, tensor: ir.Tensor, touch: Touch) -> None:
+        if tensor in self.boxes:
+            self.boxes[tensor].add((touch.low, touch.high))
+            self.spans[tensor] = touch.start.statement.span
+
+    def note_all(self, tensor: ir.Tensor, corners: Any, span: Span) -> None:
+        if tensor in self.boxes and len(corners):
+            self.batches[tensor].append(corners)
+            self.spans[tensor] = span
 
     def warnings(self) -> list[str]:
         found = []
         for tensor, boxes in self.boxes.items():
             shape = self.layouts[tensor].shape
-            if boxes and shape and (gap := _first_gap(boxes, shape)):
-                message = f"`{tensor.name}` is written only in part: nothing writes {tensor.name}{list(gap[0])}, "
-                message += f"and {gap[1]:,} of its {math.prod(shape):,} cells keep what they held"
-                found.append(located(message, self.spans[tensor]))
+            if tensor in self.spans and shape:
+                single = np.array(list(boxes), np.int64).reshape(-1, 2, len(shape))
+                if gap := first_gap(np.concatenate([single, *self.batches[tensor]]), shape):
+                    message = f"`{tensor.name}` is written only in part: nothing writes {tensor.name}{list(gap[0])}, "
+                    message += f"and {gap[1]:,} of its {math.prod(shape):,} cells keep what they held"
+                    found.append(located(message, self.spans[tensor]))
         return found
-
-
-def _first_gap(boxes: set[tuple[Point, Point]], shape: Point) -> tuple[Point, int] | None:
-    """The first cell that no box covers, and how many there are."""
-    corners = np.array(list(boxes), np.int64)
-    edges = [np.unique(np.append(corners[:, :, axis], (0, size))) for axis, size in enumerate(shape)]
-    if math.prod(len(edge) - 1 for edge in edges) > _MOST_PIECES:
-        return None
-    pieces = np.stack([np.searchsorted(edge, corners[:, :, axis]) for axis, edge in enumerate(edges)], axis=2)
-    bare = np.ones([len(edge) - 1 for edge in edges], bool)
-    bare[tuple(pieces[:, 0].T)] = False
-    for low, high in pieces[(pieces[:, 1] - pieces[:, 0] > 1).any(axis=1)].tolist():
-        bare[tuple(map(slice, low, high))] = False
-    if not bare.any():
-        return None
-    first = np.unravel_index(bare.argmax(), bare.shape)
-    sizes = reduce(np.multiply.outer, map(np.diff, edges))
-    return tuple(int(edge[at]) for edge, at in zip(edges, first, strict=True)), int(sizes[bare].sum())
 
 
 class MainMemory:
@@ -144,9 +137,8 @@ class MainMemory:
         assert isinstance(tensor, ir.Tensor)
         if (touch := touch_of(event, access, over)) is None:
             return
-        if self.coverage is not None and tensor in self.coverage.boxes:
-            self.coverage.boxes[tensor].add((touch.low, touch.high))
-            self.coverage.spans[tensor] = event.statement.span
+        if self.coverage is not None:
+            self.coverage.note(tensor, touch)
         if tensor in self.by_address:
             low, high = self.layouts[tensor].bytes_spanned(touch.low, touch.high)
             touch.low, touch.high, touch.positions = (low,), (high,), self._addresses
@@ -166,6 +158,6 @@ class MainMemory:
         found, unit = self.layouts[tensor], self.by_address[tensor]
         self.machine.charge(5 + touch.access.nbytes // unit // 50)
         self.machine.enforce_limit()
-        indices = np.unravel_index(cell_positions(touch), found.shape) if found.shape else ()
+        indices = np.unravel_index(cells_of(touch.access), found.shape) if found.shape else ()
         starts = found.offset + sum(index * stride for index, stride in zip(indices, found.strides, strict=True))
         return np.unique(np.add.outer(starts, np.arange(0, found.itemsize, unit)))

@@ -22,8 +22,8 @@ class Verdict:
     error: Error | None = None
     warnings: tuple[str, ...] = ()
     overlapping: tuple[str, ...] = ()
-    events: int = 0  # those that the verdict covers
-    stepped: int = 0  # those that were stepped; fewer if loops were summarised
+    events: int = 0  # that were stepped
+    summarised: bool = False  # some loops were not stepped to their ends
     over_budget: bool = False  # not proved for want of events alone
 
     def __str__(self) -> str:
@@ -31,8 +31,8 @@ class Verdict:
             return f"{self.kernel}: faulty\n{type(self.error).__name__}: {self.error}"
         if self.status == "not proved":
             return f"{self.kernel}: not proved: {self.reason}"
-        text = f"{self.kernel}: proved free of deadlocks and races ({self.events:,} events"
-        text += f", {self.stepped:,} of them stepped)" if self.stepped < self.events else ")"
+        how = "loops summarised" if self.summarised else f"{self.events:,} events"
+        text = f"{self.kernel}: proved free of deadlocks and races ({how})"
         if self.overlapping:
             text += f", apart from the overlapping writes to {', '.join(f'`{name}`' for name in self.overlapping)}"
         return text

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from corelane.dataflow import ir
 from corelane.dataflow.dtypes import DType, bool_, float32
 from corelane.dataflow.operations import FUNCTIONS
 
@@ -63,8 +64,18 @@ def cast(value: Any, source: DType, target: DType) -> Any:
     return value.astype(target.numpy)
 
 
-def bitcast(value: Any, target: DType) -> Any:
-    return np.asarray(value).view(target.numpy)
+def compute(node: ir.Const | ir.Op | ir.Where | ir.Cast, args: Sequence[Any]) -> Any:
+    """An expression's value, given those of its operands."""
+    match node:
+        case ir.Op():
+            return apply(node.name, *args)
+        case ir.Const():
+            return typed(node.value, node.dtype)
+        case ir.Where():
+            return np.where(*args)
+        case ir.Cast(bitwise=True):
+            return np.asarray(args[0]).view(node.dtype.numpy)
+    return cast(args[0], node.value.dtype, node.dtype)
 
 
 def typed(value: Any, dtype: DType) -> Any:

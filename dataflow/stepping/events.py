@@ -79,6 +79,7 @@ class Access:
     block: int = -1  # of a slot: its SlotNumber
     exact: bool = True  # False: some of these cells, perhaps none, depending on data
     cells: Any = None  # if not the whole box: a sorted NumPy array of the cells' row-major positions in the memory
+    probe: Any = None  # if not exact, but no data decides the cells: what `lanes.probed_cells` takes to find them
 
     def box(self) -> tuple[Point, Point]:
         """The first index inside the memory along each axis, and the one past the last."""

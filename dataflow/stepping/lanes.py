@@ -84,23 +84,14 @@ class Lanes:
 
     def _compute(self, node: ir.Expr, args: list[Array]) -> Array:
         match node:
-            case ir.Op():
-                return arithmetic.apply(node.name, *args)
             case ir.Var():
                 return self.values[node]
-            case ir.Const():
-                return arithmetic.typed(node.value, node.dtype)
-            case ir.Where():
-                return np.where(*args)
-            case ir.Cast(bitwise=True):
-                return arithmetic.bitcast(args[0], node.dtype)
-            case ir.Cast():
-                return arithmetic.cast(args[0], node.value.dtype, node.dtype)
             case ir.CoreIndex():
                 return np.int64(self.thread.core[node.axis])
             case ir.SlotNumber():
                 return np.int64(self.values[node.slot])
-        raise AssertionError(node)
+        assert not isinstance(node, ir.Load)
+        return arithmetic.compute(node, args)
 
     def _access(
         self, memory: ir.Memory, mode: Mode, indices: list[Array], valid: Array, mask: Array, guarded: bool
@@ -215,6 +206,34 @@ class Lanes:
             array[cell] = value[n] if s.op == "exchange" else arithmetic.apply(s.op, found[n], value[n])
         old[lanes] = found if self.shape or len(found) else 0
         return old
+
+
+class _Probing(Lanes):
+    bounds: Point
+
+    def array(self, memory: ir.Memory) -> Array:
+        return np.broadcast_to(NONE, self.bounds)
+
+    def store(self, array: Array, indices: list[Array], value: Array, lanes: Array) -> None:
+        """Only the place is of interest, and that has been recorded."""
+
+
+def probed_cells(access: Access) -> Array:
+    """The sorted positions of all cells that the access's statement touches in its memory and mode."""
+    statement, values, thread = access.probe
+    touched: list[Access] = []
+    lanes = _Probing(thread, values, statement, touched)
+    lanes.bounds = access.bounds
+    with np.errstate(all="ignore"):
+        lanes.run(statement)
+    return np.unique(np.concatenate([np.zeros(0, np.int64), *map(cells_of, touched)]))
+
+
+def cells_of(access: Access) -> Array:
+    """The sorted row-major positions of the cells touched."""
+    if access.cells is not None or not access.bounds:
+        return np.zeros(1, np.int64) if access.cells is None else access.cells
+    return np.ravel_multi_index(np.ix_(*map(np.arange, *access.box())), access.bounds).ravel()
 
 
 def _inside(indices: Sequence[Array], shape: Point) -> Array:

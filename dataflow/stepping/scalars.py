@@ -18,15 +18,9 @@ def floating(node: ir.Op | ir.Cast, *values: Any) -> Any:
 
     from corelane.dataflow.stepping import arithmetic
 
+    source = node.args[0].dtype if isinstance(node, ir.Op) else node.value.dtype
     with np.errstate(all="ignore"):
-        if isinstance(node, ir.Op):
-            result = arithmetic.apply(node.name, *(arithmetic.typed(value, node.args[0].dtype) for value in values))
-        else:
-            value = arithmetic.typed(values[0], node.value.dtype)
-            if node.bitwise:
-                result = arithmetic.bitcast(value, node.dtype)
-            else:
-                result = arithmetic.cast(value, node.value.dtype, node.dtype)
+        result = arithmetic.compute(node, [arithmetic.typed(value, source) for value in values])
     return np.asarray(result)[()] if node.dtype.is_float else result.item()
 
 

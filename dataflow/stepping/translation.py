@@ -17,6 +17,7 @@ from corelane.dataflow.errors import BoundsError, CompileError, DeviceError, Pro
 from corelane.dataflow.stepping.dependence import Dependence, Leaf, controls
 from corelane.dataflow.stepping.events import Access, DependsOnData, Event, Mode, Rectangle, Thread
 from corelane.dataflow.stepping.footprints import Footprint, footprints, load_footprints, region_footprint, regions
+from corelane.dataflow.stepping.probes import probe
 from corelane.dataflow.stepping.scalars import ScalarSource, floating
 
 TURNS = 64
@@ -177,6 +178,9 @@ class Translator:
         box = f"{self.point(footprint.origin, s)}, {self.point(footprint.extents, s)}"
         exact = self.scalars.value(footprint.exact)
         text = f"Access({self.constant(memory)}, {footprint.mode!r}, {box}, {bounds}, {block}, {exact})"
+        if isinstance(s, ir.Map) and isinstance(memory, ir.Tensor) and self.tensors and footprint.exact != ex.TRUE:
+            if (found := probe(s, memory, footprint.mode, self.dependence)) is not None:
+                text = f"{text[:-1]}, None, ({self.constant(found)}, {self.values(found)}, thread))"
         numbers = (*footprint.origin, *footprint.extents, footprint.exact)
         if isinstance(memory, ir.Buffer) and all(isinstance(number, ir.Const) for number in numbers):
             return self.constant(eval(text, self.globals))
@@ -231,6 +235,7 @@ class Translator:
         """Write what stands in for a statement that needs data. False if it can be stepped as it is."""
         if what := self.dependence.obstacle(s):
             self.emit(f"raise DependsOnData({what!r}, {self.constant(s)})")
+            self.touch(s, footprints(s, self.dependence))  # never reached, but what places them counts as an input
         elif isinstance(s, ir.Assign) and s.var not in self.dependence.unknown:
             self.deferred.append((len(self.lines), self.depth, s))
             self.lines.append("")

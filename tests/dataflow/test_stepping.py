@@ -8,6 +8,8 @@ from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, stepping
 from corelane.dataflow.dtypes import float32, int8, int64
 from corelane.dataflow.stepping.events import DependsOnData, TooManyEvents
+from corelane.dataflow.stepping.lanes import probed_cells
+from corelane.dataflow.stepping.machine import threads_of
 from corelane.dataflow.stepping.wording import name_cores
 from corelane.runtime.interpreter import record
 
@@ -93,6 +95,9 @@ def test_footprints_found_without_data_cover_those_of_a_run():
         assert (cells_of(record(case, [out], scalars)) == (out == 1)).all()
         trace = stepping.trace(case, scalars)
         assert (cells_of(trace) >= (out == 1)).all()
+        (stream,) = stepping.streams(case, threads_of(case.launches[0]), scalars, tensors=frozenset([y]))
+        for access in next(stream).accesses:
+            assert access.exact or probed_cells(access).tolist() == np.flatnonzero(out).tolist()
         if all(access.exact for event in trace for access in event.accesses):
             assert (cells_of(trace) == (out == 1)).all()
             exact += 1

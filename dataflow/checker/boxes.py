@@ -1,0 +1,56 @@
+"""Many boxes at once, in NumPy: which cells they share, and which they leave out."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from corelane.dataflow.checker.budget import Budget
+from corelane.dataflow.checker.findings import Doubted
+from corelane.dataflow.checker.unrolling import Array, spread
+from corelane.dataflow.stepping.events import Point
+
+
+def cut(corners: Array, shape: Point, budget: Budget) -> tuple[list[Array], Array, Array]:
+    """Cut a shape along every face of some boxes: the cuts on each axis, and the (box, piece) pairs that overlap.
+
+    `corners[n]` has box n's first index and the one past its last. Pieces are numbered in row-major order.
+    """
+    cuts = [np.unique(np.append(corners[:, :, axis], (0, size))) for axis, size in enumerate(shape)]
+    if math.prod(map(len, cuts)) >> 62:
+        raise Doubted("the boxes are too many")
+    box, piece = np.arange(len(corners)), np.zeros(len(corners), np.int64)
+    for axis, at in enumerate(cuts):
+        first, last = np.searchsorted(at, corners[:, :, axis].T)
+        piece = piece * (len(at) - 1) + first[box]
+        if (last - first > 1).any():
+            source, offset = spread((last - first)[box], budget)
+            box, piece = box[source], piece[source] + offset
+    return cuts, box, piece
+
+
+def first_gap(corners: Array, shape: Point) -> tuple[Point, int] | None:
+    """The first cell that no box covers, and how many there are. None if there is none, or the boxes are too many."""
+    try:
+        cuts, _, pieces = cut(corners, shape, Budget(100_000))
+    except Doubted:
+        return None
+    covered, counts = np.unique(pieces), [len(at) - 1 for at in cuts]
+    if len(covered) == math.prod(counts):
+        return None
+    missing = np.searchsorted(covered - np.arange(len(covered)), 1)
+    sizes: Any = math.prod(np.diff(at)[n] for at, n in zip(cuts, np.unravel_index(covered, counts), strict=True))
+    cell = tuple(int(at[n]) for at, n in zip(cuts, np.unravel_index(missing, counts), strict=True))
+    return cell, math.prod(shape) - int(sizes.sum())
+
+
+def collide(corners: Array, shape: Point, owners: Array, modes: Array, budget: Budget) -> bool:
+    """Whether boxes of different owners share a cell in conflicting modes: 0 reads, 1 writes and 2 is atomic."""
+    _, box, pieces = cut(corners, shape, budget)
+    order = np.argsort(pieces, kind="stable")
+    starts = np.flatnonzero(np.diff(pieces[order], prepend=-1))
+    owners, kinds = owners[box[order]], np.bitwise_or.reduceat(1 << modes[box[order]], starts)
+    shared = np.minimum.reduceat(owners, starts) != np.maximum.reduceat(owners, starts)
+    return bool((shared & (kinds != 1 << 0) & (kinds != 1 << 2)).any())
