@@ -74,6 +74,10 @@ class Sharding:
     def is_even(self, axis: int) -> bool:
         return not self.shape[axis] % math.prod(n for n, a in zip(self.grid, self.axes, strict=True) if a == axis)
 
+    @property
+    def is_padded(self) -> bool:
+        return not all(map(self.is_even, range(len(self.shape))))
+
     def owner(self, cell: Sequence[ir.Expr], mesh_axis: int) -> ir.Expr:
         """The row or column of the core that holds a cell. The tensor must be split along that axis of the grid."""
         axis = self.axes[mesh_axis]

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
 from corelane.dataflow.errors import ArgumentError, CompileError
 from corelane.dataflow.frontend.builder import caller_span
@@ -20,6 +21,7 @@ from corelane.dataflow.tile_ir import CoreLaunch, TileKernel
 from corelane.runtime import cache
 from corelane.runtime.pipeline import Settings
 from corelane.runtime.target import Artifact
+from corelane.runtime.tensors import Layout
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,20 @@ def fitted(program: PrimFunc, settings: Settings) -> PrimFunc:
         return program
     with meshes.traced_for(grid):
         return program.again()
+
+
+def with_sizes(program: PrimFunc, sizes: Mapping[ir.Var, int], layouts: Mapping[str, Layout]) -> PrimFunc:
+    """The program for one call's tensors. It keeps the scalars that a launcher does not read from those."""
+    kernel = program.kernel
+    known: dict[object, object] = {var: ex.const(value, var.dtype) for var, value in sizes.items()}
+    for tensor in kernel.tensors:
+        if tensor.name in layouts and not isinstance(tensor, Shard):
+            shape, strides = (tuple(map(ex.index, values)) for values in layouts[tensor.name][1:3])
+            known[tensor] = replace(tensor, shape=shape, strides=strides)
+    read = walk.find([(tensor.shape, tensor.strides) for tensor in kernel.tensors], ir.Var)
+    tensors, launches = walk.substitute((kernel.tensors, kernel.launches), known)
+    scalars = tuple(var for var in kernel.scalars if var not in read)
+    return replace(program, kernel=replace(kernel, tensors=tensors, scalars=scalars, launches=launches))
 
 
 def _is_per_core(kernel: TileKernel) -> bool:

@@ -76,7 +76,7 @@ LIBRARIES[Shards] = Library(
 def _view(sharding: Sharding, layout: Layout, written: bool) -> Callable[[Any], Any] | None:
     """A way to see a whole tensor as its shards with no copy, if they have no padding and no replica is written."""
     repeated = any(size > 1 and not sharding.splits(axis) for axis, size in enumerate(sharding.grid))
-    if (written and repeated) or layout.strides[-1] != 1 or not all(map(sharding.is_even, range(len(layout.shape)))):
+    if (written and repeated) or layout.strides[-1] != 1 or sharding.is_padded:
         return None
     shape = (*sharding.grid, *sharding.local_shape)
     strides = (*(sharding.step(n) * layout.strides[axis or 0] for n, axis in enumerate(sharding.axes)), *layout.strides)

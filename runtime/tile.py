@@ -225,7 +225,7 @@ class Plan:
         returns = kernel.returns
         self._result = places[returns] if isinstance(returns, str) else returns and [places[name] for name in returns]
         self._collect = kernel.collect
-        self._compiled = kernel.compiled(device)
+        self._compiled = kernel.placed(device, sizes, layouts) or kernel.compiled(device)
         self._launcher: Launcher | None = None
         self.suits = _recognizer(tensors)
 
@@ -289,6 +289,14 @@ class TileExecutable:
         settings, torch = self.settings.resolved("cuda"), sys.modules.get("torch")
         on_gpu = settings.target == "cuda" and not settings.on_host and torch and torch.cuda.is_available()
         return f"cuda:{torch.cuda.current_device()}" if torch and on_gpu else "cpu"
+
+    def placed(self, device: str, sizes: Sizes, layouts: dict[str, Layout]) -> Derived | None:
+        """Shards have static shapes, so a program with dynamic ones is compiled for each set of them."""
+        if not sizes or not private.is_private(
+            self.program, self.settings.resolved(device).mesh_for(None), self.mapping
+        ):
+            return None
+        return Derived(private.with_sizes(self.program, sizes, layouts), self.settings, device, self.mapping)
 
     def compiled(self, device: str) -> Derived:
         if device not in self._compiled:

@@ -17,6 +17,7 @@ from corelane.dataflow.checker.findings import Findings
 from corelane.dataflow.checker.history import History, Touch, touch_of
 from corelane.dataflow.checker.ordering import Ordering
 from corelane.dataflow.errors import Span, located
+from corelane.dataflow.sharding import Stacked
 from corelane.dataflow.stepping.events import Access, Event, Point
 from corelane.dataflow.stepping.lanes import cells_of
 from corelane.dataflow.stepping.machine import Machine
@@ -96,7 +97,8 @@ class Coverage:
         found = []
         for tensor, boxes in self.boxes.items():
             shape = self.layouts[tensor].shape
-            if tensor in self.spans and shape:
+            padded = isinstance(tensor, Stacked) and tensor.sharding.is_padded  # nothing need write the padding
+            if tensor in self.spans and shape and not padded:
                 single = np.array(list(boxes), np.int64).reshape(-1, 2, len(shape))
                 if gap := first_gap(np.concatenate([single, *self.batches[tensor]]), shape):
                     message = f"`{tensor.name}` is written only in part: nothing writes {tensor.name}{list(gap[0])}, "

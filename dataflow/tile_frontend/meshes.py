@@ -21,7 +21,7 @@ from corelane.dataflow.tile_frontend.signature import TensorType, tensor_type
 from corelane.dataflow.tile_frontend.tracing import TileBuilder, program
 
 DEFAULT_GRID = (4, 4)
-_wanted: ContextVar[tuple[int, int]] = ContextVar("grid", default=DEFAULT_GRID)
+_wanted: ContextVar[tuple[int, int] | None] = ContextVar("grid", default=None)
 
 
 @contextmanager
@@ -37,8 +37,9 @@ def grid() -> tuple[int, int]:
     """The mesh's rows and columns. A program that asks holds only for those, and is traced again for others."""
     builder = tracing()
     if not isinstance(builder, TileBuilder):
-        return _wanted.get()
-    builder.grid = builder.grid or _wanted.get()
+        return _wanted.get() or DEFAULT_GRID
+    if builder.grid is None:
+        builder.grid, builder.guessed = _wanted.get() or DEFAULT_GRID, _wanted.get() is None
     return builder.grid
 
 

@@ -35,7 +35,7 @@ class PrimFunc:
     returns: str | tuple[str, ...] | None = None
     peeked: bool = False  # it holds only for arguments just like those that it was traced with
     grid: tuple[int, int] | None = None  # of the mesh that it holds for, if it depends on one
-    again: Callable[[], PrimFunc] | None = None  # traces such a program anew
+    again: Callable[[], PrimFunc] | None = None  # traces it anew
 
     def script(self) -> str:
         """The tile IR as text."""
@@ -77,7 +77,7 @@ def trace(
     constants: Mapping[str, int] | None = None,
 ) -> PrimFunc:
     """Run the function on `arguments`, in which an `Undeclared` stands for whatever is passed at launch."""
-    known = dict(constants or {})
+    known, again = dict(constants or {}), partial(trace, function, arguments, annotated, constants)
     token = promotion.rule.set(types.like_tilelang)
     try:
         while True:
@@ -88,9 +88,14 @@ def trace(
                     result = _run(builder, function, arguments, annotated)
             except Learned:
                 continue
+            except Error:
+                if not builder.guessed:
+                    raise
+                # It may be right for the mesh that it will be compiled for. If not, the error comes then.
+                empty = TileKernel(function.__name__, (), (), (), span=span_of(function))
+                return PrimFunc(empty, (), (), grid=(0, 0), again=again)
             if unused := sorted(known.keys() - builder.signature.asked):
                 raise ArgumentError(f"{function.__name__}() has no parameter or T.const named `{unused[0]}`")
-            again = builder.grid and partial(trace, function, arguments, annotated, constants)
             return replace(_finished(builder, function, list(arguments), result), grid=builder.grid, again=again)
     except Error as error:
         error.span = error.span or span_of(function)
