@@ -56,13 +56,13 @@ def check_run(trace: Trace, scalars: Scalars | None = None, aliases: Aliases | N
         own: list[list[Event]] = [[] for _ in threads]
         for event in events:
             own[event.thread.number].append(event)
-        proof.step(Subject(launch, threads, lambda: list(map(_again, own))), len(events))
+        proof.step(Subject(launch, threads, lambda: list(map(_again, own, threads))), len(events))
 
     return proof.conclude(map(partial(partial, prove), trace.kernel.launches, trace.launches))
 
 
-def _again(events: list[Event]) -> Stream:
-    return (Event(e.kind, e.statement, e.thread, e.accesses, e.value, e.cores) for e in events)
+def _again(events: list[Event], thread: Thread) -> Stream:
+    return (Event(e.kind, e.statement, thread, e.accesses, e.value, e.cores) for e in events)
 
 
 class _Proof:
