@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: gpu-test gpu-bench demo test lint
+.PHONY: gpu-test gpu-bench demo test lint chromium
 
 demo: .venv/installed
 	$(BIN)/python examples/matmul.py --time
+	$(BIN)/python examples/view_matmul.py view.html
 
-test: lint
+test: lint chromium
 	$(BIN)/pytest -q -n 2
 
 gpu-test: .venv/installed
@@ -14,6 +15,14 @@ gpu-test: .venv/installed
 
 gpu-bench: .venv/installed
 	$(BIN)/python benchmarks/gpu.py
+
+# The viewer's tests drive the system's Chromium, and are skipped where there is none and it cannot be installed.
+chromium:
+	@command -v chromium || command -v chromium-browser || command -v google-chrome || { \
+		as_root=$$([ "$$(id -u)" = 0 ] || echo "sudo -n"); \
+		$$as_root apt-get update -qq && $$as_root env DEBIAN_FRONTEND=noninteractive \
+			apt-get install -qq -y --no-install-recommends chromium fonts-dejavu-core >/dev/null; \
+	} || echo "Chromium could not be installed, so the page's tests will be skipped."
 
 lint: .venv/installed
 	$(BIN)/ruff check .

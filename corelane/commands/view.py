@@ -64,15 +64,13 @@ def _view(options: argparse.Namespace) -> None:
         studies.clear()
         raise
     finally:  # what was launched is worth seeing, most of all when the script then fails
-        for study in studies.values():
-            if study.verdict.error is None:
-                if options.rank:
-                    study.rank_mappings()
-                print(summary.text(study))
-        if left_out:
-            print(f"Only the first {_MOST_KERNELS} kernels are shown; {len(left_out)} more ran.", file=sys.stderr)
+        sound = [study for study in studies.values() if study.verdict.error is None]
+        for study in sound if options.rank else ():
+            study.rank_mappings()
         if studies:
             files.write_text(output, write(list(studies.values())))
-            print(f"Wrote {options.output}", flush=True)
+            print(*map(summary.text, sound), f"Wrote {options.output}", sep="\n", flush=True)
+        if left_out:
+            print(f"Only the first {_MOST_KERNELS} kernels are shown; {len(left_out)} more ran.", file=sys.stderr)
     if not studies:
         raise ArgumentError(f"{options.script} launched no kernel")

@@ -25,7 +25,7 @@ def _caption(thing: ir.Named) -> str:
             return f"{'x'.join(map(str, thing.shape))} {thing.dtype}"
         case ir.Tensor():
             return f"{'x'.join(str(ex.constant(size) or '?') for size in thing.shape)} in DRAM"
-    return wiring.KINDS[type(thing)]
+    return wiring.kind_of(thing)
 
 
 class CoreDiagram:
@@ -63,7 +63,7 @@ class CoreDiagram:
         return [sum(uses[statement] for statement in statements) for statements in self.arcs.values()]
 
     def _node(self, number: int, thing: ir.Named) -> str:
-        (x, y), kind = self._at[thing], wiring.KINDS[type(thing)]
+        (x, y), kind = self._at[thing], wiring.kind_of(thing)
         ink = "white" if kind == "program" else svg.INK
         corner = {"program": 3, "semaphore": 20, "pipe": 20}.get(kind, 8)
         frame = svg.box(

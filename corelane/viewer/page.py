@@ -16,9 +16,10 @@ import numpy as np
 
 from corelane.dataflow import ir, walk
 from corelane.dataflow.errors import NOWHERE, DeadlockError, Span
+from corelane.dataflow.hardware.fabric import Link
 from corelane.dataflow.stepping.events import Site
 from corelane.dataflow.timing.breakdown import STATES, Activity, Interval
-from corelane.dataflow.timing.network import Route, Wire
+from corelane.dataflow.timing.network import Port, Route, Wire
 from corelane.viewer import diagrams, summary, svg, tracks, wiring
 from corelane.viewer.chip import Chip
 from corelane.viewer.study import Scene, Study
@@ -117,7 +118,8 @@ class _Packer:
         def encoded(load: Any) -> str:
             return base64.b64encode(np.ceil(np.minimum(load, 1) * 255 - 1e-3).astype(np.uint8).tobytes()).decode()
 
-        wires = {number: network.wires.get(link) for number, link in enumerate([*self.chip.links, *self.chip.ports])}
+        keys: list[Link | Port] = [*self.chip.links, *self.chip.ports]
+        wires = {number: network.wires.get(key) for number, key in enumerate(keys)}
         banks = ([(start, end, end - start) for start, end in network.services[bank]] for bank in network.banks)
         return {
             "links": {number: encoded(shares[wire]) for number, wire in wires.items() if wire and wire.nbytes},

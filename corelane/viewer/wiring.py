@@ -13,7 +13,7 @@ from corelane.viewer.study import Scene
 if TYPE_CHECKING:
     import networkx as nx
 
-KINDS = {ir.Program: "program", ir.Ring: "buffer", ir.Semaphore: "semaphore", ir.Pipe: "pipe", ir.Tensor: "tensor"}
+_KINDS = {ir.Program: "program", ir.Ring: "buffer", ir.Semaphore: "semaphore", ir.Pipe: "pipe", ir.Tensor: "tensor"}
 _SHAPES = {"program": "box", "buffer": "box3d", "semaphore": "diamond", "pipe": "cds", "tensor": "cylinder"}
 
 
@@ -21,6 +21,10 @@ class Arc(NamedTuple):
     source: ir.Named
     target: ir.Named
     verb: str
+
+
+def kind_of(thing: ir.Named) -> str:
+    return next(name for kind, name in _KINDS.items() if isinstance(thing, kind))
 
 
 def arcs(program: ir.Program, s: ir.Stmt) -> list[Arc]:
@@ -89,7 +93,7 @@ def graph(scenes: Sequence[Scene]) -> nx.MultiDiGraph[Any]:
     whole: nx.MultiDiGraph[Any] = nx.MultiDiGraph(name=scenes[0].study.kernel.name if scenes else "")
 
     def node(thing: ir.Named, core: Core) -> object:
-        kind = KINDS[type(thing)]
+        kind = kind_of(thing)
         key = thing.name if kind == "tensor" else (thing.name, *core)
         whole.add_node(key, kind=kind, name=thing.name, core=None if kind == "tensor" else core)
         return key

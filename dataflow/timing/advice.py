@@ -12,12 +12,13 @@ from corelane.dataflow.errors import Error, Span
 from corelane.dataflow.passes.legality import check_capacity
 from corelane.dataflow.stepping.events import Core, Incomplete
 from corelane.dataflow.stepping.translation import Scalars
+from corelane.dataflow.timing.breakdown import Breakdown
 from corelane.dataflow.timing.extrapolation import Census
 from corelane.dataflow.timing.prediction import Prediction, predict
 from corelane.dataflow.timing.schedule import Schedule
 
-_EVENTS = 250_000  # for all the trials together
-_LEAST_EVENTS = 30_000  # for one
+_EVENTS = 200_000  # for all the trials together
+_LEAST_EVENTS = 25_000  # for one
 _MOST_RINGS = 4
 _WORTHWHILE = 0.02
 
@@ -77,25 +78,45 @@ def _fits(kernel: ir.Kernel, prediction: Prediction) -> bool:
 
 def _trials(prediction: Prediction) -> Iterator[_Trial]:
     kernel, passes = prediction.kernel, prediction.processor.passes
+    paths = (Breakdown(stage.schedule).critical_path for stage in prediction.stages)
+    waiting = sum(one.end - one.start for path in paths for one in path if one.activity.state != "compute")
+    # Moving data better can save no more than the time in which the critical path does not compute.
+    if waiting > 2 * _WORTHWHILE * sum(stage.schedule.cycles for stage in prediction.stages):
+        yield from _movement_trials(prediction, kernel, passes)
+    if passes > 2 and prediction.work.matrix:
+        span = next(s.span for s in _statements(kernel) if isinstance(s, ir.Matmul))
+        yield _Trial("fidelity=2 (less precise products)", span, kernel, 2)
+
+
+def _statements(kernel: ir.Kernel) -> Iterator[ir.Stmt]:
+    return (s for launch in kernel.launches for s in walk.launch_statements(launch))
+
+
+def _movement_trials(prediction: Prediction, kernel: ir.Kernel, passes: int) -> Iterator[_Trial]:
     rings = _full_rings(prediction)
     singles = tuple(f"depth {ring.depth + 1} on `{ring.name}`" for ring in rings)
     for ring, change in zip(rings, singles, strict=True):
         yield _Trial(change, ring.span, _deepened(kernel, [ring]), passes)
-    if len(rings) > 1:
-        yield _Trial(" and ".join(singles), rings[0].span, _deepened(kernel, rings), passes, singles)
+    # Rings that are filled in step hold each other back, so deepening one alone may do nothing.
+    for group in _by_producer(kernel, rings):
+        names = [f"depth {ring.depth + 1} on `{ring.name}`" for ring in group]
+        yield _Trial(" and ".join(names), group[0].span, _deepened(kernel, group), passes, tuple(names))
     if prediction.mesh.multicast and not prediction.mesh.private_dram:
         shares = {s: axis for stage in prediction.stages for s, axis in _repeated_loads(stage.schedule).items()}
         if shares:
             texts = (f"`{s.src.memory.name}` across each {('row', 'column')[axis]}" for s, axis in shares.items())
             change = f"a shared load of {' and of '.join(dict.fromkeys(texts))}"
             yield _Trial(change, next(iter(shares)).span, _shared(kernel, shares), passes, same_events=False)
-        statements = (s for launch in kernel.launches for s in walk.launch_statements(launch))
-        if load := next((s for s in statements if isinstance(s, ir.SharedLoad) and s.sender is None), None):
+        if load := next((s for s in _statements(kernel) if isinstance(s, ir.SharedLoad) and s.sender is None), None):
             yield _Trial("senders of shared loads on a diagonal", load.span, _rewritten(kernel, _on_diagonal), passes)
-    if passes > 2 and prediction.work.matrix:
-        statements = (s for launch in kernel.launches for s in walk.launch_statements(launch))
-        span = next(s.span for s in statements if isinstance(s, ir.Matmul))
-        yield _Trial("fidelity=2, which keeps fewer bits of each product", span, kernel, 2)
+
+
+def _by_producer(kernel: ir.Kernel, rings: Sequence[ir.Ring]) -> list[list[ir.Ring]]:
+    """Those of the rings that one program fills, for each program that fills several."""
+    programs = (program for launch in kernel.launches for program in launch.programs)
+    pushed = ([push.ring for push in walk.find(program.body, ir.Push)] for program in programs)
+    groups = ([ring for ring in rings if ring in own] for own in pushed)
+    return [group for group in groups if len(group) > 1]
 
 
 def _full_rings(prediction: Prediction) -> list[ir.Ring]:

@@ -79,7 +79,7 @@ class Schedule:
             start[index], cause[index] = clock, previous
             if kind == "compute" or kind == "scalar":
                 for access in event.accesses:
-                    if type(access.memory) is ir.Tensor:
+                    if isinstance(access.memory, ir.Tensor):
                         nbytes = (
                             access.nbytes if access.exact else min(access.nbytes, _most_bytes(event, access.memory))
                         )
@@ -109,7 +109,7 @@ class Schedule:
         if event.cores is not None:
             return self.transfers.to_cores(time, event, event.cores.members(), done)
         for access in (source, destination):
-            if type(access.memory) is ir.Tensor:
+            if isinstance(access.memory, ir.Tensor):
                 return self.transfers.dram(
                     time, event, access, min(access.nbytes, event.nbytes), access is source, done
                 )

@@ -1,0 +1,61 @@
+"""Kernels for the viewer's tests: sound, deadlocked, racing, and with names that look like markup."""
+
+import numpy as np
+
+import corelane as cl
+from examples.matmul import matmul
+
+MARKUP = '</script><img src=x onerror="window.broken=1"> <!-- \'" & \\'
+
+
+def product(grid=(2, 2), mesh="generic", size=256, block=64):
+    a, b, out = (np.empty((size, size), np.float32) for _ in range(3))
+    return cl.view(matmul.using(grid=grid, mesh=mesh), a, b, out, block, block, block)
+
+
+@cl.kernel(grid=(2, 3))
+def rotate(x, out):
+    mine, theirs = cl.CircularBuffer((32, 32), x.dtype), cl.CircularBuffer((32, 32), x.dtype)
+    ring = cl.Pipe()
+
+    @cl.datamovement
+    def exchange():
+        row, column = cl.core()
+        with mine.reserve() as block, theirs.reserve() as other:
+            cl.copy(x.block(row, column), block).wait()
+            ring.send(block, to=(row, (column + 1) % 3)).wait()
+            ring.receive(other, sender=(row, (column - 1) % 3)).wait()
+
+    @cl.datamovement
+    def write():
+        with mine.wait(), theirs.wait() as block:
+            cl.copy(block, out.block(*cl.core())).wait()
+
+
+@cl.kernel(grid=(2, 2))
+def clash(x, out):
+    @cl.datamovement
+    def move():
+        block = cl.empty((32, 32), x.dtype)
+        cl.copy(x.block(*cl.core()), block).wait()
+        cl.copy(block, out.block(cl.core()[0], 0)).wait()
+
+
+def odd(x, out):
+    blocks = cl.CircularBuffer((32, 32), x.dtype)  # </script><img src=x onerror="window.broken=1"> ]]>
+
+    def move():
+        with blocks.reserve() as block:
+            cl.copy(x.block(0, 0), block).wait()
+        with blocks.wait() as block:
+            cl.copy(block, out.block(0, 0)).wait()
+
+    cl.datamovement(move)
+
+
+odd.__name__ = MARKUP
+odd = cl.kernel(odd, grid=(1, 1))
+
+
+def viewed(kernel):
+    return cl.view(kernel, np.zeros((64, 96), np.float32), np.zeros((64, 96), np.float32))
