@@ -82,6 +82,8 @@ class Overlap:
 def overlaps(block: Block, solver: Solver) -> dict[ir.Tensor, Overlap]:
     """For each tensor on which blocks may collide, one such collision. Atomics do not collide with each other."""
     found: dict[ir.Tensor, Overlap] = {}
+    if all(extent == ex.ONE for extent in block.extents):
+        return found
     for a, b in combinations_with_replacement(block.accesses, 2):
         harmless = a.tensor is not b.tensor or (a.mode == b.mode and a.mode != "write")
         if harmless or a.tensor in found:
