@@ -42,11 +42,12 @@ def compile_kernel(kernel: ir.Kernel, aliased: frozenset[str], options: Mapping[
     _check_kernel(kernel)
     places = {span: number for number, span in reversed(list(enumerate(spans(kernel))))}
     result = Binaries()
+    declared = frozenset(semaphore for launch in kernel.launches for semaphore in launch.semaphores)
     kernel = expand_channels(kernel, result.notes)
     paging = tensor_paging(kernel, aliased)
     result.facts = {"tensors": [astuple(paging[tensor]) for tensor in kernel.tensors], "launches": [], "rounded": None}
     for number, launch in enumerate(kernel.launches):
-        shared = Shared(kernel, launch, paging, Memory(kernel, launch))
+        shared = Shared(kernel, launch, paging, Memory(kernel, launch), declared)
         processors = list(_movers(shared))
         for program in launch.programs:
             if program.role == "compute":

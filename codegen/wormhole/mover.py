@@ -56,21 +56,30 @@ class Mover(Processor):
         return ex.all_of(self.ranges.le(1, cores.rows), self.ranges.le(1, cores.columns)) if cores else ex.TRUE
 
     def _signal(self, s: ir.Signal) -> None:
-        """It has landed before the program goes on, since the NoC keeps no order between requests."""
+        """The NoC keeps no order between requests, so a program's own signal lands before the program goes on."""
         address, value = self.memory.place(s.semaphore), self.word(s.value)
-        cores = s.cores or ir.Cores(ir.CoreIndex(0), ir.CoreIndex(1))
-        if s.op == "add":  # even here it must be atomic, and atomics have no multicast
+        ordered = s.semaphore in self.shared.declared
+        if s.op == "add":  # even on this core it must be atomic, and atomics have no multicast
+            cores = s.cores or ir.Cores(ir.CoreIndex(0), ir.CoreIndex(1))
             with self.turns(cores.rows) as row, self.turns(cores.columns) as column:
                 self.noc.add(self.noc.core(ex.add(cores.row, row), ex.add(cores.column, column)), address, value)
-            self.noc.finish(ATOMICS)
-            return
-        staged = self._spare if s.cores else address
-        self.poke(staged, value)
-        self.settle(staged)
-        for anyone in self.cases(self._anyone(cores) if s.cores else ex.FALSE):
-            if anyone:
-                self.noc.write(staged, self.noc.receivers(cores), address, 4)
-                self.noc.finish(WRITES)
+        else:
+            staged = (
+                address if s.cores is None else self._spare if ordered else self.memory.place(("one", self.hart), 16)
+            )
+            self.poke(staged, value)
+            self.settle(staged)
+            if s.cores is None:
+                return
+            for anyone in self.cases(self._anyone(s.cores)):
+                if anyone:
+                    self.noc.write(staged, self.noc.receivers(s.cores), address, 4)
+        if ordered:
+            self.noc.finish(ATOMICS if s.op == "add" else WRITES)
+
+    def finish(self) -> None:
+        self.noc.finish(ATOMICS)
+        self.noc.finish(WRITES)
 
     # Tensors.
 
@@ -164,7 +173,8 @@ class _Copying:
             start = ex.mul(packet, LARGEST_PACKET)
             source, destination = (self.f.add(self.m.base(end), self.m.word(start)) for end in (src, dst))
             length = self.m.word(ex.minimum(ex.sub(size, start), LARGEST_PACKET))
-            self.noc.write(source, self.receivers, destination, length)
+            more = self.m.word(ex.index(ex.lt(ex.add(start, LARGEST_PACKET), size)))
+            self.noc.write(source, self.receivers, destination, length, more)
 
     def _moves_whole(self, dimension: int, offsets: Sequence[ir.Expr]) -> ir.Expr:
         """Whether, along one dimension, moving the whole tile changes only what should change, or does not matter."""

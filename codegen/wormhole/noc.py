@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from corelane.codegen.llvm import Value, i32
 from corelane.codegen.wormhole import chip
-from corelane.codegen.wormhole.processor import Processor, Word
+from corelane.codegen.wormhole.processor import Processor, Word, as_word
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
 
@@ -14,6 +14,7 @@ _TARGET, _RETURN, _TAG, _CONTROL, _LENGTH, _DATA, _GO, _NODE = 0x00, 0x0C, 0x18,
 ATOMICS, WRITES, READS = 0x200, 0x204, 0x208  # the counters of responses
 _READ, _ATOMIC, _WRITE = 0x2090, 0x2091, 0x2092  # acknowledged, on virtual channel 1
 _MULTICAST = 0x281B2  # on channel 4 with its path reserved; the sender is included if the rectangle covers it
+_LINKED = 1 << 6
 _ADD_32_BITS = 0x107C
 LARGEST_PACKET = 8192
 
@@ -55,7 +56,7 @@ class Noc:
         corners = self.f.binary("or", end, self.f.binary("shl", start, 12))
         return Receivers(corners, self.p.word(ex.mul(cores.rows, cores.columns)))
 
-    def _request(self, control: int, target: tuple[Value, Word], back: tuple[Value, Word], length: Word) -> None:
+    def _request(self, control: Word, target: tuple[Value, Word], back: tuple[Value, Word], length: Word) -> None:
         p = self.p
         for register, (place, address) in ((_TARGET, target), (_RETURN, back)):
             p.poke(self.base + register, address)
@@ -73,10 +74,11 @@ class Noc:
         self._request(_READ, (bank, source), (self.here, destination), length)
         self.p.count(("expected", READS))
 
-    def write(self, source: Word, to: Receivers, destination: Word, length: Word) -> None:
-        """The addresses agree modulo 16."""
+    def write(self, source: Word, to: Receivers, destination: Word, length: Word, more: Word = 0) -> None:
+        """The addresses agree modulo 16. With `more` at 1, a multicast keeps its path for the very next request."""
         self._await_registers()
-        self._request(_MULTICAST if to.number else _WRITE, (self.here, source), (to.place, destination), length)
+        control = self.f.add(self.f.mul(as_word(more), _LINKED), _MULTICAST) if to.number else _WRITE
+        self._request(control, (self.here, source), (to.place, destination), length)
         self.p.count(("expected", WRITES), to.number or i32(1))
 
     def add(self, core: Value, address: int, amount: Value) -> None:

@@ -31,6 +31,7 @@ class Shared:
     launch: ir.Launch
     paging: dict[ir.Tensor, Paging]
     memory: Memory
+    declared: frozenset[ir.Semaphore]  # the program's own, as opposed to those of its channels
     sites: list[tuple[Span, dict[str, Any]]] = field(default_factory=list)  # the places where a processor may stop
 
 
@@ -51,6 +52,7 @@ class Processor(SoftFloat):
     def generate(self) -> llvm.Module:
         self.start()
         self.body(self._body)
+        self.finish()
         self.poke(self._status, chip.DONE)
         self._park()
         self.f.emit("unreachable")
@@ -58,6 +60,9 @@ class Processor(SoftFloat):
 
     def start(self) -> None:
         """What runs before the program."""
+
+    def finish(self) -> None:
+        """What runs after it."""
 
     def _park(self) -> None:
         label = self.f.fresh("parked")

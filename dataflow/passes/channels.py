@@ -1,6 +1,7 @@
 """Channels as protocol: Send, Receive and SharedLoad become remote copies and semaphores.
 
-Every semaphore here is reset by its waiter before the reply that lets it be raised again.
+Every semaphore here is reset by its waiter before the reply that lets it be raised again. Nothing else depends on when
+a remote signal to one of them lands, so a target need not wait for that. A remote `set` is always to 1.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ def expand_channels(kernel: ir.Kernel, notes: list[str] | None = None) -> ir.Ker
     numbers, launches = count(), []
     for launch in kernel.launches:
         if any(isinstance(s, End | ir.SharedLoad) for s in walk.launch_statements(launch)):
+            launch = replace(launch, programs=tuple(_with_own_variables(p, numbers) for p in launch.programs))
             scope = _Scope(kernel, launch, numbers)
             pipes = _Pipes(scope)
             loads = _SharedLoads(scope, [] if notes is None else notes)
@@ -38,6 +40,13 @@ def expand_channels(kernel: ir.Kernel, notes: list[str] | None = None) -> ir.Ker
             launch = ir.Launch(launch.grid, tuple(map(pipes.with_mailboxes, programs)), rings, semaphores)
         launches.append(launch)
     return replace(kernel, launches=tuple(launches))
+
+
+def _with_own_variables(program: ir.Program, numbers: Iterator[int]) -> ir.Program:
+    """Programs may use one name for different variables, which would confuse a look at all of them together."""
+    suffix = next(numbers)
+    names = {var: ir.Var(f"{var.name}__{suffix}", var.dtype) for var in walk.assigned(program.body)}
+    return replace(program, body=walk.substitute(program.body, names))
 
 
 def _when(condition: ir.Expr, then: Sequence[ir.Stmt], otherwise: Sequence[ir.Stmt] = ()) -> Code:
@@ -119,7 +128,7 @@ class _SharedLoads:
         started: dict[ir.Ring, list[Code]] = {}  # consecutive loads overlap
 
         def finish() -> None:
-            for stage in range(2):  # a core sends all that it has before it waits for anything
+            for stage in range(3):  # a core sends all that it has before it waits for anything
                 result.extend(s for rest in started.values() for s in rest[stage])
             started.clear()
 
@@ -138,16 +147,16 @@ class _SharedLoads:
         finish()
         return tuple(result)
 
-    def _stages(self, s: ir.SharedLoad, program: ir.Program) -> tuple[Code, Code, Code]:
-        """What starts it, what the sender does next, and what the others do last."""
+    def _stages(self, s: ir.SharedLoad, program: ir.Program) -> tuple[Code, Code, Code, Code]:
+        """What starts it, the two things that the sender does next, and what the others do last."""
         group, transfer = s.group, ir.Transfer(self.scope.name("load"))
         read, arrived = ir.Copy(s.src, s.dst, transfer, s.pad), ir.Await(transfer)
         others = ex.sub(ex.mul(group.rows, group.columns), 1)
         if others == ex.ZERO:
-            return [read], [arrived], []
+            return [read], [], [], [arrived]
         if not self._slots_agree(_ring(s), program):
             self.notes.append(f"line {s.span.line}: each core reads for itself, since their slots may not lie alike")
-            return [read], [arrived], []
+            return [read], [], [], [arrived]
         sender = s.sender or ir.Cores(group.row, group.column)
         ready, sent = (self.scope.semaphore(f"{_ring(s).name}_{word}") for word in ("ready", "sent"))
         parts = [(_has_cores(part), part) for part in _around(sender, group)]
@@ -155,11 +164,11 @@ class _SharedLoads:
             *_take(ready, others),
             arrived,
             *(x for anyone, part in parts for x in _when(anyone, [ir.Copy(s.dst, s.dst, transfer, cores=part)])),
-            ir.Await(transfer),
-            *(x for anyone, part in parts for x in _when(anyone, [ir.Signal(sent, "set", ex.ONE, part)])),
         ]
+        tell = [x for anyone, part in parts for x in _when(anyone, [ir.Signal(sent, "set", ex.ONE, part)])]
         sending, announce = _overlap(sender, _HERE), ir.Signal(ready, "add", ex.ONE, sender)
-        return _when(sending, [read], [announce]), _when(sending, send), _when(ex.op("not", sending), _take(sent))
+        start, finish = _when(sending, [read], [announce]), _when(ex.op("not", sending), _take(sent))
+        return start, _when(sending, send), _when(sending, [ir.Await(transfer), *tell]), finish
 
     def _slots_agree(self, ring: ir.Ring, program: ir.Program) -> bool:
         """Whether a ring's group never changes, and has each block at one place in it, as a multicast needs."""

@@ -31,9 +31,11 @@ def reset(core: Core, running: Sequence[chip.Hart] = ()) -> Request:
 class Progress:
     """A line on the terminal for a long simulation. A log gets one far more rarely."""
 
+    AFTER_SECONDS = (2, 30)
+
     def __init__(self) -> None:
         self._terminal, self._shown = sys.stderr.isatty(), False
-        self._due = time.monotonic() + (2 if self._terminal else 30)
+        self._due = time.monotonic() + self.AFTER_SECONDS[not self._terminal]
 
     def show(self, text: str) -> None:
         if time.monotonic() >= self._due:
