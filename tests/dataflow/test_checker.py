@@ -4,15 +4,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from handmade import COLUMN, box, cores, fill, kernel, loop, tensor
+from handmade import COLUMN, box, cores, fill, kernel, loop, multicast_matmul, tensor
 from interleavings import compare
 from mutants import judge, launches_of
+from ttl_harness import run_edited
 
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
 from corelane.dataflow.checker.proof import check, check_run
 from corelane.dataflow.dtypes import float32, int64
-from corelane.dataflow.errors import BoundsError, ProtocolError, RaceError
+from corelane.dataflow.errors import BoundsError, DeadlockError, ProtocolError, RaceError
 from corelane.runtime.interpreter import record
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -46,6 +47,20 @@ def test_mutants_of_the_reference_matmul(shared):
     (launch,) = launches_of(shared / "programs/custom_dm_matmul.py")
     counts, survivors = judge(*launch, 3)
     assert not survivors and counts.total() > 40
+
+
+def test_the_reference_matmul_is_refused_at_its_wrong_count_on_a_larger_grid(shared, tmp_path):
+    source = shared / "programs/custom_dm_matmul.py"
+    with pytest.raises(DeadlockError, match="waits for 1 on `lhs_receiver_ready`, but can miss that value") as caught:
+        run_edited(source, tmp_path, {r"grid=\(2, 2\)": "grid=(3, 3)", "128, 128": "192, 192"}, "interpreter")
+    assert "wait(GK - 1" in source.read_text().splitlines()[caught.value.span.line - 1]
+
+
+@pytest.mark.parametrize("by", ["channels", "semaphores"])
+def test_a_checked_run_agrees_with_the_proof(by):
+    matmul, arrays = multicast_matmul(8, 12, 12, 4, (2, 3), by), [np.ones((n, 12), np.float32) for n in (8, 12, 8)]
+    assert check_run(record(matmul, arrays)) == check(matmul)
+    assert isinstance(check_run(record(matmul, arrays), aliases={"a": (0, 0), "out": (0, 0)}).error, RaceError)
 
 
 def error_of(*bodies, tensors=(), grid=(1, 1)):
