@@ -91,6 +91,13 @@ def gemms():
         compare(
             f"GEMM {m} x {n} x {k}", 2 * m * n * k, "TFLOP/s", {"torch.matmul": lambda a=a, b=b: a @ b, "tile": tile}
         )
+    a, b = (random(8192, 8192).to(torch.float8_e4m3fn) for _ in range(2))
+    one, want = torch.ones((), device="cuda"), a.bfloat16() @ b.bfloat16().T
+    candidates = {
+        "torch._scaled_mm": checked(partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16), want),
+        "explicit": checked(partial(explicit, a, b.T, out, 128, 256, 128), want, out),
+    }
+    compare("float8 GEMM 8192 x 8192 x 8192", 2 * 8192**3, "TFLOP/s", candidates)
     x, weight, bias = random(4096, 4096), random(4096, 4096) / 64, random(4096)
     want = F.gelu(F.linear(x.float(), weight.float(), bias.float()))
     candidates = {

@@ -35,6 +35,8 @@ class Access(Team):
         super().__init__(function, plan, frame, role)
         self.registers = role.fragments.registers
         self.element: Element | None = None
+        for var, value in frame.scalars.items():
+            function.store(value, self.variable(var))
 
     def enter(self, element: Element | None) -> None:
         self.element, self.bound = element, element.indices if element else {}
@@ -57,7 +59,7 @@ class Access(Team):
             return f.convert("sext", self.whole(self.bound[node], "i32"), "i64")
         if self.element and node in self.element.values:
             return self.element.values[node]
-        return self.frame.scalars.get(node) or f.load(register_type(node.dtype), self.variable(node))
+        return f.load(register_type(node.dtype), self.variable(node))
 
     def load(self, node: ir.Load) -> Value:
         memory = node.memory
@@ -122,6 +124,7 @@ class Access(Team):
         f, home = self.f, self.storage(memory)
         if home.shared:
             start = f.offset(self.frame.shared, i32(home.offset))
+            start = f.call(ptx.CLUSTER, "llvm.nvvm.mapa.shared.cluster", start, core) if core else start
         else:
             cores = f.mul(f.convert("zext", core or self.frame.core, "i64"), self.plan.core_bytes)
             start = f.offset(self.frame.workspace, f.add(cores, self.frame.layout.cores + home.offset))

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from corelane.codegen.cuda import ptx
 from corelane.codegen.cuda.facts import ANY_POWER, Facts, alignment
+from corelane.codegen.formulas import Term, call, where
 from corelane.codegen.llvm import Function, Value, literal
 from corelane.codegen.scalar import Lowering
 from corelane.dataflow import affine, ir, walk
-from corelane.dataflow.dtypes import DType, bfloat16, float16, float32, int32, int64, uint32
+from corelane.dataflow.dtypes import DType, bfloat16, float16, float32, float64, int32, int64, uint32
 from corelane.dataflow.operations import ROUNDINGS
 
 _LN2_HIGH = 0.693147182464599609375  # ln 2 as a float32
+_PI_PIECES = (math.pi, 1.2246467991473532e-16, -2.9947698097183397e-33)
 _HALVES = {float16: "f16", bfloat16: "bf16"}
 
 
@@ -22,14 +25,43 @@ def fits32(low: int, high: int) -> bool:
     return low > -(1 << 31) and high < 1 << 31
 
 
-def is_coarse(launch: ir.Launch) -> bool:
-    """Whether the launch writes only narrow floats, and has no step that would turn a tiny error into a large one."""
-    bodies = tuple(program.body for program in launch.programs)
-    steps = (*ROUNDINGS, "floordiv", "mod", "eq", "ne")
-    rounds = any(op.name in steps and op.args[0].dtype.is_float for op in walk.find(bodies, ir.Op))
+class Leeway(NamedTuple):
+    """The short cuts that a launch's own narrow floats hide."""
+
+    functions: bool  # exp, erf and rsqrt may be a few float32 roundings off
+    quotients: bool  # so may these
+    underflow: bool  # an exponential below 1e-38 may be zero
+
+
+def leeway(launch: ir.Launch) -> Leeway:
+    bodies, written = tuple(program.body for program in launch.programs), walk.written_tensors(launch)
+    narrow = bool(written) and all(tensor.dtype.is_narrow for tensor in written)
+    # These turn a tiny error into a large one.
+    floats = [op for op in walk.find(bodies, ir.Op) if op.args[0].dtype.is_float]
+    rounds = any(op.name in (*ROUNDINGS, "floordiv", "mod") for op in floats)
+    tests = any(op.name in ("eq", "ne") and ir.Const(0.0, op.args[0].dtype) not in op.args for op in floats)
     truncates = any(cast.value.dtype.is_float and not cast.dtype.is_float for cast in walk.find(bodies, ir.Cast))
-    written = walk.written_tensors(launch)
-    return bool(written) and all(tensor.dtype.is_narrow for tensor in written) and not rounds and not truncates
+    multiplies = any(product.a.dtype.is_narrow for product in walk.find(bodies, ir.Matmul))
+    return Leeway(narrow, narrow and not (rounds or tests or truncates), narrow or multiplies)
+
+
+@cache
+def _coarse_erf() -> tuple[tuple[ir.Var], ir.Expr]:
+    """`1 - 2**(x * polynomial)`, which is within 1e-6 of erf and half the cost of the accurate formula."""
+    import numpy as np
+
+    points = np.linspace(0.01, 4, 400)
+    tails = np.array([math.erfc(point) for point in points])
+    *others, top = map(
+        float, np.polynomial.polynomial.polyfit(points, np.log2(tails) / points, 4, w=tails * (points + 0.1))
+    )
+    x = Term(parameter := ir.Var(".0", float32))
+    a = call("min", abs(x), 4)
+    power = a * top
+    for coefficient in reversed(others):
+        power = (power + coefficient) * a
+    rest = call("exp2", power)
+    return (parameter,), where(a < 2.0**-7, x * (2 / math.sqrt(math.pi)), call("copysign", 1 - rest, x)).expr
 
 
 class Index(NamedTuple):
@@ -50,11 +82,9 @@ class Index(NamedTuple):
 
 
 class Arithmetic(Lowering):
-    """With `coarse`, quotients and exponentials may be a few float32 roundings off. See `is_coarse`."""
-
-    def __init__(self, function: Function, facts: Facts, coarse: bool) -> None:
+    def __init__(self, function: Function, facts: Facts, leeway: Leeway) -> None:
         super().__init__(function)
-        self.facts, self.coarse = facts, coarse
+        self.facts, self.leeway = facts, leeway
         self.bound: dict[ir.Expr, Index] = {}  # the indices of the map that is being emitted
         self.definitions: dict[ir.Var, ir.Expr] = {}  # that map's variables that are sums of its indices
         self._rounded: dict[str, tuple[DType, Value]] = {}  # 16-bit floats, with the float32 that each came from
@@ -125,16 +155,27 @@ class Arithmetic(Lowering):
     def _evaluate(self, node: ir.Expr, done: dict[int, Value]) -> Value:
         if isinstance(node, ir.Op) and node.args[0].dtype is int64 and node.name not in ("shl", "shr"):
             if id(node) not in done and not self._in_formula:
-                if all(fits32(*self.facts.interval(part)) for part in (*node.args, node)):
+                if compared := self._compared(node):
+                    done[id(node)] = compared
+                elif all(fits32(*self.facts.interval(part)) for part in (*node.args, node)):
                     done[id(node)] = self._narrowly(node, done)
         return super()._evaluate(node, done)
 
+    def _compared(self, node: ir.Op) -> Value | None:
+        """A comparison in a map, made so that a thread's cells share all of it but a 32-bit constant."""
+        f, ends = self.f, [abs(end) for part in node.args for end in self.facts.interval(part)]
+        if not self.bound or node.name not in ("lt", "le", "eq", "ne") or max(ends) >> 60:
+            return None
+        gap = self.sum(self.index(node.args[0]), self.index(node.args[1]), -1)
+        if gap.value is None or abs(gap.offset) >= 1 << 30:
+            return None
+        value = gap.value
+        if value.type == "i64":
+            value = f.convert("trunc", f.intrinsic("smax", f.intrinsic("smin", value, 1 << 30), -1 << 30), "i32")
+        return f.compare({"lt": "slt", "le": "sle"}.get(node.name, node.name), value, -gap.offset)
+
     def _narrowly(self, node: ir.Op, done: dict[int, Value]) -> Value:
-        f, a, b = self.f, node.args[0], node.args[-1]
-        if self.bound and node.name in ("lt", "le", "eq", "ne"):  # a thread's cells then share all but a constant
-            gap = self.sum(self.index(a), self.index(b), -1)
-            if gap.value and fits32(gap.offset, gap.offset):
-                return f.compare({"lt": "slt", "le": "sle"}.get(node.name, node.name), gap.value, -gap.offset)
+        f = self.f
         args = [self._shortened(self._evaluate(part, done)) for part in node.args]
         positive = all(self.facts.interval(part)[0] >= 0 for part in node.args)
         result = self.operation(node.name, uint32 if positive else int32, args)
@@ -162,17 +203,21 @@ class Arithmetic(Lowering):
             count = f.convert("trunc", f.intrinsic("umin", args[1], 64), "i32")
             kind = "b" if name == "shl" else "s" if dtype.kind == "int" else "u"
             return ptx.one(f, "i64", f"{name}.{kind}64 $0, $1, $2;", args[0], count, pure=True)
+        if name in ("sin", "cos") and dtype is float64:
+            return self._sine(name, args[0])
         if dtype is float32:
             match name:
                 case "min" | "max":
                     return f.intrinsic(name + "imum", *args)
                 case "exp2":
-                    return self._approximate("ex2.approx.ftz.f32" if self.coarse else "ex2.approx.f32", *args)
+                    return self._approximate("ex2.approx.ftz.f32" if self.leeway.underflow else "ex2.approx.f32", *args)
                 case "exp":
                     return self._exponential(args[0])
-                case "rsqrt" if self.coarse:
+                case "erf" if self.leeway.functions:
+                    return self.expand(_coarse_erf(), args)
+                case "rsqrt" if self.leeway.functions:
                     return self._approximate("rsqrt.approx.f32", *args)
-                case "div" if self.coarse:
+                case "div" if self.leeway.quotients:
                     reciprocal = self._approximate(
                         "div.full.f32", literal("float", 1), args[1]
                     )  # a row often shares it
@@ -181,7 +226,7 @@ class Arithmetic(Lowering):
 
     def _exponential(self, x: Value) -> Value:
         f = self.f
-        if self.coarse:
+        if self.leeway.functions:
             return self.operation("exp2", float32, [f.binary("fmul contract", x, 1 / math.log(2))])
         x = f.intrinsic("maximum", x, -200.0)
         power = f.binary("fmul", x, 1 / math.log(2))
@@ -189,6 +234,20 @@ class Arithmetic(Lowering):
         lost = f.intrinsic("fma", power, _LN2_HIGH - math.log(2), f.intrinsic("fma", power, -_LN2_HIGH, x))
         factor = f.intrinsic("maxnum", f.binary("fadd", lost, 1.0), 0.5)
         return f.binary("fmul", self.operation("exp2", float32, [power]), factor)
+
+    def _sine(self, name: str, x: Value) -> Value:
+        """The general formula is accurate only absolutely near a zero. Fused steps first go to that zero exactly."""
+        f, result, half = self.f, self.f.variable("double"), 0.5 * (name == "cos")
+        for moderate in f.branches(f.compare("olt", f.intrinsic("fabs", x), 2.0**45)):
+            if not moderate:
+                f.store(super().operation(name, float64, [x]), result)
+                continue
+            turns, rest = f.intrinsic("roundeven", f.intrinsic("fma", x, 1 / math.pi, half)), x
+            for piece in _PI_PIECES:
+                rest = f.intrinsic("fma", f.binary("fsub", half, turns), piece, rest)
+            odd = f.convert("trunc", f.convert("fptosi", turns, "i64"), "i1")
+            f.store(super().operation("sin", float64, [f.select(odd, f.op("double", f"fneg {rest}"), rest)]), result)
+        return f.load("double", result)
 
     def _remainder(self, a: Value, b: Value) -> Value:
         """C's fmod by long division, in which every step is exact. LLVM's own is not on this machine."""

@@ -173,6 +173,8 @@ def _store_by_tma(team: Access, statement: Move, boxes: Boxes) -> None:
         overlaps = team.both(*near)
         assert overlaps is not None
         ptx.asm(f, "cp.async.bulk.wait_group 1; @$0 cp.async.bulk.wait_group 0;", overlaps)
+    else:
+        ptx.asm(f, "fence.proxy.async;")  # ordinary stores to the same cells may have come first
     for by_tma in f.branches(positive) if positive else [True]:  # TMA cannot store at a negative coordinate
         if by_tma:
             _by_tma(team, statement, boxes)

@@ -76,10 +76,12 @@ class _Survey:
             if isinstance(statement, ir.Map):
                 self._map(statement)
                 continue
-            single = [load.memory for load in walk.find(statement, ir.Load, nested=False)]
-            for memory in [*single, *(walk.writes(statement) if isinstance(statement, ir.Store) else ())]:
-                if any(size != 1 for size in memory.shape):
-                    self._refuse(memory, "single cells of it are used")
+            singles: list[ir.Load | ir.Store] = [*walk.find(statement, ir.Load, nested=False)]
+            for access in singles + ([statement] if isinstance(statement, ir.Store) else []):
+                if math.prod(access.memory.shape if isinstance(access.memory, ir.Buffer) else ()) != 1 or set(
+                    access.indices
+                ) - {ex.ZERO}:
+                    self._refuse(access.memory, "single cells of it are used")
             self._other(statement)
 
     def _refuse(self, memory: ir.Memory, reason: str) -> None:

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from corelane.codegen import llvm
-from corelane.codegen.cuda import ptx, rings
+from corelane.codegen.cuda import masks, ptx, rings
 from corelane.codegen.cuda.access import Access
 from corelane.codegen.cuda.frame import Frame
 from corelane.codegen.cuda.plan import Context, Plan, Role
@@ -15,6 +15,7 @@ from corelane.codegen.cuda.program import ProgramEmitter
 from corelane.dataflow import ir
 
 TRIPLE = "nvptx64-nvidia-cuda"
+_CLUSTER_BARRIER = "barrier.cluster.arrive; barrier.cluster.wait;"
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def generate(context: Context) -> Code:
     stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in context.kernel.name)
     launches, notes = [], []
     for n, launch in enumerate(context.kernel.launches):
-        plan = Plan(context, launch)
+        plan = Plan(context, masks.simplified(launch))
         launches.append(_entry(module, f"corelane_{stem}_{n}", plan))
         roles = ", ".join(f"{role.threads} for `{role.program.name}`" for role in plan.roles)
         heading = (
@@ -53,15 +54,19 @@ def generate(context: Context) -> Code:
 
 def _entry(module: llvm.Module, name: str, plan: Plan) -> dict[str, Any]:
     attributes = f'convergent nounwind "nvvm.maxntid"="{plan.threads}" "nvvm.minctasm"="{plan.blocks}"'
+    attributes += f' "nvvm.cluster_dim"="{plan.cores},1,1"' * plan.clustered
     f = module.function(name, [], prefix="ptx_kernel", suffix=attributes)
     frame = Frame(f, plan)
     rings.initialise(f, plan, frame)
+    end = f.fresh("end")
+    if plan.clustered:  # a block's memory can be written only after it has started, and until it ends
+        ptx.asm(f, _CLUSTER_BARRIER)
 
     def run(roles: list[Role]) -> None:
         for role in roles:
             with f.when(f.compare("ult", f.binary("sub", frame.warp, role.first // 32), role.threads // 32)):
                 ProgramEmitter(Access(f, plan, frame, role)).emit()
-                f.terminate("ret void")
+                f.jump(end)
 
     if plan.registers and plan.compute:
         for computes in f.branches(f.compare("ult", frame.warp, plan.compute.threads // 32)):
@@ -69,6 +74,9 @@ def _entry(module: llvm.Module, name: str, plan: Plan) -> dict[str, Any]:
             run([plan.compute] if computes else plan.movers)
     else:
         run(plan.roles)
+    f.place(end)
+    if plan.clustered:
+        ptx.asm(f, _CLUSTER_BARRIER)
     f.emit("ret void")
     tensors = plan.context.kernel.tensors
     waits = any(isinstance(s, ir.SemaphoreWait | ir.Send | ir.Receive | ir.While) for s in plan.statements)
@@ -81,7 +89,7 @@ def _entry(module: llvm.Module, name: str, plan: Plan) -> dict[str, Any]:
         "registers": plan.registers[0] * plan.compute.threads + plan.registers[1] * 128
         if plan.registers and plan.compute
         else 0,
-        "cooperative": (plan.communicates and waits) or polls,
+        "cooperative": ((plan.communicates and waits) or polls) and not plan.clustered,
         "workspace": frame.layout.size,
         "cleared": frame.layout.cleared,
         "log": frame.layout.log,

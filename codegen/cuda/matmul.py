@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from corelane.codegen.cuda import layouts, products, ptx, sweeps
 from corelane.codegen.cuda.access import Access, Cell, region_cell
@@ -23,6 +24,17 @@ _NAMES = {
 }
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 TRUE = Value("i1", "1")
+_FENCE, _COMMIT, _WAIT = (
+    "wgmma.fence.sync.aligned;",
+    "wgmma.commit_group.sync.aligned;",
+    "wgmma.wait_group.sync.aligned 0;",
+)
+
+
+class _Instructions(NamedTuple):
+    cells: Sequence[Cell]
+    args: list[Value]
+    text: str
 
 
 def pin(team: Access, buffer: ir.Memory, text: str = "") -> None:
@@ -115,44 +127,48 @@ class MatmulEmitter:
             result.append(ptx.one(f, "i64", "mov.b64 $0, {$1, $2};", low, i32(high - (high >> 31 << 32)), pure=True))
         return result, int(transposed)
 
-    def _wgmma(self, share: Sweep, sums: dict[Cell, Value]) -> None:
-        f, team, statement, (rows, columns) = self.f, self.team, self.statement, share.layout
+    def _instructions(self, share: Sweep, row: int, column: int, width: int, adds: bool) -> _Instructions:
+        """For 64 rows and `width` columns of each warpgroup's result."""
+        a, b = self.statement.a, self.statement.b
         top, side = (self._shared_start(axis, LANE_DIGITS + 2) for axis in share.layout)
-        held = statement.a.memory in team.registers
-        width = 8 * columns.repeats
-        piece = width if width <= 256 else math.gcd(width, 256)
-        types = f"{_NAMES[statement.a.dtype]}.{_NAMES[statement.b.dtype]}"
-        name = f"wgmma.mma_async.sync.aligned.m64n{piece}k{256 // statement.a.dtype.bits}.f32.{types}"
-        calls = []
-        for row in rows.offsets[::2]:
-            for column in range(0, width, piece):
-                cells = [(row + r, column + j + e) for j in range(0, piece, 8) for r in (0, 8) for e in (0, 1)]
-                rights, right_flag = self._descriptors(False, side.plus(column))
-                lefts, left_flag = ([], 0) if held else self._descriptors(True, top.plus(row))
-                flags = (
-                    "" if statement.a.dtype.bits == 8 else f", {right_flag}" if held else f", {left_flag}, {right_flag}"
-                )
-                args, lines = [Value("i1", str(int(statement.accumulate))), TRUE], []
-                for n, right in enumerate(rights):
-                    at = len(cells) + len(args)
-                    args += [*(self._from_registers(row, 16 * n) if held else [lefts[n]]), right]
-                    operands = f"{ptx.operands(at, 4)}, ${at + 4}" if held else f"${at}, ${at + 1}"
-                    lines.append(
-                        f"{name} {ptx.operands(0, len(cells))}, {operands}, ${len(cells) + (n > 0)}, 1, 1{flags};"
-                    )
-                calls.append((cells, args, " ".join(lines)))
-        # The fence must follow every write to the registers that the products use, so it takes them as operands.
-        if statement.accumulate:
+        held = a.memory in self.team.registers
+        cells = [(row + r, column + j + e) for j in range(0, width, 8) for r in (0, 8) for e in (0, 1)]
+        rights, right_flag = self._descriptors(False, side.plus(column))
+        lefts, left_flag = ([], 0) if held else self._descriptors(True, top.plus(row))
+        name = f"wgmma.mma_async.sync.aligned.m64n{width}k{256 // a.dtype.bits}.f32.{_NAMES[a.dtype]}.{_NAMES[b.dtype]}"
+        flags = "" if a.dtype.bits == 8 else f", {right_flag}" if held else f", {left_flag}, {right_flag}"
+        args, lines = [Value("i1", str(int(adds))), TRUE], []
+        for n, right in enumerate(rights):
+            at = len(cells) + len(args)
+            args += [*(self._from_registers(row, 16 * n) if held else [lefts[n]]), right]
+            operands = f"{ptx.operands(at, 4)}, ${at + 4}" if held else f"${at}, ${at + 1}"
+            lines.append(f"{name} {ptx.operands(0, len(cells))}, {operands}, ${len(cells) + (n > 0)}, 1, 1{flags};")
+        return _Instructions(cells, args, " ".join(lines))
+
+    def _wgmma(self, share: Sweep, sums: dict[Cell, Value]) -> None:
+        f, (rows, columns), adds = self.f, share.layout, self.statement.accumulate
+        lossy = self.statement.a.dtype.bits == 8  # its sums keep about 14 bits, so the long ones are made apart
+        width, widest = 8 * columns.repeats, 128 if lossy else 256
+        piece = width if width <= widest else math.gcd(width, widest)
+        corners = [(row, column) for row in rows.offsets[::2] for column in range(0, width, piece)]
+        calls = [self._instructions(share, *corner, piece, adds and not lossy) for corner in corners]
+        if lossy:
+            for cells, args, text in calls:
+                ptx.asm(f, _FENCE)
+                parts = ptx.asm(f, f"{text} {_COMMIT} {_WAIT}", *args, out=["float"] * len(cells))
+                totals = [f.binary("fadd", sums[cell], part) for cell, part in zip(cells, parts, strict=True)]
+                sums.update(zip(cells, ptx.asm(f, "", tied=totals), strict=True))
+            return
+        # The fence must follow every write to the registers that the products use, so they are pinned before it.
+        if adds:
             sums.update(zip(list(sums), ptx.asm(f, "", tied=list(sums.values())), strict=True))
-        ptx.asm(f, "wgmma.fence.sync.aligned;", *(arg for _, args, _ in calls for arg in args if arg.type == "i32"))
+        ptx.asm(f, _FENCE, *(arg for call in calls for arg in call.args if arg.type == "i32"))
         for cells, args, text in calls:
-            tied = [sums[cell] for cell in cells] if statement.accumulate else []
+            tied = [sums[cell] for cell in cells] if adds else []
             sums.update(zip(cells, ptx.asm(f, text, *args, out=["float"] * len(cells), tied=tied), strict=True))
-        ptx.asm(f, "wgmma.commit_group.sync.aligned;")
-        if not is_asynchronous(team.role, statement):
-            sums.update(
-                zip(list(sums), ptx.asm(f, "wgmma.wait_group.sync.aligned 0;", tied=list(sums.values())), strict=True)
-            )
+        ptx.asm(f, _COMMIT)
+        if not is_asynchronous(self.team.role, self.statement):
+            sums.update(zip(list(sums), ptx.asm(f, _WAIT, tied=list(sums.values())), strict=True))
 
     # Warp instructions, which take their operands from registers.
 

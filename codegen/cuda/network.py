@@ -1,4 +1,4 @@
-"""Traffic between cores: semaphores, remote copies and pipes, all through global memory."""
+"""Traffic between cores: semaphores, remote copies and pipes, through global memory or within a cluster."""
 
 from __future__ import annotations
 
@@ -68,6 +68,8 @@ def wait(team: Access, statement: ir.SemaphoreWait) -> None:
 def remote_copy(team: Access, statement: ir.Copy, cores: ir.Cores) -> None:
     with _each_core(team, cores) as core:
         copies.by_threads(team, statement, core)
+    if team.plan.clustered:
+        ptx.asm(team.f, "fence.proxy.async;")  # wgmma or TMA may read it there
 
 
 def post(team: Access, statement: ir.Send | ir.Receive) -> None:

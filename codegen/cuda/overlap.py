@@ -1,7 +1,8 @@
 """Software pipelining, so that tensor cores work on one turn of a loop while the threads work on the next.
 
 A loop whose body is `product; other work; product` becomes one that starts this turn's first product together with
-the last turn's second, and does the other work while the second runs.
+the last turn's second, and does the other work while the second runs. A loop that is only a product starts the next
+before it waits for the last.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from corelane.codegen.cuda.plan import WORKING_REGISTERS, Plan, Role
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
 
+_CHAINED_DEPTH = 4  # with fewer slots, holding one longer starves the loads
 _FEWEST_TURNS = 4  # that repay the longer code
 
 
@@ -22,24 +24,34 @@ class Baton(ir.Statement):
     takes: bool  # else it passes the baton on
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Drain(ir.Statement):
+    """Wait for the runs of a product, which is not waited for otherwise: for all, or for all but the latest."""
+
+    product: ir.Matmul
+    wholly: bool
+
+
 def is_asynchronous(role: Role, statement: ir.Stmt) -> bool:
     """Whether it is a product that is still running when its code ends."""
     if not isinstance(statement, ir.Matmul) or role.fragments.products[statement].method != "wgmma":
         return False
-    return statement.dst.memory in role.fragments.registers and not statement.dst.dtype.is_narrow
+    direct = not statement.dst.dtype.is_narrow and statement.a.dtype.bits == 16
+    return direct and statement.dst.memory in role.fragments.registers
 
 
 def pipelined(plan: Plan, role: Role, batons: bool) -> ir.Body:
     """The program's body. A statement may stand in it twice."""
 
     def within(body: ir.Body) -> ir.Body:
-        return tuple(map(improved, body))
+        return tuple(part for statement in body for part in improved(statement))  # type: ignore[misc]
 
-    def improved(statement: ir.Stmt) -> ir.Stmt:
-        if isinstance(statement, ir.For) and (better := _rotated(plan, role, statement, batons)):
-            return better
+    def improved(statement: ir.Stmt) -> tuple[ir.Stmt | Drain, ...]:
+        if isinstance(statement, ir.For) and _is_steady(plan, role, statement):
+            if better := _rotated(plan, role, statement, batons) or _chained(plan, role, statement):
+                return better
         has_products = any(isinstance(s, ir.Matmul) for s in walk.statements([statement]))
-        return walk.with_bodies(statement, within) if has_products else statement
+        return (walk.with_bodies(statement, within) if has_products else statement,)
 
     return within(role.program.body)
 
@@ -49,12 +61,33 @@ def _uses(statement: ir.Stmt, memories: set[ir.Memory], only_writes: bool = Fals
     return any(memories & {*walk.writes(s), *(() if only_writes else walk.reads(s))} for s in inner)
 
 
-def _rotated(plan: Plan, role: Role, loop: ir.For, batons: bool) -> ir.Stmt | None:
+def _is_steady(plan: Plan, role: Role, loop: ir.For) -> bool:
+    """Whether a loop may be long, has bounds that can be evaluated again, and can hold its blocks a turn longer."""
+    step, reach = ex.constant(loop.step) or 0, role.facts.interval(loop.stop)[1] - role.facts.interval(loop.start)[0]
+    bounds = loop.start, loop.stop
+    fixed = not walk.find(bounds, ir.Load) and not set(walk.assigned([loop])) & set(walk.find(bounds, ir.Var))
+    return role.computes and 0 < step * _FEWEST_TURNS <= reach and fixed and _in_step(plan, loop)
+
+
+def _chained(plan: Plan, role: Role, loop: ir.For) -> tuple[ir.Stmt | Drain, ...]:
+    waits = tuple(s for s in loop.body if isinstance(s, ir.Wait))
+    product, *pops = loop.body[len(waits) :]
+    if not isinstance(product, ir.Matmul) or not is_asynchronous(role, product) or not product.accumulate:
+        return ()
+    from_slots = all(isinstance(operand.memory, ir.Slot) for operand in (product.a, product.b))
+    deep = all(plan.storage[wait.slot.ring].depth >= _CHAINED_DEPTH for wait in waits)
+    if not from_slots or not deep or not all(isinstance(s, ir.Pop) for s in pops):
+        return ()
+    turn = (*waits, product, Drain(product, False), ir.If(ex.op("ne", loop.var, loop.start), tuple(pops)))
+    longer = replace(loop, body=turn)  # type: ignore[arg-type]
+    return longer, Drain(product, True), ir.If(ex.op("lt", loop.start, loop.stop), tuple(pops))
+
+
+def _rotated(plan: Plan, role: Role, loop: ir.For, batons: bool) -> tuple[ir.Stmt, ...]:
     body = list(loop.body)
     places = [n for n, s in enumerate(body) if is_asynchronous(role, s)]
-    step, reach = ex.constant(loop.step) or 0, role.facts.interval(loop.stop)[1] - role.facts.interval(loop.start)[0]
-    if len(places) < 2 or not 0 < step * _FEWEST_TURNS <= reach or not _in_step(plan, loop):
-        return None
+    if len(places) < 2:
+        return ()
     last, pops = body[places[-1]], body[places[-1] + 1 :]
     assert isinstance(last, ir.Matmul)
     result, operands = {last.dst.memory}, {last.a.memory, last.b.memory}
@@ -74,11 +107,10 @@ def _rotated(plan: Plan, role: Role, loop: ir.For, batons: bool) -> ir.Stmt | No
         or any(_uses(s, {wait.slot for wait in waits}) for s in head + middle)
         or any(isinstance(s, ir.Pop) and s.ring in rings for s in head + middle)
         or any(plan.storage[ring].depth < 2 for ring in rings)
-        or changing & set(walk.find((last, loop.start, loop.stop), ir.Var))
-        or walk.find((loop.start, loop.stop), ir.Load)
+        or changing & set(walk.find(last, ir.Var))
         or role.fragments.peak + WORKING_REGISTERS * 3 // 2 > plan.register_limit
     ):
-        return None
+        return ()
     own = [s for s in pops if isinstance(s, ir.Pop) and s.ring in rings]
     middle += [s for s in pops if s not in own]
     busy = next((n for n, s in enumerate(middle) if conflicts(s)), len(middle))
@@ -86,7 +118,7 @@ def _rotated(plan: Plan, role: Role, loop: ir.For, batons: bool) -> ir.Stmt | No
     turn = (*head[:-1], *take, head[-1], *waits, last, *give, *middle[:busy], *own, *middle[busy:])
     rest = replace(loop, start=ex.op("add", loop.start, loop.step), body=turn)  # type: ignore[arg-type]
     first = (ir.Assign(loop.var, loop.start), *head, *middle)
-    return ir.If(ex.op("lt", loop.start, loop.stop), (*first, rest, *waits, last, *own))
+    return (ir.If(ex.op("lt", loop.start, loop.stop), (*first, rest, *waits, last, *own)),)
 
 
 def _in_step(plan: Plan, loop: ir.For) -> bool:

@@ -16,7 +16,8 @@ from corelane.dataflow import ir, walk
 from corelane.dataflow.errors import CompileError
 
 EXCHANGE_BYTES = 4096  # where the compute program's warps combine their parts of a reduction
-_DEEPEST = 8
+_AMPLE, _DEEPEST = 4, 8  # slots of an innermost ring: before other rings get any, and at most
+_LARGEST_CLUSTER = 8
 _MOST_PROGRAMS = 15  # a block has 16 barriers
 WORKING_REGISTERS = 32  # what a thread needs besides its buffers
 
@@ -68,6 +69,9 @@ class Plan:
         self.registers: tuple[int, int] | None = None  # of a computing and of a moving thread, where they differ
         self.blocks = 1  # how many should fit on a multiprocessor
         self.notes: list[str] = []
+        copies_across = any(isinstance(s, ir.Copy) and s.cores is not None for s in self.statements)
+        # The blocks of a cluster can write each other's shared memory.
+        self.clustered = self.architecture.hopper and copies_across and self.cores <= _LARGEST_CLUSTER
         self._column_axes = transfers.column_axes(launch)
         self._global = self._reached_by_others()
         self._settle()
@@ -79,7 +83,7 @@ class Plan:
     def _reached_by_others(self) -> dict[Owner, str]:
         found = {}
         for s in self.statements:
-            if isinstance(s, ir.Send | ir.Receive) or (isinstance(s, ir.Copy) and s.cores is not None):
+            if isinstance(s, ir.Send | ir.Receive) or (isinstance(s, ir.Copy) and s.cores and not self.clustered):
                 found[owner((s.src if isinstance(s, ir.Send) else s.dst).memory)] = "other cores reach it"
         return found
 
@@ -172,20 +176,20 @@ class Plan:
         if any(isinstance(s, ir.Rebind) for s in self.statements):
             return
         levels: dict[int, list[ir.Ring]] = {}
-        for role in self.roles:
+        for role in reversed(self.roles):  # loads before results
             touched = {m for s in role.program.body for m in _memories(s) if isinstance(m, ir.Tensor)}
             if touched <= self.constant:
                 for s, depth in transfers.loop_depths(role.program.body).items():
                     if isinstance(s, ir.Reserve) and depth and self.users(s.slot.ring, ir.Push) == [role]:
                         levels.setdefault(depth, []).append(s.slot.ring)
         room = (self.architecture.shared_bytes + 1024) // self.blocks - 1024  # the system takes 1 KiB a block
-        innermost = max(levels, default=0)
-        for target in range(2, _DEEPEST + 1):
-            for level in sorted(levels, reverse=True):
-                rings = {r for r in levels[level] if self.storage[r].shared and self.storage[r].depth == target - 1}
-                wanted = level == innermost or target == 2
-                if wanted and self._shared_bytes() + sum(self.storage[r].slot_bytes + 16 for r in rings) <= room:
-                    self.storage |= {ring: replace(self.storage[ring], depth=target) for ring in rings}
+        inner, *outer = [levels[level] for level in sorted(levels, reverse=True)] or [[]]
+        wishes = [(inner, depth) for depth in range(2, _DEEPEST + 1)]
+        wishes[_AMPLE - 1 : _AMPLE - 1] = [([ring], 2) for rings in outer for ring in rings]
+        for wanted, depth in wishes:
+            rings = {r for r in wanted if self.storage[r].shared and self.storage[r].depth == depth - 1}
+            if self._shared_bytes() + sum(self.storage[r].slot_bytes + 16 for r in rings) <= room:
+                self.storage |= {ring: replace(self.storage[ring], depth=depth) for ring in rings}
         deeper = [r for r in self.launch.rings if self.storage[r].depth > r.depth]
         self.notes += [f"`{r.name}` has {self.storage[r].depth} slots instead of {r.depth}" for r in deeper]
 

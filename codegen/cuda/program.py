@@ -8,7 +8,7 @@ from typing import assert_never
 from corelane.codegen.cuda import copies, effects, hazards, matmul, network, ptx, reductions, rings
 from corelane.codegen.cuda.access import Access
 from corelane.codegen.cuda.maps import MapEmitter
-from corelane.codegen.cuda.overlap import Baton, is_asynchronous, pipelined
+from corelane.codegen.cuda.overlap import Baton, Drain, is_asynchronous, pipelined
 from corelane.codegen.cuda.storage import Owner, owner
 from corelane.codegen.llvm import Value
 from corelane.dataflow import expressions as ex
@@ -25,13 +25,7 @@ class ProgramEmitter:
         self.team, self.f, self.plan = team, team.f, team.plan
         self.groups = team.threads // 128
         batons = self.groups > 1 and not team.leaves and len(self.plan.roles) + self.groups < _BARRIERS
-        import os
-
-        self.body = (
-            team.role.program.body
-            if os.environ.get("X_NOROT")
-            else pipelined(team.plan, team.role, batons and not os.environ.get("X_NOBATON"))
-        )
+        self.body = pipelined(team.plan, team.role, batons)
         self.barriers = hazards.barriers(team.plan, team.role, self.body)
         self.loops: list[tuple[str, str]] = []  # where Continue and Break go
         self.running: list[ir.Matmul] = []  # products in flight, oldest first
@@ -39,12 +33,13 @@ class ProgramEmitter:
         self.statements = list(walk.statements(self.body))
         written = {memory for s in self.statements if s not in self.plan.boxes for memory in walk.writes(s)}
         self.fenced = {owner(m) for m in written if not isinstance(m, ir.Tensor)} & self._read_asynchronously()
-        # Nobody waits for a deferred cp.async but its consumer, so the fence is the consumer's.
+        # Nobody here sees a deferred cp.async or a remote copy land but its consumer, so the fence is the consumer's.
         self.late = {
             owner(s.dst.memory)
             for s in self.plan.deferred - set(self.plan.boxes)
             if isinstance(s, ir.Copy | ir.SharedLoad)
         }
+        self.late |= {owner(s.dst.memory) for s in self.plan.statements if isinstance(s, ir.Copy) and s.cores}
         self.late &= self._read_asynchronously()
 
     def _read_asynchronously(self) -> set[Owner]:
@@ -81,6 +76,8 @@ class ProgramEmitter:
                     self._prepare(body[at + 1 :])
             if isinstance(statement, Baton):
                 self._baton(statement.takes)
+            elif isinstance(statement, Drain):
+                self._drain(statement)
             else:
                 self._statement(statement)
         self._settle(len(self.running))
@@ -91,6 +88,13 @@ class ProgramEmitter:
         for statement in takewhile(lambda s: isinstance(s, ir.Wait | ir.Matmul), following):
             if isinstance(statement, ir.Matmul) and statement.accumulate and is_asynchronous(self.team.role, statement):
                 matmul.pin(self.team, statement.dst.memory)
+
+    def _drain(self, statement: Drain) -> None:
+        if statement.wholly:
+            matmul.settle(self.team, [statement.product], 0)
+        else:
+            self.running.remove(statement.product)
+            ptx.asm(self.f, "wgmma.wait_group.sync.aligned 1;")
 
     def _baton(self, takes: bool) -> None:
         f = self.f

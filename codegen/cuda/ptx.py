@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from corelane.codegen.llvm import Function, Value, i32
 
-GLOBAL, SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
+GLOBAL, SHARED, CLUSTER = "ptr addrspace(1)", "ptr addrspace(3)", "ptr addrspace(7)"
 ATTRIBUTES = ("attributes #0 = { convergent nounwind }", "attributes #1 = { nounwind willreturn memory(none) }")
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d", GLOBAL: "l", "ptr": "l"}
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from corelane.codegen.cuda import layouts, ptx
-from corelane.codegen.cuda.arithmetic import Arithmetic, Index, is_coarse
+from corelane.codegen.cuda.arithmetic import Arithmetic, Index, leeway
 from corelane.codegen.cuda.facts import alignment
 from corelane.codegen.cuda.fragments import outside_maps
 from corelane.codegen.cuda.frame import REPORT_VALUES, Frame
@@ -22,7 +22,7 @@ from corelane.dataflow import ir, walk
 
 class Team(Arithmetic):
     def __init__(self, function: Function, plan: Plan, frame: Frame, role: Role) -> None:
-        super().__init__(function, role.facts, is_coarse(plan.launch))
+        super().__init__(function, role.facts, leeway(plan.launch))
         self.plan, self.frame, self.role, self.threads = plan, frame, role, role.threads
         self.number = plan.roles.index(role)
         self.lane = frame.lane

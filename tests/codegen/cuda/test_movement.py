@@ -131,15 +131,16 @@ def test_a_block_goes_round_all_cores_through_a_pipe(gpu, grid):
     np.testing.assert_array_equal(out, np.roll(x, 4 * 70, axis=0))
 
 
-@pytest.mark.parametrize(("grid", "dtype"), cases([((2, 3), "f2")], ((8, 8), "f4"), ((11, 12), "f2")))
+@pytest.mark.parametrize(("grid", "dtype"), cases([((2, 3), "f2"), ((3, 3), "f4")], ((2, 4), "f4"), ((11, 12), "f2")))
 def test_semaphores_order_remote_copies(gpu, grid, dtype):
     from examples.matmul_semaphores import matmul
 
     a, b = numbered(400, 330, dtype="i4") % 3 - 1, numbered(330, 500, dtype="i4") % 5 - 2
     out = poisoned((400, 500), "f4")
-    matmul.using(grid=grid)(a.astype(dtype), b.astype(dtype), out)
+    matmul.using(grid=grid)(a.astype(dtype), b.astype(dtype), out, 64)
     np.testing.assert_array_equal(out, a @ b)
-    assert "is in global memory: other cores reach it" in gpu.notes
+    one_cluster = gpu.hopper and grid[0] * grid[1] <= 8
+    assert ("is in global memory: other cores reach it" in gpu.notes) != one_cluster
 
 
 @pytest.mark.parametrize("dtype", cases(["i4"], "f4", "f2", "u1", "i8"))

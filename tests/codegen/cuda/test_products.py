@@ -136,3 +136,37 @@ def test_the_fast_kernels_neither_spill_nor_stall_their_tensor_cores(name):
         pytest.skip("it takes ptxas, and no GPU other than a Hopper")
     assert "uses wgmma" in gpu.notes and "cannot" not in gpu.notes and "not in registers" not in gpu.notes
     assert " 0 bytes spill stores" in said and "C75" not in said, said
+
+
+MASKS = {
+    "causal": lambda i, j, n: j + 64 * n <= i + 70,
+    "window": lambda i, j, n: (2 * j - i < 130 - 30 * n) & (j + n >= 2),
+    "outside": lambda i, j, n: (j + 20 * n >= 100) | (i < n - 2),
+}
+
+
+@pytest.mark.parametrize("hides", cases([False], True))
+@pytest.mark.parametrize("name", cases(["window"], "causal", "outside"))
+def test_a_mask_under_a_product_is_skipped_only_where_it_hides_nothing(gpu, name, hides):
+    mask, sides = MASKS[name], (-np.inf, 0.0) if hides else (0.0, -np.inf)
+
+    def body(p, q, count):
+        result, scores = cl.empty((6, 64, 64)), cl.empty((64, 64))
+        for n in range(count):
+            for i, j in cl.parallel(64, 64):
+                scores[i, j] = cl.where(mask(i, j, n), *sides)
+            cl.matmul(p, q, out=scores, accumulate=True)
+            result[n] = scores
+        return result
+
+    a, b = whole_numbers((64, 32), BF16), whole_numbers((32, 64), BF16, 1)
+    n, i, j = np.indices((6, 64, 64))
+    want = np.where(mask(i, j, n), *sides) + a.astype("f4") @ b.astype("f4")
+    np.testing.assert_array_equal(blockwise(body, a, b, shape=want.shape, dtype="f4", n=6), want)
+
+
+def test_long_sums_of_8_bit_floats_are_made_in_float32(gpu):
+    a, b = np.random.default_rng(0).uniform(0, 1, (2, 128, 8192)).astype(E4M3)
+    out = poisoned((128, 128), "f4")
+    matmul.using(grid=(1, 1))(a, b.T, out, 128, 128, 128)
+    assert relative_error(out, a.astype("f8") @ b.astype("f8").T) < 1e-3

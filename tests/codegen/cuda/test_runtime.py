@@ -159,3 +159,12 @@ def test_a_communicating_grid_that_cannot_run_at_once_is_refused():
     a = np.ones((64, 64), np.float32)
     with pytest.raises(cl.CapacityError, match=r"can run only \d+ of them at once"):
         matmul.using(grid=(64, 64), target="cuda", check=False)(a, a, a.copy())
+
+
+@needs_gpu
+@pytest.mark.parametrize("path", ["native", "sm_80"])
+def test_a_tensor_of_more_than_two_to_the_31_cells(torch, path):
+    x = torch.randint(-5, 6, (33000, 66000), device="cuda", dtype=torch.int8)
+    out = torch.full_like(x, 99)
+    multiply_add.using(grid=(12, 11), gpu=path, check=False)(x, x, x, out, (64, 256))
+    assert torch.equal(out, x * x + x)

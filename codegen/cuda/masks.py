@@ -1,0 +1,93 @@
+"""Sparing blocks the work of masks that hide nothing in them, and of zeros that a product can supply itself."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from corelane.dataflow import affine, ir, walk
+from corelane.dataflow import expressions as ex
+from corelane.dataflow.dtypes import float32, int64
+from corelane.dataflow.passes.fusion import definition
+
+
+def simplified(launch: ir.Launch) -> ir.Launch:
+    """Only maps, products and the statements around them change their identity."""
+    return replace(launch, programs=tuple(replace(p, body=_body(p.body)) for p in launch.programs))
+
+
+def _body(body: ir.Body) -> ir.Body:
+    result: list[ir.Stmt] = []
+    for statement in body:
+        if isinstance(statement, ir.Matmul) and statement.accumulate and statement.dst.is_whole:
+            at = max((n for n, s in enumerate(result) if not isinstance(s, ir.Wait | ir.Pop)), default=None)
+            later = None if at is None else _after_product(result[at], statement.dst.memory)
+            if at is not None and later is not None:
+                result[at:] = [*result[at + 1 :], replace(statement, accumulate=False), *later]
+                continue
+        result.append(statement if isinstance(statement, ir.Map) else walk.with_bodies(statement, _body))
+    return tuple(_skipping(s) if isinstance(s, ir.Map) else s for s in result)
+
+
+def _formula(statement: ir.Stmt) -> ir.Store | None:
+    """The store that a map comes down to, with its indices' variables put in."""
+    store = definition(statement)
+    if store is None or not isinstance(statement, ir.Map) or not isinstance(store.memory, ir.Buffer):
+        return None
+    for step in reversed(statement.body[:-1]):
+        assert isinstance(step, ir.Assign)
+        if step.var.dtype is not int64:
+            return None
+        store = walk.substitute(store, {step.var: step.value})
+    return store
+
+
+def _after_product(statement: ir.Stmt, total: ir.Memory) -> list[ir.Stmt] | None:
+    """If a statement fills a total with zeros, and perhaps infinities, what does as well once it holds a product."""
+    store = _formula(statement)
+    if store is None or store.memory is not total or total.dtype is not float32 or walk.find(store, ir.Load):
+        return None
+    if walk.find(store, ir.SlotNumber):  # a Wait in between may change it
+        return None
+    assert isinstance(statement, ir.Map)
+    value, zero, own = store.value, ex.const(0, float32), ir.Load(total, store.indices)
+    if value == zero:
+        return []
+    if not isinstance(value, ir.Where) or {value.then, value.otherwise} != {zero, ex.const(-math.inf, float32)}:
+        return None
+    sides = (own if side == zero else ex.op("add", own, side) for side in (value.then, value.otherwise))
+    return [replace(statement, body=(replace(store, value=ex.where(value.condition, *sides)),))]
+
+
+def _skipping(statement: ir.Map) -> ir.Stmt:
+    """A map that leaves a cell alone where a condition on its indices holds need not run if that holds for all."""
+    store = _formula(statement)
+    if store is None or not isinstance(choice := store.value, ir.Where) or walk.find(choice.condition, ir.Load):
+        return statement
+    own = ir.Load(store.memory, store.indices)
+    idle = (
+        _throughout(choice.condition, choice.then == own, statement) if own in (choice.then, choice.otherwise) else None
+    )
+    return statement if idle is None else ir.If(ex.op("not", idle), (statement,), span=statement.span)
+
+
+def _throughout(condition: ir.Expr, truth: bool, statement: ir.Map) -> ir.Expr | None:
+    """A test, free of the map's indices, that the condition has this truth at all of them."""
+    if not set(walk.find(condition, ir.Var)) & set(statement.indices):
+        return condition if truth else ex.op("not", condition)
+    match condition:
+        case ir.Op(name="not", args=(inner,)):
+            return _throughout(inner, not truth, statement)
+        case ir.Op(name="and" | "or" as name):
+            parts = [_throughout(part, truth, statement) for part in condition.args]
+            known = [part for part in parts if part is not None]
+            return ex.op(name if truth else {"and": "or", "or": "and"}[name], *known) if len(known) == 2 else None
+        case ir.Op(name="lt" | "le" as name, args=(a, b)) if a.dtype is int64:
+            gap = affine.linear(a).plus(affine.linear(b), -1)
+            if set(walk.find([t for t in gap.terms if t not in statement.indices], ir.Var)) & set(statement.indices):
+                return None
+            sizes = zip(statement.indices, statement.shape, strict=True)
+            worst = {index: ex.index((size - 1) * ((gap.terms.get(index, 0) > 0) == truth)) for index, size in sizes}
+            corner = walk.substitute(ex.op(name, a, b), worst)
+            return corner if truth else ex.op("not", corner)
+    return None
