@@ -62,6 +62,7 @@ class Thread(Processor):
 
     def __init__(self, shared: Shared, hart: chip.Hart, body: ir.Body) -> None:
         super().__init__(shared, hart, body)
+        self.configured = self.memory.counters + 12  # set once the packer's processor has chosen the formats
         self._routines: dict[tuple[int, ...], str] = {}
 
     def issue(self, *words: int) -> None:
@@ -221,7 +222,8 @@ class Math(Thread):
     def start(self) -> None:
         modes = (*isa.address_mode(0, b=8), *isa.address_mode(2, a=48, b=8), *isa.address_mode(3, next_phase=True))
         self.issue(*modes, isa.reset_counters(), isa.ALL_LANES, *isa.set_constant(isa.MINUS_ONE, 0xBF800000))
-        self.wait_for_count(self.memory.counters + 12, 1, "the pack processor")
+        self.drain()
+        self.wait_for_count(self.configured, 1, "the pack processor")
 
     def _point_at(self, tile: ir.Expr) -> None:
         self.push(isa.setc16(isa.DST_OFFSET, 0), self.f.add(self.get("first row"), self.word(ex.mul(tile, 64))))
@@ -293,7 +295,7 @@ class Pack(Thread):
         self._set_format(isa.FP32)
         self.issue(*isa.address_counters(4, FACE * FACE - 1), isa.stallwait(isa.HOLD_PACK, isa.CONFIG_STORED))
         self.settle(isa.CONFIG + 4)
-        self.poke(self.memory.counters + 12, 1)
+        self.poke(self.configured, 1)
 
     def _set_format(self, format: int) -> None:
         # The matrix unit reads the rest of word 1, which never changes: a bfloat16 in its registers is a TF32 too.

@@ -1,0 +1,100 @@
+"""The data movers, against the interpreter."""
+
+import numpy as np
+import pytest
+from blockwise import poisoned
+from channel_kernels import CASES, arguments
+from wormhole_harness import BF16, HAS_LIBTTSIM, large, normal
+
+import corelane as cl
+
+
+def on_both(kernel, *arguments):
+    results = []
+    for target in ("wormhole", "interpreter"):
+        copies = [x.copy() if isinstance(x, np.ndarray) else x for x in arguments]
+        kernel.using(target=target)(*copies)
+        results.append([x.astype(np.float64) for x in copies if isinstance(x, np.ndarray)])
+    for got, want in zip(*results, strict=True):
+        np.testing.assert_array_equal(got, want)
+
+
+@cl.kernel(grid=(1, 1))
+def window(x, out, r: cl.int64, c: cl.int64, s: cl.int64, t: cl.int64, shape, pad=None):
+    @cl.datamovement
+    def move():
+        block = cl.empty(shape, x.dtype)
+        cl.copy(x[r : r + shape[0], c : c + shape[1]], block, pad=pad).wait()
+        cl.copy(block, out[s : s + shape[0], t : t + shape[1]]).wait()
+
+
+@pytest.mark.parametrize("dtype", [BF16, *map(large, (np.float32, np.int64, np.bool_))])
+@pytest.mark.parametrize("shape", [(3, 21), large((64, 32)), large((40, 70)), large((1, 90)), large((50, 1))])
+def test_copies_from_and_to_anywhere(shape, dtype):
+    rng, x = np.random.default_rng(0), (normal(70, 75) * 9).astype(dtype)
+    corners = [(69, 60, 1, 7), (32, 64, 32, 32)]
+    if HAS_LIBTTSIM:
+        corners += [(0, 0, 0, 0), (96, 0, 0, 0), *rng.integers(0, 72, (4, 4)).tolist()]
+    for corner in corners:
+        on_both(window, x, poisoned((66, 50), dtype), *corner, shape, 1)
+
+
+def test_two_pads_and_a_write_leave_the_padding_alone():
+    @cl.kernel(grid=(1, 1))
+    def pads(x, out):
+        @cl.datamovement
+        def move():
+            block = cl.empty((32, 32), x.dtype)
+            for n, pad in cl.unroll(enumerate((5, -np.inf, 5))):
+                cl.copy(x.block(0, 0), block, pad=pad).wait()
+                cl.copy(block, out.block(n, 0)).wait()
+                cl.copy(block, x.block(0, 0)).wait()
+
+    on_both(pads, normal(31, 3, dtype=BF16), poisoned((96, 32), BF16))
+
+
+def test_a_block_across_the_middle_axes_of_a_strided_tensor():
+    @cl.kernel(grid=(1, 2))
+    def heads(x, out):
+        @cl.datamovement
+        def move():
+            block, head = cl.empty((32, 64), x.dtype), cl.core()[1]
+            cl.copy(x[1, 32:64, head, :], block).wait()
+            cl.copy(block, out[head]).wait()
+
+    x, out = normal(2, 64, 2, 128)[..., ::2], poisoned((64, 32, 2), np.float32).T
+    heads.using(target="wormhole")(x, out)
+    np.testing.assert_array_equal(out, x[1, 32:].transpose(1, 0, 2))
+
+
+def test_single_elements_and_two_launches():
+    @cl.kernel(grid=(1, 2))
+    def permute(x, order, middle, out, scale: cl.float32):
+        @cl.datamovement
+        def gather():
+            for n in range(cl.core()[1], 5, 2):
+                middle[n] = x.get(order[n], pad=-1)
+
+        cl.next_launch(grid=(1, 1))
+
+        @cl.datamovement
+        def reverse():
+            for n in range(5):
+                out[n] = middle[4 - n] * scale
+
+    on_both(permute, normal(9), np.int64([8, 0, 11, 3, -2]), *(poisoned(5, np.float32) for _ in range(2)), 0.3)
+
+
+def test_a_tensor_may_be_passed_twice_but_not_overlap():
+    x = normal(32, 64)
+    want = np.tile(x[:, :32], 2)
+    window.using(target="wormhole")(x, x, 0, 0, 0, 32, (32, 32))
+    np.testing.assert_array_equal(x, want)
+    with pytest.raises(cl.ArgumentError, match="`x` and `out` overlap in part"):
+        window.using(target="wormhole", check=False)(x[:, :40], x[:, 24:], 0, 0, 0, 8, (32, 16))
+
+
+@pytest.mark.parametrize("name", [name if name in ("two in flight", "shared rows") else large(name) for name in CASES])
+def test_channels(name):
+    kernel, grid = CASES[name]
+    on_both(kernel, *arguments(grid))
