@@ -85,7 +85,8 @@ def gemms():
             "tile, sm_80 path": checked(partial(portable(gemm), a, b, 128, 128, 64, dtype=T.bfloat16), want),
         }
         compare(f"GEMM {m} x {n} x {k}", 2 * m * n * k, "TFLOP/s", candidates)
-    for (m, n, k), blocks in (((64, 8192, 8192), (64, 64, 128)), ((5000, 3000, 2504), (128, 256, 64))):
+    big = 128, 256, 64
+    for (m, n, k), blocks in (((64, 8192, 8192), (64, 64, 128)), ((5000, 3008, 2560), big), ((5000, 3000, 2504), big)):
         a, b = random(m, k), random(k, n)
         tile = checked(partial(gemm, a, b, *blocks, dtype=T.bfloat16), a @ b)
         compare(

@@ -170,3 +170,79 @@ def test_long_sums_of_8_bit_floats_are_made_in_float32(gpu):
     out = poisoned((128, 128), "f4")
     matmul.using(grid=(1, 1))(a, b.T, out, 128, 128, 128)
     assert relative_error(out, a.astype("f8") @ b.astype("f8").T) < 1e-3
+
+
+def small(block):
+    """Whole numbers from -1 to 2, so that a chain of products stays exact."""
+    return ((block.astype("int32") & 3) - 1).astype("float16")
+
+
+def centred(scores, n):
+    return small(scores - scores.max(axis=1, keepdims=True) + n)
+
+
+@pytest.mark.parametrize("chained", [False, True])
+@pytest.mark.parametrize("rows", cases([128], 64, 192))
+def test_a_pipelined_loop_of_any_length(gpu, rows, chained):
+    @cl.kernel(grid=(1, 1))
+    def stream(q, k, v, out, turns: cl.int64):
+        queries = cl.CircularBuffer((rows, 64), q.dtype, depth=1)
+        keys, values = cl.CircularBuffer((64, 64), q.dtype, depth=1), cl.CircularBuffer((64, 64), q.dtype)
+
+        @cl.datamovement
+        def read():
+            for repeat in range(2):
+                with queries.reserve() as slot:
+                    cl.copy(q, slot).wait()
+                for n in range(repeat, turns):
+                    with values.reserve() as second, keys.reserve() as first:
+                        cl.copy(v.block(n, 0), second).wait()
+                        cl.copy(k.block(n, 0), first).wait()
+
+        @cl.compute
+        def compute():
+            total = cl.zeros((rows, 64))
+            for repeat in range(2):
+                with queries.wait() as left:
+                    for n in range(repeat, turns):
+                        with keys.wait() as first, values.wait() as second:
+                            total += (centred(left @ first, n) if chained else left) @ second
+            for i, j in cl.parallel(rows, 64):
+                out[i, j] = total[i, j]
+
+    q, k, v = (whole_numbers((n, 64), np.float16, seed) for seed, n in enumerate((rows, 64 * 20, 64 * 20)))
+    first, second = k.astype("f4").reshape(20, 64, 64), v.astype("f4").reshape(20, 64, 64)
+    for turns in (0, 1, 2, 3, 20):
+        out, steps = poisoned((rows, 64), "f4"), [*range(turns), *range(1, turns)]
+        stream(q, k, v, out, turns)
+        want = sum(((centred(q @ first[n], n) if chained else q) @ second[n] for n in steps), np.zeros_like(out))
+        np.testing.assert_array_equal(out, want)
+    assert (b"wgmma.wait_group.sync.aligned 1" in gpu.last.files["ptx"]) == gpu.hopper
+
+
+STEPS = (
+    lambda x, y, z: small(x @ z),
+    lambda x, y, z: small(small(x @ y.T) @ y),
+    lambda x, y, z: small(y @ small(x.T @ y)),
+    lambda x, y, z: small(x @ z + y.astype("float32").sum(axis=1, keepdims=True)),
+    lambda x, y, z: small(x @ z.T - x.max(axis=0, keepdims=True)),
+    lambda x, y, z: small(x.astype("float32").cumsum(axis=1) + y @ z),
+    lambda x, y, z: small(x * z[3] + y[:, 5:6] + x.min()),
+    lambda x, y, z: small(small(z @ x.T).T @ z),
+    lambda x, y, z: small(x[:, :16] @ z[:16] + y[:, -16:] @ z[-16:]),
+)
+
+
+@pytest.mark.parametrize("seed", cases([0, 1], *range(2, 60)))
+def test_random_chains_whose_layouts_disagree(gpu, seed):
+    rng = np.random.default_rng(seed)
+    rows, columns = (int(rng.choice([16, 32, 48, 64, 64, 96, 128, 128, 192])) for _ in range(2))
+    steps = tuple(STEPS[n] for n in rng.integers(len(STEPS), size=3))
+
+    def body(x, y, z):
+        return steps[2](steps[1](steps[0](x, y, z), y, z), x, z)
+
+    inputs = [
+        whole_numbers(shape, "f2", n) // 2 for n, shape in enumerate([(rows, columns)] * 2 + [(columns, columns)])
+    ]
+    np.testing.assert_array_equal(blockwise(body, *inputs), body(*inputs))
