@@ -63,8 +63,8 @@ def _rooflines(gemms: Sequence[Gemm], others: Sequence[tuple[str, Roofline]]) ->
                 marker={"symbol": symbol, "size": 16 if "open" in symbol else 11, "color": colour, "line_width": 2},
                 hovertemplate=f"{label}: %{{y:,.3~f}} TFLOP/s at %{{x:,.1f}} FLOP/byte",
             )
-    figure.update_xaxes(type="log", title="FLOP for each byte of DRAM traffic", dtick="D2")
-    figure.update_yaxes(type="log", title="TFLOP/s", dtick="D2")
+    figure.update_xaxes(type="log", title="FLOP for each byte of DRAM traffic", dtick="D2", tickformat=",~g")
+    figure.update_yaxes(type="log", title="TFLOP/s", dtick="D2", tickformat=",~g")
     return _chart(figure, "rooflines", 460, with_library=True)
 
 
@@ -88,7 +88,7 @@ def _hierarchy(gemms: Sequence[Gemm]) -> tables.Table:
     rows = [["device", "DRAM →", "shared through →", "SRAM of each core →", "accumulator"]]
     for gemm in gemms:
         hardware = gemm.hardware
-        capacity = f"{hardware.dram_bytes / 1e9:.3g} GB" if hardware.dram_bytes else "unknown size"
+        capacity = f"{hardware.dram_gigabytes:.3g} GB" if hardware.dram_bytes else "unknown size"
         shared = {"cache": f"a cache of {size_text(hardware.cache_bytes or 0)}", "none": "nothing"}
         rows.append(
             [
@@ -97,7 +97,7 @@ def _hierarchy(gemms: Sequence[Gemm]) -> tables.Table:
                     f"{capacity} at {tables.bandwidth_text(hardware)}",
                     shared.get(gemm.sharing, "multicast"),
                 ),
-                f"{size_text(gemm.sram_bytes)} used of {size_text(gemm.sram_capacity)}, on {hardware.cores}",
+                f"{size_text(gemm.sram_bytes)} used of {size_text(gemm.sram_capacity)}",
                 f"{size_text(gemm.accumulator_bytes)} in {'registers' if hardware.register_bytes else 'SRAM'}",
             ]
         )

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections import Counter
 from typing import Any
 
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
+from corelane.dataflow.timing.gemm import scaled
 from corelane.dataflow.timing.roofline import roofline_of
 from corelane.viewer import svg, wiring
 from corelane.viewer.study import Study
 
-_WIDE, _TALL, _GAP, _ROW = 126, 40, 8, 74
+_WIDE, _TALL, _GAP, _ROW = 126, 42, 8, 80
 _FILLS = {"program": "#334155", "buffer": "#fff7e6", "semaphore": "#fdeef6", "pipe": "#f3e8ff", "tensor": "#f3ead8"}
 _MOST_SLOTS = 12
 
@@ -28,6 +30,12 @@ def _caption(thing: ir.Named) -> str:
     return wiring.kind_of(thing)
 
 
+def _lateness(arc: wiring.Arc) -> int:
+    if isinstance(arc.source, ir.Semaphore | ir.Pipe) or isinstance(arc.target, ir.Semaphore | ir.Pipe):
+        return 2
+    return isinstance(arc.source, ir.Ring) and getattr(arc.target, "role", "") == "datamovement"
+
+
 class CoreDiagram:
     """Every core has the same nodes. The arcs that a core uses, and how often, are its own."""
 
@@ -37,8 +45,8 @@ class CoreDiagram:
         self.arcs = wiring.launch_arcs(launch)
         flow: nx.DiGraph[ir.Named] = nx.DiGraph()
         flow.add_nodes_from([*launch.programs, *launch.rings])
-        # Data runs down the page. An arc that would close a loop does not count, and signals come last.
-        for source, target, _ in sorted(self.arcs, key=lambda arc: ir.Semaphore in map(type, arc)):
+        # Data runs down the page. An arc that would close a loop does not count, so the likeliest to do so come last.
+        for source, target, _ in sorted(self.arcs, key=_lateness):
             flow.add_nodes_from((source, target))
             if not nx.has_path(flow, target, source):
                 flow.add_edge(source, target)
@@ -50,11 +58,24 @@ class CoreDiagram:
         rows = [[thing for thing in flow if levels[thing] == n] for n in range(max(levels.values(), default=0) + 1)]
         self.width = max(max(map(len, rows)), 2) * (_WIDE + _GAP) + 60 * self._has_detours(levels)
         self.height = (len(rows) - 1) * _ROW + _TALL + 12
-        self._at = {
-            thing: (self.width / 2 + (n - (len(row) - 1) / 2) * (_WIDE + _GAP), 6 + _TALL / 2 + level * _ROW)
-            for level, row in enumerate(rows)
-            for n, thing in enumerate(row)
-        }
+        self._at: dict[ir.Named, tuple[float, float]] = {}
+        for level, row in enumerate(rows):
+            self._lay_out(level, row)
+        for level, row in enumerate(rows):  # each node moves towards the programs that use it, which uncrosses arcs
+            self._lay_out(level, sorted(row, key=self._pull))
+
+    def _lay_out(self, level: int, row: list[ir.Named]) -> None:
+        pitch = float(_WIDE + _GAP)
+        if all(isinstance(thing, ir.Program) for thing in row):
+            pitch = max(pitch, (self.width - 60) / max(len(row), 1))
+        for n, thing in enumerate(row):
+            self._at[thing] = self.width / 2 + (n - (len(row) - 1) / 2) * pitch, 6 + _TALL / 2 + level * _ROW
+
+    def _pull(self, thing: ir.Named) -> float:
+        users: list[ir.Named] = [
+            end for arc in self.arcs if thing in arc[:2] for end in arc[:2] if isinstance(end, ir.Program)
+        ]
+        return statistics.fmean(self._at[end][0] for end in users or [thing])
 
     def _has_detours(self, levels: dict[ir.Named, int]) -> bool:
         return any(abs(levels[source] - levels[target]) != 1 for source, target, _ in self.arcs)
@@ -69,43 +90,46 @@ class CoreDiagram:
         frame = svg.box(
             x - _WIDE / 2, y - _TALL / 2, _WIDE, _TALL, _FILLS[kind], stroke=svg.FAINT, rx=corner, class_="frame"
         )
-        parts = [frame, svg.text(svg.shortened(_caption(thing), 23), x, y + 13, 10, fill=ink, opacity=0.8)]
+        lift, size = 3 * isinstance(thing, ir.Ring), 13 if len(thing.name) < 14 else 10.5
+        parts = [
+            frame,
+            svg.text(svg.shortened(thing.name, 18), x, y - 3 - lift, size, fill=ink, font_weight=600),
+            svg.text(svg.shortened(_caption(thing), 23), x, y + 12 - 2 * lift, 10, fill=ink, opacity=0.8),
+        ]
         if isinstance(thing, ir.Ring):
             slots = min(thing.depth, _MOST_SLOTS)
-            pitch = min(13, 52 / slots)
-            parts.append(svg.text(svg.shortened(thing.name, 9), x - _WIDE / 2 + 9, y - 3, 13, "start", font_weight=600))
+            pitch = min(22, (_WIDE - 16) / slots)
             for slot in range(slots):
-                left = x + _WIDE / 2 - 7 - (slots - slot) * pitch
-                parts.append(svg.box(left, y - 14, pitch - 1.5, 12, "white", stroke="#b7791f", data_slot=slot))
-        else:
-            parts.append(svg.text(svg.shortened(thing.name, 16), x, y - 3, 13, fill=ink, font_weight=600))
+                left = x + (slot - slots / 2) * pitch + 1
+                parts.append(svg.box(left, y + 10, pitch - 2, 8, "white", stroke="#b7791f", data_slot=slot))
         depth = f", {thing.depth} deep" if isinstance(thing, ir.Ring) else ""
         return svg.element("g", svg.tip(f"{kind} {thing.name}{depth}"), *parts, data_node=number, class_="node")
 
     def _arc(self, number: int, arc: wiring.Arc, count: int) -> str:
         (ax, ay), (bx, by) = self._at[arc.source], self._at[arc.target]
+        side = -1 if ax + bx < self.width else 1
         if 0 < abs(by - ay) <= _ROW:
-            sign = math.copysign(1, by - ay)
-            twins = [other for other in self.arcs if {other.source, other.target} == {arc.source, arc.target}]
-            shift = (twins.index(arc) - (len(twins) - 1) / 2) * 16
-            lean = max(min((bx - ax) * 0.35, 50), -50)
-            ax, bx = ax + shift + lean, bx + shift - lean * 0.3
-            ay, by = ay + sign * _TALL / 2, by - sign * _TALL / 2
+            twins = [other for other in self.arcs if {*other[:2]} == {*arc[:2]}]
+            shift, down = (twins.index(arc) - (len(twins) - 1) / 2) * 20, math.copysign(_TALL / 2, by - ay)
+            lean, leaves_program = max(min((bx - ax) * 0.25, 50), -50), isinstance(arc.source, ir.Program)
+            ax, bx = ax + shift + lean * leaves_program, bx + shift - lean * (not leaves_program)
+            ay, by = ay + down, by - down
             cx, cy = (ax + bx) / 2, (ay + by) / 2
-            side = math.copysign(1, shift or (self._at[arc.source][0] + self._at[arc.target][0] - self.width) or 1)
-            nudge, anchor = side * (4 + abs(bx - ax) * 0.15), "start" if side > 0 else "end"
-        else:  # around the nodes between them: down on the right, and up on the left
-            side, nudge, anchor = 1 if by > ay else -1, 0, "middle"
+            away = 0.35 if shift > 0 else 0.7 if twins[1:] else 0.58  # from the program, where arcs crowd together
+            along = away if leaves_program else 1 - away
+            label_x, label_y = ax + (bx - ax) * along, ay + (by - ay) * along
+        else:  # around the nodes between them
             ax, bx = ax + side * _WIDE / 2, bx + side * _WIDE / 2
             cx, cy = self.width / 2 + side * (self.width / 2 + 36), (ay + by) / 2
-        halo: dict[str, Any] = {"stroke": "white", "stroke_width": 3, "paint_order": "stroke", "fill": "currentColor"}
+            label_x, label_y = (ax + bx + 2 * cx) / 4, cy + _ROW / 2 * (abs(by - ay) % (2 * _ROW) == 0)
+        halo: dict[str, Any] = {"stroke": "white", "stroke_width": 5, "paint_order": "stroke", "fill": "currentColor"}
         label = f"{arc.verb} x{count:,}" if count else arc.verb
         curve = f"M{ax:.1f} {ay:.1f}Q{cx:.1f} {cy:.1f} {bx:.1f} {by:.1f}"
         return svg.element(
             "g",
             svg.element("path", d=curve, stroke="currentColor", stroke_width=1.4, fill="none"),
             svg.element("path", d=svg.arrowhead(bx, by, bx - cx, by - cy, 7), fill="currentColor"),
-            svg.text(label, (ax + bx + 2 * cx) / 4 + nudge, (ay + by + 2 * cy) / 4 + 3, 10.5, anchor, **halo),
+            svg.text(label, label_x, label_y + 3, 10.5, **halo),
             **{"color": svg.FAINT, "opacity": None if count else 0.3, "data_arc": number, "class_": "arc"},
         )
 
@@ -113,6 +137,16 @@ class CoreDiagram:
         arcs = (self._arc(n, arc, count) for n, (arc, count) in enumerate(zip(self.arcs, counts, strict=True)))
         nodes = (self._node(number, thing) for number, thing in enumerate(self.nodes))
         return svg.picture(self.width, self.height, *arcs, *nodes, **attributes)
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
+    steps = (1, 3) if high / low < 500 else (1,)
+    return [value for power in powers for step in steps if low <= (value := step * 10.0**power) <= high]
+
+
+def _short(value: float) -> str:
+    return scaled(value, {"M": 1e6, "k": 1e3, "": 1}).replace(" ", "")
 
 
 def roofline(study: Study, **attributes: object) -> str:
@@ -123,7 +157,7 @@ def roofline(study: Study, **attributes: object) -> str:
     scale, unit = (hertz / 1e12, "TFLOP/s") if hertz else (1, "FLOP/cycle")
     peak, achieved = roof.peak * scale, roof.operations / cycles * scale
     x_low, x_high = min(roof.ridge, roof.intensity) / 12, max(roof.ridge, roof.intensity) * 20
-    y_low, y_high = min(x_low * roof.bandwidth * scale, achieved / 2), peak * 2.5
+    y_low, y_high = min(x_low * roof.bandwidth * scale, achieved / 4), peak * 2.5
     left, right, top, bottom = 52, 412, 8, 206
 
     def x(value: float) -> float:
@@ -132,16 +166,13 @@ def roofline(study: Study, **attributes: object) -> str:
     def y(value: float) -> float:
         return bottom - (bottom - top) * math.log(value / y_low) / math.log(y_high / y_low)
 
-    def decades(low: float, high: float) -> list[float]:
-        return [10.0**power for power in range(math.ceil(math.log10(low)), math.floor(math.log10(high)) + 1)]
-
     parts = [svg.box(left, top, right - left, bottom - top, "none", stroke="#cbd5e1")]
-    for value in decades(x_low, x_high):
+    for value in _ticks(x_low, x_high):
         parts.append(svg.element("path", d=f"M{x(value):.1f} {top}V{bottom}", stroke=svg.HEAT[0]))
-        parts.append(svg.text(f"{value:,g}", x(value), bottom + 14, 11, fill=svg.FAINT))
-    for value in decades(y_low, y_high):
+        parts.append(svg.text(_short(value), x(value), bottom + 14, 11, fill=svg.FAINT))
+    for value in _ticks(y_low, y_high):
         parts.append(svg.element("path", d=f"M{left} {y(value):.1f}H{right}", stroke=svg.HEAT[0]))
-        parts.append(svg.text(f"{value:,g}", left - 5, y(value) + 4, 11, "end", fill=svg.FAINT))
+        parts.append(svg.text(_short(value), left - 5, y(value) + 4, 11, "end", fill=svg.FAINT))
     start, ridge, here = y(x_low * roof.bandwidth * scale), x(roof.ridge), x(roof.intensity)
     slope = math.degrees(math.atan2(y(peak) - start, ridge - left))
     along = f"translate({(left + ridge) / 2:.1f} {(start + y(peak)) / 2:.1f}) rotate({slope:.1f})"
@@ -158,7 +189,7 @@ def roofline(study: Study, **attributes: object) -> str:
         ),
         svg.text("DRAM limit", 0, -6, 11, transform=along),
         svg.text(
-            f"compute limit {peak:,.3g}" if peak < 1000 else f"compute limit {peak:,.0f}",
+            f"compute limit {_short(peak)}",
             right - 5,
             y(peak) - 6,
             11,

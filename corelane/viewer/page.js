@@ -114,6 +114,7 @@ function showPictures() {
   }
   const heights = ["chip", "wiring"].map((id) => $(id).firstElementChild.viewBox.baseVal.height);
   document.body.style.setProperty("--tall", `${Math.min(Math.max(heights[0] + 100, heights[1] + 100, 460), 720)}px`);
+  document.body.classList.toggle("wide-core", $("wiring").firstElementChild.viewBox.baseVal.width > 470);
   $("roofline-panel").hidden = !scene.pictures.roofline;
   for (const core of all("chip", "[data-core]")) core.onclick = () => choose({ core: Number(core.dataset.core) });
   for (const link of all("chip", "[data-link]")) link.dataset.average = link.getAttribute("color");
@@ -133,6 +134,7 @@ function showPictures() {
   if (scene.flows.some((flow) => flow.receivers.length)) {
     entries.push(make("span", {}, swatch("#9333ea"), "multicast or send, from the thick rim"));
   }
+  entries.push(make("span", {}, swatch(data.heat.at(-2), "meter"), "how busy a DRAM bank is"));
   $("chip-legend").replaceChildren(...entries);
   $("states").replaceChildren(...states(), make("span", {}, swatch("#b7791f"), "blocks in a buffer"));
 }
@@ -189,13 +191,18 @@ function showCore() {
   const blamed = (scene.fault?.parties ?? []).filter((party) => party.core === chosen.core).flatMap((party) => party.nodes);
   all("wiring", "[data-node]").forEach((node, n) => node.classList.toggle("blamed", blamed.includes(n)));
 
-  const spent = scene.activities.map(() => 0), rows = new Map();
-  for (const thread of threadsOf(chosen.core)) tracks.threads[thread].each(0, data.ticks, (a, b, n) => (spent[n] += b - a));
-  scene.activities.forEach(([state, , row], n) => {
-    const entry = rows.get(row) ?? { share: 0, most: 0 };
-    if (spent[n] > entry.most) Object.assign(entry, { most: spent[n], state });
-    rows.set(row, { ...entry, share: entry.share + spent[n] / data.ticks });
-  });
+  // Several programs may share a line. It shows the one that spends the longest there.
+  const rows = new Map();
+  for (const thread of threadsOf(chosen.core)) {
+    const spent = scene.activities.map(() => 0), own = new Map();
+    tracks.threads[thread].each(0, data.ticks, (start, end, n) => (spent[n] += (end - start) / data.ticks));
+    scene.activities.forEach(([state, , row], n) => {
+      const entry = own.get(row) ?? own.set(row, { share: 0, most: 0 }).get(row);
+      if (spent[n] > entry.most) Object.assign(entry, { most: spent[n], state });
+      entry.share += spent[n];
+    });
+    for (const [row, entry] of own) if (entry.share > (rows.get(row)?.share ?? 0)) rows.set(row, entry);
+  }
   [...$("source").children].forEach((line, row) => {
     const cell = line.querySelector(".share"), { share = 0, state } = rows.get(row) ?? {}, notable = share >= 0.005;
     if (!cell) return;

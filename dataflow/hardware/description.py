@@ -65,6 +65,11 @@ class Hardware:
     def cores(self) -> int:
         return self.grid[0] * self.grid[1]
 
+    @property
+    def dram_gigabytes(self) -> float | None:
+        """As a data sheet would give it, whether its gigabyte is decimal or binary."""
+        return self.dram_bytes and self.dram_bytes / (1e9 if self.dram_bytes % 10**6 == 0 else 1 << 30)
+
     def per_second(self, rate: float | None) -> float | None:
         return None if rate is None or self.hertz is None else rate * self.hertz
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import gc
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from corelane.dataflow import ir, stepping
 from corelane.dataflow.errors import Error
+from corelane.dataflow.hardware.description import Timing
 from corelane.dataflow.mesh import Mesh
 from corelane.dataflow.stepping.events import Event, Incomplete, TooManyEvents, Trace
 from corelane.dataflow.stepping.translation import Scalars
@@ -83,12 +85,13 @@ class Prediction:
 
     @property
     def bounds(self) -> dict[str, float]:
-        """The cycles that each resource would need at its peak rate, if it never had to wait."""
-        return {
-            "compute": sum(stage.totals.busiest for stage in self.stages),
-            "DRAM": sum(self.dram_bytes) / self.dram_rate if self.dram_rate else 0.0,
-            "network": sum(stage.busiest_link for stage in self.stages),
-        }
+        """The cycles that each resource would need at its peak rate, if it never had to wait, and if that is known."""
+        bounds = {"compute": math.fsum(stage.totals.busiest for stage in self.stages)}
+        if self.dram_rate:
+            bounds["DRAM"] = sum(self.dram_bytes) / self.dram_rate
+        if self.mesh.hardware.link_rate:
+            bounds["network"] = sum(stage.busiest_link for stage in self.stages)
+        return bounds
 
     @property
     def assumptions(self) -> list[str]:
@@ -99,7 +102,7 @@ class Prediction:
             notes.append(f"The first {share:.1%} of the run was simulated, and the rest extrapolated from it.")
         if hardware.name == "generic":
             notes.append("The generic mesh is no real chip. Name one with --mesh, such as --mesh n150.")
-        elif "timing" not in hardware.sources and not any(v not in (0, 1) for v in vars(hardware.timing).values()):
+        elif hardware.timing == Timing():
             notes.append("No latencies are known for this chip, so it runs at peak rates: a real one is slower.")
         for what, rate in (("DRAM", hardware.dram_rate), ("links", hardware.link_rate)):
             if rate is None:

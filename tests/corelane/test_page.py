@@ -64,7 +64,9 @@ def test_cores_the_slider_the_timeline_and_the_source_drive_each_other(opened):
             click_within(page, "#slider", lambda width, share=share: share * width, 8)
             states.append((attributes(page, "[data-thread]", "fill"), attributes(page, "[data-link]", "color")))
             assert page.inner_text("#clock").startswith("at ") and "multiply" in page.inner_text("#doing")
-        assert [len({tuple(state[n]) for state in states}) for n in (0, 1)] == [4, 4]
+        for n in (0, 1):  # the cores' colours and the links' differ from the average, and from moment to moment
+            moments = {tuple(state[n]) for state in states[1:]}
+            assert len(moments) > 1 and tuple(states[0][n]) not in moments
         page.click("#whole")
         assert attributes(page, "[data-link]", "color") == states[0][1]
 

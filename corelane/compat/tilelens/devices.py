@@ -69,7 +69,7 @@ class HardwareSpec:
         bandwidth = chip.per_second(chip.dram_rate)
         self.memory = _Memory(
             hbm_bandwidth_gbs=bandwidth and round(bandwidth / 1e9, 6),
-            hbm_capacity_gb=chip.dram_bytes and chip.dram_bytes / 1e9,
+            hbm_capacity_gb=chip.dram_gigabytes,
             sram_per_core_kb=chip.memories[0][1] / 1024,
             l2_cache_mb=(chip.cache_bytes or 0) / 2**20,
             num_compute_units=chip.cores,
