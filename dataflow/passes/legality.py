@@ -7,6 +7,7 @@ from collections import Counter
 from corelane.dataflow import ir, walk
 from corelane.dataflow.errors import CapacityError, CompileError, Span
 from corelane.dataflow.mesh import MAX_CORES, Mesh
+from corelane.dataflow.passes.dead_code import remove_dead_code
 
 _MOVEMENT = (ir.Copy, ir.Await, ir.SemaphoreWait, ir.Signal, ir.Send, ir.Receive, ir.SharedLoad)
 _ARITHMETIC = (ir.Map, ir.Matmul, ir.Reduce, ir.Scan)
@@ -30,6 +31,18 @@ def check_roles(kernel: ir.Kernel) -> None:
         for program in launch.programs:
             for statement in walk.statements(program.body):
                 _check_statement(program, statement)
+            if program.role == "datamovement" and _arithmetic(program.body):
+                # A name that is reused for another ring's slot in a loop or branch leaves a copy that nothing reads.
+                if found := _arithmetic(remove_dead_code(program.body)):
+                    raise CompileError(
+                        f"the data-movement program `{program.name}` cannot do arithmetic on blocks",
+                        found.span,
+                        "Do this in the compute program.",
+                    )
+
+
+def _arithmetic(body: ir.Body) -> ir.Stmt | None:
+    return next((statement for statement in walk.statements(body) if isinstance(statement, _ARITHMETIC)), None)
 
 
 def _check_statement(program: ir.Program, statement: ir.Stmt) -> None:
@@ -38,12 +51,6 @@ def _check_statement(program: ir.Program, statement: ir.Stmt) -> None:
             f"the compute program `{program.name}` cannot start copies or use semaphores",
             statement.span,
             "Do this in a data-movement program, and pass the block through a circular buffer.",
-        )
-    if program.role == "datamovement" and isinstance(statement, _ARITHMETIC):
-        raise CompileError(
-            f"the data-movement program `{program.name}` cannot do arithmetic on blocks",
-            statement.span,
-            "Do this in the compute program.",
         )
     if isinstance(statement, ir.Map):
         for inner in walk.statements(statement.body):
