@@ -247,6 +247,12 @@ class Case:
             limit, (got, want) = TOLERANCE[self.dtype], (x.astype(np.float64) for x in (out, expected))
             np.testing.assert_allclose(got, want, rtol=limit, atol=limit, equal_nan=False, err_msg=self.source)
 
+    def spelled(self):
+        """Python that makes this case again, as `case`."""
+        lines = "".join(f"    {line!r},\n" for line in self.lines)
+        fields = ", ".join(map(repr, (self.seed, self.dtype, self.block, self.shape, self.grid)))
+        return f"from random_kernels import Case\n\ncase = Case({fields}, (\n{lines}))"
+
     def simpler(self):
         """Cases with one statement, or one dimension of the problem, taken away."""
         indent = [len(line) - len(line.lstrip()) for line in self.lines]
