@@ -78,17 +78,20 @@ def _entry(module: llvm.Module, name: str, plan: Plan) -> dict[str, Any]:
     if plan.clustered:
         ptx.asm(f, _CLUSTER_BARRIER)
     f.emit("ret void")
-    tensors = plan.context.kernel.tensors
+    return _facts(name, plan, frame)
+
+
+def _facts(name: str, plan: Plan, frame: Frame) -> dict[str, Any]:
+    tensors, (computing, moving) = plan.context.kernel.tensors, plan.registers or (0, 0)
     waits = any(isinstance(s, ir.SemaphoreWait | ir.Send | ir.Receive | ir.While) for s in plan.statements)
+    # A `while` may be polling a tensor that another core writes.
     polls = any(isinstance(s, ir.While) for s in plan.statements) and plan.cores <= plan.architecture.multiprocessors
     return {
         "name": name,
         "cores": plan.cores,
         "threads": plan.threads,
         "shared": plan.shared_bytes,
-        "registers": plan.registers[0] * plan.compute.threads + plan.registers[1] * 128
-        if plan.registers and plan.compute
-        else 0,
+        "registers": computing * (plan.threads - 128) + moving * 128,
         "cooperative": ((plan.communicates and waits) or polls) and not plan.clustered,
         "workspace": frame.layout.size,
         "cleared": frame.layout.cleared,

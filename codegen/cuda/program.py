@@ -25,8 +25,12 @@ class ProgramEmitter:
         self.team, self.f, self.plan = team, team.f, team.plan
         self.groups = team.threads // 128
         batons = self.groups > 1 and not team.leaves and len(self.plan.roles) + self.groups < _BARRIERS
-        self.body = pipelined(team.plan, team.role, batons)
-        self.barriers = hazards.barriers(team.plan, team.role, self.body)
+        for with_batons in (batons, False):
+            self.body = pipelined(team.plan, team.role, with_batons)
+            self.barriers = hazards.barriers(team.plan, team.role, self.body)
+            # A warpgroup must not hold the baton while it waits for the others.
+            if not with_batons or not any(isinstance(s, ir.Matmul) for s in self.barriers):
+                break
         self.loops: list[tuple[str, str]] = []  # where Continue and Break go
         self.running: list[ir.Matmul] = []  # products in flight, oldest first
         self.owner: Value | None = None  # inside a map: whether this thread is the one to write memory
@@ -34,12 +38,10 @@ class ProgramEmitter:
         written = {memory for s in self.statements if s not in self.plan.boxes for memory in walk.writes(s)}
         self.fenced = {owner(m) for m in written if not isinstance(m, ir.Tensor)} & self._read_asynchronously()
         # Nobody here sees a deferred cp.async or a remote copy land but its consumer, so the fence is the consumer's.
-        self.late = {
-            owner(s.dst.memory)
-            for s in self.plan.deferred - set(self.plan.boxes)
-            if isinstance(s, ir.Copy | ir.SharedLoad)
-        }
-        self.late |= {owner(s.dst.memory) for s in self.plan.statements if isinstance(s, ir.Copy) and s.cores}
+        copied = [
+            s for s in self.plan.statements if isinstance(s, ir.Copy | ir.SharedLoad) and s not in self.plan.boxes
+        ]
+        self.late = {owner(s.dst.memory) for s in copied if s in self.plan.deferred or walk.communicates(s)}
         self.late &= self._read_asynchronously()
 
     def _read_asynchronously(self) -> set[Owner]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from corelane import compat
 from corelane.runtime import pipeline
-from corelane.runtime.target import TARGETS
+from corelane.runtime.target import TARGETS, synchronize
 
 
 def _existing(path: str) -> str:
@@ -45,3 +45,4 @@ def run_script(
     except SystemExit as ending:
         if ending.code not in (0, None):
             raise
+    synchronize()  # a GPU kernel's failure must fail the command

@@ -181,7 +181,7 @@ def centred(scores, n):
     return small(scores - scores.max(axis=1, keepdims=True) + n)
 
 
-@pytest.mark.parametrize("chained", [False, True])
+@pytest.mark.parametrize("chained", cases(["", "in registers"], "through memory"))
 @pytest.mark.parametrize("rows", cases([128], 64, 192))
 def test_a_pipelined_loop_of_any_length(gpu, rows, chained):
     @cl.kernel(grid=(1, 1))
@@ -201,12 +201,16 @@ def test_a_pipelined_loop_of_any_length(gpu, rows, chained):
 
         @cl.compute
         def compute():
-            total = cl.zeros((rows, 64))
+            total, wider = cl.zeros((rows, 64)), cl.empty((rows, 128), q.dtype)
             for repeat in range(2):
                 with queries.wait() as left:
                     for n in range(repeat, turns):
                         with keys.wait() as first, values.wait() as second:
-                            total += (centred(left @ first, n) if chained else left) @ second
+                            if chained == "through memory":
+                                wider[:, 64:] = centred(left @ first, n)
+                                total += wider[:, 64:] @ second
+                            else:
+                                total += (centred(left @ first, n) if chained else left) @ second
             for i, j in cl.parallel(rows, 64):
                 out[i, j] = total[i, j]
 
@@ -217,7 +221,8 @@ def test_a_pipelined_loop_of_any_length(gpu, rows, chained):
         stream(q, k, v, out, turns)
         want = sum(((centred(q @ first[n], n) if chained else q) @ second[n] for n in steps), np.zeros_like(out))
         np.testing.assert_array_equal(out, want)
-    assert (b"wgmma.wait_group.sync.aligned 1" in gpu.last.files["ptx"]) == gpu.hopper
+    overlaps = b"wgmma.wait_group.sync.aligned 1" in gpu.last.files["ptx"]
+    assert overlaps == gpu.hopper or chained == "through memory"
 
 
 STEPS = (
