@@ -10,6 +10,8 @@ from corelane.dataflow import ir, walk
 from corelane.dataflow.hardware.fabric import Link
 from corelane.dataflow.mesh import Mesh
 
+_SHARED_BYTES = 226 << 10  # of a GPU's multiprocessor. Rings beyond it spill to main memory; buffers are registers.
+_EPILOGUE_BYTES = 16 << 10
 _CROWDED_BYTES, _MOST_CROWDED = 200 << 10, 8
 _PRECISIONS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int8": "int8"}
 
@@ -25,6 +27,7 @@ class Machine:
         # The generic mesh is the host's, whose caches keep a tile that is read again as well as a ring could.
         self.has_caches = self.cached or mesh.name == "generic"
         self.oversubscribes = mesh.name.startswith("cuda")
+        self.ring_capacity = _SHARED_BYTES if self.oversubscribes else self.capacity
         self.cores = mesh.grid[0] * mesh.grid[1]
         self.link_rate = self.hardware.link_rate or 32.0
         self.dram_rate = self.hardware.dram_rate or 256.0
@@ -33,6 +36,12 @@ class Machine:
         if mesh.private_dram:
             self.dram_rate = max(self.dram_rate, self.link_rate)
         self._loads: dict[object, Counter[Link]] = {}
+
+    def staging_room(self, body: ir.Body) -> int:
+        """The bytes that boxes of element accesses may take. A GPU's matmuls need them more than its direct loads do."""
+        if self.oversubscribes and any(isinstance(s, ir.Matmul) for s in walk.statements(body)):
+            return _EPILOGUE_BYTES
+        return min(self.capacity - sum(buffer.nbytes for buffer in walk.find(body, ir.Buffer)), self.ring_capacity) // 2
 
     def crowded_grid(self, nbytes: int) -> tuple[int, int]:
         """A GPU hides the latency of small blocks by running several on each multiprocessor."""

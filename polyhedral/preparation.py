@@ -36,7 +36,7 @@ def prepare(
         return known if known and known.launch.body == body else Block(replace(launch, body=body), scalars, sizes)
 
     block = analysed(_with_resets(launch, scalars))
-    room = (machine.capacity - sum(buffer.nbytes for buffer in walk.find(launch.body, ir.Buffer))) // 2
+    room = machine.staging_room(launch.body)
     block = analysed(unconditional(block, solver), block)
     block = analysed(staged(block, aliases, names, room, thorough=not machine.has_caches), block)
     body, changing = block.launch.body, aliases.changing(block)

@@ -149,7 +149,7 @@ class Planner:
             if level is None or (panel.loops and not self._keeps_panels):
                 continue
             needs = math.prod(panel.shape) * feed.ring.dtype.itemsize - plan.rings[feed.ring].nbytes
-            if needs <= 0 or plan.nbytes + needs <= _PANEL_SHARE * machine.capacity:
+            if needs <= 0 or plan.nbytes + needs <= _PANEL_SHARE * machine.ring_capacity:
                 trial = self._fitted(schedule, {**plan.reuses, feed: replace(chosen[feed], level=level)})
                 plan = trial if trial.nbytes <= machine.capacity else plan
         return plan
@@ -178,10 +178,16 @@ class Planner:
             known = made.get((kind, shape))
             made[kind, shape] = replace(known or ring, shape=shape, depth=max(depth, known.depth if known else 1))
         asked = {(kind, shape) for _, kind, shape, _, stages in wishes if stages}
-        nbytes = self._buffers + sum(map(self._bytes, made.values()))
-        while nbytes > space.machine.capacity and (deep := [key for key, ring in made.items() if ring.depth > 1]):
-            key = max(deep, key=lambda key: (key not in asked, made[key].depth, made[key].slot_bytes))
-            shallower = replace(made[key], depth=made[key].depth - 1)
-            nbytes -= self._bytes(made[key]) - self._bytes(shallower)
-            made[key] = shallower
+        nbytes = sum(map(self._bytes, made.values()))
+        # Only what would not fit at all is worth the last overlap of a pipelined load.
+        machine = space.machine
+        for limit, least in ((machine.capacity - self._buffers, 1), (machine.ring_capacity, 2)):
+            while nbytes > limit and (
+                deep := [k for k, ring in made.items() if ring.depth > (least if k in asked else 1)]
+            ):
+                key = max(deep, key=lambda key: (key not in asked, made[key].depth, made[key].slot_bytes))
+                shallower = replace(made[key], depth=made[key].depth - 1)
+                nbytes -= self._bytes(made[key]) - self._bytes(shallower)
+                made[key] = shallower
+        nbytes += self._buffers
         return Plan(space, schedule, chosen, {ring: made[kind, shape] for ring, kind, shape, _, _ in wishes}, nbytes)
