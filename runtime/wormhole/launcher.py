@@ -16,7 +16,7 @@ from corelane.codegen.wormhole.layout import PAGE, Layout, held_as, page_bytes
 from corelane.codegen.wormhole.ranges import LARGEST_SIZE
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
-from corelane.dataflow.errors import ArgumentError, CapacityError, KernelWarning, located
+from corelane.dataflow.errors import ArgumentError, CapacityError, DeadlockError, KernelWarning, Span
 from corelane.runtime.target import Artifact, Job
 from corelane.runtime.tensors import as_array
 from corelane.runtime.wormhole.connection import Connection, Request, connected
@@ -31,11 +31,15 @@ last_clocks: list[int] = []
 """How long the latest kernel's launches took, in the device's clocks. Only wolfpine's cost model makes them cycles."""
 
 
-def _warn_of_rounding(text: str) -> None:
+def _warn_of_rounding(span: Span) -> None:
     global _warned
     if not _warned:
         _warned = True
-        warnings.warn(text, KernelWarning, stacklevel=1)
+        text = (
+            "Wormhole's matrix unit cuts float32 operands to TF32, which costs about 0.1% of the product. "
+            'The kernel setting fidelity="float32" keeps every bit, but is far slower.'
+        )
+        warnings.warn_explicit(text, KernelWarning, span.file, span.line)
 
 
 class Launcher:
@@ -45,11 +49,7 @@ class Launcher:
         self.paging = [(Layout(*axes), padding) for axes, padding, _ in artifact.facts["tensors"]]
         self.written = walk.written_tensors(*job.kernel.launches)
         if (place := artifact.facts["rounded"]) is not None:
-            text = (
-                "Wormhole's matrix unit cuts float32 operands to TF32, which costs about 0.1% of the product\n"
-                'Pass fidelity="float32" to the kernel for full precision, at a small part of the speed.'
-            )
-            _warn_of_rounding(located(text, self.spans[place]))
+            _warn_of_rounding(self.spans[place])
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], objects: Sequence[Any]) -> None:
         kernel, arrays = self.kernel, [as_array(item) for item in objects]
@@ -116,4 +116,9 @@ class Launcher:
         # A reset must last some clocks. No core may start before all are ready, since it may signal at once.
         harts = [chip.HARTS[number] for number, _, _ in facts["harts"]]
         device([*requests, ("advance", 16), *(reset(core, harts) for core in cores)])
-        return Monitor(device, self.kernel.name, cores, facts, self.spans).run()
+        try:
+            return Monitor(device, self.kernel.name, cores, facts, self.spans).run()
+        except DeadlockError as error:
+            if launch.pipes:
+                error.hint = "On this chip a send takes place only when its program waits. Try waiting for it sooner."
+            raise

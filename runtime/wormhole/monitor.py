@@ -19,7 +19,7 @@ from corelane.runtime.wormhole.connection import Connection, Request
 from corelane.runtime.wormhole.pages import page_count, unpaged
 
 Core = tuple[int, int]
-_STILL_CLOCKS = 2000  # longer than any signal is on its way, and than a processor takes to see it
+_STILL_CLOCKS = 4000  # longer than any signal is on its way, and than a processor takes to see it
 
 
 def reset(core: Core, running: Sequence[chip.Hart] = ()) -> Request:

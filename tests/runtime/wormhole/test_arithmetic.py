@@ -172,7 +172,7 @@ def test_rounding_float32_operands_is_announced_once(monkeypatch, recwarn):
     for _ in range(2):
         blockwise(lambda a: a @ a, normal(32, 32), target="wormhole", fidelity=1)
     (warning,) = (w for w in recwarn if w.category is cl.KernelWarning)
-    assert "test_arithmetic.py" in str(warning.message) and "TF32" in str(warning.message)
+    assert warning.filename == __file__ and "TF32" in str(warning.message)
 
 
 @needs_libttsim
