@@ -60,7 +60,9 @@ def test_the_reference_matmul_is_refused_at_its_wrong_count_on_a_larger_grid(sha
 def test_a_checked_run_agrees_with_the_proof(by):
     matmul, arrays = multicast_matmul(8, 12, 12, 4, (2, 3), by), [np.ones((n, 12), np.float32) for n in (8, 12, 8)]
     assert check_run(record(matmul, arrays)) == check(matmul)
-    assert isinstance(check_run(record(matmul, arrays), aliases={"a": (0, 0), "out": (0, 0)}).error, RaceError)
+    # In place, the handshake has a row's reads over before any of its cores can write. A shared load does not.
+    in_place = check_run(record(matmul, arrays), aliases={"a": (0, 0), "out": (0, 0)})
+    assert in_place.status == ("proved" if by == "semaphores" else "faulty")
 
 
 def error_of(*bodies, tensors=(), grid=(1, 1)):
