@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from corelane.codegen.cuda import fragments, layouts, products, storage, transfers
+from corelane.codegen.cuda import depths, fragments, layouts, products, storage, transfers
 from corelane.codegen.cuda.architecture import MOST_THREADS, REGISTER_FILE, Architecture
 from corelane.codegen.cuda.facts import Facts
 from corelane.codegen.cuda.fragments import Fragments
@@ -123,6 +123,11 @@ class Plan:
         buffers = [b for role in self.roles for b in walk.find(role.program.body, ir.Buffer)]
         memories: list[Owner] = [*self.launch.rings, *(b for b in buffers if b not in placed.registers)]
         self.storage = {memory: self._storage(memory, memory in fragmented) for memory in memories}
+        if self._shared_bytes() > self.architecture.shared_bytes:  # a slot fewer costs far less than global memory
+            rings = depths.may_shrink(self.context.kernel, self.launch, self.constant)
+            for depth in reversed(range(2, max((ring.depth for ring in rings), default=0))):
+                if self._shared_bytes() > self.architecture.shared_bytes:
+                    self.storage |= {r: replace(self.storage[r], depth=min(r.depth, depth)) for r in rings}
 
     def _least_missed(self) -> Owner:
         operands = {owner(r.memory) for s in self.statements if isinstance(s, ir.Matmul) for r in (s.a, s.b)}
@@ -166,32 +171,17 @@ class Plan:
         ]
 
     def _deepen(self) -> None:
-        """Give spare shared memory to the rings, those of the innermost loops first.
-
-        A deeper ring lets its producer run further ahead, which shows only if that shares more than the ring.
-        """
-        numbered = walk.find(tuple(p.body for p in self.launch.programs), ir.SlotNumber)
-        if self.communicates or self.launch.semaphores or numbered:
-            return
-        if any(isinstance(s, ir.Rebind) for s in self.statements):
-            return
-        levels: dict[int, list[ir.Ring]] = {}
-        for role in reversed(self.roles):  # loads before results
-            touched = {m for s in role.program.body for m in _memories(s) if isinstance(m, ir.Tensor)}
-            if touched <= self.constant:
-                for s, depth in transfers.loop_depths(role.program.body).items():
-                    if isinstance(s, ir.Reserve) and depth and self.users(s.slot.ring, ir.Push) == [role]:
-                        levels.setdefault(depth, []).append(s.slot.ring)
+        """Give spare shared memory to the rings, those of the innermost loops first."""
         room = (self.architecture.shared_bytes + 1024) // self.blocks - 1024  # the system takes 1 KiB a block
-        inner, *outer = [levels[level] for level in sorted(levels, reverse=True)] or [[]]
+        inner, *outer = depths.may_grow(self.launch, self.constant) or [[]]
         wishes = [(inner, depth) for depth in range(2, _DEEPEST + 1)]
         wishes[_AMPLE - 1 : _AMPLE - 1] = [([ring], 2) for rings in outer for ring in rings]
         for wanted, depth in wishes:
             rings = {r for r in wanted if self.storage[r].shared and self.storage[r].depth == depth - 1}
             if self._shared_bytes() + sum(self.storage[r].slot_bytes + 16 for r in rings) <= room:
                 self.storage |= {ring: replace(self.storage[ring], depth=depth) for ring in rings}
-        deeper = [r for r in self.launch.rings if self.storage[r].depth > r.depth]
-        self.notes += [f"`{r.name}` has {self.storage[r].depth} slots instead of {r.depth}" for r in deeper]
+        changed = [r for r in self.launch.rings if self.storage[r].depth != r.depth]
+        self.notes += [f"`{r.name}` has {self.storage[r].depth} slots instead of {r.depth}" for r in changed]
 
     # Threads.
 

@@ -171,3 +171,39 @@ def test_prints_come_out_core_by_core(gpu, capsys):
 
     talk(numbered(3), 0.25)
     assert capsys.readouterr().out == "x 0.5 [[0 3]\n [0 3]]\n"
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_a_ring_that_does_not_fit_loses_slots_only_if_that_cannot_hang(gpu, in_order):
+    @cl.kernel(grid=(1, 1), timeout=1)
+    def add_up(x, out):
+        blocks, first = cl.CircularBuffer((64, 128), x.dtype, depth=8), cl.CircularBuffer((1, 128), x.dtype, depth=1)
+
+        def send_first():
+            with first.reserve() as slot:
+                cl.copy(x.block(0, 0), slot).wait()
+
+        @cl.datamovement
+        def read():
+            if in_order:
+                send_first()
+            for n in range(8):
+                with blocks.reserve() as slot:
+                    cl.copy(x.block(n, 0), slot).wait()
+            if not in_order:  # all eight must be in the ring before the first is taken
+                send_first()
+
+        @cl.compute
+        def compute():
+            with first.wait() as row:
+                total = cl.zeros((64, 128)) + row
+            for _ in range(8):
+                with blocks.wait() as block:
+                    total += block
+            for i, j in cl.parallel(64, 128):
+                out[i, j] = total[i, j]
+
+    x, out = numbered(512, 128), poisoned((64, 128), "f4")
+    add_up(x, out)
+    np.testing.assert_array_equal(out, x.reshape(8, 64, 128).sum(0) + x[0])
+    assert ("slots instead of 8" in gpu.notes) == in_order != ("global memory" in gpu.notes)
