@@ -261,8 +261,7 @@ def _launch(launch: ir.Launch, scope: Scope) -> Iterator[str]:
 
 def _annotation(tensor: ir.Tensor, scope: Scope) -> str:
     sizes = (f'"{scope[size]}"' if isinstance(size, ir.Var) else ex.constant(size) for size in tensor.shape)
-    placement = tensor.placement and f"cl.Placement({tensor.placement.rows}, {tensor.placement.columns})"
-    flags = _keywords(placement=placement, overlapping=tensor.overlapping)
+    flags = _keywords(overlapping=tensor.overlapping)  # a placed tensor is printed as its stacked shards
     return f"cl.Tensor({listed(sizes)}, {dtype_name(tensor.dtype)}{flags})"
 
 

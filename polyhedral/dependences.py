@@ -9,7 +9,7 @@ from itertools import combinations_with_replacement, takewhile
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
 from corelane.polyhedral.accesses import Access, Block, Loop
-from corelane.polyhedral.relations import Solver, System, instance
+from corelane.polyhedral.relations import Formula, Solver, System, instance
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def follows(block: Block, first: Access, second: Access, solver: Solver) -> bool
     for loop in reversed(common):
         a, b = system.value(loop.var, early), system.value(loop.var, late)
         order = f"{a} {'>' if (ex.constant(loop.step) or 1) < 0 else '<'} {b} or ({a} = {b} and ({order}))"
-    system.require(f"({order})")
+    system.require(Formula(f"({order})", len(common) + 1))
     return not solver.is_empty(system)
 
 

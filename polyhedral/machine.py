@@ -38,7 +38,7 @@ class Machine:
         self._loads: dict[object, Counter[Link]] = {}
 
     def staging_room(self, body: ir.Body) -> int:
-        """The bytes that boxes of element accesses may take. A GPU's matmuls need them more than its direct loads do."""
+        """The bytes that boxes of element accesses may take. On a GPU, a matmul's operands need them more."""
         if self.oversubscribes and any(isinstance(s, ir.Matmul) for s in walk.statements(body)):
             return _EPILOGUE_BYTES
         return min(self.capacity - sum(buffer.nbytes for buffer in walk.find(body, ir.Buffer)), self.ring_capacity) // 2

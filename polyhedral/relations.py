@@ -6,9 +6,10 @@ whether a set is empty, and "no" is always the safe answer.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from corelane.dataflow import affine, ir, walk
 from corelane.dataflow import expressions as ex
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 
 _KEYWORDS = {"and", "ceil", "ceild", "exists", "false", "floor", "floord", "implies", "infinity", "infty", "max"}
 _KEYWORDS |= {"min", "mod", "nan", "not", "or", "rat", "true"}
-_COMPARISONS = {"eq": "=", "ne": "!=", "lt": "<", "le": "<="}
+_COMPARISONS = {"eq": ("=", "!="), "ne": ("!=", "="), "lt": ("<", ">="), "le": ("<=", ">")}  # and their opposites
+_MOST_CASES = 256  # isl multiplies a formula's alternatives out as it reads it, and cannot be stopped meanwhile
 _MOST_OPERATIONS = 200_000  # isl gives up after this many steps of one question: some tens of milliseconds
 
 
@@ -34,12 +36,26 @@ class Instance:
     shared: Collection[ir.Var]
 
 
+class Formula(NamedTuple):
+    text: str
+    cases: int = 1  # how many conjunctions it multiplies out to
+
+
+def _all(*parts: Formula) -> Formula:
+    return Formula(f"({' and '.join(part.text for part in parts)})", math.prod(part.cases for part in parts))
+
+
+def _any(*parts: Formula) -> Formula:
+    return Formula(f"({' or '.join(part.text for part in parts) or '0 = 1'})", max(sum(p.cases for p in parts), 1))
+
+
 class System:
-    """A conjunction of constraints, in isl's notation."""
+    """A conjunction of constraints, in isl's notation. It is `exact` until something has been left out."""
 
     def __init__(self) -> None:
         self.symbols: dict[object, str] = {}
-        self.constraints: list[str] = []
+        self.constraints: list[Formula] = []
+        self.definitions: list[Formula] = []  # of the symbols that stand for a minimum, a maximum or a choice
         self.exact = True
 
     def symbol(self, key: object, wish: str) -> str:
@@ -52,8 +68,8 @@ class System:
             self.symbols[key] = name
         return self.symbols[key]
 
-    def require(self, *constraints: str) -> None:
-        self.constraints += constraints
+    def require(self, constraint: str | Formula) -> None:
+        self.constraints.append(Formula(constraint) if isinstance(constraint, str) else constraint)
 
     def value(self, node: ir.Expr, at: Instance) -> str:
         form = affine.linear(ex.index(node))
@@ -68,55 +84,57 @@ class System:
                 inside = self.value(value, at)
                 return f"floor(({inside})/{divisor})" if node.name == "floordiv" else f"(({inside}) mod {divisor})"
             case ir.Op(name="min" | "max", args=(a, b)):
-                return self._choice(ex.le(a, b) if node.name == "min" else ex.le(b, a), a, b, at)
+                return self._choice(node, ex.le(a, b) if node.name == "min" else ex.le(b, a), a, b, at)
             case ir.Where():
-                return self._choice(node.condition, node.then, node.otherwise, at)
+                return self._choice(node, node.condition, node.then, node.otherwise, at)
         return self._unknown(node, at)
 
-    def _choice(self, condition: ir.Expr, then: ir.Expr, otherwise: ir.Expr, at: Instance) -> str:
-        truth, name = self.truth(condition, at), self.symbol(object(), "choice")
-        self.require(
-            f"(({truth} and {name} = {self.value(then, at)}) or (not {truth} and {name} = {self.value(otherwise, at)}))"
-        )
-        return name
+    def _choice(self, node: ir.Expr, condition: ir.Expr, then: ir.Expr, otherwise: ir.Expr, at: Instance) -> str:
+        key = _key(node, at) or object()
+        if key not in self.symbols:
+            name = self.symbol(key, "choice")
+            sides = ((True, then), (False, otherwise))
+            cases = (
+                _all(self.truth(condition, at, holds), Formula(f"{name} = {self.value(x, at)}")) for holds, x in sides
+            )
+            self.definitions.append(_any(*cases))
+        return self.symbols[key]
 
     def _unknown(self, node: ir.Expr, at: Instance) -> str:
-        used = variables(node)
-        own = any(var in at.own for var in used)
-        if walk.find(node, ir.Load) or not all(var in at.own or var in at.shared for var in used):
-            self.exact = False
-            return self.symbol(object(), "data")  # it may differ each time that it is evaluated
-        mark = at.mark if own else ""
-        if isinstance(node, ir.Var):
-            return self.symbol((node, mark), node.name + mark)
+        key = _key(node, at)
+        if key and isinstance(node, ir.Var):
+            return self.symbol(key, node.name + key[1])
         self.exact = False
-        return self.symbol((node, mark), "term")
+        return self.symbol(key or object(), "term" if key else "data")
 
-    def truth(self, node: ir.Expr, at: Instance) -> str:
+    def truth(self, node: ir.Expr, at: Instance, holds: bool = True) -> Formula:
+        """That a condition holds, or that it does not."""
         match node:
             case ir.Const():
-                return "(0 = 0)" if node.value else "(0 = 1)"
+                return Formula("0 = 0" if bool(node.value) == holds else "0 = 1")
             case ir.Op(name="not", args=(inner,)):
-                return f"(not {self.truth(inner, at)})"
-            case ir.Op(name="and" | "or", args=(a, b)):
-                return f"({self.truth(a, at)} {node.name} {self.truth(b, at)})"
+                return self.truth(inner, at, not holds)
+            case ir.Op(name="and" | "or", args=(a, b)) if node.dtype is bool_:
+                join = _all if (node.name == "and") == holds else _any
+                return join(self.truth(a, at, holds), self.truth(b, at, holds))
+            case ir.Where(a, b, ex.FALSE):
+                return self.truth(ir.Op("and", (a, b), bool_), at, holds)
+            case ir.Where(a, ex.TRUE, b):
+                return self.truth(ir.Op("or", (a, b), bool_), at, holds)
             case ir.Op(args=(a, b)) if node.name in _COMPARISONS and a.dtype is int64:
-                return f"({self.value(a, at)} {_COMPARISONS[node.name]} {self.value(b, at)})"
-            case ir.Where():
-                test, then, otherwise = (self.truth(part, at) for part in (node.condition, node.then, node.otherwise))
-                return f"(({test} and {then}) or (not {test} and {otherwise}))"
-        return f"({self._unknown(node, at)} > 0)"
+                sign = _COMPARISONS[node.name][not holds]
+                return Formula(f"{self.value(a, at)} {sign} {self.value(b, at)}", 2 if sign == "!=" else 1)
+        return Formula(f"{self._unknown(node, at)} {'>' if holds else '<='} 0")
 
     def differ(self, nodes: Iterable[ir.Expr], first: Instance, second: Instance) -> None:
         """Require that some expression has different values in the two instances."""
         cases = []
         for node in nodes:
             if node.dtype is bool_:
-                a, b = self.truth(node, first), self.truth(node, second)
-                cases += [f"({a} and not {b})", f"({b} and not {a})"]
+                cases += [_all(self.truth(node, first, b), self.truth(node, second, not b)) for b in (True, False)]
             else:
-                cases.append(f"{self.value(node, first)} != {self.value(node, second)}")
-        self.require(f"({' or '.join(cases or ['0 = 1'])})")
+                cases.append(Formula(f"{self.value(node, first)} != {self.value(node, second)}", 2))
+        self.require(_any(*cases))
 
     def within(self, indices: Sequence[ir.Var], extents: Sequence[ir.Expr], at: Instance) -> None:
         for var, extent in zip(indices, extents, strict=True):
@@ -146,10 +164,26 @@ class System:
 
     @property
     def formula(self) -> str:
-        return " and ".join(dict.fromkeys(self.constraints)) or "0 = 0"
+        return " and ".join(part.text for part in dict.fromkeys((*self.constraints, *self.definitions))) or "0 = 0"
 
-    def __str__(self) -> str:
-        return f"{{ [{', '.join(self.symbols.values())}] : {self.formula} }}"
+    def question(self) -> str:
+        """The set, or a larger one without the constraints that would split it into too many cases."""
+        kept, cases = ["0 = 0"], 1
+        for part in dict.fromkeys((*self.constraints, *self.definitions)):
+            if cases * part.cases <= _MOST_CASES:
+                kept.append(part.text)
+                cases *= part.cases
+            else:
+                self.exact = False
+        return f"{{ [{', '.join(self.symbols.values())}] : {' and '.join(kept)} }}"
+
+
+def _key(node: ir.Expr, at: Instance) -> tuple[ir.Expr, str] | None:
+    """What identifies an expression's value in an instance. None if data may change it at every evaluation."""
+    used = variables(node)
+    if walk.find(node, ir.Load) or not all(var in at.own or var in at.shared for var in used):
+        return None
+    return node, at.mark if any(var in at.own for var in used) else ""
 
 
 def instance(block: Block, nest: Nest, mark: str = "", *, same_block: bool = False) -> Instance:
@@ -189,7 +223,7 @@ class Solver:
         self._context: islpy.Context | None = None
 
     def is_empty(self, system: System) -> bool:
-        text = str(system)
+        text = system.question()
         if text not in self.memo:
             self.memo[text] = self._solve(text)
         return self.memo[text] is True

@@ -14,7 +14,7 @@ from corelane.dataflow.passes.legality import check_capacity, check_roles
 from corelane.dataflow.tile_ir import Pipelined, TileKernel, TileLaunch
 from corelane.polyhedral import derive
 from corelane.runtime.interpreter import interpret, record
-from corelane.runtime.pipeline import tidy
+from corelane.runtime.pipeline import Compiled, Settings, tidy
 
 bx, by, bz = BLOCKS = ir.Var("bx"), ir.Var("by"), ir.Var("bz")
 _numbers = count()
@@ -28,7 +28,7 @@ def tensor(name, *shape, dtype=float32):
     strides, step = [], ex.ONE
     for size in reversed(shape):
         strides.insert(0, step)
-        step = ex.mul(step, size)
+        step = ex.mul(step, 64 if isinstance(size, ir.Var) else size)  # only the interpreter runs these
     return ir.Tensor(name, dtype, tuple(map(ex.index, shape)), tuple(strides))
 
 
@@ -180,6 +180,12 @@ def run_serially(tiled, arrays, scalars=None):
             body = (ir.For(index, ex.ZERO, extent, ex.ONE, body),)
         launches.append(ir.Launch((1, 1), (ir.Program("serial", "compute", body),)))
     interpret(ir.Kernel(tiled.name, tiled.tensors, tiled.scalars, tuple(launches)), arrays, scalars)
+
+
+def run_derived(derivation, arrays, scalars, target):
+    compiled = Compiled(derivation.kernel, Settings(target, check=False), derivation.mesh)
+    values = [scalars[each.name] for each in derivation.kernel.scalars]
+    compiled.launch([array.ctypes.data for array in arrays], values, arrays, frozenset())
 
 
 def loaded(source, name):
