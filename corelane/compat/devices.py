@@ -5,6 +5,7 @@ The functions that take a device are wrapped. A TorchFunctionMode would be short
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.abc
 import importlib.machinery
@@ -14,8 +15,6 @@ import time
 from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
-
-from corelane.dataflow.frontend.builder import is_library
 
 _FACTORIES = (
     *("empty", "zeros", "ones", "full", "rand", "randn", "randint", "randperm", "normal", "eye", "empty_strided"),
@@ -66,13 +65,49 @@ class _Event:
         return (end._seconds - self._seconds) * 1e3
 
 
+class _Stream(contextlib.nullcontext[None]):
+    """A CUDA stream. Work on the CPU is finished when its call returns, so there is nothing to wait for."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__()
+
+    def synchronize(self, other: object = None) -> None:
+        pass
+
+    wait_stream = wait_event = synchronize
+
+
+def _asked_by_user() -> bool:
+    """Whether the code that read a property is a script's. An installed package would act on a pretence."""
+    caller = sys._getframe(2)
+    package = caller.f_globals.get("__name__", "").partition(".")[0]
+    return package not in ("torch", "corelane") and "-packages" not in caller.f_code.co_filename
+
+
 def _is_cuda(tensor: Any) -> bool:
-    """True for the user's `assert x.is_cuda`, and false for torch, which would act on it."""
-    return bool(tensor.is_cpu) and not is_library(sys._getframe(1).f_globals.get("__name__", ""))
+    return bool(tensor.is_cpu) and _asked_by_user()
+
+
+_CUDA: dict[str, object] = {
+    **dict.fromkeys(("synchronize", "set_device"), lambda *args, **kwargs: None),
+    **dict.fromkeys(("Stream", "stream", "current_stream", "default_stream"), _Stream),
+    "Event": _Event,
+    "current_device": lambda: 0,
+    "get_device_properties": lambda device=None: PROPERTIES,
+    "get_device_name": lambda device=None: PROPERTIES.name,
+    "get_device_capability": lambda device=None: (PROPERTIES.major, PROPERTIES.minor),
+}
+
+
+class _Cuda(ModuleType):
+    """`torch.cuda`, with stand-ins for scripts. torch.compile must go on seeing the real functions."""
+
+    def __getattribute__(self, name: str) -> Any:
+        return _CUDA[name] if name in _CUDA and _asked_by_user() else super().__getattribute__(name)
 
 
 def _redirect(torch: Any) -> None:
-    if torch.cuda.is_available() or torch.cuda.Event is _Event:
+    if torch.cuda.is_available() or isinstance(torch.cuda, _Cuda):
         return
     contexts = importlib.import_module("torch.utils._device")
     contexts._device_constructors()  # `with torch.device(...)` remembers the functions as they are before wrapping
@@ -94,12 +129,7 @@ def _redirect(torch: Any) -> None:
             return real(_on_cpu(device))
 
     torch.Generator = Meta("Generator", (real,), {"__module__": "torch"})
-    cuda = torch.cuda
-    cuda.synchronize = cuda.set_device = lambda *args, **kwargs: None
-    cuda.current_device, cuda.Event = lambda: 0, _Event
-    cuda.get_device_properties = lambda device=None: PROPERTIES
-    cuda.get_device_name = lambda device=None: PROPERTIES.name
-    cuda.get_device_capability = lambda device=None: (PROPERTIES.major, PROPERTIES.minor)
+    torch.cuda.__class__ = _Cuda
 
 
 class _AfterTorch(importlib.abc.MetaPathFinder):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,17 @@ from corelane.tile.kernels import JITKernel
 from corelane.tile.profiler import TensorSupplyType
 
 Config = Mapping[str, Any]
+_inputs: ContextVar[Sequence[Any] | None] = ContextVar("inputs", default=None)
+
+
+@contextmanager
+def set_autotune_inputs(*inputs: Any) -> Iterator[None]:
+    """Tune on these arguments, for a kernel that random ones do not suit."""
+    token = _inputs.set(inputs[0] if len(inputs) == 1 and isinstance(inputs[0], tuple | list) else inputs)
+    try:
+        yield
+    finally:
+        _inputs.reset(token)
 
 
 @dataclass(frozen=True)
@@ -38,11 +51,13 @@ class Trial:
         passed = kernel._executable.passed
         if self.supply_prog:
             return self.supply_prog([parameter.type for parameter in passed])
-        if passed and all(parameter.name in given for parameter in passed):
-            # The kernel may write to its arguments, so it is tried on copies.
+        values = _inputs.get()
+        if values is None and all(parameter.name in given for parameter in passed):
             values = [given[parameter.name] for parameter in passed]
-            return [copy.deepcopy(value.detach() if hasattr(value, "detach") else value) for value in values]
-        return kernel.get_profiler(self.supply_type)._get_inputs()
+        if values is None:
+            return kernel.get_profiler(self.supply_type)._get_inputs()
+        # The kernel may write to its arguments, so it is tried on copies.
+        return [copy.deepcopy(value.detach() if hasattr(value, "detach") else value) for value in values]
 
     def latency(self, kernel: JITKernel, inputs: Sequence[Any]) -> float:
         profiler = kernel.get_profiler(self.supply_type)
@@ -82,7 +97,8 @@ class Tuned:
                 {n: v for n, v in config.items() if n not in given and n != "pass_configs"} for config in configs
             ]
             make = functools.partial(self._function.compile, *args, **kwargs)
-            self._best[key] = self._fastest(make, choices, given) if any(choices) else (make(), {})
+            passed = given if isinstance(self._function, EagerFunction) else {}
+            self._best[key] = self._fastest(make, choices, passed) if any(choices) else (make(), {})
         return self._best[key]
 
     def _fastest(

@@ -6,7 +6,7 @@ import ast
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import is_, itemgetter
 from types import FunctionType
 from typing import Any
@@ -22,8 +22,8 @@ from corelane.dataflow.tile_frontend.signature import Actual, TensorType, Undecl
 from corelane.kernels import remember
 from corelane.runtime.arguments import named_layout
 from corelane.runtime.private import wanted_grid
-from corelane.runtime.tensors import LIBRARIES, adopt, library_of
-from corelane.runtime.tile import Plan, bind_sizes, never
+from corelane.runtime.tensors import LIBRARIES, Layout, adopt, library_of
+from corelane.runtime.tile import Plan, bind_sizes, evaluate, never
 from corelane.tile.kernels import PLANS, JITKernel, Options, blamed
 
 _KERNELS = 256  # compiled variants of one function, before the oldest are dropped
@@ -88,6 +88,10 @@ class JITFunction:
 
     def get_tir(self, /, *args: Any, **kwargs: Any) -> PrimFunc:
         return self.compile(*args, **kwargs).prim_func
+
+    def par_compile(self, configs: Iterable[Any], num_workers: object = None) -> list[JITKernel]:
+        """A kernel for each dict of keywords, or tuple of arguments."""
+        return [self.compile(**each) if isinstance(each, Mapping) else self.compile(*each) for each in configs]
 
     def get_kernel_source(self, /, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
@@ -200,7 +204,13 @@ class EagerFunction(JITFunction):
             if library_of(value := adopt(given)) and not at_launch:
                 layouts[name] = named_layout(name, value)
                 arguments[name] = Undeclared(name, Actual(*layouts[name][:3]))
-            elif given is not None and (at_launch or (given is _ABSENT and name in self._declared)):
+            elif isinstance(given, TensorType):  # it stands for a tensor of that type
+                shape, strides = evaluate(given.shape, {}), evaluate(given.strides, {})
+                layouts[name] = Layout(given.dtype.stored, shape, strides, "cpu", True)
+                arguments[name] = Undeclared(name, Actual(*layouts[name][:3]))
+            elif given is not None and (
+                at_launch or isinstance(given, ptr) or (given is _ABSENT and name in self._declared)
+            ):
                 arguments[name] = Undeclared(name, None)
             elif given is _ABSENT:
                 raise ArgumentError(f"{self.func.__name__}() needs a value for `{name}`", caller_span())

@@ -10,17 +10,17 @@ from types import FunctionType
 from typing import Any
 
 from corelane.dataflow import ir
-from corelane.dataflow.errors import CompileError
+from corelane.dataflow.errors import ArgumentError, CompileError
 from corelane.dataflow.frontend import source
 from corelane.dataflow.frontend.engine import Engine, Exit, OpenLoop
 from corelane.dataflow.frontend.evaluator import BINARY, Closure, inlined
 from corelane.dataflow.frontend.intrinsics import is_symbolic
 from corelane.dataflow.frontend.loops import Loop
 from corelane.dataflow.frontend.merging import Unusable
-from corelane.dataflow.frontend.values import Operand, Scalar, Symbol, as_number
+from corelane.dataflow.frontend.values import Operand, Scalar, Symbol, as_number, describe
 from corelane.dataflow.tile_frontend import loops, scalars, types
 from corelane.dataflow.tile_frontend.arrays import Array, Element, Ref, Variable
-from corelane.dataflow.tile_frontend.signature import Undeclared
+from corelane.dataflow.tile_frontend.signature import TensorType, Undeclared
 from corelane.dataflow.tile_frontend.tracing import TileBuilder
 
 _IN_LOOP = Unusable(
@@ -141,6 +141,11 @@ class TileEngine(Engine):
         elif isinstance(given := self.frame.locals.get(node.target.id), Undeclared):
             declared = self.builder.signature.declare(given.name, self.visit(node.annotation), given.actual)
             self.frame.locals[node.target.id] = declared
+        elif not isinstance(given, Symbol | int | float) and node.target.id in self.frame.locals:
+            if given is not None and isinstance(self.visit(node.annotation), TensorType):
+                raise ArgumentError(
+                    f"`{node.target.id}` must be a NumPy, torch or DLPack tensor, not {describe(given)}"
+                )
 
     # Simple statements.
 

@@ -8,6 +8,7 @@ from corelane import tile
 from corelane.compat.tilelang import autotuner, carver, language, layout, math, profiler, testing, transform, tvm, utils
 from corelane.compat.tilelang.layout import Fragment, Layout
 from corelane.compat.tilelang.math import cdiv, next_power_of_2
+from corelane.compat.tilelang.targets import settings_for
 from corelane.compat.tilelang.transform import PassConfigKey
 from corelane.tile import JITKernel, TensorSupplyType, autotune
 from corelane.tile.profiler import Profiler
@@ -32,6 +33,7 @@ __all__ = [
     "layout",
     "math",
     "next_power_of_2",
+    "par_compile",
     "profiler",
     "set_log_level",
     "testing",
@@ -41,22 +43,18 @@ __all__ = [
 ]
 
 
-def _settings(given: dict[str, Any]) -> dict[str, Any]:
-    """A script that names a GPU target means the device of its tensors, which may be standing in for one."""
-    target = given.get("target")
-    kind = target.get("kind") if isinstance(target, dict) else target
-    names_gpu = isinstance(kind, str) and kind.split(" ")[0] in ("cuda", "hip", "cutedsl")
-    return {**given, "target": None if names_gpu else kind}
-
-
 def jit(func: Any = None, **settings: Any) -> Any:
-    return tile.jit(func, **_settings(settings))
+    return tile.jit(func, **settings_for(settings))
 
 
 def compile(
     func: Any, out_idx: Any = None, execution_backend: Any = None, target: Any = None, **rest: Any
 ) -> JITKernel:
-    return tile.compile(func, out_idx, **_settings({"target": target, **rest}))
+    return tile.compile(func, out_idx, **settings_for({"target": target, **rest}))
+
+
+def par_compile(funcs: Any, out_idx: Any = None, num_workers: object = None, **settings: Any) -> list[JITKernel]:
+    return [compile(func, out_idx, **settings) for func in funcs]
 
 
 def disable_cache() -> None:

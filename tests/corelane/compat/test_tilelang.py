@@ -40,11 +40,13 @@ def test_doubling():
     a = torch.randn(100, device="cuda:0", generator=generator).to(getattr(torch, T.float16))
     made = [a.cuda(), a.to("cuda"), a.to(device=torch.device("cuda")), torch.ones_like(a, device=0)]
     made += [a.new_ones(100, device="cuda"), torch.nn.Linear(1, 100).cuda().half().bias]
-    with torch.device("cuda"):
+    with torch.device("cuda"), torch.cuda.stream(torch.cuda.Stream()):
         made.append(torch.ones(100).half())
     for x in made:
         assert x.is_cuda and torch.equal(double(100)(x), 2 * x)
     torch.cuda.synchronize()
+    traced = torch.compile(lambda x: x.to(torch.float32) + torch.ones_like(x), backend="eager", fullgraph=True)
+    assert torch.equal(traced(a), a.float() + 1)
     assert do_bench(lambda: double(100)(a), warmup=0, rep=0, backend="cupti") > 0
 
 def test_that_fails():

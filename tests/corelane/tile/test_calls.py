@@ -88,9 +88,12 @@ def test_an_eager_function_compiles_from_sizes_alone():
     eager = T.jit(eager_scaling)
     assert eager.compile(half=2, offset=1)(grid(1, 4)).tolist() == [[1, 5]]
     assert "tensor a: float32(m, 4)" in str(eager.get_tir(half=2))
+    assert eager.par_compile([(T.Tensor((7, 6)),)])[0](grid(1, 6)).tolist() == [[0, 4, 8]]
     assert "@cl.kernel" in eager.get_kernel_source(half=2)
     with pytest.raises(cl.ArgumentError, match="constant `half`"):
         eager.compile(offset=1)
+    with pytest.raises(cl.ArgumentError, match="`a` must be a NumPy, torch or DLPack tensor, not a list"):
+        eager([[1.0, 2.0]])
     with pytest.raises(cl.ArgumentError, match="named `ofset`"):
         eager(grid(1, 4), ofset=1)
 

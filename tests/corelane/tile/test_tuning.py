@@ -7,6 +7,7 @@ import torch
 
 import corelane as cl
 import corelane.tile as T
+from corelane.compat.tilelang.autotuner import AutoTuner, set_autotune_inputs
 
 
 def doubling(n, block=8, threads=128, wrong=0):
@@ -66,6 +67,18 @@ def test_autotuning_picks_the_fastest_config_that_is_right(monkeypatch):
     assert tuned(64) is best and tuned(64, 8, 128, 0) is JITTED(64)
     with pytest.raises(cl.CompileError, match="none of the 1 configs works"):
         T.autotune(configs=configs[3:4], ref_prog=lambda a: 2 * a)(JITTED)(64)
+
+
+def test_the_chained_tuner_uses_the_inputs_that_it_is_given():
+    seen = []
+    tuner = AutoTuner.from_kernel(lambda block: doubling(T.dynamic("n"), block), [{"block": 4}, {"block": 8}])
+    tuner.set_compile_args(out_idx=[1], target="interpreter").set_profile_args(
+        ref_prog=lambda a: seen.append(a) or 2 * a
+    )
+    with set_autotune_inputs(torch.arange(9.0)):
+        result = tuner.run(warmup=0, rep=0)
+    assert result.config["block"] in (4, 8) and result.kernel(torch.ones(3)).tolist() == [2] * 3
+    assert {tuple(a.tolist()) for a in seen} == {tuple(range(9))}
 
 
 def test_tuning_an_eager_function_changes_its_arguments_once():
