@@ -18,7 +18,8 @@ def by_hand(m, n, k, bm, bn, bk, dtype="float32"):
     ):
         with T.Kernel() as core:
             row, column = core // T.mesh_ncols(), core % T.mesh_ncols()
-            left, top = T.alloc_shared((bm, bk), dtype), T.alloc_shared((bk, bn), dtype)
+            left = T.alloc_shared((bm, bk), dtype)
+            top = T.alloc_shared((bk, bn), dtype)
             acc = T.alloc_shared((bm, bn), "float32")
             wide, high = A.local_shape[1], B.local_shape[0]
             # A step must not cross the edge of a shard, in either tensor.
@@ -35,13 +36,41 @@ def by_hand(m, n, k, bm, bn, bk, dtype="float32"):
     return summa
 
 
+def by_gathering(m, n, k, bm, bn, bk, dtype="float32"):
+    """On a square mesh, each step can gather one tile from every core of the row, and of the column."""
+
+    @T.prim_func
+    def summa(
+        A: T.MeshTensor((m, k), BLOCKED, dtype),
+        B: T.MeshTensor((k, n), BLOCKED, dtype),
+        C: T.MeshTensor((m, n), BLOCKED, dtype),
+    ):
+        with T.Kernel():
+            left = T.alloc_shared((bm, bk * T.mesh_ncols()), dtype)
+            top = T.alloc_shared((bk * T.mesh_nrows(), bn), dtype)
+            acc = T.alloc_shared((bm, bn), "float32")
+            for i, j in T.grid(T.ceildiv(C.local_shape[0], bm), T.ceildiv(C.local_shape[1], bn)):
+                T.clear(acc)
+                for step in T.Pipelined(T.ceildiv(A.local_shape[1], bk), num_stages=2):
+                    rows, depth, columns = (
+                        slice(at * size, (at + 1) * size) for at, size in ((i, bm), (step, bk), (j, bn))
+                    )
+                    T.comm.all_gather(A[rows, depth], left, "horizontal", axis=-1)
+                    T.comm.all_gather(B[depth, columns], top, "vertical", axis=0)
+                    T.gemm(left, top, acc)
+                T.copy(acc, C[i * bm, j * bn])
+
+    return summa
+
+
 def plain(m, n, k, bm, bn, bk, dtype="float32"):
     """It says nothing of cores. With a placement for each tensor, the compiler derives the same broadcasts."""
 
     @T.prim_func
     def matmul(A: T.Tensor((m, k), dtype), B: T.Tensor((k, n), dtype), C: T.Tensor((m, n), dtype)):
         with T.Kernel(T.ceildiv(n, bn), T.ceildiv(m, bm)) as (j, i):
-            left, top = T.alloc_shared((bm, bk), dtype), T.alloc_shared((bk, bn), dtype)
+            left = T.alloc_shared((bm, bk), dtype)
+            top = T.alloc_shared((bk, bn), dtype)
             acc = T.alloc_fragment((bm, bn), "float32")
             T.clear(acc)
             for step in T.Pipelined(T.ceildiv(k, bk), num_stages=2):
@@ -58,6 +87,7 @@ if __name__ == "__main__":
     a, b = rng.standard_normal((256, 256), np.float32), rng.standard_normal((256, 128), np.float32)
     kernels = {
         "hand-written": T.compile(by_hand(*sizes), out_idx=2, target="sunmmio"),
+        "gathering": T.compile(by_gathering(*sizes), out_idx=2, target="sunmmio"),
         "derived": T.compile(plain(*sizes), out_idx=2, target="sunmmio", placements=dict.fromkeys("ABC", BLOCKED)),
     }
     for name, kernel in kernels.items():

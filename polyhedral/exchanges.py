@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
-from itertools import groupby, product
+from itertools import groupby
 from typing import TypeVar
 
 from corelane.dataflow import expressions as ex
@@ -125,7 +125,7 @@ class Exchanges:
                 if isinstance(s, ir.If):
                     result += self._branch(s, depth, active)
                 elif isinstance(s, ir.For):
-                    result.append(self._loop(s, depth, active))
+                    result += self._loop(s, depth, active)
                 else:
                     assert isinstance(s, ir.Copy)
                     access = self.remote[s]
@@ -144,11 +144,11 @@ class Exchanges:
         then = self._in_step(s.then, depth + 1, (*active, condition))
         return (*then, *self._in_step(s.otherwise, depth + 1, (*active, ex.op("not", condition))))
 
-    def _loop(self, s: ir.For, depth: int, active: Conditions) -> ir.For:
+    def _loop(self, s: ir.For, depth: int, active: Conditions) -> ir.Body:
         access = self._first_remote([s])
         loop = access and access.nest[depth]
         assert isinstance(loop, Loop)
-        start, stop = loop.start, loop.stop
+        start, stop, hull = loop.start, loop.stop, list[ir.Stmt]()
         if self._differs((start, stop, loop.step)):
             if (ex.constant(loop.step) or 0) < 1:
                 raise CompileError("a loop that fetches tiles and differs between cores must count up", s.span)
@@ -156,10 +156,24 @@ class Exchanges:
             if self._differs(start):
                 active += (ex.le(start, s.var), ex.eq(ex.mod(ex.sub(s.var, start), loop.step), 0))
                 loop = replace(loop, step=ex.ONE)
-            cores = [tuple(map(ex.index, at)) for at in product(*map(range, self.grid))]
-            start = reduce(ex.minimum, dict.fromkeys(self._on(at, start) for at in cores))
-            stop = reduce(ex.maximum, dict.fromkeys(self._on(at, stop) for at in cores))
-        return replace(s, start=start, stop=stop, step=loop.step, body=self._in_step(s.body, depth + 1, active))
+            start, stop = self._extreme("min", start, hull, s.span), self._extreme("max", stop, hull, s.span)
+        return (
+            *hull,
+            replace(s, start=start, stop=stop, step=loop.step, body=self._in_step(s.body, depth + 1, active)),
+        )
+
+    def _extreme(self, op: str, value: ir.Expr, statements: list[ir.Stmt], span: Span) -> ir.Expr:
+        """The least or greatest that a value is on any core, once these statements have run."""
+        if not self._differs(value):
+            return value
+        found = ir.Var(self.names.fresh(f"{op}_turn"))
+
+        def compare(core: Place) -> ir.Body:
+            return (ir.Assign(found, ex.op(op, found, self._on(core, value)), span=span),)
+
+        statements.append(ir.Assign(found, value, span=span))
+        statements += self._over([n for n in (0, 1) if self.here[n] in variables(value)], compare, span)
+        return found
 
     def _on(self, core: Place, node: T) -> T:
         """What an expression is on another core."""

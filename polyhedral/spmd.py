@@ -21,7 +21,7 @@ from corelane.dataflow.passes import scopes
 from corelane.dataflow.ports import Port, as_message
 from corelane.dataflow.sharding import HERE, Shard, Stacked, shard_of, stacked
 from corelane.dataflow.tile_ir import CoreLaunch, TileKernel, TileLaunch
-from corelane.polyhedral.gathers import unpanelled
+from corelane.polyhedral.gathers import without_panels
 from corelane.polyhedral.mapping import Mapping
 
 Derive = Callable[[TileKernel, Mesh, Mapping], ir.Kernel]
@@ -72,7 +72,7 @@ def _one_block(
     else:  # every core runs every block
         for block, extent in zip(launch.blocks, launch.extents, strict=True):
             body = (ir.For(block, ex.ZERO, extent, ex.ONE, body, span=launch.span),)
-    body = unpanelled(_decided(body, grid, Counter(walk.assigned(body)), {}), names)
+    body = without_panels(_decided(body, grid, Counter(walk.assigned(body)), {}))
     inferred = {b: replace(b, space=None) for b in walk.find(body, ir.Buffer) if b.space in (scopes.LEFT, scopes.RIGHT)}
     body = walk.substitute(body, {**inferred, **dict(zip(HERE, core, strict=True))})
     return TileLaunch((ir.Var(names.fresh("block")),), (ex.ONE,), body, span=launch.span)

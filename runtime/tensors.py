@@ -84,6 +84,8 @@ def library_of(value: object) -> Library | None:
         if isinstance(value, np.ndarray):
             LIBRARIES[kind] = NUMPY
         elif torch and isinstance(value, torch.Tensor):
+            if hasattr(kind, "device_mesh"):  # its address is null
+                raise ArgumentError("a DTensor lies on several ranks", hint="Use corelane.distributed.on_shards().")
             LIBRARIES[kind] = Library(_torch_key, _torch_layout, torch.Tensor.data_ptr)
     return LIBRARIES.get(kind)
 

@@ -11,6 +11,7 @@ from corelane.codegen.host.cpu import Cpu
 from corelane.codegen.host.layout import Layout, aligned
 from corelane.codegen.host.programs import step_code
 from corelane.codegen.host.scheduler import PYTHON_CALLS, SERVICES, scheduler_module
+from corelane.codegen.spaces import lay_out_spaces, space_metadata, space_notes
 from corelane.dataflow import ir
 
 
@@ -37,6 +38,9 @@ def compile_kernel(kernel: ir.Kernel, aliased: frozenset[str], cpu: Cpu, listing
         sizes = {area: aligned(getattr(layout, area).size) for area in ("frame", "data", "scratch", "marks", "cache")}
         launches.append({"step": step.f.name, "programs": records, "isolated": layout.isolated, **sizes})
         notes += layout.notes
+    spaces = lay_out_spaces(kernel)
+    module.lines += space_metadata(spaces)
+    notes += space_notes(spaces)
     return Built(_files(module, cpu, listings), launches, notes)
 
 

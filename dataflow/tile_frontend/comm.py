@@ -116,11 +116,13 @@ def put(src: object, dst: object, src_core: object, dst_core: object, size: int 
 
 @contextmanager
 def _from_each(link: _Link, spans: Sequence[bool]) -> Iterator[tuple[ir.Expr, Sequence[ir.Expr]]]:
-    """Send to this core's group, and loop over the members' ranks and places."""
+    """Loop over the ranks and places of this core's group. Each member sends to it when its turn comes."""
     group = groups.group_of(HERE, spans, meshes.grid())
-    link.send(group)
     with Range(0, groups.size_of(group)).turns("member") as rank:
-        yield rank.expr, groups.member(group, rank.expr)
+        sender = groups.member(group, rank.expr)
+        with program().when(groups.is_here(sender)):
+            link.send(group)
+        yield rank.expr, sender
 
 
 def all_gather(
@@ -147,6 +149,8 @@ def all_gather(
         dims[position] = Dim(ex.add(old.start, ex.mul(rank, width * old.step)), ex.index(width), old.step)
         return replace(destination, dims=tuple(dims))
 
+    if source.array.memory is destination.array.memory:  # an earlier member's block could land on it
+        copies.move(source, source := copies.staging(source))
     link = _Link(source, part(ex.ZERO), size)
     with _from_each(link, spans) as (rank, sender):
         link.receive(part(rank), sender)

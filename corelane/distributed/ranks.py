@@ -1,0 +1,161 @@
+"""The ranks of a device mesh: starting them, making sure that they agree, and passing blocks round their ring."""
+
+from __future__ import annotations
+
+import datetime
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+from corelane.dataflow.errors import ArgumentError, DeviceError
+from corelane.dataflow.frontend.builder import caller_span
+
+_DESCRIPTION_BYTES = 1024
+
+
+def init(
+    shape: Sequence[int] | None = None,
+    names: Sequence[str] | None = None,
+    *,
+    device: str | None = None,
+    timeout: float = 60.0,
+) -> DeviceMesh:
+    """Join the ranks that torchrun started, or be the only one. No wait for a peer lasts over `timeout` seconds."""
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device not in ("cpu", "cuda"):
+        raise ArgumentError(f'`device` is "cpu" or "cuda", not {device!r}', caller_span())
+    backend, limit = "nccl" if device == "cuda" else "gloo", datetime.timedelta(seconds=timeout)
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    if not dist.is_initialized():
+        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        with reporting("joining the other ranks"):
+            dist.init_process_group(backend, timeout=limit, **alone)
+    sizes = tuple(shape or (dist.get_world_size(),))
+    if torch.Size(sizes).numel() != dist.get_world_size():
+        raise ArgumentError(f"{dist.get_world_size()} ranks do not form a mesh of {sizes}", caller_span())
+    # The groups that a mesh makes for itself would wait for torch's default, which is half an hour.
+    ranks, names = torch.arange(dist.get_world_size()).reshape(sizes), tuple(names or map(str, range(len(sizes))))
+    lines = [ranks.movedim(axis, -1).reshape(-1, size).tolist() for axis, size in enumerate(sizes)]
+    with reporting("joining the other ranks"):
+        groups = [dist.new_subgroups_by_enumeration(each, timeout=limit)[0] for each in lines]
+    return DeviceMesh.from_group(groups, device, ranks, mesh_dim_names=names)
+
+
+@contextmanager
+def reporting(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise DeviceError(
+            f"rank {dist.get_rank() if dist.is_initialized() else os.environ.get('RANK', 0)} failed while {doing}: "
+            + str(error).partition("\n")[0],
+            caller_span(),
+            "Another rank has probably died, or did not make this call in time.",
+        ) from error
+
+
+def _described(value: object) -> str:
+    if not isinstance(value, DTensor):
+        return "a plain tensor" if isinstance(value, torch.Tensor) else repr(value) if type(value) is bool else "_"
+    fits = value.to_local().shape == _local_shape(value)
+    kind = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)} {list(value.placements)}"
+    return kind if fits else f"{kind} whose shard is {list(value.to_local().shape)}"
+
+
+def _local_shape(tensor: DTensor) -> torch.Size:
+    shape, mesh = list(tensor.shape), tensor.device_mesh
+    for axis, placement in enumerate(tensor.placements):
+        if placement.is_shard():
+            dim = placement.dim  # type: ignore[attr-defined]
+            shape[dim] = len(chunks(shape[dim], mesh.size(axis))[mesh.get_local_rank(axis)])
+    return torch.Size(shape)
+
+
+def agree(name: str, arguments: Sequence[object]) -> DeviceMesh:
+    """The mesh of a call's tensors, once all its ranks are seen to make the same call. If not, they all raise."""
+    meshes = [value.device_mesh for value in arguments if isinstance(value, DTensor)]
+    if not meshes or any(mesh != meshes[0] for mesh in meshes):
+        raise ArgumentError(f"{name}() takes DTensors, all on one device mesh", caller_span())
+    mesh, call = meshes[0], f"{name}({', '.join(map(_described, arguments))})"
+    text = call.encode()[:_DESCRIPTION_BYTES].ljust(_DESCRIPTION_BYTES)
+    calls = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(mesh.device_type)[None]
+    with reporting(f"starting {name}()"):
+        for axis in reversed(range(mesh.ndim)):
+            gathered = [torch.empty_like(calls) for _ in range(mesh.size(axis))]
+            dist.all_gather(gathered, calls, group=mesh.get_group(axis))
+            calls = torch.cat(gathered)
+        calls = calls.cpu()
+    if not (calls == calls[0]).all() or "whose shard is" in call:
+        said = (row.numpy().tobytes().decode(errors="replace").rstrip() for row in calls)
+        lines = (f"\n  rank {rank}: {words}" for rank, words in zip(mesh.mesh.flatten().tolist(), said, strict=True))
+        raise ArgumentError("the ranks disagree about this call:" + "".join(lines), caller_span())
+    return mesh
+
+
+def chunks(size: int, count: int) -> list[range]:
+    """The indices that each rank holds of a sharded axis, as torch deals them."""
+    step = -(-size // count)
+    return [range(min(n * step, size), min(n * step + step, size)) for n in range(count)]
+
+
+def local_part(tensor: object, placements: Sequence[Placement]) -> torch.Tensor:
+    """This rank's dense shard of a tensor, moved to these placements first if it has others."""
+    if not isinstance(tensor, DTensor):
+        raise ArgumentError(f"expected a DTensor, not a {type(tensor).__name__}", caller_span())
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError("kernels have no gradients", caller_span(), "Detach the tensor, or use torch.no_grad().")
+    with reporting("redistributing a tensor"):
+        local = tensor.redistribute(placements=placements).to_local()
+        return (local.wait() if hasattr(local, "wait") else local).contiguous()
+
+
+def distributed(
+    local: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
+) -> DTensor:
+    strides = torch.empty(tuple(shape), device="meta").stride()
+    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
+
+
+class Ring:
+    """The ranks of a mesh. A block moves to the next one in the background, while kernels run."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        if mesh.ndim > 1:
+            raise ArgumentError("this takes a mesh of one dimension", caller_span(), 'Slice one out: mesh["name"].')
+        self._group, self.rank, self.size = mesh.get_group(), mesh.get_local_rank(), mesh.size()
+
+    @contextmanager
+    def passing(self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]) -> Iterator[None]:
+        """The transfers start on entry, and are complete on exit."""
+        ends = [(dist.irecv, incoming, -1), (dist.isend, outgoing, 1)]
+        operations = [
+            dist.P2POp(start, block, group=self._group, group_peer=(self.rank + step) % self.size)
+            for start, blocks, step in ends
+            for block in blocks
+            if block.numel()
+        ]
+        with reporting("passing a block round the ring"):
+            pending = dist.batch_isend_irecv(operations) if operations else []
+        yield
+        with reporting("passing a block round the ring"):
+            for work in pending:
+                work.wait()
+
+    def circulate(self, blocks: Sequence[torch.Tensor], dim: int, length: int) -> Iterator[tuple[range, Any]]:
+        """Each rank's shards of an axis in turn, this one's first, with their indices. The next are already coming."""
+        parts = chunks(length, self.size)
+        for step in range(self.size):
+            here, coming, last = parts[self.rank - step], len(parts[self.rank - step - 1]), step == self.size - 1
+            shapes = [] if last else [(*block.shape[:dim], coming, *block.shape[dim + 1 :]) for block in blocks]
+            incoming = [block.new_empty(shape) for block, shape in zip(blocks, shapes, strict=False)]
+            with self.passing(() if last else blocks, incoming):
+                if here:
+                    yield here, blocks
+            blocks = incoming
