@@ -64,6 +64,7 @@ from corelane.kernels import kernel
 from corelane.runtime.shards import Shards
 from corelane.runtime.target import synchronize
 from corelane.runtime.version import VERSION
+from corelane.tuning import autotune
 from corelane.viewing import View, view
 
 __version__ = VERSION
@@ -90,6 +91,7 @@ __all__ = [
     "Verdict",
     "View",
     "atomic",
+    "autotune",
     "bfloat16",
     "bitcast",
     "bool_",

@@ -3,11 +3,11 @@
 from typing import Any as _Any
 
 from corelane.tile import language, profiler, testing
-from corelane.tile.autotuner import autotune
 from corelane.tile.functions import jit
 from corelane.tile.kernels import JITKernel, compile
 from corelane.tile.language import *  # noqa: F403
 from corelane.tile.profiler import TensorSupplyType
+from corelane.tuning import autotune
 
 __all__ = ["JITKernel", "TensorSupplyType", "autotune", "compile", "jit", "language", "profiler", "testing"]
 __all__ += language.__all__

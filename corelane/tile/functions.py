@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import functools
 import inspect
 import sys
@@ -33,6 +34,8 @@ _ABSENT: Any = inspect.Parameter.empty
 class JITFunction:
     """What both styles share: arguments matched to parameters, and caches that last while its globals do."""
 
+    is_lazy = True  # a call gives a kernel, and runs nothing
+
     def __init__(self, function: FunctionType, options: Options) -> None:
         functools.update_wrapper(self, function)
         self.func, self.options, self.signature = function, options, inspect.signature(function)
@@ -43,6 +46,13 @@ class JITFunction:
 
     def __repr__(self) -> str:
         return f"<tile function {self.func.__name__} at {span_of(self.func)}>"
+
+    def using(self, **settings: Any) -> JITFunction:
+        """The same function with some of the decorator's settings changed."""
+        other = copy.copy(self)
+        other.options = self.options.changed(**settings)
+        other._kernels, other._calls, other._snapshot, other._last = {}, {}, None, None
+        return other
 
     def _refresh(self) -> None:
         if self._snapshot is not None and not self._snapshot.is_current():
@@ -143,6 +153,8 @@ class _Call:
 
 class EagerFunction(JITFunction):
     """Calling it runs it. Its tensors are declared in its signature, or by annotations in its body."""
+
+    is_lazy = False
 
     def __init__(self, function: FunctionType, options: Options, annotated: Mapping[str, Any]) -> None:
         super().__init__(function, options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,9 +29,11 @@ class Options:
     out_idx: int | Sequence[int] | None
     settings: Settings
     mapping: Any
+    given: Mapping[str, Any]  # the keywords, as they were spelled
 
     @classmethod
     def of(cls, out_idx: int | Sequence[int] | None, mapping: Any = None, **keywords: Any) -> Options:
+        given = {"out_idx": out_idx, "mapping": mapping, **keywords}
         chosen = {name: value for name, value in keywords.items() if name not in _HINTS}
         target = chosen.get("target")
         if target is not None and not isinstance(target, str):
@@ -45,7 +47,10 @@ class Options:
                 raise ArgumentError("`placements` decides where blocks run, so there is no `mapping`", caller_span())
             mapping = private.Placed(placements)
         chosen["target"] = _TARGETS.get(target, target) if target else None
-        return cls(out_idx, settings_from(Settings(), **chosen), mapping)
+        return cls(out_idx, settings_from(Settings(), **chosen), mapping, given)
+
+    def changed(self, **settings: Any) -> Options:
+        return self.of(**{**self.given, **settings})
 
 
 def blamed(error: Error) -> Error:

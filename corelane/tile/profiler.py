@@ -3,74 +3,24 @@
 from __future__ import annotations
 
 import enum
-import itertools
-import statistics
-import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from corelane.dataflow import ir, walk
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.builder import caller_span
 from corelane.dataflow.tile_frontend.signature import Parameter
 from corelane.runtime.tile import TileExecutable, allocator
+from corelane.stopwatch import do_bench
 from corelane.tile.testing import torch_assert_close
 
-_SUMMARIES: dict[str, Callable[[Sequence[float]], float]] = {
-    **{"mean": statistics.fmean, "median": statistics.median},
-    **{"min": min, "max": max},
-}
+__all__ = ["Profiler", "TensorSupplyType", "do_bench"]
 
 
 class TensorSupplyType(enum.Enum):
     """What a profiler fills inputs with. `Auto` and `Uniform` lie in [-1, 1]; integers are always small."""
 
     Integer, Uniform, Normal, Randn, Zero, One, Auto = range(1, 8)
-
-
-def _milliseconds(function: Callable[[], object], count: int) -> list[float]:
-    """The time of each of some calls: by the GPU's clock if torch is using one."""
-    torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized():
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
-        marks[0].record()
-        for mark in marks[1:]:
-            function()
-            mark.record()
-        torch.cuda.synchronize()
-        return [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
-    times = []
-    for _ in range(count):
-        start = time.perf_counter()
-        function()
-        times.append((time.perf_counter() - start) * 1e3)
-    return times
-
-
-def do_bench(
-    fn: Callable[[], object],
-    warmup: float = 25,
-    rep: float = 100,
-    _n_warmup: int = 0,
-    _n_repeat: int = 0,
-    quantiles: Sequence[float] | None = None,
-    return_mode: str = "mean",
-    **hints: object,
-) -> Any:
-    """Milliseconds a call. It warms up for about `warmup` ms and measures for about `rep`. Caches are not flushed."""
-    if return_mode not in _SUMMARIES:
-        raise ArgumentError(f"return_mode is one of {', '.join(_SUMMARIES)}, not {return_mode!r}", caller_span())
-    fn()  # compiles
-    estimate = max(_milliseconds(fn, 1)[0], 1e-3)
-    _milliseconds(fn, _n_warmup or int(warmup / estimate))
-    times = _milliseconds(fn, _n_repeat or max(int(rep / estimate), 1))
-    if quantiles is None:
-        return _SUMMARIES[return_mode](times)
-    found = np.quantile(times, quantiles).tolist()
-    return found[0] if len(found) == 1 else found
 
 
 def _listed(result: Any) -> list[Any]:

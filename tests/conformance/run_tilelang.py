@@ -21,7 +21,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from corelane import compat
+from corelane import compat, stopwatch
 from corelane.runtime import pipeline
 from corelane.tile import kernels, profiler, testing
 
@@ -188,7 +188,7 @@ def make_strict():
         return 1.0
 
     testing.torch_assert_close = profiler.torch_assert_close = every_element
-    profiler.do_bench = once
+    profiler.do_bench = stopwatch.do_bench = once
     torch.use_deterministic_algorithms(True, warn_only=True)  # which fills every new tensor with NaN
 
 

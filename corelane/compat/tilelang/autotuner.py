@@ -8,7 +8,7 @@ from typing import Any
 
 from corelane.compat.tilelang.targets import settings_for
 from corelane.tile import jit
-from corelane.tile.autotuner import autotune, set_autotune_inputs
+from corelane.tuning import autotune, set_autotune_inputs
 
 __all__ = ["AutoTuner", "autotune", "set_autotune_inputs"]
 
@@ -35,5 +35,5 @@ class AutoTuner:
 
     def run(self, warmup: float = 25, rep: float = 100, timeout: object = None, **hints: object) -> SimpleNamespace:
         tune = autotune(configs=self._configs, **{**self._trial, "warmup": warmup, "rep": rep})
-        best = tune(jit(self._kernel, **self._settings)).compile()
+        best = tune(jit(self._kernel, **self._settings))()
         return SimpleNamespace(kernel=best, config=best.config, latency=best.latency, ref_latency=best.ref_latency)

@@ -52,21 +52,16 @@ def test_do_bench_gives_milliseconds(monkeypatch):
     assert T.profiler.do_bench(three_milliseconds, quantiles=[0.2, 0.8]) == pytest.approx([3, 3])
 
 
-def test_autotuning_picks_the_fastest_config_that_is_right(monkeypatch):
-    timed = []
-
-    def by_block_count(profiler, func=None, *args, **kwargs):
-        timed.append(func)
-        return profiler.func.prim_func.kernel.launches[0].extents[0].value
-
-    monkeypatch.setattr(T.profiler.Profiler, "do_bench", by_block_count)
-    configs = [{"block": 16}, {"block": 32}, {"block": 32, "threads": 64}, {"block": 64, "wrong": 9}, {"block": 0}]
-    tuned = T.autotune(configs=configs, ref_prog=lambda a: 2 * a)(JITTED)
-    best = tuned(64)
-    assert (best.config, best.latency, timed.count(None)) == ({"block": 32}, 2, 2) and best.ref_latency
+def test_a_lazy_function_is_tuned_on_random_inputs():
+    configs = [{"block": 0}, {"block": 32}, {"block": 32, "threads": 64}, {"block": 64, "wrong": 9}]
+    tuned = T.autotune(configs=configs, ref_prog=lambda a: 2 * a, warmup=0, rep=0, timeout=9)(JITTED)
+    with pytest.warns(cl.KernelWarning, match="disagree with the reference.*9 of the 64"):
+        best = tuned(64)
+    assert best.config == {"block": 32} and best.latency > 0 and best.ref_latency > 0
+    assert [trial.outcome[:5] for trial in tuned.tune(64).trials] == ["faile", "timed", "repea", "wrong"]
     assert tuned(64) is best and tuned(64, 8, 128, 0) is JITTED(64)
-    with pytest.raises(cl.CompileError, match="none of the 1 configs works"):
-        T.autotune(configs=configs[3:4], ref_prog=lambda a: 2 * a)(JITTED)(64)
+    with pytest.raises(cl.CompileError, match="none of the 1 configs"):
+        T.autotune(configs=configs[3:], ref_prog=lambda a: 2 * a)(JITTED)(64)
 
 
 def test_the_chained_tuner_uses_the_inputs_that_it_is_given():
