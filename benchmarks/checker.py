@@ -58,13 +58,14 @@ def mutants(*scripts):
             counts, left = judge(*launch)
             total += counts
             survivors += left
+            for line in left:
+                print(line)
             outcomes += Counter(outcome for _, outcome in counts.elements())
         print(f"{script.name}: {outcomes.total()} mutants: {dict(outcomes.most_common())}", flush=True)
     for how in sorted({how for how, _ in total}):
         print(f"{how}: {dict(Counter(outcome for h, outcome in total.elements() if h == how).most_common())}")
     rejected = sum(hasattr(cl, outcome) for _, outcome in total.elements())
     harmless = total.total() - rejected - len(survivors)
-    print(*survivors, sep="\n")
     print(f"{total.total()} mutants: {rejected} rejected, {harmless} harmless, {len(survivors)} neither")
     return bool(survivors)
 

@@ -181,7 +181,9 @@ class LocalMemory:
                 self.flights.setdefault(touch.start, {})[touch] = cells.history if private else None
 
     def _not_held(self, event: Event, access: Access, declared: ir.Ring, ring: _Ring) -> None:
-        if not access.exact and event.kind in ("compute", "scalar"):
+        # A Where does not excuse it, since a target may evaluate both sides. A branch or loop might.
+        inner = walk.statements([event.statement])
+        if not access.exact and any(isinstance(s, ir.If | ir.For | ir.While) for s in inner):
             self.findings.doubt(f"whether {event.statement.span} uses a block that it has let go depends on data")
             return
         pushed = ring.last_push is not None and ring.last_push.thread is event.thread

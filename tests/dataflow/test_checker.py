@@ -74,6 +74,7 @@ MINE, THEIRS = ir.Slot("mine", RING), ir.Slot("theirs", RING)
 X, HANDLE = tensor("x", (8,)), ir.Transfer("handle")
 PRODUCE = [ir.Reserve(MINE), fill(MINE, 0), ir.Push(RING)]
 BUFFER = ir.Buffer("buffer", float32, (4,))
+MASKED = ex.where(ex.lt(i, 1), ex.load(MINE, (i,)), ONE)
 OUT = ir.Copy(ex.whole(THEIRS), box(X, (0,), (2,)), HANDLE)
 
 
@@ -82,6 +83,7 @@ OUT = ir.Copy(ex.whole(THEIRS), box(X, (0,), (2,)), HANDLE)
     [
         ([*PRODUCE, fill(MINE, 1)], ProtocolError, "used after its push"),
         ([*PRODUCE, ir.Wait(THEIRS), ir.Pop(RING), OUT], ProtocolError, "used after its pop"),
+        ([*PRODUCE, ir.Map((i,), (2,), (ir.Store(X, (i,), MASKED),))], ProtocolError, "used after its push"),
         ([OUT], ProtocolError, "used before it is reserved or waited for"),
         ([ir.Reserve(MINE), ir.Push(RING)], ProtocolError, "nothing has written it"),
         ([ir.Push(RING)], ProtocolError, "pushed with no block reserved"),
