@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from corelane.runtime import verdicts
 from corelane.runtime.cuda import driver
 
 
@@ -23,4 +24,5 @@ def shared():
 def target(request, monkeypatch):
     name, _, path = request.param.partition("-")
     monkeypatch.setenv("CORELANE_GPU", path)
+    monkeypatch.setattr(verdicts, "_said", set())  # a warning is given once a process, and each target's test wants it
     return name

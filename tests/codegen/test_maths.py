@@ -61,8 +61,8 @@ def test_functions_of_two_operands(dtype, target):
     results = stacked([ours for ours, _ in pairs], x, y, target=target)
     for got, (_, theirs) in zip(results, pairs, strict=True):
         with np.errstate(all="ignore"):
-            # A GPU has no C library, and our float64 pow loses a digit where its result's logarithm is large.
-            ulps = 50 if (target, dtype, theirs) == ("cuda", np.float64, np.power) else 5
+            # A GPU has no C library, and our float64 formulas for these two are good to 1e-14.
+            ulps = 45 if (target, dtype) == ("cuda", np.float64) and theirs in (np.power, np.arctan2) else 5
             np.testing.assert_allclose(got, theirs(x, y), rtol=ulps * np.finfo(dtype).eps, err_msg=theirs.__name__)
 
 
