@@ -62,7 +62,7 @@ class CostModel:
         cores = schedule.grid[0] * schedule.grid[1]
         link = (sum(nbytes * h * w for (h, w), nbytes in groups.items()) + traffic.written) / cores
         if routed and not machine.cached:
-            link = max(self.link_loads(plan).values(), default=0.0)
+            link = max(link, *self.link_loads(plan).values(), 0.0)
         balance = math.prod(self.sizes) / machine.cores / blocks if blocks else 1.0
         dram = (read + traffic.written) / machine.dram_rate
         return Cost(blocks * self._work, dram, link / machine.link_rate, read, balance)

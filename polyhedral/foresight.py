@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
+from functools import cache
 
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
@@ -26,7 +27,11 @@ def _inputs(statement: ir.Stmt) -> set[object]:
 
 def _products(statement: ir.Stmt) -> set[object]:
     """The variables and buffers that a statement itself changes."""
-    own = walk.assigned([walk.with_bodies(statement, lambda _: ())])
+    if isinstance(statement, ir.Map):
+        return set(statement.indices)
+    if walk.bodies(statement):
+        return {statement.var} if isinstance(statement, ir.For) else set()
+    own = walk.assigned([statement])
     return {*own, *(memory for memory in walk.writes(statement) if isinstance(memory, ir.Buffer))}
 
 
@@ -85,26 +90,28 @@ class Foresight:
 def sliced(body: ir.Body, wanted: Callable[[ir.Stmt], set[object] | None]) -> ir.Body:
     """The statements for which `wanted` gives the things that they need, with all that those depend on."""
     needed: set[object] = set()
-    facts = {s: (wanted(s), _inputs(s), _products(s)) for s in walk.statements(body)}
+    facts, inputs = {s: (wanted(s), _products(s)) for s in walk.statements(body)}, cache(_inputs)
 
     def keep(statements: ir.Body, in_kept_loop: bool) -> ir.Body:
         kept: list[ir.Stmt] = []
         for s in statements:
-            needs, inputs, products = facts[s]
+            needs, products = facts[s]
             if needs is not None:
                 needed.update(needs)
                 kept.append(s)
             elif isinstance(s, ir.Break | ir.Continue):
                 kept += [s] * in_kept_loop
+            elif isinstance(s, ir.Map) and not any(facts[inner][1] & needed for inner in walk.statements(s.body)):
+                continue
             elif walk.bodies(s):
                 is_loop = isinstance(s, _LOOPS)
                 stays = any(keep(inner, False) for inner in walk.bodies(s)) if is_loop else in_kept_loop
                 shell = walk.with_bodies(s, lambda inner: keep(inner, stays))  # noqa: B023
                 if any(walk.bodies(shell)):
-                    needed.update(inputs)
+                    needed.update(inputs(s))
                     kept.append(shell)
             elif products & needed:
-                needed.update(inputs)
+                needed.update(inputs(s))
                 kept.append(s)
         return tuple(kept)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from functools import cache
 from itertools import product
 
 from corelane.dataflow import ir, walk
@@ -35,6 +36,7 @@ class Machine:
             self.dram_rate = 4.0 * self.cores  # the generic rates, in a GPU's proportions
         if mesh.private_dram:
             self.dram_rate = max(self.dram_rate, self.link_rate)
+        self._route = cache(lambda *ends: mesh.fabric.route(*ends))
         self._loads: dict[object, Counter[Link]] = {}
 
     def staging_room(self, body: ir.Body) -> int:
@@ -72,13 +74,13 @@ class Machine:
         if key not in self._loads:
             fabric, loads = self.mesh.fabric, Counter[Link]()
             firsts = list(product(range(0, grid[0], group[0]), range(0, grid[1], group[1])))
-            step = math.ceil(len(firsts) * len(fabric.banks) / 512)  # a large mesh is sampled
+            step = math.ceil(len(firsts) * len(fabric.banks) / 256)  # a large mesh is sampled
             network = fabric.networks - 1 if writing else 0
             for n, (row, column) in enumerate(firsts):
                 sender = fabric.place[row + column // group[1] % group[0], column + row // group[0] % group[1]]
                 banks = fabric.banks[n % step :: step] or fabric.banks[:1]
                 for bank in banks:
-                    for link in fabric.route(*((sender, bank) if writing else (bank, sender)), network):
+                    for link in self._route(*((sender, bank) if writing else (bank, sender)), network):
                         loads[link] += 1 / len(firsts) / len(banks)  # type: ignore[assignment]
                 members = product(range(row, row + group[0]), range(column, column + group[1]))
                 for link in fabric.tree(sender, (fabric.place[core] for core in members)):

@@ -113,6 +113,8 @@ class _Split:
 
 
 def _within(statement: ir.Stmt, steps: Steps) -> ir.Stmt:
+    if isinstance(statement, ir.Map):
+        return statement
     return walk.with_bodies(statement, lambda body: tuple(steps(body)))
 
 
