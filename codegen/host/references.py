@@ -23,7 +23,7 @@ class Source(NamedTuple):
     tensor: ir.Tensor
     shape: tuple[int, ...]
     axes: tuple[int | None, ...]
-    pad: str  # in hexadecimal, so that NaN equals itself
+    pad: str  # as text, so that NaN equals itself
 
     @property
     def region(self) -> ir.Region:
@@ -95,7 +95,7 @@ class _Survey:
         along = dict(zip(s.dst.axes, s.src.axes, strict=True))
         axes = tuple(along[axis] if size > 1 else None for axis, size in enumerate(ring.shape))
         pad = s.pad or ex.const(0, ring.dtype)
-        self.loads[ring][Source(tensor, ring.shape, axes, float(pad.value).hex())] = pad
+        self.loads[ring][Source(tensor, ring.shape, axes, repr(pad.value))] = pad
         if tensor in self._written or tensor.name in self._aliased:
             self.reasons[ring] = f"`{tensor.name}` may be written meanwhile"
         if isinstance(s, ir.SharedLoad) and (s.group.rows, s.group.columns) != (ex.ONE, ex.ONE):
