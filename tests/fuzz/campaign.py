@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 
 from fuzz.worker import Worker
@@ -22,21 +23,20 @@ def generate(kind, seed):
 
 def shrink(case, failure, run, seconds):
     """The simplest case found in time that fails in the same way, and its failure."""
-    deadline, tried, position = time.monotonic() + seconds, set(), 0
-    while True:
-        # Go on from where the last success was: what came before it has just been seen to matter.
-        candidates = list(case.simpler())
-        for index in [*range(position, len(candidates)), *range(min(position, len(candidates)))]:
-            candidate = candidates[index]
-            if time.monotonic() > deadline:
-                return case, failure
-            if candidate not in tried:
+    deadline, tried, skipped = time.monotonic() + seconds, set(), 0
+    while time.monotonic() < deadline:
+        # Go on from the last success, since what came before it has just been seen to matter. Then start again.
+        for position, candidate in enumerate(islice(case.simpler(), skipped, None), skipped):
+            if candidate not in tried and time.monotonic() < deadline:
                 tried.add(candidate)
                 if (found := run(candidate)) and found.kind == failure.kind:
-                    case, failure, position = candidate, found, index
+                    case, failure, skipped = candidate, found, position
                     break
         else:
-            return case, failure
+            if not skipped:
+                break
+            skipped = 0
+    return case, failure
 
 
 def script(case, settings):

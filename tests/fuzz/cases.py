@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from random_kernels import numpy_type
 
-from fuzz.choices import Choices
+from fuzz.choices import Choices, Tape
 
 
 class Array(NamedTuple):
@@ -44,17 +44,16 @@ class Case:
     source: str
     arguments: tuple[Array | int, ...]
     writer: Callable[[Choices], "Case"] | None = field(default=None, compare=False, repr=False)
-    tape: tuple[int, ...] = field(default=(), compare=False, repr=False)
+    tape: Tape | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def written(cls, writer, choices):
-        return cls(*writer(choices), writer, tuple(choices.tape))
+        return cls(*writer(choices), writer, choices.tape)
 
     def simpler(self):
-        self.writer(choices := Choices(tape=self.tape))
-        for tape in choices.simpler():
+        for tape in self.tape.simpler():
             case = self.written(self.writer, Choices(tape=tape))
-            if (len(case.tape), case.tape) < (len(self.tape), self.tape) and case != self:
+            if case.tape.weight < self.tape.weight and case != self:
                 yield case
 
     def spelled(self):

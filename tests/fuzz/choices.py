@@ -1,22 +1,63 @@
 """Random choices that are written on a tape, so that a simpler tape gives a simpler, and still valid, program."""
 
+import functools
 import random
 from contextlib import contextmanager
+from typing import NamedTuple
+
+
+class Tape(NamedTuple):
+    """Each part has a tape of its own, so that changing one does not shift the choices of the others."""
+
+    numbers: tuple[int, ...] = ()
+    parts: tuple["Tape", ...] = ()
+
+    @property
+    def weight(self):
+        return len(self.numbers) + sum(self.numbers) + sum(part.weight for part in self.parts)
+
+    def simpler(self):
+        """Tapes with a part missing or blank, and then with a number lowered."""
+        yield from self._changed(Tape._pruned)
+        yield from self._changed(Tape._lowered)
+
+    def _changed(self, change):
+        yield from change(self)
+        for at, part in enumerate(self.parts):
+            yield from (self._spliced(at, other) for other in part._changed(change))
+
+    def _spliced(self, at, *parts):
+        return Tape(self.numbers, (*self.parts[:at], *parts, *self.parts[at + 1 :]))
+
+    def _pruned(self):
+        for at, part in enumerate(self.parts):
+            if part.parts or any(part.numbers):
+                yield from (self._spliced(at), self._spliced(at, Tape()))
+
+    def _lowered(self):
+        for at, value in enumerate(self.numbers):
+            for lower in sorted({0, value // 2} - {value}):
+                yield Tape((*self.numbers[:at], lower, *self.numbers[at + 1 :]), self.parts)
 
 
 class Choices:
     """Draws from a seed, or replays a tape. Zero is always the simplest choice, and a tape that runs out gives it."""
 
     def __init__(self, seed=None, tape=None):
-        self._rng, self._replay = random.Random(seed), None if tape is None else iter(tape)
-        self.tape, self.parts = [], []
+        self._rng = random.Random(seed) if tape is None else None
+        self._old, self._numbers, self._parts = tape or Tape(), [], []
+
+    @property
+    def tape(self):
+        return Tape(tuple(self._numbers), tuple(self._parts))
 
     def _record(self, fresh, count):
-        self.tape.append(fresh if self._replay is None else min(next(self._replay, 0), count - 1))
-        return self.tape[-1]
+        old = self._old.numbers[len(self._numbers) :] or (0,)
+        self._numbers.append(fresh(self._rng) if self._rng else min(old[0], count - 1))
+        return self._numbers[-1]
 
     def below(self, count):
-        return self._record(self._rng.randrange(count), count)
+        return self._record(lambda rng: rng.randrange(count), count)
 
     def between(self, low, high):
         return low + self.below(high - low + 1)
@@ -25,7 +66,7 @@ class Choices:
         return options[self.below(len(options))]
 
     def chance(self, probability):
-        return bool(self._record(int(self._rng.random() < probability), 2))
+        return bool(self._record(lambda rng: int(rng.random() < probability), 2))
 
     def shuffled(self, items):
         rest = list(items)
@@ -33,26 +74,31 @@ class Choices:
 
     @contextmanager
     def part(self):
-        """Mark choices that can be taken out together."""
-        start = len(self.tape)
-        yield
-        self.parts.append((start, len(self.tape)))
+        outer = self._old, self._numbers, self._parts
+        self._old, self._numbers, self._parts = (self._old.parts[len(self._parts) :] or (Tape(),))[0], [], []
+        try:
+            yield
+        finally:
+            inner = self.tape
+            self._old, self._numbers, self._parts = outer
+            self._parts.append(inner)
 
     def repeats(self, probability, most, least=0):
         """Count the turns of a loop, any of which can be taken out."""
-        for turn in range(most):
-            with self.part():
-                if not self.chance(1 if turn < least else probability) and turn >= least:
-                    return
-                yield turn
+        with self.part():
+            for turn in range(most):
+                with self.part():
+                    if not self.chance(1 if turn < least else probability) and turn >= least:
+                        return
+                    yield turn
 
-    def simpler(self):
-        """Tapes with a part missing, the largest first; then with a part zeroed; then with one choice lowered."""
-        tape, parts = tuple(self.tape), sorted(self.parts, key=lambda part: part[0] - part[1])
-        for start, stop in parts:
-            yield tape[:start] + tape[stop:]
-        for start, stop in parts:
-            yield tape[: start + 1] + (0,) * (stop - start - 1) + tape[stop:]
-        for at, value in enumerate(tape):
-            for lower in sorted({0, value // 2} - {value}):
-                yield (*tape[:at], lower, *tape[at + 1 :])
+
+def part(method):
+    """Give a method's choices their own tape. Its object has them as `draw`."""
+
+    @functools.wraps(method)
+    def wrapped(self, *arguments, **keywords):
+        with self.draw.part():
+            return method(self, *arguments, **keywords)
+
+    return wrapped

@@ -10,7 +10,7 @@ import math
 import corelane as cl
 from fuzz import explicit_model
 from fuzz.cases import Array, Case, indented, listed
-from fuzz.choices import Choices
+from fuzz.choices import Choices, part
 
 WIDENED = {"float32": "float32", "int32": "int32", "bfloat16": "float32", "float16": "float32", "int8": "int32"}
 WIDENED |= {"float64": "float64", "int64": "int64", "int16": "int32"}
@@ -73,6 +73,7 @@ class Source:
             launch.inputs += [self.array] * (not self.array.special)
         self.pad = draw.pick("", "", ", pad=3", ", pad=-1", *[", pad=nan", ", pad=-inf"] * floats)
 
+    @part
     def box(self, varying, turn, shape=None):
         """`varying` names the core's coordinates that the position may depend on."""
         draw, shape, sizes = self.draw, shape or self.shape, self.array.shape
@@ -109,7 +110,9 @@ class Stream:
         draw, (self.rows, self.columns) = launch.draw, launch.kernel.grid
         self.holding = draw.pick("one", "one", "one", "two", "window", "resident")
         self.ring = launch.ring(shape, 2 if self.holding in ("two", "window") else 1)
-        self.mover, self.source = draw.below(2), Source(launch, shape, finite)
+        self.mover = draw.below(2)
+        with draw.part():
+            self.source = Source(launch, shape, finite)
         routes = [self.load, self.load, self.load, self.shared, self.shared, self.either, self.patched, self.buffered]
         routes += [self.relayed, self.shifted, self.broadcast, self.multicast, *[self.parts] * (math.prod(shape) > 1)]
         self.route, self.slots = draw.pick(*routes), [f"{self.ring}_{letter}" for letter in "ab"]
@@ -183,6 +186,7 @@ class Stream:
         name, lines = self._scratch(turn)
         return [*lines, f"cl.copy({name}, {slot}).wait()"]
 
+    @part
     def _staged(self, turn, use):
         """Lines that use a loaded block, which the other mover may have put in a ring."""
         if self.draw.chance(0.3):
@@ -272,6 +276,7 @@ class LaunchWriter:
             return [f"{slot}.T" for slot in self._stream(shape[::-1], finite=True)]
         return self._stream(shape, finite=True)
 
+    @part
     def terms(self):
         """Expressions of the block's shape and type W, over new streams."""
         draw, shape = self.draw, self.shape
@@ -291,19 +296,21 @@ class LaunchWriter:
             return [self._widened(f"{slot}.T") for slot in self._stream(shape[::-1])]
         return [self._widened(slot) for slot in self._stream(shape)]
 
+    @part
     def _formula(self, values):
         a, b = self.draw.pick(*values), self.draw.pick(*values)
         return self.draw.pick(f"{a} + {b}", f"{a} - {b}", f"{a} * 2", f"{a} + 0", f"cl.maximum({a}, {b})")
 
-    def _part(self):
+    def _half(self):
         return halves(self.draw, self.shape)[0][0] if math.prod(self.shape) > 1 else "[...]"
 
+    @part
     def _work(self, terms, values):
         """Statements that make and change temporaries. They add what they make to `values`."""
         draw, lines = self.draw, []
         for _ in draw.repeats(0.6, 5):
             kind, changed = draw.pick("new", "new", "add", "part", "store", "guarded", "slot"), draw.pick(*values)
-            value, key = self._formula([*values, *terms]), self._part()
+            value, key = self._formula([*values, *terms]), self._half()
             own = [stream.slots[0] for stream in self.streams if stream.shape == self.shape and not stream.finite]
             if kind == "new":
                 values.append(self.name("value"))
@@ -319,6 +326,7 @@ class LaunchWriter:
                 lines += indented("if t % 2 == 0:", [update]) if kind == "guarded" else [update]
         return lines
 
+    @part
     def compute(self, terms, results):
         draw, phases = self.draw, {"before": [], "take": [], "release": [], "after": []}
         for stream in self.streams:
@@ -335,13 +343,14 @@ class LaunchWriter:
             later = self._work([], values)
             stores = [f"result.store({draw.pick('total', *values, self._formula(values))})"]
             for _ in draw.repeats(0.2, 2):
-                key = self._part()
+                key = self._half()
                 stores.append(draw.pick(f"result{key} = total{key}", "result.store(result.astype(W) + total)"))
             turn = [*reserve * early, *phases["take"], *work, *phases["release"], *later, *reserve * (not early)]
             turn += [*stores, f"{results}.push()"]
         start = [f"total = cl.zeros({self.shape}, W)", *phases["before"]]
         return [*start, *indented(self.loop, turn), *phases["after"]]
 
+    @part
     def _output(self):
         """A tensor with a block for each round of each core, and the index of the block."""
         draw, shape, kernel = self.draw, self.shape, self.kernel
@@ -364,6 +373,7 @@ class LaunchWriter:
         load = f"cl.copy({name}.block({listed(index)}), slot).wait()"
         return ring, indented(f"with {ring}.reserve() as slot:", [load])
 
+    @part
     def _write(self, ring, out, index, extents, shift):
         draw = self.draw
         form = draw.pick("whole", "whole", "whole", "some", *["halves"] * (math.prod(self.shape) > 1))

@@ -9,7 +9,7 @@ import numpy as np
 import corelane.tile as T
 from fuzz import tile_model
 from fuzz.cases import Array, Case, indented, listed
-from fuzz.choices import Choices
+from fuzz.choices import Choices, part
 
 SIZES = (2, 1, 3, 4, 8, 16)
 
@@ -86,6 +86,7 @@ class LaunchWriter:
         self.head.append(f"{name} = T.alloc_{scope}({shape}, {dtype})")
         return name
 
+    @part
     def input(self, shape):
         draw = self.draw
         if self.inputs and draw.chance(0.5):
@@ -97,6 +98,7 @@ class LaunchWriter:
             self.head.append(f"T.annotate_safe_value({{{self.inputs[-1].name}: 3}})")
         return self.inputs[-1]
 
+    @part
     def index(self):
         """A small integer that is not negative."""
         draw = self.draw
@@ -107,6 +109,7 @@ class LaunchWriter:
             return f"({self._table.name}[{p}] % 3)"
         return f"{self.s}[0]" if form == "var" else form
 
+    @part
     def tile(self, shape):
         """A tile of some input, as its corner or as slices."""
         draw, array = self.draw, self.input(shape)
@@ -120,6 +123,7 @@ class LaunchWriter:
             entries.append(f"{start}:{start} + {size}" if sliced and axis in extents else start)
         return f"{array.name}[{listed(entries)}]"
 
+    @part
     def element(self):
         """An input's element, inside a loop over `i` and `j`."""
         draw, array, (rows, columns) = self.draw, self.input(self.shape), self.shape
@@ -128,6 +132,7 @@ class LaunchWriter:
         inner = draw.pick(inner, inner, (inner[0], f"{inner[1]} - 1 + i"), (f"({inner[0]}) // 2", inner[1]))
         return f"T.cast({array.name}[{listed([*(self.index() for _ in array.shape[2:]), *inner])}], W)"
 
+    @part
     def value(self, target, depth=2):
         draw, other, columns = self.draw, self.b if target == self.a else self.a, self.shape[1]
         if depth == 0 or draw.chance(0.3):
@@ -146,6 +151,7 @@ class LaunchWriter:
     def cells(self, *lines):
         return indented(f"for i, j in T.Parallel{self.shape}:", lines)
 
+    @part
     def own_tile(self):
         """An output, and the corner of this block's tile in it."""
         draw = self.draw
@@ -220,6 +226,7 @@ class LaunchWriter:
         by_cell = self.cells(f"T.atomic_add({name}[{start} + i, j // 2], {tile}[i, j])")
         return self.draw.pick([f"T.atomic_add({name}[{start}, 1], {tile})"], by_cell)
 
+    @part
     def loop(self, body):
         draw, name = self.draw, f"k{len(self.loops)}"
         count = draw.pick("2", "3", "n", f"{draw.pick(*self.blocks)} + 1", f"T.min({self.index()}, 3)")

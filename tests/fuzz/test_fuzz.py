@@ -1,0 +1,65 @@
+"""A few seeds of each generator, and the fuzzer's own machinery."""
+
+import os
+import runpy
+import signal
+import sys
+import time
+from dataclasses import dataclass, replace
+
+import pytest
+
+from fuzz import campaign
+from fuzz.worker import Failure, Worker, attempt
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("kind", ["movement", "tile"])
+def test_a_target_agrees_with_the_model(kind, seed, target):
+    assert attempt(campaign.generate(kind, seed), {"target": target, "check": target == "interpreter"}) is None
+
+
+@dataclass
+class Misbehaving:
+    how: str
+
+    def check(self):
+        if self.how == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(1000 * (self.how == "hang"))
+
+
+def test_the_run_outlives_a_crash_and_a_hang():
+    # Children import a case's class by name, which pytest's own way of importing this file does not allow.
+    from fuzz.test_fuzz import Misbehaving
+
+    with Worker(timeout=60) as worker:
+        assert worker.run(Misbehaving("crash"), {})[:2] == ("crash", "SIGKILL")
+        assert worker.run(Misbehaving("not"), {}) is None
+        worker.timeout = 0.2
+        assert worker.run(Misbehaving("hang"), {}).kind == "hang"
+
+
+@pytest.mark.parametrize(
+    ("kind", "right", "wrong"), [("movement", "t in range(", "t in range(-1 + "), ("tile", " - ", " + ")]
+)
+def test_a_planted_fault_is_found(kind, right, wrong, monkeypatch):
+    case = campaign.generate(kind, 0)
+    faulty, run = replace(case, source=case.source.replace(right, wrong)), type(case).run
+    monkeypatch.setattr(type(case), "run", lambda _, arguments, settings: run(faulty, arguments, settings))
+    assert attempt(case, {"target": "interpreter", "check": False}).kind == "wrong answer"
+
+
+@pytest.mark.parametrize(("kind", "culprit", "lines"), [("movement", ".send(", 35), ("tile", "T.gemm(", 20)])
+def test_shrinking_leaves_a_short_script_that_runs(kind, culprit, lines, tmp_path, monkeypatch):
+    def outcome(case):
+        return Failure("wrong answer", "") if culprit in case.source else None
+
+    cases = (campaign.generate(kind, seed) for seed in range(100))
+    case = next(case for case in cases if outcome(case) and case.source.count("\n") > 2 * lines)
+    small, _ = campaign.shrink(case, outcome(case), outcome, seconds=600)
+    assert outcome(small) and small.source.count("\n") <= lines
+
+    (script := tmp_path / "again.py").write_text(campaign.script(small, {"target": "interpreter"}))
+    monkeypatch.setattr("sys.path", list(sys.path))
+    assert runpy.run_path(str(script))["case"] == small
