@@ -222,7 +222,7 @@ class Math(Thread):
     def start(self) -> None:
         modes = (*isa.address_mode(0, b=8), *isa.address_mode(2, a=48, b=8), *isa.address_mode(3, next_phase=True))
         self.issue(*modes, isa.reset_counters(), isa.ALL_LANES, *isa.set_constant(isa.MINUS_ONE, 0xBF800000))
-        self.drain()
+        self.issue(isa.SETTLE)
         self.wait_for_count(self.configured, 1, "the pack processor")
 
     def _point_at(self, tile: ir.Expr) -> None:

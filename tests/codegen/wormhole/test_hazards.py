@@ -87,10 +87,12 @@ class Listing:
 
     def pushed(self, operand):
         """The constant part of an instruction whose operands are computed."""
-        if operand[0] != "%":
-            return int(operand) & 0xFFFFFFFF
-        parts = re.findall(r"(?<=[ ,])(-?\d{9,}|%[-\w.]+)", self.definitions[operand])
-        return self.pushed(min(parts, key=lambda part: part[0] == "%"))
+        parts = [operand]
+        for part in parts:
+            if part[0] != "%":
+                return int(part) & 0xFFFFFFFF
+            parts += set(re.findall(r"(?<= )(-?\d{9,}|%[-\w.]+)", self.definitions.get(part, ""))) - set(parts)
+        raise AssertionError(f"{operand} has no opcode")
 
     def after_line(self, state, line):
         if call := re.search(r"call void (\S+)\(\)", line):

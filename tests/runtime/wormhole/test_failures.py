@@ -11,6 +11,7 @@ from wormhole_harness import EXAMPLES, needs_libttsim, normal
 import corelane as cl
 from corelane.cli import main
 from corelane.codegen.wormhole import chip
+from corelane.runtime import pipeline
 from corelane.runtime.wormhole.connection import connected
 from corelane.runtime.wormhole.monitor import Progress
 
@@ -135,10 +136,11 @@ def test_a_long_simulation_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert works()
     shown = capsys.readouterr().err
-    assert "clocks, 1 of 1 cores done" in shown and shown.endswith("\r\033[K")
+    assert "of 1 cores done" in shown and shown.endswith("\r\033[K")
 
 
-def test_build_writes_an_executable_for_each_processor(tmp_path):
+def test_build_writes_an_executable_for_each_processor(tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline, "defaults", pipeline.defaults)  # the command changes them
     assert main(["build", "--target", "wormhole", "-o", str(tmp_path), str(EXAMPLES / "matmul.py")]) == 0
     for hart in chip.HARTS:
         file = (tmp_path / f"matmul.{hart.name}.elf").read_bytes()

@@ -1,6 +1,7 @@
 """Whole programs with their source unchanged: our examples, and other people's."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,13 @@ def difference(kernel, inputs, out, *rest, **settings):
     for target, result in zip(("wormhole", "interpreter"), results, strict=True):
         kernel.using(target=target, **settings)(*inputs, result, *rest)
     return error(*results)
+
+
+@pytest.fixture(autouse=True)
+def ran_on_the_device():
+    launcher.last_clocks.clear()
+    yield
+    assert launcher.last_clocks
 
 
 def matmul_error(name, size, grid, blocks):
@@ -50,12 +58,13 @@ def test_matmul_when_transfers_take_time(monkeypatch):
     assert launcher.last_clocks[0] > 1500  # three round trips to DRAM
 
 
-@needs_libttsim
+DESCRIBED = HAS_LIBTTSIM and Path(os.environ["TT_METAL_SIMULATOR"]).with_name("soc_descriptor.yaml").exists()
+
+
+@pytest.mark.skipif(
+    not (DESCRIBED and find_spec("tt_umd")), reason="needs tt-umd, and libttsim with soc_descriptor.yaml"
+)
 def test_matmul_through_the_driver(monkeypatch):
-    pytest.importorskip("tt_umd")
-    library = Path(os.environ["TT_METAL_SIMULATOR"])
-    if not library.with_name("soc_descriptor.yaml").exists():
-        pytest.skip("the driver needs soc_descriptor.yaml beside libttsim")
     monkeypatch.setenv("CORELANE_WORMHOLE", "umd")
     assert matmul_error("matmul", (64, 96, 64), (2, 2), (32, 32, 32)) < 1e-3
 
@@ -119,7 +128,8 @@ SCRIPTS = (
 
 @needs_libttsim
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_example_script(script, capsys):
+def test_example_script(script, capsys, monkeypatch):
+    monkeypatch.setattr(pipeline, "defaults", pipeline.defaults)  # the command changes them
     assert main(["run", "--target", "wormhole", str(EXAMPLES / f"{script}.py")]) == 0
     assert "Passed" in capsys.readouterr().out
 
