@@ -21,6 +21,7 @@ from corelane.runtime.verdicts import BUDGET
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT / "tests"))
+NO_KERNEL_OF_THEIR_OWN = {"tensor_parallel", "view_matmul"}
 
 
 def measure(example, depth, how):
@@ -28,17 +29,17 @@ def measure(example, depth, how):
     matmul = runpy.run_path(str(ROOT / "examples" / example))["matmul"].using(grid=(8, 8), target="interpreter")
     a, b = (np.broadcast_to(np.float32(0), shape) for shape in ((4096, int(depth)), (int(depth), 4096)))
     kernel = matmul._prepare((a, b, np.empty((4096, 4096), np.float32), 128, 128, 128), {})[0].compiled.kernel
-    start = time.perf_counter()
+    start = time.process_time()
     verdict = check(kernel, budget=BUDGET) if how == "default" else check(kernel, long=1 << 60)
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     assert verdict.status == "proved", verdict
     print(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, verdict.events)
 
 
 def speed(*examples):
-    print(f"{'kernel':22}{'check':13}{'depth':>7}{'stepped':>11}{'seconds':>9}{'peak MB':>9}")
+    print(f"{'kernel':22}{'check':13}{'depth':>7}{'stepped':>11}{'CPU s':>9}{'peak MB':>9}")
     for example in examples or ("matmul.py", "matmul_semaphores.py"):
-        for how, depths in (("default", (4096, 40960)), ("every event", (384, 4096))):
+        for how, depths in (("default", (4096, 40960)), ("every event", (256, 4096))):
             rows = []
             for depth in depths:
                 output = subprocess.check_output([sys.executable, __file__, "measure", example, str(depth), how])
@@ -52,7 +53,8 @@ def mutants(*scripts):
     from mutants import judge, launches_of
 
     total, survivors = Counter(), []
-    for script in map(Path, scripts) if scripts else sorted((ROOT / "examples").glob("*.py")):
+    examples = [path for path in sorted((ROOT / "examples").glob("*.py")) if path.stem not in NO_KERNEL_OF_THEIR_OWN]
+    for script in map(Path, scripts) if scripts else examples:
         outcomes = Counter()
         for launch in launches_of(script):
             counts, left = judge(*launch)

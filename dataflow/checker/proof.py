@@ -23,7 +23,7 @@ from corelane.dataflow.stepping.translation import Scalars, Stream
 
 _MOST_PASSES = 8
 _PROGRESS_STEP = 4096
-_LONG = 2_000_000  # events; without a budget, only a launch longer than this is summarised
+_LONG = 200_000  # events; without a budget, only a launch longer than this is summarised
 _SKIPPED = "This was found while skipping loop turns that only repeat others, which its counts leave out."
 
 Progress: TypeAlias = Callable[[int, int], None]
@@ -104,31 +104,23 @@ class _Proof:
         cores = launch.grid[0] * launch.grid[1]
         first_core = [Thread(number, (0, 0), program) for number, program in enumerate(launch.programs)]
         estimate = cores * _count(streams(first_core), long // cores + 1)
-        fault: Error | None = None
-
-        def summarised() -> bool:
-            nonlocal fault
+        fault = None
+        if estimate > long:
             try:
-                self.warnings += Summary(
-                    self.kernel, launch, self.scalars, self.layouts, self.coverage, self.budget
-                ).prove()
-            except (Doubted, Incomplete):
-                return False
-            except Error as error:
+                if self.summarise(launch):
+                    return
+            except Error as error:  # stepping every event tells it better, if that gets so far
                 fault = error
-                return False
-            self.summarised = True
-            return True
-
-        if estimate > long and summarised():
-            return
+                self.budget.left = _LONG if self.budget.left is None else self.budget.left
+            if self.progress is not None:
+                estimate = cores * _count(streams(first_core), 5 * _LONG)
         reason = self.reason
         try:
             self.budget.spend(cores * len(launch.programs) // 2)
             threads = threads_of(launch)
             self.step(Subject(launch, threads, partial(streams, threads)), estimate)
         except DependsOnData:  # a summary does not care which way a branch goes, if both leave the rings alike
-            if estimate > long or not summarised():
+            if estimate > long or not self.summarise(launch):
                 raise
             self.reason = reason
         except TooManyEvents:
@@ -136,6 +128,16 @@ class _Proof:
                 raise
             fault.hint = f"{fault.hint}\n{_SKIPPED}".strip()
             raise fault from None
+
+    def summarise(self, launch: ir.Launch) -> bool:
+        """Whether a summary proves the launch. It raises the faults that it finds."""
+        summary = Summary(self.kernel, launch, self.scalars, self.layouts, self.coverage, self.budget)
+        try:
+            self.warnings += summary.prove()
+        except (Doubted, Incomplete):
+            return False
+        self.summarised = True
+        return True
 
     def step(self, subject: Subject, estimate: int) -> None:
         """Analyse every event of a launch, again and again until no claim about a semaphore is refuted."""
