@@ -24,7 +24,6 @@ CASES = [
     ("matmul", 2, (64, 64, 128)),
     ("matmul", 4, (32, 32, 128)),
     ("matmul", 4, (32, 32, 32)),
-    ("matmul_semaphores", 4, (32, 32, 128)),
     ("matmul_semaphores", 4, (32, 32, 32)),
 ]
 
