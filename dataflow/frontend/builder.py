@@ -176,9 +176,7 @@ def current() -> Builder:
 def is_library(module: str) -> bool:
     """Whether a module is Python's, a numerics package's or Corelane's machinery, rather than kernel source."""
     package = module.partition(".")[0]
-    if package == "corelane":
-        return not module.startswith("corelane.ops")
-    return package in sys.stdlib_module_names or package in ("numpy", "torch", "ml_dtypes")
+    return package in sys.stdlib_module_names or package in ("corelane", "numpy", "torch", "ml_dtypes")
 
 
 def caller_span() -> Span:

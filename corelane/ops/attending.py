@@ -1,0 +1,115 @@
+"""Attention with a running softmax, so that the scores never leave the core."""
+# A tile program declares its tensors with calls in annotations, which mypy takes for malformed types.
+# mypy: disable-error-code="valid-type, no-redef, untyped-decorator"
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import corelane.tile as T
+from corelane.ops.operands import broadcast, dense_rows, fitting, float_type, require, sum_type, target_for
+
+
+@T.jit
+def attention_kernel(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    mask_type: str,
+    dtype: str,
+    causal: bool,
+    scale: float,
+    bm: int,
+    bn: int,
+    levels: Any = None,
+) -> Any:
+    """`levels` gets the base-2 logarithm of each row's sum of weights, by which partial results can be merged."""
+    batch, length, past = T.dynamic("batch, length, past")
+    heads, kv_heads, dim, v_dim = T.const("heads, kv_heads, dim, v_dim")
+    q: T.StridedTensor((batch, heads, length, dim), (*T.dynamic("q0, q1, q2"), 1), dtype)
+    k: T.StridedTensor((batch, kv_heads, past, dim), (*T.dynamic("k0, k1, k2"), 1), dtype)
+    v: T.StridedTensor((batch, kv_heads, past, v_dim), (*T.dynamic("v0, v1, v2"), 1), dtype)
+    mask: T.StridedTensor((batch, heads, length, past), (*T.dynamic("m0, m1, m2"), 1), mask_type)
+    levels: T.Tensor((batch, heads, length), sum_type(dtype))
+    out = T.empty((batch, length, heads, v_dim), dtype)  # as the next layer wants it
+    wide, group = sum_type(dtype), heads // kv_heads
+    folded = mask is None and scale > 0  # the scale can wait until the exponent
+    rate = T.cast((scale if folded else 1) * math.log2(math.e), wide)
+
+    with T.Kernel(T.ceildiv(length, bm), heads, batch) as (block, head, item):
+        queries = T.alloc_shared((bm, dim), dtype)
+        keys, values = T.alloc_shared((bn, dim), dtype), T.alloc_shared((bn, v_dim), dtype)
+        scores, weights = T.alloc_fragment((bm, bn), wide), T.alloc_fragment((bm, bn), dtype)
+        acc = T.alloc_fragment((bm, v_dim), wide)
+        peak, fade, total = T.alloc_fragment(bm, wide), T.alloc_fragment(bm, wide), T.alloc_fragment(bm, wide)
+
+        T.copy(q[item, head, block * bm, 0], queries)
+        T.clear(acc)
+        T.clear(total)
+        T.fill(peak, T.min_value(wide))  # finite, so that a row whose keys are all hidden gives zeros
+        seen = block * bm + past - length + 1 if causal else past  # how many keys the block's first query sees
+        for step in T.Pipelined(T.ceildiv(T.min(seen + bm - 1, past), bn), num_stages=2):
+            T.copy(k[item, head // group, step * bn, 0], keys)
+            T.copy(v[item, head // group, step * bn, 0], values)
+            T.gemm(queries, keys, scores, transpose_B=True, clear_accum=True)
+            if not folded:
+                for i, j in T.Parallel(bm, bn):
+                    given = 0 if mask is None else mask[item, head, block * bm + i, step * bn + j]
+                    shift = T.if_then_else(given, 0, -T.infinity(wide)) if mask_type == "bool" else given
+                    scores[i, j] = scores[i, j] * T.cast(scale, wide) + shift
+            if (step + 1) * bn > seen:
+                for i, j in T.Parallel(bm, bn):
+                    visible = step * bn + j < (seen + i if causal else seen)
+                    scores[i, j] = T.if_then_else(visible, scores[i, j], -T.infinity(wide))
+            T.copy(peak, fade)
+            T.reduce_max(scores, peak, clear=False)
+            for i in T.Parallel(bm):
+                fade[i] = T.exp2((fade[i] - peak[i]) * rate)
+                total[i] *= fade[i]
+            for i, j in T.Parallel(bm, bn):
+                scores[i, j] = T.exp2((scores[i, j] - peak[i]) * rate)
+            T.reduce_sum(scores, total, clear=False)
+            for i, j in T.Parallel(bm, v_dim):
+                acc[i, j] *= fade[i]
+            T.copy(scores, weights)
+            T.gemm(weights, values, acc)
+        for i, j in T.Parallel(bm, v_dim):
+            acc[i, j] *= T.if_then_else(total[i] == 0, 0, 1 / total[i])
+        T.copy(acc, out[item, block * bm : (block + 1) * bm, head, :])
+        if levels is not None:
+            for i in T.Parallel(bm):
+                levels[item, head, block * bm + i] = peak[i] * rate + T.log2(total[i])
+    return out
+
+
+def default_tiles(target: str, dtype: str, length: int, dim: int) -> tuple[int, int]:
+    if target == "wormhole":
+        return 32, 64
+    if target == "cuda":
+        narrow = dtype in ("float16", "bfloat16")
+        return (fitting(length, (64, 128)), 128 if dim <= 128 else 64) if narrow else (32, 32)
+    return fitting(length, (1, 4, 24, 64, 128)), 64 if length < 1024 else 128
+
+
+def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | None = None, mask: Any = None) -> Any:
+    """Attention over (batch, heads, positions, features). `k` and `v` may have fewer heads, and more positions.
+
+    With `causal`, the queries are the last positions, so decoding against a cache is just a short `q`. A bool `mask`
+    says which keys a query may see, and any other is added to the scores.
+    """
+    dtype = float_type(q, k, v)
+    if not (
+        q.ndim == k.ndim == v.ndim == 4 and k.shape[1] and q.shape[1] % k.shape[1] == 0 and q.shape[3] * v.shape[3]
+    ):
+        shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
+        require(False, f"expected (batch, heads, positions, features), with k's heads dividing q's; got {shapes}")
+    mask_type = dtype
+    if mask is not None:
+        mask = dense_rows(broadcast(mask, (*mask.shape[:-1], k.shape[2])))
+        mask, mask_type = broadcast(mask, (*q.shape[:3], k.shape[2])), str(mask.dtype).removeprefix("torch.")
+    scale = q.shape[3] ** -0.5 if scale is None else float(scale)
+    tiles = default_tiles(target_for(q), dtype, q.shape[2], q.shape[3])
+    out = attention_kernel(dense_rows(q), dense_rows(k), dense_rows(v), mask, mask_type, dtype, causal, scale, *tiles)
+    return out.swapaxes(1, 2)

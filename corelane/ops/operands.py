@@ -1,0 +1,68 @@
+"""What the operations ask about their arguments, whichever library those come from."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.frontend.builder import caller_span
+from corelane.runtime import pipeline
+
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise ArgumentError(message, caller_span())
+
+
+@cache
+def _name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def float_type(*tensors: Any) -> str:
+    """The one floating-point type of these tensors. None stands for one that was left out."""
+    names = [_name(getattr(tensor, "dtype", type(tensor))) for tensor in tensors if tensor is not None]
+    if names[0] not in _FLOATS or names.count(names[0]) < len(names):
+        require(False, f"the tensors must all have one type among {', '.join(_FLOATS)}; they have {', '.join(names)}")
+    return names[0]
+
+
+def sum_type(dtype: str) -> str:
+    return "float64" if dtype == "float64" else "float32"
+
+
+def target_for(tensor: Any) -> str:
+    return pipeline.defaults.target or ("cuda" if getattr(tensor, "is_cuda", False) else "host")
+
+
+def is_dense_along(tensor: Any, axis: int) -> bool:
+    step = tensor.strides[axis] == tensor.itemsize if isinstance(tensor, np.ndarray) else tensor.stride(axis) == 1
+    return bool(step or tensor.shape[axis] <= 1)
+
+
+def contiguous(tensor: Any) -> Any:
+    if tensor is None:
+        return None
+    return np.require(tensor, requirements="C") if isinstance(tensor, np.ndarray) else tensor.contiguous()
+
+
+def dense_rows(tensor: Any) -> Any:
+    """The tensor itself if its last axis is dense, which is all that the kernels need; else a copy."""
+    return tensor if tensor is None or is_dense_along(tensor, -1) else contiguous(tensor)
+
+
+def broadcast(tensor: Any, shape: tuple[int, ...]) -> Any:
+    try:
+        return np.broadcast_to(tensor, shape) if isinstance(tensor, np.ndarray) else tensor.expand(shape)
+    except (ValueError, RuntimeError):
+        raise ArgumentError(f"shape {tuple(tensor.shape)} does not broadcast to {shape}", caller_span()) from None
+
+
+def fitting(size: int, choices: tuple[int, ...]) -> int:
+    """The tile that covers `size` soonest, if starting a tile costs as much as 16 more rows of it."""
+    return min(choices, key=lambda tile: -(-size // tile) * (tile + 16))

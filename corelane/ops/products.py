@@ -1,0 +1,121 @@
+"""Matrix products, with a bias, an activation and a residual added before the result leaves the core."""
+# A tile program declares its tensors with calls in annotations, which mypy takes for malformed types.
+# mypy: disable-error-code="valid-type, no-redef, untyped-decorator"
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+import corelane.tile as T
+from corelane.ops.formulas import ACTIVATIONS, evaluated
+from corelane.ops.operands import (
+    broadcast,
+    contiguous,
+    dense_rows,
+    fitting,
+    float_type,
+    is_dense_along,
+    require,
+    sum_type,
+    target_for,
+)
+
+
+@T.jit
+def product_kernel(
+    a: Any, b: Any, bias: Any, residual: Any, formula: str, dtype: str, flipped: bool, weights: bool, tiles: Any
+) -> Any:
+    """`b` is (n, k) if `flipped`. Weights have no batch, and sizes that are compiled in; else every size is dynamic."""
+    m, a_pitch, b_pitch = T.dynamic("m, a_pitch, b_pitch")
+    n, k = T.const("n, k") if weights else T.dynamic("n, k")
+    batch, a_step, b_step = ((), (), ()) if weights else [(size,) for size in T.dynamic("batch, a_step, b_step")]
+    a: T.StridedTensor((*batch, m, k), (*a_step, a_pitch, 1), dtype)
+    b: T.StridedTensor((*batch, n, k) if flipped else (*batch, k, n), (*b_step, b_pitch, 1), dtype)
+    bias: T.Tensor((n,), dtype)
+    residual: T.Tensor((*batch, m, n), dtype)
+    out = T.empty((*batch, m, n), dtype)
+    bm, bn, bk, stages = tiles
+
+    with T.Kernel(T.ceildiv(n, bn), T.ceildiv(m, bm), *batch) as (column, row, *item):
+        left = T.alloc_shared((bm, bk), dtype)
+        top = T.alloc_shared((bn, bk) if flipped else (bk, bn), dtype)
+        acc = T.alloc_fragment((bm, bn), sum_type(dtype))
+        T.clear(acc)
+        for step in T.Pipelined(T.ceildiv(k, bk), num_stages=stages):
+            T.copy(a[*item, row * bm, step * bk], left)
+            T.copy(b[*item, column * bn, step * bk] if flipped else b[*item, step * bk, column * bn], top)
+            T.gemm(left, top, acc, transpose_B=flipped)
+        for i, j in T.Parallel(bm, bn):
+            value = acc[i, j] if bias is None else acc[i, j] + bias[column * bn + j]
+            value = evaluated(formula, value)
+            acc[i, j] = value if residual is None else value + residual[*item, row * bm + i, column * bn + j]
+        T.copy(acc, out[*item, row * bm, column * bn])
+    return out
+
+
+@lru_cache(maxsize=4096)
+def default_tiles(target: str, dtype: str, m: int, n: int, k: int, flipped: bool) -> tuple[int, int, int, int]:
+    """Rows, columns and depth of a tile, and the number of stages. There are few answers, so there are few compiles."""
+    if target == "wormhole":
+        return fitting(m, (32, 64)), fitting(n, (32, 64, 128)), 64, 2
+    if target == "cuda":
+        if dtype not in ("float16", "bfloat16"):
+            return 64, 64, 16, 3
+        bm = fitting(m, (64, 128))
+        return (bm, 256, 64, 4) if math.ceil(m / bm) * (n // 256) >= 128 else (bm, fitting(n, (64, 128)), 64, 4)
+    bm = fitting(m, (1, 4, 24, 64, 128, 256))
+    if bm <= 4 and min(n, k) >= 256:  # all the time goes into reading b, which is quickest along its rows
+        return (bm, 16, fitting(k, (256, 768, 1024)), 2) if flipped else (bm, fitting(n // 2, (128, 384, 512)), 16, 2)
+    return bm, fitting(n, (16, 64, 128) if m * n < 1 << 21 else (64, 256)), fitting(k, (16, 64, 128, 256)), 2
+
+
+def _product(a: Any, b: Any, bias: Any, residual: Any, formula: str, weights: bool) -> Any:
+    dtype, (k, n) = float_type(a, b, bias, residual), b.shape[-2:]
+    if a.shape[-1] != k:
+        require(False, f"cannot multiply rows of {a.shape[-1]} by columns of {k}")
+    flipped = not is_dense_along(b, -1) and is_dense_along(b, -2)
+    b = b.swapaxes(-1, -2) if flipped else dense_rows(b)
+    tiles = default_tiles(target_for(a), dtype, a.shape[-2], n, k, flipped)
+    return product_kernel(dense_rows(a), b, contiguous(bias), residual, formula, dtype, flipped, weights, tiles)
+
+
+def affine(x: Any, matrix: Any, bias: Any = None, formula: str = "", residual: Any = None) -> Any:
+    """`formula(x @ matrix + bias) + residual`, for a matrix whose shape will be seen again."""
+    *rows, k = x.shape
+    m, n = math.prod(rows), matrix.shape[1]
+    if bias is not None and bias.shape != (n,):
+        require(False, f"the bias must have shape ({n},), not {tuple(bias.shape)}")
+    if residual is not None:
+        residual = contiguous(broadcast(residual, (*rows, n))).reshape(m, n)
+    if len(rows) == 1:
+        return _product(x, matrix, bias, residual, formula, True)
+    return _product(x.reshape(m, k), matrix, bias, residual, formula, True).reshape(*rows, n)
+
+
+def linear(x: Any, weight: Any, bias: Any = None, *, activation: str | None = None, residual: Any = None) -> Any:
+    """`activation(x @ weight.T + bias) + residual`. Either layout of `weight` is used where it lies."""
+    require(weight.ndim == 2 and x.ndim > 0, "`weight` must have two dimensions, and `x` at least one")
+    if activation is not None and activation not in ACTIVATIONS:
+        require(False, f"the activations are {', '.join(ACTIVATIONS)}, not {activation!r}")
+    return affine(x, weight.T, bias, ACTIVATIONS[activation] if activation else "", residual)
+
+
+def matmul(a: Any, b: Any) -> Any:
+    """`a @ b`, with NumPy's rules for vectors and batches."""
+    require(a.ndim and b.ndim, "a scalar is no operand for matmul")
+    if a.ndim == 1:
+        return matmul(a[None], b)[..., 0, :] if b.ndim > 1 else matmul(a[None], b)[0]
+    if b.ndim == 1:
+        return matmul(a, b[:, None])[..., 0]
+    if b.ndim == 2 and a.ndim > 2:  # the batch is just more rows
+        return matmul(a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[1])
+    try:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        require(False, f"the batches of shapes {tuple(a.shape)} and {tuple(b.shape)} do not broadcast")
+    a, b = (broadcast(x, (*batch, *x.shape[-2:])).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, b))
+    return _product(a, b, None, None, "", False).reshape(*batch, a.shape[1], b.shape[2])

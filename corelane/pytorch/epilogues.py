@@ -1,0 +1,116 @@
+"""Finding the graph nodes after a matrix product that its kernel can do on the way out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "div": "/", "pow": "**"}
+_FUNCTIONS = ("tanh", "sigmoid", "relu", "silu", "gelu", "erf", "exp", "square", "abs")
+
+
+@dataclass
+class Epilogue:
+    views: list[Node] = field(default_factory=list)  # which reshape the product, and come first
+    steps: list[Node] = field(default_factory=list)  # the rest
+    template: str = ""  # a formula, with a field for each of `scalars`
+    scalars: list[Node] = field(default_factory=list)
+    residual: Node | None = None
+
+
+def example(node: object) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def name_of(node: Node) -> str:
+    """A torch function's or method's name, or nothing for anything else."""
+    if node.op == "call_method":
+        return str(node.target)
+    module = getattr(node.target, "__module__", None) or ""
+    known = node.op == "call_function" and module.partition(".")[0] in ("torch", "_operator")
+    return getattr(node.target, "__name__", "") if known else ""
+
+
+def _alike(a: object, b: object) -> bool:
+    x, y = example(a), example(b)
+    tensors = isinstance(x, torch.Tensor) and type(x) is type(y)
+    return tensors and (x.dtype, x.device, str(x.shape)) == (y.dtype, y.device, str(y.shape))
+
+
+def _spelled(node: Node, names: dict[Node, str], scalars: list[Node]) -> str | None:
+    """The node as an expression over the named nodes and plain numbers, if it is one."""
+
+    def operand(value: object) -> str | None:
+        if isinstance(value, Node) and isinstance(example(value), torch.SymFloat):
+            scalars.append(value)
+            return f"({{{len(scalars) - 1}!r}})"
+        if isinstance(value, Node):
+            return names.get(value)
+        return f"({value!r})" if type(value) in (int, float) else None
+
+    name, args = name_of(node), node.args
+    options = {
+        key: value
+        for key, value in node.kwargs.items()
+        if (key, value) not in (("inplace", False), ("approximate", "none"))
+    }
+    if name == "dropout" and len(args) > 2 and args[2] is False:
+        return operand(args[0])
+    if name == "pow" and isinstance(args[1], float) and args[1] in (2, 3):
+        args = (args[0], int(args[1]))
+    operands = [operand(arg) for arg in args]
+    if None in operands:
+        return None
+    if name == "gelu" and options == {"approximate": "tanh"}:
+        return f"gelu({operands[0]}, approximate=True)"
+    if name in _OPERATORS and len(args) == 2 and not options:
+        return f"{operands[0]} {_OPERATORS[name]} {operands[1]}"
+    return f"{name}({operands[0]})" if name in _FUNCTIONS and len(args) == 1 and not options else None
+
+
+def _changes_memory(node: Node) -> bool:
+    name = name_of(node)
+    if node.op in ("placeholder", "get_attr") or name in ("item", "getitem", "_sym_sqrt"):
+        return False
+    in_place = name.endswith("_") or name == "setitem" or (name[:1] == "i" and name[1:] in (*_OPERATORS, "and", "or"))
+    return (
+        not name
+        or in_place
+        or "out" in node.kwargs
+        or node.kwargs.get("inplace", False) is not False
+        or name.startswith("_")
+    )
+
+
+def find_epilogue(product: Node) -> Epilogue:
+    """The longest run after `product` that has one result, and that nothing in between could tell from the original."""
+    views, source = [], product
+    while len(source.users) == 1 and name_of(user := next(iter(source.users))) in ("view", "reshape"):
+        if user.args[0] is not source or example(user).dtype != example(source).dtype:
+            break
+        views.append(source := user)
+    best, names, lines = Epilogue(), {source: "x"}, list[str]()
+    scalars: list[Node] = []
+    node = product.next
+    while node.op != "output" and not _changes_memory(node):
+        if not names.keys().isdisjoint(node.all_input_nodes):
+            others = [arg for arg in node.args if not (isinstance(arg, Node) and arg in names)]
+            adds = name_of(node) == "add" and not node.kwargs and len(others) == 1 and _alike(others[0], source)
+            text = (
+                next(names[n] for n in node.all_input_nodes if n in names) if adds else _spelled(node, names, scalars)
+            )
+            if text is None or not _alike(node, source):
+                break
+            names[node] = f"v{len(names)}"
+            lines.append(f"{names[node]} = {text}")
+            if all(user in names for inner in names if inner is not node for user in inner.users):
+                template = "; ".join([*lines, f"x = {names[node]}"])
+                residual = others[0] if adds and isinstance(others[0], Node) else None
+                best = Epilogue(views, list(names)[1:], template, list(scalars), residual)
+            if adds:
+                break
+        node = node.next
+    return best

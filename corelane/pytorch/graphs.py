@@ -1,0 +1,149 @@
+"""The back end for `torch.compile`: it swaps the nodes that it has kernels for, and leaves the rest to torch."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
+
+from corelane.dataflow.errors import ArgumentError
+from corelane.pytorch import reports
+from corelane.pytorch.epilogues import Epilogue, example, find_epilogue
+from corelane.pytorch.routes import ROUTES, Declined, Route
+
+_FORMULAS = 8  # a scalar in an epilogue is compiled in, so one that takes more values than this ends the fusion
+
+
+class _Recomputed(torch.autograd.Function):
+    """Our kernels going forward. Going backward, torch does the step again to differentiate it."""
+
+    @staticmethod
+    def forward(context: Any, site: Site, *inputs: Any) -> Tensor:
+        context.site, context.inputs = site, [None if isinstance(x, Tensor) else x for x in inputs]
+        context.save_for_backward(*(x if isinstance(x, Tensor) else None for x in inputs))
+        return site.ours(inputs).detach()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = context.needs_input_grad[1:]
+        saved = zip(context.saved_tensors, context.inputs, wanted, strict=True)
+        inputs = [other if x is None else x.detach().requires_grad_(wants) for x, other, wants in saved]
+        with torch.enable_grad():
+            sources = [x for x, wants in zip(inputs, wanted, strict=True) if wants]
+            found = iter(torch.autograd.grad(context.site.theirs(*inputs), sources, gradient, allow_unused=True))
+        return None, *(next(found) if wants else None for wants in wanted)
+
+
+class Site:
+    """One call of our kernels in a graph, with the nodes that it replaces kept for when it declines."""
+
+    def __init__(self, route: Route, head: fx.Node, epilogue: Epilogue) -> None:
+        nodes = [head, *epilogue.views, *epilogue.steps]
+        self.route, self.nodes, self._template = route, nodes, epilogue.template
+        self.inputs = list(dict.fromkeys(n for node in nodes for n in node.all_input_nodes if n not in nodes))
+        self._operands = [self.inputs.index(n) for n in head.all_input_nodes if isinstance(example(n), Tensor)]
+        self._formulas: dict[tuple[float, ...], str] = {}
+        self.theirs = self._subgraph(nodes, None)
+        self._ours = self._subgraph([head, *epilogue.views], epilogue)
+        result = example(nodes[-1])
+        # Later nodes were traced for torch's layout of the result, and may view it accordingly.
+        self._order = sorted(range(result.ndim), key=lambda axis: -_hint(result.stride(axis)))
+        self._differentiated = result.requires_grad
+
+    def _subgraph(self, nodes: Sequence[fx.Node], epilogue: Epilogue | None) -> Callable[..., Tensor]:
+        graph = fx.Graph()
+        copies = {node: graph.placeholder(f"input{n}") for n, node in enumerate(self.inputs)}
+        extras: dict[str, Any] = {}
+        if epilogue and epilogue.steps:
+            formula = graph.call_function(_named(self._formula), tuple(copies[node] for node in epilogue.scalars))
+            extras = {"formula": formula, "residual": epilogue.residual and copies[epilogue.residual]}
+        for node in nodes:
+            copies[node] = copy = graph.node_copy(node, copies.__getitem__)
+            if epilogue and node is nodes[0]:
+                copy.op, copy.target, copy.kwargs = "call_function", self.route.run, {**copy.kwargs, **extras}
+        graph.output(copies[nodes[-1]])
+        forward: Callable[..., Tensor] = fx.GraphModule({}, graph).forward
+        return forward
+
+    def _formula(self, *scalars: float) -> str:
+        if scalars not in self._formulas:
+            if len(self._formulas) == _FORMULAS:
+                raise Declined("a scalar in its activation keeps changing")
+            self._formulas[scalars] = self._template.format(*scalars)
+        return self._formulas[scalars]
+
+    def ours(self, inputs: Sequence[Any]) -> Tensor:
+        result = self._ours(*inputs)
+        if self._order == sorted(self._order):
+            return result.contiguous()
+        return result.permute(self._order).contiguous().permute([self._order.index(n) for n in range(result.ndim)])
+
+    def __call__(self, *inputs: Any) -> Tensor:
+        reason = None
+        try:
+            result: Tensor = _Recomputed.apply(self, *inputs) if self._differentiated else self.ours(inputs)
+        except (Declined, ArgumentError) as refusal:  # if the call is really wrong, torch says so in its own words
+            result, reason = self.theirs(*inputs), getattr(refusal, "message", str(refusal))
+        for report in reports.OPEN:
+            work = self.route.work([inputs[n] for n in self._operands], result)
+            report.add(self.route.name, reason is None, work, reason or "")
+        return result
+
+
+def _named(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A plain function, which is all that a graph's generated code can refer to."""
+
+    def call(*args: Any) -> Any:
+        return method(*args)
+
+    return call
+
+
+def _hint(size: Any) -> int:
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def _suits(route: Route, node: fx.Node) -> bool:
+    """Whether the node has plain tensors, all floats being of the result's type, and arguments that the route knows."""
+    result = example(node)
+    tensors = [x for x in (result, *map(example, node.all_input_nodes)) if isinstance(x, Tensor)]
+    plain = all(
+        type(x) is FakeTensor and x.layout == torch.strided and x.device.type in ("cpu", "cuda") for x in tensors
+    )
+    if not isinstance(result, Tensor) or not plain or not result.is_floating_point():
+        return False
+    try:
+        inspect.signature(route.run).bind(*node.args, **node.kwargs)
+    except TypeError:
+        return False
+    return "dtype" in node.kwargs or all(x.dtype == result.dtype for x in tensors if x.is_floating_point())
+
+
+def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Pass it, or its name "corelane", as `torch.compile`'s `backend`."""
+    graph, sites, taken = module.graph, set[fx.Node](), set[fx.Node]()
+    for node in list(graph.nodes):
+        route = ROUTES.get(node.target) if node.op in ("call_function", "call_method") else None
+        if route is None or node in taken or not _suits(route, node):
+            continue
+        site = Site(route, node, find_epilogue(node) if route.has_epilogue else Epilogue())
+        last = site.nodes[-1]
+        with graph.inserting_before(last):
+            call = graph.call_function(_named(site), tuple(site.inputs))
+        call.meta.update(last.meta)
+        last.replace_all_uses_with(call)
+        for old in reversed(site.nodes):
+            graph.erase_node(old)
+        sites.add(call)
+        taken.update(site.nodes)
+    module.recompile()
+
+    def run(*inputs: Any) -> Any:
+        return reports.Counting(module, sites).run(*inputs) if reports.OPEN else module.forward(*inputs)
+
+    return run

@@ -1,0 +1,126 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import corelane as cl
+from corelane.pytorch import custom_op, report
+from examples.elementwise import multiply_add
+from examples.tile_gemm import gemm
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def both(function, *args, **options):
+    """The report of a compiled run, once its result has been compared with an eager one's."""
+    with report() as counted:
+        got = torch.compile(function, backend="corelane", fullgraph=True, **options)(*(x.clone() for x in args))
+    torch.testing.assert_close(got, function(*(x.clone() for x in args)), rtol=1e-4, atol=1e-4)
+    return [line.split()[:2] for line in str(counted).splitlines()[1:-1]], counted
+
+
+def spelled_out_gelu(x):
+    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
+
+
+def test_an_activation_and_a_residual_are_fused_however_they_are_spelled():
+    def layer(x, weight, bias):
+        hidden = torch.addmm(bias, x.view(-1, 24), weight).view(x.shape)
+        return x + F.dropout(spelled_out_gelu(hidden), 0.1, False)
+
+    rows, counted = both(layer, torch.randn(2, 9, 24), torch.randn(24, 24), torch.randn(24), dynamic=True)
+    assert rows == [["linear", "Corelane"]] and counted.share == 1
+
+
+def test_a_value_that_is_needed_later_or_changed_meanwhile_is_not_fused():
+    def needed(x, weight):
+        hidden = F.linear(x, weight)
+        return F.relu(hidden), hidden
+
+    def changed(x, weight):
+        hidden = F.linear(x, weight)
+        x.mul_(2)
+        return hidden + x
+
+    for function, left in ((needed, "relu"), (changed, "add")):
+        assert [left, "torch"] in both(function, torch.randn(18, 24), torch.randn(24, 24))[0]
+
+
+def test_what_is_left_to_torch_is_reported_with_its_reason():
+    def mixed(x, kernel):
+        return F.layer_norm(F.conv1d(x, kernel), (4, 6)).softmax(-1), x.long() @ x.long().mT
+
+    rows, counted = both(mixed, torch.randn(2, 3, 8), torch.randn(4, 3, 3))
+    assert sorted(row for row in rows if row[0] != "long") == [
+        ["conv1d", "torch"],
+        ["layer_norm", "torch"],
+        ["matmul", "torch"],
+        ["softmax", "Corelane"],
+    ]
+    assert "it spans several dimensions" in str(counted) and 0 < counted.share < 0.5
+
+
+def test_attention_keeps_torchs_layout_and_alignment():
+    def attend(q, k):
+        return F.scaled_dot_product_attention(q, k, k, is_causal=True).view(-1)
+
+    assert both(attend, torch.randn(1, 2, 5, 16), torch.randn(1, 2, 9, 16))[1].share == 1
+
+
+def test_gradients_flow_through_our_kernels():
+    model = torch.nn.Sequential(torch.nn.Linear(24, 24), torch.nn.GELU(), torch.nn.LayerNorm(24))
+    x, gradients = torch.randn(18, 24), []
+    with report() as counted:
+        for version in (model, torch.compile(model, backend="corelane")):
+            gradients.append(torch.autograd.grad(version(x).mul_(x).sum(), list(model.parameters())))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+    assert counted.share == 1
+
+
+def test_a_language_model_generates_torchs_tokens_without_compiling_for_each(monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=300, n_embd=64, n_layer=2, n_head=2, initializer_range=0.3)
+    from examples.generate import generate
+
+    model, prompt = transformers.GPT2LMHeadModel(config).eval(), torch.randint(300, (1, 7))
+    compiled = torch.compile(model, backend="corelane")
+    generate(compiled, prompt, 5)
+    monkeypatch.setattr("corelane.tile.functions.trace", None)  # compiling a kernel again would fail
+    with torch.compiler.set_stance("fail_on_recompile"), report() as counted:
+        tokens, logits = generate(compiled, prompt, 70)
+    want_tokens, want_logits = generate(model, prompt, 70)
+    assert tokens == want_tokens and counted.share > 0.95
+    torch.testing.assert_close(logits, want_logits, rtol=0, atol=1e-3)
+
+
+@cl.kernel(grid=(1, 1))
+def multiply_add_backward(incoming, a, b, c, da, db, dc, block=None):
+    @cl.compute
+    def gradients():
+        for i, j in cl.parallel(*a.shape):
+            da[i, j], db[i, j], dc[i, j] = incoming[i, j] * b[i, j], incoming[i, j] * a[i, j], incoming[i, j]
+
+
+def test_an_explicit_kernel_as_an_operator_with_a_backward_kernel():
+    fused = custom_op(
+        "tests::multiply_add", multiply_add, lambda a, b, c: a.new_empty(a.shape), backward=multiply_add_backward
+    )
+    inputs = [torch.randn(5, 6, requires_grad=True) for _ in range(3)]
+    want = (inputs[0] * inputs[1] + inputs[2]).sin().sum()
+    got = torch.compile(lambda *x: fused(*x).sin().sum(), backend="aot_eager", fullgraph=True)(*inputs)
+    torch.testing.assert_close((got, torch.autograd.grad(got, inputs)), (want, torch.autograd.grad(want, inputs)))
+    assert set(torch.library.opcheck(torch.ops.tests.multiply_add.default, tuple(inputs)).values()) == {"SUCCESS"}
+
+
+def test_a_tile_program_as_an_operator():
+    product = custom_op("tests::gemm", gemm, lambda a, b, bm=16, bn=16: a.new_empty(a.shape[0], b.shape[1]))
+    a, b = torch.randn(20, 30), torch.randn(30, 10)
+    got = torch.compile(lambda a, b: product(a, b, bn=8) + 1, backend="corelane", fullgraph=True)(a, b)
+    torch.testing.assert_close(got, a @ b + 1)
+    with pytest.raises(cl.ArgumentError, match="tests::gemm takes"):
+        product(a)
