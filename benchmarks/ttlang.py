@@ -75,18 +75,19 @@ def matmul(a, b, out, bm=8, bn=8, bk=8):
 
 
 def seconds(function, *args):
-    time.sleep(0.05)  # lets the other side's threads stop spinning
     start = time.perf_counter()
     function(*args)
     return time.perf_counter() - start
 
 
 def beside_torch(m, k, n):
+    from timing import compare  # the simulator does not put this folder on the path
+
     a, b, expected = torch.randn(m, k), torch.randn(k, n), torch.empty(m, n)
     tensors = [ttnn.from_torch(tensor) for tensor in (a, b, torch.full((m, n), torch.nan))]
-    times = [(seconds(matmul, *tensors), seconds(lambda: torch.mm(a, b, out=expected))) for _ in range(9)]
+    times = compare({"ours": lambda: matmul(*tensors), "torch": lambda: torch.mm(a, b, out=expected)})
     torch.testing.assert_close(ttnn.to_torch(tensors[2]), expected, rtol=1e-3, atol=1e-3)
-    ours, theirs = (2e-9 * m * k * n / min(side) for side in zip(*times, strict=True))
+    ours, theirs = (2e-9 * m * k * n / taken for taken in times.values())
     print(f"matmul {m} x {k} x {n}: {ours:.0f} GFLOP/s, torch.mm {theirs:.0f}: {ours / theirs:.2f}x")
 
 

@@ -1,4 +1,6 @@
 """Ring attention: each rank keeps its queries, and the keys and values go round."""
+# A tile program declares its tensors with calls in annotations, which mypy takes for malformed types.
+# mypy: disable-error-code="valid-type, no-redef, var-annotated, operator"
 
 from __future__ import annotations
 

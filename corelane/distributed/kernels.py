@@ -53,7 +53,8 @@ def _shard(value: Any, placements: Placements | None) -> Any:
         return local_part(value, _listed(placements))
     if not isinstance(value, DTensor):
         return value
-    local = value.detach().to_local()
+    with torch.no_grad():
+        local = value.to_local()
     return local.wait() if hasattr(local, "wait") else local
 
 

@@ -1,18 +1,47 @@
 """The two matmuls of tensor parallelism. Each multiplies one block while another is on its way."""
+# A tile program declares its tensors with calls in annotations, which mypy takes for malformed types.
+# mypy: disable-error-code="valid-type, no-redef, var-annotated"
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 import corelane.tile as T
-from corelane.distributed.ranks import Ring, agree, chunks, distributed, local_part
-from corelane.ops import matmul
-from corelane.ops.operands import float_type, require
+from corelane.distributed.ranks import Ring, agree, chunks, distributed, empty, local_part
+from corelane.ops.operands import float_type, require, sum_type, target_for
+from corelane.ops.products import default_tiles
 
 _RUN = 8192  # elements that one block of the addition takes
+
+
+@T.jit
+def product_kernel(a: Any, b: Any, out: Any, dtype: str, tiles: Any) -> None:
+    """Unlike the one in `ops`, it writes into a part of a tensor that exists."""
+    m, n, k = T.dynamic("m, n, k")
+    a: T.Tensor((m, k), dtype)
+    b: T.Tensor((k, n), dtype)
+    out: T.Tensor((m, n), dtype)
+    bm, bn, bk, stages = tiles
+    with T.Kernel(T.ceildiv(n, bn), T.ceildiv(m, bm)) as (column, row):
+        left, top = T.alloc_shared((bm, bk), dtype), T.alloc_shared((bk, bn), dtype)
+        acc = T.alloc_fragment((bm, bn), sum_type(dtype))
+        T.clear(acc)
+        for step in T.Pipelined(T.ceildiv(k, bk), num_stages=stages):
+            T.copy(a[row * bm, step * bk], left)
+            T.copy(b[step * bk, column * bn], top)
+            T.gemm(left, top, acc)
+        T.copy(acc, out[row * bm, column * bn])
+
+
+def _multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    (m, k), n, dtype = a.shape, b.shape[1], float_type(a)
+    out = empty(a, m, n) if out is None else out
+    product_kernel(a, b, out, dtype, default_tiles(target_for(a), dtype, m, n, k, False))
+    return out
 
 
 @T.jit
@@ -36,11 +65,9 @@ def all_gather_matmul(a: DTensor, b: DTensor) -> DTensor:
     """`a @ b`, with `a` split by rows, and `b` and the result by columns. The rows of `a` go round the ranks."""
     mesh = _checked("all_gather_matmul", a, b)
     ring, left, right = Ring(mesh), local_part(a, [Shard(0)]), local_part(b, [Shard(1)])
-    out = left.new_empty(a.shape[0], right.shape[1])
+    out = empty(left, a.shape[0], right.shape[1])
     for rows, (block,) in ring.circulate([left], 0, a.shape[0]):
-        product = matmul(block, right)
-        out = product if product.shape == out.shape else out
-        out[rows.start : rows.stop] = product
+        _multiply(block, right, out[rows.start : rows.stop])
     return distributed(out, mesh, [Shard(1)], (a.shape[0], b.shape[1]))
 
 
@@ -52,12 +79,12 @@ def matmul_reduce_scatter(a: DTensor, b: DTensor) -> DTensor:
     mesh = _checked("matmul_reduce_scatter", a, b)
     ring, left, right = Ring(mesh), local_part(a, [Shard(1)]), local_part(b, [Shard(0)])
     parts = [left[rows.start : rows.stop] for rows in chunks(a.shape[0], ring.size)]
-    total = matmul(parts[ring.rank - 1], right)
+    total = _multiply(parts[ring.rank - 1], right)
     for step in range(2, ring.size + 1):
         block = parts[ring.rank - step]
-        arrival = left.new_empty(len(block), right.shape[1])
+        arrival = empty(left, len(block), right.shape[1])
         with ring.passing([total], [arrival]):
-            product = matmul(block, right)
+            product = _multiply(block, right)
         add_kernel(product.view(-1), arrival.view(-1), float_type(product))
         total = product
     return distributed(total, mesh, [Shard(0)], (a.shape[0], b.shape[1]))

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -34,7 +35,9 @@ def init(
     if device == "cuda":
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     if not dist.is_initialized():
-        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        alone: dict[str, Any] = {}
+        if "RANK" not in os.environ:
+            alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}  # type: ignore[attr-defined]
         with reporting("joining the other ranks"):
             dist.init_process_group(backend, timeout=limit, **alone)
     sizes = tuple(shape or (dist.get_world_size(),))
@@ -44,7 +47,7 @@ def init(
     ranks, names = torch.arange(dist.get_world_size()).reshape(sizes), tuple(names or map(str, range(len(sizes))))
     lines = [ranks.movedim(axis, -1).reshape(-1, size).tolist() for axis, size in enumerate(sizes)]
     with reporting("joining the other ranks"):
-        groups = [dist.new_subgroups_by_enumeration(each, timeout=limit)[0] for each in lines]
+        groups = [dist.new_subgroups_by_enumeration(each, timeout=limit)[0] for each in lines]  # type: ignore[no-untyped-call]
     return DeviceMesh.from_group(groups, device, ranks, mesh_dim_names=names)
 
 
@@ -97,6 +100,13 @@ def agree(name: str, arguments: Sequence[object]) -> DeviceMesh:
         lines = (f"\n  rank {rank}: {words}" for rank, words in zip(mesh.mesh.flatten().tolist(), said, strict=True))
         raise ArgumentError("the ranks disagree about this call:" + "".join(lines), caller_span())
     return mesh
+
+
+def empty(like: torch.Tensor, *shape: int) -> torch.Tensor:
+    """On a CPU, first touching a block costs more than sending it. NumPy, unlike torch, asks for huge pages."""
+    if like.device.type != "cpu" or 0 in shape:
+        return like.new_empty(shape)
+    return torch.from_numpy(np.empty((*shape[:-1], shape[-1] * like.itemsize), np.uint8)).view(like.dtype)
 
 
 def chunks(size: int, count: int) -> list[range]:
@@ -154,7 +164,7 @@ class Ring:
         for step in range(self.size):
             here, coming, last = parts[self.rank - step], len(parts[self.rank - step - 1]), step == self.size - 1
             shapes = [] if last else [(*block.shape[:dim], coming, *block.shape[dim + 1 :]) for block in blocks]
-            incoming = [block.new_empty(shape) for block, shape in zip(blocks, shapes, strict=False)]
+            incoming = [empty(block, *shape) for block, shape in zip(blocks, shapes, strict=False)]
             with self.passing(() if last else blocks, incoming):
                 if here:
                     yield here, blocks

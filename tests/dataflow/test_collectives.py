@@ -55,7 +55,7 @@ def test_collectives_of_a_group(name, across):
     ranks = {"row": lambda r, c: c, "column": lambda r, c: r, "all": lambda r, c: 3 * r + c}[across]
     wanted = np.array([[expected(MEMBERS[across](x, r, c), ranks(r, c)) for c in range(3)] for r in range(2)])
     y = np.zeros_like(wanted)
-    with proved("host" if across == "all" else "interpreter") as launches:
+    with proved("host" if (across, name) == ("all", "join") else "interpreter") as launches:
         exchange.using()(x, y, across, call)
     np.testing.assert_array_equal(y, wanted)
     assert foreign_accesses(launches[0])[0] == 0

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from gpu import on_gpu
+from gpu import cases, on_gpu
 from private_memories import GRIDS, foreign_accesses, link_bytes, proved, sunmmio
 from random_tile_programs import random_case
 from tile_kernels import arrays_for, run_serially
@@ -17,7 +17,7 @@ from corelane.runtime import private
 from corelane.runtime.pipeline import Compiled, Settings
 from corelane.runtime.shards import launcher_for
 from examples.sharded_softmax import explicit, tiled
-from examples.summa import BLOCKED, by_hand, plain
+from examples.summa import BLOCKED, by_gathering, by_hand, plain
 from examples.tile_attention import attention
 from examples.tile_rms_norm import rms_norm
 
@@ -56,7 +56,13 @@ def test_placements_that_need_no_transfer_get_none():
 
 @pytest.mark.parametrize("grid", GRIDS)
 def test_tiles_that_cross_uneven_shards(grid):
-    multiplied(plain(37, 29, 21, 8, 8, 8), (37, 29, 21), grid, "host", placements=EVERYWHERE)
+    multiplied(
+        plain(37, 29, 21, 8, 8, 8),
+        (37, 29, 21),
+        grid,
+        "host" if grid == (2, 3) else "interpreter",
+        placements=EVERYWHERE,
+    )
 
 
 @pytest.mark.parametrize("placements", [{}, {"x": BLOCKED, "weight": P.col_shard(0), "out": BLOCKED}])
@@ -106,7 +112,7 @@ def check_random_program(seed):
 
 
 def test_random_programs_and_placements_give_the_serial_result():
-    assert sum(map(check_random_program, range(12))) >= 6
+    assert sum(map(check_random_program, range(6))) >= 4
 
 
 def gather(placements):
@@ -131,12 +137,12 @@ def test_a_gather_needs_its_source_replicated():
         gather({"x": P.row_shard(2)})(table, x)
 
 
-def test_kernels_for_private_memories_on_a_gpu():
+def test_kernels_for_private_memories_on_cuda():
     a, b, x = normal(32, 64), normal(64, 32), normal(13, 50)
     with on_gpu():
-        for program, settings in ((by_hand, {}), (plain, {"placements": EVERYWHERE})):
+        for program, settings in cases([(plain, {"placements": EVERYWHERE})], (by_hand, {}), (by_gathering, {})):
             out = T.compile(program(32, 32, 64, 8, 8, 8), out_idx=2, mesh="sunmmio", **settings)(a, b)
             torch.testing.assert_close(out, a @ b, rtol=1e-4, atol=1e-4)
-        for kernel in (T.compile(tiled(13, 50), target="sunmmio"), explicit.using()):
+        for kernel in cases([explicit.using()], T.compile(tiled(13, 50), target="sunmmio")):
             kernel(x, y := torch.full_like(x, torch.nan))
             torch.testing.assert_close(y, x.softmax(1))

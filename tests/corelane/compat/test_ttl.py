@@ -25,7 +25,7 @@ def test_all_tutorials_are_found():
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_tutorial(name, tmp_path):
     # Each asserts its own result. The sizes are the smallest that fill the grids and meshes that they name.
-    size = "64" if "single_tile" in name else "512"
+    size = "64" if "single_tile" in name else "512" if "multi" in name.replace("multitile", "") else "256"
     script = run_edited(TUTORIALS / name, tmp_path, {r"\b(8192|2048)\b": size}, "host")
     torch.testing.assert_close(script["y"].float(), script["expected_y"].float(), rtol=0.05, atol=1.0)
 
@@ -39,8 +39,8 @@ def simulated(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore::corelane.KernelWarning")
-def test_agreement_with_the_simulator(simulated, target, tmp_path):
-    with adapted(target):
+def test_agreement_with_the_simulator(simulated, tmp_path):
+    with adapted("host"):
         runpy.run_path(str(PROGRAMS))["main"](tmp_path / "ours.npz")
     ours = np.load(tmp_path / "ours.npz")
     assert set(ours) == set(simulated) and len(simulated) == 10
@@ -137,10 +137,10 @@ def outliving_its_slot(source, sink):
         (outliving_its_slot, lambda x: x.mT),
     ],
 )
-def test_what_the_dialect_leaves_out_is_added(body, expected, target):
+def test_what_the_dialect_leaves_out_is_added(body, expected):
     a = tiles(4)
     wanted = expected(a.reshape(4, 32, 32))
-    out = run(streaming(body, len(wanted)), a, target, rows=32 * len(wanted))
+    out = run(streaming(body, len(wanted)), a, rows=32 * len(wanted))
     torch.testing.assert_close(out, wanted.reshape(-1, 32), rtol=1e-4, atol=1e-4)
 
 

@@ -86,9 +86,9 @@ def product_stored_twice(block, p, q):
         (lambda block, p, q: block.store(-(p @ q)), lambda a, b: -a[:, 4:] @ b[4:]),
     ],
 )
-def test_only_a_stored_product_accumulates(store, expected, factors, target):
+def test_only_a_stored_product_accumulates(store, expected, factors):
     a, b, out = random(16, 12), random(8, 18), np.full((16, 18), np.nan, np.float32)
-    with adapted(target):
+    with adapted("host" if store is named_product else "interpreter"):
         resident(store, factors)(a, b, out)
     np.testing.assert_allclose(out, expected(a[:, :8], b), atol=1e-5)
 

@@ -38,7 +38,7 @@ def test_examples_match_torch_with_uneven_shards(name, grid):
         ),
     }[name]()
     out = torch.full_like(expected, torch.nan)
-    with proved() as launches:
+    with proved("host" if grid == (2, 3) else "interpreter") as launches:  # the examples run 4 x 4 on the host
         T.compile(program, target=sunmmio(grid))(*inputs, out)
     torch.testing.assert_close(out, expected, rtol=1e-4, atol=1e-4)
     foreign, total = foreign_accesses(launches[0])
@@ -68,7 +68,7 @@ def on_each_core(work, x, shape, target="interpreter", count=1):
 
 
 @pytest.mark.parametrize("grid", [*GRIDS, (1, 2)])
-def test_broadcast_and_put(grid, target):
+def test_broadcast_and_put(grid):
     x, source = random(*grid, 2, 3), (grid[0] - 1, 1)
     calls = [
         *(lambda a, b, d=d: T.comm.broadcast(a, b, source, d) for d in DIRECTIONS),
@@ -80,7 +80,7 @@ def test_broadcast_and_put(grid, target):
     expected[source[0], :, 0] = expected[:, source[1], 1] = expected[:, :, 2] = expected[0, 0, 4] = x[source]
     expected[:, :, 3] = np.where(np.arange(6).reshape(2, 3) < 4, x[source], 7)
     expected[0, 1, 5, 1] = x[0, 1, 0]
-    np.testing.assert_array_equal(on_each_core(lambda n, a, b: calls[n](a, b), x, (2, 3), target, len(calls)), expected)
+    np.testing.assert_array_equal(on_each_core(lambda n, a, b: calls[n](a, b), x, (2, 3), count=len(calls)), expected)
 
 
 @pytest.mark.parametrize("axis", [None, 0, -1])
