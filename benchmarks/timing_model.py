@@ -4,7 +4,7 @@
     python benchmarks/timing_model.py fit DIR        fits the constants to them
     python benchmarks/timing_model.py held-out DIR   fits without some patterns, and gives the errors on those
     python benchmarks/timing_model.py gemm           our matmul, predicted, beside Tenstorrent's published speeds
-    python benchmarks/timing_model.py speed          the seconds that the model and the page take
+    python benchmarks/timing_model.py speed          the CPU seconds that the model and the page take
 
 DIR has folders `wormhole` and `blackhole` with the "Noc Estimator" CSV files of tenstorrent/tt-low-level-documentation
 (copyright 2025 Tenstorrent AI ULC, CC-BY-4.0).
@@ -84,6 +84,7 @@ def print_errors(chip, errors):
 
 
 def network(command, folder):
+    gc.set_threshold(100_000)
     for chip in CHIPS:
         rows = read_rows(folder / chip)
         if not rows:
@@ -122,12 +123,12 @@ def gemm():
 def speed():
     print("| 4096^3 on 8 x 8, blocks | model | with advice and page | page |\n" + "| --- " * 4 + "|")
     for blocks in ((256, 256, 128), (128, 128, 64), (32, 32, 32)):
-        start = time.perf_counter()
+        start = time.process_time()
         picture = matmul_picture(4096, blocks=blocks)
         assert picture.cycles
-        modelled = time.perf_counter() - start
+        modelled = time.process_time() - start
         megabytes = len(picture.html().encode()) / 1e6
-        print(f"| {blocks} | {modelled:.1f} s | {time.perf_counter() - start:.1f} s | {megabytes:.1f} MB |", flush=True)
+        print(f"| {blocks} | {modelled:.1f} s | {time.process_time() - start:.1f} s | {megabytes:.1f} MB |", flush=True)
 
 
 if __name__ == "__main__":
@@ -135,7 +136,6 @@ if __name__ == "__main__":
     parser.add_argument("command", choices=["noc", "fit", "held-out", "gemm", "speed"])
     parser.add_argument("folder", nargs="?", type=Path, metavar="DIR")
     options = parser.parse_args()
-    gc.set_threshold(100_000)
     if options.command in ("gemm", "speed"):
         {"gemm": gemm, "speed": speed}[options.command]()
     elif options.folder is None:

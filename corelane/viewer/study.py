@@ -19,6 +19,7 @@ from corelane.runtime import verdicts
 from corelane.runtime.pipeline import Invocation, tidy
 
 _CHECKED_EVENTS = 400_000
+_SUMMARISED_FROM = 20_000
 
 
 class Study:
@@ -32,7 +33,7 @@ class Study:
         self.ranking: list[tuple[str, float]] = []  # mappings with their cycles, if they were asked for
         self._aliases = verdicts.aliases_of(self.kernel, launch.addresses, launch.tensors, launch.aliased)
         self._trace: Trace | None = None
-        self.verdict: Verdict = check(self.kernel, self.scalars, self._aliases, _CHECKED_EVENTS)
+        self.verdict: Verdict = check(self.kernel, self.scalars, self._aliases, _CHECKED_EVENTS, long=_SUMMARISED_FROM)
         try:
             self.prediction = self._predict(events)
         except DependsOnData as reason:

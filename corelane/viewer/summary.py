@@ -43,7 +43,8 @@ def figures(study: Study) -> list[tuple[str, str, str]]:
         (
             "predicted time",
             f"{cycles:,.0f} {hardware.unit}",
-            "the clock is unknown" if seconds is None else time_text(seconds),
+            ("the clock is unknown" if seconds is None else time_text(seconds))
+            + ", extrapolated" * prediction.is_extrapolated,
         ),
         ("lower bound", f"{bound:,.0f} {hardware.unit}", f"set by {_RESOURCES[resource]}"),
         (

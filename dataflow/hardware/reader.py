@@ -84,7 +84,7 @@ def _parse(path: Path) -> dict[str, Any]:
         raise ArgumentError("it is too large to be a hardware file")
     try:
         content = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        return tomllib.loads(content.replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(content.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " "))
     except UnicodeDecodeError as error:
         raise ArgumentError(f"byte {error.start} is not UTF-8", hint="Save the file as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:

@@ -21,7 +21,7 @@ from corelane.dataflow.timing.work import Processor, Work, passes_of, total
 EVENTS = 200_000
 """How many events of a kernel are scheduled. The rest are extrapolated."""
 
-_LEAST_PER_THREAD = 100
+_LEAST_PER_THREAD = 50
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def shouting(text):
     "content",
     [
         *(TEXT.encode("utf-8-sig"), TEXT.encode("utf-16"), TEXT.replace("\n", "\r\n"), TEXT.replace("\n", "\r")),
-        *(shouting(TEXT), TEXT.replace(" KiB", "KiB"), TEXT.replace("64 KiB", "64\u00a0KiB")),
+        *(shouting(TEXT), TEXT.replace(" KiB", "KiB"), TEXT.replace(" ", "\u00a0")),
     ],
     ids=["bom", "utf-16", "crlf", "cr", "case", "no space", "no-break space"],
 )
