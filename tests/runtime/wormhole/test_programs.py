@@ -94,7 +94,7 @@ def test_tile_gemm_with_uneven_edges(size, monkeypatch):
     assert tile_difference(monkeypatch, "gemm", a, b, 32, 64, 32, dtype="bfloat16") < 2e-3
 
 
-@pytest.mark.parametrize(("shape", "rows"), [((6, 48), 4), large((70, 256), 32), large((9, 1500), 4)])
+@pytest.mark.parametrize(("shape", "rows"), [large((6, 48), 4), large((70, 256), 32), large((9, 1500), 4)])
 def test_tile_rms_norm(shape, rows, monkeypatch):
     assert tile_difference(monkeypatch, "rms_norm", normal(*shape), normal(shape[1]), rows) < 1e-6
 
