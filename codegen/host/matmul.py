@@ -8,16 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from corelane.codegen.host.boxes import copy_box
+from corelane.codegen.host.boxes import chunks, copy_box
 from corelane.codegen.host.core import Core, Index, Place
 from corelane.codegen.host.layout import Layout
 from corelane.codegen.host.records import LINE
+from corelane.codegen.host.reductions import across_lanes
 from corelane.codegen.host.tiling import Packing, packing, reads_right_once, tiling
 from corelane.codegen.llvm import Value, i64, literal, register_type, vector
 from corelane.dataflow import ir
 
 _PANELS_BYTES = 256 << 10  # how much of b is gone through at a time
 _UNROLL = 2
+_FEW_ROWS = 4
 
 
 def pack(core: Core, to: Value, source: Place, form: Packing) -> None:
@@ -44,7 +46,13 @@ class MatmulCode(Core):
         self._unroll = next(u for u in (_UNROLL, 1) if self._depth % u == 0)
         self._streams: list[tuple[Value, int]] = []
         self._steps = -(-m // self._tiling.rows) * -(-n // width) * (self._depth // self._unroll)
-        self._a, self._b, self._c = self._left(), self._right(), self.region_place(s.dst)
+        self._a, self._c = self._left(), self.region_place(s.dst)
+        self._next_b: Value | None = None  # from b's place in a tensor to the next block's, in bytes
+        if self._wants_dot_products():
+            self._dot_products()
+            self.f.emit("ret i1 0")
+            return
+        self._b = self._right()
         f, (panels, rest) = self.f, divmod(n, width)
         group = max(1, _PANELS_BYTES // (self._depth * width * self._dtype.itemsize))
         if panels:
@@ -56,6 +64,55 @@ class MatmulCode(Core):
             for row, height in self._strips():
                 self._tile(row, height, i64(panels), rest)
         f.emit("ret i1 0")
+
+    def _wants_dot_products(self) -> bool:
+        """Whether b is dense along k and meets so few rows that transposing it would take longer than the sums."""
+        s = self._s
+        if s.dst.shape[0] > _FEW_ROWS or not reads_right_once(s, self.cpu) or self._depth < 2 * self._tiling.lanes:
+            return False
+        return self._a.strides[1] == 1 and self.region_place(s.b).strides[0] == 1
+
+    def _dot_products(self) -> None:
+        f, (m, n), lanes, b = self.f, self._s.dst.shape, self._tiling.lanes, self._streamed_right()
+        type, whole = vector(register_type(self._dtype), lanes), self._depth - self._depth % lanes
+        for first, count in chunks(self, n, 2 if m > 2 else 4):
+            columns = self.moved(b, [0, first])
+            sums = [[f.variable(type, literal(type, 0)) for _ in range(count)] for _ in range(m)]
+            with f.loop(0, whole, lanes) as k:
+                self._add_products(sums, columns, k, lanes)
+            if whole < self._depth:
+                self._add_products(sums, columns, whole, self._depth - whole)
+            for r, cells in enumerate(sums):
+                for column, cell in enumerate(cells):
+                    total = across_lanes(self, "add", self._dtype, f.load(type, cell))
+                    self._finish(f.splat(total, 1), self.moved(self._c, [0, first]), [r, column], 1)
+
+    def _add_products(self, sums: list[list[Value]], b: Place, k: Index, count: int) -> None:
+        f, lanes = self.f, self._tiling.lanes
+
+        def piece(place: Place, at: list[Index]) -> Value:
+            value = self.cast(self.read(self.address(place, at), place.dtype, count), place.dtype, self._dtype)
+            return f.shuffle(value, literal(value.type, 0), [min(lane, count) for lane in range(lanes)])
+
+        lefts = [piece(self._a, [r, k]) for r in range(len(sums))]
+        for column in range(len(sums[0])):
+            self._prefetch_next_b(self.address(b, [k, column]))
+            right = piece(b, [k, column])
+            for left, cells in zip(lefts, sums, strict=True):
+                f.store(self._multiply_add(left, right, f.load(right.type, cells[column])), cells[column])
+
+    def _streamed_right(self) -> Place:
+        """b where it lies, for reading once."""
+        slot = self._s.b.memory
+        if isinstance(slot, ir.Slot) and self.looks_ahead(slot.ring):
+            self._next_b = self.f.binary(
+                "sub", *(self.f.load("i64", self.word((slot, x))) for x in ("upcoming", "pointer"))
+            )
+        return self.region_place(self._s.b)
+
+    def _prefetch_next_b(self, pointer: Value) -> None:
+        if self._next_b:
+            self.prefetch(self.f.offset(pointer, self._next_b), 2)
 
     def _strips(self) -> Iterator[tuple[Value, int]]:
         """Give the code of loops over the rows, in strips whose heights differ by at most one."""
@@ -100,7 +157,7 @@ class MatmulCode(Core):
             down, across = place.strides
             near = isinstance(down, int) and down * place.dtype.itemsize <= 256 and place.dtype is self._dtype
             if across == 1 and (near or reads_right_once(self._s, self.cpu)):
-                return place._replace(strides=(down, form.width, 1))
+                return self._streamed_right()._replace(strides=(down, form.width, 1))
             pointer = self._repacked(place, form)
         return Place(pointer, (form.width, self._depth * form.width, 1), self._dtype)
 
@@ -117,6 +174,8 @@ class MatmulCode(Core):
             for step in range(self._unroll):
                 loaded = [self.read(self.address(b_here, [step, 0, start]), b.dtype, count) for start, count in columns]
                 right = [self.cast(value, b.dtype, dtype) for value in loaded]
+                for start in range(0, width, LINE // b.dtype.itemsize) if self._next_b else ():
+                    self._prefetch_next_b(self.address(b_here, [step, 0, start]))
                 for r, cells in enumerate(sums):
                     left = self.read(self.address(a_here, [r, step]), dtype)
                     for cell, value in zip(cells, right, strict=True):

@@ -24,6 +24,7 @@ class ProgramCode(Statements):
         f, layout.program = self.f, program
         self.record = layout.frame.offset(program, PROGRAM.size)
         self._resumes: list[int] = []
+        self._read = {memory for s in walk.statements(program.body) for memory in walk.reads(s)}
         self._piped = {s.transfer for s in walk.statements(program.body) if isinstance(s, ir.Send | ir.Receive)}
         f.jump("resume")
         f.place("start")
@@ -153,7 +154,7 @@ class ProgramCode(Statements):
         self._bind(s.slot, number)
         if outlet:
             bind_outlet(self, s.slot, number, reserved=not waits)
-        if reference:
+        if reference and s.slot in self._read:
             self._run(Resolution(self.layout, name, s.slot))
 
     def _release(self, s: ir.Push | ir.Pop) -> None:

@@ -9,6 +9,7 @@ from corelane.codegen.host.maps import MapCode
 from corelane.codegen.llvm import Value
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
+from corelane.dataflow.dtypes import DType
 from corelane.dataflow.operations import identity
 
 _SUMS = 4  # independent vectors, to hide each operation's latency
@@ -40,6 +41,14 @@ def _as_map(s: ir.Reduce | ir.Scan) -> ir.Map:
     loop = ir.For(k, ex.ZERO, ex.index(length), ex.ONE, (step, store) if isinstance(s, ir.Scan) else (step,))
     body = (ir.Assign(total, start), loop) if isinstance(s, ir.Scan) else (ir.Assign(total, start), loop, store)
     return ir.Map(others, shape, body, span=s.span)
+
+
+def across_lanes(core: Core, op: str, dtype: DType, value: Value) -> Value:
+    """Combine a vector's lanes, whose number is a power of two."""
+    while value.lanes > 1:
+        half = value.lanes // 2
+        value = core.operation(op, dtype, [core.f.shuffle(value, None, range(n, n + half)) for n in (0, half)])
+    return core.f.op(value.element, f"extractelement {value}, i32 0")
 
 
 def _reduce_rows(core: Core, s: ir.Reduce) -> None:
@@ -76,11 +85,7 @@ def _reduce_rows(core: Core, s: ir.Reduce) -> None:
         sums += [piece(row.pointer, start, min(lanes, length - start)) for start in range(whole, length, lanes)]
         while len(sums) > 1:
             sums = [*sums[2:], combine(*sums[:2])]
-        total = sums[0]
-        while total.lanes > 1:
-            half = total.lanes // 2
-            total = combine(f.shuffle(total, None, range(half)), f.shuffle(total, None, range(half, 2 * half)))
-        total, pointer = f.op(total.element, f"extractelement {total}, i32 0"), core.address(result, at)
+        total, pointer = across_lanes(core, s.op, dtype, sums[0]), core.address(result, at)
         if s.accumulate:
             total = combine(core.cast(core.read(pointer, result.dtype), result.dtype, dtype), total)
         core.write(core.cast(total, dtype, result.dtype), pointer, result.dtype)

@@ -4,10 +4,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 from blockwise import blockwise, poisoned
-from examples.matmul import matmul
-from examples.matmul_semaphores import matmul as matmul_by_semaphores
 
 import corelane as cl
+from examples.matmul import matmul
+from examples.matmul_semaphores import matmul as matmul_by_semaphores
 
 
 def operand(rng, shape, dtype, layout):
@@ -86,3 +86,11 @@ def test_out_may_not_alias_an_operand():
 
     with pytest.raises(cl.CompileError, match="shares memory"):
         blockwise(clobber, np.ones((4, 4), np.float32))
+
+
+@pytest.mark.parametrize(("rows", "depth", "dtype"), [(1, 64, np.float32), (4, 75, np.float16), (3, 40, np.int8)])
+def test_few_rows_times_a_transposed_operand(rows, depth, dtype):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-4, 5, (count, depth)).astype(dtype) for count in (rows, 11))
+    got = blockwise(lambda a, b: a @ b.T + a @ b.T, a, b, shape=(rows, 11), dtype=np.float32)
+    np.testing.assert_array_equal(got, 2 * a.astype(np.float32) @ b.T)
