@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from corelane.runtime import pipeline
+
 from corelane.runtime import verdicts
 from corelane.runtime.cuda import driver
 
@@ -26,3 +28,10 @@ def target(request, monkeypatch):
     monkeypatch.setenv("CORELANE_GPU", path)
     monkeypatch.setattr(verdicts, "_said", set())  # a warning is given once a process, and each target's test wants it
     return name
+
+
+@pytest.fixture(autouse=True)
+def own_defaults(monkeypatch):
+    """A command that runs in this process must not leave its choices to later tests."""
+    monkeypatch.setattr("corelane.runtime.pipeline.defaults", pipeline.defaults)
+    monkeypatch.setattr("corelane.runtime.pipeline.observers", [])
