@@ -308,4 +308,7 @@ def optimised(text: str, machine: Any, level: int = 3, unroll: bool = False) -> 
         options.loop_interleaving = False
         with llvm.create_pass_builder(machine, options) as builder, builder.getModulePassManager() as passes:
             passes.run(module, builder)
+            # Closing it frees nothing: llvmlite's first base class hides this method, and 48 KB would leak each time.
+            llvm.newpassmanagers.NewPassManager._dispose(passes)
+            passes.detach()
         return module

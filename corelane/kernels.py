@@ -31,9 +31,13 @@ _CONSTANTS = frozenset([bool, float, str, tuple, type(None), DType])  # common, 
 _REMEMBERED = 256  # compiled variants, and sixteen times as many exact calls, before the oldest are dropped
 
 
-def remember(table: dict[Any, Any], key: object, value: object, limit: int) -> None:
-    for old in list(table)[: limit // 4] if len(table) >= limit else ():
-        table.pop(old, None)
+def remember(table: dict[Any, Any], key: object, value: object, limit: int, *users: dict[Any, Any]) -> None:
+    """Add an entry, dropping the oldest from a full table. `users` are emptied then, or they would keep those alive."""
+    if len(table) >= limit:
+        for old in list(table)[: limit // 4]:
+            table.pop(old, None)
+        for user in users:
+            user.clear()
     table[key] = value
 
 
@@ -146,7 +150,7 @@ class Kernel:
                 traced, settings, settings.mesh_for((max(r for r, _ in grids), max(c for _, c in grids)))
             )
             self._snapshot = self._snapshot or Snapshot(self._function, self._grid)
-            remember(self._compiled, key, compiled, _REMEMBERED)
+            remember(self._compiled, key, compiled, _REMEMBERED, self._launchers)
         return compiled
 
     def _trace(self, kinds: dict[str, Any], settings: Settings) -> ir.Kernel:

@@ -238,7 +238,9 @@ class EagerFunction(JITFunction):
             kernel = JITKernel(trace(self.func, arguments, self._annotated, constants), self.options)
         self._snapshot = self._snapshot or Snapshot(self.func)
         if not kernel.prim_func.peeked:
-            remember(self._kernels, key, [kernel, *variants[:_KERNELS]], _KERNELS)
+            if len(variants) >= _KERNELS:
+                variants, self._calls = variants[: _KERNELS * 3 // 4], {}
+            remember(self._kernels, key, [kernel, *variants], _KERNELS, self._calls)
         return kernel
 
 

@@ -1,8 +1,17 @@
 """Faults that the fuzzer found, each as the smallest program that shows it."""
 
+import gc
+import mmap
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
 import numpy as np
+import pytest
 
 import corelane as cl
+import corelane.tile as T
 
 
 def test_a_mover_may_reuse_a_name_for_another_ring_in_a_loop(target):
@@ -52,3 +61,49 @@ def test_pads_that_round_to_one_float_stay_apart(target):
     out = np.zeros(8, np.int64)
     padded(np.arange(3), out)
     assert out.tolist() == [0, 1, 2, 2**60, 0, 1, 2, 2**60 + 1]
+
+
+def test_optimising_a_module_leaks_nothing():
+    statm = Path("/proc/self/statm")
+    if not statm.exists():
+        pytest.skip("this system does not say how much memory is in use")
+    # A fresh process has no freed memory for a leak to hide in.
+    program = f"""
+from corelane.codegen import llvm
+from corelane.codegen.host.cpu import find_cpu
+machine = find_cpu().machine()
+for turns in (20, 200):
+    for _ in range(turns):
+        llvm.optimised("define void @f() {{ ret void }}", machine, level=1).close()
+    print(open({str(statm)!r}).read().split()[1])
+"""
+    before, after = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
+    assert (after - before) * mmap.PAGESIZE < 200 * 16_000
+
+
+@pytest.mark.parametrize("language", ["explicit", "tile", "tile sizes"])
+def test_variants_that_are_dropped_are_freed(language, monkeypatch):
+    @cl.kernel(grid=(1, 1), target="interpreter")
+    def explicit(out, value):
+        @cl.compute
+        def put():
+            out[0] = value
+
+    @T.jit(target="interpreter", mapping="serial")
+    def tile(out, value):
+        n = T.const("n")
+        out: T.Tensor((n,), T.int32)
+        with T.Kernel(1):
+            out[0] = value
+
+    alive = weakref.WeakSet()
+    monkeypatch.setattr("corelane.kernels._REMEMBERED", 4)
+    monkeypatch.setattr("corelane.tile.functions._KERNELS", 4)
+    monkeypatch.setattr("corelane.runtime.pipeline.observers", [lambda launch: alive.add(launch.compiled)])
+    for turn in range(1, 13):
+        size, value = (turn, 5) if language == "tile sizes" else (1, turn)
+        out = np.zeros(size, np.int32)
+        (explicit if language == "explicit" else tile)(out, value)
+        assert out[0] == value
+    gc.collect()
+    assert 0 < len(alive) <= 4
