@@ -180,8 +180,12 @@ def make_strict():
     close = testing.torch_assert_close
 
     def every_element(a, b, rtol=1e-2, atol=1e-3, max_mismatched_ratio=None, **rest):
-        sums_in_half = "f16f16f16" in os.environ.get("PYTEST_CURRENT_TEST", "")
-        close(a, b, rtol, 0.1 if sums_in_half else atol, 0, equal_nan=False)
+        test = os.environ.get("PYTEST_CURRENT_TEST", "")
+        if "f16f16f16" in test:  # the sums are rounded to float16 at every step
+            atol = 0.1
+        elif "f32f32f32" in test and a.device.type == "cuda":  # tfloat32, which only a GPU rounds
+            atol = 0.02
+        close(a, b, rtol, atol, 0, equal_nan=False)
 
     def once(function, *args, **kwargs):
         function()
