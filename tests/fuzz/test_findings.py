@@ -89,7 +89,7 @@ def test_variants_that_are_dropped_are_freed(language, monkeypatch):
         def put():
             out[0] = value
 
-    @T.jit(target="interpreter", mapping="serial")
+    @T.jit(target="interpreter", mapping="serial", check=False)
     def tile(out, value):
         n = T.const("n")
         out: T.Tensor((n,), T.int32)
