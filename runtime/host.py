@@ -10,6 +10,7 @@ import os
 import struct
 import time
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -29,6 +30,10 @@ from corelane.runtime.target import Artifact, Executable, Job
 _EAGER_BYTES = 1 << 20  # with this much in its tensors, a launch is sure to repay starting threads
 _KEPT_BYTES = 512 << 20  # a larger workspace goes back to the system after its launch
 _PAGE = 4096
+
+team: ContextVar[int | None] = ContextVar("team", default=None)
+"""The address of `GOMP_parallel`, while launches should borrow OpenMP's threads. Between the steps of a library that
+uses those, they spin, and threads of our own would have to fight them for the CPUs."""
 
 
 def default_mesh(grid: tuple[int, int] | None) -> Mesh:
@@ -89,7 +94,9 @@ class _Loaded:
     def __init__(self, job: Job, artifact: Artifact) -> None:
         self._kernel, self._facts, self._scheduler = job.kernel, artifact.facts["launches"], _scheduler()
         self._code = compiler.load_kernel(artifact.files["o"], _cpu(job), self._scheduler)
-        signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p)
+        signature = ctypes.PYFUNCTYPE(
+            ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p
+        )
         self._run = signature(self._scheduler.address(ENTRY))
         codes = ("d" if var.dtype.is_float else "q" if var.dtype.kind == "int" else "Q" for var in job.kernel.scalars)
         self._pack = struct.Struct("Q" * len(job.kernel.tensors) + "".join(codes)).pack
@@ -129,7 +136,7 @@ class _Loaded:
             workspace = None  # the old one is unmapped first
             workspace = _Workspace(self._size)
         try:
-            if self._run(self._plans, self._pack(*addresses, *scalars), workspace.address):
+            if self._run(self._plans, self._pack(*addresses, *scalars), workspace.address, team.get()):
                 report(self._kernel, self._facts, workspace.memory)
         finally:
             if workspace.size <= _KEPT_BYTES and len(_idle) < 2:

@@ -91,6 +91,9 @@ class Derived(Compiled):
 
 
 def evaluate(formulas: Sequence[ir.Expr], sizes: Sizes) -> tuple[int, ...]:
+    plain = [sizes.get(formula) if isinstance(formula, ir.Var) else ex.constant(formula) for formula in formulas]
+    if None not in plain:  # a growing sequence comes here for every token
+        return tuple(size or 0 for size in plain)
     known = walk.substitute(tuple(formulas), {var: ex.const(value, var.dtype) for var, value in sizes.items()})
     values = [value for value in map(ex.constant, known) if value is not None]
     if len(values) < len(known):
@@ -122,6 +125,10 @@ def bind_sizes(inputs: Sequence[tuple[Parameter, Layout]], given: Sizes) -> Size
         (name, *pair) for name, kind, layout in typed for pair in zip(kind.strides, layout.strides, strict=True)
     ]
     equations = [equation for equation in equations if not isinstance(equation[1], ir.Const)]
+    for name, formula, value in equations:
+        if isinstance(formula, ir.Var) and formula not in sizes and ex.const(value, formula.dtype).value == value:
+            sizes[formula], origins[formula] = value, f"`{name}`"
+    equations = [equation for equation in equations if equation[1] not in sizes]
     while solved := next(((name, found) for name, f, value in equations if (found := solve(f, value, sizes))), None):
         name, (var, value) = solved
         sizes[var], origins[var] = value, f"`{name}`"

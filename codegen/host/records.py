@@ -43,7 +43,7 @@ PLAN = Record(
 
 STATE = Record(
     *("outcome", "launch", "site", "core", "log_used", "log_lost", *[f"value{n}" for n in range(FAULT_VALUES)]),
-    *("arguments", "python", "clock", "started", "polled", "spawned", "handles"),
+    *("arguments", "python", "clock", "started", "polled", "spawned", "handles", "members"),
     *PLAN.fields,
     *("lock", "unstarted", "head", "tail", "running", "finished"),
 )

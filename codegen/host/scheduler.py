@@ -215,6 +215,17 @@ def _spawn(module: Module, cpu: Cpu) -> None:
     f.call("void", "work", _worker(f, state, f.load("i64", f.offset(f.args[0], 8)), main=False))
     f.emit("ret ptr null")
 
+    # A thread of an OpenMP team, which the one that started the launch belongs to.
+    f = module.function("member", ["ptr"], prefix="internal")
+    state = f.args[0]
+    caller = _is(f, f.call("ptr", "pthread_self"), f.load("ptr", STATE.get(f, state, "handles", "ptr")))
+    for main in f.branches(caller):
+        number = (
+            i64(0) if main else f.add(f.op("i64", f"atomicrmw add {STATE.at(f, state, 'members')}, i64 1 monotonic"), 1)
+        )
+        f.call("void", "work", _worker(f, state, number, main))
+    f.emit("ret void")
+
     f = module.function("spawn", ["ptr"], prefix="internal", suffix="noinline")
     state = f.args[0]
     STATE.put(f, state, "spawned", 1)
@@ -298,10 +309,11 @@ def _work(module: Module, cpu: Cpu) -> None:
 def _run(module: Module, cpu: Cpu) -> None:
     """Run a kernel's launches in a workspace. `plans` holds their number, the clock's id, and then each plan.
 
+    `team` is null, or OpenMP's `GOMP_parallel`, to borrow its threads.
     It is called with the GIL, which it gives up meanwhile. The result is nonzero if Python has something to report.
     """
-    f = module.function(ENTRY, ["ptr", "ptr", "ptr"], "i64")
-    plans, arguments, state = f.args
+    f = module.function(ENTRY, ["ptr", "ptr", "ptr", "ptr"], "i64")
+    plans, arguments, state, team = f.args
     f.call("ptr", "memset", state, i32(0), i64(STATE.size))
     STATE.put(f, state, "arguments", arguments)
     STATE.put(f, state, "clock", f.load("i64", f.offset(plans, 8)))
@@ -311,9 +323,16 @@ def _run(module: Module, cpu: Cpu) -> None:
     with f.loop(0, f.load("i64", plans)) as launch:
         _prepare(f, state, f.offset(plans, f.add(f.mul(launch, PLAN.size), 16)))
         STATE.put(f, state, "launch", launch)
-        with f.when(_is(f, STATE.get(f, state, "eager"), 1)):
-            f.call("void", "spawn", state)
-        f.call("void", "work", _worker(f, state, i64(0), main=True))
+        for borrows in f.branches(_is_not(f, team, NULL)):
+            if borrows:
+                STATE.put(f, state, "spawned", 1)
+                f.store(f.call("ptr", "pthread_self"), STATE.get(f, state, "handles", "ptr"))
+                threads = f.convert("trunc", STATE.get(f, state, "threads"), "i32")
+                f.emit(f"call void {team.ref}(ptr @member, {state}, {threads}, i32 0)")
+            else:
+                with f.when(_is(f, STATE.get(f, state, "eager"), 1)):
+                    f.call("void", "spawn", state)
+                f.call("void", "work", _worker(f, state, i64(0), main=True))
         with f.loop(1, STATE.get(f, state, "spawned")) as number:
             entry = f.offset(STATE.get(f, state, "handles", "ptr"), f.mul(number, 24))
             f.call("i32", "pthread_join", f.load("ptr", f.offset(entry, 16)), NULL)
@@ -331,7 +350,7 @@ def _prepare(f: Function, state: Value, plan: Value) -> None:
     for field in PLAN.fields:
         value = PLAN.get(f, plan, field)
         STATE.put(f, state, field, f.offset(state, value) if field in ("frames", "data", "scratch", "cache") else value)
-    for field in ("spawned", "unstarted", "head", "running", "finished"):
+    for field in ("spawned", "members", "unstarted", "head", "running", "finished"):
         STATE.put(f, state, field, 0)
     STATE.put(f, state, "started", f.call("i64", "now", state))
     f.call("ptr", "memset", STATE.get(f, state, "frames", "ptr"), i32(0), STATE.get(f, state, "zeroed"))

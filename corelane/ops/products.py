@@ -57,6 +57,10 @@ def product_kernel(
     return out
 
 
+# One row of tiles has nothing worth sharing, and cores with no tile of their own need not follow the others' loads.
+_thin_kernel = product_kernel.using(mapping={"share": False})
+
+
 @lru_cache(maxsize=4096)
 def default_tiles(target: str, dtype: str, m: int, n: int, k: int, flipped: bool) -> tuple[int, int, int, int]:
     """Rows, columns and depth of a tile, and the number of stages. There are few answers, so there are few compiles."""
@@ -69,7 +73,11 @@ def default_tiles(target: str, dtype: str, m: int, n: int, k: int, flipped: bool
         return (bm, 256, 64, 4) if math.ceil(m / bm) * (n // 256) >= 128 else (bm, fitting(n, (64, 128)), 64, 4)
     bm = fitting(m, (1, 4, 24, 64, 128, 256))
     if bm <= 4 and min(n, k) >= 256:  # all the time goes into reading b, which is quickest along its rows
-        return (bm, 16, fitting(k, (256, 768, 1024)), 2) if flipped else (bm, fitting(n // 2, (128, 384, 512)), 16, 2)
+        return (
+            (bm, 32, fitting(k, (256, 768, 1024)), 2)
+            if flipped
+            else (bm, fitting(n // 2, (128, 384, 512, 1152, 1536)), 8, 2)
+        )
     return bm, fitting(n, (16, 64, 128) if m * n < 1 << 21 else (64, 256)), fitting(k, (16, 64, 128, 256)), 2
 
 
@@ -80,7 +88,8 @@ def _product(a: Any, b: Any, bias: Any, residual: Any, formula: str, weights: bo
     flipped = not is_dense_along(b, -1) and is_dense_along(b, -2)
     b = b.swapaxes(-1, -2) if flipped else dense_rows(b)
     tiles = default_tiles(target_for(a), dtype, a.shape[-2], n, k, flipped)
-    return product_kernel(dense_rows(a), b, contiguous(bias), residual, formula, dtype, flipped, weights, tiles)
+    kernel = _thin_kernel if tiles[0] <= 4 else product_kernel
+    return kernel(dense_rows(a), b, contiguous(bias), residual, formula, dtype, flipped, weights, tiles)
 
 
 def affine(x: Any, matrix: Any, bias: Any = None, formula: str = "", residual: Any = None) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import inspect
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from corelane.dataflow.errors import ArgumentError
 from corelane.pytorch import reports
 from corelane.pytorch.epilogues import Epilogue, example, find_epilogue
 from corelane.pytorch.routes import ROUTES, Declined, Route
+from corelane.runtime import host
 
 _FORMULAS = 8  # a scalar in an epilogue is compiled in, so one that takes more values than this ends the fusion
 
@@ -124,6 +127,13 @@ def _suits(route: Route, node: fx.Node) -> bool:
     return "dtype" in node.kwargs or all(x.dtype == result.dtype for x in tensors if x.is_floating_point())
 
 
+@cache
+def _torchs_team() -> int | None:
+    """The entry to the OpenMP that torch is linked with, if it has one."""
+    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return entry and ctypes.cast(entry, ctypes.c_void_p).value
+
+
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """Pass it, or its name "corelane", as `torch.compile`'s `backend`."""
     graph, sites, taken = module.graph, set[fx.Node](), set[fx.Node]()
@@ -144,6 +154,10 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[.
     module.recompile()
 
     def run(*inputs: Any) -> Any:
-        return reports.Counting(module, sites).run(*inputs) if reports.OPEN else module.forward(*inputs)
+        token = host.team.set(_torchs_team() if torch.get_num_threads() > 1 else None)
+        try:
+            return reports.Counting(module, sites).run(*inputs) if reports.OPEN else module.forward(*inputs)
+        finally:
+            host.team.reset(token)
 
     return run
