@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from corelane.dataflow import affine, ir
 from corelane.dataflow import expressions as ex
+from corelane.dataflow.dtypes import int64
 from corelane.dataflow.errors import BoundsError, CompileError
 from corelane.dataflow.frontend.builder import NeedsConstant, tracing
 from corelane.dataflow.frontend.values import as_index
@@ -31,11 +32,23 @@ def entries(key: object, rank: int) -> list[object]:
     return [*items[:at], *[slice(None)] * (rank - given), *items[at + 1 :]]
 
 
+def _widened(node: ir.Expr, definitions: Mapping[ir.Var, ir.Expr]) -> ir.Expr:
+    """A bound with its narrower sums redone in int64, so that `r : r + 3` has a length whatever r's type."""
+    if isinstance(node, ir.Cast) and node.value.dtype.is_integer and node.dtype is int64 and not node.bitwise:
+        return _widened(node.value, definitions)
+    if isinstance(node, ir.Var) and node.dtype is not int64 and node in definitions:
+        return _widened(definitions[node], definitions)
+    if isinstance(node, ir.Op) and node.name in ("add", "sub", "mul"):
+        return ex.op(node.name, *(_widened(arg, definitions) for arg in node.args))
+    return ex.index(node)
+
+
 def slice_length(start: ir.Expr, stop: ir.Expr, step: object) -> int:
     if step is not None and ex.constant(as_index(step)) != 1:
         raise CompileError("a slice cannot have a step", hint="Pass a strided view of the tensor, or use parallel().")
     builder = tracing()
-    length = affine.distance(start, stop, builder.definitions if builder else None)
+    definitions = builder.definitions if builder else {}
+    length = affine.distance(_widened(start, definitions), _widened(stop, definitions), definitions)
     if length is None:
         raise NeedsConstant("a slice's length must be a constant", hint="Write it as `start : start + length`.")
     if length < 1:

@@ -286,3 +286,12 @@ def test_kernels_defined_in_ipython():
     cell = "@cl.kernel(grid=(1, 1))\ndef k(out):\n    @cl.compute\n    def f():\n        out[0] = 7\nk(out)"
     shell.run_cell(cell).raise_error()
     assert shell.user_ns["out"][0] == 7
+
+
+def test_a_slice_may_start_at_a_narrow_integer(target):
+    def window(x, n):
+        start = n.astype(cl.int32)
+        stop = start + 2
+        return x[:, start:stop]
+
+    np.testing.assert_array_equal(blockwise(window, X, shape=(3, 2), n=1, target=target), X[:, 1:3])
