@@ -15,7 +15,7 @@ from corelane.polyhedral.schedule import Deal
 from corelane.polyhedral.space import Feed, Space
 from corelane.polyhedral.traffic import Traffic
 
-_LONGEST_DEAL = 1 << 15  # with more blocks than this to deal, uneven work evens out
+_LONGEST_DEAL = 1 << 13  # with more blocks than this to deal, uneven work evens out
 _SECONDARY = 0.1  # the weight of the limits that do not bind, since they never overlap perfectly
 
 

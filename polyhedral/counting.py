@@ -19,7 +19,7 @@ from corelane.polyhedral.indices import variables
 
 Values: TypeAlias = Mapping[ir.Var, Any]
 _UNKNOWN_TURNS = 8  # taken for a loop whose bounds are data
-_MOST_SAMPLES = 1 << 13
+_MOST_SAMPLES = 1 << 12
 _UFUNCS: dict[str, Any] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs},
     **{"floordiv": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum},

@@ -83,7 +83,8 @@ class Machine:
                     for link in self._route(*((sender, bank) if writing else (bank, sender)), network):
                         loads[link] += 1 / len(firsts) / len(banks)  # type: ignore[assignment]
                 members = product(range(row, row + group[0]), range(column, column + group[1]))
-                for link in fabric.tree(sender, (fabric.place[core] for core in members)):
+                routes = (self._route(sender, fabric.place[core], 0) for core in members)
+                for link in dict.fromkeys(link for route in routes for link in route):
                     loads[link] += 1 / len(firsts)  # type: ignore[assignment]
             self._loads[key] = loads
         return self._loads[key]

@@ -126,6 +126,7 @@ class Planner:
     def __init__(self, space: Space, insist: bool) -> None:
         self.space = space
         self._keeps_panels = insist or not space.machine.has_caches
+        self._known: dict[object, tuple[dict[ir.Ring, ir.Ring], int]] = {}
         memories = space.machine.mesh.memories
         self._counted = {None, memories[0][0]} if len(memories) > 1 else None
         self._buffers = sum(self._bytes(b) for b in walk.find(space.block.launch.body, ir.Buffer))
@@ -155,9 +156,18 @@ class Planner:
         return plan
 
     def _fitted(self, schedule: Schedule, chosen: dict[Feed, Reuse]) -> Plan:
-        space, slots = self.space, self.space.prepared.slots
-        sizes = [axis.size for axis in space.axes]
+        sizes = [axis.size for axis in self.space.axes]
         again = None in sizes or math.prod(filter(None, sizes)) > schedule.grid[0] * schedule.grid[1]
+        # Rings depend only on which loads have the same group, and which are resident. Most schedules agree on that.
+        groups = [reuse.widths for reuse in chosen.values()]
+        key = again, *((groups.index(reuse.widths), reuse.level is None) for reuse in chosen.values())
+        if key not in self._known:
+            self._known[key] = self._rings(chosen, again)
+        return Plan(self.space, schedule, chosen, *self._known[key])
+
+    def _rings(self, chosen: dict[Feed, Reuse], again: bool) -> tuple[dict[ir.Ring, ir.Ring], int]:
+        """Each copy's ring, and the bytes in use. `again` says whether a core runs several blocks."""
+        space, slots = self.space, self.space.prepared.slots
         long_blocks = any(feed.access.loops for feed in space.feeds)
         wishes: list[tuple[ir.Ring, object, tuple[int, ...], int, bool]] = []
         for feed, reuse in chosen.items():
@@ -190,4 +200,4 @@ class Planner:
                 nbytes -= self._bytes(made[key]) - self._bytes(shallower)
                 made[key] = shallower
         nbytes += self._buffers
-        return Plan(space, schedule, chosen, {ring: made[kind, shape] for ring, kind, shape, _, _ in wishes}, nbytes)
+        return {ring: made[kind, shape] for ring, kind, shape, _, _ in wishes}, nbytes
