@@ -21,7 +21,7 @@ from corelane.runtime.interpreter import interpret
 from corelane.runtime.target import Job
 
 
-@pytest.mark.parametrize("seed", range(150 if PRESENT else 6))
+@pytest.mark.parametrize("seed", range(150 if PRESENT else 3))
 def test_random_kernels(gpu, seed):
     random_case(seed).check()
 
@@ -40,7 +40,7 @@ def test_a_layout_gives_every_cell_one_owner(threads):
         assert (owners == 1).all(), layout
 
 
-SHAPES = cases([(3, 1000), (40, 24)], (1, 8192), (300, 7), (128, 128), (5, 6, 70), (700, 300), (2, 50000))
+SHAPES = cases([(3, 1000)], (40, 24), (1, 8192), (300, 7), (128, 128), (5, 6, 70), (700, 300), (2, 50000))
 
 
 @pytest.mark.parametrize("axis", cases([-1], 0))

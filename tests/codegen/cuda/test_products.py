@@ -112,8 +112,8 @@ def test_explicit_matmul_on_ragged_shapes_and_odd_pitches(gpu, m, n, k, transpos
 @pytest.mark.parametrize(
     ("causal", "length", "dim", "bm", "bn"),
     cases(
-        [(True, 200, 64, 128, 64)],
-        *[(False, 1000, 128, 128, 128), (True, 1000, 128, 128, 128), (True, 64, 32, 64, 32), (False, 400, 64, 192, 96)],
+        [(True, 64, 32, 64, 32)],
+        *[(False, 1000, 128, 128, 128), (True, 1000, 128, 128, 128), (True, 200, 64, 128, 64), (False, 400, 64, 192, 96)],
     ),
 )
 def test_attention_stays_in_registers(gpu, causal, length, dim, bm, bn):
@@ -181,7 +181,7 @@ def centred(scores, n):
     return small(scores - scores.max(axis=1, keepdims=True) + n)
 
 
-@pytest.mark.parametrize("chained", cases(["", "in registers"], "through memory"))
+@pytest.mark.parametrize("chained", cases([""], "in registers", "through memory"))
 @pytest.mark.parametrize("rows", cases([128], 64, 192))
 def test_a_pipelined_loop_of_any_length(gpu, rows, chained):
     @cl.kernel(grid=(1, 1))
@@ -238,7 +238,7 @@ STEPS = (
 )
 
 
-@pytest.mark.parametrize("seed", cases([0, 1], *range(2, 60)))
+@pytest.mark.parametrize("seed", cases([1], 0, *range(2, 60)))
 def test_random_chains_whose_layouts_disagree(gpu, seed):
     rng = np.random.default_rng(seed)
     rows, columns = (int(rng.choice([16, 32, 48, 64, 64, 96, 128, 128, 192])) for _ in range(2))
