@@ -346,7 +346,8 @@ $("zoom-in").onclick = () => timeline.zoom(0.4, zoomCentre());
 $("zoom-out").onclick = () => timeline.zoom(2.5, zoomCentre());
 $("zoom-fit").onclick = () => timeline.show(0, data.ticks);
 $("program").onchange = showTimeline;
-$("scenes").append(...data.scenes.map(({ title, fault }, n) => make("option", { value: n }, `${n + 1}. ${title}${fault ? " (faulty)" : ""}`)));
+$("scenes").append(...data.scenes.map(({ title, fault, figures }, n) =>
+  make("option", { value: n }, `${n + 1}. ${title} (${fault ? "faulty" : `${figures[0][1]} predicted`})`)));
 $("scenes").hidden = data.scenes.length < 2;
 $("scenes").onchange = () => openScene(Number($("scenes").value));
 
