@@ -27,7 +27,7 @@ from corelane.runtime.target import OPTIONS
 from corelane.runtime.tensors import LIBRARIES, adopt, library_of
 
 Grid = tuple[int, int] | Callable[..., tuple[int, int]] | None
-_CONSTANTS = frozenset([bool, float, str, tuple, type(None), DType])  # common, and surely no tensors
+CONSTANTS = frozenset([bool, float, str, tuple, type(None), DType])  # common, and surely no tensors
 _REMEMBERED = 256  # compiled variants, and sixteen times as many exact calls, before the oldest are dropped
 
 
@@ -103,7 +103,7 @@ class Kernel:
                 scalars.append(value)
             elif type(value) is int:
                 key.append(value)
-            elif type(value) in _CONSTANTS:
+            elif type(value) in CONSTANTS:
                 key.append(fingerprint(value))
             elif library := LIBRARIES.get(type(value)) or library_of(value := adopt(value)):
                 key.append(library.key(value))

@@ -57,6 +57,8 @@ def dense_rows(tensor: Any) -> Any:
 
 
 def broadcast(tensor: Any, shape: tuple[int, ...]) -> Any:
+    if tensor.shape == shape:
+        return tensor
     try:
         return np.broadcast_to(tensor, shape) if isinstance(tensor, np.ndarray) else tensor.expand(shape)
     except (ValueError, RuntimeError):

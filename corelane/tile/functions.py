@@ -20,7 +20,7 @@ from corelane.dataflow.frontend.values import describe
 from corelane.dataflow.tile_frontend import meshes, types
 from corelane.dataflow.tile_frontend.program import PrimFunc, evaluated_annotations, span_of, trace
 from corelane.dataflow.tile_frontend.signature import Actual, TensorType, Undeclared, ptr
-from corelane.kernels import remember
+from corelane.kernels import CONSTANTS, remember
 from corelane.runtime.arguments import named_layout
 from corelane.runtime.private import wanted_grid
 from corelane.runtime.tensors import LIBRARIES, Layout, adopt, library_of
@@ -192,8 +192,10 @@ class EagerFunction(JITFunction):
         for value, at_launch in zip(values, self._at_launch):  # noqa: B905
             if at_launch:
                 key.append(value is None)
-            elif type(value) in (int, types.dtype):
+            elif value is None or type(value) in (int, str, types.dtype):
                 key.append(value)
+            elif type(value) in CONSTANTS:
+                key.append(fingerprint(value))
             elif library := LIBRARIES.get(type(value)) or library_of(value := adopt(value)):
                 key.append(library.key(value))
             else:

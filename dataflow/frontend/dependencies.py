@@ -98,10 +98,8 @@ def fingerprint(value: object, depth: int = 0) -> object:
     """Equal for values that compile alike. Unlike `==`, it tells 1 from 1.0 and True, and sees into mutable objects."""
     if type(value) is tuple and _INTEGERS.issuperset(map(type, value)):  # a shape, and so on the path of every launch
         return tuple, value
-    if isinstance(value, float):
-        return float, value.hex()
     if isinstance(value, _ATOMS):
-        return type(value), value
+        return type(value), value.hex() if isinstance(value, float) else value
     if isinstance(value, Scalar):  # a tile program's dynamic size
         return value.expr
     if _is_users(value) and depth < 8:
