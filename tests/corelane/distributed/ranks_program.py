@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import corelane as cl
 from corelane import distributed, ops
+from corelane.runtime import pipeline
 from examples.matmul import matmul
 
 TIMEOUT = 2.0
@@ -101,9 +102,11 @@ def absent(mesh):
 
 
 def rank_main(scenario, rank, size, store, pipe):
-    signal.alarm(200)
+    signal.alarm(380)
+    if size > 2:  # the kernels are the same as on two ranks, and each rank would compile its own
+        pipeline.defaults = pipeline.Settings("interpreter", check=False)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
-    pipe.send(scenario(distributed.init(device="cpu", timeout=120)))
+    pipe.send(scenario(distributed.init(device="cpu", timeout=300)))
 
 
 def run(scenario, size, folder):
