@@ -45,7 +45,9 @@ def compile_kernel(kernel: ir.Kernel, aliased: frozenset[str], cpu: Cpu, listing
 
 
 def compile_scheduler(cpu: Cpu) -> dict[str, bytes]:
-    return _files(scheduler_module(cpu), cpu, listings=False)
+    """Unoptimised, since it only keeps books, and the first kernel on a machine waits for it."""
+    with llvm.LOCK, cpu.machine(0) as machine, llvm.optimised(str(scheduler_module(cpu)), machine, level=0) as module:
+        return {"o": machine.emit_object(module)}
 
 
 class Code:

@@ -35,8 +35,8 @@ class Cpu:
         bits = self.vector_bytes * 8
         return f'nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
 
-    def machine(self) -> Any:
-        return llvm.target_machine(self.triple, self.name, self.features, opt=2)
+    def machine(self, level: int = 2) -> Any:
+        return llvm.target_machine(self.triple, self.name, self.features, opt=level)
 
 
 @cache
