@@ -3,9 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from corelane.runtime import pipeline
-
-from corelane.runtime import verdicts
+from corelane.runtime import pipeline, verdicts
 from corelane.runtime.cuda import driver
 
 

@@ -26,7 +26,7 @@ def _name(dtype: object) -> str:
 
 def float_type(*tensors: Any) -> str:
     """The one floating-point type of these tensors. None stands for one that was left out."""
-    names = [_name(getattr(tensor, "dtype", type(tensor))) for tensor in tensors if tensor is not None]
+    names = [_name(getattr(tensor, "dtype", "something else")) for tensor in tensors if tensor is not None]
     if names[0] not in _FLOATS or names.count(names[0]) < len(names):
         require(False, f"the tensors must all have one type among {', '.join(_FLOATS)}; they have {', '.join(names)}")
     return names[0]

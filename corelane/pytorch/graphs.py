@@ -42,6 +42,9 @@ class _Recomputed(torch.autograd.Function):
         return None, *(next(found) if wants else None for wants in wanted)
 
 
+_recomputed: Callable[..., Tensor] = _Recomputed.apply
+
+
 class Site:
     """One call of our kernels in a graph, with the nodes that it replaces kept for when it declines."""
 
@@ -89,7 +92,7 @@ class Site:
     def __call__(self, *inputs: Any) -> Tensor:
         reason = None
         try:
-            result: Tensor = _Recomputed.apply(self, *inputs) if self._differentiated else self.ours(inputs)
+            result: Tensor = _recomputed(self, *inputs) if self._differentiated else self.ours(inputs)
         except (Declined, ArgumentError) as refusal:  # if the call is really wrong, torch says so in its own words
             result, reason = self.theirs(*inputs), getattr(refusal, "message", str(refusal))
         for report in reports.OPEN:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
@@ -23,7 +23,7 @@ class Loop(Symbol, ABC):
     def turns(self, *names: str) -> AbstractContextManager[Any]:
         """Give the loop's value, and wrap what is emitted meanwhile in the loop. `names` are the user's for it."""
 
-    def __iter__(self) -> NoReturn:
+    def __iter__(self) -> Iterator[Any]:
         raise NeedsConstant("only a `for` statement in a program can run over this", caller_span())
 
 

@@ -84,7 +84,7 @@ class Array(Symbol):
     def __iter__(self) -> NoReturn:
         raise CompileError(f"`{self.name}` cannot be iterated over", hint="Loop over its indices with T.Parallel.")
 
-    def __getitem__(self, key: object) -> Element | Region:
+    def __getitem__(self, key: object) -> Any:
         items = entries(tuple(key) if isinstance(key, list) else key, self.ndim)
         dims = tuple(_dim(item, size) for item, size in zip(items, self.sizes, strict=True))
         region = Region(self, dims).checked()

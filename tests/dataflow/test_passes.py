@@ -1,11 +1,11 @@
 import random
 
 import numpy as np
-from examples.matmul import matmul
 
 import corelane as cl
 from corelane.dataflow import affine, ir, printer, walk
 from corelane.dataflow import expressions as ex
+from examples.matmul import matmul
 
 
 def compiled(kernel, *args):

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 from blockwise import poisoned
-from examples.elementwise import multiply_add
 
 import corelane as cl
+from examples.elementwise import multiply_add
 
 
 @cl.kernel(grid=(2, 2))
