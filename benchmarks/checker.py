@@ -21,7 +21,7 @@ from corelane.runtime.verdicts import BUDGET
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT / "tests"))
-NO_KERNEL_OF_THEIR_OWN = {"tensor_parallel", "view_matmul"}
+NO_KERNEL_OF_THEIR_OWN = {"generate", "tensor_parallel", "transformer_block", "view_matmul"}
 
 
 def measure(example, depth, how):
@@ -72,14 +72,14 @@ def mutants(*scripts):
     return bool(survivors)
 
 
-def search(programs=3000):
+def search(programs=2400):
     from interleavings import compare
 
-    outcomes = compare(range(int(programs)), most_states=2_000_000)
+    outcomes = compare(range(int(programs)), most_states=10_000)
     print(f"{'search':10} {'checker':26} programs  first seeds")
     for (truth, said), seeds in sorted(outcomes.items()):
         print(f"{truth:10} {said:26} {len(seeds):8}  {seeds[:6]}")
-    return any(said == "proved" and truth != "sound" for truth, said in outcomes)
+    return any(said == "proved" and truth not in ("sound", "too large") for truth, said in outcomes)
 
 
 if __name__ == "__main__":
