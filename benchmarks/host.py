@@ -77,7 +77,9 @@ def memory():
 
 # A new process. The launch is put off, so that the time of a call is all that comes before it.
 CHILD = """
-import json, resource, sys, time
+import json, re, sys, time
+# Unlike getrusage's, this peak is not inherited from the parent.
+peak = lambda: int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
 start = time.perf_counter()
 import corelane
 imported = time.perf_counter()
@@ -85,7 +87,7 @@ import numpy as np
 from examples.matmul import matmul
 size, side, block = map(int, sys.argv[1:])
 a, b, out = np.random.default_rng(0).random((3, size, size), np.float32)
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak()
 from corelane.runtime import host
 load, host.load = host.load, lambda *job: (run := load(*job)) and (lambda *args: launched.append((run, args)))
 launched, begun = [], time.perf_counter()
@@ -95,7 +97,7 @@ matmul.using(grid=(side, side))(a, b, out, block, block, 128)
 second = time.perf_counter() - begun - first
 launched[0][0](*launched[0][1])
 assert np.allclose(out[-1], np.einsum("k,kj->j", a[-1], b), rtol=1e-3)
-grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+grown = (peak() - before) / 1024
 print(json.dumps({"import": imported - start, "first": first, "second": second, "grown": grown}))
 """
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -117,3 +117,20 @@ def as_array(tensor: Any) -> np.ndarray[Any, Any]:
     memory.owner = tensor
     strides = [stride * layout.dtype.itemsize for stride in layout.strides]
     return np.ndarray(layout.shape, layout.dtype.numpy, memory, -start, strides)
+
+
+def never(*tensors: object) -> bool:
+    return False
+
+
+def recognizer(tensors: Sequence[Any]) -> Callable[..., bool]:
+    """A quick test that torch tensors have the classes, layouts and devices of these. It may always say no.
+
+    torch.compile's guards do in one native call what takes five calls a tensor from Python.
+    """
+    try:
+        guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards
+        check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except (KeyError, AttributeError, TypeError):  # no torch, another torch, or not its tensors
+        return never
+    return check

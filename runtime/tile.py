@@ -27,7 +27,7 @@ from corelane.runtime.arguments import Launcher, common_device, named_layout
 from corelane.runtime.derivations import derive
 from corelane.runtime.pipeline import Compiled, Settings
 from corelane.runtime.shards import launcher_for
-from corelane.runtime.tensors import Layout, as_array
+from corelane.runtime.tensors import Layout, as_array, recognizer
 from corelane.runtime.verdicts import Guard
 
 Sizes = dict[ir.Var, int]
@@ -185,23 +185,6 @@ def _viewer(name: str, kind: TensorType, sizes: Sizes, base: Layout) -> Callable
     return partial(_viewed, view.dtype, view.shape, view.strides)
 
 
-def never(*tensors: object) -> bool:
-    return False
-
-
-def _recognizer(tensors: Sequence[Any]) -> Callable[..., bool]:
-    """A quick test that torch tensors have the classes, layouts and devices of these. It may always say no.
-
-    torch.compile's guards do in one native call what takes five calls a tensor from Python.
-    """
-    try:
-        guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards
-        check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    except (KeyError, AttributeError, TypeError):  # no torch, another torch, or not its tensors
-        return never
-    return check
-
-
 class Plan:
     """A call, worked out for tensors of one set of layouts. It takes the tensors and the scalars apart."""
 
@@ -234,7 +217,7 @@ class Plan:
         self._collect = kernel.collect
         self._compiled = kernel.placed(device, sizes, layouts) or kernel.compiled(device)
         self._launcher: Launcher | None = None
-        self.suits = _recognizer(tensors)
+        self.suits = recognizer(tensors)
 
     def __call__(self, tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
         for allocate in self._allocators:
