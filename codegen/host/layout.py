@@ -15,7 +15,7 @@ from corelane.codegen.llvm import Module
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
 
-CACHE_BYTES = 128 << 20
+CACHE_BYTES = 56 << 20
 _MOST_CACHED = 8192  # blocks of one tensor; each has a byte to clear at every launch
 
 

@@ -23,8 +23,8 @@ from corelane.dataflow.tile_frontend.signature import Actual, TensorType, Undecl
 from corelane.kernels import CONSTANTS, remember
 from corelane.runtime.arguments import named_layout
 from corelane.runtime.private import wanted_grid
-from corelane.runtime.tensors import LIBRARIES, Layout, adopt, library_of
-from corelane.runtime.tile import Plan, bind_sizes, evaluate, never
+from corelane.runtime.tensors import LIBRARIES, Layout, adopt, library_of, never
+from corelane.runtime.tile import Plan, bind_sizes, evaluate
 from corelane.tile.kernels import PLANS, JITKernel, Options, blamed
 
 _KERNELS = 256  # compiled variants of one function, before the oldest are dropped

@@ -130,7 +130,7 @@ class Snapshot:
                 if _is_users(value) and id(value) not in seen:
                     seen.add(id(value))
                     pending.append(value)
-                if _is_fixed(value):
+                if is_fixed(value):
                     self._fixed.append((read, value))
                 else:
                     self._mutable.append((read, fingerprint(value)))
@@ -142,10 +142,10 @@ class Snapshot:
         return not self._mutable or all(fingerprint(read()) == then for read, then in self._mutable)
 
 
-def _is_fixed(value: object) -> bool:
+def is_fixed(value: object) -> bool:
     """Whether the same object is sure to mean the same."""
     if isinstance(value, tuple | frozenset):
-        return all(_is_fixed(part) and not _is_users(part) for part in value)
+        return all(is_fixed(part) and not _is_users(part) for part in value)
     return isinstance(value, FunctionType) or (_parts(value) is None and not _is_array(value))
 
 

@@ -121,3 +121,13 @@ def test_a_bad_setting_is_refused(settings, block, error, words):
     with pytest.raises(error, match=words):
         multiply_add.using(**settings)(ONES, ONES, ONES, out, block)
     assert not out.any()
+
+
+def test_a_repeated_call_is_not_mistaken_for_a_different_one():
+    kernel, (a, b, c) = multiply_add.using(grid=(1, 1)), torch.randn(3, 8, 8)
+    square, oblong = (4, 4), (8, 2)
+    calls = [(a, square)] * 3 + [(a.T, square)] * 3 + [(a.double(), square), (a.T, oblong), (a.numpy(), oblong)]
+    for first, block in calls:
+        out = torch.full((8, 8), torch.nan)
+        kernel(first, b, c, out, block)
+        torch.testing.assert_close(out, torch.as_tensor(first).float() * b + c)
