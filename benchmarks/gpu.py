@@ -58,7 +58,7 @@ def compare(title, work, unit, candidates, rounds=3):
             times[name].append(burst(function))
     rates = {name: work / statistics.median(seconds) / 1e12 for name, seconds in times.items()}
     first = next(iter(rates.values()))
-    print(f"{title}, {unit}: " + "; ".join(f"{n} {r:.3g} ({r / first:.3f}x)" for n, r in rates.items()), flush=True)
+    print(f"{title}, {unit}: " + "; ".join(f"{n} {r:.4g} ({r / first:.3f}x)" for n, r in rates.items()), flush=True)
 
 
 def checked(function, want, out=None, tolerance=6e-3):
@@ -85,8 +85,8 @@ def gemms():
             "tile, sm_80 path": checked(partial(portable(gemm), a, b, 128, 128, 64, dtype=T.bfloat16), want),
         }
         compare(f"GEMM {m} x {n} x {k}", 2 * m * n * k, "TFLOP/s", candidates)
-    big = 128, 256, 64
-    for (m, n, k), blocks in (((64, 8192, 8192), (64, 64, 128)), ((5000, 3008, 2560), big), ((5000, 3000, 2504), big)):
+    others = {(64, 8192, 8192): (64, 64, 128), (5000, 3008, 2560): (128, 192, 64), (5000, 3000, 2504): (128, 256, 64)}
+    for (m, n, k), blocks in others.items():
         a, b = random(m, k), random(k, n)
         tile = checked(partial(gemm, a, b, *blocks, dtype=T.bfloat16), a @ b)
         compare(
