@@ -113,7 +113,12 @@ def test_explicit_matmul_on_ragged_shapes_and_odd_pitches(gpu, m, n, k, transpos
     ("causal", "length", "dim", "bm", "bn"),
     cases(
         [(True, 64, 32, 64, 32)],
-        *[(False, 1000, 128, 128, 128), (True, 1000, 128, 128, 128), (True, 200, 64, 128, 64), (False, 400, 64, 192, 96)],
+        *[
+            (False, 1000, 128, 128, 128),
+            (True, 1000, 128, 128, 128),
+            (True, 200, 64, 128, 64),
+            (False, 400, 64, 192, 96),
+        ],
     ),
 )
 def test_attention_stays_in_registers(gpu, causal, length, dim, bm, bn):
