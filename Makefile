@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Many tests start Python afresh, and compiling the sources each time would double their cost.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: gpu-test gpu-bench demo test lint chromium
 
