@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -28,7 +29,7 @@ class _Loop:
     continued: Array = NONE
 
 
-class Lanes:
+class Lanes(ABC):
     """One statement's evaluation on one thread. A subclass says what the memories hold."""
 
     def __init__(self, thread: Thread, values: Values, statement: ir.Stmt, touched: list[Access] | None) -> None:
@@ -41,8 +42,9 @@ class Lanes:
         self.shape: Point = ()
         self.loop = _Loop()
 
+    @abstractmethod
     def array(self, memory: ir.Memory) -> Array:
-        raise NotImplementedError
+        """What a memory holds."""
 
     # Expressions.
 
