@@ -15,7 +15,6 @@ import numpy as np
 
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
-from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.dtypes import DType
 from corelane.dataflow.errors import ArgumentError, KernelWarning
 from corelane.dataflow.tile_frontend.arrays import spelled
@@ -28,31 +27,9 @@ from corelane.runtime.derivations import derive
 from corelane.runtime.pipeline import Compiled, Settings
 from corelane.runtime.shards import launcher_for
 from corelane.runtime.tensors import Layout, as_array, recognizer
-from corelane.runtime.verdicts import Guard
+from corelane.runtime.verdicts import GLANCE, Guard
 
 Sizes = dict[ir.Var, int]
-
-
-class _Glance(Guard):
-    """The default check of a program whose synchronisation the compiler wrote.
-
-    It can still find blocks that race, but it may not hold up a large kernel or a new size, and it does not complain
-    about what it could not prove.
-    """
-
-    EVENTS, VERDICTS = 3000, 2
-
-    def _cached(self, key: object, scalars: Sequence[int | float], aliases: Any) -> Verdict:
-        if len(self._verdicts) >= self.VERDICTS:
-            return Verdict(self.kernel.name, "not proved")
-        return super()._cached(key, scalars, aliases)
-
-    def _check(self, scalars: Sequence[int | float], aliases: Any, budget: int | None, progress: Any) -> Verdict:
-        return super()._check(scalars, aliases, budget and self.EVENTS, progress)
-
-    def _report(self, verdict: Verdict, of_run: bool = False) -> None:
-        if verdict.status != "not proved":
-            super()._report(verdict)
 
 
 class Derived(Compiled):
@@ -77,7 +54,7 @@ class Derived(Compiled):
             warnings.warn_explicit(warning, KernelWarning, span.file, span.line)
         super().__init__(derivation.kernel, settings, derivation.mesh, derivation.sources)
         if settings.check is True and chosen.check is None:
-            self._guard = _Glance(self.kernel, lambda: f"a glance at {self.text}", settings.check)
+            self._guard = Guard(self.kernel, lambda: self.text, policy=GLANCE)
 
     def launch(
         self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import gc
+import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -31,14 +32,31 @@ _ALWAYS_STORED = 16  # of one kernel's verdicts; after these, only the dear ones
 _said: set[tuple[object, str]] = set()
 
 
+@dataclass(frozen=True)
+class Policy:
+    """How much a guard may spend, and whether it speaks of what it could not prove."""
+
+    budget: int = BUDGET  # events for one verdict
+    verdicts: float = math.inf  # after so many, launches are admitted unchecked
+    quiet: bool = False
+
+
+DEFAULT = Policy()
+GLANCE = Policy(budget=3000, verdicts=2, quiet=True)
+"""For programs whose synchronisation the compiler wrote: it can find blocks that race, but holds up no new size."""
+
+
 class Guard:
     """The verdicts of one compiled kernel. They differ with its sizes, control scalars and aliasing."""
 
-    def __init__(self, kernel: ir.Kernel, text: Callable[[], str], mode: object = True) -> None:
+    def __init__(
+        self, kernel: ir.Kernel, text: Callable[[], str], mode: object = True, policy: Policy = DEFAULT
+    ) -> None:
         """`text` gives the printed kernel. The mode "run" also checks each run of a kernel that is not proved."""
         if mode not in (True, "run"):
             raise ArgumentError(f'`check` is True, False or "run", not {mode!r}')
         self.kernel, self._text, self._checks_runs = kernel, text, mode == "run"
+        self._policy, self._verdicts_left = policy, policy.verdicts
         self._verdicts: dict[object, Verdict] = {}
         self._pickers: dict[frozenset[str], Callable[[Sequence[int | float]], object]] = {}
 
@@ -46,6 +64,8 @@ class Guard:
         self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]
     ) -> None:
         """Raise the kernel's fault, if it has one with these arguments."""
+        if not self._verdicts_left:
+            return
         key = self.key(addresses, scalars, tensors, aliased)
         if (verdict := self._verdicts.get(key)) is None:
             verdict = self._cached(key, scalars, aliases_of(self.kernel, addresses, tensors, aliased))
@@ -54,6 +74,7 @@ class Guard:
             if len(self._verdicts) >= _REMEMBERED:
                 self._verdicts.clear()
             self._verdicts[key] = verdict
+            self._verdicts_left -= 1
             self._report(verdict)
         if self._checks_runs and verdict.status != "proved":
             verdict = self.check_run(addresses, scalars, tensors, aliased)
@@ -74,14 +95,15 @@ class Guard:
     def _cached(self, key: object, scalars: Sequence[int | float], aliases: Aliases) -> Verdict:
         statements = (s for launch in self.kernel.launches for s in walk.launch_statements(launch))
         lines = repr([s.span for s in statements])  # reasons and warnings quote them
-        name = cache.key(_FORMAT, str(BUDGET), self._text(), lines, repr(key))
+        budget = self._policy.budget
+        name = cache.key(_FORMAT, str(budget), self._text(), lines, repr(key))
         if (entry := cache.fetch(name)) is not None:
             fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in entry.facts.items()}
             return Verdict(**fields)
         collecting = gc.isenabled()
         gc.disable()  # the budget bounds the garbage, and with torch loaded one collection takes as long as a check
         try:
-            verdict = self._check(scalars, aliases, BUDGET, None)
+            verdict = self._check(scalars, aliases, budget, None)
         finally:
             if collecting:
                 gc.enable()
@@ -124,6 +146,8 @@ class Guard:
             return Verdict(self.kernel.name, "faulty", error=error.with_traceback(None))
 
     def _report(self, verdict: Verdict, of_run: bool = False) -> None:
+        if self._policy.quiet and verdict.status == "not proved":
+            return
         messages = {message.partition(": ")[0] + message[-40:]: message for message in verdict.warnings}
         if verdict.status == "not proved" and (of_run or not self._checks_runs):
             cure = "`corelane check` has no budget." if verdict.over_budget else 'check="run" checks each run.'

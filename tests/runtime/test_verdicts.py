@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 import corelane as cl
 from corelane.dataflow.checker import proof
-from corelane.runtime import verdicts
+from corelane.runtime import pipeline, verdicts
 
 ROOT = Path(__file__).parents[2]
 
@@ -94,7 +95,7 @@ def test_the_check_can_be_switched_off(checks):
 
 
 def test_running_out_of_budget_is_said_once(checks, monkeypatch):
-    monkeypatch.setattr(verdicts, "BUDGET", 3)
+    monkeypatch.setattr(pipeline, "Guard", partial(verdicts.Guard, policy=verdicts.Policy(budget=3)))
     shift, (x, out) = shifter(), vectors()
     with pytest.warns(cl.KernelWarning, match="more than the budget of 3 events. `corelane check`") as caught:
         shift(x, out, 1, 1.0)
