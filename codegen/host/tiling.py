@@ -28,7 +28,9 @@ def tiling(statement: ir.Matmul, cpu: Cpu) -> Tiling:
     # 6 x 4 vectors needs fewer loads than 14 x 2. With few rows, a wider tile keeps enough sums in flight.
     vectors = 8 if m == 1 else 4 if cpu.vector_bytes == 64 or m < 3 else 2
     vectors = min(vectors, -(-n // lanes))
-    return Tiling(min((cpu.registers - vectors - 2) // vectors, 14), vectors, lanes)
+    # A single row uses each vector of b once, so it needs no registers to keep them in.
+    rows = max((cpu.registers - vectors - 2) // vectors, 1)
+    return Tiling(min(rows, 14), vectors, lanes)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
+import itertools
 import random
+from dataclasses import replace
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -6,6 +9,8 @@ import pytest
 from blockwise import blockwise, poisoned
 
 import corelane as cl
+from corelane.codegen.host.cpu import find_cpu
+from corelane.codegen.host.tiling import tiling
 from examples.matmul import matmul
 from examples.matmul_semaphores import matmul as matmul_by_semaphores
 
@@ -94,3 +99,18 @@ def test_few_rows_times_a_transposed_operand(rows, depth, dtype):
     a, b = (rng.integers(-4, 5, (count, depth)).astype(dtype) for count in (rows, 11))
     got = blockwise(lambda a, b: a @ b.T + a @ b.T, a, b, shape=(rows, 11), dtype=np.float32)
     np.testing.assert_array_equal(got, 2 * a.astype(np.float32) @ b.T)
+
+
+@pytest.mark.parametrize(("vector_bytes", "registers"), [(16, 16), (16, 32), (32, 16), (64, 32)])
+def test_every_processor_has_a_tiling_for_every_shape(vector_bytes, registers):
+    cpu = replace(find_cpu(), vector_bytes=vector_bytes, registers=registers)
+    for m, n, dtype in itertools.product((1, 2, 3, 50), (1, 17, 500), (cl.float32, cl.float64, cl.int32)):
+        tile = tiling(SimpleNamespace(dst=SimpleNamespace(shape=(m, n), dtype=dtype)), cpu)
+        assert 0 < tile.rows * tile.vectors < registers
+
+
+@pytest.mark.skipif(not find_cpu().is_x86, reason="the levels are x86's")
+def test_one_long_row_with_sixteen_registers():
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-4, 5, shape).astype(np.float32) for shape in ((1, 9), (9, 130)))
+    np.testing.assert_array_equal(blockwise(lambda a, b: a @ b, a, b, shape=(1, 130), cpu="sse2"), a @ b)
