@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from corelane.compat.ttlang.products import ProductStores
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend import movement
-from corelane.dataflow.frontend.blocks import Product, SlotView, View
+from corelane.dataflow.frontend.blocks import SlotView
 from corelane.dataflow.frontend.builder import Builder, current
 from corelane.dataflow.frontend.engine import Engine, Exit
 from corelane.dataflow.frontend.loops import Range
@@ -70,6 +71,8 @@ class Resident:
     def __init__(self, buffer: CircularBuffer, factors: tuple[int, int]) -> None:
         self._tensor, self._factors, self.ring = buffer.tensor, factors, buffer.ring
         self.ring.depth = factors[0] * factors[1]
+        self.node: ir.Ring = self.ring.node
+        self.products = ProductStores(current().names)
         self._counts: dict[str, ir.Var] = {}
 
     @contextmanager
@@ -95,7 +98,7 @@ class Resident:
         builder = current()
         if side not in self._counts:
             self._counts[side] = ir.Var(builder.names.fresh(side))
-        count, slot = self._counts[side], ir.Slot(builder.fresh("slot"), self.ring.node, span=builder.span)
+        count, slot = self._counts[side], ir.Slot(builder.fresh("slot"), self.node, span=builder.span)
         builder.rebound.add(slot)
         builder.emit(ir.Rebind(slot, count))
         builder.emit(ir.Assign(count, ex.mod(ex.add(count, 1), self.ring.depth)))
@@ -113,45 +116,20 @@ class ThreadEngine(Engine):
 
     def __init__(self, builder: Builder) -> None:
         super().__init__(builder)
-        self.resident: ir.Ring | None = None
+        self.resident: Resident | None = None
         self._loop_bodies: dict[int, ast.stmt] = {}
-        self._products: set[ir.Memory] = set()  # the buffers of names that were given `a @ b`
-        self._repeatable: dict[ir.Memory, Product] = {}  # those whose operands are sure to be unchanged
-
-    def settle(self, value: Any, name: str) -> Any:
-        settled = super().settle(value, name)
-        if isinstance(value, Product) and value.addend is None:
-            self._products.add(settled.memory)
-            self._repeatable[settled.memory] = value
-        return settled
-
-    def on_AugAssign(self, node: ast.AugAssign) -> None:
-        self._repeatable.clear()
-        super().on_AugAssign(node)
 
     def on_Attribute(self, node: ast.Attribute) -> Any:
-        value = self.visit(node.value)
-        if node.attr == "store" and isinstance(value, SlotView):
-            return partial(self._store, value)
+        value, resident = self.visit(node.value), self.resident
+        if node.attr == "store" and isinstance(value, SlotView) and resident and value.slot.ring is resident.node:
+            return partial(resident.products.store, value)
         return getattr(value, node.attr)
-
-    def _store(self, block: SlotView, value: object) -> None:
-        if block.slot.ring is self.resident:
-            if isinstance(value, View) and value.memory in self._products:
-                # Multiplying again, straight into the output, leaves the first product as dead code.
-                value = block + self._repeatable.get(value.memory, value)
-            elif isinstance(value, Product) and value.addend is None:
-                value = block + value
-        block.store(value)
-        self._repeatable.clear()
 
     def run(self, statements: Sequence[ast.stmt]) -> Exit | None:
         if id(statements) not in self._loop_bodies:
             return super().run(statements)
-        self._repeatable.clear()
         with self.builder.nested() as body:
             ending = super().run(statements)
-        self._repeatable.clear()
         if self._calls[-1].loops[-1].homes is None:
             self.builder.emit(ir.If(ex.TRUE, tuple(body)))
         else:

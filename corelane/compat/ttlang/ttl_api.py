@@ -124,7 +124,7 @@ class _Assembly:
         counters = max((thread.parameters(Semaphore) for thread in threads), key=len)
         self._semaphores = [Semaphore(name) for name in counters]
         self._output = self._buffers[-1] if len(names) == len(program.tensors) else None
-        self.resident: ir.Ring | None = None
+        self._resident: Resident | None = None
 
         def declare(name: str, role: Any, where: Span, emit: Callable[[Any], None]) -> None:
             outline().programs.append(ProgramSource(name, role, where, emit, ThreadEngine))
@@ -151,14 +151,18 @@ class _Assembly:
         if thread:
             self._run(thread, engine)
         if last and self._computes and self._output and not self._output.used:
-            self._output.resident = Resident(self._output, self._factors[-1])
-            self._output.resident.write_back()
-            self.resident = self._output.ring.node
+            self._resident = self._output.resident = Resident(self._output, self._factors[-1])
+            self._resident.write_back()
 
     def _compute(self, thread: Thread, engine: ThreadEngine) -> None:
-        engine.resident = self.resident
-        with self._output.resident.held() if self._output and self._output.resident else nullcontext():
+        engine.resident = self._resident
+        with self._resident.held() if self._resident else nullcontext():
             self._run(thread, engine)
+
+    def completed(self, program: ir.Program, names: Names) -> ir.Program:
+        """A compiled thread, with the releases and the accumulation that the dialect leaves unsaid."""
+        body = release_at_loop_ends(program.body, names, self._resident.node if self._resident else None)
+        return replace(program, body=self._resident.products.resolved(body) if self._resident else body)
 
 
 def _block_shape(tensor: TensorView, factors: tuple[int, int]) -> tuple[int, int]:
@@ -195,8 +199,7 @@ class _EarlyKernel(Kernel):
             assembly.append(_Assembly(program, [as_grid(pair) for pair in factors], self._span))
 
         (launch,) = trace_launches(declare, names, grid)
-        programs = (replace(p, body=release_at_loop_ends(p.body, names, assembly[0].resident)) for p in launch.programs)
-        return [replace(launch, programs=tuple(programs))]
+        return [replace(launch, programs=tuple(assembly[0].completed(each, names) for each in launch.programs))]
 
 
 def _tensors(args: Sequence[object]) -> list[TensorView]:

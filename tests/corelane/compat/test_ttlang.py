@@ -5,6 +5,7 @@ import pytest
 from ttl_harness import adapted, run_edited
 
 import corelane as cl
+from corelane.checking import first_launch
 from corelane.compat.ttlang.ttl_api import (
     CircularBuffer,
     Program,
@@ -16,6 +17,7 @@ from corelane.compat.ttlang.ttl_api import (
     pykernel_gen,
 )
 from corelane.compat.ttlang.utils.correctness import assert_allclose, assert_pcc, assert_with_ulp
+from corelane.dataflow import ir, walk
 
 THREE_WIDE = {r"grid=\(2, 2\)": "grid=(3, 3)", "128": "192"}
 VARIANTS = {"unchanged": {}, "3x3": {**THREE_WIDE, "GK = 2": "GK = 3"}, "factors": {r"\(1, 1\),": "(2, 2),"}}
@@ -91,6 +93,61 @@ def test_only_a_stored_product_accumulates(store, expected, factors):
     with adapted("host" if store is named_product else "interpreter"):
         resident(store, factors)(a, b, out)
     np.testing.assert_allclose(out, expected(a[:, :8], b), atol=1e-5)
+
+
+def chosen_by_a_branch(block, p, q):
+    if core_index(0) == 0:
+        product = p @ q
+    else:
+        product = (2 * p) @ q
+    block.store(product)
+
+
+def a_product_on_one_core_only(block, p, q):
+    block.store(p @ q if core_index(0) == 0 else 2 * (p @ q))
+
+
+def carried_round_a_loop(block, p, q):
+    value = block * 1
+    for _ in range(core_index(0) + 1):
+        block.store(value)  # the first turn changes nothing
+        value = p @ q
+
+
+def operand_changed_meanwhile(block, p, q):
+    left = p * 1
+    product = left @ q
+    left[...] = 0
+    block.store(product)
+
+
+def transposed(block, p, q):
+    product = p @ q
+    block.store(product.T)
+
+
+@pytest.mark.parametrize(
+    ("store", "expected"),
+    [
+        (chosen_by_a_branch, lambda whole, last: [whole[0], 2 * whole[1]]),
+        (a_product_on_one_core_only, lambda whole, last: [whole[0], 2 * last[1]]),
+        (carried_round_a_loop, lambda whole, last: [0 * whole[0], whole[1]]),
+        (operand_changed_meanwhile, lambda whole, last: whole),
+        (transposed, lambda whole, last: last.swapaxes(1, 2)),
+    ],
+)
+def test_a_product_is_followed_through_names_and_branches(store, expected):
+    a, b, out = random(16, 12), random(8, 8), np.full((16, 8), np.nan, np.float32)
+    with adapted("host" if store is a_product_on_one_core_only else "interpreter"):
+        resident(store, (1, 1))(a, b, out)
+    whole, last = (a[:, :8] @ b).reshape(2, 8, 8), (a[:, 4:8] @ b[4:]).reshape(2, 8, 8)  # by core
+    np.testing.assert_allclose(out, np.concatenate(expected(whole, last)), atol=1e-5)
+
+
+def test_a_named_product_is_computed_straight_into_the_output():
+    launch = first_launch(resident(named_product), random(16, 12), random(8, 18), random(16, 18))
+    (product,) = walk.find(launch.compiled.kernel.launches[0].programs[-1].body, ir.Matmul)
+    assert product.accumulate and isinstance(product.dst.memory, ir.Slot)
 
 
 def test_slots_taken_under_a_branch_are_released_at_the_end_of_the_turn(target):
