@@ -45,21 +45,29 @@ def merge_kernel(
     return out
 
 
+def _check_shapes(q: DTensor, k: DTensor, v: DTensor, causal: bool) -> None:
+    got = f"got {', '.join(str(tuple(x.shape)) for x in (q, k, v))}"
+    require(q.ndim == k.ndim == v.ndim == 4, f"expected (batch, heads, positions, features); {got}")
+    require(0 not in v.shape and q.shape[3], f"there must be keys and values to attend to; {got}")
+    require(k.shape[:3] == v.shape[:3], f"k and v may differ only in their features; {got}")
+    require((q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3]), f"q and k need equal batches and features; {got}")
+    require(q.shape[1] % k.shape[1] == 0, f"k's heads must divide q's; {got}")
+    require(not causal or q.shape[2] == k.shape[2], f"causal attention needs as many queries as keys; {got}")
+
+
 def ring_attention(q: DTensor, k: DTensor, v: DTensor, *, causal: bool = False, scale: float | None = None) -> DTensor:
     """Attention over (batch, heads, positions, features), split by positions. `k` and `v` may have fewer heads."""
     mesh, dtype = agree("ring_attention", (q, k, v, bool(causal))), float_type(q, k, v)
-    fits = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[::3] == k.shape[::3]
-    require(
-        fits and 0 not in v.shape and q.shape[1] % k.shape[1] == 0 and (not causal or q.shape[2] == k.shape[2]),
-        "expected (batch, heads, positions, features), with k's heads dividing q's and, if causal, equal positions; "
-        f"got {', '.join(str(tuple(x.shape)) for x in (q, k, v))}",
-    )
-    ring, (queries, *own) = Ring(mesh), (local_part(x, [Shard(2)]) for x in (q, k, v))
-    mine, factor = chunks(q.shape[2], ring.size)[ring.rank], q.shape[3] ** -0.5 if scale is None else float(scale)
-    needed = [part for part in chunks(k.shape[2], ring.size) if part and not (causal and part.start > mine.start)]
-    tiles = default_tiles(target_for(queries), dtype, len(mine), q.shape[3])
-    total, level = queries.new_empty(q.shape[0], len(mine), q.shape[1], v.shape[3]), None
-    for positions, (keys, values) in ring.circulate(own, 2, k.shape[2]):
+    _check_shapes(q, k, v, causal)
+    (batch, heads, length, dim), past, v_dim = q.shape, k.shape[2], v.shape[3]
+    ring = Ring(mesh)
+    queries, *own = (local_part(x, [Shard(2)]) for x in (q, k, v))
+    mine = chunks(length, ring.size)[ring.rank]
+    factor = dim**-0.5 if scale is None else float(scale)
+    needed = [part for part in chunks(past, ring.size) if part and not (causal and part.start > mine.start)]
+    tiles = default_tiles(target_for(queries), dtype, len(mine), dim)
+    total, level = queries.new_empty(batch, len(mine), heads, v_dim), None
+    for positions, (keys, values) in ring.circulate(own, 2, past):
         if not mine or positions not in needed:
             continue
         needed.remove(positions)
@@ -71,4 +79,4 @@ def ring_attention(q: DTensor, k: DTensor, v: DTensor, *, causal: bool = False, 
         else:  # the running result stays wide until its last merge
             result_type = sum_type(dtype) if needed else dtype
             total = merge_kernel(total, level, part, part_level, float_type(total), dtype, result_type)
-    return distributed(total.swapaxes(1, 2).contiguous(), mesh, [Shard(2)], (*q.shape[:3], v.shape[3]))
+    return distributed(total.swapaxes(1, 2).contiguous(), mesh, [Shard(2)], (batch, heads, length, v_dim))

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.builder import caller_span
-from corelane.distributed.ranks import agree, chunks, distributed, local_part, reporting
+from corelane.distributed.ranks import agree, arrived, chunks, distributed, local_part, reporting
 
 Placements = Placement | Sequence[Placement]
 
@@ -23,6 +23,7 @@ def _listed(placements: Placements) -> list[Placement]:
 
 def on_shards(
     kernel: Callable[..., Any],
+    *,
     inputs: Sequence[Placements | None] = (),
     outputs: Sequence[Placements] = (),
 ) -> Callable[..., Any]:
@@ -32,6 +33,8 @@ def on_shards(
     lies, so the kernel can write to it. `outputs` has the placements of the tensors that the kernel returns.
     """
     name = getattr(kernel, "__name__", "kernel")
+    if isinstance(inputs, Placement) or isinstance(outputs, Placement):
+        raise ArgumentError("`inputs` and `outputs` are lists, with an entry for each tensor", caller_span())
 
     def run(*args: Any, **kwargs: Any) -> Any:
         mesh = agree(name, [*args, *kwargs.values()])
@@ -43,7 +46,9 @@ def on_shards(
                 f"{name}() returns {len(results)} tensors, and `outputs` places {len(outputs)}", caller_span()
             )
         joined = [_joined(local, mesh, _listed(each)) for local, each in zip(results, outputs, strict=True)]
-        return tuple(joined) if isinstance(result, tuple | list) else joined[0] if joined else None
+        if result is None:
+            return None
+        return tuple(joined) if isinstance(result, tuple | list) else joined[0]
 
     return run
 
@@ -51,11 +56,7 @@ def on_shards(
 def _shard(value: Any, placements: Placements | None) -> Any:
     if placements is not None:
         return local_part(value, _listed(placements))
-    if not isinstance(value, DTensor):
-        return value
-    with torch.no_grad():
-        local = value.to_local()
-    return local.wait() if hasattr(local, "wait") else local
+    return arrived(value) if isinstance(value, DTensor) else value
 
 
 def _joined(local: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:

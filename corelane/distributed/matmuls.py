@@ -12,35 +12,17 @@ from torch.distributed.tensor import DTensor, Shard
 
 import corelane.tile as T
 from corelane.distributed.ranks import Ring, agree, chunks, distributed, empty, local_part
-from corelane.ops.operands import float_type, require, sum_type, target_for
-from corelane.ops.products import default_tiles
+from corelane.ops.operands import float_type, require, target_for
+from corelane.ops.products import default_tiles, product_kernel
 
 _RUN = 8192  # elements that one block of the addition takes
-
-
-@T.jit
-def product_kernel(a: Any, b: Any, out: Any, dtype: str, tiles: Any) -> None:
-    """Unlike the one in `ops`, it writes into a part of a tensor that exists."""
-    m, n, k = T.dynamic("m, n, k")
-    a: T.Tensor((m, k), dtype)
-    b: T.Tensor((k, n), dtype)
-    out: T.Tensor((m, n), dtype)
-    bm, bn, bk, stages = tiles
-    with T.Kernel(T.ceildiv(n, bn), T.ceildiv(m, bm)) as (column, row):
-        left, top = T.alloc_shared((bm, bk), dtype), T.alloc_shared((bk, bn), dtype)
-        acc = T.alloc_fragment((bm, bn), sum_type(dtype))
-        T.clear(acc)
-        for step in T.Pipelined(T.ceildiv(k, bk), num_stages=stages):
-            T.copy(a[row * bm, step * bk], left)
-            T.copy(b[step * bk, column * bn], top)
-            T.gemm(left, top, acc)
-        T.copy(acc, out[row * bm, column * bn])
 
 
 def _multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
     (m, k), n, dtype = a.shape, b.shape[1], float_type(a)
     out = empty(a, m, n) if out is None else out
-    product_kernel(a, b, out, dtype, default_tiles(target_for(a), dtype, m, n, k, False))
+    tiles = default_tiles(target_for(a), dtype, m, n, k, flipped=False)
+    product_kernel(a[None], b[None], None, None, "", dtype, flipped=False, weights=False, tiles=tiles, into=out[None])
     return out
 
 

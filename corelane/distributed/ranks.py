@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,10 +19,11 @@ from corelane.dataflow.errors import ArgumentError, DeviceError
 from corelane.dataflow.frontend.builder import caller_span
 
 _DESCRIPTION_BYTES = 1024
+_MISFIT = "whose shard is"  # said of a DTensor whose shard does not follow from its shape and placements
 
 
 def init(
-    shape: Sequence[int] | None = None,
+    shape: int | Sequence[int] | None = None,
     names: Sequence[str] | None = None,
     *,
     device: str | None = None,
@@ -31,7 +33,10 @@ def init(
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device not in ("cpu", "cuda"):
         raise ArgumentError(f'`device` is "cpu" or "cuda", not {device!r}', caller_span())
-    backend, limit = "nccl" if device == "cuda" else "gloo", datetime.timedelta(seconds=timeout)
+    if not timeout > 0:
+        raise ArgumentError(f"`timeout` is a positive number of seconds, not {timeout!r}", caller_span())
+    backend = "nccl" if device == "cuda" else "gloo"
+    limit = datetime.timedelta(seconds=timeout)
     if device == "cuda":
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     if not dist.is_initialized():
@@ -40,11 +45,14 @@ def init(
             alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}  # type: ignore[attr-defined]
         with reporting("joining the other ranks"):
             dist.init_process_group(backend, timeout=limit, **alone)
-    sizes = tuple(shape or (dist.get_world_size(),))
-    if torch.Size(sizes).numel() != dist.get_world_size():
+    sizes = (shape,) if isinstance(shape, int) else tuple(shape or (dist.get_world_size(),))
+    if min(sizes) < 1 or math.prod(sizes) != dist.get_world_size():
         raise ArgumentError(f"{dist.get_world_size()} ranks do not form a mesh of {sizes}", caller_span())
+    names = (names,) if isinstance(names, str) else tuple(names or map(str, range(len(sizes))))
+    if not len(names) == len(set(names)) == len(sizes):
+        raise ArgumentError(f"each dimension of a mesh of {sizes} needs its own name, not {names}", caller_span())
     # The groups that a mesh makes for itself would wait for torch's default, which is half an hour.
-    ranks, names = torch.arange(dist.get_world_size()).reshape(sizes), tuple(names or map(str, range(len(sizes))))
+    ranks = torch.arange(dist.get_world_size()).reshape(sizes)
     lines = [ranks.movedim(axis, -1).reshape(-1, size).tolist() for axis, size in enumerate(sizes)]
     with reporting("joining the other ranks"):
         groups = [dist.new_subgroups_by_enumeration(each, timeout=limit)[0] for each in lines]  # type: ignore[no-untyped-call]
@@ -53,6 +61,7 @@ def init(
 
 @contextmanager
 def reporting(doing: str) -> Iterator[None]:
+    """Turn the failure of a collective into a DeviceError."""
     try:
         yield
     except RuntimeError as error:
@@ -65,11 +74,14 @@ def reporting(doing: str) -> Iterator[None]:
 
 
 def _described(value: object) -> str:
-    if not isinstance(value, DTensor):
-        return "a plain tensor" if isinstance(value, torch.Tensor) else repr(value) if type(value) is bool else "_"
-    fits = value.to_local().shape == _local_shape(value)
-    kind = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)} {list(value.placements)}"
-    return kind if fits else f"{kind} whose shard is {list(value.to_local().shape)}"
+    """What the ranks must agree on. Numbers may differ, since a rank may pass its own offset."""
+    if isinstance(value, DTensor):
+        kind = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)} {list(value.placements)}"
+        shard = value.to_local().shape
+        return kind if shard == _local_shape(value) else f"{kind} {_MISFIT} {list(shard)}"
+    if isinstance(value, torch.Tensor):
+        return "a plain tensor"
+    return repr(value) if isinstance(value, bool) else "_"
 
 
 def _local_shape(tensor: DTensor) -> torch.Size:
@@ -95,7 +107,7 @@ def agree(name: str, arguments: Sequence[object]) -> DeviceMesh:
             dist.all_gather(gathered, calls, group=mesh.get_group(axis))
             calls = torch.cat(gathered)
         calls = calls.cpu()
-    if not (calls == calls[0]).all() or "whose shard is" in call:
+    if not (calls == calls[0]).all() or _MISFIT in call:
         said = (row.numpy().tobytes().decode(errors="replace").rstrip() for row in calls)
         lines = (f"\n  rank {rank}: {words}" for rank, words in zip(mesh.mesh.flatten().tolist(), said, strict=True))
         raise ArgumentError("the ranks disagree about this call:" + "".join(lines), caller_span())
@@ -122,8 +134,14 @@ def local_part(tensor: object, placements: Sequence[Placement]) -> torch.Tensor:
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ArgumentError("kernels have no gradients", caller_span(), "Detach the tensor, or use torch.no_grad().")
     with reporting("redistributing a tensor"):
-        local = tensor.redistribute(placements=placements).to_local()
-        return (local.wait() if hasattr(local, "wait") else local).contiguous()
+        return arrived(tensor.redistribute(placements=placements)).contiguous()
+
+
+def arrived(tensor: DTensor) -> torch.Tensor:
+    """This rank's shard, once the collective that fills it has finished. Kernels read memory behind torch's back."""
+    with torch.no_grad():
+        local = tensor.to_local()
+    return local.wait() if hasattr(local, "wait") else local
 
 
 def distributed(
@@ -162,10 +180,10 @@ class Ring:
         """Each rank's shards of an axis in turn, this one's first, with their indices. The next are already coming."""
         parts = chunks(length, self.size)
         for step in range(self.size):
-            here, coming, last = parts[self.rank - step], len(parts[self.rank - step - 1]), step == self.size - 1
-            shapes = [] if last else [(*block.shape[:dim], coming, *block.shape[dim + 1 :]) for block in blocks]
-            incoming = [empty(block, *shape) for block, shape in zip(blocks, shapes, strict=False)]
-            with self.passing(() if last else blocks, incoming):
+            here, coming = parts[self.rank - step], parts[self.rank - step - 1]
+            outgoing = blocks if step < self.size - 1 else ()
+            incoming = [empty(block, *block.shape[:dim], len(coming), *block.shape[dim + 1 :]) for block in outgoing]
+            with self.passing(outgoing, incoming):
                 if here:
                     yield here, blocks
             blocks = incoming

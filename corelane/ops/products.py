@@ -27,9 +27,21 @@ from corelane.ops.operands import (
 
 @T.jit
 def product_kernel(
-    a: Any, b: Any, bias: Any, residual: Any, formula: str, dtype: str, flipped: bool, weights: bool, tiles: Any
+    a: Any,
+    b: Any,
+    bias: Any,
+    residual: Any,
+    formula: str,
+    dtype: str,
+    flipped: bool,
+    weights: bool,
+    tiles: Any,
+    into: Any = None,
 ) -> Any:
-    """`b` is (n, k) if `flipped`. Weights have no batch, and sizes that are compiled in; else every size is dynamic."""
+    """`b` is (n, k) if `flipped`. Weights have no batch, and sizes that are compiled in; else every size is dynamic.
+
+    The result is a new tensor, unless it is written `into` one.
+    """
     m, a_pitch, b_pitch = T.dynamic("m, a_pitch, b_pitch")
     n, k = T.const("n, k") if weights else T.dynamic("n, k")
     batch, a_step, b_step = ((), (), ()) if weights else [(size,) for size in T.dynamic("batch, a_step, b_step")]
@@ -37,7 +49,8 @@ def product_kernel(
     b: T.StridedTensor((*batch, n, k) if flipped else (*batch, k, n), (*b_step, b_pitch, 1), dtype)
     bias: T.Tensor((n,), dtype)
     residual: T.Tensor((*batch, m, n), dtype)
-    out = T.empty((*batch, m, n), dtype)
+    into: T.Tensor((*batch, m, n), dtype)
+    out = T.empty((*batch, m, n), dtype) if into is None else into
     bm, bn, bk, stages = tiles
 
     with T.Kernel(T.ceildiv(n, bn), T.ceildiv(m, bm), *batch) as (column, row, *item):
@@ -54,7 +67,7 @@ def product_kernel(
             value = evaluated(formula, value)
             acc[i, j] = value if residual is None else value + residual[*item, row * bm + i, column * bn + j]
         T.copy(acc, out[*item, row * bm, column * bn])
-    return out
+    return out if into is None else None
 
 
 # One row of tiles has nothing worth sharing, and cores with no tile of their own need not follow the others' loads.

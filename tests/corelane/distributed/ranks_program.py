@@ -48,7 +48,7 @@ def results(mesh):
 
     a, b = torch.randn(27, 15), torch.randn(15, 13)
     out = spread(torch.full((27, 13), torch.nan), mesh, Shard(0))
-    distributed.on_shards(matmul, [Shard(0), Replicate()])(
+    distributed.on_shards(matmul, inputs=[Shard(0), Replicate()])(
         *(spread(x, mesh, Replicate()) for x in (a, b)), out, 8, 8, 8
     )
     note("written", out, a @ b, Shard(0))
@@ -84,6 +84,7 @@ def misuse(mesh):
         "shapes": failure(lambda: multiply(mesh, 8 + 2 * rank)),
         "shards": failure(lambda: distributed.all_gather_matmul(lopsided, whole)),
         "unwrapped": failure(lambda: matmul(whole, whole, whole)),
+        "names": failure(lambda: distributed.init(2, ("rows", "columns"), device="cpu")),
         "afterwards": multiply(mesh).full_tensor().sum().item(),
     }
 

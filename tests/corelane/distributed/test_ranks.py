@@ -36,7 +36,7 @@ def test_ranks_match_one_process(found, size):
 
 def test_ranks_that_disagree_all_say_so_and_go_on(found):
     for rank in found["misuse 2"]:
-        assert {rank[case]["error"] for case in ("shapes", "shards", "unwrapped")} == {"ArgumentError"}
+        assert {rank[case]["error"] for case in ("shapes", "shards", "unwrapped", "names")} == {"ArgumentError"}
         assert "rank 0: all_gather_matmul(float32[8, 4]" in rank["shapes"]["message"]
         assert "rank 1: all_gather_matmul(float32[10, 4]" in rank["shapes"]["message"]
         assert "whose shard is [5, 4]" in rank["shards"]["message"]
