@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,11 +17,11 @@ from corelane.checking import first_launch
 from corelane.dataflow import walk
 from corelane.dataflow.errors import CompileError, Error, KernelWarning
 from corelane.dataflow.frontend.builder import caller_span
+from corelane.progress import tracked
 from corelane.runtime import cache, pipeline
 from corelane.runtime.target import Artifact, get_target
 from corelane.runtime.tensors import adopt, as_array, layout_of, library_of
 
-T = TypeVar("T")
 Config = Mapping[str, Any]
 _FORMAT = "tuning 1"
 _EVENTS = 4000  # that a prediction steps before it extrapolates
@@ -30,7 +29,7 @@ _EVENTS = 4000  # that a prediction steps before it extrapolates
 
 @dataclass(frozen=True)
 class Rules:
-    """How candidates are pruned, checked and timed. docs/tuning.md describes each."""
+    """How candidates are pruned, checked and timed. The names are TileLang's; docs/tuning.md has the public ones."""
 
     keep: int | None = 8
     warmup: float = 25
@@ -74,17 +73,6 @@ def _unobserved() -> Iterator[None]:
         pipeline.observers[:0] = saved
 
 
-def _shown(items: Sequence[T], description: str) -> Iterator[T]:
-    """The items, with a progress bar if there is a terminal for one."""
-    if not sys.stderr.isatty():
-        return iter(items)
-    from rich.console import Console
-    from rich.progress import track
-
-    # A bar that redraws itself from a thread would disturb the timings.
-    return iter(track(items, description, console=Console(stderr=True), transient=True, auto_refresh=False))
-
-
 def _copy_of(tensor: Any) -> Any:
     """A tensor with the same layout and values."""
     if hasattr(tensor, "new_empty_strided"):
@@ -119,8 +107,7 @@ class Search:
     def best(self, configs: Sequence[Config], variants: Callable[[Config], list[Config]], identity: str) -> Trial:
         """The fastest of the configs and of its winner's `variants`. `identity` keys the answer on disk."""
         with _unobserved():
-            entrants = filter(None, map(self._entered, _shown(configs, f"Compiling {self.name}")))
-            first = next(entrants, None)
+            first = next(filter(None, map(self._entered, configs)), None)  # the rest wait until the cache has missed
             if first is None:
                 raise self._nothing_works()
             name = self._key(first, configs, identity)
@@ -130,7 +117,8 @@ class Search:
                 self.trials = [Trial(config, "remembered", latency=entry.facts["latency"])]
                 return self.trials[0]
             self._wanted = self._expected(first)
-            leader = self._fastest(self._pruned([first, *entrants]))
+            rest = map(self._entered, tracked(configs[len(self.trials) :], f"Compiling {self.name}"))
+            leader = self._fastest(self._pruned([first, *filter(None, rest)]))
             others = variants(leader.config)
             winner = self._fastest(list(filter(None, map(self._entered, others))))
         self._warn()
@@ -155,11 +143,13 @@ class Search:
         self._seen.add(kernel)
         statements = [s for each in compiled.kernel.launches for s in walk.launch_statements(each)]
         read = {memory for statement in statements for memory in walk.reads(statement)}
-        passed = dict(zip(map(id, launch.tensors), compiled.kernel.tensors, strict=True))
-        # A tensor that reaches the kernel as a view or as shards is not recognised, and may be written.
-        declared = {n: passed.get(id(x)) for n, x in enumerate(self._inputs) if library_of(x)}
-        written = [n for n, tensor in declared.items() if tensor is None or tensor in compiled.written]
-        unread = [n for n in written if declared[n] and declared[n] not in read]
+        written, unread = [], []
+        for n, value in enumerate(self._inputs):
+            # One object may be passed twice. One that reaches the kernel as a view or as shards may be written.
+            roles = {t for t, passed in zip(compiled.kernel.tensors, launch.tensors, strict=True) if passed is value}
+            if library_of(value) and (not roles or not roles.isdisjoint(compiled.written)):
+                written.append(n)
+                unread += [n] if roles and roles.isdisjoint(read) else []
         return _Entrant(trial, run, compiled, launch.scalars, written, unread)
 
     def _key(self, first: _Entrant, configs: Sequence[Config], identity: str) -> str:
@@ -179,16 +169,15 @@ class Search:
         with contextlib.suppress(Error, DependsOnData):
             scalars = named_scalars(kernel, entrant.scalars)
             found = predict(kernel, entrant.compiled.mesh, scalars, events=_EVENTS)
-            entrant.trial.predicted = (
-                found.seconds or found.cycles * 1e-9
-            ) * 1e3  # a mesh with no clock counts as 1 GHz
+            seconds = found.seconds or found.cycles * 1e-9  # a mesh with no clock counts as 1 GHz
+            entrant.trial.predicted = seconds * 1e3
 
     def _pruned(self, entrants: list[_Entrant]) -> list[_Entrant]:
         """Those that the timing model likes best, and those that it cannot judge."""
         keep = self._rules.keep
         if keep is None or len(entrants) <= keep:
             return entrants
-        for entrant in _shown(entrants, f"Predicting {self.name}"):
+        for entrant in tracked(entrants, f"Predicting {self.name}"):
             self._predict(entrant)
         judged = [entrant.trial for entrant in entrants if entrant.trial.predicted is not None]
         for trial in sorted(judged, key=lambda trial: trial.predicted or 0)[keep:]:
@@ -196,7 +185,9 @@ class Search:
         return [entrant for entrant in entrants if entrant.trial.outcome != "pruned"]
 
     def _fresh(self, entrant: _Entrant) -> list[Any]:
-        inputs = [_copy_of(value) if n in entrant.written else value for n, value in enumerate(self._inputs)]
+        """The inputs, with copies of those that are written. An object that is passed twice gets one copy."""
+        copies = {id(self._inputs[n]): _copy_of(self._inputs[n]) for n in entrant.written}
+        inputs = [copies.get(id(value), value) for value in self._inputs]
         for n in entrant.unread:  # it may hold the right answer already, which would hide a kernel that writes nothing
             inputs[n][...] = math.nan if layout_of(inputs[n]).dtype.is_float else 1
         return inputs
@@ -239,7 +230,7 @@ class Search:
 
     def _fastest(self, entrants: Sequence[_Entrant]) -> Trial:
         """Try these, and give the best trial so far."""
-        for entrant in _shown(entrants, f"Timing {self.name}"):
+        for entrant in tracked(entrants, f"Timing {self.name}"):
             trial = entrant.trial
             try:
                 if self._wanted is not None:

@@ -15,8 +15,10 @@ from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.builder import caller_span
 
 _SUMMARIES: dict[str, Callable[[Sequence[float]], float]] = {
-    **{"mean": statistics.fmean, "median": statistics.median},
-    **{"min": min, "max": max},
+    "mean": statistics.fmean,
+    "median": statistics.median,
+    "min": min,
+    "max": max,
 }
 
 
@@ -49,7 +51,10 @@ def do_bench(
     return_mode: str = "mean",
     **hints: object,
 ) -> Any:
-    """Milliseconds a call. It warms up for about `warmup` ms and measures for about `rep`. Caches are not flushed."""
+    """Milliseconds a call. It warms up for about `warmup` ms and measures for about `rep`. Caches are not flushed.
+
+    The signature is TileLang's, whose other keywords choose among GPU timers and are ignored.
+    """
     if return_mode not in _SUMMARIES:
         raise ArgumentError(f"return_mode is one of {', '.join(_SUMMARIES)}, not {return_mode!r}", caller_span())
     fn()  # compiles

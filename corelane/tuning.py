@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from corelane.dataflow.errors import ArgumentError, CompileError
@@ -20,20 +18,7 @@ from corelane.runtime.tensors import adopt, layout_of, library_of
 from corelane.search import Config, Rules, Search, Trial
 
 Configs: TypeAlias = Sequence[Config] | Mapping[str, Sequence[Any]]
-_SETTINGS = ("grid", "mapping", *OPTIONS)  # that a config may hold beside the function's parameters
-_IGNORED = ("timeout", "cache_input_tensors", "early_stop", "early_stop_factor")  # TileLang's
 _REMEMBERED = 4096
-_inputs: ContextVar[Sequence[Any] | None] = ContextVar("inputs", default=None)
-
-
-@contextlib.contextmanager
-def set_autotune_inputs(*inputs: Any) -> Iterator[None]:
-    """Tune a lazy tile function on these arguments, where random ones do not suit it."""
-    token = _inputs.set(inputs[0] if len(inputs) == 1 and isinstance(inputs[0], tuple | list) else inputs)
-    try:
-        yield
-    finally:
-        _inputs.reset(token)
 
 
 @dataclass(frozen=True)
@@ -54,40 +39,44 @@ class Tuned:
     function: Any
     configs: Configs | Callable[..., Configs]
     rules: Rules
-    mappings: int
-    key: Callable[..., object] | None
-    do_not_specialize: Sequence[str]
-    supply_type: Any
-    supply_prog: Callable[..., Sequence[Any]] | None
+    mappings: int = 1
+    key: Callable[..., object] | None = None
 
     def __post_init__(self) -> None:
+        self._is_tile = hasattr(self.function, "is_lazy")
+        if not self._is_tile and not isinstance(self.function, Kernel):
+            raise CompileError("@autotune goes above @kernel or @jit", caller_span())
+        if self.mappings > 1 and not self._is_tile:
+            raise ArgumentError("only a tile function has `mappings` to try", caller_span())
         self._source = self.function.__wrapped__
         functools.update_wrapper(self, self._source, updated=())
-        self._names = list(inspect.signature(self._source).parameters)
-        self._is_tile = not isinstance(self.function, Kernel)
+        self._parameters = inspect.signature(self._source).parameters
+        at_launch = getattr(self.function, "_at_launch", ())  # a lazy function has none
+        self._unspecialised = set(itertools.compress(self._parameters, at_launch))
         self._choices: dict[object, Choice] = {}
 
+    def __repr__(self) -> str:
+        return f"<autotuned {self.function!r}>"
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        choice = self.tune(*args, **kwargs)
         if self._is_tile and self.function.is_lazy:
             return self.compile(*args, **kwargs)
+        choice = self.tune(*args, **kwargs)
         return choice.function(*args, **kwargs, **choice.keywords)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Any:
         """A tile function's best kernel, which has `config`, `latency` and `ref_latency`."""
-        choice = self.tune(*args, **kwargs)
+        if not self._is_tile:
+            raise ArgumentError("only a tile function has `compile`", caller_span(), "Use `tune`, or call it.")
+        choice, rules = self.tune(*args, **kwargs), self.rules
         kernel = choice.function.compile(*args, **kwargs, **choice.keywords)
         if choice.trials and kernel.config != choice.config:
-            kernel.config, kernel.latency, rules = dict(choice.config), choice.latency, self.rules
+            kernel.config, kernel.latency = dict(choice.config), choice.latency
             if rules.ref_prog:
                 inputs = self._tile_inputs(kernel, self._given(args, kwargs))
-                kernel.ref_latency = kernel.get_profiler().do_bench(
-                    rules.ref_prog, rules.warmup, rules.rep, 0, 0, inputs
-                )
+                profiler = kernel.get_profiler()
+                kernel.ref_latency = profiler.do_bench(rules.ref_prog, rules.warmup, rules.rep, input_tensors=inputs)
         return kernel
-
-    def _given(self, args: Sequence[Any], kwargs: Config) -> dict[str, Any]:
-        return {**dict(zip(self._names, args, strict=False)), **kwargs}
 
     def tune(self, /, *args: Any, **kwargs: Any) -> Choice:
         """The choice for these arguments, which are left as they are. It is made once, and remembered on disk."""
@@ -95,54 +84,52 @@ class Tuned:
         if self.key:
             key: object = (*given, fingerprint(self.key(*args, **kwargs)))
         else:
-            key = tuple((name, name in self.do_not_specialize or self._kind(name, x)) for name, x in given.items())
+            key = tuple((name, name in self._unspecialised or _kind(value)) for name, value in given.items())
         choice = self._choices.get(key)
         if choice is None:
             remember(self._choices, key, choice := self._choose(args, kwargs, given), _REMEMBERED)
         return choice
 
-    def _kind(self, name: str, value: Any) -> object:
-        if library := library_of(value := adopt(value)):
-            return library.key(value)
-        at_launch = getattr(self.function, "_at_launch", ())
-        return (at_launch and name in self._names and at_launch[self._names.index(name)]) or fingerprint(value)
+    def _given(self, args: Sequence[Any], kwargs: Config) -> dict[str, Any]:
+        return {**dict(zip(self._parameters, args, strict=False)), **kwargs}
 
-    def _candidates(self, args: Sequence[Any], kwargs: Config, given: Config) -> list[Config]:
-        configs = self.configs(*args, **kwargs) if callable(self.configs) else self.configs
-        if isinstance(configs, Mapping):
-            configs = [dict(zip(configs, values, strict=True)) for values in itertools.product(*configs.values())]
-        if not configs:
-            raise ArgumentError("there are no configs to choose from", caller_span())
-        for name in {name for config in configs for name in config} - {*self._names, *_SETTINGS, "pass_configs"}:
-            raise ArgumentError(
-                f"a config sets `{name}`, and `{self._source.__name__}` has no such parameter", caller_span()
-            )
-        return [{n: v for n, v in config.items() if n not in given and n != "pass_configs"} for config in configs]
+    def _candidates(self, configs: Sequence[Config], given: Config) -> list[Config]:
+        """The configs, without what the call has settled."""
+        settable = [*self._parameters, "mapping" if self._is_tile else "grid", *OPTIONS]
+        for name in (name for config in configs for name in config if name not in settable):
+            message = f"a config sets `{name}`, and `{self._source.__name__}` has no such parameter"
+            raise ArgumentError(message, caller_span(), f"It may set {', '.join(settable)}.")
+        return [{name: value for name, value in config.items() if name not in given} for config in configs]
 
     def _split(self, config: Config) -> tuple[Any, Config]:
-        settings = {name: value for name, value in config.items() if name not in self._names}
-        keywords = {name: value for name, value in config.items() if name in self._names}
+        """The function with the config's settings, and the config's arguments."""
+        settings = {name: value for name, value in config.items() if name not in self._parameters}
+        keywords = {name: value for name, value in config.items() if name in self._parameters}
         return self.function.using(**settings) if settings else self.function, keywords
 
     def _variants(self, config: Config) -> list[Config]:
         """The winner under the mappings that the compiler ranked next."""
-        mapping = config.get("mapping", self.function.options.mapping if self._is_tile else "none") or {}
-        places = range(2, self.mappings + 1) if isinstance(mapping, Mapping) else ()
-        return [{**config, "mapping": {**mapping, "candidate": place}} for place in places]
+        if self.mappings == 1:
+            return []
+        mapping = config.get("mapping", self.function.options.mapping) or {}
+        if not isinstance(mapping, Mapping):  # a serial or a placed program has only one
+            return []
+        return [{**config, "mapping": {**mapping, "candidate": place}} for place in range(2, self.mappings + 1)]
 
     def _tile_inputs(self, kernel: Any, given: Config) -> Sequence[Any]:
-        passed = kernel._executable.passed
-        if self.supply_prog:
-            return self.supply_prog([parameter.type for parameter in passed])
-        if (chosen := _inputs.get()) is not None:
-            return chosen
-        if not self.function.is_lazy and all(parameter.name in given for parameter in passed):
-            return [given[parameter.name] for parameter in passed]
-        profiler = kernel.get_profiler(self.supply_type) if self.supply_type else kernel.get_profiler()
-        return list(profiler._get_inputs())
+        """What to try a tile function's kernel on: the call's own arguments, if they are all there."""
+        defaults = {name: each.default for name, each in self._parameters.items() if each.default is not each.empty}
+        known, names = {**defaults, **given}, [parameter.name for parameter in kernel._executable.passed]
+        if not self.function.is_lazy and all(name in known for name in names):
+            return [known[name] for name in names]
+        return self._made_up_inputs(kernel)
+
+    def _made_up_inputs(self, kernel: Any) -> Sequence[Any]:
+        return list(kernel.get_profiler()._get_inputs())
 
     def _choose(self, args: Sequence[Any], kwargs: Config, given: Config) -> Choice:
-        configs = self._candidates(args, kwargs, given)
+        listed = _listed(self.configs(*args, **kwargs) if callable(self.configs) else self.configs)
+        configs = self._candidates(listed, given)
         if not any(configs) and self.mappings == 1:
             return Choice({}, None, (), self.function, {})
 
@@ -157,37 +144,52 @@ class Tuned:
         def inputs(first: Any) -> Sequence[Any]:
             return self._tile_inputs(first, given) if self._is_tile else [*args, *kwargs.values()]
 
+        if self.key:
+            call = self.key(*args, **kwargs)
+        else:
+            call = [layout_of(x)._replace(writable=True) for x in map(adopt, given.values()) if library_of(x)]
         # The first config's IR, which is in the key too, may not show the code that other configs reach.
-        identity = [inspect.getsource(self._source), self.mappings, self.key(*args, **kwargs) if self.key else None]
-        if not self.key:
-            identity += [layout_of(x)[:4] for x in map(adopt, given.values()) if library_of(x)]
+        identity = repr([inspect.getsource(self._source), self.mappings, call])
         search = Search(self._source.__name__, make, inputs, self.rules)
-        best = search.best(configs, self._variants, repr(identity))
+        best = search.best(configs, self._variants, identity)
         return Choice(best.config, best.latency, search.trials, *self._split(best.config))
+
+
+def _kind(value: Any) -> object:
+    """What calls must have in common in an argument to share a choice."""
+    library = library_of(value := adopt(value))
+    return library.key(value) if library else fingerprint(value)
+
+
+def _listed(configs: object) -> list[Config]:
+    if isinstance(configs, Mapping):
+        for name, values in configs.items():
+            if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+                raise ArgumentError(f"`{name}` needs a list of values to try, not {values!r}", caller_span())
+        configs = [dict(zip(configs, values, strict=True)) for values in itertools.product(*configs.values())]
+    if not isinstance(configs, Sequence) or not all(isinstance(config, Mapping) for config in configs):
+        raise ArgumentError("`configs` is a list of dicts, or a dict of lists", caller_span())
+    if not configs:
+        raise ArgumentError("there are no configs to choose from", caller_span())
+    return list(configs)
 
 
 def autotune(
     *,
     configs: Configs | Callable[..., Configs] = ({},),
+    keep: int | None = Rules.keep,
     mappings: int = 1,
     key: Callable[..., object] | None = None,
-    do_not_specialize: Sequence[str] | None = None,
-    supply_type: object = None,
-    supply_prog: Callable[..., Sequence[Any]] | None = None,
-    **rules: Any,
+    ref_prog: Callable[..., Any] | None = None,
+    rtol: float = Rules.rtol,
+    atol: float = Rules.atol,
+    skip_check: bool = False,
+    warmup: float = Rules.warmup,
+    rep: float = Rules.rep,
+    cache: bool = True,
 ) -> Callable[[Any], Tuned]:
     """Goes above `@kernel` or `@jit`. docs/tuning.md describes the keywords."""
-    chosen = {name: value for name, value in rules.items() if name not in _IGNORED}
-    if unknown := sorted(chosen.keys() - {field.name for field in fields(Rules)}):
-        raise ArgumentError(f"autotune has no keyword `{unknown[0]}`", caller_span())
-    if mappings < 1 or (chosen.get("keep") is not None and chosen["keep"] < 1):
+    if mappings < 1 or (keep is not None and keep < 1):
         raise ArgumentError("`keep` and `mappings` must be at least 1", caller_span())
-
-    def decorate(function: Any) -> Tuned:
-        if not isinstance(function, Kernel) and not hasattr(function, "is_lazy"):
-            raise CompileError("@autotune goes above @kernel or @jit", caller_span())
-        return Tuned(
-            function, configs, Rules(**chosen), mappings, key, do_not_specialize or (), supply_type, supply_prog
-        )
-
-    return decorate
+    rules = Rules(keep, warmup, rep, ref_prog, rtol=rtol, atol=atol, skip_check=skip_check, cache=cache)
+    return lambda function: Tuned(function, configs, rules, mappings, key)

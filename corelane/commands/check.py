@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from corelane.commands.scripts import add_script_arguments, run_script
 from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.errors import ArgumentError
+from corelane.progress import progress_bar
 from corelane.runtime.pipeline import Compiled, Invocation, Settings
 from corelane.runtime.verdicts import Guard
 
@@ -22,19 +20,6 @@ def register(commands: Any) -> None:
     parser.set_defaults(action=_check)
 
 
-@contextmanager
-def _progress_bar(name: str) -> Iterator[Callable[[int, int], None] | None]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(f"checking {name}", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
-
-
 def _check(options: argparse.Namespace) -> int:
     guards: dict[Compiled, Guard] = {}
     verdicts: dict[tuple[Compiled, object], Verdict] = {}
@@ -44,7 +29,7 @@ def _check(options: argparse.Namespace) -> int:
         guard = guards.setdefault(compiled, Guard(compiled.kernel, lambda: compiled.text))
         arguments = launch.addresses, launch.scalars, launch.tensors, launch.aliased
         if (verdict := verdicts.get(key := (compiled, guard.key(*arguments)))) is None:
-            with _progress_bar(compiled.kernel.name) as progress:
+            with progress_bar(f"checking {compiled.kernel.name}") as progress:
                 verdict = verdicts[key] = guard.check_fully(*arguments, progress)
             _show(verdict, str(verdict))
             if verdict.status == "not proved":

@@ -86,6 +86,25 @@ def test_a_config_that_skips_work_loses_even_if_the_output_was_right_already(tim
     assert choice.trials[2].outcome.startswith("failed: CapacityError")
 
 
+@cl.kernel(grid=(1, 1), target="interpreter")
+def scaling(first, second, writes_first, factor=2):
+    out, a = (first, second) if writes_first else (second, first)
+
+    @cl.compute
+    def scale():
+        for i in range(a.shape[0]):
+            out[i] = factor * a[i]
+
+
+@pytest.mark.parametrize("writes_first", [True, False])
+def test_a_tensor_that_is_passed_twice_is_changed_once_and_still_checked(writes_first):
+    a = np.arange(1.0, 5.0)
+    tuned = cl.autotune(configs={"factor": [2, 3]}, warmup=0, rep=0, cache=False)(scaling)
+    with pytest.warns(cl.KernelWarning, match="disagree with the first"):
+        tuned(a, a, writes_first)
+    assert a.tolist() == [2, 4, 6, 8]
+
+
 def test_the_timing_model_prunes(timed):
     a = np.arange(512, dtype=np.float32)
     tuned = cl.autotune(configs={"block": [1, 256, 2, 128]}, keep=2, ref_prog=lambda a, out: 2 * a)(doubling)
@@ -121,7 +140,12 @@ def test_mistakes_are_named():
     a = np.ones(8, np.float32)
     with pytest.raises(cl.ArgumentError, match="sets `blok`"):
         cl.autotune(configs={"blok": [8]})(doubling)(a, a.copy())
-    with pytest.raises(cl.ArgumentError, match="no keyword `kep`"):
-        cl.autotune(kep=3)
+    for configs, words in [({"block": 8}, "needs a list"), ([8, 16], "list of dicts"), ([], "no configs")]:
+        with pytest.raises(cl.ArgumentError, match=words):
+            cl.autotune(configs=configs)(doubling)(a, a.copy())
+    with pytest.raises(cl.ArgumentError, match="only a tile function has `mappings`"):
+        cl.autotune(mappings=2)(doubling)
+    with pytest.raises(cl.ArgumentError, match="only a tile function has `compile`"):
+        cl.autotune()(doubling).compile(a, a.copy())
     with pytest.raises(cl.CompileError, match="goes above"):
         cl.autotune()(len)

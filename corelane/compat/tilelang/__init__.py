@@ -6,11 +6,12 @@ from typing import Any
 
 from corelane import tile
 from corelane.compat.tilelang import autotuner, carver, language, layout, math, profiler, testing, transform, tvm, utils
+from corelane.compat.tilelang.autotuner import autotune
 from corelane.compat.tilelang.layout import Fragment, Layout
 from corelane.compat.tilelang.math import cdiv, next_power_of_2
 from corelane.compat.tilelang.targets import settings_for
 from corelane.compat.tilelang.transform import PassConfigKey
-from corelane.tile import JITKernel, TensorSupplyType, autotune
+from corelane.tile import JITKernel, TensorSupplyType
 from corelane.tile.profiler import Profiler
 
 __version__ = "0.1.13"  # the release whose spelling this follows

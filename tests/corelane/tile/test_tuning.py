@@ -7,7 +7,7 @@ import torch
 
 import corelane as cl
 import corelane.tile as T
-from corelane.compat.tilelang.autotuner import AutoTuner, set_autotune_inputs
+from corelane.compat.tilelang.autotuner import AutoTuner, autotune, set_autotune_inputs
 
 
 def doubling(n, block=8, threads=128, wrong=0):
@@ -54,7 +54,7 @@ def test_do_bench_gives_milliseconds(monkeypatch):
 
 def test_a_lazy_function_is_tuned_on_random_inputs():
     configs = [{"block": 0}, {"block": 32}, {"block": 32, "threads": 64}, {"block": 64, "wrong": 9}]
-    tuned = T.autotune(configs=configs, ref_prog=lambda a: 2 * a, warmup=0, rep=0, timeout=9)(JITTED)
+    tuned = T.autotune(configs=configs, ref_prog=lambda a: 2 * a, warmup=0, rep=0)(JITTED)
     with pytest.warns(cl.KernelWarning, match="disagree with the reference.*9 of the 64"):
         best = tuned(64)
     assert best.config == {"block": 32} and best.latency > 0 and best.ref_latency > 0
@@ -76,14 +76,26 @@ def test_the_chained_tuner_uses_the_inputs_that_it_is_given():
     assert {tuple(a.tolist()) for a in seen} == {tuple(range(9))}
 
 
+def test_tilelangs_own_keywords():
+    configs = [{"block": 8, "pass_configs": {}}, {"block": 16, "wrong": 1}]
+    common = {"configs": configs, "warmup": 0, "rep": 0, "timeout": 9, "max_mismatched_ratio": 0.1}
+    seen = []
+    tuned = autotune(**common, supply_prog=lambda kinds: [torch.ones(16)], ref_prog=lambda a: seen.append(a) or 2 * a)
+    assert [trial.outcome for trial in tuned(JITTED).tune(16).trials] == ["timed"] * 2 and seen[0].tolist() == [1] * 16
+    tuned = autotune(**common, do_not_specialize=["n"], supply_type=T.TensorSupplyType.One)(JITTED)
+    assert tuned.tune(16) is tuned.tune(32)
+    with pytest.raises(cl.ArgumentError, match="no keyword `kep`"):
+        autotune(configs=configs, kep=3)
+
+
 def test_tuning_an_eager_function_changes_its_arguments_once():
     @T.autotune(configs=[{"block": 4}, {"block": 8}], warmup=0, rep=0)
     @T.jit(target="interpreter")
-    def increment(a, block):
+    def increment(a, block, step: T.float32 = 1):
         a: T.Tensor((8,))
         with T.Kernel(8 // block) as bx:
             for i in T.Parallel(block):
-                a[bx * block + i] += 1
+                a[bx * block + i] += step
 
     a = torch.zeros(8)
     increment(a)
