@@ -8,10 +8,7 @@ import inspect
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from operator import is_
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from corelane.dataflow import ir
 from corelane.dataflow.dtypes import DType
@@ -19,15 +16,16 @@ from corelane.dataflow.errors import ArgumentError, CompileError, Error, Span
 from corelane.dataflow.frontend.builder import Names, caller_span
 from corelane.dataflow.frontend.collectives import placed
 from corelane.dataflow.frontend.declarations import trace_launches
-from corelane.dataflow.frontend.dependencies import Snapshot, fingerprint, is_fixed
+from corelane.dataflow.frontend.dependencies import Snapshot, fingerprint
 from corelane.dataflow.frontend.functions import as_grid
 from corelane.dataflow.frontend.signature import Signature, Tensor, TensorType, tensor_type
 from corelane.dataflow.passes.legality import check_grid
 from corelane.runtime.arguments import Launcher, common_device, named_layout
 from corelane.runtime.pipeline import Compiled, Settings
 from corelane.runtime.shards import launcher_for
+from corelane.runtime.shortcuts import MISSED, Call, Shortcut
 from corelane.runtime.target import OPTIONS
-from corelane.runtime.tensors import LIBRARIES, adopt, library_of, recognizer
+from corelane.runtime.tensors import LIBRARIES, adopt, is_tensor, library_of
 
 Grid = tuple[int, int] | Callable[..., tuple[int, int]] | None
 CONSTANTS = frozenset([bool, float, str, tuple, type(None), DType])  # common, and surely no tensors
@@ -42,37 +40,6 @@ def remember(table: dict[Any, Any], key: object, value: object, limit: int, *use
         for user in users:
             user.clear()
     table[key] = value
-
-
-class _Repeat(NamedTuple):
-    """A call that has been made twice running, with torch tensors first and then constants, for quick recognition."""
-
-    launcher: Launcher
-    snapshot: Snapshot
-    tensors: int
-    alike: Callable[..., bool]
-    constants: tuple[Any, ...]
-
-    @classmethod
-    def of(
-        cls,
-        launcher: Launcher,
-        snapshot: Snapshot,
-        args: tuple[Any, ...],
-        tensors: list[Any],
-        defaults: tuple[Any, ...],
-    ) -> _Repeat | None:
-        count = len(tensors)
-        if not 0 < count <= len(args) or isinstance(args[0], np.ndarray) or not all(map(is_, args, tensors)):
-            return None
-        if not is_fixed(args[count:] + defaults[len(args) :]):
-            return None
-        return cls(launcher, snapshot, count, recognizer(tensors), args[count:])
-
-    def suits(self, args: tuple[Any, ...]) -> bool:
-        count, constants = self.tensors, self.constants
-        same = len(args) == count + len(constants) and all(map(is_, args[count:], constants))
-        return same and self.alike(*args[:count]) and self.snapshot.is_current()
 
 
 class Kernel:
@@ -95,8 +62,7 @@ class Kernel:
         self._annotations = [self._annotation(parameter) for parameter in parameters]
         self._at_launch = [isinstance(annotation, DType) for annotation in self._annotations]
         self._snapshot: Snapshot | None = None
-        self._previous: Launcher | None = None
-        self._last: _Repeat | None = None
+        self._shortcut = Shortcut()
         self._compiled: dict[object, Compiled] = {}
         self._launchers: dict[object, Launcher] = {}
 
@@ -122,18 +88,25 @@ class Kernel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         try:
-            last = self._last
-            if last and not kwargs and last.suits(args):
-                last.launcher(args[: last.tensors], ())
-                return
-            launcher, tensors, scalars = self._prepare(args, kwargs)
-            launcher(tensors, scalars)
-            if not kwargs and not scalars and launcher is self._previous and self._snapshot:
-                self._last = _Repeat.of(launcher, self._snapshot, args, tensors, self._defaults)
-            self._previous = launcher
+            if self._shortcut.attempt(args, kwargs) is MISSED:
+                launcher, tensors, scalars = self._prepare(args, kwargs)
+                launcher(tensors, scalars)
+                if self._shortcut.is_due():
+                    self._learn(args, kwargs, launcher)
         except Error as error:
             error.span = error.span or (caller_span() if isinstance(error, ArgumentError) else None)
             raise error.with_traceback(None) from error.__cause__  # the message has the line that matters
+
+    def _learn(self, args: tuple[Any, ...], kwargs: dict[str, Any], launcher: Launcher) -> None:
+        values = self._bound(args, kwargs)
+        scalars = [n for n, at_launch in enumerate(self._at_launch) if at_launch]
+        tensors = [n for n, value in enumerate(values) if n not in scalars and is_tensor(value)]
+        self._shortcut.learn(
+            Call.of(self._names, values, tensors, scalars, args, kwargs),
+            lambda values: launcher([values[n] for n in tensors], [values[n] for n in scalars]),
+            launcher.flattened(tensors),
+            self._snapshot,
+        )
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Launcher, list[Any], list[Any]]:
         values = args + self._defaults[len(args) :]

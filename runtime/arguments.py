@@ -10,10 +10,11 @@ from typing import Any
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, printer
 from corelane.dataflow.errors import ArgumentError
-from corelane.runtime.pipeline import Compiled
+from corelane.runtime import pipeline
+from corelane.runtime.pipeline import APART, Compiled
+from corelane.runtime.shortcuts import Launch
+from corelane.runtime.target import Direct
 from corelane.runtime.tensors import LIBRARIES, Layout, layout_of
-
-_APART: frozenset[str] = frozenset()
 
 
 def named_layout(name: str, tensor: object) -> Layout:
@@ -50,6 +51,7 @@ class Launcher:
         self._scalars: list[int | float] = [sizes[var][0] if var in sizes else 0 for var in kernel.scalars]
         self._given = [(n, var) for n, var in enumerate(kernel.scalars) if var not in sizes]
         self._address_of = [LIBRARIES[type(tensor)].address for tensor in tensors]
+        self._direct: Direct | None = None
         reaches = [layout.reach for layout in layouts.values()]
         written = [tensor in compiled.written for tensor in kernel.tensors]
         # Tensors a and b overlap if the distance from b's address to a's lies strictly between two bounds.
@@ -63,7 +65,7 @@ class Launcher:
     def __call__(self, tensors: Sequence[Any], values: Sequence[Any] = ()) -> None:
         """`values` are the kernel's scalars other than sizes and strides, in order."""
         addresses = list(map(operator.call, self._address_of, tensors))
-        scalars, aliased = self._scalars, _APART
+        scalars, aliased = self._scalars, APART
         if self._given:
             scalars = list(scalars)
             for (n, var), value in zip(self._given, values, strict=True):
@@ -71,7 +73,18 @@ class Launcher:
         for a, b, low, high in self._pairs:
             if low < addresses[a] - addresses[b] < high:
                 aliased |= {self.compiled.kernel.tensors[n].name for n in (a, b)}
+        if self._direct and not aliased and not pipeline.observers:
+            if self._given:
+                self.compiled.admit(addresses, scalars, tensors, aliased)
+            self._direct(addresses, scalars)
+            return
         self.compiled.launch(addresses, scalars, tensors, aliased)
+        if not aliased and not self._direct:
+            self._direct = self.compiled.direct(tensors)
+
+    def flattened(self, places: Sequence[int]) -> Launch | None:
+        """What it does for a call with the tensors at these places, if it has run and will always do the same."""
+        return Launch(self._direct, places, self._scalars, self._pairs) if self._direct and not self._given else None
 
 
 def _match(tensor: ir.Tensor, layout: Layout, sizes: dict[ir.Expr, tuple[int, str]]) -> None:
@@ -80,18 +93,20 @@ def _match(tensor: ir.Tensor, layout: Layout, sizes: dict[ir.Expr, tuple[int, st
     if layout.dtype is not tensor.dtype:
         raise ArgumentError(f"`{name}` must be {tensor.dtype}, not {layout.dtype}")
     for what, wanted, actual in (("shape", tensor.shape, layout.shape), ("strides", tensor.strides, layout.strides)):
-        spelled = ", ".join(map(printer.expression, wanted))
-        mismatch = ArgumentError(f"`{name}` must have {what} ({spelled}), not {actual}")
         if len(wanted) != len(actual):
-            raise mismatch
+            raise _mismatch(name, what, wanted, actual)
         for size, expected, value in zip(layout.shape, wanted, actual, strict=True):
             matters = what == "shape" or (size > 1 and 0 not in layout.shape)
             if isinstance(expected, ir.Var):
                 known, source = sizes.setdefault(expected, (value, name))
                 if known != value and matters:
-                    raise ArgumentError(f"{mismatch.message}: `{source}` makes {expected.name} {known}")
+                    raise _mismatch(name, what, wanted, actual, f": `{source}` makes {expected.name} {known}")
             elif ex.constant(expected) != value and matters:
-                raise mismatch
+                raise _mismatch(name, what, wanted, actual)
+
+
+def _mismatch(name: str, what: str, wanted: Sequence[ir.Expr], actual: Sequence[int], why: str = "") -> ArgumentError:
+    return ArgumentError(f"`{name}` must have {what} ({', '.join(map(printer.expression, wanted))}), not {actual}{why}")
 
 
 def _check_output(name: str, layout: Layout) -> None:

@@ -12,6 +12,7 @@ from corelane.dataflow.errors import ArgumentError
 _KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
 _DEVICES = {1: "cpu", 2: "cuda:{}", 3: "cpu"}  # 3 is pinned host memory
 _READ_ONLY = 1
+_DEFAULT_STREAMS = (0, 1)  # the driver's two names for it
 
 _name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -48,6 +49,7 @@ class Imported:
     """A foreign tensor. The capsule is never marked as consumed, so it frees the export when this goes."""
 
     def __init__(self, source: Any) -> None:
+        self._source = source
         try:
             try:
                 self._capsule = source.__dlpack__(max_version=(1, 0))
@@ -69,3 +71,16 @@ class Imported:
         self.shape: tuple[int, ...] = tuple(tensor.shape[: tensor.ndim])
         dense = (math.prod(self.shape[axis + 1 :]) for axis in range(tensor.ndim))
         self.strides: tuple[int, ...] = tuple(tensor.strides[: tensor.ndim] if tensor.strides else dense)
+
+    def current_stream(self) -> int | None:
+        """The CUDA stream that its library is working on. DLPack cannot say, but the CUDA array interface may."""
+        try:
+            stream: int | None = self._source.__cuda_array_interface__.get("stream")
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):  # or it has no name for the type
+            return None
+        return stream
+
+    def hand_to(self, stream: int) -> None:
+        """Have its library order what it has queued before the stream's next work, as it has for the default stream."""
+        if stream not in _DEFAULT_STREAMS:
+            self._source.__dlpack__(stream=stream)

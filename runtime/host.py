@@ -25,7 +25,7 @@ from corelane.dataflow.errors import ArgumentError, CapacityError
 from corelane.dataflow.mesh import Mesh, generic_mesh
 from corelane.runtime import cache as disk
 from corelane.runtime.host_reports import report
-from corelane.runtime.target import Artifact, Executable, Job
+from corelane.runtime.target import Artifact, Direct, Executable, Job, Native, packer
 
 _EAGER_BYTES = 1 << 20  # with this much in its tensors, a launch is sure to repay starting threads
 _KEPT_BYTES = 512 << 20  # a larger workspace goes back to the system after its launch
@@ -90,7 +90,7 @@ class _Workspace:
 _idle: list[_Workspace] = []
 
 
-class _Loaded:
+class _Loaded(Native):
     def __init__(self, job: Job, artifact: Artifact) -> None:
         self._kernel, self._facts, self._scheduler = job.kernel, artifact.facts["launches"], _scheduler()
         self._code = compiler.load_kernel(artifact.files["o"], _cpu(job), self._scheduler)
@@ -98,8 +98,7 @@ class _Loaded:
             ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p
         )
         self._run = signature(self._scheduler.address(ENTRY))
-        codes = ("d" if var.dtype.is_float else "q" if var.dtype.kind == "int" else "Q" for var in job.kernel.scalars)
-        self._pack = struct.Struct("Q" * len(job.kernel.tensors) + "".join(codes)).pack
+        self._pack = packer(job.kernel)
         self._size = 0
         words = [len(self._facts), time.CLOCK_MONOTONIC]
         for launch, facts in zip(job.kernel.launches, self._facts, strict=True):
@@ -128,6 +127,12 @@ class _Loaded:
         return plan
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any]) -> None:
+        self._launch(addresses, scalars)
+
+    def direct(self, tensors: Sequence[Any]) -> Direct:
+        return self._launch
+
+    def _launch(self, addresses: Sequence[int], scalars: Sequence[int | float]) -> None:
         try:
             workspace = _idle.pop()
         except IndexError:

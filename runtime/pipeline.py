@@ -15,7 +15,7 @@ from corelane.dataflow.passes.fusion import fuse
 from corelane.dataflow.passes.legality import check_capacity, check_roles
 from corelane.dataflow.passes.scopes import assign_scopes, check_ownership, check_scopes
 from corelane.runtime import cache
-from corelane.runtime.target import Artifact, Executable, Job, get_target
+from corelane.runtime.target import Artifact, Direct, Executable, Job, Native, get_target
 from corelane.runtime.verdicts import Guard
 
 
@@ -58,6 +58,9 @@ class Invocation:
     aliased: frozenset[str]
 
 
+APART: frozenset[str] = frozenset()
+"""The aliased tensors of a launch in which none share memory."""
+
 observers: list[Callable[[Invocation], None]] = []
 """Called before every launch. The commands that report on a script's kernels add themselves here."""
 
@@ -91,7 +94,7 @@ class Compiled:
     def text(self) -> str:
         return printer.kernel(self.kernel)
 
-    def job(self, aliased: frozenset[str] = frozenset()) -> Job:
+    def job(self, aliased: frozenset[str] = APART) -> Job:
         return Job(self._guarded, self.mesh, aliased, self.settings.options)
 
     def artifact(self, job: Job) -> Artifact:
@@ -105,15 +108,29 @@ class Compiled:
                 cache.store(key, artifact)
         return artifact
 
+    def admit(
+        self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]
+    ) -> None:
+        """Raise the fault that the checker finds in this launch, if any."""
+        if self._guard is not None:
+            self._guard.admit(addresses, scalars, tensors, aliased)
+
     def launch(
         self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]
     ) -> None:
-        for observer in observers:
+        for observer in tuple(observers):  # other threads may come and go meanwhile
             observer(Invocation(self, addresses, scalars, tensors, aliased))
-        if self._guard is not None:
-            self._guard.admit(addresses, scalars, tensors, aliased)
+        self.admit(addresses, scalars, tensors, aliased)
         executable = self._executables.get(aliased)
         if executable is None:
             job = self.job(aliased)
             executable = self._executables[aliased] = get_target(self.runs_on).load(job, self.artifact(job))
         executable(addresses, scalars, tensors)
+
+    def direct(self, tensors: Sequence[Any]) -> Direct | None:
+        """A way to repeat a launch on tensors like these at other addresses, past the observers and the checker.
+
+        It holds for tensors that share no memory, and for scalars that the checker has admitted.
+        """
+        executable = self._executables.get(APART)
+        return executable.direct(tensors) if isinstance(executable, Native) and self.settings.check != "run" else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Callable, Sequence
 from itertools import combinations
@@ -17,7 +16,7 @@ from corelane.dataflow.frontend.functions import as_grid
 from corelane.dataflow.sharding import Core, Sharding, Stacked
 from corelane.runtime.arguments import Launcher, named_layout
 from corelane.runtime.pipeline import Compiled
-from corelane.runtime.tensors import LIBRARIES, Layout, Library, adopt, as_array, layout_of
+from corelane.runtime.tensors import LIBRARIES, Layout, Library, adopt, as_array, dense_strides, layout_of
 
 
 def _indexable(tensor: Any) -> Any:
@@ -60,7 +59,7 @@ class Shards:
 
 
 def _as_if_whole(shards: Shards) -> Layout:
-    strides = tuple(math.prod(shards.shape[axis + 1 :]) for axis in range(len(shards.shape)))
+    strides = dense_strides(shards.shape)
     return layout_of(shards._stacked)._replace(shape=shards.shape, strides=strides)
 
 
@@ -132,6 +131,9 @@ class ShardLauncher(Launcher):
         for n, shards in copies.items():
             if self._copied[n] in self.compiled.written:
                 shards.gather(tensors[n])
+
+    def flattened(self, places: Sequence[int]) -> None:
+        return None
 
     def _twins(self, tensors: Sequence[Any]) -> dict[int, int]:
         """The arguments that repeat an earlier one, and share its copy. Copying would hide any other overlap."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import struct
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -15,6 +17,23 @@ from corelane.dataflow.mesh import Mesh
 
 Executable: TypeAlias = Callable[[Sequence[int], Sequence[int | float], Sequence[Any]], None]
 """Runs a kernel, given its tensors' addresses, its scalars' values, and the caller's objects for those tensors."""
+
+Direct: TypeAlias = Callable[[Sequence[int], Sequence[int | float]], None]
+"""Runs a kernel, given only addresses and scalars."""
+
+
+class Native(ABC):
+    """An executable whose code may reach the tensors where they lie."""
+
+    @abstractmethod
+    def direct(self, tensors: Sequence[Any]) -> Direct | None:
+        """The quickest way to run on tensors of the same classes and device as these, if it needs no more of them."""
+
+
+def packer(kernel: ir.Kernel) -> Callable[..., bytes]:
+    """Packs a launch's addresses and then its scalars, each into eight bytes."""
+    codes = ("d" if var.dtype.is_float else "q" if var.dtype.kind == "int" else "Q" for var in kernel.scalars)
+    return struct.Struct("Q" * len(kernel.tensors) + "".join(codes)).pack
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import sys
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -32,6 +33,10 @@ class Layout(NamedTuple):
         spans = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
         item = self.dtype.itemsize
         return sum(min(span, 0) for span in spans) * item, (sum(max(span, 0) for span in spans) + 1) * item
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class Library(NamedTuple):
@@ -90,6 +95,10 @@ def library_of(value: object) -> Library | None:
     return LIBRARIES.get(kind)
 
 
+def is_tensor(value: object) -> bool:
+    return library_of(value) is not None or hasattr(value, "__dlpack__")
+
+
 def adopt(value: Any) -> Any:
     """The value in a form that `library_of` knows, if it is a tensor of any kind; else the value itself."""
     return Imported(value) if library_of(value) is None and hasattr(value, "__dlpack__") else value
@@ -117,20 +126,3 @@ def as_array(tensor: Any) -> np.ndarray[Any, Any]:
     memory.owner = tensor
     strides = [stride * layout.dtype.itemsize for stride in layout.strides]
     return np.ndarray(layout.shape, layout.dtype.numpy, memory, -start, strides)
-
-
-def never(*tensors: object) -> bool:
-    return False
-
-
-def recognizer(tensors: Sequence[Any]) -> Callable[..., bool]:
-    """A quick test that torch tensors have the classes, layouts and devices of these. It may always say no.
-
-    torch.compile's guards do in one native call what takes five calls a tensor from Python.
-    """
-    try:
-        guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards
-        check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    except (KeyError, AttributeError, TypeError):  # no torch, another torch, or not its tensors
-        return never
-    return check

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import sys
 import warnings
@@ -22,11 +21,13 @@ from corelane.dataflow.tile_frontend.program import PrimFunc
 from corelane.dataflow.tile_frontend.serial import serial_kernel
 from corelane.dataflow.tile_frontend.signature import Parameter, TensorType, solve
 from corelane.runtime import private
+from corelane.runtime.allocation import allocator_for
 from corelane.runtime.arguments import Launcher, common_device, named_layout
 from corelane.runtime.derivations import derive
 from corelane.runtime.pipeline import Compiled, Settings
 from corelane.runtime.shards import launcher_for
-from corelane.runtime.tensors import Layout, as_array, recognizer
+from corelane.runtime.shortcuts import Launch
+from corelane.runtime.tensors import Layout, as_array, dense_strides
 from corelane.runtime.verdicts import GLANCE, Guard
 
 Sizes = dict[ir.Var, int]
@@ -123,23 +124,12 @@ def bind_sizes(inputs: Sequence[tuple[Parameter, Layout]], given: Sizes) -> Size
     return sizes
 
 
-def _dense(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def allocator(name: str, kind: TensorType, sizes: Sizes, torch: Any, device: str) -> Callable[[], Any]:
-    """Makes an undefined tensor: torch's if that module is given, and else NumPy's."""
-    shape, strides, dtype = evaluate(kind.shape, sizes), evaluate(kind.strides, sizes), kind.dtype.stored
+def sized_layout(name: str, kind: TensorType, sizes: Sizes, device: str) -> Layout:
+    """The layout of a tensor that is to be allocated."""
+    shape, strides = evaluate(kind.shape, sizes), evaluate(kind.strides, sizes)
     if min(shape + strides, default=0) < 0:
         raise ArgumentError(f"these arguments would give `{name}` the shape {shape}")
-    if torch:
-        return partial(
-            torch.empty_strided, shape, strides, dtype=getattr(torch, dtype.name), device=torch.device(device)
-        )
-    if strides == _dense(shape):
-        return partial(np.empty, shape, dtype.numpy)
-    nbytes = Layout(dtype, shape, strides, device, True).reach[1]
-    return lambda: _viewed(dtype, shape, strides, np.empty(nbytes, np.uint8))
+    return Layout(kind.dtype.stored, shape, strides, device, True)
 
 
 def _viewed(dtype: DType, shape: Sequence[int], strides: Sequence[int], tensor: Any) -> Any:
@@ -155,7 +145,7 @@ def _viewer(name: str, kind: TensorType, sizes: Sizes, base: Layout) -> Callable
     view = base._replace(
         dtype=kind.dtype.stored, shape=evaluate(kind.shape, sizes), strides=evaluate(kind.strides, sizes)
     )
-    if any(size > 1 and a != b for size, a, b in zip(base.shape, base.strides, _dense(base.shape), strict=True)):
+    if any(size > 1 and a != b for size, a, b in zip(base.shape, base.strides, dense_strides(base.shape), strict=True)):
         raise ArgumentError(f"the kernel views `{name}` under another shape, so it must be contiguous")
     if view.reach[0] < 0 or view.reach[1] > base.reach[1] or min(view.shape, default=0) < 0:
         raise ArgumentError(f"the kernel views `{name}` as {view.dtype}{view.shape}, and it has {base.reach[1]} bytes")
@@ -170,16 +160,9 @@ class Plan:
         layouts = {p.name: named_layout(p.name, tensor) for p, tensor in zip(kernel.tensors, tensors, strict=True)}
         sizes = bind_sizes(list(zip(kernel.tensors, layouts.values(), strict=True)), kernel.sizes_among(scalars))
         device = common_device(layouts) if layouts else kernel.default_device
-        torch = sys.modules.get("torch")
-        if torch and tensors and not any(isinstance(tensor, torch.Tensor) for tensor in tensors) and device == "cpu":
-            torch = None
-        if device != "cpu" and kernel.allocated:
-            import torch
-        self._allocators = [allocator(p.name, p.type, sizes, torch, device) for p in kernel.allocated if p.type]
-        for p in kernel.allocated:
-            assert p.type
-            shape, strides = evaluate(p.type.shape, sizes), evaluate(p.type.strides, sizes)
-            layouts[p.name] = Layout(p.type.dtype.stored, shape, strides, device, True)
+        fresh = {p.name: sized_layout(p.name, p.type, sizes, device) for p in kernel.allocated if p.type}
+        self._allocators = list(map(allocator_for(tensors, device), fresh.values()))
+        layouts |= fresh
         places = {name: n for n, name in enumerate(layouts)}
         self._sources = [
             (places[name], view and _viewer(name, view, sizes, layouts[name])) for name, view in program.sources
@@ -194,7 +177,6 @@ class Plan:
         self._collect = kernel.collect
         self._compiled = kernel.placed(device, sizes, layouts) or kernel.compiled(device)
         self._launcher: Launcher | None = None
-        self.suits = recognizer(tensors)
 
     def __call__(self, tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
         for allocate in self._allocators:
@@ -210,6 +192,14 @@ class Plan:
         if type(result) is int:
             return tensors[result]
         return self._collect([tensors[n] for n in result]) if isinstance(result, list) else None
+
+    def flattened(self, places: Sequence[int], count: int) -> Launch | None:
+        """What it does for a call of `count` values with the tensors at these places, if that is just one launch."""
+        if self._launcher is None or not self._as_given or not isinstance(self._result, int | None):
+            return None
+        places = [*places, *range(count, count + len(self._allocators))]
+        launch, result = self._launcher.flattened(places), None if self._result is None else places[self._result]
+        return launch and launch._replace(allocators=self._allocators, result=result)
 
 
 class TileExecutable:

@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from corelane.dataflow.errors import ArgumentError
 from corelane.pytorch import reports
 from corelane.pytorch.epilogues import Epilogue, example, find_epilogue
+from corelane.pytorch.replays import Replayer
 from corelane.pytorch.routes import ROUTES, Declined, Route
 from corelane.runtime import host
 
@@ -55,7 +56,8 @@ class Site:
         self._operands = [self.inputs.index(n) for n in head.all_input_nodes if isinstance(example(n), Tensor)]
         self._formulas: dict[tuple[float, ...], str] = {}
         self.theirs = self._subgraph(nodes, None)
-        self._ours = self._subgraph([head, *epilogue.views], epilogue)
+        self._routed = self._subgraph([head, *epilogue.views], epilogue)
+        self.ours = Replayer(self._laid_out).run
         result = example(nodes[-1])
         # Later nodes were traced for torch's layout of the result, and may view it accordingly.
         self._order = sorted(range(result.ndim), key=lambda axis: -_hint(result.stride(axis)))
@@ -83,8 +85,8 @@ class Site:
             self._formulas[scalars] = self._template.format(*scalars)
         return self._formulas[scalars]
 
-    def ours(self, inputs: Sequence[Any]) -> Tensor:
-        result = self._ours(*inputs)
+    def _laid_out(self, inputs: tuple[Any, ...]) -> Tensor:
+        result = self._routed(*inputs)
         if self._order == sorted(self._order):
             return result.contiguous()
         return result.permute(self._order).contiguous().permute([self._order.index(n) for n in range(result.ndim)])

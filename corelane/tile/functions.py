@@ -7,8 +7,7 @@ import copy
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from operator import is_, itemgetter
+from collections.abc import Iterable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -23,9 +22,10 @@ from corelane.dataflow.tile_frontend.signature import Actual, TensorType, Undecl
 from corelane.kernels import CONSTANTS, remember
 from corelane.runtime.arguments import named_layout
 from corelane.runtime.private import wanted_grid
-from corelane.runtime.tensors import LIBRARIES, Layout, adopt, library_of, never
+from corelane.runtime.shortcuts import MISSED, Shortcut
+from corelane.runtime.tensors import LIBRARIES, Layout, adopt, library_of
 from corelane.runtime.tile import Plan, bind_sizes, evaluate
-from corelane.tile.kernels import PLANS, JITKernel, Options, blamed
+from corelane.tile.kernels import PLANS, Binding, JITKernel, Options, blamed
 
 _KERNELS = 256  # compiled variants of one function, before the oldest are dropped
 _ABSENT: Any = inspect.Parameter.empty
@@ -42,7 +42,7 @@ class JITFunction:
         self._snapshot: Snapshot | None = None
         self._kernels: dict[object, Any] = {}
         self._calls: dict[object, Any] = {}
-        self._last: _Call | None = None
+        self._shortcut = Shortcut()
 
     def __repr__(self) -> str:
         return f"<tile function {self.func.__name__} at {span_of(self.func)}>"
@@ -51,12 +51,12 @@ class JITFunction:
         """The same function with some of the decorator's settings changed."""
         other = copy.copy(self)
         other.options = self.options.changed(**settings)
-        other._kernels, other._calls, other._snapshot, other._last = {}, {}, None, None
+        other._kernels, other._calls, other._snapshot, other._shortcut = {}, {}, None, Shortcut()
         return other
 
     def _refresh(self) -> None:
         if self._snapshot is not None and not self._snapshot.is_current():
-            self._kernels, self._calls, self._snapshot, self._last = {}, {}, None, None
+            self._kernels, self._calls, self._snapshot = {}, {}, None
 
     def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any], partly: bool = False) -> dict[str, Any]:
         try:
@@ -107,48 +107,21 @@ class JITFunction:
         return self.compile(*args, **kwargs).get_kernel_source()
 
 
-def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """Takes these items of a tuple, as a tuple."""
-    if len(positions) > 1:
-        return itemgetter(*positions)
-    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
-
-
 class _Call:
     """One way of calling an eager function: the values of its constants, and the layouts of its tensors."""
 
-    def __init__(
-        self, kernel: JITKernel, names: list[str], values: Sequence[Any], count: int, keywords: set[str] | None
-    ) -> None:
+    def __init__(self, kernel: JITKernel, names: list[str], values: Sequence[Any]) -> None:
         executable = kernel._executable
-        passed, tensors, scalars = (
-            [names.index(parameter.name) for parameter in group]
-            for group in (executable.passed, executable.tensors, executable.scalars)
-        )
-        self._kernel, self._count, self._keywords = kernel, count, keywords
-        self._passed, self._tensors, self._scalars = map(_picker, (passed, tensors, scalars))
-        self._constants = _picker([n for n in range(len(names)) if n not in passed])
-        self._plan: Plan | None = None
-        self._suited: Callable[..., bool] = never
-        self._fixed: Sequence[Any] = ()
-        if not executable.sizing and all(map(library_of, self._tensors(values))):
-            self._plan = Plan(executable, self._tensors(values), self._scalars(values))
-            if all(isinstance(value, int | float | str | None) for value in self._constants(values)):
-                self._suited, self._fixed = self._plan.suits, self._constants(values)
-
-    def suits(self, count: int, kwargs: dict[str, Any], values: Sequence[Any]) -> bool:
-        """A quick test, which may miss, that a call is like this one."""
-        return (
-            count == self._count
-            and kwargs.keys() == self._keywords
-            and self._suited(*self._tensors(values))
-            and all(map(is_, self._constants(values), self._fixed))
-        )
+        self._kernel, self._passed = kernel, [names.index(parameter.name) for parameter in executable.passed]
+        self.binding = Binding(executable, names)
+        tensors, scalars = self.binding.split(values)
+        is_plain = not executable.sizing and all(map(library_of, tensors))
+        self.plan = Plan(executable, tensors, scalars) if is_plain else None
 
     def run(self, values: Sequence[Any]) -> Any:
-        if self._plan is None:
-            return self._kernel(*self._passed(values))
-        return self._plan(self._tensors(values), self._scalars(values))
+        if self.plan is None:
+            return self._kernel(*[values[n] for n in self._passed])
+        return self.plan(*self.binding.split(values))
 
 
 class EagerFunction(JITFunction):
@@ -174,18 +147,21 @@ class EagerFunction(JITFunction):
         self._declared = annotated.keys() | in_body.keys()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        values = args + self._defaults[len(args) :]
-        if kwargs:
-            values = args + tuple(map(kwargs.get, self._names[len(args) :], self._defaults[len(args) :]))
-        self._refresh()
         try:
-            call = self._last
-            if call is None or not call.suits(len(args), kwargs, values):
-                call = self._last = self._call_for(args, kwargs, values)
-            return call.run(values)
+            result = self._shortcut.attempt(args, kwargs)
+            return self._run(args, kwargs) if result is MISSED else result
         except Error as error:
             blamed(error)
             raise
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        values = args + tuple(map(kwargs.get, self._names[len(args) :], self._defaults[len(args) :]))
+        self._refresh()
+        call = self._call_for(args, kwargs, values)
+        result = call.run(values)
+        if self._shortcut.is_due() and call.plan and kwargs.keys() <= set(self._names):
+            call.binding.teach(self._shortcut, call.plan, values, args, kwargs, self._snapshot)
+        return result
 
     def _call_for(self, args: Sequence[Any], kwargs: dict[str, Any], values: Sequence[Any]) -> _Call:
         key: list[object] = [len(args), *kwargs]
@@ -203,9 +179,8 @@ class EagerFunction(JITFunction):
         call: _Call | None = self._calls.get(exact := tuple(key))
         if call is None:
             self._bound(args, {name: value for name, value in kwargs.items() if name in self._names})
-            named = kwargs.keys() <= set(self._names)  # else some are values for T.const, which the key lacks
-            call = _Call(self.compile(*args, **kwargs), self._names, values, len(args), set(kwargs) if named else None)
-            if named:
+            call = _Call(self.compile(*args, **kwargs), self._names, values)
+            if kwargs.keys() <= set(self._names):  # else some are values for T.const, which the key lacks
                 remember(self._calls, exact, call, PLANS)
         return call
 

@@ -8,11 +8,13 @@ from typing import Any
 
 from corelane.dataflow.errors import ArgumentError, Error
 from corelane.dataflow.frontend.builder import caller_span
+from corelane.dataflow.frontend.dependencies import Snapshot
 from corelane.dataflow.frontend.values import describe
 from corelane.dataflow.tile_frontend.program import PrimFunc
 from corelane.kernels import remember, settings_from
 from corelane.runtime import private
 from corelane.runtime.pipeline import Settings
+from corelane.runtime.shortcuts import MISSED, Call, Shortcut
 from corelane.runtime.tensors import LIBRARIES, adopt, library_of
 from corelane.runtime.tile import Plan, TileExecutable
 from corelane.tile.profiler import Profiler, TensorSupplyType
@@ -59,6 +61,34 @@ def blamed(error: Error) -> Error:
     return error
 
 
+class Binding:
+    """Where a program's tensors and scalars are among the parameters of the function that a user calls."""
+
+    def __init__(self, executable: TileExecutable, names: Sequence[str]) -> None:
+        self._names = names
+        self.tensors, self.scalars = (
+            [names.index(parameter.name) for parameter in group] for group in (executable.tensors, executable.scalars)
+        )
+        self._free = [place for n, place in enumerate(self.scalars) if n not in executable.sizing]
+
+    def split(self, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        return [values[n] for n in self.tensors], [values[n] for n in self.scalars]
+
+    def teach(
+        self,
+        shortcut: Shortcut,
+        plan: Plan,
+        values: Sequence[Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        snapshot: Snapshot | None = None,
+    ) -> None:
+        """Have the shortcut learn a call that this plan has run."""
+        call = Call.of(self._names, values, self.tensors, self._free, args, kwargs)
+        launch = plan.flattened(self.tensors, len(values))
+        shortcut.learn(call, lambda values: plan(*self.split(values)), launch, snapshot)
+
+
 class JITKernel:
     """Call it with the program's parameters, less those in `out_idx`, which it allocates and returns."""
 
@@ -73,9 +103,8 @@ class JITKernel:
             raise blamed(error) from None
         self._names = [parameter.name for parameter in self._executable.passed]
         self._is_scalar = [parameter.role == "scalar" for parameter in self._executable.passed]
-        self._plain = len(self._names) if not any(self._is_scalar) else -1  # how many tensors, if that is all it takes
         self._plans: dict[object, Plan] = {}
-        self._last: Plan | None = None
+        self._shortcut = Shortcut()
         self.config: dict[str, Any] | None = None  # these three are set by autotuning
         self.latency: float | None = None
         self.ref_latency: float | None = None
@@ -85,14 +114,20 @@ class JITKernel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            if len(args) == self._plain and not kwargs:
-                if (plan := self._last) and plan.suits(*args):
-                    return plan(args, ())
-            plan, tensors, scalars = self._prepare(args, kwargs)
-            return plan(tensors, scalars)
+            result = self._shortcut.attempt(args, kwargs)
+            if result is MISSED:
+                plan, tensors, scalars = self._prepare(args, kwargs)
+                result = plan(tensors, scalars)
+                if self._shortcut.is_due():
+                    self._learn(args, kwargs, plan)
+            return result
         except Error as error:
             blamed(error)
             raise
+
+    def _learn(self, args: Sequence[Any], kwargs: dict[str, Any], plan: Plan) -> None:
+        values = (*args, *map(kwargs.get, self._names[len(args) :]))
+        Binding(self._executable, self._names).teach(self._shortcut, plan, values, args, kwargs)
 
     def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Plan, list[Any], list[Any]]:
         rest = self._names[len(args) :]
@@ -115,7 +150,6 @@ class JITKernel:
         plan = self._plans.get(exact := tuple(key))
         if plan is None:
             remember(self._plans, exact, plan := Plan(self._executable, tensors, scalars), PLANS)
-        self._last = plan
         return plan, tensors, scalars
 
     def get_kernel_source(self, kernel_only: bool = True) -> str:

@@ -10,7 +10,8 @@ from corelane.dataflow import ir, walk
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.builder import caller_span
 from corelane.dataflow.tile_frontend.signature import Parameter
-from corelane.runtime.tile import TileExecutable, allocator
+from corelane.runtime.allocation import torch_allocator
+from corelane.runtime.tile import TileExecutable, sized_layout
 from corelane.stopwatch import do_bench
 from corelane.tile.testing import torch_assert_close
 
@@ -51,7 +52,7 @@ class Profiler:
                 "Pass input_tensors=[...].",
             )
         values = {var: sizes[var.name] for var in needed}
-        tensor = allocator(parameter.name, kind, values, torch, self._executable.default_device)()
+        tensor = torch_allocator(sized_layout(parameter.name, kind, values, self._executable.default_device))()
         made, dtype, supply = torch.empty(tensor.shape, device=tensor.device), kind.dtype.stored, self.supply_type
         if supply in (TensorSupplyType.Zero, TensorSupplyType.One):
             made.fill_(supply is TensorSupplyType.One)

@@ -21,7 +21,8 @@ from corelane.dataflow.errors import CapacityError, DeviceError
 from corelane.runtime import cache as disk
 from corelane.runtime.cuda import building, devices, driver, reports, staging
 from corelane.runtime.cuda.devices import Device
-from corelane.runtime.target import Artifact, Job
+from corelane.runtime.dlpack import Imported
+from corelane.runtime.target import Artifact, Direct, Job, Native, packer
 from corelane.runtime.tensors import layout_of
 
 _REMEMBERED = 1024
@@ -85,10 +86,14 @@ class _Step:
         self._pointers = [*range(start, start + len(words), 8), *map(ctypes.addressof, maps)]
         self._parameters = (c_void_p * len(self._pointers))(*self._pointers)
         self._launch = driver.library().cuLaunchKernelEx
+        self._last: tuple[int | None, tuple[Any, ...]] = None, ()  # a stream, and the driver's arguments for it
         self.run: Callable[[int], None] = self._with_workspace if entry.facts["workspace"] else self._plainly
 
     def _plainly(self, stream: int) -> None:
-        arguments = self.entry.configuration(stream), self.entry.function, self._parameters, None
+        last, arguments = self._last
+        if stream != last:
+            arguments = self.entry.configuration(stream), self.entry.function, self._parameters, None
+            self._last = stream, arguments
         if status := self._launch(*arguments):
             if status in (driver.INVALID_CONTEXT, driver.INVALID_HANDLE):  # cheaper than asking every time
                 with self.device.current():
@@ -119,14 +124,28 @@ class _Step:
         reports.show_log(self.kernel, log.raw, wanted)
 
 
-def _stream_source(ordinal: int, tensors: Sequence[Any]) -> Callable[[], int]:
-    """torch's current stream for torch's tensors. DLPack orders other libraries' work before the default stream."""
-    torch = sys.modules.get("torch")
-    if not torch or not any(isinstance(tensor, torch.Tensor) for tensor in tensors):
-        return int
+def _device_of(tensors: Sequence[Any]) -> Device | None:
+    place = layout_of(tensors[0]).device if tensors else "cpu"
+    return None if place == "cpu" else devices.device(int(place.partition(":")[2] or 0))
+
+
+def _torchs_stream(ordinal: int) -> Callable[[], int]:
+    torch = sys.modules["torch"]
     if quick := getattr(torch._C, "_cuda_getCurrentRawStream", None):  # five microseconds quicker than the public way
         return partial(quick, ordinal)
     return lambda: torch.cuda.current_stream(ordinal).cuda_stream
+
+
+def _shared_stream(ordinal: int, tensors: Sequence[Any]) -> int:
+    """The stream for a launch with DLPack tensors, whose libraries order their earlier work before it."""
+    foreign = [tensor for tensor in tensors if isinstance(tensor, Imported)]
+    if len(foreign) < len(tensors):
+        stream = _torchs_stream(ordinal)()
+    else:
+        stream = next(filter(None, (tensor.current_stream() for tensor in foreign)), 0)
+    for tensor in foreign:
+        tensor.hand_to(stream)
+    return stream
 
 
 def _values(nodes: Sequence[ir.Expr], sizes: Sizes) -> list[int]:
@@ -139,35 +158,45 @@ def _word(var: ir.Var, value: int | float) -> bytes:
     return (int(value) % (1 << 64)).to_bytes(8, "little")
 
 
-class Loaded:
+class Loaded(Native):
     def __init__(self, job: Job, artifact: Artifact) -> None:
         driver.library()
         self._job, self._artifact, self._kernel = job, artifact, job.kernel
         self._number = devices.enrol(job.kernel, building.timeout(job))
         written = walk.written_tensors(*job.kernel.launches)
         self._written = [tensor in written for tensor in job.kernel.tensors]
-        codes = ("d" if var.dtype.is_float else "q" if var.dtype.kind == "int" else "Q" for var in job.kernel.scalars)
-        self._key = struct.Struct("Q" * len(job.kernel.tensors) + "".join(codes)).pack
-        self._calls: dict[bytes, tuple[Device, Callable[[], int], list[_Step]]] = {}
+        self._key = packer(job.kernel)
+        self._calls: dict[Device, dict[bytes, list[Callable[[int], None]]]] = {}
         self._variants: dict[object, list[_Entry]] = {}
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any]) -> None:
-        call = self._calls.get(key := self._key(*addresses, *scalars))
-        if call is None:
-            place = layout_of(tensors[0]).device if tensors else "cpu"
-            if place == "cpu":
-                return self._on_copies(addresses, scalars, tensors)
-            device = devices.device(int(place.partition(":")[2] or 0))
-            if len(self._calls) >= _REMEMBERED:
-                self._calls.clear()
-            call = device, _stream_source(device.ordinal, tensors), self._steps(device, addresses, scalars)
-            self._calls[key] = call
-        device, stream, steps = call
-        if device.report[0]:
-            device.synchronize()
-        for step in steps:
-            step.run(stream())
-        return None
+        if (device := _device_of(tensors)) is None:
+            self._on_copies(addresses, scalars, tensors)
+        elif direct := self.direct(tensors):
+            direct(addresses, scalars)
+        else:
+            self._on(device, partial(_shared_stream, device.ordinal, tensors))(addresses, scalars)
+
+    def direct(self, tensors: Sequence[Any]) -> Direct | None:
+        if any(isinstance(tensor, Imported) for tensor in tensors) or (device := _device_of(tensors)) is None:
+            return None
+        return self._on(device, _torchs_stream(device.ordinal))
+
+    def _on(self, device: Device, stream: Callable[[], int]) -> Direct:
+        calls, pack, report = self._calls.setdefault(device, {}), self._key, device.report
+
+        def launch(addresses: Sequence[int], scalars: Sequence[int | float]) -> None:
+            runs = calls.get(key := pack(*addresses, *scalars))
+            if runs is None:
+                if len(calls) >= _REMEMBERED:
+                    calls.clear()
+                runs = calls[key] = [step.run for step in self._steps(device, addresses, scalars)]
+            if report[0]:
+                device.synchronize()
+            for run in runs:
+                run(stream())
+
+        return launch
 
     def _on_copies(self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any]) -> None:
         device = devices.device(devices.default_ordinal())

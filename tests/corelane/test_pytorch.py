@@ -124,3 +124,19 @@ def test_a_tile_program_as_an_operator():
     torch.testing.assert_close(got, a @ b + 1)
     with pytest.raises(cl.ArgumentError, match="tests::gemm takes"):
         product(a)
+
+
+def test_repeated_calls_are_replayed_only_while_they_are_alike(monkeypatch):
+    def layer(x, weight, residual):
+        return F.layer_norm(F.linear(x, weight) + residual, (8,)) @ weight[:, ::2]  # the last operand is copied
+
+    compiled, weight = torch.compile(layer, backend="corelane", dynamic=True), torch.randn(8, 8)
+    for rows, own_residual in [(3, True)] * 3 + [(4, True), (3, False)] * 3:
+        x = torch.randn(rows, 8)
+        arguments = x, weight.normal_(), torch.randn(rows, 8) if own_residual else x.view(rows, 8)
+        torch.testing.assert_close(compiled(*arguments), layer(*arguments), rtol=1e-4, atol=1e-4)
+
+    compiled = torch.compile(lambda x: F.linear(x, weight).relu(), backend="corelane")
+    compiled(torch.randn(3, 8))
+    monkeypatch.delattr("corelane.ops.products._product")
+    torch.testing.assert_close(compiled(x), F.linear(x, weight).relu())

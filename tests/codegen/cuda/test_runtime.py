@@ -10,6 +10,7 @@ from gpu import PRESENT, needs_gpu
 import corelane as cl
 from examples.elementwise import multiply_add
 from examples.matmul_semaphores import matmul
+from examples.tile_gemm import gemm
 
 
 @pytest.fixture
@@ -84,6 +85,30 @@ def test_dlpack_tensors_from_another_thread(torch):
     assert torch.equal(out, a * a + a)
     multiply_add(Foreign(out), Foreign(a), Foreign(a), Foreign(out))
     assert torch.equal(out, (a * a + a) * a + a)
+
+
+@needs_gpu
+def test_cupy_arrays_on_their_own_stream_and_beside_torchs(torch):
+    cupy, stream = pytest.importorskip("cupy"), torch.cuda.Stream()  # it does not wait for the default stream
+    for beside_torch in (False, True):
+        with cupy.cuda.ExternalStream(stream.cuda_stream):
+            a, out = cupy.zeros((2, 64, 64), "float32")
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(200_000_000)
+            a += 3
+            with torch.cuda.stream(torch.cuda.Stream()):
+                result = torch.zeros(64, 64, device="cuda") if beside_torch else out
+                multiply_add(a, a, a, result)
+                assert (result == 12).all()
+
+
+@needs_gpu
+def test_a_repeated_call_follows_the_stream_and_the_addresses(torch):
+    for turn, stream in enumerate([torch.cuda.current_stream(), torch.cuda.Stream()] * 3):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(20_000_000)
+            a, b = torch.randint(5, (2, 128, 128), device="cuda").half() + turn
+            assert torch.equal(gemm(a, b, 64, 64, 32, "float16"), (a.float() @ b.float()).half())
 
 
 @cl.kernel(grid=(2, 2), check=False, timeout=0.2)

@@ -1,0 +1,58 @@
+"""Repeating the one launch that an operation comes down to, without the views and choices that lead to it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from corelane.runtime import pipeline
+from corelane.runtime.allocation import torch_allocator
+from corelane.runtime.pipeline import Invocation
+from corelane.runtime.shortcuts import MISSED, Call, Launch, Shortcut
+from corelane.runtime.tensors import layout_of
+
+
+class Replayer:
+    """Runs a function whose steps depend only on its tensors' layouts and its other inputs' values."""
+
+    def __init__(self, function: Callable[[tuple[Any, ...]], Tensor]) -> None:
+        self._function, self._shortcut = function, Shortcut()
+
+    def run(self, inputs: tuple[Any, ...]) -> Tensor:
+        result: Tensor = self._shortcut.attempt(inputs, {})
+        if result is not MISSED:
+            return result
+        return self._record(inputs) if self._shortcut.is_due() else self._function(inputs)
+
+    def _record(self, inputs: tuple[Any, ...]) -> Tensor:
+        seen, thread = list[Invocation](), threading.get_ident()
+
+        def note(invocation: Invocation) -> None:
+            if threading.get_ident() == thread:
+                seen.append(invocation)
+
+        pipeline.observers.append(note)
+        try:
+            result = self._function(inputs)
+        finally:
+            pipeline.observers.remove(note)
+        if len(seen) == 1 and (launch := _launch(seen[0], inputs, result)):
+            tensors = [n for n, value in enumerate(inputs) if isinstance(value, Tensor)]
+            self._shortcut.learn(Call(inputs, tensors, (), len(inputs), {}), self._function, launch)
+        return result
+
+
+def _launch(seen: Invocation, inputs: Sequence[Any], result: Tensor) -> Launch | None:
+    """The launch, if each of its tensors starts where just one input does, or else is the result. No copy does."""
+    starts = [value.data_ptr() if isinstance(value, Tensor) else None for value in (*inputs, result)]
+    if not all(address and starts.count(address) == 1 for address in seen.addresses):
+        return None
+    places, compiled, layout = [starts.index(address) for address in seen.addresses], seen.compiled, layout_of(result)
+    written = [n for n, tensor in zip(places, compiled.kernel.tensors, strict=True) if tensor in compiled.written]
+    if written != [len(inputs)] or layout.reach[1] != result.untyped_storage().nbytes():
+        return None
+    run = compiled.direct(seen.tensors)
+    return run and Launch(run, places, seen.scalars, (), [torch_allocator(layout)], len(inputs))

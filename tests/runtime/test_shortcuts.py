@@ -1,0 +1,81 @@
+"""A call that is nearly like the last one must not take its shortcut."""
+
+import random
+
+import pytest
+import torch
+
+import corelane as cl
+import corelane.tile as T
+from corelane.runtime import arguments, pipeline
+
+OFFSET = 1
+
+
+@cl.kernel(grid=(1, 1))
+def explicit(x, out, factor=2):
+    @cl.compute
+    def scale():
+        for i in range(x.shape[0]):
+            out[i] = x[i] * factor + OFFSET
+
+
+@T.jit
+def eager(x, out, factor=2):
+    n, step = T.dynamic("n, step")
+    x: T.StridedTensor((n,), (step,), "float32")
+    out: T.Tensor((n,), "float32")
+    with T.Kernel(1):
+        for i in T.serial(n):
+            out[i] = x[i] * factor + OFFSET
+
+
+@pytest.mark.parametrize("kernel", [explicit, eager], ids=["explicit", "eager"])
+def test_each_change_between_calls_is_noticed(kernel, monkeypatch):
+    rng, call = random.Random(0), {"size": 4, "step": 1, "factor": (), "named": False, "shift": 20, "offset": 1}
+    choices = {"size": (4, 5), "step": (1, 2), "factor": ((), (3,)), "shift": (20, 1), "offset": (1, 7)}
+    choices["named"] = (False, True)
+    for _ in range(24):
+        name = rng.choice(list(choices))
+        call[name] = next(choice for choice in choices[name] if choice != call[name])
+        size, step, factor, named, shift, offset = call.values()
+        monkeypatch.setitem(globals(), "OFFSET", offset if (size, step, shift) == (4, 1, 20) else 1)
+        for _ in range(35):  # enough for it to be learnt
+            memory = torch.randint(9, (30,)).float()
+            wanted = memory.tolist()
+            for i in range(size):
+                wanted[shift + i] = wanted[i * step] * (*factor, 2)[0] + OFFSET
+            x, out = memory[: size * step : step], memory[shift : shift + size]
+            kernel(x, out=out, **dict(zip(["factor"], factor, strict=False))) if named else kernel(x, out, *factor)
+            assert memory.tolist() == wanted
+
+
+def scaling():
+    @T.prim_func
+    def scale(x: T.Tensor((4,), "float32"), factor: T.float32, out: T.Tensor((4,), "float32")):
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                out[i] = x[i] * factor
+
+    return T.compile(scale, out_idx=[2])
+
+
+def test_scalars_may_change_and_are_still_checked():
+    kernel, x = scaling(), torch.arange(4.0)
+    results = [kernel(x, factor) for factor in range(5)]
+    assert all(torch.equal(result, x * factor) for factor, result in enumerate(results))
+    for bad in ((x, "two"), (x, None), (x.double(), 2), (x,), (x, 2, x)):
+        with pytest.raises(cl.ArgumentError):
+            kernel(*bad)
+
+
+def test_a_repeated_call_skips_the_launcher_unless_it_is_observed(monkeypatch):
+    kernel, x, out, seen = explicit.using(), torch.ones(4), torch.zeros(4), []
+    kernel(x, out, 1000)
+    with monkeypatch.context() as patch:
+        patch.delattr(arguments.Launcher, "__call__")
+        kernel(x + 1, out, int("1000"))
+    assert out.tolist() == [2001] * 4
+    pipeline.observers.append(seen.append)
+    kernel(x, out, 1000)
+    assert len(seen) == 1 and out.tolist() == [1001] * 4
