@@ -7,15 +7,15 @@ import corelane as cl
 SIDE = 8
 
 
-def exchanging(grid, swap, slots=1):
-    """`swap(pipe, mine, inbox)` runs twice on each core, and `out` gets the sum of what was in the inbox."""
+def exchanging(grid, swap, slots=1, semaphores=0):
+    """`swap(pipe, mine, inbox, *semaphores)` runs twice on each core, and `out` gets the sum of the inbox."""
 
     @cl.kernel(grid=grid)
     def exchange(x, out):
         row, column = cl.core()
         inboxes = cl.CircularBuffer((slots, SIDE, SIDE), x.dtype)
         totals = cl.CircularBuffer((SIDE, SIDE), x.dtype)
-        pipe = cl.Pipe()
+        pipe, extra = cl.Pipe(), [cl.Semaphore() for _ in range(semaphores)]
 
         @cl.datamovement
         def move():
@@ -23,7 +23,7 @@ def exchanging(grid, swap, slots=1):
             cl.copy(x.block(row, column), mine).wait()
             for _ in range(2):
                 with inboxes.reserve() as inbox:
-                    swap(pipe, mine, inbox)
+                    swap(pipe, mine, inbox, *extra)
                 with totals.wait() as total:
                     cl.copy(total, mine).wait()
             cl.copy(mine, out.block(row, column)).wait()
@@ -98,6 +98,65 @@ def gather_at_the_corner(pipe, mine, inbox):
         pipe.send(mine, to=(0, 0)).wait()
 
 
+def signal_between_send_and_receive(pipe, mine, inbox, go):
+    """Each core passes a wait with its send unfinished, and only then lets its neighbour receive."""
+    sent = pipe.send(mine, to=neighbour(0, 1))
+    go.increment(to=neighbour(0, 1))
+    go.wait(1, reset=0)
+    pipe.receive(inbox[0], sender=neighbour(0, -1)).wait()
+    sent.wait()
+
+
+def sends_in_a_loop_before_any_receive(pipe, mine, inbox):
+    transfers = cl.Transfers()
+    for n in range(4):
+        transfers.add(pipe.send(mine[2 * n : 2 * n + 2], to=neighbour(0, 1)))
+    for n in range(4):
+        pipe.receive(inbox[0, 6 - 2 * n : 8 - 2 * n], sender=neighbour(0, -1)).wait()
+    transfers.wait()
+
+
+def receives_in_a_loop_before_any_send(pipe, mine, inbox):
+    transfers = cl.Transfers()
+    for n in range(4):
+        transfers.add(pipe.receive(inbox[0, 6 - 2 * n : 8 - 2 * n], sender=neighbour(0, -1)))
+    for n in range(4):
+        pipe.send(mine[2 * n : 2 * n + 2], to=neighbour(0, 1)).wait()
+    transfers.wait()
+
+
+def the_later_send_is_wanted_first(pipe, mine, inbox):
+    sends = [pipe.send(mine, to=neighbour(0, right)) for right in (1, 2)]
+    for right in (2, 1):
+        pipe.receive(inbox[right - 1], sender=neighbour(0, -right)).wait()
+    for transfer in sends:
+        transfer.wait()
+
+
+def one_receiver_waits_for_another(pipe, mine, inbox):
+    """The third core joins a broadcast only when the second has its block."""
+    column = cl.core()[1]
+    cl.copy(mine, inbox[1]).wait()
+    if column == 0:
+        cl.copy(mine, inbox[0]).wait()
+        pipe.send(mine, to=(0, range(1, 3))).wait()
+    else:
+        if column == 2:
+            pipe.receive(inbox[1], sender=(0, 1)).wait()
+        pipe.receive(inbox[0], sender=(0, 0)).wait()
+        if column == 1:
+            pipe.send(mine, to=(0, 2)).wait()
+
+
+def broadcast_to_different_places(pipe, mine, inbox):
+    column = cl.core()[1]
+    cl.copy(mine, inbox[1 - column % 2]).wait()
+    received = pipe.receive(inbox[column % 2], sender=(0, 0))
+    if column == 0:
+        pipe.send(mine, to=(0, slice(None))).wait()
+    received.wait()
+
+
 def sharing(grid, load):
     """`load(x, slot, turn)` fills a slot three times on each core, and `out` gets the sum."""
 
@@ -141,7 +200,7 @@ def rows_then_columns(x, slot, turn):
         along_rows(x, slot, turn)
 
 
-CASES = {
+PIPING = {
     "send first": exchanging((1, 3), shift_awaiting_the_send_first),
     "receive first": exchanging((2, 2), shift_awaiting_the_receive_first),
     "to itself": exchanging((1, 1), shift_awaiting_the_send_first),
@@ -151,11 +210,22 @@ CASES = {
     "all to all": exchanging((2, 4), all_to_all_in_loops, 4),
     "broadcasts": exchanging((2, 3), each_broadcasts_in_turn, 3),
     "gather": exchanging((2, 2), gather_at_the_corner, 4),
+    "signal between sends": exchanging((1, 2), signal_between_send_and_receive, semaphores=1),
+    "sends ahead": exchanging((1, 2), sends_in_a_loop_before_any_receive),
+    "receives ahead": exchanging((1, 2), receives_in_a_loop_before_any_send),
+    "later send first": exchanging((1, 3), the_later_send_is_wanted_first, 2),
+    "relayed broadcast": exchanging((1, 3), one_receiver_waits_for_another, 2),
+    "broadcast to different places": exchanging((1, 3), broadcast_to_different_places, 2),
+}
+SHARING = {
     "shared rows": sharing((2, 3), along_rows),
     "shared by one": sharing((2, 1), along_rows),
     "moving sender": sharing((3, 3), from_a_moving_sender),
     "changing group": sharing((2, 2), rows_then_columns),
 }
+
+
+CASES = PIPING | SHARING
 
 
 def arguments(grid):

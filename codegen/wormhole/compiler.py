@@ -13,12 +13,13 @@ from corelane.codegen.wormhole.elf import Relocatable
 from corelane.codegen.wormhole.layout import Memory, is_supported, tensor_paging
 from corelane.codegen.wormhole.matmuls import MatmulPlanner
 from corelane.codegen.wormhole.mover import Mover
+from corelane.codegen.wormhole.pipes import Pipework, PipingMover, uses_pipes
 from corelane.codegen.wormhole.processor import TRIPLE, Processor, Shared
 from corelane.codegen.wormhole.ranges import Ranges
 from corelane.codegen.wormhole.threads import Math, Pack, Unpack
 from corelane.dataflow import ir, walk
 from corelane.dataflow.errors import ArgumentError, CapacityError, CompileError, Span
-from corelane.dataflow.passes.channels import expand_channels
+from corelane.dataflow.passes.shared_loads import expand_shared_loads
 
 _FIDELITIES = {"lofi": 1, "hifi2": 2, "hifi3": 3, "hifi4": 4, "float32": 0, **{str(n): n for n in range(1, 5)}}
 
@@ -43,11 +44,11 @@ def compile_kernel(kernel: ir.Kernel, aliased: frozenset[str], options: Mapping[
     places = {span: number for number, span in reversed(list(enumerate(spans(kernel))))}
     result = Binaries()
     declared = frozenset(semaphore for launch in kernel.launches for semaphore in launch.semaphores)
-    kernel = expand_channels(kernel, result.notes)
+    kernel = expand_shared_loads(kernel, result.notes)
     paging = tensor_paging(kernel, aliased)
     result.facts = {"tensors": [astuple(paging[tensor]) for tensor in kernel.tensors], "launches": [], "rounded": None}
     for number, launch in enumerate(kernel.launches):
-        shared = Shared(kernel, launch, paging, Memory(kernel, launch), declared)
+        shared = Shared(kernel, launch, paging, Memory(kernel, launch, Pipework(launch).nbytes), declared)
         processors = list(_movers(shared))
         for program in launch.programs:
             if program.role == "compute":
@@ -86,7 +87,8 @@ def _movers(shared: Shared) -> Iterator[tuple[ir.Program, Processor]]:
 
     programs = [program for program in shared.launch.programs if program.role == "datamovement"]
     for network, program in enumerate(sorted(programs, key=reads_dram, reverse=True)):
-        yield program, Mover(shared, (chip.BRISC, chip.NCRISC)[network], program.body, network)
+        kind = PipingMover if uses_pipes(program) else Mover
+        yield program, kind(shared, (chip.BRISC, chip.NCRISC)[network], program.body, network)
 
 
 @cache

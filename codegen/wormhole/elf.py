@@ -8,7 +8,7 @@ from typing import NamedTuple
 from corelane.codegen.wormhole.chip import PRIVATE_RAM, Hart
 
 _HEADER, _SEGMENT = struct.Struct("<16sHHIIIIIHHHHHH"), struct.Struct("<8I")
-_SYMBOLS, _RELOCATIONS, _ZEROS, _ALLOCATED = 2, 4, 8, 2
+_SYMBOLS, _RELOCATIONS, _ZEROS, _ALLOCATED, _EXECUTABLE = 2, 4, 8, 2, 4
 _STUB_BYTES = 16
 
 
@@ -83,6 +83,9 @@ class Relocatable:
                 for place, info, addend in struct.iter_unpack("<IIi", self._content(section)):
                     symbol, at = self.symbols[info >> 8], self.offsets[section.info] + place
                     _relocate(image, at, info & 255, base + self.offsets[symbol.section] + symbol.value + addend, base)
+        for number, start in self.offsets.items():
+            if self.sections[number].flags & _EXECUTABLE:
+                _shorten_calls(image, start, start + self.sections[number].size)
         main = next(base + self.offsets[s.section] + s.value for s in self.symbols if s.name == "main")
         stack = stack or PRIVATE_RAM + hart.private_bytes
         stub = (
@@ -119,9 +122,9 @@ def _relocate(image: bytearray, at: int, kind: int, value: int, base: int) -> No
             patch(at, 0x01FFF07F, _branch(distance))
         case 17:  # R_RISCV_JAL
             patch(at, 0xFFF, _jump(distance))
-        case 18 | 19:  # R_RISCV_CALL(_PLT). `nop; jal` reaches far enough, and wolfpine mistakes `jalr ra, n(ra)`.
-            patch(at, 0, 0x13)
-            patch(at + 4, 0xF80, _jump(distance - 4) | 0x6F)
+        case 18 | 19:  # R_RISCV_CALL(_PLT)
+            patch(at, 0xFFF, _upper(distance))
+            patch(at + 4, 0xFFFFF, distance << 20)
         case 26:  # R_RISCV_HI20
             patch(at, 0xFFF, _upper(value))
         case 27:  # R_RISCV_LO12_I
@@ -130,6 +133,18 @@ def _relocate(image: bytearray, at: int, kind: int, value: int, base: int) -> No
             patch(at, 0x01FFF07F, (value >> 5 & 127) << 25 | (value & 31) << 7)
         case _:
             raise AssertionError(f"RISC-V relocation {kind} is not one that static code needs")
+
+
+def _shorten_calls(image: bytearray, start: int, end: int) -> None:
+    """Make each `auipc ra; jalr ra` a `nop; jal`, which reaches all of L1: wolfpine mistakes `jalr ra, n(ra)`.
+
+    It looks at the code itself, since a call within one section has no relocation.
+    """
+    for at in range(start, end - 4, 4):
+        auipc, jalr = struct.unpack_from("<ii", image, at)
+        if auipc & 0xFFF == 0x097 and jalr & 0xFFFFF == 0x080E7:
+            distance = (auipc & ~0xFFF) + (jalr >> 20)
+            struct.pack_into("<II", image, at, 0x13, _jump(distance - 4) | 0x0EF)
 
 
 def _executable(entry: int, pieces: dict[int, bytes]) -> bytes:

@@ -144,7 +144,7 @@ class Memory:
     # A page that is read from the middle of a line may reach this far past the last block.
     _LIMIT = chip.L1_BYTES - 4 * PAGE
 
-    def __init__(self, kernel: ir.Kernel, launch: ir.Launch) -> None:
+    def __init__(self, kernel: ir.Kernel, launch: ir.Launch, pipe_bytes: int) -> None:
         self.kernel = kernel
         self.end = chip.ARGUMENTS + 8 * (2 + len(kernel.tensors) + len(kernel.scalars))
         self._places: dict[object, int] = {}
@@ -154,6 +154,7 @@ class Memory:
         for ring in launch.rings:
             self.place(("counters", ring), 8)
         self.initial = {self.place(semaphore, 16): semaphore.initial for semaphore in launch.semaphores}
+        self.pipes = self.place("pipes", pipe_bytes)
         self.control_end = self.end
 
     def place(self, key: object, size: int = 0) -> int:

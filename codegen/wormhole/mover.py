@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import reduce
 
-from corelane.codegen.llvm import Value, i32
+from corelane.codegen.llvm import Function, Value, i32
 from corelane.codegen.wormhole import chip
 from corelane.codegen.wormhole.layout import TILE, Layout, held_as, local_bytes, local_layout, pad_of, page_bytes
 from corelane.codegen.wormhole.noc import ATOMICS, LARGEST_PACKET, READS, WRITES, Noc, Receivers
@@ -26,11 +26,16 @@ def _counter(copy: ir.Copy) -> int:
 
 
 class Mover(Processor):
-    def __init__(self, shared: Shared, hart: chip.Hart, body: ir.Body, network: int) -> None:
-        super().__init__(shared, hart, body)
+    def __init__(
+        self, shared: Shared, hart: chip.Hart, body: ir.Body, network: int, function: Function | None = None
+    ) -> None:
+        super().__init__(shared, hart, body, function)
         self.noc = Noc(self, network)
         self._copies = walk.find(body, ir.Copy)
         self._spare = self.memory.place(("spare", hart), _SHIFTED_BYTES + 32)
+
+    def start(self) -> None:
+        self.noc.start()
 
     def statement(self, s: ir.Statement) -> None:
         match s:
@@ -196,7 +201,9 @@ class _Copying:
     def _pads_differently(self) -> bool:
         if not (self.reading and self.tensor):
             return False
-        return repr(float(pad_of(self.copy))) != repr(float(self.m.shared.paging[self.tensor].padding))
+        pads = pad_of(self.copy), self.m.shared.paging[self.tensor].padding
+        wanted, held = (repr(ex.const(pad, self.tensor.dtype).value) for pad in pads)  # as text, so that NaN equals NaN
+        return wanted != held
 
     def _page(self, offsets: Sequence[ir.Expr]) -> None:
         m, tensor, size = self.m, self.tensor, page_bytes(self.src.dtype)

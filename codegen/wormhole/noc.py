@@ -12,6 +12,7 @@ from corelane.dataflow import ir
 
 _TARGET, _RETURN, _TAG, _CONTROL, _LENGTH, _DATA, _GO, _NODE = 0x00, 0x0C, 0x18, 0x1C, 0x20, 0x24, 0x28, 0x2C
 ATOMICS, WRITES, READS = 0x200, 0x204, 0x208  # the counters of responses
+EXPECTED = [("expected", counter) for counter in (ATOMICS, WRITES, READS)]  # variables: what each will come to
 _READ, _ATOMIC, _WRITE = 0x2090, 0x2091, 0x2092  # acknowledged, on virtual channel 1
 _MULTICAST = 0x281B2  # on channel 4 with its path reserved; the sender is included if the rectangle covers it
 _LINKED = 1 << 6
@@ -33,6 +34,9 @@ class Noc:
         self.p, self.f, self.number = processor, processor.f, number
         self.base = 0xFFB20000 + 0x10000 * number
         self.here = self.f.binary("and", processor.peek(self.base + _NODE), 0xFFF)
+
+    def start(self) -> None:
+        processor, number = self.p, self.number
         processor.poke(self.base + _TAG, 0)
         for counter in (ATOMICS, WRITES, READS):  # they survive a reset of the processor
             processor.set(("expected", counter), processor.peek(self.base + counter))
@@ -81,7 +85,7 @@ class Noc:
         self._request(control, (self.here, source), (to.place, destination), length)
         self.p.count(("expected", WRITES), to.number or i32(1))
 
-    def add(self, core: Value, address: int, amount: Value) -> None:
+    def add(self, core: Value, address: Word, amount: Value) -> None:
         self._await_registers()
         self.p.poke(self.base + _DATA, amount)
         unwanted = self.p.memory.place(("old value", self.number), 16)

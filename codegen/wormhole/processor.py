@@ -31,20 +31,21 @@ class Shared:
     launch: ir.Launch
     paging: dict[ir.Tensor, Paging]
     memory: Memory
-    declared: frozenset[ir.Semaphore]  # the program's own, as opposed to those of its channels
+    declared: frozenset[ir.Semaphore]  # the program's own, as opposed to those of its shared loads
     sites: list[tuple[Span, dict[str, Any]]] = field(default_factory=list)  # the places where a processor may stop
 
 
 class Processor(SoftFloat):
     """The code of one processor. Every access to memory is volatile, since it is a device's or is shared."""
 
-    def __init__(self, shared: Shared, hart: chip.Hart, body: ir.Body) -> None:
-        self.module = llvm.Module(TRIPLE)
-        super().__init__(self.module.function("main", [], suffix="nounwind noreturn"))
+    def __init__(self, shared: Shared, hart: chip.Hart, body: ir.Body, function: llvm.Function | None = None) -> None:
+        """With a `function`, it writes that one, for the processor's `main` to call."""
+        super().__init__(function or llvm.Module(TRIPLE).function("main", [], suffix="nounwind noreturn"))
+        self.module = self.f.module
         self.shared, self.memory, self.hart = shared, shared.memory, hart
         self.ranges = Ranges(shared.kernel, shared.launch, body, "scalar")
         self.span = NOWHERE
-        self._variables: dict[object, Value] = {}
+        self.variables: dict[object, Value] = {}
         self._loops: list[tuple[str, str]] = []
         self._status = chip.STATUS + 4 * hart.number
         self._body = body
@@ -63,6 +64,9 @@ class Processor(SoftFloat):
 
     def finish(self) -> None:
         """What runs after it."""
+
+    def idle(self) -> None:
+        """What runs again and again for as long as the program may be waiting for another."""
 
     def _park(self) -> None:
         label = self.f.fresh("parked")
@@ -87,10 +91,10 @@ class Processor(SoftFloat):
     # Variables, the program's and our own.
 
     def get(self, key: object, type: str = "i32") -> Value:
-        return self.f.load(type, self._variable(key, type))
+        return self.f.load(type, self.variable(key, type))
 
     def set(self, key: object, value: Word) -> None:
-        self.f.store(as_word(value), self._variable(key, as_word(value).type))
+        self.f.store(as_word(value), self.variable(key, as_word(value).type))
 
     def count(self, key: object, amount: Word = 1) -> Value:
         """Add to a variable, and give its new value."""
@@ -98,19 +102,19 @@ class Processor(SoftFloat):
         self.set(key, total)
         return total
 
-    def _variable(self, key: object, type: str) -> Value:
-        if key not in self._variables:
+    def variable(self, key: object, type: str = "i32") -> Value:
+        if key not in self.variables:
             with self.f.at_entry():
-                self._variables[key] = self.f.variable(type, llvm.literal(type, 0))
-        return self._variables[key]
+                self.variables[key] = self.f.variable(type, llvm.literal(type, 0))
+        return self.variables[key]
 
     def argument(self, number: int, dtype: DType = int32) -> Value:
-        if ("argument", number) not in self._variables:
+        if ("argument", number) not in self.variables:
             type = llvm.register_type(held_as(dtype.widened))
             with self.f.at_entry():  # not volatile, so that an unused one costs nothing
                 value = self.f.load(type, self._pointer(chip.ARGUMENTS + 8 * number))
-                self._variables["argument", number] = self.f.convert("trunc", value, llvm.register_type(dtype.widened))
-        return self._variables["argument", number]
+                self.variables["argument", number] = self.f.convert("trunc", value, llvm.register_type(dtype.widened))
+        return self.variables["argument", number]
 
     def leaf(self, node: ir.Var | ir.CoreIndex | ir.SlotNumber) -> Value:
         kernel = self.shared.kernel
@@ -175,12 +179,30 @@ class Processor(SoftFloat):
         self.f.place(again)
         self.f.jump_unless(ready(), again)
 
-    def wait(self, ready: Callable[[], Value], what: str) -> None:
+    def wait(self, ready: Callable[[], Value], what: str, kind: str = "wait") -> None:
         """Wait for another processor, telling the host where."""
+
+        def ready_after_idling() -> Value:
+            self.idle()
+            return ready()
+
         with self.f.when(self.f.binary("xor", ready(), 1)):
-            self._report(kind="wait", what=what)
-            self.spin(ready)
+            self._report(kind=kind, what=what)
+            self.spin(ready_after_idling)
             self.poke(self._status, self.get("waits"))
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Work in the middle of a wait, which the host must not take for a hang."""
+        waiting = self.peek(self._status)
+        self.poke(self._status, chip.RUNNING)
+        yield
+        self.poke(self._status, self.f.add(waiting, 1 << 24))  # a change, should the host look only before and after
+
+    def fail(self, kind: str, message: str, values: Sequence[Value] = ()) -> None:
+        """Stop, and have the host raise an error."""
+        self._report(kind=kind, message=message, record=self._record(values), count=len(values))
+        self._park()
 
     def wait_for_count(self, address: int, count: Word, what: str) -> None:
         """Wait until a counter that only rises, and may wrap, has reached `count`."""
@@ -256,7 +278,10 @@ class Processor(SoftFloat):
     def _bind(self, slot: ir.Slot, number: Value) -> None:
         offset = self.f.mul(self.f.binary("urem", number, slot.ring.depth), local_bytes(slot))
         self.set(("number", slot), number)
-        self.set(("address", slot), self.f.add(offset, self.memory.block(slot.ring)))
+        self.point(slot, self.f.add(offset, self.memory.block(slot.ring)))
+
+    def point(self, slot: ir.Slot, address: Value) -> None:
+        self.set(("address", slot), address)
 
     def acquire(self, slot: ir.Slot, free: bool) -> None:
         ring = slot.ring
@@ -290,14 +315,12 @@ class Processor(SoftFloat):
             case ir.For():
                 self._for(s)
             case ir.While():
-                self._loop(lambda: self.value(s.condition), s.body, lambda: None)
+                self._loop(lambda: self.value(s.condition), s.body, self.idle)
             case ir.Break() | ir.Continue():
                 self.f.jump(self._loops[-1][isinstance(s, ir.Break)])
             case ir.Check():
                 with self.f.when(self.value(ex.op("not", s.condition))):
-                    record = self._record([self.value(value) for value in s.values])
-                    self._report(kind=s.kind, message=s.message, record=record, count=len(s.values))
-                    self._park()
+                    self.fail(s.kind, s.message, [self.value(value) for value in s.values])
             case ir.Print():
                 self._print(s)
             case ir.Reserve() | ir.Wait():
@@ -331,7 +354,11 @@ class Processor(SoftFloat):
             self.ranges.entered(s)
             return onward
 
-        self._loop(enter, s.body, lambda: f.store(f.add(f.load(start.type, counter), step), counter))
+        def advance() -> None:
+            at = f.load(start.type, counter)
+            f.store(f.add(at, step) if small or s.step == ex.ONE else f.intrinsic("sadd.sat", at, step), counter)
+
+        self._loop(enter, s.body, advance)
 
     def _loop(self, enter: Callable[[], Value], body: ir.Body, advance: Callable[[], None]) -> None:
         head, onward, end = map(self.f.fresh, ("loop", "next", "end"))

@@ -16,7 +16,7 @@ from corelane.codegen.wormhole.layout import PAGE, Layout, held_as, page_bytes
 from corelane.codegen.wormhole.ranges import LARGEST_SIZE
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
-from corelane.dataflow.errors import ArgumentError, CapacityError, DeadlockError, KernelWarning, Span
+from corelane.dataflow.errors import ArgumentError, CapacityError, KernelWarning, Span
 from corelane.runtime.target import Artifact, Job
 from corelane.runtime.tensors import as_array
 from corelane.runtime.wormhole.connection import Connection, Request, connected
@@ -116,9 +116,4 @@ class Launcher:
         # A reset must last some clocks. No core may start before all are ready, since it may signal at once.
         harts = [chip.HARTS[number] for number, _, _ in facts["harts"]]
         device([*requests, ("advance", 16), *(reset(core, harts) for core in cores)])
-        try:
-            return Monitor(device, self.kernel.name, cores, facts, self.spans).run()
-        except DeadlockError as error:
-            if launch.pipes:
-                error.hint = "On this chip a send takes place only when its program waits. Try waiting for it sooner."
-            raise
+        return Monitor(device, self.kernel.name, cores, facts, self.spans).run()

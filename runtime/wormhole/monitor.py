@@ -13,13 +13,25 @@ import numpy as np
 from corelane.codegen.wormhole import chip
 from corelane.codegen.wormhole.layout import held_as, local_layout, page_bytes
 from corelane.dataflow.dtypes import as_dtype
-from corelane.dataflow.errors import BoundsError, DeadlockError, DeviceError, Span, located
+from corelane.dataflow.errors import (
+    BoundsError,
+    CapacityError,
+    DeadlockError,
+    DeviceError,
+    Error,
+    ProtocolError,
+    Span,
+    located,
+)
 from corelane.runtime.printing import format_value
 from corelane.runtime.wormhole.connection import Connection, Request
 from corelane.runtime.wormhole.pages import page_count, unpaged
 
 Core = tuple[int, int]
 _STILL_CLOCKS = 4000  # longer than any signal is on its way, and than a processor takes to see it
+_CLOCKS_A_TRANSFER = 100  # more than a waiting mover takes to look at each of its unfinished ones
+_WORDS = struct.Struct("<5I2I")  # each processor's status, and then `chip.IN_FLIGHT`
+_FAULTS = {"bounds": BoundsError, "assert": DeviceError, "protocol": ProtocolError}
 
 
 def reset(core: Core, running: Sequence[chip.Hart] = ()) -> Request:
@@ -63,15 +75,16 @@ class Monitor:
         running, before = list(self.cores), dict[tuple[Core, int], int]()
         try:
             while running:
-                looks = [("read", chip.worker(*core), chip.STATUS, 4 * len(chip.HARTS)) for core in running]
+                looks = [("read", chip.worker(*core), chip.STATUS, _WORDS.size) for core in running]
                 replies = device([("advance", device.stride), *looks])[1:]
                 clocks += device.stride
-                words = {core: struct.unpack("<5I", reply) for core, reply in zip(running, replies, strict=True)}
+                words = {core: _WORDS.unpack(reply) for core, reply in zip(running, replies, strict=True)}
                 now = {(c, n): words[c][n] for c in running for n in self.programs if words[c][n] != chip.DONE}
                 busy = [self._attend(core, hart, word) for (core, hart), word in now.items()]
+                in_flight = max(count for core in running for count in words[core][len(chip.HARTS) :])
                 if any(busy) or now != before:
                     before, changed = now, clocks
-                elif clocks - changed >= _STILL_CLOCKS:
+                elif clocks - changed >= _STILL_CLOCKS + _CLOCKS_A_TRANSFER * in_flight:
                     raise self._deadlock(now)
                 unfinished = {core for core, _ in now}
                 if finished := [core for core in running if core not in unfinished]:
@@ -89,7 +102,7 @@ class Monitor:
     def _attend(self, core: Core, hart: int, word: int) -> bool:
         """Whether the processor is busy, rather than waiting for another."""
         site = self._site(word)
-        if site is None or site["kind"] == "wait":
+        if site is None or site["kind"] in ("wait", "room"):
             return site is None
         record = self._read(core, site["record"], 8 * site["count"])
         if site["kind"] == "print":
@@ -99,8 +112,7 @@ class Monitor:
             self.device([("write", chip.worker(*core), chip.STATUS + 4 * hart, struct.pack("<I", chip.RUNNING))])
             return True
         message = site["message"].format(*struct.unpack(f"<{site['count']}q", record))
-        error = BoundsError if site["kind"] == "bounds" else DeviceError
-        raise error(f"{message}\nin `{self.programs[hart]}` on core {core}", self.spans[site["place"]])
+        raise _FAULTS[site["kind"]](f"{message}\nin `{self.programs[hart]}` on core {core}", self.spans[site["place"]])
 
     def _read(self, core: Core, address: int, size: int) -> bytes:
         return bytes(self.device([("read", chip.worker(*core), address, size)])[0]) if size else b""
@@ -118,7 +130,7 @@ class Monitor:
         box = tuple(slice(at, at + size) for at, size in zip(origin, part["box"], strict=True))
         return format_value(unpaged(pages, shape, dtype, layout)[box].reshape(part["as"]))
 
-    def _deadlock(self, words: dict[tuple[Core, int], int]) -> DeadlockError:
+    def _deadlock(self, words: dict[tuple[Core, int], int]) -> Error:
         waiting: dict[tuple[int, int], list[Core]] = {}
         for (core, hart), word in words.items():
             waiting.setdefault((hart, word & 0xFFFF), []).append(core)
@@ -128,5 +140,8 @@ class Monitor:
             assert site is not None
             where = ", ".join(map(str, cores[:4])) + (f" and {len(cores) - 4} more" if len(cores) > 4 else "")
             who = f"`{self.programs[hart]}` ({chip.HARTS[hart].name}) on core {where}"
+            if site["kind"] == "room":
+                hint = "Wait for some of them before starting more."
+                return CapacityError(f"{who} finds no {site['what']}", self.spans[site["place"]], hint)
             lines.append(located(f"{who} waits for {site['what']}", self.spans[site["place"]]))
         return DeadlockError("\n".join(lines))

@@ -94,7 +94,73 @@ def test_a_tensor_may_be_passed_twice_but_not_overlap():
         window.using(target="wormhole", check=False)(x[:, :40], x[:, 24:], 0, 0, 0, 8, (32, 16))
 
 
-@pytest.mark.parametrize("name", [name if name in ("two in flight", "shared rows") else large(name) for name in CASES])
+QUICK = ("sends ahead", "shared rows")
+
+
+@pytest.mark.parametrize("name", [name if name in QUICK else large(name) for name in CASES])
 def test_channels(name):
     kernel, grid = CASES[name]
     on_both(kernel, *arguments(grid))
+
+
+@cl.kernel(grid=(1, 2), target="wormhole", check=False)
+def unanswered(x, count: cl.int64, room):
+    pipe = cl.Pipe()
+
+    @cl.datamovement
+    def move():
+        transfers = cl.Transfers()
+        if cl.core()[1] == 0:
+            block = cl.empty(4, x.dtype)
+            for _ in range(count):
+                transfers.add(pipe.send(block, to=(0, 1)))
+        elif room:
+            pipe.receive(cl.empty(room, x.dtype), sender=(0, 0)).wait()
+        transfers.wait()
+
+
+def test_the_faults_of_pipes_have_their_own_errors(monkeypatch):
+    monkeypatch.setattr("corelane.codegen.wormhole.pipes.MOST_IN_FLIGHT", 2)
+    monkeypatch.setattr("corelane.runtime.wormhole.monitor._STILL_CLOCKS", 500)
+    x = normal(4)
+    with pytest.raises(cl.DeadlockError, match=r"the other end of a transfer through a pipe\n\s+transfers.wait"):
+        unanswered(x, 2, 0)
+    with pytest.raises(cl.CapacityError, match=r"(?s)no room to start a transfer.*pipe.send"):
+        unanswered(x, 3, 0)
+    with pytest.raises(cl.ProtocolError, match=r"sends float32 of shape \(4,\), but its receiver takes .* \(5,\)"):
+        unanswered(x, 1, 5)
+
+
+def test_a_send_to_a_rectangle_that_is_ready_is_one_multicast(monkeypatch):
+    monkeypatch.setattr("corelane.codegen.wormhole.pipes._Server._send", lambda *_: None)  # single sends move nothing
+
+    @cl.kernel(grid=(1, 3))
+    def spread(x, out):
+        pipe, column = cl.Pipe(), cl.core()[1]
+
+        @cl.datamovement
+        def move():
+            block = cl.empty(4, x.dtype)
+            if column == 0:
+                cl.copy(x, block).wait()
+                pipe.send(block, to=(0, range(1, 3))).wait()
+            else:
+                pipe.receive(block, sender=(0, 0)).wait()
+            cl.copy(block, out[column]).wait()
+
+    on_both(spread, normal(4), poisoned((3, 4), np.float32))
+
+
+def test_whole_tiles_with_pads_that_round_to_one_float():
+    @cl.kernel(grid=(1, 1))
+    def pads(x, out):
+        @cl.datamovement
+        def move():
+            block = cl.empty((32, 32), x.dtype)
+            for n in cl.unroll(range(2)):
+                cl.copy(x.block(0, 0), block, pad=2**60 + n).wait()
+                cl.copy(block[31, 30:], out[n]).wait()
+
+    out = np.zeros((2, 2), np.int64)
+    pads.using(target="wormhole")(np.ones((1, 1), np.int64), out)
+    assert out.tolist() == [[2**60] * 2, [2**60 + 1] * 2]
