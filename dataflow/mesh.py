@@ -26,6 +26,7 @@ class Mesh:
     max_rings: int | None = None
     multicast: bool = True  # whether one core can read a block for several
     cache_bytes: int = 0  # of a cache that all cores share
+    shared_bytes: int = 0  # if cores are a GPU's thread blocks: the fast memory that those on a multiprocessor divide
     # Rates and positions shape no code, so they stay out of the repr, which keys the compile cache.
     description: Hardware | None = field(default=None, repr=False)
 
@@ -95,4 +96,6 @@ def find_mesh(name: str, grid: tuple[int, int] | None = None) -> Mesh:
         (space, size), *others = memories
         memories = ((space, size + hardware.register_bytes), *others)
     multicast = hardware.topology != "crossbar"
-    return Mesh(hardware.name, grid, memories, hardware.max_rings, multicast, hardware.cache_bytes or 0, hardware)
+    return Mesh(
+        hardware.name, grid, memories, hardware.max_rings, multicast, hardware.cache_bytes or 0, description=hardware
+    )

@@ -11,9 +11,10 @@ from corelane.dataflow import ir, walk
 from corelane.dataflow.hardware.fabric import Link
 from corelane.dataflow.mesh import Mesh
 
-_SHARED_BYTES = 226 << 10  # of a GPU's multiprocessor. Rings beyond it spill to main memory; buffers are registers.
+# A GPU's shared memory holds the rings, and what is beyond it spills to main memory. Buffers are registers.
+_CONTROL_BYTES = 1 << 10  # of it go to barriers and counters
 _EPILOGUE_BYTES = 16 << 10
-_CROWDED_BYTES, _MOST_CROWDED = 200 << 10, 8
+_CROWDED_SHARE, _MOST_CROWDED = 0.885, 8  # several blocks on a multiprocessor leave room for their own overheads
 _PRECISIONS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int8": "int8"}
 
 
@@ -25,10 +26,10 @@ class Machine:
         self.capacity = mesh.memories[0][1]
         # Without links between cores there is no multicast, and the cache in front of main memory does the sharing.
         self.cached = not mesh.multicast
-        # The generic mesh is the host's, whose caches keep a tile that is read again as well as a ring could.
-        self.has_caches = self.cached or mesh.name == "generic"
-        self.oversubscribes = mesh.name.startswith("cuda")
-        self.ring_capacity = _SHARED_BYTES if self.oversubscribes else self.capacity
+        # A mesh that describes no chip is the host's, whose caches keep a tile for reuse as well as a ring could.
+        self.has_caches = self.cached or mesh.description is None
+        self.oversubscribes = mesh.shared_bytes > 0  # the grid may have any size, and cores take turns
+        self.ring_capacity = mesh.shared_bytes - _CONTROL_BYTES if self.oversubscribes else self.capacity
         self.cores = mesh.grid[0] * mesh.grid[1]
         self.link_rate = self.hardware.link_rate or 32.0
         self.dram_rate = self.hardware.dram_rate or 256.0
@@ -47,7 +48,8 @@ class Machine:
 
     def crowded_grid(self, nbytes: int) -> tuple[int, int]:
         """A GPU hides the latency of small blocks by running several on each multiprocessor."""
-        return max(1, min(_CROWDED_BYTES // max(nbytes, 1), _MOST_CROWDED)), self.cores
+        fitting = int(_CROWDED_SHARE * self.ring_capacity) // max(nbytes, 1)
+        return max(1, min(fitting, _MOST_CROWDED)), self.cores
 
     def cycles(self, statement: ir.Stmt) -> float:
         """Roughly how long a core takes for a statement, or for one element of a Map."""

@@ -17,7 +17,7 @@ from corelane.codegen.llvm import Function, Value, i32
 from corelane.codegen.wormhole import chip
 from corelane.codegen.wormhole.mover import Mover
 from corelane.codegen.wormhole.noc import EXPECTED, WRITES, Receivers
-from corelane.codegen.wormhole.processor import Shared
+from corelane.codegen.wormhole.processor import Shared, Word
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
 from corelane.dataflow.dtypes import DType
@@ -99,7 +99,7 @@ class _Piping(Mover):
     def field(self, address: Value, offset: int) -> Value:
         return self.peek(self.f.add(address, offset))
 
-    def bump(self, address: Value | int, amount: int = 1) -> Value:
+    def bump(self, address: Word, amount: int = 1) -> Value:
         """Add to a word that only this processor is changing, and give its old value."""
         old = self.peek(address)
         self.poke(address, self.f.add(old, amount))
@@ -246,8 +246,12 @@ class PipingMover(_Piping):
         self.wait(lambda: f.compare("ult", self.peek(self.in_flight), MOST_IN_FLIGHT), crowded, kind="room")
         record = self._record_of(s.pipe, row, column)
         earlier = self.bump(f.add(record, _SENDS if sends else _RECEIVES))
-        described = [self.work.forms.index(_form(s)), self.base(region.memory), *map(self.word, region.origin)]
-        fields: dict[int, Value | int] = {
+        described: list[Word] = [
+            self.work.forms.index(_form(s)),
+            self.base(region.memory),
+            *map(self.word, region.origin),
+        ]
+        fields: dict[int, Word] = {
             _WATCH: f.add(record, _OFFERED if sends else _ARRIVED),
             _WANTED: f.add(earlier, int(sends)),  # a send needs its own offer, and an offer the earlier arrivals
             _STATE: _TO_SEND if sends else _TO_OFFER,

@@ -22,6 +22,7 @@ def default_mesh(grid: tuple[int, int] | None) -> Mesh:
         grid=grid or (rows, gpu.multiprocessors // rows),
         memories=generic_mesh().memories,
         cache_bytes=gpu.cache_bytes,
+        shared_bytes=gpu.shared_bytes,
     )
 
 

@@ -112,9 +112,11 @@ def test_rings_get_shallower_to_fit():
     assert [ring.depth for ring in rings(verified(tk.gemm(8, 8, 40, stages=4), small)).values()] == [2, 2, 1]
 
 
-def test_a_gpu_keeps_its_rings_in_shared_memory():
-    found = rings(derive(tk.gemm(1024, 1024, 1024, 128, 128, 32, stages=8), replace(GPU, name="cuda")))
-    assert [ring.depth for ring in found.values()] == [5, 5, 1]  # 224 KiB
+@pytest.mark.parametrize(("kibibytes", "depths"), [(227, [5, 5, 1]), (163, [3, 3, 1])])
+def test_a_gpu_keeps_its_rings_in_shared_memory(kibibytes, depths):
+    mesh = replace(GPU, shared_bytes=kibibytes << 10)
+    found = rings(derive(tk.gemm(1024, 1024, 1024, 128, 128, 32, stages=8), mesh))
+    assert [ring.depth for ring in found.values()] == depths  # of 16, 16 and 64 KiB
 
 
 def test_a_gpu_shares_through_its_cache():
