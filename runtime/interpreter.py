@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,11 +49,20 @@ def interpret(kernel: ir.Kernel, arrays: Sequence[Array], scalars: Scalars | Non
                 pass
 
 
-def record(kernel: ir.Kernel, arrays: Sequence[Array], scalars: Scalars | None = None, silent: bool = False) -> Trace:
-    """Like `interpret`, but keep the events, with the very cells that each touched. `silent` drops prints."""
+def record(
+    kernel: ir.Kernel,
+    arrays: Sequence[Array],
+    scalars: Scalars | None = None,
+    silent: bool = False,
+    followed: Collection[ir.Stmt] = (),
+) -> Trace:
+    """Like `interpret`, but keep the events, with the very cells that each touched. `silent` drops prints.
+
+    For the `followed` Maps, it also keeps which turn touched which cell.
+    """
     with np.errstate(all="ignore"):
         runs = (
-            _Run(kernel, arrays, recording=True, silent=silent).events(launch, scalars or {})
+            _Run(kernel, arrays, recording=True, silent=silent, followed=followed).events(launch, scalars or {})
             for launch in kernel.launches
         )
         return Trace(kernel, tuple(map(list, runs)))
@@ -69,8 +78,15 @@ def _poison(dtype: DType) -> Array:
 class _Run:
     """The memories of one launch. Transfers happen as late as they may, so that a missing wait shows."""
 
-    def __init__(self, kernel: ir.Kernel, arrays: Sequence[Array], recording: bool, silent: bool = False) -> None:
-        self.kernel, self.recording, self.silent = kernel, recording, silent
+    def __init__(
+        self,
+        kernel: ir.Kernel,
+        arrays: Sequence[Array],
+        recording: bool,
+        silent: bool = False,
+        followed: Collection[ir.Stmt] = (),
+    ) -> None:
+        self.kernel, self.recording, self.silent, self.followed = kernel, recording, silent, followed
         self.tensors = dict(zip(kernel.tensors, arrays, strict=True))
         self.locals: dict[tuple[object, ...], Array] = {}
         self.sources: dict[Event, Array] = {}  # of transfers in flight; these outlast a pop of their slot
@@ -135,7 +151,7 @@ def _part(access: Access, inside: Array) -> tuple[slice, ...]:
 class _ThreadLanes(Lanes):
     def __init__(self, data: _ThreadData, values: Values, statement: ir.Stmt) -> None:
         super().__init__(data.thread, values, statement, data.touched if data.run.recording else None)
-        self.memories = data.run
+        self.memories, self.follows_turns = data.run, statement in data.run.followed
 
     def array(self, memory: ir.Memory) -> Array:
         block = self.values[memory] if isinstance(memory, ir.Slot) else 0

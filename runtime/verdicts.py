@@ -22,6 +22,7 @@ from corelane.runtime.tensors import as_array, layout_of
 if TYPE_CHECKING:  # a launch whose verdict is cached never pays for importing the checker
     from corelane.dataflow.checker.proof import Progress
     from corelane.dataflow.checker.tensors import Aliases
+    from corelane.dataflow.stepping.events import Trace
 
 BUDGET = 30_000
 """The events that the default check may take. Other work, such as a wide multicast, is counted in events too."""
@@ -134,16 +135,7 @@ class Guard:
         self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]
     ) -> Verdict:
         """The verdict for these very contents of the tensors, from interpreting the kernel on copies of them."""
-        from corelane.dataflow.checker.proof import check_run
-        from corelane.dataflow.stepping import named_scalars
-        from corelane.runtime.interpreter import record
-
-        aliases, values = aliases_of(self.kernel, addresses, tensors, aliased), named_scalars(self.kernel, scalars)
-        arrays = copies(self.kernel, tensors, aliases)
-        try:
-            return check_run(record(self.kernel, arrays, values, silent=True), values, aliases)
-        except Error as error:
-            return Verdict(self.kernel.name, "faulty", error=error.with_traceback(None))
+        return checked_run(self.kernel, scalars, tensors, aliases_of(self.kernel, addresses, tensors, aliased))[0]
 
     def _report(self, verdict: Verdict, of_run: bool = False) -> None:
         if self._policy.quiet and verdict.status == "not proved":
@@ -160,16 +152,37 @@ class Guard:
                 _said.add((span, topic))
 
 
+def checked_run(
+    kernel: ir.Kernel, scalars: Sequence[int | float], tensors: Sequence[Any], aliases: Aliases
+) -> tuple[Verdict, Trace | None]:
+    """The verdict on a run on copies of the tensors, and its events unless the run itself failed."""
+    from corelane.dataflow.checker.independence import suspects
+    from corelane.dataflow.checker.proof import check_run
+    from corelane.dataflow.stepping import named_scalars
+    from corelane.runtime.interpreter import record
+
+    values, shared = named_scalars(kernel, scalars), [tensor for tensor in kernel.tensors if tensor.name in aliases]
+    programs = (program for launch in kernel.launches for program in launch.programs)
+    followed = {loop for program in programs for loop in suspects(program, shared)}
+    try:
+        trace = record(kernel, copies(kernel, tensors, aliases), values, silent=True, followed=followed)
+    except Error as error:
+        return Verdict(kernel.name, "faulty", error=error.with_traceback(None)), None
+    return check_run(trace, values, aliases), trace
+
+
 def _control_scalars(kernel: ir.Kernel, aliased: frozenset[str]) -> Callable[[Sequence[int | float]], object]:
     """Picks out the scalars that matter: those that steer, or that place an access to memory that is written."""
     shared = tuple(tensor for tensor in kernel.tensors if tensor.name in aliased)
     names = {var.name for tensor in shared for var in walk.find((tensor.shape, tensor.strides), ir.Var)}
     for launch in kernel.launches if kernel.scalars else ():
+        from corelane.dataflow.checker.independence import steering_scalars
         from corelane.dataflow.stepping import translated
 
         tensors = frozenset(t for t in walk.written_tensors(launch) if not t.overlapping).union(shared)
         for program in launch.programs:
             names |= translated(program, kernel.scalars, False, tensors).inputs
+            names |= steering_scalars(program, kernel.scalars, shared)
     chosen = [n for n, var in enumerate(kernel.scalars) if var.name in names]
     if any(kernel.scalars[n].dtype.is_float for n in chosen):
         return lambda scalars: tuple(repr(scalars[n]) for n in chosen)  # NaN is not itself, and -0.0 equals 0.0

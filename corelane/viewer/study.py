@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from corelane.dataflow import ir
-from corelane.dataflow.checker.proof import check, check_run
+from corelane.dataflow.checker.proof import check
 from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.errors import ArgumentError, Error
 from corelane.dataflow.stepping import named_scalars
@@ -31,13 +31,14 @@ class Study:
         self.fidelity = self.compiled.settings.options.get("fidelity")
         self.notes: list[str] = []
         self.ranking: list[tuple[str, float]] = []  # mappings with their cycles, if they were asked for
-        self._aliases = verdicts.aliases_of(self.kernel, launch.addresses, launch.tensors, launch.aliased)
+        aliases = verdicts.aliases_of(self.kernel, launch.addresses, launch.tensors, launch.aliased)
         self._trace: Trace | None = None
-        self.verdict: Verdict = check(self.kernel, self.scalars, self._aliases, _CHECKED_EVENTS, long=_SUMMARISED_FROM)
+        self.verdict: Verdict = check(self.kernel, self.scalars, aliases, _CHECKED_EVENTS, long=_SUMMARISED_FROM)
         try:
             self.prediction = self._predict(events)
         except DependsOnData as reason:
-            self._record(launch)
+            run, self._trace = verdicts.checked_run(self.kernel, launch.scalars, launch.tensors, aliases)
+            self.verdict = self.verdict if run.error is None else run
             self.notes.append(f"This is one run, with the call's data, because {reason}.")
             self.prediction = self._predict(events)
         except Error as error:  # a fault beyond the checker's budget
@@ -61,18 +62,6 @@ class Study:
         except TooManyEvents as reason:
             message = f"`{self.kernel.name}` is too long to be timed, or never ends: {reason}"
             raise ArgumentError(message, self.kernel.span, "View it with smaller tensors.") from None
-
-    def _record(self, launch: Invocation) -> None:
-        from corelane.runtime.interpreter import record
-
-        copies = verdicts.copies(self.kernel, launch.tensors, self._aliases)
-        try:
-            self._trace = record(self.kernel, copies, self.scalars, silent=True)
-        except Error as error:
-            self.verdict = Verdict(self.kernel.name, "faulty", error=error.with_traceback(None))
-            return
-        if (run := check_run(self._trace, self.scalars, self._aliases)).error is not None:
-            self.verdict = run
 
     def rank_mappings(self) -> None:
         """Time the best few ways to place a tile program on the cores. An explicit kernel has no others."""

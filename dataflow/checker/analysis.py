@@ -14,7 +14,7 @@ from corelane.dataflow.errors import ProtocolError
 from corelane.dataflow.stepping.deadlock import explain, unmatched
 from corelane.dataflow.stepping.events import Core, Event
 from corelane.dataflow.stepping.machine import Machine
-from corelane.dataflow.stepping.translation import place
+from corelane.dataflow.stepping.wording import place
 
 
 class Analysis:

@@ -21,8 +21,7 @@ from corelane.dataflow.checker.ordering import Clock, Ordering, Sketch
 from corelane.dataflow.errors import ProtocolError, RaceError
 from corelane.dataflow.stepping.events import Access, Core, Event, Site, Thread
 from corelane.dataflow.stepping.machine import Machine, RingState
-from corelane.dataflow.stepping.translation import place
-from corelane.dataflow.stepping.wording import count, name_cores, quote
+from corelane.dataflow.stepping.wording import count, name_cores, place, quote
 
 
 @dataclass(slots=True, eq=False)

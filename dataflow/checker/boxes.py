@@ -12,6 +12,8 @@ from corelane.dataflow.checker.findings import Doubted
 from corelane.dataflow.checker.unrolling import Array, spread
 from corelane.dataflow.stepping.events import Point
 
+MODES = "read", "write", "atomic"
+
 
 def cut(corners: Array, shape: Point, budget: Budget) -> tuple[list[Array], Array, Array]:
     """Cut a shape along every face of some boxes: the cuts on each axis, and the (box, piece) pairs that overlap.
@@ -47,10 +49,19 @@ def first_gap(corners: Array, shape: Point) -> tuple[Point, int] | None:
 
 
 def collide(corners: Array, shape: Point, owners: Array, modes: Array, budget: Budget) -> bool:
-    """Whether boxes of different owners share a cell in conflicting modes: 0 reads, 1 writes and 2 is atomic."""
+    """Whether boxes of different owners share a cell in conflicting modes."""
     _, box, pieces = cut(corners, shape, budget)
-    order = np.argsort(pieces, kind="stable")
-    starts = np.flatnonzero(np.diff(pieces[order], prepend=-1))
-    owners, kinds = owners[box[order]], np.bitwise_or.reduceat(1 << modes[box[order]], starts)
+    return bool(contested(pieces, owners[box], modes[box]).any())
+
+
+def contested(cells: Array, owners: Array, modes: Array) -> Array:
+    """Which accesses are to a cell that different owners touch in conflicting modes. A mode is an index of MODES."""
+    order = np.argsort(cells, kind="stable")
+    is_first = np.diff(cells[order], prepend=cells[order[:1]] - 1) != 0
+    starts, owners = np.flatnonzero(is_first), owners[order]
+    kinds = np.bitwise_or.reduceat(1 << modes[order], starts)
+    harmless = (kinds == 1 << MODES.index("read")) | (kinds == 1 << MODES.index("atomic"))
     shared = np.minimum.reduceat(owners, starts) != np.maximum.reduceat(owners, starts)
-    return bool((shared & (kinds != 1 << 0) & (kinds != 1 << 2)).any())
+    result = np.empty(len(cells), bool)
+    result[order] = (shared & ~harmless)[np.cumsum(is_first) - 1]
+    return result

@@ -14,8 +14,8 @@ from corelane.dataflow.errors import Error, RaceError, Span, located
 from corelane.dataflow.stepping.deadlock import explain
 from corelane.dataflow.stepping.events import Event, Incomplete, Site, Thread
 from corelane.dataflow.stepping.machine import Machine
-from corelane.dataflow.stepping.translation import Stream, place
-from corelane.dataflow.stepping.wording import quote
+from corelane.dataflow.stepping.translation import Stream
+from corelane.dataflow.stepping.wording import place, quote
 
 _MOST_REPLAYS = 3
 

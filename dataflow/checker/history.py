@@ -23,7 +23,7 @@ _CONFLICTS: dict[Mode, tuple[Mode, ...]] = {
     "write": ("read", "write", "atomic"),
     "atomic": ("read", "write"),
 }
-_VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}
+VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}
 _FEW = 8  # touches that are quicker to scan than to index
 
 
@@ -75,7 +75,7 @@ class Touch:
 
     def describe(self) -> str:
         """Such as `starts a copy that writes [0:32, 0:32]`."""
-        verb, box = _VERBS[self.access.mode], self.access.box()
+        verb, box = VERBS[self.access.mode], self.access.box()
         cells = ", ".join(str(a) if b == a + 1 else f"{a}:{b}" for a, b in zip(*box, strict=True))
         text = f"{verb} {'cells in ' * (self.access.cells is not None)}{self.access.memory.name}[{cells}]"
         if self.start.kind in ("compute", "scalar"):

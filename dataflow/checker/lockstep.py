@@ -19,7 +19,7 @@ from typing import TypeAlias
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
 from corelane.dataflow.checker.findings import Doubted
-from corelane.dataflow.stepping.dependence import controls, leaves_loop, operands, synchronises
+from corelane.dataflow.stepping.dependence import controls, operands, synchronises
 
 _MOST_STEPS = 20_000
 _RING_STEPS = (ir.Reserve, ir.Push, ir.Wait, ir.Pop)
@@ -127,7 +127,7 @@ class _Reader:
 
     def part(self, s: ir.If | ir.For | ir.While, depth: int) -> _Part:
         repeats, inside = not isinstance(s, ir.If), list(walk.statements([s]))
-        if repeats and leaves_loop(walk.bodies(s)[0]):
+        if repeats and walk.escapes(walk.bodies(s)[0]):
             raise Doubted("a loop is left early")
         key = (type(s), *map(self.value, controls(s))) if not isinstance(s, ir.While) else object()
         self.flat += [

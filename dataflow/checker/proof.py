@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from typing import TypeAlias
@@ -12,6 +12,7 @@ from corelane.dataflow import ir, stepping, walk
 from corelane.dataflow.checker.analysis import Analysis
 from corelane.dataflow.checker.budget import Budget
 from corelane.dataflow.checker.findings import Doubted, Findings, Subject
+from corelane.dataflow.checker.independence import Independence
 from corelane.dataflow.checker.semaphores import Refuted
 from corelane.dataflow.checker.summary import Summary
 from corelane.dataflow.checker.tensors import Aliases, Coverage, contended, layout
@@ -44,7 +45,11 @@ def check(
     """
     proof = _Proof(kernel, scalars or {}, aliases or {}, budget, progress)
     long = long if long is not None else _LONG if budget is None else budget // 4
-    return proof.conclude(partial(proof.prove, launch, long) for launch in kernel.launches)
+    turns = Independence(proof.layouts, Budget(budget))  # a budget of its own, lest either check starve the other
+    return proof.conclude(
+        (partial(proof.prove, launch, long) for launch in kernel.launches),
+        (turns.of_launch(launch, kernel.scalars, proof.scalars) for launch in kernel.launches),
+    )
 
 
 def check_run(trace: Trace, scalars: Scalars | None = None, aliases: Aliases | None = None) -> Verdict:
@@ -58,7 +63,10 @@ def check_run(trace: Trace, scalars: Scalars | None = None, aliases: Aliases | N
             own[event.thread.number].append(event)
         proof.step(Subject(launch, threads, lambda: list(map(_again, own, threads))), len(events))
 
-    return proof.conclude(map(partial(partial, prove), trace.kernel.launches, trace.launches))
+    launches = (
+        partial(prove, launch, events) for launch, events in zip(trace.kernel.launches, trace.launches, strict=True)
+    )
+    return proof.conclude(launches, map(Independence(proof.layouts, Budget(None)).of_event, trace))
 
 
 def _again(events: list[Event], thread: Thread) -> Stream:
@@ -76,27 +84,51 @@ class _Proof:
         self.coverage = Coverage(kernel, self.layouts)
         self.summarised = False
         self.reason = ""
+        self.over_budget = False
         self.warnings: list[str] = []
 
-    def conclude(self, launches: Iterable[Callable[[], None]]) -> Verdict:
+    def conclude(self, launches: Iterable[Callable[[], None]], maps: Iterable[str]) -> Verdict:
+        """Prove each launch, and then go through the doubts about the Maps' turns."""
         written = walk.written_tensors(*self.kernel.launches)
         flagged = tuple(tensor.name for tensor in self.kernel.tensors if tensor.overlapping and tensor in written)
-        verdict, complete = Verdict(self.kernel.name, "proved", overlapping=flagged), True
-        for prove in launches:
-            try:
-                prove()
-            except Error as error:
-                return replace(verdict, status="faulty", error=error.with_traceback(None))
-            except TooManyEvents:
-                verdict, complete = replace(verdict, over_budget=not self.reason), False
-                self.reason = self.reason or f"it takes more than the budget of {self.budget.total:,} events"
-                break
-            except Incomplete as stop:
-                self.reason, complete = self.reason or str(stop), False
-        if self.reason:
-            verdict = replace(verdict, status="not proved", reason=self.reason)
-        warnings = (*self.warnings, *(self.coverage.warnings() if complete else ()))
-        return replace(verdict, warnings=warnings, events=self.budget.stepped, summarised=self.summarised)
+        try:
+            complete = self._prove_each(launches)
+            with self._within_budget():
+                for doubt in maps:
+                    self.reason = self.reason or doubt
+        except Error as error:
+            return Verdict(self.kernel.name, "faulty", error=error.with_traceback(None), overlapping=flagged)
+        return Verdict(
+            self.kernel.name,
+            "not proved" if self.reason else "proved",
+            self.reason,
+            warnings=(*self.warnings, *(self.coverage.warnings() if complete else ())),
+            overlapping=flagged,
+            events=self.budget.stepped,
+            summarised=self.summarised,
+            over_budget=self.over_budget,
+        )
+
+    def _prove_each(self, launches: Iterable[Callable[[], None]]) -> bool:
+        """Whether all were followed to their ends."""
+        complete = True
+        with self._within_budget():
+            for prove in launches:
+                try:
+                    prove()
+                except DependsOnData as stop:
+                    self.reason, complete = self.reason or str(stop), False
+            return complete
+        return False
+
+    @contextmanager
+    def _within_budget(self) -> Iterator[None]:
+        try:
+            yield
+        except TooManyEvents:
+            if not self.reason:
+                self.reason = f"it takes more than the budget of {self.budget.total:,} events"
+                self.over_budget = True
 
     def prove(self, launch: ir.Launch, long: int) -> None:
         tensors = contended(launch, self.layouts)

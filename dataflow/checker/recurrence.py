@@ -20,7 +20,7 @@ from corelane.dataflow.checker.blocks import remote_slots
 from corelane.dataflow.checker.findings import Findings
 from corelane.dataflow.checker.ordering import Sketch
 from corelane.dataflow.checker.semaphores import Refuted
-from corelane.dataflow.stepping.dependence import Leaf
+from corelane.dataflow.stepping.dependence import Leaf, turn_count
 from corelane.dataflow.stepping.events import Rectangle
 from corelane.dataflow.stepping.machine import Machine, ThreadState, threads_of
 from corelane.dataflow.stepping.translation import Scalars, Translation, Translator
@@ -47,7 +47,7 @@ def _running(loops: list[_Loop], values: range, hidden: bool) -> Iterator[int]:
         if not hidden:
             yield from values
             return
-        loop.left = max(-((values.start - values.stop) // values.step), 0)
+        loop.left = turn_count(values)
         gated, loop.rested = loop.left >= _SHORTEST, True
         while loop.left:
             loop.left -= 1

@@ -12,12 +12,11 @@ from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
 from corelane.dataflow.checker.budget import Budget
 from corelane.dataflow.checker.findings import Doubted
-from corelane.dataflow.checker.unrolling import LANES_PER_EVENT, Array, Turns, unroll
+from corelane.dataflow.checker.unrolling import AXES, LANES_PER_EVENT, Array, Turns, unroll
 from corelane.dataflow.stepping.dependence import Dependence, Leaf
 from corelane.dataflow.stepping.slicing import sliced
 from corelane.dataflow.stepping.translation import Scalars
 
-AXES = ir.CoreIndex(0), ir.CoreIndex(1)
 _MOST_ROUNDS = 8
 
 

@@ -15,22 +15,20 @@ import numpy as np
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, stepping, walk
 from corelane.dataflow.checker.analysis import Analysis
-from corelane.dataflow.checker.boxes import collide
+from corelane.dataflow.checker.boxes import MODES, collide
 from corelane.dataflow.checker.budget import Budget
 from corelane.dataflow.checker.findings import Doubted, Findings
 from corelane.dataflow.checker.lockstep import single_turn
 from corelane.dataflow.checker.recurrence import SkippingMachine
-from corelane.dataflow.checker.sharing import AXES, check_shared_loads
+from corelane.dataflow.checker.sharing import check_shared_loads
 from corelane.dataflow.checker.tensors import Coverage, Layout, contended
-from corelane.dataflow.checker.unrolling import LANES_PER_EVENT, Array, unroll
+from corelane.dataflow.checker.unrolling import AXES, LANES_PER_EVENT, Array, unroll
 from corelane.dataflow.errors import Error
-from corelane.dataflow.stepping.dependence import Dependence, Leaf, controls, leaves_loop
+from corelane.dataflow.stepping.dependence import Dependence, Leaf, constant_turns, turn_count
 from corelane.dataflow.stepping.footprints import Footprint, footprints, regions
 from corelane.dataflow.stepping.machine import Machine, threads_of
 from corelane.dataflow.stepping.slicing import sliced
 from corelane.dataflow.stepping.translation import Scalars
-
-_MODES = "read", "write", "atomic"
 
 
 @dataclass
@@ -117,7 +115,7 @@ class Summary:
                     origin, extents = (np.stack([next(numbers) for _ in view.shape], axis=1) for _ in range(2))
                     corners = np.clip(np.stack([origin, origin + extents], axis=1), 0, view.shape)
                     some = (corners[:, 0] < corners[:, 1]).all(axis=1)
-                    parts[view].append((corners[some], owners[some], np.full(some.sum(), _MODES.index(footprint.mode))))
+                    parts[view].append((corners[some], owners[some], np.full(some.sum(), MODES.index(footprint.mode))))
                     self.coverage.note_all(footprint.memory, corners[some], s.span)
         for view, found_parts in parts.items():
             if any(len(corners) for corners, _, _ in found_parts):
@@ -170,14 +168,11 @@ def _merged(body: ir.Body, dependence: Dependence) -> ir.Body:
                 isinstance(each, ir.Assign) and each.var in dependence.unknown and not walk.reads(each)
                 for each in s.body[:-1]
             )
-            turns = [_constant_turns(loop) for loop in (s, inner) if loop.var in dependence.unknown]
-            if steps and len(turns) == 2 and 0 < turns[0] * turns[1] < 1 << 62 and not leaves_loop(inner.body):
+            turns = [
+                turn_count(constant_turns(loop) or range(0)) for loop in (s, inner) if loop.var in dependence.unknown
+            ]
+            if steps and len(turns) == 2 and 0 < turns[0] * turns[1] < 1 << 62 and not walk.escapes(inner.body):
                 stop = ex.index(turns[0] * turns[1])
                 s = replace(inner, start=ex.ZERO, stop=stop, step=ex.ONE, body=s.body[:-1] + inner.body)
         result.append(s)
     return tuple(result)
-
-
-def _constant_turns(loop: ir.For) -> int:
-    start, stop, step = map(ex.constant, controls(loop))
-    return 0 if start is None or stop is None or not step else max(-((start - stop) // step), 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, TypeAlias
@@ -45,6 +45,10 @@ class Layout:
                 return not all(self.shape)
             reach += stride * max(size - 1, 0)
         return True
+
+    def address(self, indices: Sequence[Any]) -> Any:
+        """Of a cell, or of each cell if the indices are arrays."""
+        return self.offset + sum(index * stride for index, stride in zip(indices, self.strides, strict=True))
 
     def bytes_spanned(self, low: Point, high: Point) -> tuple[int, int]:
         ends = [(a * stride, (b - 1) * stride) for a, b, stride in zip(low, high, self.strides, strict=True)]
@@ -161,5 +165,4 @@ class MainMemory:
         self.machine.charge(5 + touch.access.nbytes // unit // 50)
         self.machine.enforce_limit()
         indices = np.unravel_index(cells_of(touch.access), found.shape) if found.shape else ()
-        starts = found.offset + sum(index * stride for index, stride in zip(indices, found.strides, strict=True))
-        return np.unique(np.add.outer(starts, np.arange(0, found.itemsize, unit)))
+        return np.unique(np.add.outer(found.address(indices), np.arange(0, found.itemsize, unit)))

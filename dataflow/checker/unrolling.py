@@ -15,10 +15,11 @@ from corelane.dataflow import ir, walk
 from corelane.dataflow.checker.budget import Budget
 from corelane.dataflow.checker.findings import Doubted
 from corelane.dataflow.stepping import arithmetic
-from corelane.dataflow.stepping.dependence import Dependence, Leaf, controls, leaves_loop, operands
+from corelane.dataflow.stepping.dependence import Dependence, Leaf, controls, operands
 from corelane.dataflow.stepping.translation import Scalars
 
 Array: TypeAlias = Any
+AXES = ir.CoreIndex(0), ir.CoreIndex(1)
 LANES_PER_EVENT = 64  # that cost as much as stepping one event
 _MOST_LANES = 1 << 24
 
@@ -152,7 +153,7 @@ class _Unroller:
         return found, counts
 
     def loop(self, s: ir.For | ir.While, lanes: Turns) -> tuple[list[Executions], Array]:
-        if isinstance(s, ir.While) or leaves_loop(s.body):
+        if isinstance(s, ir.While) or walk.escapes(s.body):
             raise Doubted("a loop's turns are not known at its start")
         start, stop, step = map(lanes.numbers, controls(s))
         if not isinstance(s.step, ir.Const) and (step <= 0).any():

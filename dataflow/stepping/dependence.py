@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
+from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
 
 Leaf: TypeAlias = ir.Var | ir.CoreIndex
@@ -31,12 +32,15 @@ def controls(statement: ir.Stmt) -> tuple[ir.Expr, ...]:
     return (statement.condition,) if isinstance(statement, ir.If | ir.While) else ()
 
 
-def leaves_loop(body: ir.Body) -> bool:
-    """Whether a Break or Continue in the body belongs to a loop around it."""
-    return any(
-        isinstance(s, ir.Break | ir.Continue) or (isinstance(s, ir.If) and leaves_loop(s.then + s.otherwise))
-        for s in body
-    )
+def constant_turns(loop: ir.For) -> range | None:
+    """The values that a loop's counter takes, if they are constant."""
+    start, stop, step = map(ex.constant, controls(loop))
+    return None if start is None or stop is None or not step else range(start, stop, step)
+
+
+def turn_count(values: range) -> int:
+    """`len`, which fails for a range that is too long for a machine word."""
+    return max(-((values.start - values.stop) // values.step), 0)
 
 
 def synchronises(statement: ir.Stmt) -> bool:
@@ -93,7 +97,7 @@ class Dependence:
         for s in body:
             if isinstance(s, ir.If):
                 inner = s.then + s.otherwise
-                if leaves_loop(inner) if self.on_data(s.condition) else self._data_leaves_loop(inner):
+                if walk.escapes(inner) if self.on_data(s.condition) else self._data_leaves_loop(inner):
                     return True
         return False
 

@@ -11,6 +11,7 @@ from operator import add, gt
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from corelane.dataflow import ir
+from corelane.dataflow.errors import Span
 
 Core: TypeAlias = tuple[int, int]
 Point: TypeAlias = tuple[int, ...]
@@ -67,6 +68,17 @@ def _members(cores: Rectangle) -> Sequence[Core]:
     return tuple(product(range(row, row + rows), range(column, column + columns))) if cores.size else ()
 
 
+class Visit(NamedTuple):
+    """The cells that one load, store or atomic of a Map touches, with the turn that touches each, in NumPy arrays."""
+
+    memory: ir.Memory
+    mode: Mode
+    indices: Sequence[Any]  # None along an axis on which they are not known
+    turns: Any  # by their row-major positions in the Map's shape
+    span: Span
+    sure: bool = True  # False: data decides whether or where
+
+
 @dataclass(slots=True, eq=False)
 class Access:
     """A box of cells that an event touches. It may overhang `bounds`, the memory's shape; the overhang is untouched."""
@@ -80,6 +92,7 @@ class Access:
     exact: bool = True  # False: some of these cells, perhaps none, depending on data
     cells: Any = None  # if not the whole box: a sorted NumPy array of the cells' row-major positions in the memory
     probe: Any = None  # if not exact, but no data decides the cells: what `lanes.probed_cells` takes to find them
+    visit: Visit | None = None  # in a recorded run, for a Map whose turns are followed
 
     def box(self) -> tuple[Point, Point]:
         """The first index inside the memory along each axis, and the one past the last."""

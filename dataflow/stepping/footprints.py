@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
 from corelane.dataflow.dtypes import DType, int64
-from corelane.dataflow.stepping.dependence import Dependence, controls, leaves_loop, operands
+from corelane.dataflow.stepping.dependence import Dependence, constant_turns, controls, operands
 from corelane.dataflow.stepping.events import Mode
 
 
@@ -99,7 +99,7 @@ class _Scan:
         self.known.clear()
 
     def body(self, body: ir.Body, sure: bool) -> None:
-        sure = sure and not leaves_loop(body)
+        sure = sure and not walk.escapes(body)
         for statement in body:
             self.statement(statement, sure)
 
@@ -135,9 +135,7 @@ class _Scan:
         turns = None
         if isinstance(s, ir.For):
             self.loads(controls(s), sure)
-            start, stop, step = map(ex.constant, controls(s))
-            if start is not None and stop is not None and step:
-                turns = range(start, stop, step)
+            turns = constant_turns(s)
         self.bind(walk.assigned([s]))
         if isinstance(s, ir.While):
             self.loads([s.condition], False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,8 +15,9 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import BoundsError, DeviceError
 from corelane.dataflow.stepping import arithmetic
 from corelane.dataflow.stepping.dependence import controls, operands
-from corelane.dataflow.stepping.events import Access, Mode, Point, Thread
-from corelane.dataflow.stepping.translation import Values, place
+from corelane.dataflow.stepping.events import Access, Mode, Point, Thread, Visit
+from corelane.dataflow.stepping.translation import Values
+from corelane.dataflow.stepping.wording import place
 
 Array: TypeAlias = Any  # a NumPy array or scalar that broadcasts against the lanes
 ALL, NONE = np.True_, np.False_
@@ -41,6 +43,7 @@ class Lanes(ABC):
         }
         self.shape: Point = ()
         self.loop = _Loop()
+        self.follows_turns = False  # whether accesses get a `visit`
 
     @abstractmethod
     def array(self, memory: ir.Memory) -> Array:
@@ -106,6 +109,9 @@ class Lanes(ABC):
         if self.touched is not None and np.any(lanes := mask & valid):
             block = self.values[memory] if isinstance(memory, ir.Slot) else -1
             self.touched.append(_recorded(memory, mode, indices, lanes, shape, block))
+            if self.follows_turns:
+                turns, *at = _select(lanes, [np.arange(math.prod(self.shape)).reshape(self.shape), *indices])
+                self.touched[-1].visit = Visit(memory, mode, at, turns, self.statement.span)
 
     # Statements.
 

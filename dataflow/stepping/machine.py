@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from corelane.dataflow import ir
 from corelane.dataflow.errors import BoundsError, ProtocolError
 from corelane.dataflow.stepping.events import Core, Event, Rectangle, Thread, TooManyEvents
-from corelane.dataflow.stepping.translation import TURNS, Stream, place
+from corelane.dataflow.stepping.translation import TURNS, Stream
+from corelane.dataflow.stepping.wording import place
 
 
 @dataclass(slots=True, eq=False)

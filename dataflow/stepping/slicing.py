@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
-from corelane.dataflow.stepping.dependence import leaves_loop
 
 
 def sliced(launch: ir.Launch, wanted: Callable[[ir.Stmt], bool]) -> ir.Launch:
@@ -39,5 +38,5 @@ def _own_variables(s: ir.Stmt) -> list[ir.Var]:
 
 def _only(body: ir.Body, kept: set[ir.Stmt]) -> ir.Body:
     """These statements, the branches and loops around them, and the ways out of those loops."""
-    needed = (s for s in body if leaves_loop((s,)) or not kept.isdisjoint(walk.statements([s])))
+    needed = (s for s in body if walk.escapes((s,)) or not kept.isdisjoint(walk.statements([s])))
     return tuple(walk.with_bodies(s, lambda inner: _only(inner, kept)) for s in needed)

@@ -19,6 +19,7 @@ from corelane.dataflow.stepping.events import Access, DependsOnData, Event, Mode
 from corelane.dataflow.stepping.footprints import Footprint, footprints, load_footprints, region_footprint, regions
 from corelane.dataflow.stepping.probes import probe
 from corelane.dataflow.stepping.scalars import ScalarSource, floating
+from corelane.dataflow.stepping.wording import place
 
 TURNS = 64
 """A stream yields None after this many turns of its loops, so that one without events cannot keep the machine."""
@@ -55,10 +56,6 @@ def translate(
 ) -> Translation:
     """If `tensors` are given, events leave out their accesses to all others, except a shared load's source."""
     return Translator(program, with_data, tensors).finish(parameters)
-
-
-def place(thread: Thread) -> str:
-    return f"`{thread.program.name}` on core {thread.core}"
 
 
 def _failed(statement: ir.Check, thread: Thread, *values: int) -> Exception:

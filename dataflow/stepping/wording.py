@@ -1,11 +1,11 @@
-"""How messages name cores and lines."""
+"""How messages name threads, cores and lines."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 from corelane.dataflow.errors import Span
-from corelane.dataflow.stepping.events import Core
+from corelane.dataflow.stepping.events import Core, Thread
 
 _MOST_RANGES = 4
 
@@ -34,6 +34,10 @@ def name_cores(cores: Iterable[Core]) -> str:
     names = ["({}, {})".format(*(str(a) if b == a + 1 else f"{a}:{b}" for a, b in box)) for box in boxes]
     more = f" and more, {len(distinct)} in all" if len(names) > _MOST_RANGES else ""
     return f"core{'s' * (len(distinct) > 1)} {', '.join(names[:_MOST_RANGES])}{more}"
+
+
+def place(thread: Thread) -> str:
+    return f"`{thread.program.name}` on core {thread.core}"
 
 
 def quote(span: Span, text: str) -> str:

@@ -6,10 +6,10 @@ import math
 from typing import NamedTuple
 
 from corelane.dataflow import dtypes, ir, walk
-from corelane.dataflow import expressions as ex
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.hardware.description import Hardware
 from corelane.dataflow.operations import FUNCTIONS
+from corelane.dataflow.stepping.dependence import constant_turns, turn_count
 
 _FUNCTION_STEPS = 8  # exp and its like are polynomials of about this many vector operations
 _COSTLY = frozenset((*FUNCTIONS, "div", "pow", "atan2"))
@@ -75,10 +75,8 @@ class Processor:
             case ir.If():
                 longer = max(self._body(s.then, in_map), self._body(s.otherwise, in_map), key=lambda work: work.cycles)
                 return total([self._scalar(s, in_map), longer])
-            case ir.For():
-                bounds = [bound for part in (s.start, s.stop, s.step) if (bound := ex.constant(part)) is not None]
-                if len(bounds) == 3:
-                    return self._body(s.body, in_map).times(len(range(*bounds)))
+            case ir.For() if (turns := constant_turns(s)) is not None:
+                return self._body(s.body, in_map).times(turn_count(turns))
         if isinstance(s, ir.For | ir.While):
             self.assumptions[f"The loop at {s.span} has no fixed length, and is counted as one turn."] = None
             return self._body(s.body, in_map)

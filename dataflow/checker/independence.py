@@ -1,0 +1,337 @@
+"""Checks that no turn of a Map touches a cell that another of its turns writes.
+
+Most Maps show that by the form of their indices. For the others the cells of all turns are listed in NumPy: once for
+any values of the variables around the Map, and if that fails, for each set of values that the program reaches it with.
+A turn that reads what another writes is a fault. Turns that only overwrite each other are a doubt, since the tile
+language allows that, and they may well write one value.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import chain, permutations
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from corelane.dataflow import ir, walk
+from corelane.dataflow.checker.boxes import MODES, contested
+from corelane.dataflow.checker.budget import Budget
+from corelane.dataflow.checker.elements import Element, Elements, by_memory, elements_of, may_conflict
+from corelane.dataflow.checker.findings import Doubted
+from corelane.dataflow.checker.history import VERBS
+from corelane.dataflow.checker.tensors import Layout
+from corelane.dataflow.checker.unrolling import AXES, LANES_PER_EVENT, Array, Turns
+from corelane.dataflow.errors import Error, RaceError
+from corelane.dataflow.stepping import arithmetic
+from corelane.dataflow.stepping.dependence import Leaf
+from corelane.dataflow.stepping.events import Event, Site, Thread, Visit
+from corelane.dataflow.stepping.footprints import Footprint
+from corelane.dataflow.stepping.machine import threads_of
+from corelane.dataflow.stepping.slicing import sliced_body
+from corelane.dataflow.stepping.translation import TURNS, Scalars, Translation, Translator
+from corelane.dataflow.stepping.wording import place, quote
+
+_MOST_CELLS = 1 << 22  # that are listed for one memory of one Map
+_HINT = (
+    "The turns of a parallel loop run in any order, or all at once. Write to another block than the one that is read, "
+    "or use an ordinary loop, a reduction or an atomic."
+)
+
+Suspects: TypeAlias = dict[ir.Map, list[list[Element]]]
+"""Maps whose turns are not plainly independent, with the elements of each memory that is in question."""
+
+
+def suspects(program: ir.Program, aliased: Collection[ir.Tensor], alike: bool = False) -> Suspects:
+    """`aliased` tensors may share memory. `alike` says that those that do have the same cell at the same indices."""
+    memories: dict[ir.Memory, object] = {**dict.fromkeys(aliased, "aliased"), **_rebound(program)}
+    found: Suspects = {}
+    for loop in walk.statements(program.body):
+        if isinstance(loop, ir.Map) and math.prod(loop.shape) > 1:
+            elements = elements_of(loop)
+            for group in by_memory(elements.found, memories):
+                first = group[0]
+                comparable = alike or isinstance(first.memory, ir.Slot) or all(e.memory is first.memory for e in group)
+                same = comparable and all(each.indices == first.indices for each in group)
+                if not (same and elements.separate_turns(first.indices)):
+                    found.setdefault(loop, []).append(group)
+    return found
+
+
+def steering_scalars(program: ir.Program, parameters: Sequence[ir.Var], aliased: Collection[ir.Tensor]) -> set[str]:
+    """The scalar parameters that may decide whether the program's Maps are independent."""
+    found = suspects(program, aliased)
+    return set(_arrivals(program, parameters, _inputs(found)).inputs) if found else set()
+
+
+def _rebound(program: ir.Program) -> dict[ir.Memory, object]:
+    """The handles that may name the same block as another."""
+    rings = {s.slot.ring for s in walk.statements(program.body) if isinstance(s, ir.Rebind)}
+    return {slot: slot.ring for slot in walk.find(program.body, ir.Slot) if slot.ring in rings} if rings else {}
+
+
+class Independence:
+    """Its methods raise RaceError for a fault, and give the reason for a doubt or else nothing."""
+
+    def __init__(self, layouts: Mapping[ir.Tensor, Layout], budget: Budget) -> None:
+        self.layouts, self.budget = layouts, budget
+        self.memories: dict[ir.Memory, object] = {tensor: view.memory for tensor, view in layouts.items()}
+        self.aliased = [tensor for tensor, view in layouts.items() if view.memory is not tensor]
+        self.alike = len({layouts[t] for t in self.aliased}) == len({layouts[t].memory for t in self.aliased})
+
+    def of_launch(self, launch: ir.Launch, parameters: Sequence[ir.Var], scalars: Scalars) -> str:
+        reason = ""
+        for program in launch.programs:
+            found = self._unexplained(program)
+            if not found:
+                continue
+            translation, seen = _arrivals(program, parameters, _inputs(found)), set[object]()
+            for thread in (thread for thread in threads_of(launch) if thread.program is program):
+                for loop, values, sure in self._run(translation, thread, scalars):
+                    if (key := (loop, repr(values), sure)) in seen:
+                        continue
+                    seen.add(key)
+                    for group in found[loop]:
+                        doubt = self._compare_listed(elements_of(loop), group, values, sure, thread)
+                        reason = reason or doubt
+        return reason
+
+    def of_event(self, event: Event) -> str:
+        """For a Map that was run with data, and whose visits were recorded."""
+        groups: dict[object, list[Visit]] = {}
+        for access in event.accesses:
+            if (visit := access.visit) is not None:
+                memory = access.memory
+                shared = (memory.ring, access.block) if isinstance(memory, ir.Slot) else self.memories.get(memory)
+                groups.setdefault(shared or memory, []).append(visit)
+        doubts = [
+            self._compare(event.statement, group, event.thread) for group in groups.values() if may_conflict(group)
+        ]
+        return next(filter(None, doubts), "")
+
+    def _unexplained(self, program: ir.Program) -> Suspects:
+        """The suspects that may conflict for some values of the variables around them."""
+        memories: dict[ir.Memory, object] = {**self.memories, **_rebound(program)}
+        found: Suspects = {}
+        for loop, groups in suspects(program, self.aliased, self.alike).items():
+            for group in by_memory(chain(*groups), memories):
+                try:
+                    visits = self._visits(elements_of(loop), group, None)
+                    if not contested(*self._table(visits)[:3]).any():
+                        continue
+                except Doubted:
+                    pass
+                found.setdefault(loop, []).append(group)
+        return found
+
+    def _run(self, translation: Translation, thread: Thread, scalars: Scalars) -> Iterator[Any]:
+        try:
+            for arrival in translation.start(thread, scalars, None):
+                self.budget.spend(1 if arrival else TURNS // 4)
+                if arrival:
+                    yield arrival
+        except Error:
+            return  # the program stops here, and stepping the launch says why
+
+    def _compare_listed(
+        self, elements: Elements, group: Sequence[Element], values: Mapping[Leaf, Any], sure: bool, thread: Thread
+    ) -> str:
+        try:
+            visits = self._visits(elements, group, values)
+        except Doubted:
+            return f"the parallel loop at {elements.loop.span} has too many turns to compare"
+        return self._compare(elements.loop, visits if sure else [v._replace(sure=False) for v in visits], thread)
+
+    def _visits(self, elements: Elements, group: Sequence[Element], values: Mapping[Leaf, Any] | None) -> list[Visit]:
+        """Without `values` for the variables around the Map, cells are right only relative to each other."""
+        loop, variables = elements.loop, elements.variables(group)
+        counters = [var for var in elements.counters if var in loop.indices or var in variables]
+        size = math.prod(len(elements.counters[var]) for var in counters)
+        if size * len(group) > _MOST_CELLS or len(counters) > 32:
+            raise Doubted("there are too many turns")
+        self.budget.spend(len(group) * (5 + size // LANES_PER_EVENT))
+        lanes = Turns(size)
+        lanes.values = dict.fromkeys((*variables, *AXES))
+        lanes.values.update({leaf: arithmetic.typed(value, leaf.dtype) for leaf, value in (values or {}).items()})
+        grids = np.ix_(*(np.array(elements.counters[var], var.dtype.numpy) for var in counters))
+        lanes.values.update(zip(counters, grids, strict=True))
+        for var, definition in elements.definitions.items():
+            if definition is not None and var in lanes.values:
+                lanes.values[var] = lanes.evaluate(definition)
+        turns = np.arange(math.prod(loop.shape)).reshape(loop.shape + (1,) * (len(counters) - len(loop.shape)))
+        if values is None and not self._by_address(group):
+            places = _relative_indices(elements, group, lanes)
+        else:
+            places = [list(map(lanes.evaluate, each.indices)) for each in group]
+        visits = []
+        for each, indices in zip(group, places, strict=True):
+            sure = all(value is not None for value in (*map(lanes.evaluate, each.conditions), *indices))
+            tests = [_may_hold(condition, elements, lanes, {}) for condition in each.conditions]
+            if values is not None:
+                shape = self.layouts[each.memory].shape if isinstance(each.memory, ir.Tensor) else each.memory.shape
+                tests += [(at >= 0) & (at < n) for at, n in zip(indices, shape, strict=True) if at is not None]
+            live = np.ones(np.broadcast_shapes(turns.shape, *map(np.shape, (*tests, *indices))), bool)
+            for test in tests:
+                live &= test
+            own, *at = (None if a is None else np.broadcast_to(a, live.shape)[live] for a in (turns, *indices))
+            visits.append(Visit(each.memory, each.mode, at, own, each.span, sure))
+        # Handles of one ring may just as well name different blocks.
+        handles = {each.memory for each in group if isinstance(each.memory, ir.Slot)}
+        return [visit._replace(sure=False) for visit in visits] if len(handles) > 1 else visits
+
+    def _by_address(self, group: Sequence[Element | Visit]) -> bool:
+        return len({self.layouts[each.memory] for each in group if isinstance(each.memory, ir.Tensor)}) > 1
+
+    def _table(self, visits: Sequence[Visit]) -> tuple[Array, Array, Array, Array]:
+        """A row for each cell that a turn touches: a number for the cell, the turn, the mode, and its place in all."""
+        sizes = [len(visit.turns) for visit in visits]
+        turns, rows = np.concatenate([visit.turns for visit in visits]), np.arange(sum(sizes))
+        modes, cells = np.repeat([MODES.index(visit.mode) for visit in visits], sizes), np.zeros(len(rows), np.int64)
+        if not self._by_address(visits):
+            for axis in zip(*(visit.indices for visit in visits), strict=True):
+                if all(at is not None for at in axis):  # leaving an axis out only makes more cells seem the same
+                    cells = _ranks(cells * len(rows) + _ranks(np.concatenate(axis)))
+        elif all(at is not None for visit in visits for at in visit.indices):
+            views = [self.layouts[visit.memory] for visit in visits if isinstance(visit.memory, ir.Tensor)]
+            unit = math.gcd(*(n for view in views for n in (view.offset, view.itemsize, *view.strides)))
+            starts = [view.address(v.indices) + 0 * v.turns for view, v in zip(views, visits, strict=True)]
+            pieces = np.repeat([view.itemsize // unit for view in views], sizes)
+            rows = np.repeat(rows, pieces)
+            within = np.arange(len(rows)) - (np.cumsum(pieces) - pieces)[rows]
+            cells = np.concatenate(starts)[rows] // unit + within
+        return cells, turns[rows], modes[rows], rows
+
+    def _compare(self, loop: ir.Map, visits: Sequence[Visit], thread: Thread) -> str:
+        if not contested(*self._table(visits)[:3]).any():
+            return ""
+        if certain := [visit for visit in visits if visit.sure]:
+            cells, turns, modes, rows = self._table(certain)
+            bad = contested(cells, turns, modes)
+            if (reading := bad & (modes != MODES.index("write"))).any():
+                raise _race(loop, certain, rows[cells == cells[reading.argmax()]], thread)
+            if bad.any():
+                visit, row = _row(certain, rows[bad.argmax()])
+                return f"several turns of the parallel loop at {loop.span} write {_cell(visit, row)}, and any may win"
+        name = visits[0].memory.name
+        return f"whether the turns of the parallel loop at {loop.span} keep apart in `{name}` depends on data"
+
+
+def _may_hold(condition: ir.Expr, elements: Elements, lanes: Turns, done: dict[int, Array]) -> Array:
+    """The turns in which a condition holds for some data. In `i == 0 and x[i] > 0`, the first part still counts."""
+    if id(condition) not in done:
+        inner, value = partial(_may_hold, elements=elements, lanes=lanes, done=done), lanes.evaluate(condition)
+        match condition if value is None else None:
+            case ir.Var() as var if (definition := elements.definitions.get(var)) is not None:
+                value = inner(definition)
+            case ir.Op("and" | "or" as name, (left, right)):
+                value = arithmetic.apply(name, inner(left), inner(right))
+            case ir.Where(test, then, otherwise):
+                known = lanes.evaluate(test)
+                value = inner(test) & inner(then) | (inner(otherwise) if known is None else ~known & inner(otherwise))
+        done[id(condition)] = np.True_ if value is None else value
+    return done[id(condition)]
+
+
+def _ranks(values: Array) -> Array:
+    return np.unique(values, return_inverse=True)[1]
+
+
+def _relative_indices(elements: Elements, group: Sequence[Element], lanes: Turns) -> list[list[Array]]:
+    """Each element's indices, less the terms that are the same for all elements in all turns. None is not known."""
+    places: list[list[Array]] = [[] for _ in group]
+    for axis in zip(*(each.indices for each in group), strict=True):
+        forms = list(map(elements.form, axis))
+        common = {
+            term
+            for term, factor in forms[0].terms.items()
+            if not elements.varies(term) and all(form.terms.get(term) == factor for form in forms)
+        }
+        for indices, form in zip(places, forms, strict=True):
+            rest = replace(form, terms={term: factor for term, factor in form.terms.items() if term not in common})
+            indices.append(lanes.evaluate(rest.expression()))
+    return places
+
+
+# Telling of a fault.
+
+
+def _row(visits: Sequence[Visit], row: int) -> tuple[Visit, int]:
+    """The visit that a row of their table comes from, and the row within it."""
+    for visit in visits:
+        if row < len(visit.turns):
+            return visit, row
+        row -= len(visit.turns)
+    raise IndexError(row)
+
+
+def _cell(visit: Visit, row: int) -> str:
+    return f"{visit.memory.name}[{', '.join(str(at[row]) for at in visit.indices)}]"
+
+
+def _race(loop: ir.Map, visits: Sequence[Visit], rows: Array, thread: Thread) -> RaceError:
+    """`rows` are those of one cell, which some turn reads or updates and another changes."""
+    examples: dict[str, dict[int, tuple[Visit, int]]] = {mode: {} for mode in MODES}  # two turns for each mode
+    for visit, row in (_row(visits, row) for row in rows):
+        if len(examples[visit.mode]) < 2:
+            examples[visit.mode][int(visit.turns[row])] = visit, row
+    parties = [(turn, *found) for by_turn in examples.values() for turn, found in by_turn.items()]
+    pair = next((a, b) for a, b in permutations(parties, 2) if a[0] != b[0] and a[1].mode != b[1].mode)
+    first, second = (
+        f"turn {', '.join(map(str, np.unravel_index(turn, loop.shape)))} {VERBS[visit.mode]} {_cell(visit, row)}"
+        for turn, visit, row in pair
+    )
+    (_, one, _), (_, other, _) = pair
+    names = " and ".join(dict.fromkeys(f"`{visit.memory.name}`" for visit in (one, other)))
+    rest = f", and {second}" if one.span == other.span else f"\n{quote(other.span, second)}"
+    message = f"race on {names}: in a parallel loop of {place(thread)}, {first}{rest}"
+    error = RaceError(message, one.span, _HINT)
+    error.sites = (Site(Event("compute", loop, thread), f"has a parallel loop in which {first}, and {second}"),)
+    return error
+
+
+# Finding the values with which a program reaches its Maps.
+
+Inputs: TypeAlias = tuple[tuple[ir.Map, tuple[Leaf, ...]], ...]
+
+
+def _inputs(found: Suspects) -> Inputs:
+    return tuple((loop, tuple(elements_of(loop).inputs(chain(*groups)))) for loop, groups in found.items())
+
+
+class _ArrivalTranslator(Translator):
+    """Its streams yield a Map, the values that it is reached with, and whether it surely is."""
+
+    def __init__(self, program: ir.Program, marks: Mapping[ir.Stmt, tuple[ir.Map, tuple[Leaf, ...]]]) -> None:
+        super().__init__(program, False, ())
+        self.marks = marks
+
+    def touch(self, s: ir.Stmt, found: Sequence[Footprint]) -> None:
+        for mark in (each for each in walk.statements([s]) if each in self.marks):
+            loop, leaves = self.marks[mark]
+            known = (leaf for leaf in leaves if not self.dependence.on_data(leaf))
+            values = ", ".join(f"{self.constant(leaf)}: {self.scalars.value(leaf)}" for leaf in known)
+            self.emit(f"yield {self.constant(loop)}, {{{values}}}, {mark is s}")
+
+
+@lru_cache(maxsize=256)
+def _arrivals(program: ir.Program, parameters: Sequence[ir.Var], inputs: Inputs) -> Translation:
+    """The program is cut down to a mark for each Map, which reads the Map's inputs, and to what steers those."""
+    wanted, marks = dict(inputs), {}
+
+    def marked(node: object) -> ir.Stmt | None:
+        if not isinstance(node, ir.Map) or node not in wanted:
+            return None
+        leaves = (*wanted[node], *walk.find(node, ir.CoreIndex))
+        mark: ir.Stmt = ir.Print(leaves, span=node.span)
+        marks[mark] = node, leaves
+        return mark
+
+    body = walk.rewrite(program.body, marked)
+    # The rings are left out, so what a slot's number is must count as data.
+    unknown = ir.Load(ir.Buffer("<slot number>", ir.SlotNumber.dtype, ()), ())
+    body = walk.rewrite(body, lambda node: unknown if isinstance(node, ir.SlotNumber) else None)
+    program = replace(program, body=sliced_body(body, marks.__contains__))
+    return _ArrivalTranslator(program, marks).finish(parameters)
