@@ -144,6 +144,36 @@ def all_of(*conditions: ir.Expr) -> ir.Expr:
     return result
 
 
+def inside(indices: Sequence[ir.Expr], shape: Sequence[int | ir.Expr]) -> ir.Expr:
+    """Whether every index is in range."""
+    return all_of(*(test for at, size in zip(indices, shape, strict=True) for test in (le(0, at), lt(at, size))))
+
+
+def product(sizes: Sequence[int | ir.Expr]) -> ir.Expr:
+    total: ir.Expr = ONE
+    for size in sizes:
+        total = mul(total, size)
+    return total
+
+
+def dense_strides(shape: Sequence[int | ir.Expr]) -> tuple[ir.Expr, ...]:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def flattened(indices: Sequence[ir.Expr], shape: Sequence[int | ir.Expr]) -> ir.Expr:
+    """An element's row-major position."""
+    position: ir.Expr = ZERO
+    for at, size in zip(indices, shape, strict=True):
+        position = add(mul(position, size), at)
+    return position
+
+
+def unflattened(position: ir.Expr, shape: Sequence[int | ir.Expr]) -> list[ir.Expr]:
+    """The indices of a row-major position. The first is not wrapped, so that what is outside stays outside."""
+    quotients = [floordiv(position, stride) for stride in dense_strides(shape)]
+    return [mod(q, size) if axis else q for axis, (q, size) in enumerate(zip(quotients, shape, strict=True))]
+
+
 def whole(memory: ir.Local) -> ir.Region:
     rank = len(memory.shape)
     return ir.Region(memory, (ZERO,) * rank, memory.shape, tuple(range(rank)))

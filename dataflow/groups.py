@@ -8,13 +8,21 @@ from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
 from corelane.dataflow.sharding import HERE
 
-SPANS = {"row": (False, True), "column": (True, False), "all": (True, True)}
+SPANS = {"all": (True, True), "row": (False, True), "column": (True, False)}
 """Whether a group stretches over all the grid's rows, and over all its columns."""
 
 
 def group_of(core: Sequence[ir.Expr], spans: Sequence[bool], grid: tuple[int, int]) -> ir.Cores:
     corner = [ex.ZERO if whole else at for at, whole in zip(core, spans, strict=True)]
     return ir.Cores(*corner, *(ex.index(size if whole else 1) for size, whole in zip(grid, spans, strict=True)))
+
+
+def default_sender(across: str, grid: tuple[int, int]) -> ir.Cores | None:
+    """Who reads for a row or a column. Senders on a diagonal share no links; in one column they would share a few."""
+    row, column = HERE
+    if across == "row":
+        return ir.Cores(row, ex.mod(row, grid[1]))
+    return ir.Cores(ex.mod(column, grid[0]), column) if across == "column" else None
 
 
 def size_of(group: ir.Cores) -> int:

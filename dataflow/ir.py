@@ -486,9 +486,10 @@ class SharedLoad(Statement):
     sender: Cores | None = None
 
 
+ScalarStmt: TypeAlias = Assign | Store | Atomic | If | For | While | Break | Continue | Check  # what a Map may hold
 Stmt: TypeAlias = (
-    (Assign | Store | Atomic | If | For | While | Break | Continue | Check | Print)
-    | (Map | Matmul | Reduce | Scan)
+    ScalarStmt
+    | (Map | Matmul | Reduce | Scan | Print)
     | (Reserve | Push | Wait | Pop | Rebind)
     | (Copy | Await | SemaphoreWait | Signal)
     | (Send | Receive | SharedLoad)

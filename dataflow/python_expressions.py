@@ -149,7 +149,7 @@ class Expressions:
                 return f"{self.scope[node.memory]}.get({', '.join(parts)})", ATOM
         elif node.pad is not None:
             plain = ir.Load(node.memory, node.indices)
-            return self._spelled(ex.where(inside(node.memory, node.indices), plain, node.pad))
+            return self._spelled(ex.where(ex.inside(node.indices, node.memory.shape), plain, node.pad))
         return self.cell(node.memory, node.indices), ATOM
 
     def _may_be_negative(self, indices: Sequence[ir.Expr]) -> bool:
@@ -204,8 +204,3 @@ class Expressions:
 def _with_last_axis(region: ir.Region) -> ir.Region:
     """A single cell as a box of size 1, since indexing every axis gives a number and not a view."""
     return ir.Region(region.memory, region.origin, (1,), (len(region.origin) - 1,))
-
-
-def inside(memory: ir.Memory, indices: Sequence[ir.Expr]) -> ir.Expr:
-    tests = ((ex.le(0, at), ex.lt(at, size)) for at, size in zip(indices, memory.shape, strict=True))
-    return ex.all_of(*(test for pair in tests for test in pair))

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import assert_never
 
 from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
+from corelane.dataflow import groups, ir, walk
 from corelane.dataflow.dtypes import float32, float64, int64
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.passes.fusion import definition
-from corelane.dataflow.python_expressions import Expressions, Scope, dtype_name, inside, listed, literal
+from corelane.dataflow.python_expressions import Expressions, Scope, dtype_name, listed, literal
+from corelane.dataflow.sharding import HERE
 
 _EXAMPLE_SIZE = 256  # for the sizes that are known only at launch
 
@@ -81,8 +82,10 @@ class _Program:
                 elif s.otherwise:
                     yield from ("else:", *_indented(self.body(s.otherwise)))
             case ir.For():
-                bounds = (s.start, s.stop, s.step)
-                shown = ", ".join(map(show, bounds[s.step == ex.ONE and s.start == ex.ZERO : 3 - (s.step == ex.ONE)]))
+                bounds = [s.start, s.stop, s.step]
+                if s.step == ex.ONE:
+                    bounds = [s.stop] if s.start == ex.ZERO else [s.start, s.stop]
+                shown = ", ".join(map(show, bounds))
                 with self.scope.loop([s.var]) as name:
                     yield from (f"for {name} in range({shown}):", *_indented(self.body(s.body)))
             case ir.While():
@@ -96,7 +99,8 @@ class _Program:
                     yield f"for {names} in cl.parallel({', '.join(map(str, s.shape))}):"
                     yield from _indented(self.body(s.body))
             case ir.Store(guarded=True) if not isinstance(s.memory, ir.Tensor):
-                yield from self.statement(ir.If(inside(s.memory, s.indices), (ir.Store(s.memory, s.indices, s.value),)))
+                plain = ir.Store(s.memory, s.indices, s.value)
+                yield from self.statement(ir.If(ex.inside(s.indices, s.memory.shape), (plain,)))
             case _:
                 yield self._line(s)
 
@@ -203,20 +207,17 @@ class _Program:
         )
 
     def _group(self, group: ir.Cores) -> str:
-        stretches = ((group.row, group.rows), (group.column, group.columns))
-        every = [stretch == (ex.ZERO, ex.index(size)) for stretch, size in zip(stretches, self.grid, strict=True)]
-        own = [stretch == (ir.CoreIndex(axis), ex.ONE) for axis, stretch in enumerate(stretches)]
-        words = {'"all"': all(every), '"row"': own[0] and every[1], '"column"': every[0] and own[1]}
-        return next((word for word, fits in words.items() if fits), None) or self._cores(group)
+        for word, spans in groups.SPANS.items():
+            if group == groups.group_of(HERE, spans, self.grid):
+                return f'"{word}"'
+        return self._cores(group)
 
     def _cores(self, cores: ir.Cores) -> str:
         return self.scope.names.get(cores) or self.show.cores(cores)
 
     def _diagonal(self, group: str) -> ir.Cores | None:
         """The sender that the language gives a row or a column."""
-        row, column = ir.CoreIndex(0), ir.CoreIndex(1)
-        senders = {'"row"': (row, ex.mod(row, self.grid[1])), '"column"': (ex.mod(column, self.grid[0]), column)}
-        return ir.Cores(*senders[group]) if group in senders else None
+        return groups.default_sender(group.strip('"'), self.grid) if group.startswith('"') else None
 
 
 def _pad(s: ir.Copy | ir.SharedLoad) -> str | None:
@@ -235,9 +236,7 @@ def _held(body: list[ir.Stmt]) -> tuple[list[ir.Stmt], list[ir.Stmt]] | None:
                 last += 1  # the order of neighbouring pops means nothing
             return body[1:end] + body[end + 1 : last + 1], body[last + 1 :]
         turns = (x for x in walk.statements([s]) if isinstance(x, ir.Reserve | ir.Wait | ir.Push | ir.Pop))
-        if walk.escapes([s]) or any(
-            (x.ring if isinstance(x, ir.Push | ir.Pop) else x.slot.ring) is ring for x in turns
-        ):
+        if walk.escapes([s]) or ring in map(walk.ring_of, turns):
             break
     return None
 

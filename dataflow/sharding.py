@@ -135,7 +135,7 @@ def shard_of(tensor: ir.Tensor, placement: ir.Placement, grid: tuple[int, int]) 
         error.span = tensor.span
         raise
     shape = sharding.local_shape
-    strides = tuple(ex.index(math.prod(shape[axis + 1 :])) for axis in range(len(shape)))
+    strides = ex.dense_strides(shape)
     return Shard(tensor.name, tensor.dtype, tuple(map(ex.index, shape)), strides, sharding=sharding, span=tensor.span)
 
 

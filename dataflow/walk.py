@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
 from functools import cache
-from typing import Any, TypeVar
+from operator import is_
+from typing import Any, TypeVar, overload
 
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
@@ -33,6 +34,11 @@ def with_bodies(statement: ir.Stmt, change: Callable[[ir.Body], ir.Body]) -> ir.
     if isinstance(statement, ir.For | ir.While | ir.Map):
         return replace(statement, body=change(statement.body))
     return statement
+
+
+def head(statement: ir.Stmt) -> ir.Stmt:
+    """The statement with its bodies emptied."""
+    return with_bodies(statement, lambda _: ())
 
 
 def statements(body: Iterable[ir.Stmt]) -> Iterator[ir.Stmt]:
@@ -92,7 +98,7 @@ def rewrite(node: T, change: Callable[[Any], Any]) -> T:
     def visit(item: Any) -> Any:
         if isinstance(item, tuple):
             parts = tuple(visit(part) for part in item)
-            return item if all(map(lambda a, b: a is b, parts, item)) else parts
+            return item if all(map(is_, parts, item)) else parts
         if item is None or isinstance(item, str | int):
             return item
         if id(item) not in done:
@@ -152,7 +158,7 @@ def read_unassigned(body: Iterable[ir.Stmt], given: Iterable[ir.Var] = ()) -> li
     def visit(inner: Iterable[ir.Stmt], outer: set[ir.Var]) -> set[ir.Var]:
         known = set(outer)
         for statement in inner:
-            own, values = assigned([with_bodies(statement, lambda _: ())]), operands(statement)
+            own, values = assigned([head(statement)]), operands(statement)
             for var in own:
                 values.remove(var)
             early.update(dict.fromkeys(var for var in find(values, ir.Var) if var not in known))
@@ -173,6 +179,19 @@ def escapes(body: Iterable[ir.Stmt]) -> bool:
     return any(
         isinstance(s, ir.Break | ir.Continue) or (isinstance(s, ir.If) and escapes(s.then + s.otherwise)) for s in body
     )
+
+
+@overload
+def storage(memory: ir.Local) -> ir.Buffer | ir.Ring: ...
+@overload
+def storage(memory: ir.Memory) -> ir.Tensor | ir.Buffer | ir.Ring: ...
+def storage(memory: ir.Memory) -> ir.Tensor | ir.Buffer | ir.Ring:
+    """What holds a memory's cells: for a slot, its ring."""
+    return memory.ring if isinstance(memory, ir.Slot) else memory
+
+
+def ring_of(statement: ir.Reserve | ir.Wait | ir.Rebind | ir.Push | ir.Pop) -> ir.Ring:
+    return statement.ring if isinstance(statement, ir.Push | ir.Pop) else statement.slot.ring
 
 
 def writes(statement: ir.Stmt) -> list[ir.Memory]:

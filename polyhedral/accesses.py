@@ -146,7 +146,7 @@ class Block:
                     if is_small(value) and self.is_known(value, nest):
                         defined[s.var] = value
                         self.definitions.add(s)
-            self.statements.append((walk.with_bodies(s, lambda _: ()), nest))
+            self.statements.append((walk.head(s), nest))
 
     def _enter(self, body: ir.Body, nest: Nest, loops: list[Loop], defined: dict[ir.Var, ir.Expr]) -> None:
         for loop in loops:

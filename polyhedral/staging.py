@@ -195,7 +195,7 @@ class _Stager:
         cells = self.cells.get(s)
         if not cells:
             return walk.with_bodies(s, self.rewritten)
-        head = walk.rewrite(walk.with_bodies(s, lambda _: ()), lambda x: cells.get(x) if type(x) is ir.Load else None)
+        head = walk.rewrite(walk.head(s), lambda x: cells.get(x) if type(x) is ir.Load else None)
         if isinstance(head, ir.Store) and None in cells:
             return ir.Store(cells[None].memory, cells[None].indices, head.value, span=s.span)
         bodies = iter(walk.bodies(s))

@@ -137,7 +137,7 @@ def _check_kernel(kernel: ir.Kernel) -> None:
             )
         for program in launch.programs:
             for statement in walk.statements(program.body):
-                _check_statement(program, walk.with_bodies(statement, lambda _: ()))
+                _check_statement(program, walk.head(statement))
 
 
 def _check_statement(program: ir.Program, s: ir.Stmt) -> None:

@@ -187,7 +187,7 @@ class MatmulPlanner(Planner):
         if not products or not all(isinstance(s, (*_LEAVES_DST_ALONE, ir.Matmul)) for s in statements):
             return []
         total = products[0].dst
-        others = [walk.with_bodies(s, lambda _: ()) for s in statements if not isinstance(s, ir.Matmul)]
+        others = [walk.head(s) for s in statements if not isinstance(s, ir.Matmul)]
         fine = (
             total.is_whole
             and total.dtype is float32

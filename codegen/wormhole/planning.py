@@ -125,7 +125,7 @@ class Planner:
             self.ranges.assigned(head.var, head.value)
 
     def _shared_head(self, s: ir.Stmt) -> ir.Stmt:
-        return self._shared_loads(walk.with_bodies(s, lambda _: ()))
+        return self._shared_loads(walk.head(s))
 
     def _shared(self, load: ir.Load) -> ir.Expr:
         return self._shared_loads(load)

@@ -213,7 +213,7 @@ class Unpack(Thread):
                 self.release(s.ring, popped=True)
 
     def _await_writes(self, storage: object) -> None:
-        closes = (s for s in walk.statements(self._body) if isinstance(s, Close))
+        closes = walk.find(self._body, Close)
         if any(_storage(sink.memory) is storage for close in closes for sink in close.sinks):
             self.wait_for(chip.PACK, self.get(("written", storage)))
 

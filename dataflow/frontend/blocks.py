@@ -19,6 +19,7 @@ from corelane.dataflow.frontend.values import (
     Operand,
     Scalar,
     apply,
+    as_axis,
     as_shape,
     broadcast_element,
     broadcast_shape,
@@ -114,9 +115,7 @@ class Block(Operand):
             return self.rearranged(wanted, [None if size == 1 else next(long) for size in wanted])
 
         def at(indices: Sequence[ir.Expr]) -> ir.Expr:
-            flat: ir.Expr = ex.ZERO
-            for index, size in zip(indices, wanted, strict=True):
-                flat = ex.add(ex.mul(flat, size), index)
+            flat = ex.flattened(indices, wanted)
             steps = [math.prod(self.shape[d + 1 :]) for d in range(self.ndim)]
             return self.element([ex.mod(ex.floordiv(flat, s), n) for s, n in zip(steps, self.shape, strict=True)])
 
@@ -129,9 +128,7 @@ class Block(Operand):
         return other + self if isinstance(other, Product) and not isinstance(self, Product) else super().__add__(other)
 
     def _axis(self, axis: int) -> int:
-        if not -self.ndim <= axis < self.ndim:
-            raise CompileError(f"{describe(self)} has no axis {axis}")
-        return axis % self.ndim
+        return as_axis(axis, self.ndim, describe(self))
 
     def _total_type(self) -> DType:
         return self.dtype.widened if self.dtype.is_float or self.dtype is dtypes.uint64 else dtypes.int64

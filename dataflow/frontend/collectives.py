@@ -15,7 +15,7 @@ from corelane.dataflow.frontend.declarations import outline
 from corelane.dataflow.frontend.loops import Range
 from corelane.dataflow.frontend.signature import Signature
 from corelane.dataflow.frontend.tensors import TensorView
-from corelane.dataflow.frontend.values import Scalar, Symbol, as_index, as_shape, describe, from_index
+from corelane.dataflow.frontend.values import Scalar, Symbol, as_axis, as_index, as_shape, describe, from_index
 from corelane.dataflow.operations import COMBINERS
 from corelane.dataflow.sharding import HERE, Stacked, shard_of, stacked
 
@@ -75,9 +75,10 @@ class Group(Symbol):
             if source is not destination:
                 movement.copy(source, destination).wait()
             sent = movement.new_handle("sent")
+            block = ex.squeezed(movement.local_region(destination))
             above, left, right, below = groups.around(self._cores)
             for cores in [*((above, below) * self._spans[0]), *((left, right) * self._spans[1])]:
-                builder.emit(ir.Send(self._pipe.node, _region(destination), cores, sent.transfer))
+                builder.emit(ir.Send(self._pipe.node, block, cores, sent.transfer))
             sent.wait()
         with builder.when(ex.op("not", self._is(root))):
             self._pipe.receive(destination, sender).wait()
@@ -94,9 +95,9 @@ class Group(Symbol):
 
     def all_gather(self, source: object, destination: object, axis: int | None = None) -> None:
         """Lay the members' blocks side by side along `axis` of `destination`, or along its extra first axis."""
-        _region(destination)
-        assert isinstance(destination, View)
-        along = destination._axis(axis or 0)
+        if not isinstance(destination, View):
+            raise CompileError(f"a collective fills a slot or a part of one, not {describe(destination)}")
+        along = as_axis(axis or 0, destination.ndim, describe(destination))
         width, rest = divmod(destination.shape[along], self.size)
         if rest or (axis is None and width != 1):
             raise ProtocolError(f"axis {along} of {describe(destination)} does not hold {self.size} members' blocks")
@@ -109,12 +110,6 @@ class Group(Symbol):
         token, tokens = allocate((1,), int32, "token"), allocate((self.size,), int32, "tokens")
         token[0] = 0
         self.all_gather(token, tokens, 0)
-
-
-def _region(block: object) -> ir.Region:
-    if not isinstance(block, View):
-        raise CompileError(f"a collective fills a slot or a part of one, not {describe(block)}")
-    return ex.squeezed(block.region())
 
 
 class AllReduce(Symbol):

@@ -18,6 +18,7 @@ from corelane.dataflow.frontend.values import (
     Operand,
     Scalar,
     apply,
+    as_axis,
     as_index,
     as_scalar,
     as_shape,
@@ -111,9 +112,8 @@ def zeros(shape: object, dtype: object = dtypes.float32) -> Block:
 def iota(shape: object, axis: int = -1, dtype: object = dtypes.int32) -> Block:
     """A block in which every element is its own index along `axis`."""
     sizes, wanted = as_shape(shape), as_dtype(dtype)
-    if not -len(sizes) <= axis < len(sizes):
-        raise CompileError(f"shape {sizes} has no axis {axis}", caller_span())
-    return Lazy(sizes, wanted, lambda indices: ex.cast(indices[axis], wanted))
+    along = as_axis(axis, len(sizes), f"shape {sizes}")
+    return Lazy(sizes, wanted, lambda indices: ex.cast(indices[along], wanted))
 
 
 def cast(value: object, dtype: object) -> Any:
@@ -161,12 +161,13 @@ def matmul(a: object, b: object, *, out: object = None, accumulate: bool = False
 
 
 def _combining(op: str, block: object, axis: int, out: object) -> tuple[View, int, dtypes.DType]:
-    if not isinstance(block, Block) or not -block.ndim <= axis < block.ndim:
-        raise CompileError(f"{describe(block)} has no axis {axis}")
+    if not isinstance(block, Block):
+        raise CompileError(f"expected a block, not {describe(block)}")
+    axis = as_axis(axis, block.ndim, describe(block))
     dtype = out.dtype if isinstance(out, View) else block.dtype.widened
     if op not in COMBINERS or not OPERATIONS[op].accepts(dtype):
         raise CompileError(f"{op!r} cannot combine {dtype}", hint=f"The operations are {', '.join(COMBINERS)}.")
-    return block.stored().plain(), axis % block.ndim, dtype
+    return block.stored().plain(), axis, dtype
 
 
 def reduce(op: str, block: object, axis: int, *, out: object = None, accumulate: bool = False) -> View:

@@ -12,6 +12,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.builder import NeedsConstant, caller_span, current
 from corelane.dataflow.frontend.values import Scalar, Symbol, as_index, as_shape
+from corelane.dataflow.sharding import HERE
 
 
 class Loop(Symbol, ABC):
@@ -25,6 +26,11 @@ class Loop(Symbol, ABC):
 
     def __iter__(self) -> Iterator[Any]:
         raise NeedsConstant("only a `for` statement in a program can run over this", caller_span())
+
+
+def index_names(names: Sequence[str], count: int, default: str) -> Sequence[str]:
+    """The user's names for a loop's indices, if there is one for each."""
+    return names if len(names) == count else [default] * count
 
 
 class Range(Loop):
@@ -83,7 +89,7 @@ class Parallel(Loop):
     @contextmanager
     def turns(self, *names: str) -> Iterator[Any]:
         builder = current()
-        wishes = names if len(names) == len(self.shape) else ["i"] * len(self.shape)
+        wishes = index_names(names, len(self.shape), "i")
         span, indices = builder.span, tuple(ir.Var(builder.names.fresh(wish)) for wish in wishes)
         with builder.nested() as body:
             yield Scalar(indices[0]) if len(indices) == 1 else tuple(map(Scalar, indices))
@@ -94,7 +100,7 @@ class Distribution(Loop):
     """This core's blocks of an array, dealt out like cards. Every core takes the same number of turns."""
 
     def __init__(self, counts: Sequence[ir.Expr], grid: tuple[int, int], single: bool) -> None:
-        row, column = ir.CoreIndex(0), ir.CoreIndex(1)
+        row, column = HERE
         places: list[tuple[ir.Expr, int]] = [(ex.ZERO, 1)] * (len(counts) - 2) + [(row, grid[0]), (column, grid[1])]
         if len(counts) == 1:
             places = [(ex.add(ex.mul(row, grid[1]), column), grid[0] * grid[1])]
@@ -103,13 +109,7 @@ class Distribution(Loop):
 
     @contextmanager
     def turns(self, *names: str) -> Iterator[Any]:
-        total: ir.Expr = ex.ONE
-        for rounds in self._rounds:
-            total = ex.mul(total, rounds)
-        with Range(0, Scalar(total)).turns("round") as turn:
-            rest, indices = turn.expr, []
-            for axis in reversed(range(len(self._rounds))):
-                (place, cores), rounds = self._places[axis], self._rounds[axis]
-                indices.append(Scalar(ex.add(ex.mul(ex.mod(rest, rounds) if axis else rest, cores), place)))
-                rest = ex.floordiv(rest, rounds)
-            yield indices[0] if self._single else tuple(reversed(indices))
+        with Range(0, Scalar(ex.product(self._rounds))).turns("round") as turn:
+            rounds = zip(ex.unflattened(turn.expr, self._rounds), self._places, strict=True)
+            indices = tuple(Scalar(ex.add(ex.mul(at, cores), place)) for at, (place, cores) in rounds)
+            yield indices[0] if self._single else indices

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from corelane.dataflow import affine, ir
+from corelane.dataflow import affine, groups, ir, walk
 from corelane.dataflow import expressions as ex
 from corelane.dataflow.dtypes import DType, as_dtype
 from corelane.dataflow.errors import ArgumentError, CompileError, ProtocolError
@@ -14,7 +14,8 @@ from corelane.dataflow.frontend.declarations import Declared, outline
 from corelane.dataflow.frontend.loops import Range
 from corelane.dataflow.frontend.merging import Handle
 from corelane.dataflow.frontend.tensors import TensorBlock, TensorView
-from corelane.dataflow.frontend.values import Scalar, as_index, as_number, as_shape, as_size, describe
+from corelane.dataflow.frontend.values import as_index, as_number, as_shape, as_size, describe
+from corelane.dataflow.sharding import HERE
 
 
 class CircularBuffer(Declared[ir.Ring]):
@@ -86,13 +87,13 @@ class Pipe(Declared[ir.Pipe]):
     def send(self, block: object, to: object) -> Handle:
         """Start sending to the cores `to`. If there are none, nothing happens."""
         handle = new_handle("sent")
-        current().emit(ir.Send(self.node, ex.squeezed(_local(block)), as_cores(to), handle.transfer))
+        current().emit(ir.Send(self.node, ex.squeezed(local_region(block)), as_cores(to), handle.transfer))
         return handle
 
     def receive(self, block: object, sender: object) -> Handle:
         """Start receiving the next block that the core `sender` sends here."""
         handle = new_handle("received")
-        current().emit(ir.Receive(self.node, ex.squeezed(_local(block)), _one_core(sender), handle.transfer))
+        current().emit(ir.Receive(self.node, ex.squeezed(local_region(block)), _one_core(sender), handle.transfer))
         return handle
 
 
@@ -140,7 +141,7 @@ def _one_core(value: object) -> ir.Cores:
     return cores
 
 
-def _local(block: object) -> ir.Region:
+def local_region(block: object) -> ir.Region:
     if not isinstance(block, View):
         raise CompileError(
             f"expected a slot or a part of one, not {describe(block)}",
@@ -159,27 +160,24 @@ def _matched(source: object, destination: object) -> tuple[ir.Region, ir.Region]
     if all(in_tensor):
         raise CompileError("a copy cannot go from tensor to tensor", hint="Copy through a slot.")
     local: Any = destination if in_tensor[0] else source
-    _local(local)
+    local_region(local)
     src, dst = (
-        end.region(local.shape) if isinstance(end, TensorView | TensorBlock) else _local(end)
+        end.region(local.shape) if isinstance(end, TensorView | TensorBlock) else local_region(end)
         for end in (source, destination)
     )
+    source_name, destination_name = walk.storage(src.memory).name, walk.storage(dst.memory).name
     if src.dtype is not dst.dtype:
         raise (ArgumentError if any(in_tensor) else ProtocolError)(
-            f"cannot copy {src.dtype} from `{_owner(src)}` to `{_owner(dst)}`, which holds {dst.dtype}",
+            f"cannot copy {src.dtype} from `{source_name}` to `{destination_name}`, which holds {dst.dtype}",
             hint="A copy does not convert. Give both ends one dtype, and cast in the compute program.",
         )
     if src.shape != dst.shape:
         if ex.squeezed(src).shape != ex.squeezed(dst).shape:
             raise ProtocolError(
-                f"cannot copy shape {src.shape} of `{_owner(src)}` to shape {dst.shape} of `{_owner(dst)}`"
+                f"cannot copy shape {src.shape} of `{source_name}` to shape {dst.shape} of `{destination_name}`"
             )
         src, dst = ex.squeezed(src), ex.squeezed(dst)
     return src, dst
-
-
-def _owner(region: ir.Region) -> str:
-    return region.memory.ring.name if isinstance(region.memory, ir.Slot) else region.memory.name
 
 
 def _pad(value: object, dtype: DType) -> ir.Const | None:
@@ -204,15 +202,12 @@ def shared_load(source: object, slot: object, across: object, *, pad: object = N
     src, dst = _matched(source, slot)
     if not isinstance(src.memory, ir.Tensor) or not isinstance(dst.memory, ir.Slot):
         raise CompileError("a shared load goes from a tensor to a reserved slot")
-    if isinstance(across, str):
-        row, column, every = Scalar(ir.CoreIndex(0)), Scalar(ir.CoreIndex(1)), slice(None)
-        groups = {"row": (row, every), "column": (every, column), "all": (every, every)}
-        if across not in groups:
-            raise CompileError(f'`across` is "row", "column", "all" or a rectangle of cores, not {across!r}')
-        if sender is None and across != "all":
-            # Senders on a diagonal share no links. In one column they would all read through the same few.
-            rows, columns = outline().grid
-            sender = (row, row % columns) if across == "row" else (column % rows, column)
-        across = groups[across]
-    first = None if sender is None else _one_core(sender)
-    current().emit(ir.SharedLoad(src, dst, as_cores(across), _pad(pad, src.dtype), first))
+    reader = None if sender is None else _one_core(sender)
+    if not isinstance(across, str):
+        group = as_cores(across)
+    elif across in groups.SPANS:
+        group = groups.group_of(HERE, groups.SPANS[across], outline().grid)
+        reader = reader or groups.default_sender(across, outline().grid)
+    else:
+        raise CompileError(f'`across` is "row", "column", "all" or a rectangle of cores, not {across!r}')
+    current().emit(ir.SharedLoad(src, dst, group, _pad(pad, src.dtype), reader))

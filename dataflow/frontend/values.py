@@ -189,6 +189,14 @@ def as_shape(value: object) -> tuple[int, ...]:
     return tuple(as_size(size, "a size") for size in (value if isinstance(value, tuple | list) else (value,)))
 
 
+def as_axis(value: object, rank: int, owner: str) -> int:
+    """A constant axis of something with `rank` dimensions. A negative one counts from the end."""
+    axis = value.__index__() if isinstance(value, Operand) else as_number(value)
+    if not isinstance(axis, int) or not -rank <= axis < rank:
+        raise CompileError(f"{owner} has no axis {value!r}", caller_span())
+    return axis % rank
+
+
 def broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
     rank = max(map(len, shapes))
     columns = [set(sizes) - {1} for sizes in zip(*((1,) * (rank - len(s)) + s for s in shapes), strict=True)]

@@ -81,7 +81,7 @@ class _Guard:
             safe = _cell_inside(node.memory, node.indices, known) == ex.TRUE
             return replace(node, pad=None if safe else node.pad or ex.const(0, node.dtype))
 
-        head = walk.rewrite(walk.with_bodies(statement, lambda _: ()), load)
+        head = walk.rewrite(walk.head(statement), load)
         match statement, head:
             case ir.Store(), ir.Store():
                 return replace(head, guarded=_cell_inside(head.memory, head.indices, known) != ex.TRUE)
@@ -113,7 +113,7 @@ class _Guard:
         return known
 
     def _checks(self, statement: ir.Stmt, known: Known) -> Iterator[ir.Check]:
-        head = walk.with_bodies(statement, lambda _: ())
+        head = walk.head(statement)
         for root in walk.operands(head):
             yield from self._load_checks(root, ex.TRUE, known)
         if isinstance(head, ir.Store | ir.Atomic) and not isinstance(head.memory, ir.Tensor):

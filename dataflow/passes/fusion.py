@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -21,22 +21,16 @@ class Effects(NamedTuple):
     jumps: bool
 
 
-def _storage(memory: ir.Memory) -> object:
-    return memory.ring if isinstance(memory, ir.Slot) else memory
-
-
 @lru_cache(maxsize=1024)
 def _effects(statement: ir.Stmt) -> Effects:
     touched: set[object] = set()
     changed: set[object] = set(walk.assigned([statement]))
     jumps = False
     for each in walk.statements([statement]):
-        touched.update(map(_storage, walk.reads(each)))
-        changed.update(map(_storage, walk.writes(each)))
-        if isinstance(each, ir.Push | ir.Pop):
-            changed.add(each.ring)
-        elif isinstance(each, ir.Reserve | ir.Wait | ir.Rebind):
-            changed.add(each.slot.ring)
+        touched.update(map(walk.storage, walk.reads(each)))
+        changed.update(map(walk.storage, walk.writes(each)))
+        if isinstance(each, ir.Reserve | ir.Wait | ir.Rebind | ir.Push | ir.Pop):
+            changed.add(walk.ring_of(each))
         jumps |= isinstance(each, ir.Break | ir.Continue)
     return Effects(frozenset(touched | changed), frozenset(changed), jumps)
 
@@ -62,15 +56,19 @@ def _is_free(value: ir.Expr) -> bool:
     return isinstance(value, ir.Const | ir.Var | ir.Load)
 
 
+def _mentions(body: Iterable[ir.Stmt]) -> Counter[ir.Buffer]:
+    """How many statements name each buffer."""
+    return Counter(buffer for s in walk.statements(body) for buffer in walk.find(s, ir.Buffer, nested=False))
+
+
 def fuse(body: ir.Body) -> ir.Body:
     """Compute elementwise temporaries where they are used, and build a result where it will end up."""
-    mentions = Counter(buffer for s in walk.statements(body) for buffer in walk.find(s, ir.Buffer, nested=False))
+    mentions = _mentions(body)
     # A copy in flight touches its ends after its statement.
     in_flight = walk.find([s for s in walk.statements(body) if getattr(s, "transfer", None)], ir.Buffer)
 
     def local(buffer: ir.Buffer, statements: Sequence[ir.Stmt]) -> bool:
-        inside = sum(buffer in walk.find(s, ir.Buffer, nested=False) for s in walk.statements(statements))
-        return inside == mentions[buffer] and buffer not in in_flight
+        return _mentions(statements)[buffer] == mentions[buffer] and buffer not in in_flight
 
     def within(statements: ir.Body) -> ir.Body:
         result = [s if isinstance(s, ir.Map) else walk.with_bodies(s, within) for s in statements]
@@ -86,9 +84,8 @@ def fuse(body: ir.Body) -> ir.Body:
             if better is None:
                 at += 1
                 continue
-            for sign, version in ((-1, result), (1, better)):
-                for s in walk.statements(set(version) - set(better if sign < 0 else result)):
-                    mentions.update(dict.fromkeys(walk.find(s, ir.Buffer, nested=False), sign))
+            mentions.subtract(_mentions(set(result) - set(better)))
+            mentions.update(_mentions(set(better) - set(result)))
             at, result = max(at - (len(result) - len(better)), 0), better
         return tuple(result)
 
@@ -102,7 +99,8 @@ def _inlined(statements: list[ir.Stmt], at: int, store: ir.Store) -> list[ir.Stm
     users = [n for n in range(at + 1, len(statements)) if buffer in _effects(statements[n]).touched]
     formula = (*producer.body[:-1], store.value)
     inputs = walk.find(formula, ir.Load)
-    needs = {*(_storage(load.memory) for load in inputs), *walk.find(formula, ir.Var)} - {*walk.assigned([producer])}
+    needs = {*(walk.storage(load.memory) for load in inputs), *walk.find(formula, ir.Var)}
+    needs.difference_update(walk.assigned([producer]))
     if not users or buffer in needs or any(isinstance(load.memory, ir.Tensor) for load in inputs):
         return None
     free = len(producer.body) == 1 and _is_free(store.value)
@@ -148,7 +146,7 @@ def _updates_in_place(statement: ir.Map) -> bool:
     store = statement.body[-1]
     if not isinstance(store, ir.Store) or not all(isinstance(s, ir.Assign) for s in statement.body[:-1]):
         return False
-    own = [load for load in walk.find(statement, ir.Load) if _storage(load.memory) is _storage(store.memory)]
+    own = [load for load in walk.find(statement, ir.Load) if walk.storage(load.memory) is walk.storage(store.memory)]
     return all(load.indices == store.indices for load in own)
 
 
@@ -162,11 +160,11 @@ def _built_in_place(statements: list[ir.Stmt], at: int, store: ir.Store, source:
     start = statements[first]
     if first == at or space != source.space or any(_effects(s).jumps for s in statements[first:at]):
         return None
-    if any(_storage(target) in _effects(s).touched for s in statements[first + 1 : at]):
+    if any(walk.storage(target) in _effects(s).touched for s in statements[first + 1 : at]):
         return None
     if isinstance(start, ir.Matmul | ir.Reduce):
         defines = start.dst.memory is source and start.dst.is_whole and not start.accumulate
-        if not defines or _storage(target) in _effects(start).touched:
+        if not defines or walk.storage(target) in _effects(start).touched:
             return None
     elif not (made := definition(start)) or made.memory is not source or source in walk.reads(made):
         return None

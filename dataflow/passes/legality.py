@@ -11,7 +11,6 @@ from corelane.dataflow.passes.dead_code import remove_dead_code
 
 _MOVEMENT = (ir.Copy, ir.Await, ir.SemaphoreWait, ir.Signal, ir.Send, ir.Receive, ir.SharedLoad)
 _ARITHMETIC = (ir.Map, ir.Matmul, ir.Reduce, ir.Scan)
-_SCALAR = (ir.Assign, ir.Store, ir.Atomic, ir.Check, ir.If, ir.For, ir.While, ir.Break, ir.Continue)
 
 
 def check_grid(grid: tuple[int, int], span: Span | None) -> None:
@@ -54,7 +53,7 @@ def _check_statement(program: ir.Program, statement: ir.Stmt) -> None:
         )
     if isinstance(statement, ir.Map):
         for inner in walk.statements(statement.body):
-            if not isinstance(inner, _SCALAR):
+            if not isinstance(inner, ir.ScalarStmt):
                 raise CompileError("a parallel loop works on single elements, and cannot do this", inner.span)
 
 

@@ -62,10 +62,6 @@ def _tensor_accesses(statement: ir.Stmt) -> Iterator[tuple[ir.Tensor, tuple[ir.E
     return ((memory, origin) for memory, origin in places if isinstance(memory, ir.Tensor))
 
 
-def _storage(memory: ir.Local) -> Storage:
-    return memory.ring if isinstance(memory, ir.Slot) else memory
-
-
 def _uses(statements: Iterable[ir.Stmt]) -> Iterator[tuple[Storage, Use, ir.Stmt]]:
     for s in statements:
         reads = walk.reads(s)
@@ -75,7 +71,7 @@ def _uses(statements: Iterable[ir.Stmt]) -> Iterator[tuple[Storage, Use, ir.Stmt
             reads = [load.memory for load in walk.find(s, ir.Load)]
         found += [(memory, "read") for memory in reads]
         found += [(memory, _writing(s)) for memory in walk.writes(s)]
-        yield from ((_storage(memory), use, s) for memory, use in found if not isinstance(memory, ir.Tensor))
+        yield from ((walk.storage(memory), use, s) for memory, use in found if not isinstance(memory, ir.Tensor))
 
 
 def _writing(s: ir.Stmt) -> Use:
@@ -135,7 +131,7 @@ def _staged(body: ir.Body, stages: dict[object, ir.Buffer]) -> ir.Body:
         operands = []
         for region, side in ((s.a, LEFT), (s.b, RIGHT)) if isinstance(s, ir.Matmul) else ():
             assert not isinstance(region.memory, ir.Tensor)
-            if _storage(region.memory).space != side:
+            if walk.storage(region.memory).space != side:
                 # A staged operand is dead after its matmul, so all those of one kind share a buffer.
                 name = f"{region.memory.name}.{side}{len(stages)}"
                 fresh = ir.Buffer(name, region.dtype, region.shape, side, span=s.span)

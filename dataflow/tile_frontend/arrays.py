@@ -10,9 +10,9 @@ from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, printer
 from corelane.dataflow.errors import BoundsError, CompileError
 from corelane.dataflow.frontend.indexing import entries
-from corelane.dataflow.frontend.values import Scalar, Symbol, as_number, as_scalar, describe, from_index
+from corelane.dataflow.frontend.values import Scalar, Symbol, as_axis, as_number, as_scalar, describe, from_index
 from corelane.dataflow.tile_frontend import types
-from corelane.dataflow.tile_frontend.indices import SYMBOL, constant, dense_strides, index, length
+from corelane.dataflow.tile_frontend.indices import SYMBOL, constant, index, length
 from corelane.dataflow.tile_frontend.tracing import program
 
 LEVELS = {"global": 0, "shared": 1, "local": 2}  # how near the core a scope is
@@ -36,7 +36,7 @@ class Array(Symbol):
         steps: Sequence[ir.Expr] | None = None,
     ) -> None:
         self.memory, self.sizes, self.dtype, self.name, self._scope = memory, tuple(sizes), dtype, memory.name, scope
-        self.steps = dense_strides(sizes) if steps is None else tuple(steps)
+        self.steps = ex.dense_strides(sizes) if steps is None else tuple(steps)
         self.level = LEVELS.get(scope.partition(".")[0], 1)
         self.combiner = "add"  # of a reducer
 
@@ -162,6 +162,10 @@ class Region(Symbol):
         define = program().define
         dims = (Dim(define(d.start, "start"), d.extent and define(d.extent, "extent"), d.step) for d in self.dims)
         return replace(self, dims=tuple(dims))
+
+    def axis(self, dim: object) -> int:
+        owner = f"`{self.array.name}`, of shape {spelled(self.extents)},"
+        return as_axis(constant(dim, "an axis"), len(self.extents), owner)
 
     def checked(self) -> Region:
         """Refuse what certainly leaves a buffer. A tensor may be overhung."""

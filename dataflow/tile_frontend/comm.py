@@ -15,7 +15,7 @@ from corelane.dataflow.frontend.loops import Range
 from corelane.dataflow.frontend.values import Scalar, apply, from_index, where
 from corelane.dataflow.ports import Channel
 from corelane.dataflow.sharding import HERE
-from corelane.dataflow.tile_frontend import compute, copies, indices, meshes, types
+from corelane.dataflow.tile_frontend import compute, copies, meshes, types
 from corelane.dataflow.tile_frontend.allocation import scratch
 from corelane.dataflow.tile_frontend.arrays import Dim, Element, Region, as_region, spelled
 from corelane.dataflow.tile_frontend.tracing import program
@@ -33,7 +33,7 @@ def _spans(direction: str) -> tuple[bool, bool]:
 
 def _core(core: object) -> tuple[ir.Expr, ir.Expr]:
     at, grid = meshes.core_of(core), meshes.grid()
-    inside = ex.all_of(*(test for n in (0, 1) for test in (ex.le(0, at[n]), ex.lt(at[n], grid[n]))))
+    inside = ex.inside(at, grid)
     message = f"core ({{}}, {{}}) is outside the {grid[0]} x {grid[1]} mesh"
     if inside == ex.FALSE and None not in (known := [ex.constant(part) for part in at]):
         raise BoundsError(message.format(*known))
@@ -79,10 +79,9 @@ class _Link:
         with copies.writable(held, keep=False) as box:
             program().emit(self._channel.receive(box, sender))
         if self._size is not None:
-            steps = indices.dense_strides(destination.long_extents)
 
             def leading(at: Sequence[ir.Expr]) -> Any:
-                position = sum((Scalar(ex.mul(*pair)) for pair in zip(at, steps, strict=True)), Scalar(ex.ZERO))
+                position = Scalar(ex.flattened(at, destination.long_extents))
                 return where(position < self._size, held.load(at), destination.load(at))
 
             copies.compute(destination, leading)
@@ -132,10 +131,10 @@ def all_gather(
     source, destination = as_region(send_buffer, "what is sent"), as_region(recv_buffer, "what is received")
     spans, wanted = _spans(direction), list(source.shape)
     count = groups.size_of(groups.group_of(HERE, spans, meshes.grid()))
-    if axis is not None and not -len(wanted) <= axis < len(wanted):
-        raise CompileError(f"`{source.array.name}`, of shape {source.shape}, has no axis {axis}")
-    along = 0 if axis is None else axis % len(wanted)
-    wanted[:0] = [1] * (axis is None)
+    if axis is None:
+        along, wanted = 0, [1, *wanted]
+    else:
+        along = source.axis(axis)
     width, wanted[along] = wanted[along], wanted[along] * count
     if not source.is_static or not destination.is_static or list(destination.shape) != wanted:
         raise CompileError(
@@ -162,7 +161,7 @@ def all_reduce(
     """Combine over the group, in the order of its cores. If `out` is smaller, dimension `dim` is reduced too."""
     source, result, spans = as_region(buffer, "what is reduced"), as_region(out, "the result"), _spans(direction)
     kind, wide = reduce_type.lower(), types.dtype(result.dtype.stored.widened)
-    op, total = compute._combiner(kind.removeprefix("abs"), wide.stored), copies.staging(result, wide)
+    op, total = compute.combiner(kind.removeprefix("abs"), wide.stored), copies.staging(result, wide)
     if source.long_extents != result.long_extents:
         compute.reduce(source, total, kind, dim)
     elif kind.startswith("abs") and source.dtype.stored.kind in ("int", "float"):

@@ -11,10 +11,11 @@ from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.loops import Range
 from corelane.dataflow.frontend.values import Scalar, apply, as_scalar
 from corelane.dataflow.operations import OPERATIONS, identity
-from corelane.dataflow.tile_frontend import copies, indices
+from corelane.dataflow.tile_frontend import copies
 from corelane.dataflow.tile_frontend.allocation import alloc_fragment, alloc_var
 from corelane.dataflow.tile_frontend.arrays import Array, Element, Region, Variable, as_region, spelled
 from corelane.dataflow.tile_frontend.copies import readable, writable
+from corelane.dataflow.tile_frontend.scalars import named
 from corelane.dataflow.tile_frontend.tracing import program
 
 _COMBINERS = {"sum": "add", "max": "max", "min": "min", "bitand": "and", "bitor": "or", "bitxor": "xor"}
@@ -70,20 +71,13 @@ def gemm(
         builder.emit(ir.Matmul(dst, a, b, clears != ex.TRUE, tf32))
 
 
-def _combiner(name: str, dtype: dtypes.DType, nan_propagate: bool = False) -> str:
+def combiner(name: str, dtype: dtypes.DType, nan_propagate: bool = False) -> str:
     if name not in _COMBINERS:
         raise CompileError(f"there is no reduction {name!r}", hint=f"Use one of {', '.join(_COMBINERS)}.")
     op = _COMBINERS[name]
     if not OPERATIONS[op].accepts(dtype):
         raise CompileError(f"{name} cannot combine {dtype}")
     return f"f{op}" if op in ("min", "max") and dtype.is_float and not nan_propagate else op
-
-
-def _axis(dim: object, region: Region) -> int:
-    axis, rank = indices.constant(dim, "`dim`"), len(region.extents)
-    if not -rank <= axis < rank:
-        raise CompileError(f"`{region.array.name}`, of shape {spelled(region.extents)}, has no dimension {axis}")
-    return axis % rank
 
 
 def reduce(
@@ -98,8 +92,8 @@ def reduce(
 ) -> None:
     """Combine along `dim` into `out`, which lacks that dimension or has it as 1. Without `clear`, `out` takes part."""
     source, result = as_region(buffer, "what is reduced"), as_region(out, "the result")
-    axis = _axis(dim, source)
-    op = _combiner(reduce_type.removeprefix("abs"), result.dtype.stored, nan_propagate)
+    axis = source.axis(dim)
+    op = combiner(reduce_type.removeprefix("abs"), result.dtype.stored, nan_propagate)
     rest = source.extents[:axis] + source.extents[axis + 1 :]
     if tuple(extent for extent in rest if extent != ex.ONE) != result.long_extents:
         raise CompileError(
@@ -120,20 +114,13 @@ def reduce(
 
 
 def reduction(name: str) -> Any:
-    def function(
-        buffer: object,
-        out: object,
-        dim: object = -1,
-        clear: bool = True,
-        batch: object = 1,
-        nan_propagate: bool = False,
-        annotations: object = None,
-    ) -> None:
-        reduce(buffer, out, name, dim, clear, batch, nan_propagate)
+    """`reduce` with its `reduce_type` given."""
 
-    function.__name__ = function.__qualname__ = f"reduce_{name}"
+    def function(buffer: object, out: object, *options: Any, **keywords: Any) -> None:
+        reduce(buffer, out, name, *options, **keywords)
+
     function.__doc__ = reduce.__doc__
-    return function
+    return named(f"reduce_{name}", function)
 
 
 def _scan(name: str, src: object, dst: object, dim: object, reverse: bool) -> None:
@@ -143,7 +130,7 @@ def _scan(name: str, src: object, dst: object, dim: object, reverse: bool) -> No
         raise CompileError(f"a scan of {spelled(source.extents)} does not fit {spelled(result.extents)}")
     box = readable(source, apart_from=None if source.dims == result.dims else result)
     with writable(result, keep=False) as out:
-        program().emit(ir.Scan(_combiner(name, out.dtype), out, box, _axis(dim, source), bool(reverse)))
+        program().emit(ir.Scan(combiner(name, out.dtype), out, box, source.axis(dim), bool(reverse)))
 
 
 def cumsum(src: object, dst: object = None, dim: object = 0, reverse: bool = False, annotations: object = None) -> None:
@@ -157,10 +144,10 @@ def cummax(src: object, dst: object = None, dim: object = 0, reverse: bool = Fal
 
 def _truth(op: str, buffer: object) -> Scalar:
     region = as_region(buffer, "what is tested")
-    count = indices.product(region.long_extents)
+    count = ex.product(region.long_extents)
 
     def cell(position: ir.Expr) -> ir.Expr:
-        return as_scalar(region.load(indices.unflattened(position, region.long_extents)), dtypes.bool_)
+        return as_scalar(region.load(ex.unflattened(position, region.long_extents)), dtypes.bool_)
 
     result: ir.Expr = ex.const(op == "and", dtypes.bool_)
     if (known := ex.constant(count)) is not None and known <= _SPELLED_OUT:
@@ -186,7 +173,7 @@ def all_of(buffer: object) -> Scalar:
 
 def alloc_reducer(shape: object, dtype: object, op: str = "sum", replication: object = None) -> Array:
     reducer = alloc_fragment(shape, dtype)
-    reducer.combiner = _combiner(op, reducer.dtype.stored)
+    reducer.combiner = combiner(op, reducer.dtype.stored)
     return reducer
 
 
@@ -250,8 +237,7 @@ def atomic(op: str) -> Any:
             )
         return _atomic(op, dst, value, return_prev)
 
-    function.__name__ = function.__qualname__ = f"atomic_{op}"
-    return function
+    return named(f"atomic_{op}", function)
 
 
 def atomic_add_run(count: int) -> Any:
@@ -260,5 +246,4 @@ def atomic_add_run(count: int) -> Any:
         runs = [side.spanning([ex.index(count)]) if isinstance(side, Element) else side for side in (dst, value)]
         _atomic("add", runs[0], runs[1], False)
 
-    function.__name__ = function.__qualname__ = f"atomic_addx{count}"
-    return function
+    return named(f"atomic_addx{count}", function)

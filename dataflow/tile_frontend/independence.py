@@ -16,8 +16,6 @@ from corelane.dataflow import expressions as ex
 from corelane.dataflow.dtypes import int64
 from corelane.dataflow.frontend.builder import Names
 
-_SCALAR = (ir.Assign, ir.Store, ir.Atomic, ir.Check, ir.If, ir.For, ir.While, ir.Break, ir.Continue)
-
 
 def legalized(body: ir.Body, names: Names) -> ir.Body:
     body = _with_variables(body)
@@ -43,10 +41,6 @@ def _with_variables(body: ir.Body) -> ir.Body:
         return var if isinstance(node, ir.Load) else ir.Assign(var, node.value, span=node.span)
 
     return walk.rewrite(body, change) if variables else body
-
-
-def _head(statement: ir.Stmt) -> ir.Stmt:
-    return walk.with_bodies(statement, lambda _: ())
 
 
 def _each_map(body: ir.Body, change: Callable[[ir.Map], ir.Body]) -> ir.Body:
@@ -77,7 +71,7 @@ def _flattened(loop: ir.Map, assignments: Mapping[ir.Var, int]) -> ir.Body:
         if not set(walk.find(bindings, ir.Var)).isdisjoint(walk.assigned([inner])):
             break
         loop = ir.Map(loop.indices + inner.indices, loop.shape + inner.shape, bindings + inner.body, span=loop.span)
-    if all(isinstance(s, _SCALAR) for s in walk.statements(loop.body)):
+    if all(isinstance(s, ir.ScalarStmt) for s in walk.statements(loop.body)):
         return (loop,)
     return _serially(_sizes(loop), _each_map(loop.body, lambda each: _flattened(each, assignments)), loop)
 
@@ -86,7 +80,7 @@ def _read_outside_maps(body: ir.Body) -> set[ir.Var]:
     """The variables through which a value could leave a Map, or pass from one of its indices to another."""
     found: set[ir.Var] = set()
     for statement in body:
-        found.update(walk.read_unassigned([statement if isinstance(statement, ir.Map) else _head(statement)]))
+        found.update(walk.read_unassigned([statement if isinstance(statement, ir.Map) else walk.head(statement)]))
         for inner in () if isinstance(statement, ir.Map) else walk.bodies(statement):
             found |= _read_outside_maps(inner)
     return found
@@ -112,7 +106,7 @@ class _Places:
         self.inputs: dict[ir.Var, set[ir.Var]] = {}
         self.definitions: dict[ir.Var, ir.Expr] = {}
         counts = Counter(walk.assigned(loop.body))
-        for s in map(_head, walk.statements(loop.body)):
+        for s in map(walk.head, walk.statements(loop.body)):
             for var in walk.assigned([s]):
                 # An atomic's old value differs from turn to turn, whatever its operands.
                 used = loop.indices if isinstance(s, ir.Atomic) else walk.find(s, ir.Var)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from corelane.dataflow import affine, ir, walk
@@ -43,23 +42,6 @@ def length(start: ir.Expr, stop: ir.Expr) -> ir.Expr:
 
     distance = affine.distance(widened(walk.rewrite(start, spelled_out)), widened(walk.rewrite(stop, spelled_out)))
     return ex.sub(stop, start) if distance is None else ex.index(distance)
-
-
-def product(sizes: Sequence[ir.Expr]) -> ir.Expr:
-    total: ir.Expr = ex.ONE
-    for size in sizes:
-        total = ex.mul(total, size)
-    return total
-
-
-def dense_strides(shape: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
-    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def unflattened(position: ir.Expr, shape: Sequence[ir.Expr]) -> list[ir.Expr]:
-    """The indices of a row-major position. The first is not wrapped, so that what is outside stays outside."""
-    quotients = [ex.floordiv(position, stride) for stride in dense_strides(shape)]
-    return [ex.mod(q, size) if axis else q for axis, (q, size) in enumerate(zip(quotients, shape, strict=True))]
 
 
 def sizes(shape: object) -> tuple[ir.Expr, ...]:

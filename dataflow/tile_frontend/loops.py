@@ -11,7 +11,7 @@ from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, tile_ir, walk
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.builder import NeedsConstant
-from corelane.dataflow.frontend.loops import Loop, Range
+from corelane.dataflow.frontend.loops import Loop, Range, index_names
 from corelane.dataflow.frontend.values import Scalar, Symbol, from_index
 from corelane.dataflow.tile_frontend import indices
 from corelane.dataflow.tile_frontend.indices import index
@@ -30,10 +30,6 @@ class _Single(Scalar):
 
 def _bindable(values: Sequence[ir.Expr]) -> Any:
     return _Single(values[0]) if len(values) == 1 else tuple(map(Scalar, values))
-
-
-def _wishes(names: Sequence[str], count: int, default: str) -> Sequence[str]:
-    return names if len(names) == count else [default] * count
 
 
 class EveryCore(int):
@@ -57,7 +53,7 @@ class Kernel(Symbol):
         if not builder.engine.is_unconditional:
             raise NeedsConstant("a T.Kernel cannot be under a run-time `if` or loop", hint="Put that inside it.")
         builder.signature.require_constants()
-        blocks = tuple(ir.Var(builder.names.fresh(w)) for w in _wishes(self.names, len(self.extents), "block"))
+        blocks = tuple(ir.Var(builder.names.fresh(w)) for w in index_names(self.names, len(self.extents), "block"))
         builder.open_launch(blocks, self.extents)
         return _bindable(blocks)
 
@@ -95,7 +91,7 @@ def every(extents: Sequence[ir.Expr], names: Sequence[str] = ()) -> Iterator[lis
     lanes: dict[ir.Var, int] = {}
     inside: ir.Expr = ex.TRUE
     with ExitStack() as loops:
-        for axis, (extent, wish) in enumerate(zip(extents, _wishes(names, len(extents), "i"), strict=True)):
+        for axis, (extent, wish) in enumerate(zip(extents, index_names(names, len(extents), "i"), strict=True)):
             size = ex.constant(extent)
             if size is not None and size > 0:
                 lanes[var := ir.Var(builder.names.fresh(wish))] = size
@@ -172,7 +168,7 @@ class grid(Loop):
 
     @contextmanager
     def turns(self, *names: str) -> Iterator[Any]:
-        wishes = _wishes(names, len(self.extents), "i")
+        wishes = index_names(names, len(self.extents), "i")
         with ExitStack() as loops:
             ranges = (Range(0, Scalar(n)).turns(wish) for n, wish in zip(self.extents, wishes, strict=True))
             yield _bindable([loops.enter_context(each).expr for each in ranges])
@@ -189,9 +185,9 @@ class Persistent(Loop):
     def turns(self, *names: str) -> Iterator[Any]:
         builder, (*leading, last) = program(), self.domain
         strips = [ex.cdiv(last, self.width), *leading, self.width]
-        with Range(0, Scalar(ex.cdiv(indices.product(strips), self.workers))).turns("wave") as wave:
+        with Range(0, Scalar(ex.cdiv(ex.product(strips), self.workers))).turns("wave") as wave:
             position = builder.define(ex.add(ex.mul(wave.expr, self.workers), self.worker), "tile")
-            strip, *middle, offset = indices.unflattened(position, strips)
+            strip, *middle, offset = ex.unflattened(position, strips)
             column = ex.add(ex.mul(strip, self.width), offset)
             with builder.when(ex.lt(column, last)):  # which also ends the last wave
                 yield _bindable([*middle, column])

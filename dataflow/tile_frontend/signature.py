@@ -35,7 +35,7 @@ class TensorType:
 
 def tensor_type(shape: object, dtype: object, strides: object = None) -> TensorType:
     sizes = indices.sizes(shape)
-    steps = indices.dense_strides(sizes) if strides is None else indices.sizes(strides)
+    steps = ex.dense_strides(sizes) if strides is None else indices.sizes(strides)
     if len(steps) != len(sizes):
         raise CompileError(f"{len(steps)} strides do not suit {len(sizes)} dimensions", caller_span())
     return TensorType(types.dtype(dtype), sizes, steps)
@@ -219,7 +219,7 @@ class Signature:
             parameter = self.sources[base.memory].parameter
         else:
             raise CompileError(f"a tensor can be made only from a parameter's address, not from {describe(base)}")
-        kind = TensorType(dtype, tuple(shape), strides or indices.dense_strides(shape))
+        kind = TensorType(dtype, tuple(shape), strides or ex.dense_strides(shape))
         array, adopted = self._tensor(self.builder.fresh(f"{parameter}_view"), kind)
         assert isinstance(array.memory, ir.Tensor)
         self.sources[array.memory] = Source(parameter, adopted)

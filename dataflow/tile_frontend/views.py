@@ -44,10 +44,7 @@ class BufferView(Array):
         own, base = [*own, self._own.itemsize // unit], [*base, self._stored.itemsize // unit]
         result: list[ir.Expr] = []
         for ours, theirs in _groups(own, base):
-            position: ir.Expr = ex.ZERO
-            for size, each in zip(own[ours], [*at, ex.ZERO][ours], strict=True):
-                position = ex.add(ex.mul(position, size), each)
-            result += indices.unflattened(position, [ex.index(size) for size in base[theirs]])
+            result += ex.unflattened(ex.flattened([*at, ex.ZERO][ours], own[ours]), base[theirs])
         return result[:-1], ex.mul(result[-1], unit)
 
     def cell(self, at: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
@@ -100,7 +97,7 @@ def view(src: object, shape: object = None, dtype: object = None) -> Array:
         raise CompileError(f"only a whole tensor or buffer has views, not {describe(src)}")
     kind = src.dtype if dtype is None else types.dtype(dtype)
     sizes = src.sizes if shape is None else indices.sizes(shape)
-    old, new = (ex.constant(ex.mul(indices.product(s), t.bytes)) for s, t in ((src.sizes, src.dtype), (sizes, kind)))
+    old, new = (ex.constant(ex.mul(ex.product(s), t.bytes)) for s, t in ((src.sizes, src.dtype), (sizes, kind)))
     if old != new and None not in (old, new):
         raise CompileError(
             f"a view of {new} bytes, {kind}{spelled(sizes)}, does not match the {old} bytes of `{src.name}`"

@@ -42,7 +42,7 @@ CASES = {
     "T.gemm(other, tile, tile)  #!": r"cannot multiply \(16, 8\) by \(16, 16\)",
     "T.gemm(row, tile, tile)  #!": "A must be a matrix",
     "T.reduce_sum(other, row, dim=0)  #!": r"gives \(8\)",
-    "T.reduce_sum(tile, row, dim=2)  #!": "no dimension 2",
+    "T.reduce_sum(tile, row, dim=2)  #!": "no axis 2",
     "T.reduce_bitor(tile, row)  #!": "cannot combine float32",
     "T.reshape(tile, (16, 15))  #!": "does not match the 1024 bytes",
     "T.atomic_add(b[0, 0], 1, memory_order='acquire')  #!": "atomics are relaxed",
