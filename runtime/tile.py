@@ -1,10 +1,9 @@
-"""Launching a tile program: sizes from the arguments, outputs allocated, and a derived kernel for their device."""
+"""Launching a tile program: its outputs allocated, its views made, and a derived kernel for their device."""
 
 from __future__ import annotations
 
 import numbers
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,124 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
 from corelane.dataflow.dtypes import DType
-from corelane.dataflow.errors import ArgumentError, KernelWarning
-from corelane.dataflow.tile_frontend.arrays import spelled
+from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.tile_frontend.program import PrimFunc
-from corelane.dataflow.tile_frontend.serial import serial_kernel
-from corelane.dataflow.tile_frontend.signature import Parameter, TensorType, solve
+from corelane.dataflow.tile_frontend.signature import TensorType
 from corelane.runtime import private
 from corelane.runtime.allocation import allocator_for
 from corelane.runtime.arguments import Launcher, common_device, named_layout
-from corelane.runtime.derivations import derive
-from corelane.runtime.pipeline import Compiled, Settings
+from corelane.runtime.derived import Derived
+from corelane.runtime.pipeline import Settings
 from corelane.runtime.shards import launcher_for
 from corelane.runtime.shortcuts import Launch
+from corelane.runtime.sizes import Sizes, bind_sizes, evaluate, fits, sized_layout
 from corelane.runtime.tensors import Layout, as_array, dense_strides
-from corelane.runtime.verdicts import GLANCE, Guard
-
-Sizes = dict[ir.Var, int]
-
-
-class Derived(Compiled):
-    """A tile kernel's dataflow program. Tensors that share memory get another, which reads them in order."""
-
-    def __init__(
-        self, program: PrimFunc, chosen: Settings, device: str, mapping: Any, aliased: frozenset[str] = frozenset()
-    ) -> None:
-        self.program, settings = program, chosen.resolved(device)
-        self._variant = partial(Derived, program, chosen, device, mapping)
-        self._variants: dict[frozenset[str], Derived] = {}
-        mesh = settings.mesh_for(None)
-        if private.is_private(program, mesh, mapping):
-            kernel, mesh, sources = private.derive(program, settings, mapping, aliased)
-            super().__init__(kernel, settings, mesh, sources)
-            return
-        if mapping == "serial":
-            super().__init__(serial_kernel(program.kernel), settings, mesh)
-            return
-        derivation, span = derive(program.kernel, mesh, mapping, aliased=aliased), program.kernel.span
-        for warning in () if aliased else derivation.warnings:
-            warnings.warn_explicit(warning, KernelWarning, span.file, span.line)
-        super().__init__(derivation.kernel, settings, derivation.mesh, derivation.sources)
-        if settings.check is True and chosen.check is None:
-            self._guard = Guard(self.kernel, lambda: self.text, policy=GLANCE)
-
-    def launch(
-        self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]
-    ) -> None:
-        compiled = self
-        if aliased:
-            if aliased not in self._variants:
-                self._variants[aliased] = self._variant(aliased)
-            compiled = self._variants[aliased]
-        Compiled.launch(compiled, addresses, scalars, tensors, aliased)
-
-
-def evaluate(formulas: Sequence[ir.Expr], sizes: Sizes) -> tuple[int, ...]:
-    plain = [sizes.get(formula) if isinstance(formula, ir.Var) else ex.constant(formula) for formula in formulas]
-    if None not in plain:  # a growing sequence comes here for every token
-        return tuple(size or 0 for size in plain)
-    known = walk.substitute(tuple(formulas), {var: ex.const(value, var.dtype) for var, value in sizes.items()})
-    values = [value for value in map(ex.constant, known) if value is not None]
-    if len(values) < len(known):
-        unknown = walk.find(known, ir.Var)
-        raise ArgumentError(
-            f"the arguments' shapes do not determine {f'`{unknown[0].name}`' if unknown else spelled(known)}"
-        )
-    return tuple(values)
-
-
-def _equations(kind: TensorType, layout: Layout) -> list[tuple[ir.Expr, int]]:
-    """What a tensor says about sizes. A stride says nothing where it is never used."""
-    strides = zip(kind.strides, layout.strides, layout.shape, strict=True)
-    used = [(formula, stride) for formula, stride, size in strides if size > 1 and 0 not in layout.shape]
-    return [*zip(kind.shape, layout.shape, strict=True), *used]
-
-
-def bind_sizes(inputs: Sequence[tuple[Parameter, Layout]], given: Sizes) -> Sizes:
-    """The dynamic sizes, once every argument is seen to fit its declaration."""
-    typed = [(parameter.name, parameter.type, layout) for parameter, layout in inputs if parameter.type]
-    for name, kind, layout in typed:
-        if layout.dtype is not kind.dtype.stored:
-            raise ArgumentError(f"`{name}` must be {kind.dtype.stored}, not {layout.dtype}")
-        if len(layout.shape) != len(kind.shape):
-            raise ArgumentError(f"`{name}` must have shape {spelled(kind.shape)}, not {layout.shape}")
-    sizes, origins = dict(given), dict.fromkeys(given, "its argument")
-    equations = [(name, *equation) for name, kind, layout in typed for equation in _equations(kind, layout)]
-    equations += [
-        (name, *pair) for name, kind, layout in typed for pair in zip(kind.strides, layout.strides, strict=True)
-    ]
-    equations = [equation for equation in equations if not isinstance(equation[1], ir.Const)]
-    for name, formula, value in equations:
-        if isinstance(formula, ir.Var) and formula not in sizes and ex.const(value, formula.dtype).value == value:
-            sizes[formula], origins[formula] = value, f"`{name}`"
-    equations = [equation for equation in equations if equation[1] not in sizes]
-    while solved := next(((name, found) for name, f, value in equations if (found := solve(f, value, sizes))), None):
-        name, (var, value) = solved
-        sizes[var], origins[var] = value, f"`{name}`"
-    for name, kind, layout in typed:
-        for formula, value in _equations(kind, layout):
-            if evaluate([formula], sizes) == (value,):
-                continue
-            causes = "".join(f"; {origins[var]} makes {var.name} {sizes[var]}" for var in walk.find(formula, ir.Var))
-            if evaluate(kind.shape, sizes) != layout.shape:
-                raise ArgumentError(f"`{name}` must have shape {spelled(kind.shape)}, not {layout.shape}{causes}")
-            raise ArgumentError(
-                f"`{name}` must have strides {spelled(kind.strides)}, not {layout.strides}{causes}",
-                hint="Pass a contiguous tensor, or declare it with T.StridedTensor.",
-            )
-    return sizes
-
-
-def sized_layout(name: str, kind: TensorType, sizes: Sizes, device: str) -> Layout:
-    """The layout of a tensor that is to be allocated."""
-    shape, strides = evaluate(kind.shape, sizes), evaluate(kind.strides, sizes)
-    if min(shape + strides, default=0) < 0:
-        raise ArgumentError(f"these arguments would give `{name}` the shape {shape}")
-    return Layout(kind.dtype.stored, shape, strides, device, True)
 
 
 def _viewed(dtype: DType, shape: Sequence[int], strides: Sequence[int], tensor: Any) -> Any:
@@ -168,10 +63,7 @@ class Plan:
             (places[name], view and _viewer(name, view, sizes, layouts[name])) for name, view in program.sources
         ]
         self._as_given = self._sources == [(n, None) for n in range(len(places))]
-        # The launcher reads sizes and strides from the tensors. The other scalars are the caller's, or were solved for.
-        read = walk.find([(tensor.shape, tensor.strides) for tensor in program.kernel.tensors], ir.Var)
-        passed = {p.var: n for n, p in enumerate(kernel.scalars)}
-        self._values = [(passed.get(var), sizes.get(var)) for var in program.kernel.scalars if var not in read]
+        self._values = [(place, sizes.get(var)) for var, place in kernel.values]
         returns = kernel.returns
         self._result = places[returns] if isinstance(returns, str) else returns and [places[name] for name in returns]
         self._collect = kernel.collect
@@ -229,13 +121,17 @@ class TileExecutable:
         types = [*(p.type for p in parameters), *(source.view for source in program.sources)]
         sizing = walk.find([(kind.shape, kind.strides) for kind in types if kind], ir.Var)
         self.sizing = [n for n, p in enumerate(self.scalars) if p.var in sizing]  # scalars that some shape depends on
+        # The launcher reads sizes and strides from the tensors. The other scalars are the caller's, or are solved for.
+        read = walk.find([(tensor.shape, tensor.strides) for tensor in program.kernel.tensors], ir.Var)
+        passed = {p.var: n for n, p in enumerate(self.scalars)}
+        self.values = [(var, passed.get(var)) for var in program.kernel.scalars if var not in read]
         self._compiled: dict[str, Derived] = {}
 
     def sizes_among(self, scalars: Sequence[Any]) -> Sizes:
         sizes: Sizes = {}
         for n in self.sizing:
             var, value = self.scalars[n].var, scalars[n]
-            if var is None or not isinstance(value, numbers.Integral) or ex.const(int(value), var.dtype).value != value:
+            if var is None or not isinstance(value, numbers.Integral) or not fits(int(value), var):
                 raise ArgumentError(f"`{self.scalars[n].name}` is a size, and cannot be {value!r}")
             sizes[var] = int(value)
         return sizes

@@ -23,8 +23,9 @@ from corelane.kernels import CONSTANTS, remember
 from corelane.runtime.arguments import named_layout
 from corelane.runtime.private import wanted_grid
 from corelane.runtime.shortcuts import MISSED, Shortcut
+from corelane.runtime.sizes import bind_sizes, evaluate
 from corelane.runtime.tensors import LIBRARIES, Layout, adopt, library_of
-from corelane.runtime.tile import Plan, bind_sizes, evaluate
+from corelane.runtime.tile import Plan
 from corelane.tile.kernels import PLANS, Binding, JITKernel, Options, blamed
 
 _KERNELS = 256  # compiled variants of one function, before the oldest are dropped

@@ -11,7 +11,8 @@ from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.builder import caller_span
 from corelane.dataflow.tile_frontend.signature import Parameter
 from corelane.runtime.allocation import torch_allocator
-from corelane.runtime.tile import TileExecutable, sized_layout
+from corelane.runtime.sizes import sized_layout
+from corelane.runtime.tile import TileExecutable
 from corelane.stopwatch import do_bench
 from corelane.tile.testing import torch_assert_close
 
