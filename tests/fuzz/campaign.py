@@ -13,8 +13,9 @@ from pathlib import Path
 
 from fuzz.worker import Worker
 
-GENERATORS = {"compute": "random_kernels", "movement": "fuzz.movement", "tile": "fuzz.tiles"}
-LANGUAGES = {"explicit": ("compute", "movement"), "all": tuple(GENERATORS), **{name: (name,) for name in GENERATORS}}
+GENERATORS = {"compute": "random_kernels", "movement": "fuzz.movement", "tile": "fuzz.tiles", "ops": "fuzz.operations"}
+LANGUAGES = {"explicit": ("compute", "movement"), "both": ("compute", "movement", "tile"), "all": tuple(GENERATORS)}
+LANGUAGES |= {name: (name,) for name in GENERATORS}
 
 
 def generate(kind, seed):
@@ -59,7 +60,7 @@ def _parser():
     parser = argparse.ArgumentParser(prog="python tests/fuzz", description=__doc__)
     add = parser.add_argument
     add("--target", default="interpreter,host", help="targets, with commas between (default: %(default)s)")
-    add("--language", default="all", choices=LANGUAGES, help="explicit is compute and movement (default: all)")
+    add("--language", default="both", choices=LANGUAGES, help="a generator, or several (default: explicit and tile)")
     add("--seeds", default=range(100), type=_seeds, help="START:STOP, or a count; for each generator (default: 100)")
     add("--set", default=[], type=_setting, action="append", metavar="NAME=VALUE", help="such as cpu=avx2")
     add("--timeout", default=120, type=float, help="seconds before a program counts as hung (default: 120)")

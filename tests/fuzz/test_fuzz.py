@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 
+from corelane import ops
 from fuzz import campaign
 from fuzz.worker import Failure, Worker, attempt
 
@@ -17,6 +18,13 @@ from fuzz.worker import Failure, Worker, attempt
 @pytest.mark.parametrize("kind", ["movement", "tile"])
 def test_a_target_agrees_with_the_model(kind, seed, target):
     assert attempt(campaign.generate(kind, seed), {"target": target, "check": target == "interpreter"}) is None
+
+
+def test_an_operation_agrees_with_torch_and_a_planted_fault_does_not(monkeypatch):
+    case = next(case for seed in range(100) if "ops.softmax" in (case := campaign.generate("ops", seed)).source)
+    assert attempt(case, {"target": "host"}) is None
+    monkeypatch.setattr("corelane.ops.softmax", lambda x, dim, right=ops.softmax: right(x + x, dim))
+    assert attempt(case, {"target": "host"}).kind == "wrong answer"
 
 
 @dataclass
