@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import math
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -101,13 +101,7 @@ class Guard:
         if (entry := cache.fetch(name)) is not None:
             fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in entry.facts.items()}
             return Verdict(**fields)
-        collecting = gc.isenabled()
-        gc.disable()  # the budget bounds the garbage, and with torch loaded one collection takes as long as a check
-        try:
-            verdict = self._check(scalars, aliases, budget, None)
-        finally:
-            if collecting:
-                gc.enable()
+        verdict = self._check(scalars, aliases, budget, None)
         if verdict.error is None and (len(self._verdicts) < _ALWAYS_STORED or verdict.events > BUDGET // 10):
             cache.store(name, Artifact({}, asdict(verdict)))
         return verdict
@@ -140,7 +134,7 @@ class Guard:
     def _report(self, verdict: Verdict, of_run: bool = False) -> None:
         if self._policy.quiet and verdict.status == "not proved":
             return
-        messages = {message.partition(": ")[0] + message[-40:]: message for message in verdict.warnings}
+        messages = {_topic(message): message for message in verdict.warnings}
         if verdict.status == "not proved" and (of_run or not self._checks_runs):
             cure = "`corelane check` has no budget." if verdict.over_budget else 'check="run" checks each run.'
             text = f"`{verdict.kernel}` is not proved free of deadlocks and races: {verdict.reason}."
@@ -150,6 +144,12 @@ class Guard:
             if (span, topic) not in _said:
                 warnings.warn_explicit(message, KernelWarning, span.file, span.line)
                 _said.add((span, topic))
+
+
+def _topic(warning: str) -> str:
+    """Its place and its words. The same warning with other numbers is not worth repeating."""
+    place, _, words = warning.partition(": ")
+    return place + re.sub(r"[\d,]", "", words)
 
 
 def checked_run(

@@ -20,7 +20,7 @@ from corelane.dataflow.checker.history import History, Touch, touch_of
 from corelane.dataflow.checker.ordering import Clock, Ordering, Sketch
 from corelane.dataflow.errors import ProtocolError, RaceError
 from corelane.dataflow.stepping.events import Access, Core, Event, Site, Thread
-from corelane.dataflow.stepping.machine import Machine, RingState
+from corelane.dataflow.stepping.machine import CONSUMER, PRODUCER, Machine, RingState
 from corelane.dataflow.stepping.wording import count, name_cores, place, quote
 
 
@@ -126,9 +126,10 @@ class LocalMemory:
         if isinstance(memory, ir.Slot):
             ring = self.rings[memory.ring, thread.core]
             counts, block = ring.counts, access.block
-            if not (counts.pushed <= block < counts.reserved and counts.producer and counts.producer.thread is thread):
-                holds = counts.popped <= block < counts.waited and counts.consumer and counts.consumer.thread is thread
-                if not holds or (event.kind == "shared_load" and access.mode == "write"):
+            if not counts.holds(thread, block, PRODUCER):
+                if not counts.holds(thread, block, CONSUMER) or (
+                    event.kind == "shared_load" and access.mode == "write"
+                ):
                     return self._not_held(event, access, memory.ring, ring)
             cells = ring.positions[block % len(ring.positions)]
         else:

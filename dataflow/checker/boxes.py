@@ -15,12 +15,22 @@ from corelane.dataflow.stepping.events import Point
 MODES = "read", "write", "atomic"
 
 
+def _distinct(numbers: Array) -> Array:
+    """`np.unique`, whose first call spends a tenth of a default check on importing `numpy.ma`."""
+    ordered = np.sort(numbers, axis=None)
+    return ordered[_opens_run(ordered)]
+
+
+def _opens_run(ordered: Array) -> Array:
+    return np.diff(ordered, prepend=ordered[:1] - 1) != 0
+
+
 def cut(corners: Array, shape: Point, budget: Budget) -> tuple[list[Array], Array, Array]:
     """Cut a shape along every face of some boxes: the cuts on each axis, and the (box, piece) pairs that overlap.
 
     `corners[n]` has box n's first index and the one past its last. Pieces are numbered in row-major order.
     """
-    cuts = [np.unique(np.append(corners[:, :, axis], (0, size))) for axis, size in enumerate(shape)]
+    cuts = [_distinct(np.append(corners[:, :, axis], (0, size))) for axis, size in enumerate(shape)]
     if math.prod(map(len, cuts)) >> 62:
         raise Doubted("the boxes are too many")
     box, piece = np.arange(len(corners)), np.zeros(len(corners), np.int64)
@@ -39,7 +49,7 @@ def first_gap(corners: Array, shape: Point) -> tuple[Point, int] | None:
         cuts, _, pieces = cut(corners, shape, Budget(100_000))
     except Doubted:
         return None
-    covered, counts = np.unique(pieces), [len(at) - 1 for at in cuts]
+    covered, counts = _distinct(pieces), [len(at) - 1 for at in cuts]
     if len(covered) == math.prod(counts):
         return None
     missing = np.searchsorted(covered - np.arange(len(covered)), 1)
@@ -57,7 +67,7 @@ def collide(corners: Array, shape: Point, owners: Array, modes: Array, budget: B
 def contested(cells: Array, owners: Array, modes: Array) -> Array:
     """Which accesses are to a cell that different owners touch in conflicting modes. A mode is an index of MODES."""
     order = np.argsort(cells, kind="stable")
-    is_first = np.diff(cells[order], prepend=cells[order[:1]] - 1) != 0
+    is_first = _opens_run(cells[order])
     starts, owners = np.flatnonzero(is_first), owners[order]
     kinds = np.bitwise_or.reduceat(1 << modes[order], starts)
     harmless = (kinds == 1 << MODES.index("read")) | (kinds == 1 << MODES.index("atomic"))

@@ -30,7 +30,7 @@ from corelane.dataflow.stepping import arithmetic
 from corelane.dataflow.stepping.dependence import Leaf
 from corelane.dataflow.stepping.events import Event, Site, Thread, Visit
 from corelane.dataflow.stepping.footprints import Footprint
-from corelane.dataflow.stepping.machine import threads_of
+from corelane.dataflow.stepping.machine import TURNS_PER_EVENT, threads_of
 from corelane.dataflow.stepping.slicing import sliced_body
 from corelane.dataflow.stepping.translation import TURNS, Scalars, Translation, Translator
 from corelane.dataflow.stepping.wording import place, quote
@@ -130,7 +130,7 @@ class Independence:
     def _run(self, translation: Translation, thread: Thread, scalars: Scalars) -> Iterator[Any]:
         try:
             for arrival in translation.start(thread, scalars, None):
-                self.budget.spend(1 if arrival else TURNS // 4)
+                self.budget.spend(1 if arrival else TURNS // TURNS_PER_EVENT)
                 if arrival:
                     yield arrival
         except Error:

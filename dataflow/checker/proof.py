@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from typing import TypeAlias
 
-from corelane.dataflow import ir, stepping, walk
+from corelane.dataflow import collector, ir, stepping, walk
 from corelane.dataflow.checker.analysis import Analysis
 from corelane.dataflow.checker.budget import Budget
 from corelane.dataflow.checker.findings import Doubted, Findings, Subject
@@ -46,10 +46,11 @@ def check(
     proof = _Proof(kernel, scalars or {}, aliases or {}, budget, progress)
     long = long if long is not None else _LONG if budget is None else budget // 4
     turns = Independence(proof.layouts, Budget(budget))  # a budget of its own, lest either check starve the other
-    return proof.conclude(
-        (partial(proof.prove, launch, long) for launch in kernel.launches),
-        (turns.of_launch(launch, kernel.scalars, proof.scalars) for launch in kernel.launches),
-    )
+    with nullcontext() if budget is None else collector.paused():
+        return proof.conclude(
+            (partial(proof.prove, launch, long) for launch in kernel.launches),
+            (turns.of_launch(launch, kernel.scalars, proof.scalars) for launch in kernel.launches),
+        )
 
 
 def check_run(trace: Trace, scalars: Scalars | None = None, aliases: Aliases | None = None) -> Verdict:

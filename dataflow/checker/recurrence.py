@@ -22,7 +22,7 @@ from corelane.dataflow.checker.ordering import Sketch
 from corelane.dataflow.checker.semaphores import Refuted
 from corelane.dataflow.stepping.dependence import Leaf, turn_count
 from corelane.dataflow.stepping.events import Rectangle
-from corelane.dataflow.stepping.machine import Machine, ThreadState, threads_of
+from corelane.dataflow.stepping.machine import CONSUMER, PRODUCER, Machine, ThreadState, threads_of
 from corelane.dataflow.stepping.translation import Scalars, Translation, Translator
 
 _LOOPS = "<loops>"  # where a stream finds its list of running loops, among the scalars
@@ -170,7 +170,7 @@ class SkippingMachine(Machine):
                 parts.append(None if values[name] < 0 else ahead)
         for (declared, _), ring in self.rings.items():
             held = ring.reserved - ring.popped, ring.pushed - ring.popped, ring.waited - ring.popped
-            parts += *held, min(ring.reserved, declared.depth), ring.producer is None, ring.consumer is None
+            parts += *held, min(ring.reserved, declared.depth), ring.ends[PRODUCER] is None, ring.ends[CONSUMER] is None
         for declared in {slot.ring for slot in self.remote}:  # copies between cores rely on their rings being in step
             popped = [self.rings[declared, core].popped for core in Rectangle(0, 0, *self.launch.grid).members()]
             parts += [(count - popped[0]) % declared.depth for count in popped]

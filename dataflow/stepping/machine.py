@@ -12,6 +12,9 @@ from corelane.dataflow.stepping.events import Core, Event, Rectangle, Thread, To
 from corelane.dataflow.stepping.translation import TURNS, Stream
 from corelane.dataflow.stepping.wording import place
 
+PRODUCER, CONSUMER = 0, 1
+TURNS_PER_EVENT = 4  # idle turns of a loop that cost as much as an event
+
 
 @dataclass(slots=True, eq=False)
 class ThreadState:
@@ -30,11 +33,16 @@ class RingState:
     pushed: int = 0
     waited: int = 0
     popped: int = 0
-    producer: Event | None = None  # its first event on this ring
-    consumer: Event | None = None
+    ends: list[Event | None] = field(default_factory=lambda: [None, None])  # the PRODUCER's and CONSUMER's first events
     pushes: deque[int] = field(default_factory=deque)  # event indices that no wait has used yet
     pops: deque[int] = field(default_factory=deque)
     loads: list[Event] = field(default_factory=list)  # shared loads into slots that are not pushed yet
+
+    def holds(self, thread: Thread, block: int, end: int) -> bool:
+        """Whether the thread has taken this block at that end, and not yet let it go."""
+        first = self.ends[end]
+        within = self.pushed <= block < self.reserved if end == PRODUCER else self.popped <= block < self.waited
+        return within and first is not None and first.thread is thread
 
 
 @dataclass(slots=True, eq=False)
@@ -127,7 +135,7 @@ class Machine:
         self.charged += events
 
     def spent(self) -> int:
-        return max(self.count, self.turns // 4) + self.charged
+        return max(self.count, self.turns // TURNS_PER_EVENT) + self.charged
 
     def enforce_limit(self) -> None:
         if self.limit is not None and self.spent() > self.limit:
@@ -149,25 +157,18 @@ class Machine:
 
     # Rings. Each handler says whether its event could happen.
 
-    def _as_producer(self, ring: ir.Ring, event: Event) -> RingState:
-        state = self.rings[ring, event.thread.core]
-        if state.producer is None:
-            state.producer = event
-        elif state.producer.thread is not event.thread:
-            raise _shared_end(ring, "producers", state.producer, event)
-        return state
-
-    def _as_consumer(self, ring: ir.Ring, event: Event) -> RingState:
-        state = self.rings[ring, event.thread.core]
-        if state.consumer is None:
-            state.consumer = event
-        elif state.consumer.thread is not event.thread:
-            raise _shared_end(ring, "consumers", state.consumer, event)
-        return state
+    def _ring(self, declared: ir.Ring, event: Event, end: int) -> RingState:
+        """The ring on the event's core, once its thread is seen to be the only one at that end."""
+        ring = self.rings[declared, event.thread.core]
+        if (first := ring.ends[end]) is None:
+            ring.ends[end] = event
+        elif first.thread is not event.thread:
+            raise _shared_end(declared, end, first, event)
+        return ring
 
     def _reserve(self, _: ThreadState, event: Event) -> bool:
         declared = event.statement.slot.ring
-        ring = self._as_producer(declared, event)
+        ring = self._ring(declared, event, PRODUCER)
         if ring.reserved >= declared.depth:
             if not ring.pops:
                 return False
@@ -176,10 +177,9 @@ class Machine:
         return True
 
     def _push(self, _: ThreadState, event: Event) -> bool:
-        ring = self._as_producer(event.statement.ring, event)
+        ring = self._ring(event.statement.ring, event, PRODUCER)
         if ring.pushed == ring.reserved:
-            message = f"`{event.statement.ring.name}` is pushed with no block reserved\nin {place(event.thread)}"
-            raise ProtocolError(message, event.statement.span, "Each push needs a reserve of its own before it.")
+            raise _nothing_held(event, "is pushed with no block reserved", "reserve")
         event.value = ring.pushed
         if ring.loads:
             event.completes = [load for load in ring.loads if load.accesses[1].block <= ring.pushed]
@@ -187,12 +187,12 @@ class Machine:
             event.after = [member.index for load in event.completes for member in load.partners]
         ring.pushed += 1
         ring.pushes.append(event.index)
-        if ring.consumer is not None:
-            self._wake(self.states[ring.consumer.thread])
+        if (consumer := ring.ends[CONSUMER]) is not None:
+            self._wake(self.states[consumer.thread])
         return True
 
     def _wait(self, _: ThreadState, event: Event) -> bool:
-        ring = self._as_consumer(event.statement.slot.ring, event)
+        ring = self._ring(event.statement.slot.ring, event, CONSUMER)
         if not ring.pushes:
             return False
         event.after = (ring.pushes.popleft(),)
@@ -200,15 +200,14 @@ class Machine:
         return True
 
     def _pop(self, _: ThreadState, event: Event) -> bool:
-        ring = self._as_consumer(event.statement.ring, event)
+        ring = self._ring(event.statement.ring, event, CONSUMER)
         if ring.popped == ring.waited:
-            message = f"`{event.statement.ring.name}` is popped with no block waited for\nin {place(event.thread)}"
-            raise ProtocolError(message, event.statement.span, "Each pop needs a wait of its own before it.")
+            raise _nothing_held(event, "is popped with no block waited for", "wait")
         event.value = ring.popped
         ring.popped += 1
         ring.pops.append(event.index)
-        if ring.producer is not None:
-            self._wake(self.states[ring.producer.thread])
+        if (producer := ring.ends[PRODUCER]) is not None:
+            self._wake(self.states[producer.thread])
         return True
 
     # Transfers.
@@ -299,11 +298,11 @@ class Machine:
     # Semaphores.
 
     def _signal(self, _: ThreadState, event: Event) -> bool:
-        statement = event.statement
+        semaphore, setting = event.statement.semaphore, event.statement.op == "set"
         for core in self._on_grid(event).members():
-            counter = self.counter(statement.semaphore, core)
-            counter.value = event.value if statement.op == "set" else counter.value + event.value
-            if statement.op == "set" or event.value < 0:
+            counter = self.counters.get((semaphore, core)) or self.counter(semaphore, core)
+            counter.value = event.value if setting else counter.value + event.value
+            if setting or event.value < 0:
                 counter.rising_from = event.index
             counter.signals.append((event.index, counter.value))
             if counter.waiters:
@@ -330,13 +329,19 @@ def is_unmet(start: Event) -> bool:
     return start.kind != "copy" and start.cores is not None and len(start.partners) < start.cores.size
 
 
-def _shared_end(ring: ir.Ring, ends: str, first: Event, second: Event) -> ProtocolError:
+def _shared_end(ring: ir.Ring, end: int, first: Event, second: Event) -> ProtocolError:
+    ends = "producers" if end == PRODUCER else "consumers"
     return ProtocolError(
         f"`{ring.name}` has two {ends} on core {second.core}: `{second.program.name}` here, "
         f"and `{first.program.name}` at {first.statement.span}",
         second.statement.span,
         "A circular buffer has one producer and one consumer on each core. Give each program a buffer of its own.",
     )
+
+
+def _nothing_held(event: Event, complaint: str, missing: str) -> ProtocolError:
+    message = f"`{event.statement.ring.name}` {complaint}\nin {place(event.thread)}"
+    return ProtocolError(message, event.statement.span, f"Each {event.kind} needs a {missing} of its own before it.")
 
 
 def _same_source(members: list[Event]) -> None:

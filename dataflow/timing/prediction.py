@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import gc
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from corelane.dataflow import ir, stepping
+from corelane.dataflow import collector, ir, stepping
 from corelane.dataflow.errors import Error
 from corelane.dataflow.hardware.description import Timing
 from corelane.dataflow.mesh import Mesh
@@ -110,18 +108,6 @@ class Prediction:
         return notes
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A trace is a great many objects that all stay alive, which the collector would visit again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def _first_events(
     kernel: ir.Kernel, launch: ir.Launch, scalars: Scalars, limit: int, faulty: bool
 ) -> tuple[list[Event], bool]:
@@ -159,7 +145,7 @@ def predict(
     One that is known to be `faulty` is timed as far as it gets.
     """
     processor, stages = Processor(mesh.hardware, passes_of(fidelity, mesh.hardware)), []
-    with _collector_paused():
+    with collector.paused():
         for number, launch in enumerate(kernel.launches):
             if trace is not None:
                 found, complete = trace.launches[number], True
