@@ -12,9 +12,9 @@ from corelane.dataflow.stepping.events import Event
 from corelane.dataflow.timing.breakdown import STATES, transfer_text
 from corelane.dataflow.timing.network import End, Port
 from corelane.dataflow.timing.transfers import Movement
+from corelane.dataflow.timing.units import bytes_text
 from corelane.viewer import svg
 from corelane.viewer.study import Scene
-from corelane.viewer.tables import bytes_text
 
 _PITCH, _SIDE, _MARGIN = 62, 38, 42
 _HALF = _SIDE / 2
@@ -84,7 +84,7 @@ class Chip:
         """Where a link is drawn. Traffic keeps to the right, and a link that wraps around is a stub at each edge."""
         network, source, destination = link
         down, right = destination[0] - source[0], destination[1] - source[1]
-        wraps = self.fabric.topology == "torus" and (down + right < 0) != bool(network)
+        wraps = self.fabric.topology == "dual_torus" and (down + right < 0) != bool(network)
         dx, dy = (math.copysign(1, step) * (-1 if wraps else 1) if step else 0 for step in (right, down))
         (ax, ay), (bx, by) = ((x - dy * apart, y + dx * apart) for x, y in map(self._at, (source, destination)))
         if wraps:

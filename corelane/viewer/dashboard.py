@@ -7,8 +7,9 @@ from html import escape
 from itertools import cycle
 from typing import Any
 
-from corelane.dataflow.timing.gemm import Gemm, size_text
+from corelane.dataflow.timing.gemm import Gemm
 from corelane.dataflow.timing.roofline import Roofline
+from corelane.dataflow.timing.units import bytes_text, size_text
 from corelane.viewer import tables
 
 _COLOURS = ("#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#0891b2", "#65a30d", "#64748b")
@@ -24,14 +25,11 @@ th, td { text-align: left; padding: 4px 10px 4px 0; border-bottom: 1px solid #e2
 
 
 def _table(table: tables.Table) -> str:
-    rows = (
-        "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for n, row in enumerate(table) for tag in [_tag(n)]
-    )
-    return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+    def row(cells: list[str], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-
-def _tag(row: int) -> str:
-    return "td" if row else "th"
+    heading, *rest = table
+    return f"<table>{row(heading, 'th')}{''.join(row(cells, 'td') for cells in rest)}</table>"
 
 
 def _chart(figure: Any, name: str, height: int, with_library: bool) -> str:
@@ -78,7 +76,7 @@ def _traffic(gemms: Sequence[Gemm]) -> str:
         ("to and from DRAM", "#2563eb", [gemm.dram_bytes for gemm in gemms]),
         ("the least possible", "#059669", [gemm.ideal_bytes for gemm in gemms]),
     ):
-        texts = list(map(tables.bytes_text, values))
+        texts = list(map(bytes_text, values))
         figure.add_bar(x=names, y=[value / 1e6 for value in values], name=label, marker_color=colour, text=texts)
     figure.update_yaxes(title="MB moved, predicted")
     return _chart(figure, "traffic", 300, with_library=False)

@@ -9,8 +9,8 @@ from typing import Any
 
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
-from corelane.dataflow.timing.gemm import scaled
 from corelane.dataflow.timing.roofline import roofline_of
+from corelane.dataflow.timing.units import scaled
 from corelane.viewer import svg, wiring
 from corelane.viewer.study import Study
 

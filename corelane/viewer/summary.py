@@ -6,10 +6,10 @@ import os
 
 from corelane.dataflow.errors import NOWHERE, Span
 from corelane.dataflow.timing.breakdown import BUSY, Activity
-from corelane.dataflow.timing.gemm import rate_text
 from corelane.dataflow.timing.roofline import roofline_of
+from corelane.dataflow.timing.units import bytes_text, rate_text, time_text
 from corelane.viewer.study import Scene, Study
-from corelane.viewer.tables import bytes_text, plain_text, time_text
+from corelane.viewer.tables import plain_text
 
 _RESOURCES = {"compute": "the busiest core's arithmetic", "DRAM": "DRAM's bandwidth", "network": "the busiest link"}
 _NOTABLE = 0.02

@@ -8,20 +8,13 @@ from typing import Any
 
 from corelane.dataflow.hardware.catalogue import MACHINES
 from corelane.dataflow.hardware.description import Hardware
-from corelane.dataflow.timing.gemm import Gemm, rate_text, scaled, size_text
+from corelane.dataflow.timing.gemm import Gemm
+from corelane.dataflow.timing.units import bytes_text, rate_text, size_text, time_text
 
 Table = list[list[str]]
 """Its first row is the heading."""
 
 CAVEAT = "Speeds are predicted upper bounds, at the chip's peak rates."
-
-
-def time_text(seconds: float) -> str:
-    return scaled(seconds, {"s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9})
-
-
-def bytes_text(nbytes: float) -> str:
-    return scaled(nbytes, {"GB": 1e9, "MB": 1e6, "kB": 1e3, "B": 1})
 
 
 def bandwidth_text(hardware: Hardware) -> str:

@@ -11,28 +11,28 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain, permutations
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from corelane.dataflow import ir, walk
+from corelane.dataflow.checker.arrivals import Inputs, arrivals
 from corelane.dataflow.checker.boxes import MODES, contested
 from corelane.dataflow.checker.budget import Budget
 from corelane.dataflow.checker.elements import Element, Elements, by_memory, elements_of, may_conflict
 from corelane.dataflow.checker.findings import Doubted
 from corelane.dataflow.checker.history import VERBS
 from corelane.dataflow.checker.tensors import Layout
-from corelane.dataflow.checker.unrolling import AXES, LANES_PER_EVENT, Array, Turns
+from corelane.dataflow.checker.unrolling import LANES_PER_EVENT, Array, Turns
 from corelane.dataflow.errors import Error, RaceError
+from corelane.dataflow.sharding import HERE
 from corelane.dataflow.stepping import arithmetic
 from corelane.dataflow.stepping.dependence import Leaf
 from corelane.dataflow.stepping.events import Event, Site, Thread, Visit
-from corelane.dataflow.stepping.footprints import Footprint
 from corelane.dataflow.stepping.machine import TURNS_PER_EVENT, threads_of
-from corelane.dataflow.stepping.slicing import sliced_body
-from corelane.dataflow.stepping.translation import TURNS, Scalars, Translation, Translator
+from corelane.dataflow.stepping.translation import TURNS, Scalars, Translation
 from corelane.dataflow.stepping.wording import place, quote
 
 _MOST_CELLS = 1 << 22  # that are listed for one memory of one Map
@@ -64,7 +64,11 @@ def suspects(program: ir.Program, aliased: Collection[ir.Tensor], alike: bool = 
 def steering_scalars(program: ir.Program, parameters: Sequence[ir.Var], aliased: Collection[ir.Tensor]) -> set[str]:
     """The scalar parameters that may decide whether the program's Maps are independent."""
     found = suspects(program, aliased)
-    return set(_arrivals(program, parameters, _inputs(found)).inputs) if found else set()
+    return set(arrivals(program, parameters, _inputs(found)).inputs) if found else set()
+
+
+def _inputs(found: Suspects) -> Inputs:
+    return tuple((loop, tuple(elements_of(loop).inputs(chain(*groups)))) for loop, groups in found.items())
 
 
 def _rebound(program: ir.Program) -> dict[ir.Memory, object]:
@@ -88,7 +92,7 @@ class Independence:
             found = self._unexplained(program)
             if not found:
                 continue
-            translation, seen = _arrivals(program, parameters, _inputs(found)), set[object]()
+            translation, seen = arrivals(program, parameters, _inputs(found)), set[object]()
             for thread in (thread for thread in threads_of(launch) if thread.program is program):
                 for loop, values, sure in self._run(translation, thread, scalars):
                     if (key := (loop, repr(values), sure)) in seen:
@@ -154,7 +158,7 @@ class Independence:
             raise Doubted("there are too many turns")
         self.budget.spend(len(group) * (5 + size // LANES_PER_EVENT))
         lanes = Turns(size)
-        lanes.values = dict.fromkeys((*variables, *AXES))
+        lanes.values = dict.fromkeys((*variables, *HERE))
         lanes.values.update({leaf: arithmetic.typed(value, leaf.dtype) for leaf, value in (values or {}).items()})
         grids = np.ix_(*(np.array(elements.counters[var], var.dtype.numpy) for var in counters))
         lanes.values.update(zip(counters, grids, strict=True))
@@ -290,48 +294,3 @@ def _race(loop: ir.Map, visits: Sequence[Visit], rows: Array, thread: Thread) ->
     error = RaceError(message, one.span, _HINT)
     error.sites = (Site(Event("compute", loop, thread), f"has a parallel loop in which {first}, and {second}"),)
     return error
-
-
-# Finding the values with which a program reaches its Maps.
-
-Inputs: TypeAlias = tuple[tuple[ir.Map, tuple[Leaf, ...]], ...]
-
-
-def _inputs(found: Suspects) -> Inputs:
-    return tuple((loop, tuple(elements_of(loop).inputs(chain(*groups)))) for loop, groups in found.items())
-
-
-class _ArrivalTranslator(Translator):
-    """Its streams yield a Map, the values that it is reached with, and whether it surely is."""
-
-    def __init__(self, program: ir.Program, marks: Mapping[ir.Stmt, tuple[ir.Map, tuple[Leaf, ...]]]) -> None:
-        super().__init__(program, False, ())
-        self.marks = marks
-
-    def touch(self, s: ir.Stmt, found: Sequence[Footprint]) -> None:
-        for mark in (each for each in walk.statements([s]) if each in self.marks):
-            loop, leaves = self.marks[mark]
-            known = (leaf for leaf in leaves if not self.dependence.on_data(leaf))
-            values = ", ".join(f"{self.constant(leaf)}: {self.scalars.value(leaf)}" for leaf in known)
-            self.emit(f"yield {self.constant(loop)}, {{{values}}}, {mark is s}")
-
-
-@lru_cache(maxsize=256)
-def _arrivals(program: ir.Program, parameters: Sequence[ir.Var], inputs: Inputs) -> Translation:
-    """The program is cut down to a mark for each Map, which reads the Map's inputs, and to what steers those."""
-    wanted, marks = dict(inputs), {}
-
-    def marked(node: object) -> ir.Stmt | None:
-        if not isinstance(node, ir.Map) or node not in wanted:
-            return None
-        leaves = (*wanted[node], *walk.find(node, ir.CoreIndex))
-        mark: ir.Stmt = ir.Print(leaves, span=node.span)
-        marks[mark] = node, leaves
-        return mark
-
-    body = walk.rewrite(program.body, marked)
-    # The rings are left out, so what a slot's number is must count as data.
-    unknown = ir.Load(ir.Buffer("<slot number>", ir.SlotNumber.dtype, ()), ())
-    body = walk.rewrite(body, lambda node: unknown if isinstance(node, ir.SlotNumber) else None)
-    program = replace(program, body=sliced_body(body, marks.__contains__))
-    return _ArrivalTranslator(program, marks).finish(parameters)

@@ -55,10 +55,6 @@ def single_turn(launch: ir.Launch, parameters: Sequence[ir.Var]) -> ir.Launch:
     return replace(launch, grid=(1, 1), programs=tuple(programs))
 
 
-def _ring_of(s: ir.Reserve | ir.Push | ir.Wait | ir.Pop) -> ir.Ring:
-    return s.slot.ring if isinstance(s, ir.Reserve | ir.Wait) else s.ring
-
-
 class _Reader:
     """Outlines one program. Values are numbered so that equal numbers, in any program, mean equal values."""
 
@@ -100,7 +96,7 @@ class _Reader:
                 outline.append(self.part(s, depth))
                 continue
             if isinstance(s, _RING_STEPS):
-                outline.append((type(s), _ring_of(s)))
+                outline.append((type(s), walk.ring_of(s)))
                 self.ring_step(s)
             elif isinstance(s, ir.Assign):
                 self.values[s.var] = self.value(s.value)
@@ -121,8 +117,8 @@ class _Reader:
 
     def ring_step(self, s: ir.Reserve | ir.Push | ir.Wait | ir.Pop) -> None:
         taking = isinstance(s, ir.Reserve | ir.Wait)
-        self.held[_ring_of(s), isinstance(s, ir.Reserve | ir.Push)] += 1 if taking else -1
-        if not taking and any(_ring_of(s) in rings for rings in self.flying.values()):
+        self.held[walk.ring_of(s), isinstance(s, ir.Reserve | ir.Push)] += 1 if taking else -1
+        if not taking and any(walk.ring_of(s) in rings for rings in self.flying.values()):
             raise Doubted("a transfer outlasts its slot")
 
     def part(self, s: ir.If | ir.For | ir.While, depth: int) -> _Part:
@@ -133,7 +129,7 @@ class _Reader:
         self.flat += [
             ir.Assign(ir.Var("<control>", node.dtype), node, span=s.span) for node in controls(s)
         ]  # its loads
-        rings = {_ring_of(each) for each in inside if isinstance(each, _RING_STEPS)}
+        rings = {walk.ring_of(each) for each in inside if isinstance(each, _RING_STEPS)}
         handles = {each.transfer for each in inside if isinstance(each, (ir.Await, ir.Copy) if repeats else ir.Await)}
         loaded = {each.dst.memory for each in inside if isinstance(each, ir.SharedLoad)}
         if repeats and not rings.issuperset(slot.ring for slot in loaded if isinstance(slot, ir.Slot)):

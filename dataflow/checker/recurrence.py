@@ -80,13 +80,13 @@ def _translated(
     return translation, [name for key, name in kept if isinstance(key, ir.Var)], slots
 
 
-Turns: TypeAlias = list[list[tuple[_Loop, int]]]
+TurnsLeft: TypeAlias = list[list[tuple[_Loop, int]]]
 """For each thread, its running loops from the outermost in, with the turns that they have left."""
 
 
 @dataclass(slots=True)
 class _Visit:
-    turns: Turns
+    turns: TurnsLeft
     events: int
     detail: Hashable | None  # the full state, if it was worth taking
 
@@ -198,7 +198,7 @@ def _bits(value: Any) -> Hashable:
     return value if isinstance(value, int) else repr(value)  # 0.0 equals -0.0
 
 
-def _repeats(before: Turns, after: Turns) -> tuple[int, list[tuple[_Loop, int]]] | None:
+def _repeats(before: TurnsLeft, after: TurnsLeft) -> tuple[int, list[tuple[_Loop, int]]] | None:
     """How often the steps between two visits fit again, and how many turns of which loops they take.
 
     Each thread may have moved on in one run of one loop. Loops inside that one must stand where they stood.

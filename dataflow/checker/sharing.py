@@ -12,7 +12,8 @@ from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
 from corelane.dataflow.checker.budget import Budget
 from corelane.dataflow.checker.findings import Doubted
-from corelane.dataflow.checker.unrolling import AXES, LANES_PER_EVENT, Array, Turns, unroll
+from corelane.dataflow.checker.unrolling import LANES_PER_EVENT, Array, Turns, unroll
+from corelane.dataflow.sharding import HERE
 from corelane.dataflow.stepping.dependence import Dependence, Leaf
 from corelane.dataflow.stepping.slicing import sliced
 from corelane.dataflow.stepping.translation import Scalars
@@ -64,7 +65,7 @@ def _alike_by_form(body: ir.Body, grid: tuple[int, int]) -> bool:
         named = Counter(zip(*(numbers.tolist() for numbers in parties), strict=True))
         if None in sizes or any(cores != party[2] * party[3] for party, cores in named.items()):
             return False
-        by_axes.setdefault(tuple(a for a, size in zip(AXES, sizes, strict=True) if size != 1), []).append(load)
+        by_axes.setdefault(tuple(a for a, size in zip(HERE, sizes, strict=True) if size != 1), []).append(load)
     for axes, loads in by_axes.items():
         dependence = Dependence(body, axes)
         opaque = [s for s in walk.statements(body) if dependence.is_opaque(s)] if axes else []

@@ -22,8 +22,9 @@ from corelane.dataflow.checker.lockstep import single_turn
 from corelane.dataflow.checker.recurrence import SkippingMachine
 from corelane.dataflow.checker.sharing import check_shared_loads
 from corelane.dataflow.checker.tensors import Coverage, Layout, contended
-from corelane.dataflow.checker.unrolling import AXES, LANES_PER_EVENT, Array, unroll
+from corelane.dataflow.checker.unrolling import LANES_PER_EVENT, Array, unroll
 from corelane.dataflow.errors import Error
+from corelane.dataflow.sharding import HERE
 from corelane.dataflow.stepping.dependence import Dependence, Leaf, constant_turns, turn_count
 from corelane.dataflow.stepping.footprints import Footprint, footprints, regions
 from corelane.dataflow.stepping.machine import Machine, threads_of
@@ -65,7 +66,7 @@ class Summary:
 
     def in_lockstep(self) -> Findings:
         once = single_turn(self.launch, self.kernel.scalars)
-        findings = self.skipping(once, [frozenset((*walk.find(p.body, ir.Var), *AXES)) for p in once.programs])
+        findings = self.skipping(once, [frozenset((*walk.find(p.body, ir.Var), *HERE)) for p in once.programs])
         check_shared_loads(self.launch, self.kernel.scalars, self.scalars, self.budget, in_order=True)
         return findings
 

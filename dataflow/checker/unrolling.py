@@ -19,7 +19,6 @@ from corelane.dataflow.stepping.dependence import Dependence, Leaf, controls, op
 from corelane.dataflow.stepping.translation import Scalars
 
 Array: TypeAlias = Any
-AXES = ir.CoreIndex(0), ir.CoreIndex(1)
 LANES_PER_EVENT = 64  # that cost as much as stepping one event
 _MOST_LANES = 1 << 24
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from corelane.dataflow.errors import Error
@@ -23,8 +23,9 @@ class Verdict:
     warnings: tuple[str, ...] = ()
     overlapping: tuple[str, ...] = ()
     events: int = 0  # that were stepped
-    summarised: bool = False  # some loops were not stepped to their ends
-    over_budget: bool = False  # not proved for want of events alone
+    # The rest is internal.
+    summarised: bool = field(default=False, repr=False)  # some loops were not stepped to their ends
+    over_budget: bool = field(default=False, repr=False)  # not proved for want of events alone
 
     def __str__(self) -> str:
         if self.error is not None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 Position: TypeAlias = tuple[int, int]
-Topology: TypeAlias = Literal["grid", "torus", "crossbar"]
+Topology: TypeAlias = Literal["grid", "dual_torus", "crossbar"]
 
 PRECISIONS = {"fp64": 8.0, "fp32": 4.0, "tf32": 4.0, "fp16": 2.0, "bf16": 2.0, "fp8": 1.0, "int8": 1.0, "int4": 0.5}
 """The number formats that a matrix unit may have a rate for, with the bytes of one element."""

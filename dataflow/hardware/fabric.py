@@ -19,13 +19,13 @@ HUB = (-1, -1)
 class Fabric:
     """The layout for a grid of cores.
 
-    A `grid` has one network with links both ways, and data goes along its row first. A `torus` has two: network 0 goes
-    east and then south, network 1 north and then west, and both wrap around. A `crossbar` joins everything to a hub.
+    A `grid` has one network with links both ways, and data goes along its row first. A `dual_torus` has two, which
+    wrap around: 0 goes east and then south, and 1 north and then west. A `crossbar` joins everything to a hub.
     """
 
     def __init__(self, hardware: Hardware, grid: tuple[int, int]) -> None:
         self.topology, self.grid = hardware.topology, grid
-        self.networks = 2 if self.topology == "torus" else 1
+        self.networks = 2 if self.topology == "dual_torus" else 1
         size = hardware.routers or hardware.grid
         rows, columns = hardware.core_rows or range(size[0]), hardware.core_columns or range(size[1])
         laid_out = bool(hardware.routers or hardware.banks) and grid[0] <= len(rows) and grid[1] <= len(columns)
@@ -48,7 +48,7 @@ class Fabric:
             pairs = [(router, HUB) for router in routers]
         else:
             pairs = [((r, c), (r + down, c + 1 - down)) for r, c in routers for down in (0, 1)]
-            if self.topology == "torus":
+            if self.topology == "dual_torus":
                 pairs = [(a, (b[0] % height, b[1] % width)) for a, b in pairs]
             pairs = [(a, b) for a, b in pairs if a != b and b[0] < height and b[1] < width]
         return [(0, a, b) for a, b in pairs] + [(self.networks - 1, b, a) for a, b in pairs]
@@ -61,7 +61,7 @@ class Fabric:
         links = []
         here = source
         for axis in (0, 1) if network else (1, 0):
-            forward = network == 0 if self.topology == "torus" else destination[axis] > here[axis]
+            forward = network == 0 if self.topology == "dual_torus" else destination[axis] > here[axis]
             while here[axis] != destination[axis]:
                 moved = (here[axis] + (1 if forward else -1)) % self.size[axis]
                 after = (here[0], moved) if axis else (moved, here[1])

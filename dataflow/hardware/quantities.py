@@ -27,6 +27,10 @@ class Rate(NamedTuple):
     per_second: bool  # else per cycle
 
 
+def _prefixed(*names: str) -> dict[str, float]:
+    return {prefix + name: scale for prefix, scale in _DECIMAL.items() for name in names}
+
+
 def _quantity(value: object, units: Mapping[str, float], wanted: str) -> tuple[float, str]:
     found = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
     if found and re.match(r"[KMGT]i?b", found[2]):
@@ -46,27 +50,24 @@ def size(value: object) -> int:
 
 
 def frequency(value: object) -> float:
-    units = {f"{prefix}hz": scale for prefix, scale in _DECIMAL.items()}
-    return _quantity(value, units, 'a positive frequency such as "1.35 GHz"')[0]
+    return _quantity(value, _prefixed("hz"), 'a positive frequency such as "1.35 GHz"')[0]
 
 
-def _rate(names: tuple[str, ...], wanted: str) -> Callable[[object], Rate]:
-    units = {
-        f"{prefix}{name}/{time}": scale
-        for prefix, scale in _DECIMAL.items()
-        for name in names
-        for time in ("s", "cycle")
-    }
-
+def _rate(units: Mapping[str, float], wanted: str) -> Callable[[object], Rate]:
     def read(value: object) -> Rate:
         amount, unit = _quantity(value, units, wanted)
-        return Rate(amount, unit.endswith("/s"))
+        return Rate(amount, not unit.endswith("/cycle"))
 
     return read
 
 
-bandwidth = _rate(("b",), 'a positive rate such as "288 GB/s" or "32 B/cycle"')
-operations = _rate(("flop", "op"), 'a positive rate such as "989 TFLOP/s" or "1024 FLOP/cycle"')
+_TIMES = "/s", "/cycle"
+_OPERATIONS = "flop/s", "flop/cycle", "flops", "op/s", "op/cycle", "ops"
+bandwidth = _rate(
+    {name + time: scale for name, scale in {**_prefixed("b"), **_BYTES}.items() for time in _TIMES},
+    'a positive rate such as "288 GB/s" or "32 B/cycle"',
+)
+operations = _rate(_prefixed(*_OPERATIONS), 'a positive rate such as "989 TFLOP/s" or "1024 FLOP/cycle"')
 
 
 def count(value: object) -> int:

@@ -21,12 +21,12 @@ _MOST_BYTES = 1 << 20
 
 _TABLES: dict[str, dict[str, Callable[[object], Any]]] = {
     "": {"version": q.count, "name": q.text, "title": q.text, "base": q.text},
-    "cores": {"grid": q.extent, "clock": q.frequency, "max_rings": q.count, "registers": q.size},
+    "cores": {"grid": q.extent, "clock": q.frequency, "max_circular_buffers": q.count, "registers": q.size},
     "memories": {},  # its keys are the user's names
     "compute": {**dict.fromkeys((*PRECISIONS, "vector"), q.operations), "passes": q.count},
     "dram": {"size": q.size, "bandwidth": q.bandwidth, "private": q.flag, "cache": q.size},
     "network": {
-        "topology": q.choice("grid", "torus", "crossbar"),
+        "topology": q.choice("grid", "dual_torus", "crossbar"),
         "link": q.bandwidth,
         "packet": q.size,
         "routers": q.extent,
@@ -155,7 +155,7 @@ def _assemble(figures: Figures) -> Hardware:
         title=figures["title"],
         grid=grid,
         memories=tuple(memories.items()),
-        max_rings=cores.get("max_rings"),
+        max_rings=cores.get("max_circular_buffers"),
         register_bytes=cores.get("registers"),
         hertz=hertz,
         unit="ns" if hertz and "clock" not in cores else "cycles",

@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from corelane.dataflow import ir
-from corelane.dataflow.errors import BoundsError, DeviceError
+from corelane.dataflow.errors import BoundsError
 from corelane.dataflow.stepping import arithmetic
 from corelane.dataflow.stepping.dependence import controls, operands
 from corelane.dataflow.stepping.events import Access, Mode, Point, Thread, Visit
-from corelane.dataflow.stepping.translation import Values
+from corelane.dataflow.stepping.translation import Values, failed
 from corelane.dataflow.stepping.wording import place
 
 Array: TypeAlias = Any  # a NumPy array or scalar that broadcasts against the lanes
@@ -143,8 +143,7 @@ class Lanes(ABC):
             case ir.Check():
                 if np.any(bad := mask & ~self.evaluate(s.condition, mask)):
                     numbers = [int(v[0]) for v in _select(bad, [self.evaluate(value, bad) for value in s.values])]
-                    error = BoundsError if s.kind == "bounds" else DeviceError
-                    raise error(f"{s.message.format(*numbers)}\nin {place(self.thread)}", self.statement.span)
+                    raise failed(replace(s, span=self.statement.span), self.thread, *numbers)
             case _:
                 raise AssertionError(f"a Map cannot hold a {type(s).__name__}")
 

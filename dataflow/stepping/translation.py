@@ -58,7 +58,7 @@ def translate(
     return Translator(program, with_data, tensors).finish(parameters)
 
 
-def _failed(statement: ir.Check, thread: Thread, *values: int) -> Exception:
+def failed(statement: ir.Check, thread: Thread, *values: int) -> Exception:
     error = BoundsError if statement.kind == "bounds" else DeviceError
     return error(f"{statement.message.format(*values)}\nin {place(thread)}", statement.span)
 
@@ -86,7 +86,7 @@ class Translator:
         self.depth = 1
         self.globals: dict[str, Any] = {
             **{"Access": Access, "Event": Event, "Rectangle": Rectangle, "DependsOnData": DependsOnData},
-            **{"floating": floating, "failed": _failed, "outside": outside, "unbound": unbound},
+            **{"floating": floating, "failed": failed, "outside": outside, "unbound": unbound},
         }
         self.scalars = ScalarSource(self.emit, self.constant)
         self.counters: dict[tuple[ir.Ring, str], str] = {}

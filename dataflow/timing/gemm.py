@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -13,6 +12,7 @@ from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.hardware.description import PRECISIONS, Hardware
 from corelane.dataflow.hardware.reader import suggestion
 from corelane.dataflow.timing.roofline import Roofline
+from corelane.dataflow.timing.units import rate_text, size_text
 
 _LARGEST = 1 << 40
 _REGISTER_SHARE = 0.75  # what accumulators may take; addresses and operands need the rest
@@ -30,21 +30,6 @@ def positive(name: str, value: object) -> int:
     return number
 
 
-def scaled(value: float, units: Mapping[str, float], digits: int = 3) -> str:
-    """The value in the first of the units that it reaches, or else the last."""
-    unit = next((unit for unit, scale in units.items() if value >= scale), list(units)[-1])
-    number = value / units[unit]
-    return f"{number:,.0f} {unit}" if number >= 10 ** (digits - 1) else f"{number:.{digits}g} {unit}"
-
-
-def size_text(nbytes: float) -> str:
-    return scaled(nbytes, {"MiB": 2**20} if nbytes >= 4 << 20 else {"KiB": 1024, "B": 1}, digits=4)
-
-
-def rate_text(per_second: float) -> str:
-    return scaled(per_second, {"TFLOP/s": 1e12, "GFLOP/s": 1e9, "MFLOP/s": 1e6})
-
-
 def peak_of(hardware: Hardware, precision: str) -> float:
     """The chip's operations a second, or an error that says which figure is missing."""
     if precision not in PRECISIONS:
@@ -52,7 +37,7 @@ def peak_of(hardware: Hardware, precision: str) -> float:
     if hardware.hertz is None or hardware.dram_rate is None:
         raise ArgumentError(
             f"the {'clock' if hardware.hertz is None else 'DRAM bandwidth'} of {hardware.name} is unknown",
-            hint=f'A hardware file with `base = "{hardware.name}"` can supply it.',
+            hint="A hardware file can supply it, with a built-in machine as its `base`.",
         )
     if (peak := hardware.peak(precision)) is None:
         known = f"Its rates are for {', '.join(hardware.matrix)}." if hardware.matrix else ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -180,7 +181,5 @@ _STARTS = {kind: f"_{kind}" for kind in ("copy", "send", "receive", "shared_load
 
 def _most_bytes(event: Event, tensor: ir.Tensor) -> int:
     """A gather could touch all of a tensor, but only one element for each index of its map."""
-    count = 1
-    for size in event.statement.shape if isinstance(event.statement, ir.Map) else ():
-        count *= size
+    count = math.prod(event.statement.shape) if isinstance(event.statement, ir.Map) else 1
     return count * tensor.dtype.itemsize

@@ -153,6 +153,32 @@ def test_kernels_with_several_launches_or_with_nothing_to_do(tmp_path):
     assert view.cycles == 0
 
 
+@pytest.mark.parametrize("fault", ["ProtocolError", "RaceError"])
+def test_a_faulty_kernel_that_takes_no_time_is_drawn(tmp_path, fault):
+    chip = tmp_path / "chip.toml"
+    chip.write_text('version = 1\ncores.grid = [1, 2]\nmemories.l1 = "1 MiB"\nnetwork.link = "8 B/cycle"')
+
+    @cl.kernel(grid=(1, 2), mesh=str(chip))
+    def hasty(x):
+        blocks = cl.CircularBuffer(x.shape, x.dtype)
+
+        @cl.compute
+        def shift():
+            if fault == "RaceError":
+                for i in cl.parallel(8):
+                    x[cl.core()[1], i + 1] = x[cl.core()[1], i]
+
+        @cl.datamovement
+        def read():
+            if fault == "ProtocolError":
+                cl.copy(x.at(2, 0), blocks.reserve())
+
+    view = cl.view(hasty, np.zeros((32, 32), np.float32))
+    (scene,) = data_of(view.html())["scenes"]
+    assert scene["verdict"] == fault and len(scene["fault"]["parties"]) == (fault == "RaceError")
+    assert ET.fromstring(saved(view, tmp_path / "hasty.svg")).tag.endswith("svg") and view.graph()
+
+
 def test_the_command_ranks_a_tile_programs_mappings(tmp_path):
     run = corelane_view(tmp_path, "--mesh", "Wormhole", "--rank", "-o", "new/a.HTML", ROOT / "examples/tile_gemm.py")
     assert (run.returncode, run.stderr) == (0, "") and run.stdout.startswith("Passed")

@@ -30,7 +30,7 @@ def test_a_stored_version_1_file_keeps_its_meaning():
     rates = {"fp32": 64, "tf32": 128, "fp16": 256, "bf16": 256, "fp8": 512, "int8": 512, "int4": 1024}
     assert (chip.matrix, chip.passes, chip.vector) == (rates, 2, 8)
     assert (chip.dram_bytes, chip.dram_rate, chip.private_dram, chip.cache_bytes) == (2 * 10**9, 64, False, 3 << 19)
-    assert (chip.topology, chip.link_rate, chip.packet_bytes) == ("torus", 16, 1024)
+    assert (chip.topology, chip.link_rate, chip.packet_bytes) == ("dual_torus", 16, 1024)
     assert astuple(chip.timing) == (50, 5, 10, 2, 100, 4, 30, 7.5, 20, 3, 0.9, 0.8, 0.7)
     mesh = find_mesh(str(STORED))
     assert (mesh.fabric.place[1, 0], mesh.fabric.banks, mesh.fabric.size) == ((2, 1), ((0, 0), (2, 0)), (3, 4))
@@ -38,7 +38,12 @@ def test_a_stored_version_1_file_keeps_its_meaning():
 
 def shouting(text):
     text = re.sub(r"(?m)^\[?\w+\]?(?= =|$)", lambda found: found[0].upper(), text)
-    return text.replace("torus", "Torus").replace("unknown", "UNKNOWN").replace("GHz", "ghz").replace("KiB", "kib")
+    return (
+        text.replace("dual_torus", "Dual_Torus")
+        .replace("unknown", "UNKNOWN")
+        .replace("GHz", "ghz")
+        .replace("KiB", "kib")
+    )
 
 
 @pytest.mark.parametrize(
@@ -46,8 +51,9 @@ def shouting(text):
     [
         *(TEXT.encode("utf-8-sig"), TEXT.encode("utf-16"), TEXT.replace("\n", "\r\n"), TEXT.replace("\n", "\r")),
         *(shouting(TEXT), TEXT.replace(" KiB", "KiB"), TEXT.replace(" ", "\u00a0")),
+        TEXT.replace("OP/s", "OPS").replace("16 B/cycle", "0.015625 KiB/cycle"),
     ],
-    ids=["bom", "utf-16", "crlf", "cr", "case", "no space", "no-break space"],
+    ids=["bom", "utf-16", "crlf", "cr", "case", "no space", "no-break space", "other units"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
     assert vars(find_hardware(written(tmp_path, content))) == vars(find_hardware(STORED))
@@ -70,7 +76,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
         ('"128 GB/s"', "128", ["`dram.bandwidth` cannot be 128", '"288 GB/s"']),
         ('"128 GB/s"', "128 GB/s", ["line 31", "in quotes"]),
         ('"64 KiB"', '"64 KB"', ["`memories.near`", "KiB"]),
-        ('"torus"', '"tours"', ["`network.topology`", "grid, torus, crossbar"]),
+        ('"dual_torus"', '"tours"', ["`network.topology`", "grid, dual_torus, crossbar"]),
         ("0.9", "1.9", ["`timing.link_efficiency`", "at most 1"]),
         ("hop = 5", "hop = nan", ["`timing.hop`"]),
         ("hop = 5", "hop = 5\nHOP = 6", ["`timing.hop` is given twice"]),

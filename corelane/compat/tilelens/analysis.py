@@ -10,8 +10,9 @@ from enum import StrEnum
 
 from corelane.compat.tilelens.devices import HardwareSpec, Precision
 from corelane.dataflow.errors import ArgumentError
-from corelane.dataflow.timing.gemm import Gemm, Tile, rate_text
+from corelane.dataflow.timing.gemm import Gemm, Tile
 from corelane.dataflow.timing.roofline import Roofline
+from corelane.dataflow.timing.units import rate_text, time_text
 from corelane.viewer import dashboard, files, tables
 
 
@@ -57,7 +58,7 @@ class RooflineResult:
         return (
             f"{self.hardware_name} in {self.precision}: {self.bound_type.lower().replace('_', '-')}, with "
             f"{self.operational_intensity:,.1f} FLOP/byte and the ridge at {self.ridge_point:,.0f}. Predicted: at most "
-            f"{rate_text(self.attainable_tflops * 1e12)}, or {tables.time_text(self.execution_time_ms / 1e3)}."
+            f"{rate_text(self.attainable_tflops * 1e12)}, or {time_text(self.execution_time_ms / 1e3)}."
         )
 
 
