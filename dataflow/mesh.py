@@ -27,6 +27,7 @@ class Mesh:
     multicast: bool = True  # whether one core can read a block for several
     cache_bytes: int = 0  # of a cache that all cores share
     shared_bytes: int = 0  # if cores are a GPU's thread blocks: the fast memory that those on a multiprocessor divide
+    private_caches: bool = False  # each core has a CPU's caches, which keep what it has read
     # Rates and positions shape no code, so they stay out of the repr, which keys the compile cache.
     description: Hardware | None = field(default=None, repr=False)
 
@@ -78,7 +79,7 @@ class Mesh:
 
 def generic_mesh(grid: tuple[int, int] | None = None) -> Mesh:
     """The host's default: any grid, with 4 MiB a core."""
-    return Mesh("generic", grid or DEFAULT_GRID, (("local", 4 << 20),))
+    return Mesh("generic", grid or DEFAULT_GRID, (("local", 4 << 20),), private_caches=True)
 
 
 def find_mesh(name: str, grid: tuple[int, int] | None = None) -> Mesh:

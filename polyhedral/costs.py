@@ -58,10 +58,10 @@ class CostModel:
         for feed, reuse in plan.reuses.items():
             nbytes = traffic.read(feed, reuse, schedule)
             groups[reuse.group(schedule)] += nbytes  # type: ignore[assignment]
-            read += nbytes * (self._misses(feed, plan) if machine.cached else 1)
+            read += nbytes * (self._misses(feed, plan) if machine.shares_by_cache else 1)
         cores = schedule.grid[0] * schedule.grid[1]
         link = (sum(nbytes * h * w for (h, w), nbytes in groups.items()) + traffic.written) / cores
-        if routed and not machine.cached:
+        if routed and not machine.shares_by_cache:
             link = max(link, *self.link_loads(plan).values(), 0.0)
         balance = math.prod(self.sizes) / machine.cores / blocks if blocks else 1.0
         dram = (read + traffic.written) / machine.dram_rate

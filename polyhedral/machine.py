@@ -25,15 +25,15 @@ class Machine:
         self.mesh, self.hardware = mesh, mesh.hardware
         self.capacity = mesh.memories[0][1]
         # Without links between cores there is no multicast, and the cache in front of main memory does the sharing.
-        self.cached = not mesh.multicast
-        # A mesh that describes no chip is the host's, whose caches keep a tile for reuse as well as a ring could.
-        self.has_caches = self.cached or mesh.description is None
+        self.shares_by_cache = not mesh.multicast
+        # A cache keeps a tile that is read again as well as a ring could.
+        self.has_caches = self.shares_by_cache or mesh.private_caches
         self.oversubscribes = mesh.shared_bytes > 0  # the grid may have any size, and cores take turns
         self.ring_capacity = mesh.shared_bytes - _CONTROL_BYTES if self.oversubscribes else self.capacity
         self.cores = mesh.grid[0] * mesh.grid[1]
         self.link_rate = self.hardware.link_rate or 32.0
         self.dram_rate = self.hardware.dram_rate or 256.0
-        if self.cached and mesh.description is None:
+        if self.shares_by_cache and mesh.description is None:
             self.dram_rate = 4.0 * self.cores  # the generic rates, in a GPU's proportions
         if mesh.private_dram:
             self.dram_rate = max(self.dram_rate, self.link_rate)

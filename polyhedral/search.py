@@ -84,12 +84,12 @@ class Search:
         if is_line:
             yield self._schedule({"cores": rows or ()})
             return
-        flat = self.machine.cached or 1 in self._grid
+        flat = self.machine.shares_by_cache or 1 in self._grid
         if rows is None and columns is None:
             for line in self._orders(tuple(numbers)):
                 yield self._schedule({"cores": line})
-                for outer in range(1, 0 if self.machine.cached else len(line)):
-                    yield self._schedule({"cores": line[outer:]})
+                if not self.machine.shares_by_cache:
+                    yield from (self._schedule({"cores": line[outer:]}) for outer in range(1, len(line)))
             if flat:
                 return
         free = [n for n in numbers if n not in (*(rows or ()), *(columns or ()))]
@@ -125,7 +125,7 @@ class Search:
                 "blocked" if mapping.blocked else "snaking" if self.space.uneven in assigned[over] else "cyclic"
             )
             deals += [Deal(assigned[over], over, style)] if assigned[over] else []
-        share = mapping.share is not False and (bool(mapping.share) or not self.machine.cached)
+        share = mapping.share is not False and (bool(mapping.share) or not self.machine.shares_by_cache)
         return self._trimmed(Schedule(self._grid, tuple(deals), share, True, mapping.resident is not False))
 
     def _trimmed(self, schedule: Schedule, evenly: bool = False) -> Schedule:
@@ -169,6 +169,6 @@ class Search:
             styles: list[Style] = ["blocked"] if mapping.blocked is not False else []
             styles += ["cyclic", "snaking"] if not mapping.blocked else []
             changed += [replace(deal, style=style) for style in styles]
-            if self.machine.cached and len(deal.axes) > 1:
+            if self.machine.shares_by_cache and len(deal.axes) > 1:
                 changed += [replace(deal, band=band) for band in _BANDS]
             yield from (replace(schedule, deals=(*deals[:n], other, *deals[n + 1 :])) for other in changed)

@@ -17,7 +17,7 @@ TILE = SIDE, SIDE
 def random_mesh(rng):
     mesh = generic_mesh((rng.randint(1, 4), rng.randint(1, 4)))
     kind = rng.choice(["generic", "linked", "linked", "cached"])
-    return replace(mesh, name=kind, multicast=kind != "cached")
+    return replace(mesh, name=kind, private_caches=kind == "generic", multicast=kind != "cached")
 
 
 def random_mapping(rng, mesh, rank):

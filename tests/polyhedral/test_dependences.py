@@ -15,7 +15,7 @@ from corelane.polyhedral import derive
 from corelane.runtime.interpreter import interpret
 
 ONE = ex.const(1, float32)
-LINKED = replace(generic_mesh((2, 2)), name="linked")
+LINKED = replace(generic_mesh((2, 2)), private_caches=False)
 
 
 def touched_by(derivation, role):

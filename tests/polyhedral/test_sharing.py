@@ -11,7 +11,7 @@ from corelane.dataflow import ir, stepping, walk
 from corelane.dataflow.mesh import find_mesh, generic_mesh
 from corelane.polyhedral import Mapping, derive
 
-LINKED = replace(generic_mesh((4, 4)), name="linked")  # has no caches to rely on
+LINKED = replace(generic_mesh((4, 4)), private_caches=False)
 GPU = replace(generic_mesh((3, 4)), name="gpu", multicast=False)
 
 
