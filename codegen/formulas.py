@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from corelane.dataflow import expressions as ex
@@ -61,3 +61,11 @@ def helper(name: str, *operands: Like) -> Term:
 
 def where(condition: Term, then: Like, otherwise: Like) -> Term:
     return Term(ex.where(condition.expr, *_alike(then, otherwise)))
+
+
+def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
+    """By Horner's rule. There are at least two coefficients, the constant first."""
+    result = x * coefficients[-1] + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        result = result * x + coefficient
+    return result

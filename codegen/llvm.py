@@ -308,7 +308,8 @@ def optimised(text: str, machine: Any, level: int = 3, unroll: bool = False) -> 
         options.loop_interleaving = False
         with llvm.create_pass_builder(machine, options) as builder, builder.getModulePassManager() as passes:
             passes.run(module, builder)
-            # Closing it frees nothing: llvmlite's first base class hides this method, and 48 KB would leak each time.
+            # llvmlite has no public way to free it: in `close`, its first base class hides this method, and 48 KB
+            # would leak each time. The version is pinned, and a test watches for the leak.
             llvm.newpassmanagers.NewPassManager._dispose(passes)
             passes.detach()
         return module

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from functools import cache
 
-from corelane.codegen.formulas import Term, call, helper, where
+from corelane.codegen.formulas import Term, call, helper, polynomial, where
 from corelane.dataflow import ir
 from corelane.dataflow.dtypes import DType, float32, float64, integer
 
@@ -38,11 +38,7 @@ def _fitted(function: Callable[[float], float], z: Term, low: float, high: float
     series = series.truncate(length)
     if length > 14:  # powers of z itself would cancel each other
         z, series = (z - (low + high) / 2) * (2 / (high - low)), Chebyshev(series.coef)
-    *rest, next_to_top, top = map(float, series.convert(kind=Polynomial).coef)
-    result = z * top + next_to_top
-    for coefficient in reversed(rest):
-        result = result * z + coefficient
-    return result
+    return polynomial(z, list(map(float, series.convert(kind=Polynomial).coef)))
 
 
 def _series(term: Callable[[int], float], z: Term, low: float, high: float, slack: float = 1) -> Term:

@@ -41,6 +41,14 @@ def head(statement: ir.Stmt) -> ir.Stmt:
     return with_bodies(statement, lambda _: ())
 
 
+def as_loops(statement: ir.Map) -> ir.Body:
+    """Ordinary loops that do what a Map does."""
+    body = statement.body
+    for index, size in reversed(list(zip(statement.indices, statement.shape, strict=True))):
+        body = (ir.For(index, ex.ZERO, ex.index(size), ex.ONE, body, span=statement.span),)
+    return body
+
+
 def statements(body: Iterable[ir.Stmt]) -> Iterator[ir.Stmt]:
     """Every statement at any depth, in source order."""
     for statement in body:

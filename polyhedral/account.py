@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from corelane.dataflow import ir, printer
+from corelane.dataflow.stepping import wording
 from corelane.polyhedral.costs import CostModel
 from corelane.polyhedral.reuse import Plan
 from corelane.polyhedral.schedule import Deal
@@ -20,10 +21,6 @@ def _size(nbytes: float) -> str:
         if nbytes >= 1 << shift:
             return f"{nbytes / (1 << shift):.4g} {unit}"
     return f"{nbytes:.0f} B"
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _axes(plan: Plan, deal: Deal) -> str:
@@ -52,7 +49,7 @@ def _placement(plan: Plan, model: CostModel) -> Iterator[str]:
         cores, count = deal.cores(grid), deal.size(model.sizes)
         where = "one after another" if deal.over == "time" else f"over {cores} {deal.over}, {_STYLES[deal.style]}"
         band = f", in bands of {deal.band}" * bool(deal.band)
-        yield f"{_axes(plan, deal)}: {count:,} {where}{band}: {_counted(-(-count // cores), 'round')}"
+        yield f"{_axes(plan, deal)}: {count:,} {where}{band}: {wording.count(-(-count // cores), 'round')}"
     if space.uneven is not None:
         yield f"Work varies along {space.axes[space.uneven].var.name}, so the heaviest blocks go first."
 
@@ -66,7 +63,7 @@ def _load(plan: Plan, feed: Feed, model: CostModel) -> Iterator[str]:
     facts.append(f"shared by {rows} x {columns} cores" if rows * columns > 1 else "read by each core")
     facts += ["which all load for as long as their longest loop"] * bool(reuse.lockstep)
     facts.append(
-        f"{_counted(ring.depth, 'slot')} of {list(ring.shape)}" + " kept while reused" * (reuse.level is not None)
+        f"{wording.count(ring.depth, 'slot')} of {list(ring.shape)}" + " kept while reused" * (reuse.level is not None)
     )
     read, alone = model.traffic.read(feed, reuse, plan.schedule), model.traffic.unshared(feed)
     saving = f" in place of {_size(alone)}" if round(alone) != round(read) else ""
@@ -95,7 +92,7 @@ def account(name: str, plan: Plan, ranking: Sequence[Plan]) -> str:
     """For one launch, given the plan that it got and its best plans in order."""
     space, mesh, grid = plan.space, plan.space.machine.mesh, plan.schedule.grid
     model = CostModel(space, space.scenarios[0])
-    blocks = _counted(math.prod(model.sizes), "block")
+    blocks = wording.count(math.prod(model.sizes), "block")
     lines = [
         f"{name}: {blocks} on {grid[0]} x {grid[1]} cores of the {mesh.name} mesh, with {_size(plan.nbytes)} each."
     ]

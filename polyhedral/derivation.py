@@ -16,6 +16,7 @@ from corelane.dataflow import ir, printer, walk
 from corelane.dataflow.errors import ArgumentError, located
 from corelane.dataflow.frontend.builder import Names
 from corelane.dataflow.mesh import Mesh
+from corelane.dataflow.ports import Port
 from corelane.dataflow.python_source import python_source
 from corelane.dataflow.tile_ir import Pipelined, TileKernel
 from corelane.polyhedral.account import account, summary
@@ -45,7 +46,7 @@ def derive(
     and supplies them to a later call.
     """
     memo, mapping = {} if memo is None else memo, as_mapping(mapping)
-    machine, solver, names = Machine(mesh), Solver(memo), _names(kernel)
+    machine, solver, names = Machine(mesh), Solver(memo), names_in(kernel)
     question = repr((identity(kernel), mesh, mesh.description, replace(mapping, candidate=None), sorted(aliased)))
     key = hashlib.sha256(question.encode()).hexdigest()
     rankings = []
@@ -68,9 +69,11 @@ def identity(kernel: TileKernel) -> str:
     return "\n".join(lines)
 
 
-def _names(kernel: TileKernel) -> Names:
+def names_in(kernel: TileKernel) -> Names:
+    """A source of names that the kernel does not use yet."""
     names, bodies = Names(), tuple((*launch.blocks, *launch.body) for launch in kernel.launches)
-    named = [*kernel.tensors, *walk.find(bodies, ir.Buffer)]
+    pipes = (port.pipe for port in walk.find(bodies, Port))
+    named = [*kernel.tensors, *walk.find(bodies, ir.Named), *pipes]
     for name in {thing.name for thing in named} | {var.name for var in walk.find((kernel.scalars, bodies), ir.Var)}:
         names.fresh(name)
     return names

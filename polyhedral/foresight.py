@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Collection
 from functools import cache
 
-from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
 
 _LARGEST_TABLE = 1024  # elements of a buffer that each data-movement program may keep its own copy of
@@ -156,11 +155,5 @@ def serial(body: ir.Body) -> ir.Body:
     result: list[ir.Stmt] = []
     for s in body:
         s = walk.with_bodies(s, serial)
-        if isinstance(s, ir.Map):
-            inner = s.body
-            for index, size in reversed(list(zip(s.indices, s.shape, strict=True))):
-                inner = (ir.For(index, ex.ZERO, ex.index(size), ex.ONE, inner, span=s.span),)
-            result += inner
-        else:
-            result.append(s)
+        result += walk.as_loops(s) if isinstance(s, ir.Map) else [s]
     return tuple(result)

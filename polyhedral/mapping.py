@@ -53,7 +53,7 @@ def as_mapping(value: Mapping | abc.Mapping[str, Any] | None) -> Mapping:
         return value or Mapping()
     known = [field.name for field in fields(Mapping)]
     if not isinstance(value, abc.Mapping):
-        raise ArgumentError(f"`mapping` is a Mapping or a dict of its fields, not {value!r}")
+        raise ArgumentError(f"`mapping` is a dict such as {{'grid': (4, 4)}}, not {value!r}")
     if unknown := [key for key in value if key not in known]:
         raise ArgumentError(f"a mapping has no field {unknown[0]!r}", hint=f"The fields are {', '.join(known)}.")
     return Mapping(**value)

@@ -15,9 +15,9 @@ from corelane.dataflow.sharding import HERE, Shard, Sharding, constant_shape, sh
 from corelane.dataflow.tile_ir import CoreLaunch, TileKernel, TileLaunch
 from corelane.polyhedral.accesses import Access, Block
 from corelane.polyhedral.dependences import Aliases
+from corelane.polyhedral.derivation import names_in
 from corelane.polyhedral.exchanges import Exchanges
 from corelane.polyhedral.relations import Solver
-from corelane.polyhedral.spmd import names_in
 from corelane.polyhedral.staging import staged
 
 _STAGING_ROOM = 512 << 10

@@ -27,7 +27,7 @@ class Panel:
             if isinstance(node, ir.Region) and node.memory is tile:
                 return replace(node, memory=panel, origin=tuple(map(ex.add, self.offset, node.origin)))
             if isinstance(node, ir.Load) and node.memory is tile:
-                return ir.Load(panel, tuple(map(ex.add, self.offset, node.indices)), node.pad)
+                return replace(node, memory=panel, indices=tuple(map(ex.add, self.offset, node.indices)))
             return None
 
         return walk.rewrite(statement, moved)

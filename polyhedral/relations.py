@@ -64,7 +64,7 @@ class System:
             plain = bare.isidentifier() and bare.isascii() and bare.lower() not in _KEYWORDS
             name = wish if plain else "v"
             while name in self.symbols.values():
-                name = f"{name.rstrip(chr(39))}_{len(self.symbols)}"
+                name = name.rstrip("'") + f"_{len(self.symbols)}"
             self.symbols[key] = name
         return self.symbols[key]
 
@@ -162,10 +162,6 @@ class System:
             self.require(f"0 <= {x} < {self.value(size, at)}")
         return cell
 
-    @property
-    def formula(self) -> str:
-        return " and ".join(part.text for part in dict.fromkeys((*self.constraints, *self.definitions))) or "0 = 0"
-
     def question(self) -> str:
         """The set, or a larger one without the constraints that would split it into too many cases."""
         kept, cases = ["0 = 0"], 1
@@ -193,26 +189,6 @@ def instance(block: Block, nest: Nest, mark: str = "", *, same_block: bool = Fal
     if same_block:
         return Instance(mark, turns, (*blocks, *block.scalars))
     return Instance(mark, (*blocks, *turns), block.scalars)
-
-
-def relation_text(block: Block, access: Access) -> str:
-    """The access relation, from a block's indices and its loops' turns to cells, with the scalars as parameters."""
-    system, at = System(), instance(block, access.nest)
-    turns = [system.value(var, at) for var in at.own]
-    system.within(block.launch.blocks, block.extents, at)
-    system.reaches(access.nest, at)
-    cell = system.touches(access, at)
-    parameters = [system.symbols[var, ""] for var in block.scalars if (var, "") in system.symbols]
-    hidden = [name for name in system.symbols.values() if name not in (*turns, *cell, *parameters)]
-    formula = f"exists ({', '.join(hidden)} : {system.formula})" if hidden else system.formula
-    head = f"[{', '.join(parameters)}] -> " if parameters else ""
-    return f"{head}{{ [{', '.join(turns)}] -> [{', '.join(cell)}] : {formula} }}"
-
-
-def relation(block: Block, access: Access) -> islpy.Map:
-    import islpy
-
-    return islpy.Map(relation_text(block, access))
 
 
 class Solver:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -120,6 +121,15 @@ class Plan:
     nbytes: int  # of the first local memory
 
 
+class _Wish(NamedTuple):
+    """The ring that one copy would like."""
+
+    ring: ir.Ring
+    key: tuple[object, tuple[int, ...]]  # a kind and a slot's shape; wishes with one key get one ring
+    depth: int
+    asked: bool = False  # the depth is the program's `num_stages`
+
+
 class Planner:
     """Fits rings and resident tiles into a core's memory. To `insist` keeps panels even where caches would."""
 
@@ -162,42 +172,41 @@ class Planner:
         groups = [reuse.widths for reuse in chosen.values()]
         key = again, *((groups.index(reuse.widths), reuse.level is None) for reuse in chosen.values())
         if key not in self._known:
-            self._known[key] = self._rings(chosen, again)
+            self._known[key] = self._rings(list(self._wishes(chosen, again)))
         return Plan(self.space, schedule, chosen, *self._known[key])
 
-    def _rings(self, chosen: dict[Feed, Reuse], again: bool) -> tuple[dict[ir.Ring, ir.Ring], int]:
-        """Each copy's ring, and the bytes in use. `again` says whether a core runs several blocks."""
+    def _wishes(self, chosen: dict[Feed, Reuse], again: bool) -> Iterator[_Wish]:
+        """A ring gets two slots if its copy repeats at short intervals. `again`: a core runs several blocks."""
         space, slots = self.space, self.space.prepared.slots
-        long_blocks = any(feed.access.loops for feed in space.feeds)
-        wishes: list[tuple[ir.Ring, object, tuple[int, ...], int, bool]] = []
+        short_blocks = again and not any(feed.access.loops for feed in space.feeds)
         for feed, reuse in chosen.items():
             ring = feed.ring
             if reuse.level is None or feed.panel is None:
-                kind: object = (slots.buffers[ring], reuse.widths, ring in slots.direct)
-                depth = feed.stages or (2 if feed.access.loops or (again and not long_blocks) else 1)
-                wishes.append((ring, kind, ring.shape, depth, bool(feed.stages)))
+                kind = slots.buffers[ring], reuse.widths, ring in slots.direct
+                depth = feed.stages or (2 if feed.access.loops or short_blocks else 1)
+                yield _Wish(ring, (kind, ring.shape), depth, asked=bool(feed.stages))
             else:
-                wishes.append((ring, ring, feed.panel.shape, 1, False))
+                yield _Wish(ring, (ring, feed.panel.shape), 1)
         for ring, in_loop in self._drains.items():
-            wishes.append(
-                (ring, slots.buffers[ring], ring.shape, 2 if in_loop or (again and not long_blocks) else 1, False)
-            )
+            yield _Wish(ring, (slots.buffers[ring], ring.shape), 2 if in_loop or short_blocks else 1)
 
-        made: dict[object, ir.Ring] = {}
-        for ring, kind, shape, depth, _ in wishes:
-            known = made.get((kind, shape))
-            made[kind, shape] = replace(known or ring, shape=shape, depth=max(depth, known.depth if known else 1))
-        asked = {(kind, shape) for _, kind, shape, _, stages in wishes if stages}
+    def _rings(self, wishes: Sequence[_Wish]) -> tuple[dict[ir.Ring, ir.Ring], int]:
+        """Each copy's ring, and the bytes in use."""
+        machine, made = self.space.machine, dict[object, ir.Ring]()
+        for wish in wishes:
+            known = made.get(wish.key)
+            depth = max(wish.depth, known.depth if known else 1)
+            made[wish.key] = replace(known or wish.ring, shape=wish.key[1], depth=depth)
+        asked = {wish.key for wish in wishes if wish.asked}
         nbytes = sum(map(self._bytes, made.values()))
         # Only what would not fit at all is worth the last overlap of a pipelined load.
-        machine = space.machine
         for limit, least in ((machine.capacity - self._buffers, 1), (machine.ring_capacity, 2)):
-            while nbytes > limit and (
-                deep := [k for k, ring in made.items() if ring.depth > (least if k in asked else 1)]
-            ):
+            while nbytes > limit:
+                deep = [key for key, ring in made.items() if ring.depth > (least if key in asked else 1)]
+                if not deep:
+                    break
                 key = max(deep, key=lambda key: (key not in asked, made[key].depth, made[key].slot_bytes))
                 shallower = replace(made[key], depth=made[key].depth - 1)
                 nbytes -= self._bytes(made[key]) - self._bytes(shallower)
                 made[key] = shallower
-        nbytes += self._buffers
-        return {ring: made[kind, shape] for ring, kind, shape, _, _ in wishes}, nbytes
+        return {wish.ring: made[wish.key] for wish in wishes}, nbytes + self._buffers

@@ -73,10 +73,8 @@ class _Split:
             yield from [due.pop(ring) for ring in list(due) if ring in needed]
             match s:
                 case ir.Copy(dst=ir.Region(ir.Slot() as slot)) if slot.ring not in self.direct:
-                    if (
-                        s.src.memory in self.plan.space.prepared.changing
-                    ):  # this wait keeps later writes behind the load
-                        yield ir.Wait(slot, span=s.span)
+                    if s.src.memory in self.plan.space.prepared.changing:
+                        yield ir.Wait(slot, span=s.span)  # at once, to keep later writes behind the load
                     else:
                         due[slot.ring] = ir.Wait(slot, span=s.span)
                 case ir.Copy(src=ir.Region(ir.Slot() as slot)) if slot.ring not in self.direct:

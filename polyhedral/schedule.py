@@ -39,7 +39,7 @@ class Deal:
         return {"rows": row, "columns": column, "cores": line, "time": ex.ZERO}[self.over]
 
     def count(self, axes: Sequence[Axis]) -> ir.Expr:
-        return _product([axes[number].extent for number in self.axes])
+        return ex.product([axes[number].extent for number in self.axes])
 
     def size(self, sizes: Sequence[int]) -> int:
         return math.prod(sizes[number] for number in self.axes)
@@ -60,7 +60,7 @@ class Deal:
             extents[-2:] = [ex.mul(*extents[-2:])]
         digits = []
         for n, extent in enumerate(extents):
-            digit = ex.floordiv(number, _product(extents[n + 1 :]))
+            digit = ex.floordiv(number, ex.product(extents[n + 1 :]))
             digits.append(ex.mod(digit, extent) if n else digit)
         if self.band:
             digits[-1:] = self._banded(digits[-1], *(axes[n].extent for n in self.axes[-2:]))
@@ -84,10 +84,3 @@ class Schedule:
     share: bool = True
     lockstep: bool = True  # cores whose loops differ in length share too, and all load for as long as the longest
     resident: bool = True
-
-
-def _product(factors: Sequence[ir.Expr]) -> ir.Expr:
-    result: ir.Expr = ex.ONE
-    for factor in factors:
-        result = ex.mul(result, factor)
-    return result

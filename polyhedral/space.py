@@ -34,7 +34,6 @@ class Axis:
     var: ir.Var
     extent: ir.Expr
     source: int  # its position in the launch's grid
-    reversed: bool = False  # it counts down from the end, so that heavy blocks come first
 
     @property
     def size(self) -> int | None:
@@ -123,8 +122,11 @@ class Space:
         """The cycles that one turn of each nest takes. Maps count as part of the nest around them."""
         work: dict[Nest, float] = defaultdict(float)
         for statement, nest in self.block.statements:
-            cut = next((n for n, x in enumerate(nest) if isinstance(x, Loop) and isinstance(x.statement, ir.Map)), None)
-            lanes = math.prod(len(x.values or "?") for x in nest[cut:] if isinstance(x, Loop)) if cut is not None else 1
+            maps = (
+                n for n, level in enumerate(nest) if isinstance(level, Loop) and isinstance(level.statement, ir.Map)
+            )
+            cut = next(maps, len(nest))
+            lanes = math.prod(len(level.values) for level in nest[cut:] if isinstance(level, Loop) and level.values)
             work[nest[:cut]] += lanes * self.machine.cycles(statement)
         return {self._nest(nest): cycles for nest, cycles in work.items() if cycles}
 
@@ -153,7 +155,7 @@ class Space:
         work, axis = profiles[number], self.axes[number]
         if work[: len(work) // 2].sum() < work[(len(work) + 1) // 2 :].sum():
             var = ir.Var(names.fresh(f"{axis.var.name}_from_end"))
-            self.axes[number] = replace(axis, var=var, reversed=True)
+            self.axes[number] = replace(axis, var=var)
             flipped = {axis.var: ex.sub(simplified(ex.sub(axis.extent, 1)), var)}
             self.blocks = {block: walk.substitute(index, flipped) for block, index in self.blocks.items()}
             self._work = self._weigh()

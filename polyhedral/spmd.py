@@ -21,21 +21,11 @@ from corelane.dataflow.passes import scopes
 from corelane.dataflow.ports import Port, as_message
 from corelane.dataflow.sharding import HERE, Shard, Stacked, shard_of, stacked
 from corelane.dataflow.tile_ir import CoreLaunch, TileKernel, TileLaunch
+from corelane.polyhedral.derivation import names_in
 from corelane.polyhedral.gathers import without_panels
 from corelane.polyhedral.mapping import Mapping
 
 Derive = Callable[[TileKernel, Mesh, Mapping], ir.Kernel]
-
-
-def names_in(kernel: TileKernel) -> Names:
-    names, bodies = Names(), tuple((*launch.blocks, *launch.body) for launch in kernel.launches)
-    named = [*kernel.tensors, *walk.find(bodies, ir.Named), *(port.pipe for port in walk.find(bodies, Port))]
-    for name in {
-        *(thing.name for thing in named),
-        *(var.name for var in (*kernel.scalars, *walk.find(bodies, ir.Var))),
-    }:
-        names.fresh(name)
-    return names
 
 
 def lower(kernel: TileKernel, grid: tuple[int, int], mesh: Mesh, derive: Derive) -> ir.Kernel:

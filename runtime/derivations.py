@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import abc
+from contextlib import contextmanager
 from typing import Any
 
 from corelane.dataflow.mesh import Mesh
@@ -14,6 +15,16 @@ from corelane.runtime import cache
 from corelane.runtime.target import Artifact
 
 
+@contextmanager
+def remembered(key: str) -> abc.Iterator[dict[str, Any]]:
+    """A memo from the disk, which goes back there if it has grown."""
+    stored = cache.fetch(key)
+    known = stored.facts if stored else {}
+    yield (memo := dict(known))
+    if memo != known:
+        cache.store(key, Artifact({}, memo))
+
+
 def derive(
     kernel: TileKernel,
     mesh: Mesh,
@@ -21,10 +32,5 @@ def derive(
     *,
     aliased: frozenset[str] = frozenset(),
 ) -> Derivation:
-    key = cache.key("derivation", identity(kernel))
-    known = cache.fetch(key)
-    memo = dict(known.facts) if known else {}
-    derivation = derive_afresh(kernel, mesh, mapping, aliased=aliased, memo=memo)
-    if memo != (known.facts if known else {}):
-        cache.store(key, Artifact({}, memo))
-    return derivation
+    with remembered(cache.key("derivation", identity(kernel))) as memo:
+        return derive_afresh(kernel, mesh, mapping, aliased=aliased, memo=memo)

@@ -20,7 +20,6 @@ from corelane.dataflow.tile_frontend.program import PrimFunc
 from corelane.dataflow.tile_ir import CoreLaunch, TileKernel
 from corelane.runtime import cache
 from corelane.runtime.pipeline import Settings
-from corelane.runtime.target import Artifact
 from corelane.runtime.tensors import Layout
 
 
@@ -102,12 +101,8 @@ def derive(
             kernel.span,
         )
     if not by_hand:
-        key = cache.key("owners", repr((grid, mapping)), program.script())
-        known = cache.fetch(key)
-        memo = dict(known.facts) if known else {}
-        distributed = owners.distribute(kernel, (mapping or Placed()).placements, grid, aliased, Solver(memo))
-        if memo != (known.facts if known else {}):
-            cache.store(key, Artifact({}, memo))
+        with derivations.remembered(cache.key("owners", repr((grid, mapping)), program.script())) as memo:
+            distributed = owners.distribute(kernel, (mapping or Placed()).placements, grid, aliased, Solver(memo))
         kernel, sources["mapping.txt"] = distributed.kernel, distributed.account
     lowered = spmd.lower(kernel, grid, mesh, lambda *job: derivations.derive(*job, aliased=aliased).kernel)
     return lowered, mesh, sources

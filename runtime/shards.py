@@ -46,11 +46,16 @@ class Shards:
 
     def __getitem__(self, core: Core) -> Any:
         """A view of one core's cells, without its padding."""
+        if not isinstance(core, tuple) or core not in self._boxes:
+            rows, columns = self._sharding.grid
+            raise ArgumentError(f"expected a (row, column) on the {rows} x {columns} grid, not {core!r}", caller_span())
         return self._stacked[(*core, *(slice(part.stop - part.start) for part in self._boxes[core]))]
 
     def gather(self, out: Any = None) -> Any:
         """The whole tensor. Of the cores that hold a cell, the first gives its value."""
         out = _zeros(self._stacked, self.shape) if out is None else out
+        if (shape := layout_of(adopt(out)).shape) != self.shape:
+            raise ArgumentError(f"`out` must have shape {self.shape}, not {shape}", caller_span())
         whole, repeats = _indexable(out), [not self._sharding.splits(axis) for axis in (0, 1)]
         for core, box in self._boxes.items():
             if not (core[0] and repeats[0]) and not (core[1] and repeats[1]):

@@ -48,9 +48,7 @@ def copy_box(core: Core, to: Place, source: Place, shape: Sequence[int], cold: s
     across, down = unit_axis(to.strides, shape), unit_axis(source.strides, shape)
     lanes = core.cpu.lanes(max(to.dtype.itemsize, source.dtype.itemsize))
     if across is None or down is None:
-        with nest(core, shape) as at:
-            value = core.read(core.address(source, at), source.dtype)
-            core.write(core.cast(value, source.dtype, to.dtype), core.address(to, at), to.dtype)
+        _copy_cells(core, to, source, shape)
         return
     with nest(core, [1 if axis in (across, down) else size for axis, size in enumerate(shape)]) as outer:
         to, source = core.moved(to, outer), core.moved(source, outer)
@@ -66,6 +64,12 @@ def copy_box(core: Core, to: Place, source: Place, shape: Sequence[int], cold: s
                 core.prefetch(core.f.offset(core.address(upcoming, [start]), line))
             value = core.read(core.address(source, [start]), source.dtype, count)
             core.write(core.cast(value, source.dtype, to.dtype), core.address(to, [start]), to.dtype)
+
+
+def _copy_cells(core: Core, to: Place, source: Place, shape: Sequence[int]) -> None:
+    with nest(core, shape) as at:
+        value = core.read(core.address(source, at), source.dtype)
+        core.write(core.cast(value, source.dtype, to.dtype), core.address(to, at), to.dtype)
 
 
 def _transpose(core: Core, to: Place, source: Place, rows: int, columns: int, side: int) -> None:
@@ -89,9 +93,7 @@ def _transpose(core: Core, to: Place, source: Place, rows: int, columns: int, si
     )
     for corner, shape in edges:
         if 0 not in shape:
-            with nest(core, shape) as at:
-                value = core.read(core.address(core.moved(source, corner), at), source.dtype)
-                core.write(core.cast(value, source.dtype, to.dtype), core.address(core.moved(to, corner), at), to.dtype)
+            _copy_cells(core, core.moved(to, corner), core.moved(source, corner), shape)
 
 
 def fill_box(core: Core, to: Place, shape: Sequence[int], value: ir.Const) -> None:
@@ -118,7 +120,10 @@ class Window:
 
     def load(self, to: Place, pad: ir.Const) -> None:
         for inside in self.core.f.branches(self.inside):
-            copy_box(self.core, to, self.place, self.region.shape, "source") if inside else self.load_edge(to, pad)
+            if inside:
+                copy_box(self.core, to, self.place, self.region.shape, "source")
+            else:
+                self.load_edge(to, pad)
 
     def load_edge(self, to: Place, pad: ir.Const) -> None:
         fill_box(self.core, to, self.region.shape, pad)

@@ -60,7 +60,7 @@ class MapCode(Statements):
             if not walk.find(e, ir.Load) and changing.isdisjoint(walk.find(e, ir.Var))
         }
         written = [memory for s in walk.statements(statement.body) for memory in walk.writes(s)]
-        self._written = {memory.ring if isinstance(memory, ir.Slot) else memory for memory in written}
+        self._written = {walk.storage(memory) for memory in written}
         self._axis = _vector_axis(statement)
         self._varying: set[ir.Var] = set()
         if self._axis is not None and (reason := self._find_varying(statement.indices[self._axis])):
@@ -183,7 +183,7 @@ class MapCode(Statements):
 
     def load(self, node: ir.Load) -> Value:
         indices, memory = [self.value(index) for index in node.indices], node.memory
-        fixed = not isinstance(memory, ir.Tensor) and getattr(memory, "ring", memory) not in self._written
+        fixed = not isinstance(memory, ir.Tensor) and walk.storage(memory) not in self._written
         if not any(index.lanes for index in indices):
             return self.load_one(node, indices, fixed)
         pointer = self._addresses(self.place(memory), node.indices, indices)

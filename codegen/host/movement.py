@@ -76,7 +76,8 @@ class MovementCode(Core):
             else:
                 Window(self, s.src).load(to, s.pad or ex.const(0, to.dtype))
             return
-        source = ((reference and self._reference(s.src)) or [self.region_place(s.src)])[0]
+        passed_on = self._reference(s.src) if reference else None
+        source = passed_on[0] if passed_on else self.region_place(s.src)
         if isinstance(s, ir.SharedLoad) or s.cores is None:
             copy_box(self, to, source, shape)
             return

@@ -52,6 +52,9 @@ STATE = Record(
 WORKER = Record("state", "fuel", "main", "scratch", "data")
 """One thread."""
 
+HANDLE = Record("state", "number", "thread")
+"""What a started thread is given, and then its `pthread_t`."""
+
 FRAME = Record("status", "next", "messages", "index", "progress")
 """The start of a core's control state."""
 

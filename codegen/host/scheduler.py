@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from corelane.codegen.host.cpu import Cpu
-from corelane.codegen.host.records import FRAME, LOG, LOG_BYTES, MESSAGE, PLAN, STATE, WORKER, Outcome
+from corelane.codegen.host.records import FRAME, HANDLE, LOG, LOG_BYTES, MESSAGE, PLAN, STATE, WORKER, Outcome
 from corelane.codegen.llvm import Function, Module, Value, i32, i64
 
 ENTRY = "corelane_run"
@@ -73,7 +73,10 @@ def _relax(module: Module, cpu: Cpu) -> None:
             f.call("void", "llvm.x86.sse2.pause")
         elif not brief:
             for short in f.branches(f.compare("slt", f.args[0], 5000)):
-                f.call("i32", "sched_yield") if short else f.call("i32", "usleep", i32(50))
+                if short:
+                    f.call("i32", "sched_yield")
+                else:
+                    f.call("i32", "usleep", i32(50))
     f.emit("ret void")
 
 
@@ -106,7 +109,10 @@ def _wake(module: Module, cpu: Cpu) -> None:
     state, frame = f.args
     with _locked(f, state):
         for asleep in f.branches(_is(f, FRAME.get(f, frame, "status"), _ASLEEP)):
-            _enqueue(f, state, frame) if asleep else FRAME.put(f, frame, "status", _POKED)
+            if asleep:
+                _enqueue(f, state, frame)
+            else:
+                FRAME.put(f, frame, "status", _POKED)
     f.emit("ret void")
 
 
@@ -208,17 +214,21 @@ def _worker(f: Function, state: Value, number: Value, main: bool) -> Value:
     return worker
 
 
+def _handle(f: Function, state: Value, number: Value) -> Value:
+    return f.offset(STATE.get(f, state, "handles", "ptr"), f.mul(number, HANDLE.size))
+
+
 def _spawn(module: Module, cpu: Cpu) -> None:
     """Start the other threads. They live for one launch, so a fork or a second Python thread finds nothing shared."""
     f = module.function("thread", ["ptr"], "ptr", "internal")
-    state = f.load("ptr", f.args[0])
-    f.call("void", "work", _worker(f, state, f.load("i64", f.offset(f.args[0], 8)), main=False))
+    state = HANDLE.get(f, f.args[0], "state", "ptr")
+    f.call("void", "work", _worker(f, state, HANDLE.get(f, f.args[0], "number"), main=False))
     f.emit("ret ptr null")
 
     # A thread of an OpenMP team, which the one that started the launch belongs to.
     f = module.function("member", ["ptr"], prefix="internal")
     state = f.args[0]
-    caller = _is(f, f.call("ptr", "pthread_self"), f.load("ptr", STATE.get(f, state, "handles", "ptr")))
+    caller = _is(f, f.call("ptr", "pthread_self"), HANDLE.get(f, _handle(f, state, i64(0)), "thread", "ptr"))
     for main in f.branches(caller):
         number = (
             i64(0) if main else f.add(f.op("i64", f"atomicrmw add {STATE.at(f, state, 'members')}, i64 1 monotonic"), 1)
@@ -230,10 +240,10 @@ def _spawn(module: Module, cpu: Cpu) -> None:
     state = f.args[0]
     STATE.put(f, state, "spawned", 1)
     with f.loop(1, STATE.get(f, state, "threads")) as number:
-        entry = f.offset(STATE.get(f, state, "handles", "ptr"), f.mul(number, 24))
-        f.store(state, entry)
-        f.store(number, f.offset(entry, 8))
-        status = f.call("i32", "pthread_create", f.offset(entry, 16), NULL, Value("ptr", "@thread"), entry)
+        handle = _handle(f, state, number)
+        HANDLE.put(f, handle, "state", state)
+        HANDLE.put(f, handle, "number", number)
+        status = f.call("i32", "pthread_create", HANDLE.at(f, handle, "thread"), NULL, Value("ptr", "@thread"), handle)
         with f.when(_is_not(f, status, 0)):  # fewer threads give the same result
             f.terminate("ret void")
         STATE.bump(f, state, "spawned", 1)
@@ -302,7 +312,10 @@ def _work(module: Module, cpu: Cpu) -> None:
                 STATE.bump(f, state, "finished", 1)
             else:
                 for poked in f.branches(_is(f, FRAME.get(f, frame, "status"), _POKED)):
-                    _enqueue(f, state, frame) if poked else FRAME.put(f, frame, "status", _ASLEEP)
+                    if poked:
+                        _enqueue(f, state, frame)
+                    else:
+                        FRAME.put(f, frame, "status", _ASLEEP)
     f.emit("br label %again")
 
 
@@ -317,7 +330,7 @@ def _run(module: Module, cpu: Cpu) -> None:
     f.call("ptr", "memset", state, i32(0), i64(STATE.size))
     STATE.put(f, state, "arguments", arguments)
     STATE.put(f, state, "clock", f.load("i64", f.offset(plans, 8)))
-    STATE.put(f, state, "handles", f.variable(f"[{3 * MOST_THREADS} x i64]"))
+    STATE.put(f, state, "handles", f.variable(f"[{len(HANDLE.fields) * MOST_THREADS} x i64]"))
     STATE.put(f, state, "python", f.call("ptr", "PyEval_SaveThread"))
     STATE.put(f, state, "polled", f.call("i64", "now", state))
     with f.loop(0, f.load("i64", plans)) as launch:
@@ -326,7 +339,7 @@ def _run(module: Module, cpu: Cpu) -> None:
         for borrows in f.branches(_is_not(f, team, NULL)):
             if borrows:
                 STATE.put(f, state, "spawned", 1)
-                f.store(f.call("ptr", "pthread_self"), STATE.get(f, state, "handles", "ptr"))
+                HANDLE.put(f, _handle(f, state, i64(0)), "thread", f.call("ptr", "pthread_self"))
                 threads = f.convert("trunc", STATE.get(f, state, "threads"), "i32")
                 f.emit(f"call void {team.ref}(ptr @member, {state}, {threads}, i32 0)")
             else:
@@ -334,8 +347,7 @@ def _run(module: Module, cpu: Cpu) -> None:
                     f.call("void", "spawn", state)
                 f.call("void", "work", _worker(f, state, i64(0), main=True))
         with f.loop(1, STATE.get(f, state, "spawned")) as number:
-            entry = f.offset(STATE.get(f, state, "handles", "ptr"), f.mul(number, 24))
-            f.call("i32", "pthread_join", f.load("ptr", f.offset(entry, 16)), NULL)
+            f.call("i32", "pthread_join", HANDLE.get(f, _handle(f, state, number), "thread", "ptr"), NULL)
         _free_messages(f, state)
         with f.when(_is_not(f, STATE.get(f, state, "finished"), STATE.get(f, state, "cores"))):
             _claim(f, STATE.at(f, state, "outcome"), Outcome.DEADLOCK)

@@ -43,7 +43,10 @@ class Resolution(Core):
         self._number = self.recall((slot, "number"), "i64")
         self._window = Window(self, self._reference.source.region, self._origin(self._number))
         self._long = [axis for axis, size in enumerate(slot.shape) if size > 1]
-        self._resolve_packed() if self._reference.packed else self._resolve_plain()
+        if self._reference.packed:
+            self._resolve_packed()
+        else:
+            self._resolve_plain()
         self.f.emit("ret i1 0")
 
     def _origin(self, number: Value) -> list[Value]:

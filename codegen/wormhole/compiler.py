@@ -54,7 +54,7 @@ def compile_kernel(kernel: ir.Kernel, aliased: frozenset[str], options: Mapping[
             if program.role == "compute":
                 ranges = Ranges(kernel, launch, program.body, "lane")
                 planner = MatmulPlanner(ranges, program.body, _FIDELITIES[str(fidelity).lower()])
-                body = planner.nested(lambda: planner.body(program.body))  # noqa: B023
+                body = planner.planned(program.body)
                 threads = ((Unpack, chip.UNPACK), (Math, chip.MATH), (Pack, chip.PACK))
                 processors += [(program, kind(shared, hart, body)) for kind, hart in threads]
                 result.notes += planner.notes

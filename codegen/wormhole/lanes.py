@@ -44,15 +44,14 @@ class Operations:
     def _float(self, value: float) -> Node:
         return self.g.constant(struct.unpack("I", struct.pack("f", value))[0])
 
-    def apply(self, name: str, dtype: DType, args: Sequence[Node], small: bool = False) -> Node:
-        """`small` promises that the operands are integers whose difference cannot overflow."""
+    def apply(self, name: str, dtype: DType, args: Sequence[Node]) -> Node:
         if name == "ne":
             return self.g("not", self.apply("eq", dtype, args))
         if dtype.is_float:
             return self._on_floats(name, args)
         if dtype is bool_:
             return self._on_truths(name, args)
-        result = self._on_integers(name, dtype, args, small)
+        result = self._on_integers(name, dtype, args)
         return result if name in ("eq", "lt", "le") else self._wrapped(result, dtype)
 
     def cast(self, x: Node, source: DType, target: DType) -> Node:
@@ -85,13 +84,13 @@ class Operations:
 
         return value(body)
 
-    def combine(self, node: ir.Expr, value: Callable[[ir.Expr], Node], small: bool = False) -> Node:
+    def combine(self, node: ir.Expr, value: Callable[[ir.Expr], Node]) -> Node:
         """An expression, given a way to get its operands."""
         match node:
             case ir.Const():
                 return self.constant(node)
             case ir.Op():
-                return self.apply(node.name, node.args[0].dtype, [value(arg) for arg in node.args], small)
+                return self.apply(node.name, node.args[0].dtype, [value(arg) for arg in node.args])
             case ir.Where():
                 return self.g("choose", *map(value, (node.condition, node.then, node.otherwise)))
             case ir.Cast(bitwise=True):
@@ -180,11 +179,11 @@ class Operations:
         g, low = self.g, self.g.constant(dtype.limits[0])
         return g("add", g("and", g("subtract", x, low), g.constant((1 << dtype.bits) - 1)), low)
 
-    def _less(self, a: Node, b: Node, dtype: DType, small: bool) -> Node:
+    def _less(self, a: Node, b: Node, dtype: DType) -> Node:
         g, gap = self.g, self.g("subtract", a, b)
-        return gap if small else g("choose", g("xor", a, b), b if dtype is uint32 else a, gap)
+        return g("choose", g("xor", a, b), b if dtype is uint32 else a, gap)
 
-    def _on_integers(self, name: str, dtype: DType, args: Sequence[Node], small: bool) -> Node:
+    def _on_integers(self, name: str, dtype: DType, args: Sequence[Node]) -> Node:
         g, a, b = self.g, args[0], args[-1]
         if name in ("add", "mul") and a.op == "constant":
             a, b = b, a
@@ -203,11 +202,11 @@ class Operations:
             case "eq":
                 return g.is_zero(g("xor", a, b))
             case "lt":
-                return self._less(a, b, dtype, small)
+                return self._less(a, b, dtype)
             case "le":
-                return g("not", self._less(b, a, dtype, small))
+                return g("not", self._less(b, a, dtype))
             case "min" | "max":
-                return g("choose", self._less(a, b, dtype, small), *((a, b) if name == "min" else (b, a)))
+                return g("choose", self._less(a, b, dtype), *((a, b) if name == "min" else (b, a)))
             case "mul" if known is not None:
                 return g.times(a, known - (known & SIGN) * 2)
             case "shl" if known is not None and known < 32:

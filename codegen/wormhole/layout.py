@@ -50,10 +50,7 @@ class Layout:
         return [axis for axis in range(rank) if axis not in inner] + inner
 
     def pages(self, shape: Sequence[int | ir.Expr]) -> ir.Expr:
-        count: ir.Expr = ex.ONE
-        for axis, size in enumerate(shape):
-            count = ex.mul(count, ex.cdiv(size, self.side(axis)))
-        return count
+        return ex.product([ex.cdiv(size, self.side(axis)) for axis, size in enumerate(shape)])
 
     def page(self, shape: Sequence[int | ir.Expr], at: Sequence[ir.Expr]) -> ir.Expr:
         number: ir.Expr = ex.ZERO

@@ -177,8 +177,8 @@ class MatmulPlanner(Planner):
     @staticmethod
     def _ignores(body: ir.Body, memory: ir.Memory) -> bool:
         """Whether statements leave a block, and the handle on it, alone."""
-        named = (found for kind in (ir.Buffer, ir.Slot) for found in walk.find(body, kind))
-        return all(getattr(found, "ring", found) is not getattr(memory, "ring", memory) for found in named)
+        named: list[ir.Local] = [*walk.find(body, ir.Buffer), *walk.find(body, ir.Slot)]
+        return all(walk.storage(found) is not walk.storage(memory) for found in named)
 
     def _products(self, loop: ir.For) -> list[ir.Matmul]:
         """The loop's matmuls, if they are all that it does with Dst, and add to one small block."""

@@ -10,19 +10,12 @@ from collections.abc import Callable
 from functools import cache, partial
 
 from corelane.codegen import maths
-from corelane.codegen.formulas import Term, call, where
+from corelane.codegen.formulas import Term, call, polynomial, where
 from corelane.dataflow import ir
 from corelane.dataflow.dtypes import DType, float32, uint32
 
 SIGN, EXPONENT, MANTISSA = 0x80000000, 0x7F800000, 0x007FFFFF
 Formula = tuple[tuple[ir.Var, ...], ir.Expr]
-
-
-def _polynomial(x: Term, coefficients: list[float]) -> Term:
-    result = x * coefficients[-1] + coefficients[-2]
-    for coefficient in reversed(coefficients[:-2]):
-        result = result * x + coefficient
-    return result
 
 
 def _divide(a: Term, b: Term) -> Term:
@@ -64,7 +57,7 @@ def _exponential(x: Term, base_two: bool) -> Term:
     shifted = (x if base_two else x * (1 / unit)) + magic
     n = shifted - magic
     r = x - n if base_two else x - n * 0.693359375 - n * (unit - 0.693359375)
-    twice = _polynomial(r, [2 * (math.log(2) / unit) ** k / math.factorial(k) for k in range(7)])
+    twice = polynomial(r, [2 * (math.log(2) / unit) ** k / math.factorial(k) for k in range(7)])
     return twice * (shifted.bits(uint32) << 23).bits(float32)
 
 
@@ -83,7 +76,7 @@ def _sine(x: Term, cosine: bool) -> Term:
     pieces = (3.140625, 0.0009675025939941406)  # so short that their products with n are exact
     for piece in (*pieces, math.pi - sum(pieces)):
         r = r - n * piece
-    result = r * _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)])
+    result = r * polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)])
     return where(call("floor", halves * 0.5).differs(halves * 0.5), -result, result)
 
 

@@ -82,6 +82,9 @@ class Planner:
 
     # Statements.
 
+    def planned(self, body: ir.Body) -> ir.Body:
+        return self.nested(lambda: self.body(body))
+
     def body(self, body: ir.Body) -> None:
         for statement in body:
             self.statement(statement)
@@ -94,14 +97,14 @@ class Planner:
             case ir.Store() | ir.Print() | ir.Atomic(old=None):
                 self._alone((s,))
             case ir.Atomic(old=ir.Var() as old):
-                seen = self._shared(ir.Load(s.memory, s.indices))
+                seen = self._shared_loads(ir.Load(s.memory, s.indices))
                 self._alone((replace(s, old=None),))
                 self.emit(ir.Assign(old, seen))
             case ir.While() if walk.find(s.condition, ir.Load):
                 leave = ir.If(ex.op("not", s.condition), (ir.Break(),))
                 self.statement(replace(s, condition=ex.TRUE, body=(leave, *s.body)))
             case _:
-                head = self._shared_head(s)
+                head = self._shared_loads(walk.head(s))
                 if isinstance(head, ir.Reduce):
                     self._reduce(head)
                 elif isinstance(head, ir.Scan):
@@ -123,12 +126,6 @@ class Planner:
         self.emit(planned)
         if isinstance(head, ir.Assign):
             self.ranges.assigned(head.var, head.value)
-
-    def _shared_head(self, s: ir.Stmt) -> ir.Stmt:
-        return self._shared_loads(walk.head(s))
-
-    def _shared(self, load: ir.Load) -> ir.Expr:
-        return self._shared_loads(load)
 
     def _shared_loads(self, node: walk.T, varying: Sequence[ir.Var] = ()) -> walk.T:
         """Let all three processors read the cells that do not depend on `varying`, while nothing can change them."""
@@ -156,10 +153,7 @@ class Planner:
             self.out += self.nested(lambda: self._map_in_steps(s))
         except Unsupported as reason:
             self.note(f"a processor does this cell by cell, since the vector unit cannot handle {reason}")
-            body = s.body
-            for index, size in reversed(list(zip(s.indices, s.shape, strict=True))):
-                body = (ir.For(index, ex.ZERO, ex.index(size), ex.ONE, body),)
-            self._alone(body)
+            self._alone(walk.as_loops(s))
 
     def _map_in_steps(self, s: ir.Map) -> None:
         sizes = {index: size for index, size in zip(s.indices, s.shape, strict=True) if size > 1}
@@ -347,7 +341,7 @@ class _Flattening:
         return walk.rewrite(node, current)
 
     def _earlier(self, memory: ir.Memory, indices: tuple[ir.Expr, ...]) -> ir.Store | None:
-        store = self.stores.get(getattr(memory, "ring", memory))
+        store = self.stores.get(walk.storage(memory))
         if store and (store.memory is not memory or store.indices != indices or store.guarded):
             raise Unsupported(f"two different cells of `{memory.name}` for one index")
         return store
@@ -363,7 +357,7 @@ class _Flattening:
                 indices = self._now(s.indices)
                 earlier = self._earlier(s.memory, indices)
                 value = ex.where(reached, self._now(s.value), earlier.value if earlier else ir.Load(s.memory, indices))
-                self.stores[getattr(s.memory, "ring", s.memory)] = replace(s, indices=indices, value=value)
+                self.stores[walk.storage(s.memory)] = replace(s, indices=indices, value=value)
             elif isinstance(s, ir.If):
                 condition, self.branches = self._now(s.condition), True
                 self.body(s.then, ex.all_of(reached, condition))

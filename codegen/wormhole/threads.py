@@ -13,7 +13,7 @@ from itertools import groupby
 from corelane.codegen.llvm import Value
 from corelane.codegen.wormhole import chip, isa
 from corelane.codegen.wormhole.layout import FACE, PAGE, TILE, page_bytes
-from corelane.codegen.wormhole.processor import Processor, Shared, Word
+from corelane.codegen.wormhole.processor import Processor, Shared, Word, as_word
 from corelane.codegen.wormhole.steps import (
     ON_UNPACKER,
     ZEROS,
@@ -38,6 +38,7 @@ from corelane.dataflow.dtypes import DType, bfloat16, float32, int32
 _RETURN = 0x00008067
 _HALF_ROWS = isa.DST_TILES // 2 * isa.TILE_ROWS
 _THREADS = (chip.UNPACK, chip.MATH, chip.PACK)
+_CONFIGURED, _MEETINGS = 12, 16  # offsets among the counters, which start with each processor's steps
 
 
 def _format(dtype: DType) -> int:
@@ -53,16 +54,12 @@ def _straight_to_dst(source: Source) -> bool:
     return isinstance(source, Page | Gather) and not _through_srca(source)
 
 
-def _storage(memory: ir.Local) -> object:
-    return memory.ring if isinstance(memory, ir.Slot) else memory
-
-
 class Thread(Processor):
     """Each of the three waits for rings, so none runs ahead of what the program has acquired."""
 
     def __init__(self, shared: Shared, hart: chip.Hart, body: ir.Body) -> None:
         super().__init__(shared, hart, body)
-        self.configured = self.memory.counters + 12  # set once the packer's processor has chosen the formats
+        self.configured = self.memory.counters + _CONFIGURED  # set once the packer's processor has chosen the formats
         self._routines: dict[tuple[int, ...], str] = {}
 
     def issue(self, *words: int) -> None:
@@ -104,10 +101,10 @@ class Thread(Processor):
         match s:
             case Meet():
                 meeting = self.count("meetings")
-                self.poke(self._steps_of(self.hart) + 16, meeting)
+                self.poke(self._steps_of(self.hart) + _MEETINGS, meeting)
                 for other in _THREADS:
                     if other != self.hart:
-                        self.wait_for_count(self._steps_of(other) + 16, meeting, f"the {other.name} processor")
+                        self.wait_for_count(self._steps_of(other) + _MEETINGS, meeting, f"the {other.name} processor")
             case ir.If() if s.condition == ON_UNPACKER:
                 if self.hart == chip.UNPACK:
                     with self.ranges.scope():
@@ -185,7 +182,7 @@ class Unpack(Thread):
             self.finish_step()
 
     def _gathered(self, source: Gather) -> Value:
-        page = self.f.add(Value("i32", "0"), self.memory.place("gathered", page_bytes(float32)))
+        page = as_word(self.memory.place("gathered", page_bytes(float32)))
         with ExitStack() as loops:
             at = dict.fromkeys(source.lanes.variables, ex.ZERO) | self.cells(loops, source.counts)
             value, cell = walk.substitute((source.value, source.lanes.cell), at)
@@ -197,7 +194,7 @@ class Unpack(Thread):
     def own(self, s: ir.Statement) -> None:
         match s:
             case Need():
-                for storage in dict.fromkeys(map(_storage, s.memories)):
+                for storage in dict.fromkeys(map(walk.storage, s.memories)):
                     self._await_writes(storage)
             case Multiply():
                 self._prepare(0, s.b.dtype, page_of(s.b, 0, 0).transposed)  # the unit computes SrcB @ SrcA
@@ -207,14 +204,14 @@ class Unpack(Thread):
                     self._unpack({n: self.address(page.memory, page.at) for n, page in enumerate(pages)}, True)
             case Close():
                 for sink in s.sinks:
-                    self.set(("written", _storage(sink.memory)), self.get("step"))
+                    self.set(("written", walk.storage(sink.memory)), self.get("step"))
             case ir.Pop():
                 self._await_writes(s.ring)
                 self.release(s.ring, popped=True)
 
     def _await_writes(self, storage: object) -> None:
         closes = walk.find(self._body, Close)
-        if any(_storage(sink.memory) is storage for close in closes for sink in close.sinks):
+        if any(walk.storage(sink.memory) is storage for close in closes for sink in close.sinks):
             self.wait_for(chip.PACK, self.get(("written", storage)))
 
 
@@ -307,7 +304,7 @@ class Pack(Thread):
         f = self.f
         with f.when(f.compare("ne", self.get("format"), _format(dtype))):
             self._set_format(_format(dtype))
-        start = f.binary("lshr", f.add(Value("i32", "0"), address), 4)
+        start = f.binary("lshr", as_word(address), 4)
         for face, first in enumerate(self._PACKERS):
             row = f.add(self.get("first row"), tile * isa.TILE_ROWS + face * FACE)
             self.configure({first + 1: f.add(start, face * page_bytes(dtype) // 64 - 1), 152 + face: row})

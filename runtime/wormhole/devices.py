@@ -27,11 +27,12 @@ class Device(Protocol):
     def advance(self, clocks: int) -> None: ...
 
 
-def _module(name: str, package: str) -> Any:
+def _module(name: str, package: str, version: str = "") -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise DeviceError(f"this Wormhole device needs {package} ({error})", hint=f"pip install '{package}'") from None
+        hint = f"pip install {package}{version}"
+        raise DeviceError(f"this Wormhole device needs the package {package} ({error})", hint=hint) from None
 
 
 def _simulator_library() -> str:
@@ -47,7 +48,7 @@ class Wolfpine:
     stride = 50
 
     def __init__(self, grid: tuple[int, int]) -> None:
-        model = _module("framework.device.wormhole", "corelane[wormhole]").Wormhole
+        model = _module("framework.device.wormhole", "wolfpine", "==2.2").Wormhole
         # Its host interface has coordinates of its own.
         cores = {chip.worker(r, c): (18 + c, 16 + (r + 2) % 10) for r in range(grid[0]) for c in range(grid[1])}
         self._places = dict(zip(chip.DRAM_BANKS, model.DRAM_CHANNEL_UNIFIED_COORDS, strict=True)) | cores

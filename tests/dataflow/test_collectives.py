@@ -112,6 +112,10 @@ def test_arguments_that_do_not_suit_their_placement():
     kernel, x = explicit.using(grid=(2, 3), target="interpreter"), random(13, 50)
     with pytest.raises(cl.ArgumentError, match=r"must be \(13, 50\) as full_shard\(0, 1\) on 2 x 3, not .* on 4 x 4"):
         kernel(cl.Shards(x, BLOCKED.placement, (4, 4)), x)
+    with pytest.raises(cl.ArgumentError, match=r"on the 2 x 3 grid, not \(2, 0\)"):
+        cl.Shards(x, BLOCKED.placement, (2, 3))[2, 0]
+    with pytest.raises(cl.ArgumentError, match=r"`out` must have shape \(13, 50\), not \(14, 50\)"):
+        cl.Shards(x, BLOCKED.placement, (2, 3)).gather(random(14, 50))
     with pytest.raises(cl.ArgumentError, match="share memory"):
         kernel(x[:-1], x[1:])
     with pytest.raises(cl.ArgumentError, match="read-only"):

@@ -16,7 +16,7 @@ from corelane.dataflow.mesh import find_mesh, generic_mesh
 from corelane.dataflow.tile_ir import TileLaunch
 from corelane.polyhedral import derive
 from corelane.polyhedral.accesses import Block
-from corelane.polyhedral.relations import relation
+from corelane.polyhedral.relations import System, instance
 
 ROW, COLUMN = ir.Var("core_row"), ir.Var("core_column")
 
@@ -30,6 +30,19 @@ def marking(rng, sizes, extents):
     loads = tk.loop(0, turns, lambda k: [tk.load(source, (place, k), tk.buffer("unused", 8)) for place in places])
     body = [loads, tk.clear(tile), tk.store(tile, out, (*blocks, 0))]
     return tk.kernel((source, out), extents, body, tk.scalars_in(*extents))
+
+
+def relation(block, access):
+    """From a block's indices and its loops' turns to the cells of an access."""
+    system, at = System(), instance(block, access.nest)
+    turns = [system.value(var, at) for var in at.own]
+    system.within(block.launch.blocks, block.extents, at)
+    system.reaches(access.nest, at)
+    cell = system.touches(access, at)
+    hidden = [name for name in system.symbols.values() if name not in (*turns, *cell)]
+    formula = " and ".join(part.text for part in (*system.constraints, *system.definitions))
+    formula = f"exists ({', '.join(hidden)} : {formula})" if hidden else formula
+    return islpy.Map(f"{{ [{', '.join(turns)}] -> [{', '.join(cell)}] : {formula} }}")
 
 
 def written_cells(derived, scalars):
@@ -124,7 +137,7 @@ def test_the_user_may_choose_the_grid_or_a_runner_up():
         ({"candidate": 0}, cl.ArgumentError, "counts from 1"),
         ({"candidate": 99}, cl.ArgumentError, "there are only"),
         ({"colums": [0]}, cl.ArgumentError, "no field 'colums'"),
-        (3, cl.ArgumentError, "a Mapping or a dict"),
+        (3, cl.ArgumentError, "is a dict such as"),
     ],
 )
 def test_a_bad_mapping_is_refused(mapping, error, words):
