@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from corelane.dataflow import dtypes
+from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.functions import bitcast, cast
 from corelane.dataflow.frontend.values import apply, typed, where
 
@@ -83,9 +84,11 @@ def selu(x: Any) -> Any:
     return 1.0507009873554805 * elu(x, 1.6732632423543772)
 
 
-def gelu(x: Any, approximate: bool = False) -> Any:
-    """With `approximate`, the tanh form, written as the sigmoid that it equals."""
-    if approximate:
+def gelu(x: Any, approximate: str = "none") -> Any:
+    """`approximate` is "none" or "tanh", as in torch. The tanh form is written as the sigmoid that it equals."""
+    if approximate not in ("none", "tanh"):
+        raise CompileError(f'`approximate` is "none" or "tanh", not {approximate!r}')
+    if approximate == "tanh":
         return x * sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
     return apply("gelu", x)
 

@@ -11,7 +11,7 @@ import corelane.math
 
 ACTIVATIONS = {
     **{name: f"x = {name}(x)" for name in ("relu", "gelu", "silu", "sigmoid", "tanh")},
-    "gelu_tanh": "x = gelu(x, approximate=True)",
+    "gelu_tanh": "x = gelu(x, approximate='tanh')",
 }
 
 

@@ -65,7 +65,7 @@ def _spelled(node: Node, names: dict[Node, str], scalars: list[Node]) -> str | N
     if None in operands:
         return None
     if name == "gelu" and options == {"approximate": "tanh"}:
-        return f"gelu({operands[0]}, approximate=True)"
+        return f"gelu({operands[0]}, approximate='tanh')"
     if name in _OPERATORS and len(args) == 2 and not options:
         return f"{operands[0]} {_OPERATORS[name]} {operands[1]}"
     return f"{name}({operands[0]})" if name in _FUNCTIONS and len(args) == 1 and not options else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -30,9 +31,9 @@ from corelane.dataflow.frontend.values import (
 Axes = int | Sequence[int] | None
 
 
-def _in_place(name: str) -> Callable[[Any, Any], Any]:
+def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def method(self: View, other: object) -> View:
-        result = self + other if name == "add" else apply(name, self, other)
+        result = operation(self, other)
         if promotion.category(result.dtype) > promotion.category(self.dtype):
             raise CompileError(f"a {result.dtype} result does not go into {describe(self)} in place", hint="Cast it.")
         self.store(result)
@@ -67,7 +68,7 @@ class Block(Operand):
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[i] for i in range(len(self)))
+        return map(self.stored().__getitem__, range(len(self)))
 
     def __getitem__(self, key: object) -> Any:
         picks = parse_key(key, self.shape)
@@ -247,6 +248,9 @@ class View(Block):
         """Overwrite the cells with a number or a block, which is broadcast and cast."""
         if self.repeats:
             raise CompileError("cannot write to a broadcast view")
+        if any(may_alias(load.memory, self.memory) for load in walk.find(self.origin, ir.Load)):
+            self.bound("place").store(value)  # it may overwrite its own index
+            return
         if isinstance(value, Product) and value.can_write(self):
             value.write(self)
             return
@@ -268,9 +272,12 @@ class View(Block):
         write = ir.Store(self.memory, cell, element, span=builder.span)
         builder.emit(ir.Map(tuple(indices), self.shape, (write,)) if self.shape else write)
 
-    __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, ("add", "sub", "mul", "div"))
-    __ifloordiv__, __imod__, __ipow__ = map(_in_place, ("floordiv", "mod", "pow"))
-    __iand__, __ior__, __ixor__, __ilshift__, __irshift__ = map(_in_place, ("and", "or", "xor", "shl", "shr"))
+    # The engine relies on every augmented assignment to a view being in place.
+    __iadd__, __isub__, __imul__ = map(_in_place, (operator.add, operator.sub, operator.mul))
+    __itruediv__, __ifloordiv__, __imod__ = map(_in_place, (operator.truediv, operator.floordiv, operator.mod))
+    __ipow__, __imatmul__ = map(_in_place, (operator.pow, operator.matmul))
+    __iand__, __ior__, __ixor__ = map(_in_place, (operator.and_, operator.or_, operator.xor))
+    __ilshift__, __irshift__ = map(_in_place, (operator.lshift, operator.rshift))
 
 
 class SlotView(View):
@@ -365,4 +372,5 @@ def may_alias(a: ir.Memory, b: ir.Memory) -> bool:
 def allocate(shape: Sequence[int], dtype: DType, name: str = "block", space: str | None = None) -> View:
     builder = current()
     buffer = ir.Buffer(builder.fresh(name), dtype, tuple(shape), space, span=builder.span)
+    builder.allocated.append(buffer)
     return View(buffer, (ex.ZERO,) * len(shape), shape, range(len(shape)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -14,6 +14,8 @@ from typing import Any, cast
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
 from corelane.dataflow.errors import NOWHERE, CompileError, Span
+
+_COMPUTING = ir.ScalarStmt | ir.Map | ir.Matmul | ir.Reduce | ir.Scan
 
 
 class NeedsConstant(CompileError):
@@ -49,6 +51,7 @@ class Builder:
         self.wish: str | None = None  # the Python name that the value being computed will get
         self.definitions: dict[ir.Var, ir.Expr] = {}  # of variables that depend on nothing that changes
         self.rebound: set[ir.Slot] = set()  # handles that stand for one slot or another
+        self.allocated: list[ir.Buffer] = []
         self.engine: Any = None
         self._bodies: list[list[ir.Stmt]] = [[]]
         self._stand_ins: set[ir.Memory] = set()
@@ -94,6 +97,19 @@ class Builder:
         if not walk.find(value, ir.Load):
             self.definitions[var] = value
         return var
+
+    @contextmanager
+    def watching(self, before_changes: Callable[[], None]) -> Iterator[None]:
+        """Emit statements. If they may change memory that is older than they are, `before_changes` emits first."""
+        older = len(self.allocated)
+        with self.nested() as body:
+            yield
+        own = set(self.allocated[older:])
+        for statement in walk.statements(_filled(tuple(body))):
+            if not isinstance(statement, _COMPUTING) or not own.issuperset(walk.writes(statement)):
+                before_changes()
+                break
+        self._bodies[-1] += body
 
     @contextmanager
     def copying(self, home: ir.Memory, stands_in: bool) -> Iterator[None]:

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import partial
 from typing import Any
 
 from corelane.dataflow import expressions as ex
@@ -22,14 +23,18 @@ from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend import source
 from corelane.dataflow.frontend.blocks import View
 from corelane.dataflow.frontend.builder import Builder, NeedsConstant
-from corelane.dataflow.frontend.evaluator import BINARY, Closure, Evaluator, Frame
-from corelane.dataflow.frontend.intrinsics import Text
+from corelane.dataflow.frontend.evaluator import BINARY, CONTAINERS, Closure, Evaluator, Frame
+from corelane.dataflow.frontend.intrinsics import Text, assertion
 from corelane.dataflow.frontend.loops import Loop, Range
 from corelane.dataflow.frontend.merging import Unusable, holds, home_for, move_all
-from corelane.dataflow.frontend.values import Scalar, Symbol, as_index
+from corelane.dataflow.frontend.values import Symbol
 
 UNROLL_LIMIT = 256  # the longest range that is unrolled, unasked, for a body that needs its index as a constant
+ASKED_UNROLL_LIMIT = 4096  # the most turns of a loop over a Python sequence
 CALL_LIMIT = 40
+_RETRACES = 8  # how often a name's type may widen in one loop
+
+_RESTLESS = Unusable("keeps changing its type in this loop")
 
 
 class Exit(Enum):
@@ -50,6 +55,7 @@ class OpenLoop:
     misfits: dict[str, Any] = field(default_factory=dict)
     results: list[tuple[list[ir.Stmt], Any]] = field(default_factory=list)
     independent: bool = False
+    is_nest: bool = False
     broken: bool = False  # it has a `break`
 
 
@@ -72,6 +78,10 @@ class Engine(Evaluator):
         builder.engine = self
         self._calls: list[Call] = []
 
+    @property
+    def is_unconditional(self) -> bool:
+        return self.scope is self._calls[0].scope and not any(call.returned for call in self._calls)
+
     def inline(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Compile a call in place, and give its result."""
         if len(self._calls) >= CALL_LIMIT:
@@ -79,6 +89,9 @@ class Engine(Evaluator):
         node, builder = closure.node, self.builder
         builder.wish = None
         arguments = {name: self.settle(value, name) for name, value in _bind(closure, args, kwargs).items()}
+        if node.args.kwarg:
+            extra = arguments[node.args.kwarg.arg]
+            extra.update({name: self.settle(value, name) for name, value in extra.items()})
         statements = (
             node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node)]
         )
@@ -159,7 +172,9 @@ class Engine(Evaluator):
                 for part, item in zip(target.elts, self._unpacked(target.elts, value), strict=True):
                     self.assign(part.value if isinstance(part, ast.Starred) else part, item)
             case ast.Subscript():
-                self._set_item(self.visit(target.value), self.visit(target.slice), value)
+                steps = lambda: value, partial(self.visit, target.value), partial(self.visit, target.slice)
+                value, container, key = self.in_order(steps)
+                self._set_item(container, key, value)
             case _:
                 raise CompileError("a program cannot assign to an attribute", hint="Use a local name.")
 
@@ -200,15 +215,21 @@ class Engine(Evaluator):
             self.assign(node.target, self._value_for(node.target, node.value))
 
     def on_AugAssign(self, node: ast.AugAssign) -> None:
-        update = getattr(operator, f"__i{BINARY[type(node.op)]}__")
+        name = BINARY[type(node.op)]
         if isinstance(node.target, ast.Subscript):
-            container, key = self.visit(node.target.value), self.visit(node.target.slice)
-            self._set_item(container, key, update(container[key], self.visit(node.value)))
-            return
-        old = self.visit(node.target)
-        if isinstance(old, list | dict | set):
+            container, key = self.operands(node.target.value, node.target.slice)
+            steps = lambda: key, lambda: container[key], partial(self.visit, node.value)
+            key, old, value = self.in_order(steps)
+            self._set_item(container, key, self.updated(name, old, value))
+        else:
+            self.assign(node.target, self.updated(name, *self.operands(node.target, node.value)))
+
+    def updated(self, name: str, old: Any, value: Any) -> Any:
+        """`old += value`, or another of Python's operators by its name."""
+        if isinstance(old, CONTAINERS):
             self.check_mutable(old)
-        self.assign(node.target, update(old, self.visit(node.value)))
+            value = self.settle(value, "item")
+        return getattr(operator, f"__i{name}__")(old, value)
 
     # Simple statements.
 
@@ -224,23 +245,19 @@ class Engine(Evaluator):
             function = self.call(self.visit(decorator), [function], {})
         self.bind(node.name, function)
 
-    def on_Assert(self, node: ast.Assert) -> None:
+    def on_Assert(self, node: ast.Assert) -> Exit | None:
         truth = self.truth(self.visit(node.test))
         if truth is True:
-            return
+            return None
         said = self.visit(node.msg) if node.msg else ast.unparse(node.test)
         parts = said.parts if isinstance(said, Text) else [said]
-        if truth is False and self.scope is self._calls[0].scope:
+        if truth is False and self.is_unconditional:
             raise CompileError(f"assertion failed: {''.join(map(str, parts))}")
-        shown = [isinstance(part, Scalar) and not part.dtype.is_float for part in parts]
-        words = (
-            "{}" if show else str(p).replace("{", "{{").replace("}", "}}") for p, show in zip(parts, shown, strict=True)
-        )
-        values = tuple(as_index(part) for part, show in zip(parts, shown, strict=True) if show)
-        self.builder.emit(ir.Check(truth or ex.FALSE, "assert", f"assertion failed: {''.join(words)}", values))
+        self.builder.emit(assertion(truth or ex.FALSE, parts))
+        return Exit.JUMPED if truth is False and self._in_tail() else None  # such an ending needs no result
 
     def on_Raise(self, node: ast.Raise) -> None:
-        if node.exc is None or self.scope is not self._calls[0].scope:
+        if node.exc is None or not self.is_unconditional:
             raise CompileError("`raise` cannot depend on the run", hint="Use `assert`.")
         raise self.visit(node.exc)
 
@@ -310,6 +327,8 @@ class Engine(Evaluator):
             return Exit.RETURN
         if any(loop.independent for loop in call.loops):
             raise CompileError("cannot `return` from a parallel loop")
+        if any(loop.is_nest for loop in call.loops):
+            raise CompileError("cannot `return` from a loop over several axes", hint="Write one loop for each.")
         call.returned = call.returned or ir.Var(self.builder.names.fresh("returned"), bool_)
         call.jumps += 1
         self.builder.emit(ir.Assign(call.returned, ex.TRUE))
@@ -347,7 +366,7 @@ class Engine(Evaluator):
             self._loop(node, items)
             return None
         if not isinstance(items, range):
-            return self._unroll(node, items)
+            return self._unroll(node, self.settle(items, "item") if self.reads_in_order else items)
         if not items:
             return None
         undo = self._checkpoint()
@@ -358,6 +377,10 @@ class Engine(Evaluator):
             if len(items) > UNROLL_LIMIT:
                 raise
         undo()
+        return self._unroll_range(node, items)
+
+    def _unroll_range(self, node: ast.For, items: range) -> Exit | None:
+        """Unroll a loop that was not written to be."""
         return self._unroll(node, items)
 
     def on_While(self, node: ast.While) -> Exit | None:
@@ -383,7 +406,7 @@ class Engine(Evaluator):
         call.loops.append(OpenLoop(self.scope, len(call.managers)))
         try:
             for turn, item in enumerate(items):
-                if turn == 16 * UNROLL_LIMIT:
+                if turn == ASKED_UNROLL_LIMIT:
                     raise CompileError(f"this loop would be unrolled more than {turn} times", hint="Loop over a range.")
                 self.assign(node.target, item)
                 ending = self.run(node.body)
@@ -418,6 +441,7 @@ class Engine(Evaluator):
         while True:
             homes = {name: home_for(values, name) for name, values in seen.items()}
             loop = OpenLoop(self.scope, len(call.managers), homes, initial, others, independent=independent)
+            loop.is_nest = bool(items and items.is_nest)
             with builder.nested() as statements:
                 move_all([(homes[name], value) for name, value in initial.items()], loop.others)
                 self.frame.locals.update(homes)
@@ -426,7 +450,7 @@ class Engine(Evaluator):
             if not loop.misfits:
                 break
             for name, value in loop.misfits.items():
-                seen[name].append(value if len(seen[name]) < 8 else Unusable("keeps changing its type in this loop"))
+                seen[name].append(value if len(seen[name]) < _RETRACES else _RESTLESS)
         call.results += loop.results
         builder.hole().extend(statements)
         inside = Unusable("is assigned inside a loop, and may have no value after it", "Give it one before the loop.")

@@ -6,7 +6,9 @@ import ast
 import builtins
 import operator
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType, MethodType
@@ -17,10 +19,11 @@ from corelane.dataflow import expressions as ex
 from corelane.dataflow.errors import CompileError, Error
 from corelane.dataflow.frontend import intrinsics, source
 from corelane.dataflow.frontend.builder import Builder, NeedsConstant, current, is_library
-from corelane.dataflow.frontend.dependencies import is_plain_python
+from corelane.dataflow.frontend.dependencies import fingerprint, is_plain_python
 from corelane.dataflow.frontend.intrinsics import Text, is_symbolic
+from corelane.dataflow.frontend.loops import Range
 from corelane.dataflow.frontend.merging import Unusable, home_for, move_all
-from corelane.dataflow.frontend.values import Operand, Scalar, Symbol, as_index, as_number, as_scalar, where
+from corelane.dataflow.frontend.values import Operand, Scalar, Symbol, as_index, as_number, as_scalar, describe, where
 
 BINARY = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
@@ -32,22 +35,13 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le},
     **{ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Is: operator.is_, ast.IsNot: operator.is_not},
 }
-_MUTATORS = frozenset(
-    (
-        "append",
-        "extend",
-        "insert",
-        "pop",
-        "remove",
-        "clear",
-        "sort",
-        "reverse",
-        "update",
-        "setdefault",
-        "popitem",
-        "add",
-    )
-)
+_MUTATORS = {
+    *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault"),
+    *("pop", "popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "rotate"),
+}
+CONTAINERS = (list, dict, set, deque)
+_ONE_ELEMENT = "Give every index to test an element, or write `is not None`."
+_ONCE = "Python objects change once, while the kernel is compiled. Keep state in blocks or scalars."
 
 
 @dataclass(eq=False)
@@ -107,12 +101,18 @@ def inlined(function: Any) -> Any:
 
 class Evaluator(ABC):
     frame: Frame
+    reads_in_order = True  # an operand is read before a later one's effects; else where the statement uses it
 
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.scope = object()  # changes inside every run-time branch and loop
         self.callers: list[Frame] = []
         self._made_in: dict[int, tuple[object, object]] = {}
+
+    @property
+    @abstractmethod
+    def is_unconditional(self) -> bool:
+        """Whether what is being compiled runs exactly once."""
 
     @abstractmethod
     def inline(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
@@ -145,6 +145,23 @@ class Evaluator(ABC):
             return tuple(self.settle(part, name) for part in value)
         return value.bound(name) if isinstance(value, Symbol) else value
 
+    def in_order(self, steps: Iterable[Callable[[], Any]]) -> list[Any]:
+        """The steps' values. Those are lazy, so before a step that changes memory the earlier ones are settled."""
+        values: list[Any] = []
+
+        def settle_earlier() -> None:
+            values[:-1] = [self.settle(value, "operand") for value in values[:-1]]
+
+        lazy = False
+        for step in steps:
+            with self.builder.watching(settle_earlier) if lazy else nullcontext():
+                values.append(step())
+            lazy = self.reads_in_order and (lazy or is_symbolic(values[-1]))
+        return values
+
+    def operands(self, *nodes: ast.expr) -> list[Any]:
+        return self.in_order(partial(self.visit, node) for node in nodes)
+
     def values_besides(self, names: Container[str]) -> list[Any]:
         """What every name in reach holds, except these of the current call's."""
         own = [value for name, value in self.frame.locals.items() if name not in names]
@@ -152,6 +169,8 @@ class Evaluator(ABC):
 
     def truth(self, value: Any) -> bool | ir.Expr:
         if not isinstance(value, Operand):
+            if _is_data(value):
+                raise CompileError(f"{describe(value)} is neither true nor false", hint=_ONE_ELEMENT)
             return bool(value)
         condition = as_scalar(value, dtypes.bool_)
         return bool(condition.value) if isinstance(condition, ir.Const) else condition
@@ -165,7 +184,7 @@ class Evaluator(ABC):
         if self._made_in.get(id(container), (None, None))[1] is not self.scope:
             raise NeedsConstant(
                 f"this changes a Python {type(container).__name__} that was made outside this branch, loop or program",
-                hint="Python objects change once, while the kernel is compiled. Keep state in blocks or scalars.",
+                hint=_ONCE,
             )
 
     def choose(self, condition: ir.Expr, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
@@ -199,11 +218,11 @@ class Evaluator(ABC):
         if isinstance(function, FunctionType):
             if self._is_source(function, args, kwargs):
                 return self.inline(Closure.of(function), args, kwargs)
-            return function(*args, **kwargs)
+            return self._computed(function, args, kwargs)
         if isinstance(getattr(type(function), "__call__", None), FunctionType):  # noqa: B004
             return self.call(type(function).__call__, [function, *args], kwargs)
         owner = getattr(function, "__self__", None)
-        if isinstance(owner, list | dict | set) and function.__name__ in _MUTATORS:
+        if isinstance(owner, CONTAINERS) and function.__name__ in _MUTATORS:
             self.check_mutable(owner)
             args = [self.settle(arg, "item") for arg in args]
         if function is next:
@@ -212,8 +231,22 @@ class Evaluator(ABC):
             return args[0][::-1]
         if type(function).__hash__ is not None:
             function = intrinsics.ALWAYS.get(function) or (symbolic and intrinsics.ON_SYMBOLS.get(function)) or function
+        if symbolic and self.reads_in_order and _keeps_arguments(function):
+            args = [tuple(arg) if function is list else arg for arg in args]
+            args = [self.settle(arg, "item") for arg in args]
+            kwargs = {name: self.settle(value, name) for name, value in kwargs.items()}
         result = function(*args, **kwargs)
-        return self.made(result) if function in (list, dict, set, sorted, iter) else result
+        return self.made(result) if function in (*CONTAINERS, sorted, iter) else result
+
+    def _computed(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call a function as plain Python. That happens once, so under run-time control it must change nothing."""
+        if self.is_unconditional or is_library(function.__globals__.get("__name__", "")):
+            return function(*args, **kwargs)
+        before = fingerprint((function, args, kwargs))
+        result = function(*args, **kwargs)
+        if fingerprint((function, args, kwargs)) != before:
+            raise CompileError(f"`{function.__name__}` changes a Python object inside a branch or loop", hint=_ONCE)
+        return result
 
     def _is_source(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Whether to compile a function's body. One that only computes constants is simply called."""
@@ -221,16 +254,21 @@ class Evaluator(ABC):
             return True
         if is_library(function.__globals__.get("__name__", "")):
             return False
-        return not is_plain_python((function, args, kwargs))
+        may_change = not self.is_unconditional and any(id(arg) in self._made_in for arg in args)
+        return may_change or not is_plain_python((function, args, kwargs))
 
     def closure(self, node: source.FunctionNode) -> Closure:
         spec = node.args
-        keywords = {arg.arg: self.visit(d) for arg, d in zip(spec.kwonlyargs, spec.kw_defaults, strict=True) if d}
+        named = zip(spec.kwonlyargs, spec.kw_defaults, strict=True)
+        keywords = {arg.arg: self.settle(self.visit(default), "default") for arg, default in named if default}
         defaults = [self.settle(self.visit(default), "default") for default in spec.defaults]
         return Closure(node, self.frame.file, self.frame.look_up, defaults, keywords)
 
-    def items(self, nodes: Iterable[ast.expr]) -> list[Any]:
-        return [x for n in nodes for x in (self.visit(n.value) if isinstance(n, ast.Starred) else [self.visit(n)])]
+    def items(self, nodes: Sequence[ast.expr]) -> list[Any]:
+        return _spread(nodes, self.operands(*nodes))
+
+    def on_Starred(self, node: ast.Starred) -> tuple[Any, ...]:
+        return tuple(self.visit(node.value))
 
     def on_Constant(self, node: ast.Constant) -> Any:
         return node.value
@@ -263,7 +301,7 @@ class Evaluator(ABC):
         return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
 
     def on_Subscript(self, node: ast.Subscript) -> Any:
-        container, key = self.visit(node.value), self.visit(node.slice)
+        container, key = self.operands(node.value, node.slice)
         if isinstance(container, tuple | list) and isinstance(key, Scalar) and container:
             if all(isinstance(item, Scalar) or as_number(item) is not None for item in container):
                 return self._table_entry(container, as_index(key))
@@ -276,17 +314,15 @@ class Evaluator(ABC):
         position = Scalar(self.builder.define(ex.mod(index, size), "position"))
 
         def search(start: int, stop: int) -> Any:
+            if stop - start == 1:
+                return table[start]
             middle = (start + stop) // 2
-            return (
-                table[start]
-                if stop - start == 1
-                else where(position < middle, search(start, middle), search(middle, stop))
-            )
+            return where(position < middle, search(start, middle), search(middle, stop))
 
         return search(0, size)
 
     def on_BinOp(self, node: ast.BinOp) -> Any:
-        return getattr(operator, f"__{BINARY[type(node.op)]}__")(self.visit(node.left), self.visit(node.right))
+        return getattr(operator, f"__{BINARY[type(node.op)]}__")(*self.operands(node.left, node.right))
 
     def on_UnaryOp(self, node: ast.UnaryOp) -> Any:
         value = self.visit(node.operand)
@@ -311,11 +347,12 @@ class Evaluator(ABC):
         return self._short_circuit(isinstance(node.op, ast.And), [partial(self.visit, value) for value in node.values])
 
     def on_Compare(self, node: ast.Compare) -> Any:
-        values = [self.visit(node.left)]
+        latest = self.visit(node.left)
 
         def step(op: ast.cmpop, right: ast.expr) -> Any:
-            values.append(self.visit(right))
-            return self._compare(type(op), values[-2], values[-1])
+            nonlocal latest
+            left, latest = self.in_order([lambda: latest, partial(self.visit, right)])
+            return self._compare(type(op), left, latest)
 
         return self._short_circuit(
             True, [partial(step, *pair) for pair in zip(node.ops, node.comparators, strict=True)]
@@ -323,15 +360,26 @@ class Evaluator(ABC):
 
     def _compare(self, op: type, left: Any, right: Any) -> Any:
         if op in (ast.In, ast.NotIn):
-            if not is_symbolic((left, right)):
-                return (left in right) == (op is ast.In)
-            found = self._short_circuit(False, [*(partial(self._compare, ast.Eq, left, x) for x in right), bool])
+            found = self._contains(right, left)
             return found if op is ast.In else self._negated(found)
         if op in (ast.Eq, ast.NotEq) and type(left) is type(right) and type(left) in (tuple, list):
             pairs = [partial(self._compare, ast.Eq, a, b) for a, b in zip(left, right, strict=False)]
             equal = self._short_circuit(True, [lambda: len(left) == len(right), *pairs])
             return equal if op is ast.Eq else self._negated(equal)
+        if op in (ast.Eq, ast.NotEq) and (_never_equal(left, right) or _never_equal(right, left)):
+            raise CompileError(
+                f"cannot compare {describe(left)} with {describe(right)}", hint="Compare numbers or local blocks."
+            )
         return _COMPARISONS[op](left, right)
+
+    def _contains(self, items: Any, value: Any) -> Any:
+        if not is_symbolic((value, items)):
+            return value in items
+        if isinstance(items, range) and isinstance(value, Scalar) and value.dtype.is_integer:
+            items = Range(items.start, items.stop, items.step)
+        if isinstance(items, Range):
+            return items.includes(value)
+        return self._short_circuit(False, [*(partial(self._compare, ast.Eq, value, x) for x in items), lambda: False])
 
     def on_IfExp(self, node: ast.IfExp) -> Any:
         truth = self.truth(self.visit(node.test))
@@ -341,12 +389,13 @@ class Evaluator(ABC):
 
     def on_Call(self, node: ast.Call) -> Any:
         wish, self.builder.wish = self.builder.wish, None  # the name is for this call's result, not its arguments'
-        function, args = self.visit(node.func), self.items(node.args)
+        function = self.visit(node.func)
+        values = self.operands(*node.args, *(keyword.value for keyword in node.keywords))
         kwargs: dict[str, Any] = {}
-        for keyword in node.keywords:
-            kwargs.update({keyword.arg: self.visit(keyword.value)} if keyword.arg else self.visit(keyword.value))
+        for keyword, value in zip(node.keywords, values[len(node.args) :], strict=True):
+            kwargs.update({keyword.arg: value} if keyword.arg else value)
         self.builder.wish = wish
-        return self.call(function, args, kwargs)
+        return self.call(function, _spread(node.args, values[: len(node.args)]), kwargs)
 
     def on_Lambda(self, node: ast.Lambda) -> Any:
         return self.closure(node)
@@ -390,6 +439,30 @@ class Evaluator(ABC):
         return self.made(
             dict(self._comprehend(node.generators, lambda: (self.visit(node.key), self.visit(node.value))))
         )
+
+
+def _spread(nodes: Sequence[ast.expr], values: Sequence[Any]) -> list[Any]:
+    """The values of a display or an argument list, with the starred ones unpacked."""
+    parts = (value if isinstance(node, ast.Starred) else [value] for node, value in zip(nodes, values, strict=True))
+    return [item for part in parts for item in part]
+
+
+def _keeps_arguments(function: object) -> bool:
+    """Whether it is a class, such as `partial` or a named tuple, whose objects may hold on to lazy values."""
+    return isinstance(function, type) and not issubclass(function, Symbol | slice | enumerate | zip | reversed | type)
+
+
+def _is_data(value: object) -> bool:
+    """Whether it is a tensor or a part of one, or a tile program's buffer."""
+    return isinstance(value, Symbol) and not isinstance(value, Operand) and hasattr(type(value), "shape")
+
+
+def _never_equal(a: object, b: object) -> bool:
+    """Whether `a == b` looks elementwise, though Python would fall back on identity and say no."""
+    if _is_data(a):
+        return isinstance(b, Operand) or as_number(b) is not None
+    is_array = bool(getattr(b, "ndim", 0)) and not isinstance(b, Operand)
+    return isinstance(a, Operand) and (is_array or (bool(a.shape) and isinstance(b, tuple | list)))
 
 
 def _spelling(node: ast.AST) -> str:

@@ -67,6 +67,9 @@ def cdiv(a: Any, b: Any) -> Any:
     """The ceiling of `a / b`."""
     if isinstance(a, Scalar) and isinstance(b, int) and a.dtype is dtypes.int64:
         return Scalar(ex.cdiv(a.expr, b))
+    quotient = a // b
+    if isinstance(quotient, Operand) and quotient.dtype.kind == "uint":  # which has no negatives
+        return quotient + (a % b != 0)
     return -(-a // b)
 
 
@@ -117,6 +120,7 @@ def iota(shape: object, axis: int = -1, dtype: object = dtypes.int32) -> Block:
 
 
 def cast(value: object, dtype: object) -> Any:
+    """The value in another type. A block that has that type is given back itself, where `astype` would copy it."""
     return converted(value, as_dtype(dtype))
 
 

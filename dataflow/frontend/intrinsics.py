@@ -12,7 +12,7 @@ from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.blocks import Block
 from corelane.dataflow.frontend.builder import current
 from corelane.dataflow.frontend.loops import Enumerated, Loop, Range
-from corelane.dataflow.frontend.values import Operand, Scalar, Symbol, apply, as_scalar
+from corelane.dataflow.frontend.values import Operand, Scalar, Symbol, apply, as_index, as_scalar
 from corelane.dataflow.operations import OPERATIONS
 
 
@@ -33,14 +33,15 @@ def is_symbolic(value: object) -> bool:
     return isinstance(value, Symbol)
 
 
-def _pieces(value: object) -> list[str | ir.Expr | ir.Region]:
+def pieces(value: object) -> list[str | ir.Expr | ir.Region]:
+    """A value as the parts of a Print."""
     if isinstance(value, Text):
-        return [piece for part in value.parts for piece in _pieces(part)]
+        return [piece for part in value.parts for piece in pieces(part)]
     if isinstance(value, Block):
         return [value.stored().plain().region()]
     if isinstance(value, tuple | list) and is_symbolic(value):
         opening, closing = "()" if isinstance(value, tuple) else "[]"
-        return _pieces(Text([opening, *_between(value, ", "), closing]))
+        return pieces(Text([opening, *_between(value, ", "), closing]))
     return [value.expr if isinstance(value, Scalar) else str(value)]
 
 
@@ -49,7 +50,19 @@ def _between(values: Iterable[object], separator: str) -> list[object]:
 
 
 def _print(*values: object, sep: str = " ", end: str = "\n", flush: bool = False) -> None:
-    current().emit(ir.Print(tuple(_pieces(Text([*_between(values, sep), end])))))
+    current().emit(ir.Print(tuple(pieces(Text([*_between(values, sep), end])))))
+
+
+def assertion(condition: ir.Expr, parts: Iterable[object]) -> ir.Check:
+    """A Check whose message is these parts. It can show the values of run-time integers."""
+    message, values = "assertion failed: ", []
+    for part in parts:
+        if isinstance(part, Scalar) and not part.dtype.is_float:
+            message += "{}"
+            values.append(as_index(part))
+        else:
+            message += str(part).replace("{", "{{").replace("}", "}}")
+    return ir.Check(condition, "assert", message.removesuffix(": "), tuple(values))
 
 
 def _range(*args: object) -> Range:
@@ -74,6 +87,20 @@ def _integer(rounding: str, value: Operand) -> Scalar:
     return Scalar(as_scalar(apply(rounding, value), dtypes.int64))
 
 
+def _float(value: Operand) -> Scalar:
+    return Scalar(as_scalar(value, value.dtype.widened if value.dtype.is_float else dtypes.float32))
+
+
+def _round(value: Operand, ndigits: object = None) -> Scalar:
+    if ndigits is not None:
+        raise CompileError("a run-time value can only be rounded to a whole number", hint="Scale it first.")
+    return _integer("round", value)
+
+
+def _power(*values: Any) -> Operand:
+    return apply("pow", *(_float(value) if isinstance(value, Scalar) else value for value in values))
+
+
 def _no_text(*_: object) -> None:
     raise CompileError("a run-time value has no text while the kernel is compiled", hint="Pass it to print().")
 
@@ -89,14 +116,15 @@ ON_SYMBOLS: dict[Any, Callable[..., Any]] = {
     any: partial(_truths, "or"),
     all: partial(_truths, "and"),
     int: lambda value: Scalar(as_scalar(value, dtypes.int64)),
-    float: lambda value: Scalar(as_scalar(value, value.dtype.widened if value.dtype.is_float else dtypes.float32)),
+    float: _float,
     bool: lambda value: Scalar(as_scalar(value, dtypes.bool_)),
-    round: partial(_integer, "round"),
+    round: _round,
     str: _no_text,
     repr: _no_text,
     format: _no_text,
     **{getattr(math, name): partial(apply, name) for name in OPERATIONS if hasattr(math, name)},
     **{getattr(math, name): partial(_integer, name) for name in ("floor", "ceil", "trunc")},
+    math.pow: _power,
     math.fabs: partial(apply, "abs"),
     math.isnan: lambda value: value != value,
     math.isinf: lambda value: abs(value) == math.inf,

@@ -19,6 +19,7 @@ class Loop(Symbol, ABC):
     """An iterable that becomes one loop of the IR."""
 
     independent = False  # its turns cannot pass values on, nor `break`
+    is_nest = False  # it is several loops of the IR, of which a `break` leaves only the innermost
 
     @abstractmethod
     def turns(self, *names: str) -> AbstractContextManager[Any]:
@@ -41,6 +42,15 @@ class Range(Loop):
 
     def bound(self, name: str) -> Range:
         return Range(*(Scalar(current().define(part, name)) for part in (self.start, self.stop, self.step)))
+
+    def includes(self, value: object) -> Scalar:
+        """Python's `in`."""
+        at, step = as_index(value), self.step
+        if (ex.constant(step) or 1) < 0:
+            between = ex.all_of(ex.lt(self.stop, at), ex.le(at, self.start))
+        else:
+            between = ex.all_of(ex.le(self.start, at), ex.lt(at, self.stop))
+        return Scalar(ex.all_of(between, ex.eq(ex.mod(ex.sub(at, self.start), step), 0)))
 
     def __reversed__(self) -> Range:
         if (ex.constant(self.step) or 0) <= 0:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -21,7 +21,7 @@ from corelane.dataflow.frontend.values import (
     as_scalar,
     broadcast_shape,
     describe,
-    typed,
+    meeting_type,
 )
 
 
@@ -73,9 +73,7 @@ def home_for(values: Sequence[Any], name: str) -> Any:
         return SlotView(slot, first.reserved)
     shapes = {value.shape for value in values if isinstance(value, Block)}
     if all(map(_is_value, values)) and len(shapes) < 2:
-        kinds = [typed(value) for value in values]
-        strong = [kind.dtype for kind in kinds if kind.rank != promotion.LITERAL]
-        dtype = promotion.rule.get()(kinds, False)
+        dtype, strong = meeting_type(values), [value.dtype for value in values if isinstance(value, Operand)]
         if not shapes:
             return Scalar(ir.Var(builder.names.fresh(name), reduce(promotion.common_type, strong, dtype)))
         return allocate(broadcast_shape(*shapes), dtype, name)
@@ -102,7 +100,7 @@ def holds(home: Any, initial: Any, value: Any) -> bool:
         return isinstance(value, SlotView) and _same_side(home, value)
     if not _is_value(value) or getattr(value, "shape", ()) not in ((), home.shape):
         return False
-    return promotion.rule.get()([typed(home), typed(value)], False) is home.dtype
+    return meeting_type([home, value]) is home.dtype
 
 
 def move_all(moves: Sequence[tuple[Any, Any]], others: Sequence[Any] = ()) -> None:
@@ -112,24 +110,24 @@ def move_all(moves: Sequence[tuple[Any, Any]], others: Sequence[Any] = ()) -> No
         h.expr if isinstance(h, Scalar) else h.memory for h, _ in flat if isinstance(h, Scalar | View)
     }
     sources = [_source(home, value, changing if n else set()) for n, (home, value) in enumerate(flat)]
-    for (home, value), source in zip(flat, sources, strict=True):
+    for n, ((home, value), source) in enumerate(zip(flat, sources, strict=True)):
         if isinstance(home, Handle):
             current().unite(home.transfer, source.transfer)
         elif isinstance(home, SlotView):
             current().emit(ir.Rebind(home.slot, source.expr))
         elif isinstance(home, View):
-            shared = isinstance(value, View) and (isinstance(value.memory, ir.Slot) or _reaches(others, value.memory))
+            rest = [*others, *(other for _, other in flat[:n] + flat[n + 1 :])]
+            shared = isinstance(value, View) and (isinstance(value.memory, ir.Slot) or _reaches(rest, value.memory))
             with current().copying(home.memory, shared):
                 home.store(source)
         else:
             current().emit(ir.Assign(home.expr, as_scalar(source, home.dtype)))
 
 
-def _reaches(values: Iterable[Any], memory: ir.Local) -> bool:
-    return any(
-        _reaches(value, memory) if type(value) in (tuple, list) else isinstance(value, View) and value.memory is memory
-        for value in values
-    )
+def _reaches(value: object, memory: ir.Local) -> bool:
+    if isinstance(value, tuple | list | dict):
+        return any(_reaches(part, memory) for part in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, View) and value.memory is memory
 
 
 def _flattened(moves: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any]]:

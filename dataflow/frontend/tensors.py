@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
-from corelane.dataflow.errors import CompileError, ProtocolError
+from corelane.dataflow.errors import BoundsError, CompileError, ProtocolError
 from corelane.dataflow.frontend.builder import caller_span, current
 from corelane.dataflow.frontend.indexing import entries, slice_length
 from corelane.dataflow.frontend.values import Scalar, Symbol, as_index, as_scalar, from_index
@@ -37,6 +37,10 @@ class TensorView(Symbol):
     def ndim(self) -> int:
         return len(self.sizes)
 
+    def __iter__(self) -> NoReturn:
+        # Python would index it until that failed, which it never does.
+        raise CompileError(f"`{self.tensor.name}` cannot be iterated over", caller_span(), "Loop over its indices.")
+
     def bound(self, name: str) -> TensorView:
         origin = tuple(current().define(at, "origin") for at in self.origin)
         return self if origin == self.origin else TensorView(self.tensor, origin, self.sizes)
@@ -55,6 +59,8 @@ class TensorView(Symbol):
                 sizes[axis] = slice_length(start, _position(extent if item.stop is None else item.stop), item.step)
             else:
                 start = _position(item)
+            if size is not None and (ex.constant(start) or 0) + (sizes.get(axis) or 1) > size:
+                raise BoundsError(f"this leaves a slice of {size} along axis {axis} of `{self.tensor.name}`")
             origin[axis] = ex.add(origin[axis], start)
         return TensorView(self.tensor, origin, sizes)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
@@ -15,6 +16,7 @@ from corelane.dataflow.frontend.builder import NeedsConstant, caller_span, curre
 from corelane.dataflow.operations import OPERATIONS, ROUNDINGS
 
 Number: TypeAlias = bool | int | float
+_WRAPPING = ("add", "sub", "mul", "and", "or", "xor")  # a literal may wrap first, as the result would
 
 
 class Symbol:
@@ -75,7 +77,7 @@ class Operand(Symbol):
         return apply("neg", self)
 
     def __pos__(self) -> Any:
-        return self
+        return self.astype(self.dtype)
 
     def __abs__(self) -> Any:
         return apply("abs", self)
@@ -85,6 +87,9 @@ class Operand(Symbol):
 
     def __divmod__(self, other: object) -> tuple[Any, Any]:
         return self // other, self % other
+
+    def __rdivmod__(self, other: object) -> tuple[Any, Any]:
+        return other // self, other % self
 
     def _unknown(self, *_: object) -> NoReturn:
         raise NeedsConstant(
@@ -155,6 +160,24 @@ def typed(value: object) -> promotion.Typed:
     number = _number(value)
     dtype = dtypes.bool_ if isinstance(number, bool) else dtypes.int64 if isinstance(number, int) else dtypes.float32
     return promotion.Typed(dtype, promotion.LITERAL)
+
+
+def meeting_type(values: Sequence[object], arithmetic: bool = False) -> DType:
+    """The type in which values are compared, divided or chosen between. It widens for a literal that it would change.
+
+    So `-1` stays negative beside a uint8, and `1e30` finite beside a float16.
+    """
+    dtype = promotion.rule.get()([typed(value) for value in values], arithmetic)
+    literals = [number for number in map(as_number, values) if number is not None]
+    if dtype.is_narrow and any(ex.const(x, dtype).value != x and not math.isnan(x) for x in literals):
+        return dtypes.float32
+    if not dtype.is_integer or not literals:
+        return dtype
+    bounds = [*literals, *(dtype.limits if len(literals) < len(values) else ())]
+    for wider in (dtype, dtypes.int32, dtypes.int64, dtypes.uint64):
+        if wider.limits[0] <= min(bounds) and max(bounds) <= wider.limits[1]:
+            return wider
+    raise CompileError(f"no integer type holds both {dtype} and {', '.join(map(str, literals))}")
 
 
 def converted(value: object, dtype: DType) -> Operand:
@@ -229,22 +252,26 @@ def combine(function: Callable[..., ir.Expr], *operands: Operand) -> Operand:
 def apply(name: str, *values: object) -> Operand:
     """A row of the operations table, after promotion and broadcasting."""
     row = OPERATIONS[name]
-    dtype = promotion.rule.get()([typed(value) for value in values], True)
+    if len(values) != row.arity:
+        raise CompileError(f"`{name}` takes {row.arity} run-time operand{'s' * (row.arity > 1)}, not {len(values)}")
+    kinds = [typed(value) for value in values]
+    if name in _WRAPPING or row.takes == "float":
+        dtype = promotion.rule.get()(kinds, True)
+    else:
+        dtype = meeting_type(values, arithmetic=True)
+    if dtype is dtypes.bool_ and row.takes in ("number", "integer") and all(k.rank != promotion.BLOCK for k in kinds):
+        dtype = dtypes.int64  # single truths count as Python's do, whether or not they are constants
     exponent = as_number(values[-1]) if name == "pow" else None
     if isinstance(exponent, int) and exponent >= 0 and (exponent <= 4 or not dtype.is_float):
         return combine(lambda base: _power(base, exponent), converted(values[0], dtype))
     if name == "pow" and not dtype.is_float:
         raise CompileError("an integer's exponent must be a constant, zero or more", hint="Cast the base to a float.")
     if name in ROUNDINGS and not dtype.is_float:
-        return converted(values[0], dtype)
+        return +converted(values[0], dtype)
     if row.takes == "float" and not dtype.is_float:
         dtype = dtypes.float32
     if dtype is dtypes.bool_:
         name = {"add": "or", "mul": "and"}.get(name, name)
-    if row.gives_bool and dtype.is_integer and dtype.bits < 64:
-        low, high = dtype.limits
-        if any(isinstance(value, int) and not low <= value <= high for value in values):
-            dtype = dtypes.int64  # the literal must not wrap
     return combine(lambda *args: ex.op(name, *args), *(converted(value, dtype) for value in values))
 
 
@@ -258,5 +285,5 @@ def _power(base: ir.Expr, exponent: int) -> ir.Expr:
 
 def where(condition: object, then: object, otherwise: object) -> Any:
     """`then` where the condition holds and `otherwise` elsewhere."""
-    dtype = promotion.rule.get()([typed(then), typed(otherwise)], False)
+    dtype = meeting_type([then, otherwise])
     return combine(ex.where, converted(condition, dtypes.bool_), converted(then, dtype), converted(otherwise, dtype))

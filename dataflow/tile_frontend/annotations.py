@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 from corelane.dataflow import dtypes, ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.builder import caller_span
-from corelane.dataflow.frontend.values import Scalar, as_scalar
+from corelane.dataflow.frontend.intrinsics import Text, assertion, pieces
+from corelane.dataflow.frontend.values import as_scalar
 from corelane.dataflow.tile_frontend.arrays import Array, Region, as_region
 from corelane.dataflow.tile_frontend.copies import readable
 from corelane.dataflow.tile_frontend.scalars import named
@@ -73,15 +74,14 @@ def annotate_safe_value(safe_value_map: Mapping[Any, object]) -> None:
 
 def device_assert(condition: object, msg: str = "", no_stack_info: bool = False) -> None:
     """Stop the launch with a DeviceError unless the condition holds."""
-    message = f"assertion failed: {msg}".removesuffix(": ").replace("{", "{{").replace("}", "}}")
-    program().emit(ir.Check(as_scalar(condition, dtypes.bool_), "assert", message))
+    program().emit(assertion(as_scalar(condition, dtypes.bool_), Text([msg]).parts))
 
 
 def device_print(obj: object = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
     """Print a value or a region when the kernel runs, once for each block that gets here."""
-    shown: list[str | ir.Expr | ir.Region] = [f"{msg} " if msg and obj is not None else msg]
+    shown = pieces(Text([msg, " " if msg and obj is not None else ""]))
     if isinstance(obj, Array | Region):
         shown.append(readable(as_region(obj, "what is printed")))
     elif obj is not None:
-        shown.append(obj.expr if isinstance(obj, Scalar) else str(obj))
+        shown += pieces(obj)
     program().emit(ir.Print((*shown, "\n")))

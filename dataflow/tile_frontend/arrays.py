@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
 
 from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, printer
+from corelane.dataflow import ir, printer, walk
 from corelane.dataflow.errors import BoundsError, CompileError
 from corelane.dataflow.frontend.indexing import entries
 from corelane.dataflow.frontend.values import Scalar, Symbol, as_axis, as_number, as_scalar, describe, from_index
@@ -110,7 +110,14 @@ class Dim(NamedTuple):
 def _position(value: object, size: ir.Expr) -> ir.Expr:
     """A negative literal counts from the end. A value that is negative at run time is simply outside."""
     number = as_number(value)
-    return ex.add(size, number) if isinstance(number, int) and number < 0 else index(value)
+    if not isinstance(number, int) or number >= 0:
+        return index(value)
+    if program().unrolling:
+        raise CompileError(
+            f"in a loop that has to be unrolled, index {number} could mean a place from the end or one outside",
+            hint="Subtract from the shape for the first, or write T.int64(index) for the second.",
+        )
+    return ex.add(size, number)
 
 
 def _dim(item: object, size: ir.Expr) -> Dim:
@@ -166,6 +173,10 @@ class Region(Symbol):
     def axis(self, dim: object) -> int:
         owner = f"`{self.array.name}`, of shape {spelled(self.extents)},"
         return as_axis(constant(dim, "an axis"), len(self.extents), owner)
+
+    def pinned(self, memory: ir.Memory) -> Region:
+        """The region, with its bounds evaluated now if a write to `memory` could change them."""
+        return self.bound("") if any(load.memory is memory for load in walk.find(self.dims, ir.Load)) else self
 
     def checked(self) -> Region:
         """Refuse what certainly leaves a buffer. A tensor may be overhung."""

@@ -13,7 +13,7 @@ from corelane.dataflow.errors import CompileError, KernelWarning
 from corelane.dataflow.frontend.values import Scalar, as_scalar, where
 from corelane.dataflow.tile_frontend import indices, types
 from corelane.dataflow.tile_frontend.allocation import scratch
-from corelane.dataflow.tile_frontend.arrays import Array, Element, Region, Variable, as_region, spelled
+from corelane.dataflow.tile_frontend.arrays import Array, Dim, Element, Region, Variable, as_region, spelled
 from corelane.dataflow.tile_frontend.loops import every
 from corelane.dataflow.tile_frontend.tracing import program
 
@@ -35,11 +35,31 @@ def staging(like: Region, dtype: types.dtype | None = None) -> Region:
     return scratch(like.extents, dtype or like.dtype, f"{like.array.name}_tile").whole()
 
 
+def _between(src: Region, dst: Region) -> Region | None:
+    """Room for a copy within one memory, if it needs any. Its ends may overlap."""
+    if not src.array.is_global:
+        if src.is_static:
+            return staging(src)
+        sizes = [size for dim, size in zip(src.dims, src.array.sizes, strict=True) if dim.extent not in (None, ex.ONE)]
+        room = scratch(sizes, src.dtype, f"{src.array.name}_tile")
+        return Region(room, tuple(Dim(ex.ZERO, extent) for extent in src.long_extents))
+    pairs = list(zip(src.dims, dst.dims, strict=True))
+    if all(a == b for a, b in pairs if a.extent or b.extent) or any(_apart(a, b) or _apart(b, a) for a, b in pairs):
+        return None
+    return staging(src) if src.is_static else None
+
+
+def _apart(low: Dim, high: Dim) -> bool:
+    gap = indices.length(ex.add(low.start, ex.mul(low.extent or ex.ONE, low.step)), high.start)
+    return ex.le(0, gap) == ex.TRUE
+
+
 def move(src: Region, dst: Region) -> None:
     """Copy between regions with the same `long_extents`."""
-    builder = program()
-    if src.array.memory is dst.array.memory and dst.is_static and not dst.array.is_global:
-        move(src, held := staging(src))  # they may overlap
+    builder, written = program(), dst.array.memory
+    src, dst = src.pinned(written), dst.pinned(written)
+    if src.array.memory is written and (held := _between(src, dst)):
+        move(src, held)
         move(held, dst)
     elif src.array.is_global == dst.array.is_global or not (src.is_box and dst.is_box and dst.long_extents):
         compute(dst, src.load)
@@ -140,7 +160,7 @@ def fill(buffer: object, value: object, annotations: object = None) -> None:
         return
     region = as_region(buffer, "what is filled")
     element = Scalar(program().define(as_scalar(value, region.dtype.stored), "value"))
-    compute(region, lambda _: element)
+    compute(region.pinned(region.array.memory), lambda _: element)
 
 
 def clear(buffer: object, annotations: object = None) -> None:

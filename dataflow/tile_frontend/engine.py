@@ -6,14 +6,15 @@ import ast
 import importlib
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 from types import FunctionType
 from typing import Any
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CompileError
 from corelane.dataflow.frontend import source
-from corelane.dataflow.frontend.engine import Engine, Exit, OpenLoop
-from corelane.dataflow.frontend.evaluator import BINARY, Closure, inlined
+from corelane.dataflow.frontend.engine import Call, Engine, Exit, OpenLoop
+from corelane.dataflow.frontend.evaluator import BINARY, CONTAINERS, Closure, inlined
 from corelane.dataflow.frontend.intrinsics import is_symbolic
 from corelane.dataflow.frontend.loops import Loop
 from corelane.dataflow.frontend.merging import Unusable
@@ -52,15 +53,12 @@ class TileEngine(Engine):
     """In a program or a macro, a name is bound once and only a variable changes. Other functions are plain Python."""
 
     builder: TileBuilder
+    reads_in_order = False  # as in TileLang, and `A[i]` must stay a place
 
     def __init__(self, builder: TileBuilder) -> None:
         super().__init__(builder)
         self._in_macro = True
-        self._top = self.scope
-
-    @property
-    def is_unconditional(self) -> bool:
-        return self.scope is self._top
+        self._breaking: set[Call] = set()  # calls whose T.loop_break() leaves a caller's loop
 
     # Calls.
 
@@ -92,6 +90,11 @@ class TileEngine(Engine):
             return super().inline(closure, args, {name: passed(name, value) for name, value in kwargs.items()})
         finally:
             self._in_macro = outer
+
+    def _finish(self, call: Call, body: list[ir.Stmt]) -> Any:
+        if call.returned and call in self._breaking:  # a `return` that jumps takes over the IR's Break
+            raise CompileError("a function cannot both `return` early and call T.loop_break() for its caller")
+        return super()._finish(call, body)
 
     # Expressions.
 
@@ -125,15 +128,8 @@ class TileEngine(Engine):
                 return
         super().bind(name, value)
 
-    def on_AugAssign(self, node: ast.AugAssign) -> None:
-        name = BINARY[type(node.op)]
-        if isinstance(node.target, ast.Subscript):
-            container, key = self.visit(node.target.value), self.visit(node.target.slice)
-            self._set_item(container, key, scalars.binary(name, container[key], self.visit(node.value)))
-        elif isinstance(old := self.visit(node.target), list | dict | set):
-            super().on_AugAssign(node)
-        else:
-            self.assign(node.target, scalars.binary(name, old, self.visit(node.value)))
+    def updated(self, name: str, old: Any, value: Any) -> Any:
+        return super().updated(name, old, value) if isinstance(old, CONTAINERS) else scalars.binary(name, old, value)
 
     def on_AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value or not isinstance(node.target, ast.Name):
@@ -158,6 +154,7 @@ class TileEngine(Engine):
         if not around or around[-1].homes is None or around[-1].independent:
             raise CompileError("T.loop_break() needs a serial loop around it")
         around[-1].broken = True
+        self._breaking.update(takewhile(lambda call: not call.loops, reversed(self._calls)))
         self.builder.emit(ir.Break())
         return None
 
@@ -166,9 +163,9 @@ class TileEngine(Engine):
             raise CompileError("a block cannot `return` early", hint="Put the rest of its work under an `if`.")
         return super().on_Return(node)
 
-    def on_Assert(self, node: ast.Assert) -> None:
-        if not self.builder.signature.missing:  # else the trace will start again, and know more
-            super().on_Assert(node)
+    def on_Assert(self, node: ast.Assert) -> Exit | None:
+        # While a size is missing, the trace will start again and know more.
+        return None if self.builder.signature.missing else super().on_Assert(node)
 
     def on_Import(self, node: ast.Import) -> None:
         for alias in node.names:
@@ -212,9 +209,24 @@ class TileEngine(Engine):
 
     def on_While(self, node: ast.While) -> Exit | None:
         if self.builder.in_launch:
+            self._check_progress(node)
             return super().on_While(node)
         turns = iter(lambda: bool(self.visit(node.test)), False)  # outside a kernel, a loop is Python's
         return self._unroll(ast.copy_location(ast.For(ast.Name("_"), node.test, node.body, [], None), node), turns)
+
+    def _check_progress(self, node: ast.While) -> None:
+        tested = {part.id for part in ast.walk(node.test) if isinstance(part, ast.Name)}
+        for name in source.bound_names(node.body) if self._in_macro else ():
+            if name in tested and name in self.frame.locals and not self._is_variable(self.frame.locals[name]):
+                message = f"`{name}` is a plain name, so this test never sees what the loop assigns to it"
+                raise CompileError(message, hint=_IN_LOOP.hint)
+
+    def _unroll_range(self, node: ast.For, items: range) -> Exit | None:
+        outer, self.builder.unrolling = self.builder.unrolling, True
+        try:
+            return super()._unroll_range(node, items)
+        finally:
+            self.builder.unrolling = outer
 
     def carried(self, node: ast.For | ast.While) -> list[str]:
         return [] if self._in_macro else super().carried(node)

@@ -124,9 +124,11 @@ class _Places:
         """
         read = {load.memory for load in walk.find(self.loop, ir.Load)}
         result = set(self.loop.indices)
-        for store in walk.find(self.loop, ir.Store):
+        stores = walk.find(self.loop, ir.Store)
+        for store in stores:
             if store.memory in read:
-                result &= {var for at in store.indices for var in self._determined(at)}
+                places = zip(*(other.indices for other in stores if other.memory is store.memory), strict=True)
+                result &= {var for along in places for var in self._determined(along)}
             else:
                 result &= set(self._reached(store.indices))
         return result
@@ -137,17 +139,25 @@ class _Places:
             reached += [each for each in self.inputs.get(var, ()) if each not in reached]
         return reached
 
-    def _determined(self, at: ir.Expr) -> Sequence[ir.Var]:
-        """The loop variables that can be read off an index, as digits can off a number."""
-        digits: list[tuple[int, ir.Var]] = []
-        for term, factor in affine.linear(at, self.definitions).terms.items():
+    def _determined(self, indices: Sequence[ir.Expr]) -> Sequence[ir.Var]:
+        """The loop variables that can be read off the stores' indices along one axis, as digits can off a number."""
+        first, *others = (affine.linear(at, self.definitions) for at in indices)
+        if any(other.terms != first.terms for other in others):
+            return ()
+        # Which store it was is one more digit, as in `x[2 * i]` and `x[2 * i + 1]`.
+        offsets = [0, *(other.offset - first.offset for other in others)]
+        unit = math.gcd(*offsets)
+        digits = [(unit, (max(offsets) - min(offsets)) // unit)] if unit else []  # each a factor and a largest value
+        found: list[ir.Var] = []
+        for term, factor in first.terms.items():
             if isinstance(term, ir.Var) and term in self.spans:
-                digits += [(abs(factor), term)] if self.spans[term] else []
+                digits += [(abs(factor), self.spans[term])] if self.spans[term] else []
+                found.append(term)
             elif any(var in self.spans or var in self.inputs.keys() - self.definitions for var in self._reached(term)):
                 return ()
         below = 0
-        for factor, var in sorted(digits, key=lambda digit: digit[0]):
+        for factor, largest in sorted(digits):
             if factor <= below:
                 return ()
-            below += factor * self.spans[var]
-        return [var for _, var in digits]
+            below += factor * largest
+        return found

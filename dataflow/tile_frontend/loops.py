@@ -163,6 +163,8 @@ def unroll(
 class grid(Loop):
     """Nested serial loops."""
 
+    is_nest = True
+
     def __init__(self, *extents: object) -> None:
         self.extents = tuple(map(index, extents))
 

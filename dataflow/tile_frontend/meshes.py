@@ -133,7 +133,7 @@ def MeshTensor(
 
 
 def Tiles(domain: Any, parallel: bool = False) -> loops.Parallel:
-    """Every index of a shape or a buffer. Turns that depend on each other run in order, whatever `parallel` says."""
+    """`T.Parallel` over a shape or a buffer, whatever `parallel` says."""
     shape = domain.shape if isinstance(domain, Array | Region) else domain
     return loops.Parallel(*shape if isinstance(shape, tuple | list) else (shape,))
 

@@ -12,6 +12,7 @@ from corelane.dataflow import dtypes, ir
 from corelane.dataflow import expressions as ex
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.builder import tracing
+from corelane.dataflow.frontend.functions import cdiv
 from corelane.dataflow.frontend.values import Scalar, apply, as_number, as_scalar, typed, where
 from corelane.dataflow.tile_frontend import types, views
 from corelane.dataflow.tile_frontend.arrays import Array
@@ -40,16 +41,20 @@ def _met(value: Any, other: Any) -> Any:
     return value
 
 
-def binary(name: str, a: Any, b: Any) -> Any:
-    """One of Python's operators, by its name in the `operator` module."""
+def _operands(name: str, a: Any, b: Any) -> tuple[Any, Any]:
     if any(isinstance(v, Scalar) for v in (a, b)) and all(isinstance(v, Scalar) or _are_numbers(v) for v in (a, b)):
         floats = typed(a).dtype.is_float or typed(b).dtype.is_float
         if name == "truediv" and not floats:
             raise CompileError("`/` on two integers is ambiguous", hint="Use `//`, or cast one of them to a float.")
         if name in ("floordiv", "mod") and floats:
             raise CompileError("`//` and `%` take integers", hint="Use T.floor(a / b), or T.fmod.")
-        a, b = _met(a, b), _met(b, a)
-    return getattr(operator, f"__{name}__")(a, b)
+        return _met(a, b), _met(b, a)
+    return a, b
+
+
+def binary(name: str, a: Any, b: Any) -> Any:
+    """One of Python's operators, by its name in the `operator` module."""
+    return getattr(operator, f"__{name}__")(*_operands(name, a, b))
 
 
 def named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -94,12 +99,7 @@ def clamp(dst: Any, min_val: Any, max_val: Any) -> Any:
 
 
 def ceildiv(a: Any, b: Any) -> Any:
-    if isinstance(a, Scalar) and a.dtype.is_integer and isinstance(b, int) and b > 0:
-        if a.dtype is dtypes.int64:
-            return Scalar(ex.cdiv(a.expr, b))
-    if isinstance(a, Scalar) and a.dtype.kind == "uint":
-        return binary("floordiv", a, b) + (binary("mod", a, b) != 0)
-    return -binary("floordiv", -a, b)
+    return cdiv(*_operands("floordiv", a, b))
 
 
 def align_up(a: Any, b: Any) -> Any:

@@ -26,6 +26,7 @@ class TileBuilder(Builder):
         self.extents: tuple[ir.Expr, ...] = ()
         self.grid: tuple[int, int] | None = None  # the mesh's, once the program depends on that
         self.guessed = False  # that grid is only the default, since no target is known yet
+        self.unrolling = False  # a serial loop's index is a Python int for now
         self._outer: list[list[ir.Stmt]] | None = None
         self._checks: list[ir.Stmt] = []
 

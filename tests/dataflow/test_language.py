@@ -1,5 +1,6 @@
 """Python's meaning, kept by the front end. Most tests run one function both as a kernel and as plain Python."""
 
+import collections
 import dataclasses
 import math
 
@@ -96,6 +97,64 @@ def guarded_index(x, n):
     return x + (x[0, n] if n < 4 else -1) + (n < 4 and x[0, n] > 0)
 
 
+def product_in_place(x, n):
+    y, shift = x + 0, (x[:2].T @ x[1:]) % 2
+    for _ in range(n):
+        y @= shift
+    return y
+
+
+def bump(y):
+    y += 1
+    return 1
+
+
+def operands_are_read_in_order(x, n):
+    y = x + 0
+    first, _ = y[0, 1], bump(y)
+    y[0, 0] += bump(y)
+    y[bump(y), 1] = y[2, 2]
+    return y * 2 + bump(y) + first + (y[1, 1] < y[1, 1] + bump(y)) + max(y[0, 0], bump(y))
+
+
+Pair = collections.namedtuple("Pair", "block number")
+
+
+def containers_keep_values(x, n):
+    y = x + 0
+    pair, numbers, named, copy = Pair(y * 2, y[0, 1]), list(y[1]), dict(v=y + n), +y  # noqa: C408
+    for number in (y[0, 0], y[0, 1]):
+        y += number
+    for row in y * 1:
+        y += row
+    return pair.block + pair.number + numbers[2] + named["v"] + copy + (lambda **k: bump(y) * k["v"])(v=y * 1)
+
+
+def overwrites_its_own_index(x, n):
+    y = x[:, None, :, None] * x[0] * x[:, :1, None] * 0
+    y[y[0, 0, 0, 0]] = 1
+    return x + y[0].sum()
+
+
+def truths_count(x, n):
+    return x + ((n > 0) + (n > 1)) * 10 + ((n > 3) - (n > 0))
+
+
+def ranges_contain(x, n):
+    return x + (n in range(1, 1000, 4)) + 2 * (3 in range(n)) + 4 * (n in range(9, 1, -2)) + divmod(20, n)[1]
+
+
+def position_of(n):
+    for i in range(10):
+        if i == n:
+            return i
+    assert False, "not found"  # noqa: B011
+
+
+def searches(x, n):
+    return x + position_of(n) + round(math.pow(2, n))
+
+
 @dataclasses.dataclass
 class Affine:
     scale: int
@@ -118,6 +177,13 @@ class Affine:
         closures,
         read_before_overwrite,
         guarded_index,
+        product_in_place,
+        operands_are_read_in_order,
+        containers_keep_values,
+        overwrites_its_own_index,
+        truths_count,
+        ranges_contain,
+        searches,
         Affine(3),
     ],
 )
@@ -134,6 +200,27 @@ def test_a_variable_widens_to_hold_what_a_loop_adds(target):
         return result + math.sqrt(n + 1)
 
     assert (blockwise(total, X, n=3, dtype=np.float32, target=target) == 3.5).all()
+
+
+def test_a_literal_keeps_its_value_beside_a_narrower_type(target):
+    def sentinels(x, n):
+        found, least = -1, 1000
+        if n > 5:
+            found = x[0]
+        for i in range(n):
+            least = min(least, x[i])
+        out = cl.empty(5, cl.float32)
+        out[0], out[1], out[2], out[3] = found, least, x[1] % 256, x[0] if n > 5 else -1
+        out[4] = cl.where(n > 5, x[0].astype(cl.float16), -(2.0**100))
+        return out
+
+    out = blockwise(sentinels, np.array([250, 240], np.uint8), n=2, shape=5, dtype=np.float32, target=target)
+    assert out.tolist() == [-1, 240, 240, -1, -(2.0**100)]
+
+
+def test_cdiv_of_unsigned_numbers(target):
+    x = np.array([1, 4, 5, 2**32 - 1], np.uint32)
+    assert blockwise(lambda x: cl.cdiv(x, 4) + cl.cdiv(9, x), x, target=target).tolist() == [10, 4, 4, 2**30 + 1]
 
 
 def test_a_helper_on_constants_gives_a_constant():

@@ -10,7 +10,7 @@ from blockwise import blockwise
 import corelane as cl
 
 X = np.ones((3, 4), np.float32)
-LOG = []
+LOG, TICKETS = [], 0
 
 
 def uses_try(x, n):
@@ -117,6 +117,38 @@ def writes_through_a_choice(x, n):
     return a
 
 
+def writes_through_one_of_two_names(x, n):
+    a, b = x + 1, x + 2
+    if n > 0:
+        a = b = x * 2
+    a += 1  # CompileError: stands for one block or another
+    return b
+
+
+def ticket():
+    global TICKETS
+    TICKETS += 1
+    return TICKETS
+
+
+def counts_in_python(x, n):
+    for _ in range(n):
+        x = x + ticket()  # CompileError: `ticket` changes a Python object
+    return x
+
+
+def compares_with_an_array(x, n):
+    return x == X  # CompileError: cannot compare
+
+
+def compares_with_too_much(x, n):
+    return x * (n < 2**63)  # CompileError: no integer type holds both
+
+
+def wrong_approximation(x, n):
+    return cl.math.gelu(x, approximate=True)  # CompileError: "none" or "tanh"
+
+
 def copies_in_compute(x, n):
     cl.copy(x, cl.empty((3, 4))).wait()  # CompileError: cannot start copies
     return x
@@ -141,3 +173,23 @@ def test_the_error_names_the_cause_and_the_line(function, target):
     heading, excerpt, carets = str(caught.value).splitlines()[:3]
     assert heading.startswith(f"{__file__}:{first + offset}: ") and words in heading
     assert excerpt.strip() == lines[offset].strip() and set(carets.strip()) == {"^"}
+
+
+@pytest.mark.parametrize(
+    ("use", "words"),
+    [
+        (lambda t: sum(t[0]), "cannot be iterated over"),
+        (lambda t: t[0] == 0, "cannot compare"),
+        (lambda t: 1 if t[0] else 2, "neither true nor false"),
+        (lambda t: t[0, 1:3][2], "leaves a slice of 2"),
+    ],
+)
+def test_a_part_of_a_tensor_is_not_taken_for_its_elements(use, words):
+    @cl.kernel(grid=(1, 1))
+    def kernel(t):
+        @cl.compute
+        def compute():
+            t[0, 0] = use(t)
+
+    with pytest.raises(cl.Error, match=words):
+        kernel(X.copy())

@@ -265,3 +265,21 @@ def test_print_and_assert_act_when_the_kernel_runs(plainly, capsys):
     assert capsys.readouterr().out == "value 3\nvalue 4\n"
     with pytest.raises(cl.DeviceError, match=r"needs \{positive} values"):
         kernel(np.array([3, 0], np.int32))
+
+
+def test_updates_through_two_stores_are_not_lost(jit):
+    @jit
+    def kernel(out: T.Tensor((2, 32), T.int32)):
+        with T.Kernel(1):
+            counts = T.alloc_shared((2, 32), T.int32)
+            T.clear(counts)
+            for i in T.Parallel(31):
+                counts[0, i], counts[0, i + 1] = counts[0, i] + 1, counts[0, i + 1] + 1
+            for i in T.Parallel(16):
+                counts[1, i], counts[1, i + 16] = counts[1, i + 16] + 1, counts[1, i] + 2
+            T.copy(counts, out)
+
+    out = np.full((2, 32), -1, np.int32)
+    kernel(out)
+    assert out.tolist() == [[1, *[2] * 30, 1], [1] * 16 + [2] * 16]
+    assert "in (16,):" in str(kernel.get_tir(out)), "halves that cannot collide stay parallel"

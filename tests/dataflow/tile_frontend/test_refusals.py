@@ -51,6 +51,13 @@ CASES = {
     "s = 0.0\nfor i in T.serial(4):\n    s = s + row[i]\nrow[0] = s  #!": "T.alloc_var",
     "s = 0.0\nfor i in T.serial(4):\n    s += row[i]\nrow[0] = s  #!": "T.alloc_var",
     "for i in T.Parallel(4):\n    T.loop_break()  #!": "parallel loop cannot be cut short",
+    "i = 0\nwhile i < 4:  #!\n    i += 1": "never sees what the loop assigns",
+    "for i in T.serial(2):\n    row[i] = b[i - 1, len('ab'[i])]  #!": "index -1 could mean",
+    "def f():\n    for i, j in T.grid(2, 2):\n        if b[i, j] > 0:\n            return 1  #!\nf()": "several axes",
+    "def f():\n    for j in range(2):\n        if bx > j:\n            return\n    T.loop_break()\n"
+    "for i in range(2):\n    f()  #!": "cannot both `return` early",
+    "if b[0]:  #!\n    pass": "neither true nor false",
+    "row[0] = b[0] == 0  #!": "cannot compare",
     "if bx > 0:\n    return  #!": "cannot `return` early",
     "T.loop_break()  #!": "needs a serial loop",
     "with T.Kernel(2):  #!\n    pass": "cannot be inside another",

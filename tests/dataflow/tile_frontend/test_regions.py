@@ -277,3 +277,20 @@ def test_launches_pass_data_through_a_workspace(jit):
 
     a = normal(4, 8)
     np.testing.assert_array_equal(kernel(a), 2 * a[::-1])
+
+
+def test_a_copy_or_fill_reads_all_that_it_needs_before_it_writes(jit):
+    @jit
+    def kernel(a: T.Tensor((3, 40), T.int32), n: T.int32):
+        with T.Kernel(1):
+            rows = T.alloc_shared((2, 40), T.int32)
+            T.copy(a[0, :], rows[1, :])
+            T.copy(rows[1, 0:n], rows[1, 1 : n + 1])
+            T.clear(rows[0, :])
+            T.fill(rows[rows[0, 0], :], 1)
+            T.copy(rows, a[1, 0])
+            T.copy(a[0, 0:37], a[0, 3:40])
+
+    a = np.tile(np.arange(40, dtype=np.int32), (3, 1))
+    kernel(a, 39)
+    assert a.tolist() == [[0, 1, 2, *range(37)], [1] * 40, [0, *range(39)]]
