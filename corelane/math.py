@@ -1,4 +1,4 @@
-"""Elementwise functions of blocks and scalars. Narrow floats and integers are evaluated in float32."""
+"""Elementwise functions of blocks and scalars, with torch's names and options. Narrow floats are widened first."""
 
 from __future__ import annotations
 
@@ -10,6 +10,13 @@ from corelane.dataflow import dtypes
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.functions import bitcast, cast
 from corelane.dataflow.frontend.values import apply, typed, where
+
+__all__ = [  # noqa: RUF022
+    "abs", "floor", "ceil", "trunc", "round", "frac", "sign", "signbit", "copysign", "isnan", "isinf", "clamp", "fmin",
+    "fmax", "square", "reciprocal", "sqrt", "rsqrt", "pow", "exp", "exp2", "expm1", "log", "log2", "log1p", "sin",
+    "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "sigmoid",
+    "relu", "leaky_relu", "elu", "celu", "selu", "gelu", "silu", "hardsigmoid", "softplus", "softsign",
+]  # fmt: skip
 
 
 def _primitive(name: str) -> Callable[..., Any]:
@@ -59,17 +66,17 @@ def isinf(x: Any) -> Any:
     return abs(x) == math.inf
 
 
-def clamp(x: Any, low: Any = None, high: Any = None) -> Any:
-    x = x if low is None else apply("max", x, low)
-    return x if high is None else apply("min", x, high)
+def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
+    x = x if min is None else apply("max", x, min)
+    return x if max is None else apply("min", x, max)
 
 
 def relu(x: Any) -> Any:
     return apply("max", x, 0)
 
 
-def leaky_relu(x: Any, slope: Any = 0.01) -> Any:
-    return where(x > 0, x, x * slope)
+def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
+    return where(x > 0, x, x * negative_slope)
 
 
 def elu(x: Any, alpha: Any = 1.0) -> Any:
@@ -101,18 +108,9 @@ def hardsigmoid(x: Any) -> Any:
     return clamp(x / 6.0 + 0.5, 0.0, 1.0)
 
 
-def hardtanh(x: Any, low: Any = -1.0, high: Any = 1.0) -> Any:
-    return clamp(x, low, high)
-
-
 def softplus(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
     return where(x * beta > threshold, x, log1p(exp(x * beta)) / beta)
 
 
 def softsign(x: Any) -> Any:
     return x / (1.0 + abs(x))
-
-
-def threshold(x: Any, limit: Any, value: Any) -> Any:
-    """`value` where `x` is at most `limit`."""
-    return where(x <= limit, value, x)

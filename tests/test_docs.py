@@ -29,6 +29,16 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.parametrize(
+    ("module", "pages"),
+    [("corelane.math", ["language.md"]), ("corelane.tile.language", ["tile.md", "sunmmio.md"])],
+)
+def test_the_languages_names_are_described(module, pages):
+    prose = BLOCK.sub("", "".join((ROOT / "docs" / page).read_text() for page in pages))
+    described = re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", prose)))
+    assert set(import_module(module).__all__) - set(described) == set()
+
+
 @pytest.mark.parametrize("module", ["corelane", "corelane.ops", "corelane.pytorch", "corelane.compat"])
 def test_public_names_are_listed(module):
     listed = set(re.findall(r"`(\w+)", (ROOT / "docs" / "api.md").read_text()))

@@ -39,14 +39,24 @@ def find_syntax(function: FunctionType) -> FunctionNode | None:
         return None
     candidates = functions.get((code.co_name, code.co_firstlineno), [])
     if len(candidates) > 1:
-        candidates = [node for node in candidates if isinstance(node, ast.Lambda) and _holds(node.body, code)]
+        candidates = [node for node in candidates if isinstance(node, ast.Lambda) and _is_source_of(node, code)]
     return candidates[-1] if candidates else None  # of nested lambdas that fit, the innermost
 
 
-def _holds(body: ast.expr, code: CodeType) -> bool:
-    start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
+def _is_source_of(node: ast.Lambda, code: CodeType) -> bool:
+    """Tell apart the lambdas on one line."""
+    start, end = (node.body.lineno, node.body.col_offset), (node.body.end_lineno or 0, node.body.end_col_offset or 0)
     places = [(line, column) for line, _, column, stop in code.co_positions() if line and column is not None and stop]
-    return all(start <= place <= end for place in places)
+    if places:
+        return all(start <= place <= end for place in places)
+    # From Python 3.12, one that only returns a constant has no columns.
+    compiled = compile(ast.Expression(node), code.co_filename, "eval")
+    ours = [_contents(part) for part in compiled.co_consts if isinstance(part, CodeType)]
+    return _contents(code) in ours
+
+
+def _contents(code: CodeType) -> object:
+    return code.co_code, repr(code.co_consts), code.co_names, code.co_varnames
 
 
 def syntax(function: FunctionType) -> FunctionNode:

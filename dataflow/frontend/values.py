@@ -267,7 +267,7 @@ def apply(name: str, *values: object) -> Operand:
     if name == "pow" and not dtype.is_float:
         raise CompileError("an integer's exponent must be a constant, zero or more", hint="Cast the base to a float.")
     if name in ROUNDINGS and not dtype.is_float:
-        return +converted(values[0], dtype)
+        return combine(lambda whole: whole, converted(values[0], dtype))
     if row.takes == "float" and not dtype.is_float:
         dtype = dtypes.float32
     if dtype is dtypes.bool_:

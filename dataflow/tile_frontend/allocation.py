@@ -47,7 +47,7 @@ def alloc_var(dtype: object, *args: object, scope: str = "local.var", init: obje
     if len(values) > 1:
         raise CompileError("a variable takes one initial value")
     builder = program()
-    variable = Variable(ir.Var(builder.fresh("variable"), types.dtype(dtype).stored))
+    variable = Variable(ir.Var(builder.fresh("variable"), types.stored_as(dtype)))
     variable.store(values[0] if values else 0)
     builder.mutable.add(variable.var)
     if variable.dtype is dtypes.int64:

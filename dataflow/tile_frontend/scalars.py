@@ -158,7 +158,7 @@ def scaled(name: str, inner: str, before: float, after: float) -> Callable[..., 
 
 def max_value(dtype: object) -> Constant:
     """The largest finite value of a type."""
-    kind = types.dtype(dtype).stored
+    kind = types.stored_as(dtype)
     if not kind.is_float:
         return Constant(kind.limits[1], kind)
     import ml_dtypes
@@ -168,13 +168,13 @@ def max_value(dtype: object) -> Constant:
 
 
 def min_value(dtype: object) -> Constant:
-    kind = types.dtype(dtype).stored
+    kind = types.stored_as(dtype)
     return -max_value(dtype) if kind.is_float else Constant(kind.limits[0], kind)
 
 
 def infinity(dtype: object) -> Constant:
     """Infinity, or the largest value of a type that has none."""
-    kind = types.dtype(dtype).stored
+    kind = types.stored_as(dtype)
     return Constant(math.inf, kind) if kind.is_float and kind is not dtypes.float8_e4m3fn else max_value(dtype)
 
 
@@ -184,6 +184,6 @@ def reinterpret(value: Any, dtype: Any) -> Any:
         value, dtype = dtype, value
     if isinstance(value, Array):
         return views.view(value, dtype=dtype)
-    wanted = types.dtype(dtype).stored
+    wanted = types.stored_as(dtype)
     is_int32 = wanted.bits == 32 and (isinstance(value, int) or _is_index(value))
     return Scalar(ex.bitcast(as_scalar(value, dtypes.int32 if is_int32 else typed(value).dtype), wanted))

@@ -67,9 +67,13 @@ class Constant(Scalar):
         return Constant(-self.constant.value, self.dtype)
 
 
-def cast(value: object, to: object) -> Any:
+def stored_as(name: object) -> DType:
+    return dtype(name).stored
+
+
+def cast(value: object, dtype: object) -> Any:
     """The value in another type. An int32 constant is a plain int, which can size a buffer."""
-    wanted = dtype(to).stored
+    wanted = stored_as(dtype)
     if (number := as_number(value)) is not None:
         typed = Constant(number, wanted)
         return typed.constant.value if wanted is dtypes.int32 else typed

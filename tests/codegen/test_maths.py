@@ -9,7 +9,7 @@ from corelane.codegen.host.cpu import find_cpu
 from corelane.dataflow.operations import FUNCTIONS, ROUNDINGS
 
 SPECIAL = [0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, 2, -2, 3, -3, np.inf, -np.inf, np.nan, 1e-40, 88.5, -100, 1e30, -3e38]
-ACTIVATIONS = ("relu", "leaky_relu", "elu", "celu", "selu", "silu", "hardsigmoid", "hardtanh", "softplus", "softsign")
+ACTIVATIONS = ("relu", "leaky_relu", "elu", "celu", "selu", "silu", "hardsigmoid", "softplus", "softsign")
 
 
 def samples(dtype):
@@ -38,7 +38,19 @@ def reference(name, *inputs):
 
 @pytest.mark.parametrize(("dtype", "rtol"), [(np.float32, 1e-6), (np.float64, 5e-14)])
 def test_functions_match_torch_in_double(dtype, rtol, target):
-    names = (*FUNCTIONS, *ROUNDINGS, *ACTIVATIONS, "frac", "reciprocal", "square", "abs")
+    names = (
+        *FUNCTIONS,
+        *ROUNDINGS,
+        *ACTIVATIONS,
+        "frac",
+        "reciprocal",
+        "square",
+        "abs",
+        "sign",
+        "signbit",
+        "isnan",
+        "isinf",
+    )
     x = samples(dtype)
     for name, got in zip(names, stacked([getattr(cl.math, name) for name in names], x, target=target), strict=True):
         # These subtract nearly equal numbers, so their error is relative to their input.

@@ -223,6 +223,12 @@ def test_cdiv_of_unsigned_numbers(target):
     assert blockwise(lambda x: cl.cdiv(x, 4) + cl.cdiv(9, x), x, target=target).tolist() == [10, 4, 4, 2**30 + 1]
 
 
+def test_lambdas_on_one_line_are_told_apart():
+    one, two, scaled = lambda x: 1, lambda x: 2, lambda x: x * 10
+    got = blockwise(lambda x: scaled(x) + one(x) - two(x), X, target="interpreter")
+    np.testing.assert_array_equal(got, X * 10 - 1)
+
+
 def test_a_helper_on_constants_gives_a_constant():
     def next_power_of_two(n):
         power = 1

@@ -230,6 +230,28 @@ def test_scalar_functions(jit):
     np.testing.assert_array_equal(whole, wanted)
 
 
+def test_logic_bits_and_the_grids_own_indices(plainly):
+    @plainly
+    def kernel(x: T.Tensor((4,), T.int32), flags: T.Tensor((1,), T.int32), sums: T.Tensor((4,), T.int32)):
+        out = T.empty((4, 7), T.int32)
+        with T.Kernel(4, 1):
+            i, value = T.get_block_binding(0), x[T.get_block_bindings()[0]]
+            T.assume(i >= 0)
+            out[i, 0] = T.Select(T.Or(T.And(value > 0, value < 5), T.Not(value)), 1, 0)
+            out[i, 1], out[i, 2] = T.shift_left(value, 2), T.shift_right(value, 1)
+            out[i, 3], out[i, 4] = T.bitwise_not(value), T.floormod(value, 3)
+            out[i, 5] = T.get_block_extent(0) * 10 + T.get_block_extents()[1]
+            out[i, 6] = T.nearbyint(value * 0.5) + T.max_value(T.int8)
+            T.atomic_or(flags[0], T.shift_left(1, i))
+            T.atomic_addx2(sums[1], x[2])
+        return out
+
+    x, flags, sums = np.array([-7, 0, 3, 5], np.int32), np.zeros(1, np.int32), np.zeros(4, np.int32)
+    wanted = [[0, 1, 1, 0], x << 2, x >> 1, ~x, x % 3, [41] * 4, np.rint(x * 0.5) + 127]
+    np.testing.assert_array_equal(kernel(x, flags, sums).T, wanted)
+    assert flags.tolist() == [15] and sums.tolist() == [0, 12, 20, 0]
+
+
 def test_python_outside_a_kernel_runs_as_python(plainly, capsys):
     @plainly
     def kernel(a, out):
