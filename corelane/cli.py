@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import sys
 import traceback
@@ -13,33 +14,48 @@ from corelane.dataflow.errors import Error
 from corelane.runtime.version import VERSION
 
 _COMMANDS = (run, check, build, view, roofline)
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
+_MACHINERY = ("corelane", "importlib", "runpy")
+# A flag that could be abbreviated today would stop working when a later one began alike.
+_Parser = functools.partial(argparse.ArgumentParser, allow_abbrev=False)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="corelane", description="A dataflow compiler for grids of cores.")
+    parser.add_argument("--version", action="version", version=VERSION)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Parser)  # type: ignore[call-overload]
+    for command in _COMMANDS:
+        command.register(commands)
+    return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="corelane", description="A dataflow compiler for grids of cores.")
-    parser.add_argument("--version", action="version", version=VERSION)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in _COMMANDS:
-        command.register(commands)
-    options = parser.parse_args(arguments)
+    options = make_parser().parse_args(arguments)
     try:
-        return int(options.action(options) or 0)
+        status = int(options.action(options) or 0)
+        sys.stdout.flush()
+        return status
     except Error as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted", file=sys.stderr)
-        return 130
+        return _INTERRUPTED
     except Exception as error:
-        _show_from_script(error, getattr(options, "script", None))
+        if isinstance(error, BrokenPipeError) and not hasattr(options, "script"):  # as after `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return _PIPE_CLOSED
+        _show_traceback(error)
         return 1
 
 
-def _show_from_script(error: Exception, script: str | None) -> None:
-    """Print a traceback as Python would have, had it run the script itself."""
-    step = error.__traceback__
-    while step and script and os.path.abspath(step.tb_frame.f_code.co_filename) != os.path.abspath(script):
-        step = step.tb_next
-    traceback.print_exception(
-        type(error), error, step if step or isinstance(error, SyntaxError) else error.__traceback__
-    )
+def _show_traceback(error: Exception) -> None:
+    """Leave out our own frames, unless the error arose in one: then it is our bug, and they are the evidence."""
+    report = traceback.TracebackException.from_exception(error)
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    ours = [module.partition(".")[0] in _MACHINERY for module in modules]
+    if not ours[-1] or isinstance(error, SyntaxError | ModuleNotFoundError):
+        report.stack[:] = [frame for frame, hidden in zip(report.stack, ours, strict=False) if not hidden]
+    print(*report.format(), sep="", end="", file=sys.stderr)
+    if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+        print("Corelane does not install torch by itself. Run: pip install torch", file=sys.stderr)

@@ -15,7 +15,7 @@ from corelane.runtime.target import get_target
 
 def register(commands: Any) -> None:
     parser = commands.add_parser("build", help="write each kernel's IR and machine code; needs no device")
-    parser.add_argument("-o", "--output", required=True, type=Path, metavar="DIR")
+    parser.add_argument("-o", "--output", required=True, type=Path, metavar="DIR", help="the folder to write to")
     add_script_arguments(parser, target=True)
     parser.set_defaults(action=_build)
 

@@ -12,6 +12,8 @@ from corelane.progress import progress_bar
 from corelane.runtime.pipeline import Compiled, Invocation, Settings
 from corelane.runtime.verdicts import Guard
 
+_SOUND = "has no deadlock or race in any order"
+
 
 def register(commands: Any) -> None:
     parser = commands.add_parser("check", help="prove that each kernel of a script cannot deadlock or race")
@@ -28,16 +30,15 @@ def _check(options: argparse.Namespace) -> int:
         compiled = launch.compiled
         guard = guards.setdefault(compiled, Guard(compiled.kernel, lambda: compiled.text))
         arguments = launch.addresses, launch.scalars, launch.tensors, launch.aliased
-        if (verdict := verdicts.get(key := (compiled, guard.key(*arguments)))) is None:
+        key = compiled, guard.key(*arguments)
+        if (verdict := verdicts.get(key)) is None:
             with progress_bar(f"checking {compiled.kernel.name}") as progress:
                 verdict = verdicts[key] = guard.check_fully(*arguments, progress)
             _show(verdict, str(verdict))
             if verdict.status == "not proved":
                 run = guard.check_run(*arguments)
-                passed = (
-                    "has no deadlock or race in any order" if run.status == "proved" else f"is not proved: {run.reason}"
-                )
-                _show(run, f"{run.kernel}: with this launch's data, it {passed}")
+                finding = _SOUND if run.status == "proved" else f"is not proved: {run.reason}"
+                _show(run, f"{run.kernel}: with this launch's data, it {finding}")
         elif verdict.error is not None:
             raise verdict.error
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,14 +47,12 @@ def _view(options: argparse.Namespace) -> None:
         guard = guards.get(compiled) or guards.setdefault(compiled, Guard(compiled.kernel, lambda: compiled.text))
         arguments = launch.addresses, launch.scalars, launch.tensors, launch.aliased
         key = compiled.text, compiled.mesh, compiled.settings.options.get("fidelity"), guard.key(*arguments)
-        if key not in studies and len(studies) >= _MOST_KERNELS:
-            try:
-                guard.admit(*arguments)
-            except Error:
-                pass  # a faulty kernel is always shown
-            else:
-                return left_out.add(key)
         if key not in studies:
+            if len(studies) >= _MOST_KERNELS:
+                with suppress(Error):  # a faulty kernel is always shown
+                    guard.admit(*arguments)
+                    left_out.add(key)
+                    return
             studies[key] = Study(launch, EVENTS if len(studies) < _IN_FULL else EVENTS // 5)
         if error := studies[key].verdict.error:
             raise error  # launching it could hang

@@ -13,24 +13,18 @@ from corelane.compat.devices import redirect_cuda
 
 __all__ = ["install"]
 
-_ALIASES: dict[str, str] = {
-    "tilelang": "corelane.compat.tilelang",
-    "tilelens": "corelane.compat.tilelens",
-    "ttl": "corelane.compat.ttl",
-    "ttlang": "corelane.compat.ttlang",
-    "ttnn": "corelane.compat.ttnn",
-}
-"""Each foreign package, and ours that stands in for it, submodules included."""
+_ADAPTED = ("tilelang", "tilelens", "ttl", "ttlang", "ttnn")
+"""Each of these packages, submodules included, is replaced by our subpackage of the same name."""
 
 
 class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        package, dot, rest = name.partition(".")
-        if package not in _ALIASES:
+        package = name.partition(".")[0]
+        if package not in _ADAPTED:
             return None
-        ours = _ALIASES[package] + dot + rest
+        ours = f"{__name__}.{name}"
         try:
             importlib.import_module(ours)
         except ModuleNotFoundError as error:
@@ -45,7 +39,10 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def install() -> None:
-    """Make the packages that Corelane stands in for import as its adapters, for the rest of this process."""
+    """Make the packages that Corelane stands in for import as its adapters, for the rest of this process.
+
+    If there is no GPU, torch then also takes `device="cuda"` to mean the CPU.
+    """
     if not any(isinstance(finder, _Aliases) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Aliases())
     redirect_cuda()

@@ -25,8 +25,14 @@ _FACTORIES = (
 _METHODS = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor")
 # Scripts size their tiles and grids from these. They are an A100's, the plainest GPU that most scripts expect.
 PROPERTIES = SimpleNamespace(
-    **{"name": "CPU standing in for a GPU", "major": 8, "minor": 0, "multi_processor_count": 108, "warp_size": 32},
-    **{"shared_memory_per_block": 48 << 10, "shared_memory_per_block_optin": 163 << 10, "total_memory": 40 << 30},
+    name="CPU standing in for a GPU",
+    major=8,
+    minor=0,
+    multi_processor_count=108,
+    warp_size=32,
+    shared_memory_per_block=48 << 10,
+    shared_memory_per_block_optin=163 << 10,
+    total_memory=40 << 30,
 )
 
 

@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NoReturn
 
 from corelane.dataflow import dtypes, ir, walk
 from corelane.dataflow import expressions as ex
@@ -66,6 +66,11 @@ class Block(Operand):
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        """Without this, NumPy would take the block apart and trace its elements one by one."""
+        hint = "Use the block's own methods, or the language's functions."
+        raise CompileError(f"NumPy cannot work on {describe(self)}, whose values exist only at run time", hint=hint)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.stored().__getitem__, range(len(self)))

@@ -30,12 +30,12 @@ from corelane.dataflow.frontend.values import (
 from corelane.dataflow.operations import COMBINERS, OPERATIONS
 
 
-def compute(function: Any) -> None:
+def compute(function: Any = None) -> None:
     """Mark the program that does a core's arithmetic."""
     declarations.add_program(function, "compute")
 
 
-def datamovement(function: Any) -> None:
+def datamovement(function: Any = None) -> None:
     """Mark a program that starts copies and uses semaphores."""
     declarations.add_program(function, "datamovement")
 

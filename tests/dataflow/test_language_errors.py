@@ -68,6 +68,10 @@ def block_as_condition(x, n):
         return x
 
 
+def handed_to_numpy(x, n):
+    return np.dot(x, x.T)  # CompileError: NumPy cannot work on a float32 block
+
+
 def bad_broadcast(x, n):
     return x + x.T  # CompileError: (3, 4) and (4, 3) do not broadcast
 

@@ -15,6 +15,7 @@ from corelane.dataflow.frontend.builder import Names
 from corelane.dataflow.groups import around
 
 _STARTS = (ir.Copy, ir.Send, ir.Receive)
+_Side = tuple[ir.Ring, bool] | None
 
 
 def add_waits(body: ir.Body) -> ir.Body:
@@ -25,7 +26,7 @@ def add_waits(body: ir.Body) -> ir.Body:
     )
 
 
-def _side(statement: ir.Stmt) -> tuple[ir.Ring, bool] | None:
+def _side(statement: ir.Stmt) -> _Side:
     """The ring that a statement acquires from or releases to, and whether as its producer."""
     if isinstance(statement, ir.Reserve | ir.Wait):
         return statement.slot.ring, isinstance(statement, ir.Reserve)
@@ -36,26 +37,31 @@ def _mentions(body: Sequence[ir.Stmt]) -> Counter[ir.Slot]:
     return Counter(slot for s in walk.statements(body) for slot in walk.find(s, ir.Slot, nested=False))
 
 
+def _escaping(body: ir.Body, slots: Collection[ir.Slot]) -> set[_Side]:
+    """The sides on which one of these slots is used outside the branch or turn that acquired it."""
+    everywhere = _mentions(body)
+    passed_on = {number.slot for number in walk.find(body, ir.SlotNumber)}
+    found = set()
+    for inner in (body, *(inner for s in walk.statements(body) for inner in walk.bodies(s))):
+        for s in inner:
+            if isinstance(s, ir.Reserve | ir.Wait) and s.slot in slots:
+                if s.slot in passed_on or _mentions(inner)[s.slot] < everywhere[s.slot]:
+                    found.add(_side(s))
+    return found
+
+
 def add_releases(body: ir.Body, released: Collection[ir.Slot], names: Names) -> ir.Body:
     """Push or pop each block that the thread does not, after its last use."""
     statements = list(walk.statements(body))
     acquires = [s for s in statements if isinstance(s, ir.Reserve | ir.Wait) and s.slot not in released]
     if not acquires:
         return body
-    everywhere = _mentions(body)
-    passed_on = {number.slot for number in walk.find(body, ir.SlotNumber)}
-    copies = defaultdict(set)
+    escaping = _escaping(body, {s.slot for s in acquires})
+    copies = defaultdict(set)  # the transfers that use each slot
     for start in statements:
         if isinstance(start, _STARTS) and start.transfer:
             for slot in walk.find(start, ir.Slot):
                 copies[slot].add(start.transfer)
-    escaping = {
-        _side(s)
-        for inner in (body, *(inner for s in statements for inner in walk.bodies(s)))
-        for s in inner
-        if s in acquires and isinstance(s, ir.Reserve | ir.Wait)
-        if s.slot in passed_on or _mentions(inner)[s.slot] < everywhere[s.slot]
-    }
 
     def last_use(inner: ir.Body, at: int, slot: ir.Slot) -> int:
         last = max(n for n in range(at, len(inner)) if slot in walk.find(inner[n], ir.Slot))
@@ -64,7 +70,7 @@ def add_releases(body: ir.Body, released: Collection[ir.Slot], names: Names) -> 
 
     def after_last_uses(inner: ir.Body) -> ir.Body:
         ends: dict[object, int] = {}  # slots are released in the order of their acquisition
-        due: list[tuple[int, int, ir.Stmt]] = []
+        due: list[tuple[int, int, ir.Stmt]] = []  # where a slot is acquired, where it is last used, and its release
         for at, s in enumerate(inner):
             if isinstance(s, ir.Reserve | ir.Wait) and _side(s) not in escaping:
                 end = ends[_side(s)] = max(last_use(inner, at, s.slot), ends.get(_side(s), 0))
@@ -83,15 +89,19 @@ def add_releases(body: ir.Body, released: Collection[ir.Slot], names: Names) -> 
 
 
 def _before_jumps(body: ir.Body, releases: Sequence[ir.Stmt]) -> ir.Body:
+    """The statements, with copies of the releases before each `break` or `continue` that leaves them."""
     result: list[ir.Stmt] = []
     for s in body:
-        result += map(replace, releases if isinstance(s, ir.Break | ir.Continue) else ())
+        if isinstance(s, ir.Break | ir.Continue):
+            result += map(replace, releases)
         inside = releases and isinstance(s, ir.If)
         result.append(walk.with_bodies(s, lambda inner: _before_jumps(inner, releases)) if inside else s)
     return tuple(result)
 
 
-def _at_next_acquire(body: ir.Body, holders: dict[tuple[ir.Ring, bool] | None, Held]) -> ir.Body:
+def _at_next_acquire(body: ir.Body, holders: dict[_Side, Held]) -> ir.Body:
+    """Release each of these sides' blocks when the side next acquires one, or the thread ends."""
+
     def within(inner: ir.Body) -> ir.Body:
         result: list[ir.Stmt] = []
         for s in inner:
@@ -111,7 +121,7 @@ def skip_loopback(body: ir.Body, channel: ir.Pipe, routes: Sequence[Route]) -> i
     sent, received = {s.src for s in ends if isinstance(s, ir.Send)}, {s.dst for s in ends if isinstance(s, ir.Receive)}
     if not looping or sent != received:
         return body
-    needed = [
+    needed = [  # whether any sender has receivers above it, to its left, to its right, and below it
         any(r.row < r.from_row for r in looping),
         any(r.column < r.from_column for r in looping),
         any(r.from_column + 1 < r.column + r.columns for r in looping),

@@ -155,8 +155,10 @@ class PipeNet:
                     self._call(dict.fromkeys(cores, number), routes, kind, callback)
 
     def _call(self, chosen: dict[Core, int], routes: Sequence[Route], kind: type[PipeIdentity], callback: Any) -> None:
+        """Compile the callback once for these cores. `chosen` has the number of each one's pipe."""
         builder, grid = current(), outline().grid
-        tables = ({core: routes[number][field] for core, number in chosen.items()} for field in range(6))
+        fields = range(len(Route._fields))
+        tables = ({core: routes[number][field] for core, number in chosen.items()} for field in fields)
         route = Route(*(from_index(lookup(table, grid)) for table in tables))
         identity = kind(self.channel(), route, self.pipes[min(chosen.values())])
         condition = membership(chosen, grid)

@@ -23,9 +23,10 @@ class GroupTransfer(movement.Transfers):
 def copy(src: object, dst: object) -> Handle:
     incoming = isinstance(dst, SlotView)
     block, other = (dst, src) if incoming else (src, dst)
-    other = (
-        other[...] if isinstance(other, TensorArgument) else identity_of(other) if isinstance(other, Pipe) else other
-    )
+    if isinstance(other, TensorArgument):
+        other = other[...]
+    elif isinstance(other, Pipe):
+        other = identity_of(other)
     if not isinstance(block, SlotView) or not isinstance(other, TensorSlice | PipeIdentity):
         raise CompileError(
             f"a copy joins a buffer's block to a tensor's slice or a pipe, not {describe(src)} to {describe(dst)}",
