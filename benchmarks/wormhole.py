@@ -29,7 +29,8 @@ CASES = [
 
 
 def matmul(example, side):
-    return runpy.run_path(str(EXAMPLES / f"{example}.py"))["matmul"].using(target="wormhole", grid=(side, side))
+    kernel = runpy.run_path(str(EXAMPLES / f"{example}.py"))["matmul"]
+    return kernel.using(target="wormhole", grid=(side, side), fidelity=4)
 
 
 def operands(size):

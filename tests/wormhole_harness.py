@@ -37,7 +37,7 @@ def error(got, want):
     return np.linalg.norm(got - want) / np.linalg.norm(want)
 
 
-def on_both(function, *inputs, fidelity=4, **settings):
+def on_both(function, *inputs, fidelity=3, **settings):
     """A function of blocks on Wormhole and on the interpreter, as float64 unless the results are integers."""
     got = blockwise(function, *inputs, target="wormhole", fidelity=fidelity, **settings)
     want = blockwise(function, *inputs, target="interpreter", **settings)

@@ -22,6 +22,7 @@ from corelane.dataflow.errors import ArgumentError, CapacityError, CompileError,
 from corelane.dataflow.passes.shared_loads import expand_shared_loads
 
 _FIDELITIES = {"lofi": 1, "hifi2": 2, "hifi3": 3, "hifi4": 4, "float32": 0, **{str(n): n for n in range(1, 5)}}
+_DEFAULT_FIDELITY = 3  # a fourth pass adds little, and sets off the matrix unit's erratum far more often
 
 
 @dataclass
@@ -37,7 +38,7 @@ def spans(kernel: ir.Kernel) -> list[Span]:
 
 
 def compile_kernel(kernel: ir.Kernel, aliased: frozenset[str], options: Mapping[str, Any], listings: bool) -> Binaries:
-    fidelity = options.get("fidelity", 4)
+    fidelity = options.get("fidelity", _DEFAULT_FIDELITY)
     if str(fidelity).lower() not in _FIDELITIES:
         raise ArgumentError(f"there is no fidelity {fidelity!r}", kernel.span, 'Use 1, 2, 3, 4 or "float32".')
     _check_kernel(kernel)

@@ -141,7 +141,7 @@ class Memory:
     # A page that is read from the middle of a line may reach this far past the last block.
     _LIMIT = chip.L1_BYTES - 4 * PAGE
 
-    def __init__(self, kernel: ir.Kernel, launch: ir.Launch, pipe_bytes: int) -> None:
+    def __init__(self, kernel: ir.Kernel, launch: ir.Launch, pipe_bytes: int = 0) -> None:
         self.kernel = kernel
         self.end = chip.ARGUMENTS + 8 * (2 + len(kernel.tensors) + len(kernel.scalars))
         self._places: dict[object, int] = {}

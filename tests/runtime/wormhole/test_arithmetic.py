@@ -143,7 +143,7 @@ def test_more_values_than_registers():
 
 
 @pytest.mark.parametrize(
-    ("fidelity", "low", "high"), [(4, 0, 1e-3), large(3, 0, 1e-3), (2, 1e-3, 1e-2), (1, 1e-2, 5e-2)]
+    ("fidelity", "low", "high"), [(3, 0, 1e-3), large(4, 0, 1e-3), (2, 1e-3, 1e-2), (1, 1e-2, 5e-2)]
 )
 def test_bfloat16_matmul_at_each_fidelity(fidelity, low, high):
     a, b = normal(2, 32, 32, dtype=BF16)
@@ -179,3 +179,15 @@ def test_rounding_float32_operands_is_announced_once(monkeypatch, recwarn):
 @pytest.mark.parametrize("seed", [seed for seed in range(12) if random_case(seed).dtype != "float64"])
 def test_random_kernels(seed):
     random_case(seed).check(target="wormhole", fidelity="float32")
+
+
+@needs_libttsim
+def test_the_matrix_units_erratum_is_as_documented():
+    def accumulate(old, ones):
+        total = old + 0
+        total += ones @ ones
+        return total
+
+    inputs = np.full((2, 2), -(1 + 2**-23), np.float32), np.eye(2, dtype=np.float32)
+    assert on_both(accumulate, *inputs)[0][0, 0] == -16
+    assert on_both(accumulate, *inputs, fidelity="float32")[0][0, 0] == -(2**-23)
