@@ -12,7 +12,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError, Error, Span
 from corelane.dataflow.frontend.builder import Builder, Names, caller_span, public_errors, tracing
 from corelane.dataflow.frontend.engine import Engine
-from corelane.dataflow.frontend.evaluator import Closure
+from corelane.dataflow.frontend.frames import Closure
 from corelane.dataflow.frontend.values import Symbol
 
 N = TypeVar("N", bound=ir.Named)

@@ -7,12 +7,9 @@ subclasses `Engine` to change what names and statements mean.
 from __future__ import annotations
 
 import ast
-import inspect
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -23,7 +20,8 @@ from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend import source
 from corelane.dataflow.frontend.blocks import View
 from corelane.dataflow.frontend.builder import Builder, NeedsConstant
-from corelane.dataflow.frontend.evaluator import BINARY, CONTAINERS, Closure, Evaluator, Frame
+from corelane.dataflow.frontend.evaluator import BINARY, CONTAINERS, Evaluator
+from corelane.dataflow.frontend.frames import Call, Closure, Exit, Frame, OpenLoop
 from corelane.dataflow.frontend.intrinsics import Text, assertion
 from corelane.dataflow.frontend.loops import Loop, Range
 from corelane.dataflow.frontend.merging import Unusable, holds, home_for, move_all
@@ -35,41 +33,6 @@ CALL_LIMIT = 40
 _RETRACES = 8  # how often a name's type may widen in one loop
 
 _RESTLESS = Unusable("keeps changing its type in this loop")
-
-
-class Exit(Enum):
-    """How statements ended, if they did not run off their end. After JUMPED, the IR already has the jump."""
-
-    BREAK, CONTINUE, RETURN, JUMPED = range(4)
-
-
-@dataclass(eq=False)
-class OpenLoop:
-    """A loop that is being compiled. One that is being unrolled has no `homes`."""
-
-    scope: object
-    managers: int  # how many `with` items were open when it began
-    homes: dict[str, Any] | None = None
-    initial: dict[str, Any] = field(default_factory=dict)
-    others: list[Any] = field(default_factory=list)  # the values of the names that it leaves alone
-    misfits: dict[str, Any] = field(default_factory=dict)
-    results: list[tuple[list[ir.Stmt], Any]] = field(default_factory=list)
-    independent: bool = False
-    is_nest: bool = False
-    broken: bool = False  # it has a `break`
-
-
-@dataclass(eq=False)
-class Call:
-    """The control state of one inlined call."""
-
-    scope: object
-    loops: list[OpenLoop] = field(default_factory=list)
-    managers: list[Any] = field(default_factory=list)
-    results: list[tuple[list[ir.Stmt], Any]] = field(default_factory=list)  # each `return`, with room to store it
-    returned: ir.Var | None = None  # set by a `return` that has to jump
-    jumps: int = 0
-    pending: int = 0  # enclosing bodies with statements still to run
 
 
 class Engine(Evaluator):
@@ -88,7 +51,7 @@ class Engine(Evaluator):
             raise CompileError("this recursion does not end while the kernel is compiled", hint="Use a loop.")
         node, builder = closure.node, self.builder
         builder.wish = None
-        arguments = {name: self.settle(value, name) for name, value in _bind(closure, args, kwargs).items()}
+        arguments = {name: self.settle(value, name) for name, value in closure.arguments(args, kwargs).items()}
         if node.args.kwarg:
             extra = arguments[node.args.kwarg.arg]
             extra.update({name: self.settle(value, name) for name, value in extra.items()})
@@ -127,16 +90,12 @@ class Engine(Evaluator):
 
     def run(self, statements: Sequence[ast.stmt]) -> Exit | None:
         for n, statement in enumerate(statements):
-            if (
-                isinstance(statement, ast.If)
-                and statements[n + 1 :]
-                and self._in_tail()
-                and _always_returns(statement.body)
-            ):
+            rest = statements[n + 1 :]
+            if isinstance(statement, ast.If) and rest and self._in_tail() and _always_returns(statement.body):
                 # What follows is this `if`'s other branch, which spares the `return` a jump.
-                rest = [*statement.orelse, *statements[n + 1 :]]
-                return self._statement(ast.copy_location(ast.If(statement.test, statement.body, rest), statement), True)
-            if (ending := self._statement(statement, n == len(statements) - 1)) is not None:
+                joined = ast.If(statement.test, statement.body, [*statement.orelse, *rest])
+                return self._statement(ast.copy_location(joined, statement), last=True)
+            if (ending := self._statement(statement, last=not rest)) is not None:
                 return ending
         return None
 
@@ -390,7 +349,7 @@ class Engine(Evaluator):
         endless = isinstance(node.test, ast.Constant) and node.test.value and not loop.broken
         return Exit.JUMPED if endless else None
 
-    def _checkpoint(self) -> Any:
+    def _checkpoint(self) -> Callable[[], None]:
         """A function that forgets the assignments and returns compiled since now."""
         frame, call = self.frame, self._calls[-1]
         values, results = dict(frame.locals), len(call.results)
@@ -508,21 +467,3 @@ def _name(target: ast.expr | None) -> str | None:
 
 def _always_returns(statements: Sequence[ast.stmt]) -> bool:
     return bool(statements) and isinstance(statements[-1], ast.Return)
-
-
-def _bind(closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Match arguments to parameters as Python does."""
-    spec, make = closure.node.args, inspect.Parameter
-    positional = [(arg, make.POSITIONAL_ONLY) for arg in spec.posonlyargs]
-    kinds = [*positional, *((arg, make.POSITIONAL_OR_KEYWORD) for arg in spec.args)]
-    defaults = [make.empty] * (len(kinds) - len(closure.defaults)) + list(closure.defaults)
-    parameters = [make(arg.arg, kind, default=d) for (arg, kind), d in zip(kinds, defaults, strict=True)]
-    if spec.vararg:
-        parameters.append(make(spec.vararg.arg, make.VAR_POSITIONAL))
-    for arg in spec.kwonlyargs:
-        parameters.append(make(arg.arg, make.KEYWORD_ONLY, default=closure.keyword_defaults.get(arg.arg, make.empty)))
-    if spec.kwarg:
-        parameters.append(make(spec.kwarg.arg, make.VAR_KEYWORD))
-    bound = inspect.Signature(parameters).bind(*args, **kwargs)
-    bound.apply_defaults()
-    return dict(bound.arguments)

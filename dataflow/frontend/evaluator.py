@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import ast
-import builtins
 import operator
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -18,8 +16,9 @@ from corelane.dataflow import dtypes, ir
 from corelane.dataflow import expressions as ex
 from corelane.dataflow.errors import CompileError, Error
 from corelane.dataflow.frontend import intrinsics, source
-from corelane.dataflow.frontend.builder import Builder, NeedsConstant, current, is_library
+from corelane.dataflow.frontend.builder import Builder, NeedsConstant, is_library
 from corelane.dataflow.frontend.dependencies import fingerprint, is_plain_python
+from corelane.dataflow.frontend.frames import Closure, Frame
 from corelane.dataflow.frontend.intrinsics import Text, is_symbolic
 from corelane.dataflow.frontend.loops import Range
 from corelane.dataflow.frontend.merging import Unusable, home_for, move_all
@@ -42,55 +41,6 @@ _MUTATORS = {
 CONTAINERS = (list, dict, set, deque)
 _ONE_ELEMENT = "Give every index to test an element, or write `is not None`."
 _ONCE = "Python objects change once, while the kernel is compiled. Keep state in blocks or scalars."
-
-
-@dataclass(eq=False)
-class Frame:
-    """One call's variables. `outer` resolves the names that are not its own."""
-
-    file: str
-    own: set[str]
-    outer: Callable[[str], Any]
-    locals: dict[str, Any] = field(default_factory=dict)
-
-    def look_up(self, name: str) -> Any:
-        if name not in self.own:
-            return self.outer(name)
-        if name not in self.locals:
-            raise CompileError(f"`{name}` is used before it is assigned")
-        value = self.locals[name]
-        if isinstance(value, Unusable):
-            raise value.error(name)
-        return value
-
-
-@dataclass(eq=False)
-class Closure:
-    """A function to be inlined."""
-
-    node: source.FunctionNode
-    file: str
-    outer: Callable[[str], Any]
-    defaults: Sequence[Any]
-    keyword_defaults: dict[str, Any]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return current().engine.inline(self, args, kwargs)
-
-    @classmethod
-    def of(cls, function: FunctionType) -> Closure:
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-
-        def outer(name: str) -> Any:
-            try:
-                if name in cells:
-                    return cells[name].cell_contents
-                return function.__globals__[name] if name in function.__globals__ else getattr(builtins, name)
-            except (AttributeError, ValueError):
-                raise CompileError(f"`{name}` is not defined") from None
-
-        node, file = source.syntax(function), function.__code__.co_filename
-        return cls(node, file, outer, function.__defaults__ or (), function.__kwdefaults__ or {})
 
 
 def inlined(function: Any) -> Any:

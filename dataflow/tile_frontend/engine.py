@@ -13,8 +13,9 @@ from typing import Any
 from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CompileError
 from corelane.dataflow.frontend import source
-from corelane.dataflow.frontend.engine import Call, Engine, Exit, OpenLoop
-from corelane.dataflow.frontend.evaluator import BINARY, CONTAINERS, Closure, inlined
+from corelane.dataflow.frontend.engine import Engine
+from corelane.dataflow.frontend.evaluator import BINARY, CONTAINERS, inlined
+from corelane.dataflow.frontend.frames import Call, Closure, Exit, OpenLoop
 from corelane.dataflow.frontend.intrinsics import is_symbolic
 from corelane.dataflow.frontend.loops import Loop
 from corelane.dataflow.frontend.merging import Unusable

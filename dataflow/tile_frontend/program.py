@@ -14,7 +14,7 @@ from corelane.dataflow import ir, printer, walk
 from corelane.dataflow.errors import ArgumentError, CompileError, Error, Span
 from corelane.dataflow.frontend import promotion
 from corelane.dataflow.frontend.builder import Names, caller_span
-from corelane.dataflow.frontend.evaluator import Closure
+from corelane.dataflow.frontend.frames import Closure
 from corelane.dataflow.frontend.values import describe
 from corelane.dataflow.tile_frontend import types
 from corelane.dataflow.tile_frontend.arrays import Array, spelled

@@ -15,7 +15,8 @@ from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend import movement
 from corelane.dataflow.frontend.blocks import SlotView
 from corelane.dataflow.frontend.builder import Builder, current
-from corelane.dataflow.frontend.engine import Engine, Exit
+from corelane.dataflow.frontend.engine import Engine
+from corelane.dataflow.frontend.frames import Exit
 from corelane.dataflow.frontend.loops import Range
 from corelane.dataflow.frontend.tensors import TensorView
 from corelane.dataflow.frontend.values import Scalar, Symbol

@@ -17,7 +17,7 @@ from corelane.dataflow.errors import ArgumentError, CompileError, Span
 from corelane.dataflow.frontend import movement
 from corelane.dataflow.frontend.builder import Names, caller_span
 from corelane.dataflow.frontend.declarations import ProgramSource, outline, trace_launches
-from corelane.dataflow.frontend.evaluator import Closure
+from corelane.dataflow.frontend.frames import Closure
 from corelane.dataflow.frontend.functions import as_grid
 from corelane.dataflow.frontend.merging import Handle
 from corelane.dataflow.frontend.tensors import TensorBlock, TensorView
