@@ -5,10 +5,11 @@ from __future__ import annotations
 import builtins
 import dis
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 from corelane.dataflow.dtypes import DType
 from corelane.dataflow.frontend.builder import is_library
@@ -17,6 +18,7 @@ from corelane.dataflow.frontend.values import Scalar
 _MISSING = object()
 _ATOMS = (bool, int, float, complex, str, bytes, type(None), range, DType)
 _INTEGERS = frozenset([int])
+_DEEPEST = 8  # how far references are followed, which also ends cycles
 _LARGE = 4096  # an array with more elements is data, not a table of constants, and counts by identity
 
 
@@ -73,7 +75,7 @@ def _class_value(kind: type, name: str) -> object:
 
 def _parts(value: object) -> list[object] | None:
     """What a container or a user's object holds."""
-    if isinstance(value, tuple | list | set | frozenset):
+    if isinstance(value, tuple | list | set | frozenset | deque):
         return list(value)
     if isinstance(value, dict):
         return [*value.keys(), *value.values()]
@@ -87,10 +89,11 @@ def _parts(value: object) -> list[object] | None:
     ):
         return None
     slots = [getattr(value, name, None) for name in getattr(kind, "__slots__", ())]
-    return [*getattr(value, "__dict__", {}).items(), *slots]
+    defaults = [x for base in kind.__mro__[:-1] for x in vars(base).values() if isinstance(x, int | float | str)]
+    return [*getattr(value, "__dict__", {}).items(), *slots, *defaults]
 
 
-def _is_users(value: object) -> bool:
+def _is_users(value: object) -> TypeGuard[FunctionType]:
     return isinstance(value, FunctionType) and not is_library(value.__globals__.get("__name__", ""))
 
 
@@ -102,15 +105,14 @@ def fingerprint(value: object, depth: int = 0) -> object:
         return type(value), value.hex() if isinstance(value, float) else value
     if isinstance(value, Scalar):  # a tile program's dynamic size
         return value.expr
-    if _is_users(value) and depth < 8:
-        assert isinstance(value, FunctionType)
+    if _is_users(value) and depth < _DEEPEST:
         reached = [value.__defaults__, value.__kwdefaults__, *(read() for read in _readers(value))]
         return value.__code__, tuple(fingerprint(part, depth + 2) for part in reached if part is not value)
     if _is_array(value):
         array: Any = value
         small = array.nbytes <= _LARGE * array.itemsize
         return str(array.dtype), tuple(array.shape), repr(array.tolist()) if small else id(array)
-    parts = _parts(value) if depth < 8 else None
+    parts = _parts(value) if depth < _DEEPEST else None
     if parts is None:
         return value if type(value).__hash__ is not None else id(value)
     return type(value), tuple(fingerprint(part, depth + 1) for part in parts)
@@ -122,7 +124,7 @@ class Snapshot:
     def __init__(self, *functions: object) -> None:
         self._fixed: list[tuple[Callable[[], object], object]] = []
         self._mutable: list[tuple[Callable[[], object], object]] = []
-        pending = [function for function in functions if callable(function)]
+        pending: list[object] = [function for function in functions if callable(function)]
         seen = set(map(id, pending))
         for each in pending:
             for read in _readers(each) if isinstance(each, FunctionType) else [partial(lambda f: f, each)]:
@@ -154,20 +156,16 @@ def is_plain_python(value: object, depth: int = 0) -> bool:
     if isinstance(value, _ATOMS) or value is _MISSING:
         return True
     if _is_users(value):
-        assert isinstance(value, FunctionType)
         prints = "print" in _names(value.__code__) and value.__globals__.get("print", print) is builtins.print
-        reached = [value.__defaults__, value.__kwdefaults__, *(read() for read in _readers(value))]
-        changes = any(isinstance(part, list | dict | set) for part in reached[2:])
-        return (
-            depth < 8
-            and not prints
-            and not changes
-            and all(part is value or is_plain_python(part, depth + 1) for part in reached)
-        )
+        variables = [read() for read in _readers(value)]
+        if depth >= _DEEPEST or prints or any(isinstance(part, list | dict | set) for part in variables):
+            return False
+        reached = [value.__defaults__, value.__kwdefaults__, *variables]
+        return all(part is value or is_plain_python(part, depth + 1) for part in reached)
     if isinstance(value, list) and depth > 1:
         return False  # it could be changed, which only the engine can watch for
     if (parts := _parts(value)) is not None:
-        return depth < 8 and all(is_plain_python(part, depth + 1) for part in parts)
+        return depth < _DEEPEST and all(is_plain_python(part, depth + 1) for part in parts)
     module = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None) or "builtins"
     package = module.partition(".")[0]
     return package in sys.stdlib_module_names or package == "numpy"

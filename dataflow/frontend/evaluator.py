@@ -43,12 +43,6 @@ _ONE_ELEMENT = "Give every index to test an element, or write `is not None`."
 _ONCE = "Python objects change once, while the kernel is compiled. Keep state in blocks or scalars."
 
 
-def inlined(function: Any) -> Any:
-    """Mark a function of Corelane's own as kernel source, so that its control flow is compiled."""
-    function.__corelane_inline__ = True
-    return function
-
-
 class Evaluator(ABC):
     frame: Frame
     reads_in_order = True  # an operand is read before a later one's effects; else where the statement uses it
@@ -166,6 +160,8 @@ class Evaluator(ABC):
         if isinstance(function, MethodType):
             return self.call(function.__func__, [function.__self__, *args], kwargs)
         if isinstance(function, FunctionType):
+            if is_library(function.__globals__.get("__name__", "")):
+                return function(*args, **kwargs)
             if self._is_source(function, args, kwargs):
                 return self.inline(Closure.of(function), args, kwargs)
             return self._computed(function, args, kwargs)
@@ -190,7 +186,7 @@ class Evaluator(ABC):
 
     def _computed(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call a function as plain Python. That happens once, so under run-time control it must change nothing."""
-        if self.is_unconditional or is_library(function.__globals__.get("__name__", "")):
+        if self.is_unconditional:
             return function(*args, **kwargs)
         before = fingerprint((function, args, kwargs))
         result = function(*args, **kwargs)
@@ -200,10 +196,6 @@ class Evaluator(ABC):
 
     def _is_source(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Whether to compile a function's body. One that only computes constants is simply called."""
-        if hasattr(function, "__corelane_inline__"):
-            return True
-        if is_library(function.__globals__.get("__name__", "")):
-            return False
         may_change = not self.is_unconditional and any(id(arg) in self._made_in for arg in args)
         return may_change or not is_plain_python((function, args, kwargs))
 

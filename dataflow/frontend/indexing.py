@@ -66,12 +66,16 @@ def parse_key(key: object, shape: Sequence[int]) -> list[Pick]:
             continue
         axis, size = next(axes)
         if isinstance(item, slice):
-            start = _position(0 if item.start is None else item.start, size)
-            stop = _position(size if item.stop is None else item.stop, size)
+            start, stop = slice_ends(item, size)
             picks.append(Pick(axis, start, slice_length(start, stop, item.step)))
         else:
             picks.append(Pick(axis, _position(item, size), None))
     return picks
+
+
+def slice_ends(item: slice, size: int) -> tuple[ir.Expr, ir.Expr]:
+    start, stop = 0 if item.start is None else item.start, size if item.stop is None else item.stop
+    return _position(start, size), _position(stop, size)
 
 
 def _position(value: object, size: int) -> ir.Expr:

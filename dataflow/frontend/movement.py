@@ -11,10 +11,11 @@ from corelane.dataflow.errors import ArgumentError, CompileError, ProtocolError
 from corelane.dataflow.frontend.blocks import SlotView, View
 from corelane.dataflow.frontend.builder import caller_span, current
 from corelane.dataflow.frontend.declarations import Declared, outline
+from corelane.dataflow.frontend.indexing import slice_ends
 from corelane.dataflow.frontend.loops import Range
 from corelane.dataflow.frontend.merging import Handle
 from corelane.dataflow.frontend.tensors import TensorBlock, TensorView
-from corelane.dataflow.frontend.values import as_index, as_number, as_shape, as_size, describe
+from corelane.dataflow.frontend.values import Scalar, as_index, as_number, as_shape, as_size, describe
 from corelane.dataflow.sharding import HERE
 
 
@@ -54,9 +55,10 @@ class Semaphore(Declared[ir.Semaphore]):
     """One counter on every core."""
 
     def __init__(self, initial: int = 0, *, name: str | None = None) -> None:
-        if not isinstance(initial, int):
+        start = as_number(initial)
+        if not isinstance(start, int):
             raise CompileError(f"a semaphore starts at an integer constant, not {describe(initial)}", caller_span())
-        super().__init__("semaphore", name, lambda n, span: ir.Semaphore(n, initial, span=span))
+        super().__init__("semaphore", name, lambda n, span: ir.Semaphore(n, int(start), span=span))
 
     def _wait(self, test: Literal["eq", "ge"], value: object, reset: object) -> None:
         current().emit(ir.SemaphoreWait(self.node, test, as_index(value)))
@@ -123,9 +125,11 @@ def as_cores(value: object) -> ir.Cores:
 
 
 def _stretch(value: object, size: int) -> tuple[ir.Expr, ir.Expr]:
-    if isinstance(value, range | slice):
-        start, stop = 0 if value.start is None else value.start, size if value.stop is None else value.stop
-        value = Range(start, stop, 1 if value.step is None else value.step)
+    if isinstance(value, slice):
+        start, stop = slice_ends(value, size)
+        value = Range(Scalar(start), Scalar(stop), 1 if value.step is None else value.step)
+    elif isinstance(value, range):
+        value = Range(value.start, value.stop, value.step)
     if not isinstance(value, Range):
         return as_index(value), ex.ONE
     if value.step != ex.ONE:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
-from corelane.dataflow.dtypes import DType, as_dtype
+from corelane.dataflow.dtypes import DType, as_dtype, int64
 from corelane.dataflow.errors import ArgumentError, Span
-from corelane.dataflow.frontend.builder import Names
+from corelane.dataflow.frontend.builder import Names, caller_span
 from corelane.dataflow.frontend.tensors import TensorView
-from corelane.dataflow.frontend.values import Scalar
+from corelane.dataflow.frontend.values import Scalar, as_number
 
 
 @dataclass(frozen=True, init=False)
@@ -26,18 +26,33 @@ class Tensor:
 
     def __init__(
         self,
-        shape: Sequence[int | str | None] | None = None,
+        shape: Sequence[int | str | None] | int | str | None = None,
         dtype: object = None,
         *,
         placement: ir.Placement | None = None,
         overlapping: bool = False,
     ) -> None:
+        if placement is not None and not isinstance(placement, ir.Placement):
+            raise ArgumentError(f"`placement` comes from corelane.placement, and is not {placement!r}", caller_span())
         vars(self).update(
-            shape=None if shape is None else tuple(shape),
+            shape=None if shape is None else _declared_shape(shape),
             dtype=None if dtype is None else as_dtype(dtype),
             placement=placement,
             overlapping=overlapping,
         )
+
+
+def _declared_shape(shape: object) -> tuple[int | str | None, ...]:
+    sizes: list[int | str | None] = []
+    for size in shape if isinstance(shape, tuple | list) else (shape,):
+        number = as_number(size)
+        if isinstance(number, int) and number >= 0:
+            sizes.append(number)
+        elif size is None or isinstance(size, str):
+            sizes.append(size)
+        else:
+            raise ArgumentError(f"a tensor's size is an int, a name or None, not {size!r}", caller_span())
+    return tuple(sizes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +88,7 @@ class Signature:
         self.scalars: list[ir.Var] = []
         self._sizes: dict[str, ir.Expr] = {}
 
-    def scalar(self, name: str, dtype: DType = ir.CoreIndex.dtype) -> Scalar:
+    def scalar(self, name: str, dtype: DType = int64) -> Scalar:
         self.scalars.append(ir.Var(self._names.fresh(name), dtype))
         return Scalar(self.scalars[-1])
 

@@ -138,10 +138,14 @@ def as_number(value: object) -> Number | None:
 
 def describe(value: object) -> str:
     if isinstance(value, Operand) and not isinstance(value, Scalar):
-        return f"a {value.dtype} block of shape {value.shape}"
+        return _one(f"{value.dtype} block of shape {value.shape}")
     if isinstance(value, Scalar):
         return f"a run-time {value.dtype}"
-    return repr(value) if value is None or isinstance(value, bool | int | float | str) else f"a {type(value).__name__}"
+    return repr(value) if value is None or isinstance(value, bool | int | float | str) else _one(type(value).__name__)
+
+
+def _one(noun: str) -> str:
+    return f"an {noun}" if noun.lower().startswith(("a", "e", "i", "o", "nd")) else f"a {noun}"
 
 
 def _number(value: object) -> Number:

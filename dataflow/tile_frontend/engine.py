@@ -14,7 +14,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CompileError
 from corelane.dataflow.frontend import source
 from corelane.dataflow.frontend.engine import Engine
-from corelane.dataflow.frontend.evaluator import BINARY, CONTAINERS, inlined
+from corelane.dataflow.frontend.evaluator import BINARY, CONTAINERS
 from corelane.dataflow.frontend.frames import Call, Closure, Exit, OpenLoop
 from corelane.dataflow.frontend.intrinsics import is_symbolic
 from corelane.dataflow.frontend.loops import Loop
@@ -37,7 +37,7 @@ def macro(function: Any = None) -> Any:
     if function is None:
         return macro
     function.is_macro = True
-    return inlined(function)
+    return function
 
 
 class _Itself(Symbol):

@@ -229,6 +229,41 @@ def test_lambdas_on_one_line_are_told_apart():
     np.testing.assert_array_equal(got, X * 10 - 1)
 
 
+def test_a_change_in_a_class_or_a_deque_compiles_again():
+    class Options:
+        scale = 2
+
+    queue, out = collections.deque([1]), np.zeros(1)
+
+    @cl.kernel(grid=(1, 1), target="interpreter")
+    def kernel(out: cl.Tensor(1), options):
+        @cl.compute
+        def compute():
+            out[0] = options.scale * queue[0]
+
+    for scale, first in ((2, 1), (3, 1), (3, 5)):
+        Options.scale, queue[0] = scale, first
+        kernel(out, Options())
+        assert out[0] == scale * first
+
+
+def test_a_slice_of_cores_may_count_from_the_end():
+    @cl.kernel(grid=(1, 3), target="interpreter")
+    def kernel(out):
+        ready, (_, me) = cl.Semaphore(np.int64(4)), cl.core()
+
+        @cl.datamovement
+        def signal():
+            if me == 2:
+                ready.increment(to=(0, slice(None, -1)))
+            else:
+                ready.wait(5)
+                out[me] = 1
+
+    kernel(out := np.zeros(2))
+    assert out.tolist() == [1, 1]
+
+
 def test_a_helper_on_constants_gives_a_constant():
     def next_power_of_two(n):
         power = 1

@@ -197,3 +197,9 @@ def test_a_part_of_a_tensor_is_not_taken_for_its_elements(use, words):
 
     with pytest.raises(cl.Error, match=words):
         kernel(X.copy())
+
+
+@pytest.mark.parametrize("options", [{"shape": (2.5,)}, {"shape": (4, -1)}, {"placement": "rows"}])
+def test_a_bad_annotation_is_refused_where_it_is_written(options):
+    with pytest.raises(cl.ArgumentError, match=r"cl\.Tensor\(\*\*options\)"):
+        cl.Tensor(**options)
