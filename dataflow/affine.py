@@ -109,7 +109,7 @@ def _binary(name: str, left: Interval, right: Interval) -> Interval | None:
             return min(a, c), min(b, d)
         case "max":
             return max(a, c), max(b, d)
-        case "mod" if c > 0:
+        case "mod" if c >= 0 and d > 0:  # a divisor of zero gives zero
             return 0, d - 1 if a < 0 else min(b, d - 1)
         case "and" if a >= 0 or c >= 0:
             return 0, min(high for low, high in (left, right) if low >= 0)
