@@ -165,7 +165,14 @@ def _paths(body: ir.Body, outer: Path) -> Iterator[tuple[ir.Stmt, Path]]:
 
 
 def loop_depths(body: ir.Body) -> dict[ir.Stmt, int]:
-    return {s: sum(isinstance(outer, ir.For | ir.While) for outer, _ in path) for s, path in _paths(body, ())}
+    """How many loops stand around each statement. One of a single turn does not count."""
+    return {s: sum(_repeats(outer) for outer, _ in path) for s, path in _paths(body, ())}
+
+
+def _repeats(statement: ir.Stmt) -> bool:
+    if isinstance(statement, ir.For):
+        return ex.sub(statement.stop, statement.start) != statement.step
+    return isinstance(statement, ir.While)
 
 
 def _advances(region: ir.Region, loop: ir.Stmt) -> bool:

@@ -16,7 +16,9 @@ _LONGEST = {"cuda": 8192, "wormhole": 1024}  # of a tile's rows
 def _tile(x: Any, width: int) -> tuple[int, int]:
     target = target_for(x)
     width = max(min(width, _LONGEST.get(target, 32768)), 1)
-    return 32 if target == "wormhole" else min(max((4096 if target == "cuda" else 1024) // width, 1), 64), width
+    if target == "cuda":  # a power of two, so that warps can take whole rows
+        return min(1 << max(4096 // width, 1).bit_length() - 1, 64), width
+    return 32 if target == "wormhole" else min(max(1024 // width, 1), 64), width
 
 
 def _as_rows(x: Any) -> Any:
