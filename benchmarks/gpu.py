@@ -82,7 +82,7 @@ def gemms():
             "tile": checked(tile, want),
             "explicit": checked(partial(explicit, a, b, out, 128, 256, 64), want, out),
             "Triton": min((checked(each, want, out) for each in triton_gemms(a, b, out)), key=burst),
-            "tile, sm_80 path": checked(partial(portable(gemm), a, b, 128, 128, 64, dtype=T.bfloat16), want),
+            "tile, sm_80 path": checked(partial(portable(gemm), a, b, 256, 128, 64, T.bfloat16, stages=2), want),
         }
         compare(f"GEMM {m} x {n} x {k}", 2 * m * n * k, "TFLOP/s", candidates)
     others = {(64, 8192, 8192): (64, 64, 128), (5000, 3008, 2560): (128, 192, 64), (5000, 3000, 2504): (128, 256, 64)}

@@ -213,14 +213,15 @@ class Arithmetic(Lowering):
                     return self._approximate("ex2.approx.ftz.f32" if self.leeway.underflow else "ex2.approx.f32", *args)
                 case "exp":
                     return self._exponential(args[0])
+                case "sigmoid" if self.leeway.functions:  # its divisor is at least 1, so it needs no scaling
+                    divisor = f.binary("fadd", self._exponential(f.op("float", f"fneg {args[0]}")), 1.0)
+                    return self._approximate("rcp.approx.ftz.f32", divisor)
                 case "erf" if self.leeway.functions:
                     return self.expand(_coarse_erf(), args)
                 case "rsqrt" if self.leeway.functions:
                     return self._approximate("rsqrt.approx.f32", *args)
-                case "div" if self.leeway.quotients:
-                    reciprocal = self._approximate(
-                        "div.full.f32", literal("float", 1), args[1]
-                    )  # a row often shares it
+                case "div" if self.leeway.quotients:  # a row often shares the reciprocal
+                    reciprocal = self._approximate("div.full.f32", literal("float", 1), args[1])
                     return f.binary("fmul contract", args[0], reciprocal)
         return super().operation(name, dtype, args)
 

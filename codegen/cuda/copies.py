@@ -128,7 +128,8 @@ def _by_tma(team: Access, statement: Move, boxes: Boxes) -> None:
     counts = [size // sides[axis] for size, axis in zip(far.shape, far.axes, strict=True)]
     outside, inside = team.origin(far), team.origin(near)
     rank = len(boxes.axes) + bool(boxes.folded)
-    box = f"[$1, {ptx.operands(2, rank)}]"
+    name, box = f"cp.async.bulk.tensor.{rank}d", f"[$1, {ptx.operands(2, rank)}]"
+    load = f"{name}.shared::cluster.global.mbarrier::complete_tx::bytes"
     # ptxas knows that only one thread is elected, and so needs no loop over those that might be.
     with f.when(ptx.one(f, "i1", "elect.sync _|$0, -1;") if team.threads == 32 else team.leader):
         if loads:
@@ -143,15 +144,22 @@ def _by_tma(team: Access, statement: Move, boxes: Boxes) -> None:
                 panel = f.binary("ashr", coordinates[0], boxes.box[0].bit_length() - 1)
                 coordinates = [i32(0), *coordinates[1:], panel]
             args = [team.address(near.memory, team.within(near, inside, at), swizzle=False), team.frame.maps[boxes]]
-            if loads:
-                text = f"shared::cluster.global.mbarrier::complete_tx::bytes [$0], {box}, [${rank + 2}];"
-                ptx.asm(f, f"cp.async.bulk.tensor.{rank}d.{text}", *args, *coordinates, barrier)
+            if not loads:
+                ptx.asm(f, f"{name}.global.shared::cta.bulk_group {box}, [$0];", *args, *coordinates)
+            elif team.plan.pairing and statement in team.plan.pairing.loads:
+                text = f"@${rank + 3} {load}.multicast::cluster [$0], {box}, [${rank + 2}], 0b11;"
+                ptx.asm(f, text, *args, *coordinates, barrier, _is_my_turn(team, near.memory, n))
             else:
-                ptx.asm(
-                    f, f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group {box}, [$0];", *args, *coordinates
-                )
+                ptx.asm(f, f"{load} [$0], {box}, [${rank + 2}];", *args, *coordinates, barrier)
         if not loads:
             ptx.asm(f, "cp.async.bulk.commit_group;")
+
+
+def _is_my_turn(team: Access, slot: ir.Memory, box: int) -> Value:
+    """The two cores of a pair take turns to fetch a box for both."""
+    f = team.f
+    number = f.convert("trunc", f.load("i64", team.place((slot, "number"), "i64")), "i32")
+    return f.compare("eq", f.binary("and", f.add(number, box), 1), team.frame.rank)
 
 
 def _is_unobserved(team: Access, statement: Move) -> bool:

@@ -78,10 +78,9 @@ class _Survey:
                 continue
             singles: list[ir.Load | ir.Store] = [*walk.find(statement, ir.Load, nested=False)]
             for access in singles + ([statement] if isinstance(statement, ir.Store) else []):
-                if math.prod(access.memory.shape if isinstance(access.memory, ir.Buffer) else ()) != 1 or set(
-                    access.indices
-                ) - {ex.ZERO}:
-                    self._refuse(access.memory, "single cells of it are used")
+                if isinstance(buffer := access.memory, ir.Buffer):
+                    if math.prod(buffer.shape) != 1 or set(access.indices) - {ex.ZERO}:
+                        self._refuse(buffer, "single cells of it are used")
             self._other(statement)
 
     def _refuse(self, memory: ir.Memory, reason: str) -> None:

@@ -9,6 +9,7 @@ from corelane.codegen.cuda.plan import Plan
 from corelane.codegen.cuda.storage import round_up
 from corelane.codegen.llvm import Function, Value, register_type
 from corelane.dataflow import ir, walk
+from corelane.dataflow.mesh import MAX_CORES
 
 # The status, in device memory, is a flag that the first failure sets, and then the address of a report in host memory.
 # A report is 64-bit words: the kernel's number (written last; 0 means none), the site, the core, and a Check's values.
@@ -71,7 +72,13 @@ class Frame:
         attributes = 'ptr | byval([128 x i8]) align 64 "nvvm.grid_constant"'
         self.maps = {boxes: f.parameter(attributes) for boxes in dict.fromkeys(plan.boxes.values())}
         self.shared = Value(ptx.SHARED, "@shared")
-        self.core = f.op("i32", "call range(i32 0, 4096) i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()")
+        block = f.op("i32", f"call range(i32 0, {MAX_CORES}) i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()")
+        self.rank = f.binary("and", block, 1)  # in its pair, if cores are paired
+        self.core = block
+        if plan.pairing and plan.pairing.axis == 0:  # a cluster's blocks are consecutive
+            pair, columns = f.binary("lshr", block, 1), plan.launch.grid[1]
+            row = f.add(f.mul(f.binary("udiv", pair, columns), 2), self.rank)
+            self.core = f.add(f.mul(row, columns), f.binary("urem", pair, columns))
         self.thread = ptx.special(f, "tid.x")
         f.module.declarations["core"] = "declare i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()"
         self.lane = f.binary("and", self.thread, 31)

@@ -54,12 +54,13 @@ def generate(context: Context) -> Code:
 
 def _entry(module: llvm.Module, name: str, plan: Plan) -> dict[str, Any]:
     attributes = f'convergent nounwind "nvvm.maxntid"="{plan.threads}" "nvvm.minctasm"="{plan.blocks}"'
-    attributes += f' "nvvm.cluster_dim"="{plan.cores},1,1"' * plan.clustered
+    in_cluster = plan.clustered or plan.pairing is not None
+    attributes += f' "nvvm.cluster_dim"="{plan.cores if plan.clustered else 2},1,1"' * in_cluster
     f = module.function(name, [], prefix="ptx_kernel", suffix=attributes)
     frame = Frame(f, plan)
     rings.initialise(f, plan, frame)
     end = f.fresh("end")
-    if plan.clustered:  # a block's memory can be written only after it has started, and until it ends
+    if in_cluster:  # a block's memory can be written only after it has started, and until it ends
         ptx.asm(f, _CLUSTER_BARRIER)
 
     def run(roles: list[Role]) -> None:
@@ -75,7 +76,7 @@ def _entry(module: llvm.Module, name: str, plan: Plan) -> dict[str, Any]:
     else:
         run(plan.roles)
     f.place(end)
-    if plan.clustered:
+    if in_cluster:
         ptx.asm(f, _CLUSTER_BARRIER)
     f.emit("ret void")
     return _facts(name, plan, frame)

@@ -130,6 +130,14 @@ def left_operand(rows: Axis, depth: int) -> Layout:
     return rows, Axis(depth, (2, 4) + (0,) * (len(rows.strides) - 2), 2, 8, depth // 8)
 
 
+def is_fragment(layout: Layout) -> bool:
+    """Whether it is a matrix as tensor cores hold one. Every lane then has cells, and all of those exist."""
+    if len(layout) != 2 or not isinstance(layout[0], RowPairs):
+        return False
+    columns = layout[1]
+    return (columns.strides[:2], columns.run, columns.period) == ((2, 4), 2, 8) and columns.size % 8 == 0
+
+
 def neighbours(axis: Axis) -> int:
     """How many of a thread's cells in a row are next to each other."""
     return 1 if isinstance(axis, RowPairs) else axis.run

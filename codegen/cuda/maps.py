@@ -5,13 +5,21 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from corelane.codegen.cuda import layouts, sweeps
+from corelane.codegen.cuda import layouts, ptx, sweeps
 from corelane.codegen.cuda.access import Access, Element
+from corelane.codegen.cuda.arithmetic import Index
 from corelane.codegen.cuda.sweeps import Run, Sweep
 from corelane.codegen.llvm import Value, literal, register_type
 from corelane.dataflow import affine, ir, walk
 from corelane.dataflow.dtypes import int64
+
+
+class _Group(NamedTuple):
+    run: Run
+    elements: list[Element]  # one for each of its cells
 
 
 class MapEmitter:
@@ -41,7 +49,7 @@ class MapEmitter:
         everyone = any(memory in team.registers for memory in self.written)
         self.owner = first if everyone else None
         team.define({var: value for var, value in self.single.items() if self._is_index(value)})
-        size = len(walk.find(statement.body, ir.Op))
+        size = len(walk.find(statement.body, ir.Op))  # the longer the body, the fewer copies of it
         most = 4 if self.branches else 8 if size > 40 else sweeps.BATCH
         with team.only(None if everyone else first), sweeps.sweep(team, self.layout, loose, most) as share:
             for batch in _batches(share):
@@ -66,11 +74,10 @@ class MapEmitter:
 
     def _batch(self, runs: Sequence[Run]) -> None:
         team = self.team
-        groups = [(run, self._elements(run)) for run in runs]
+        groups = [_Group(run, self._elements(run)) for run in runs]
         for statement in self.statement.body:
-            for run, elements in groups:  # all the loads first, so that they are in flight together
-                for load in self._loads[statement]:
-                    self._load(load, run, elements)
+            for load in self._loads[statement]:  # all the loads first, so that they are in flight together
+                self._load(load, groups)
             for run, elements in groups:
                 if isinstance(statement, ir.Store) and self._store(statement, run, elements):
                     continue
@@ -114,14 +121,42 @@ class MapEmitter:
         finally:
             self.single[var] = value
 
-    def _load(self, load: ir.Load, run: Run, elements: list[Element]) -> None:
-        team = self.team
-        if load.memory in team.registers or (axis := self._axis(load, run)) is None:
+    def _load(self, load: ir.Load, groups: list[_Group]) -> None:
+        if load.memory in self.team.registers or (axis := self._axis(load, groups[0].run)) is None:
             return
-        team.enter(elements[0])
-        values = team.read(load.memory, [team.index(at) for at in load.indices], axis, run.length, load.pad)
-        for element, value in zip(elements, values, strict=True):
-            element.loaded[id(load)] = value
+        for quad in self._quads(load, groups):
+            self._load_quad(load, axis, quad)
+        for run, elements in groups:
+            if id(load) not in elements[0].loaded:
+                values = self.team.read(load.memory, self._indices(load, elements[0]), axis, run.length, load.pad)
+                for element, value in zip(elements, values, strict=True):
+                    element.loaded[id(load)] = value
+
+    def _indices(self, access: ir.Load | ir.Store, element: Element) -> list[Index]:
+        self.team.enter(element)
+        return [self.team.index(at) for at in access.indices]
+
+    def _quads(self, load: ir.Load, groups: list[_Group]) -> Iterator[list[_Group]]:
+        """In a product's layout four lanes share 32 cells of a row, in pairs. These are such sets of four runs."""
+        if not isinstance(load.memory, ir.Tensor) or load.dtype.bits != 16 or not layouts.is_fragment(self.layout):
+            return
+        by_corner = {group.run.offsets: group for group in groups}
+        for row, column in by_corner:
+            quad = [by_corner[corner] for n in range(4) if (corner := (row, column + 8 * n)) in by_corner]
+            if column % 32 == 0 and len(quad) == 4:
+                yield quad
+
+    def _load_quad(self, load: ir.Load, axis: int, quad: list[_Group]) -> None:
+        """Each lane loads eight neighbours and the four swap words, which takes a quarter of the requests."""
+        team, columns, first = self.team, self.statement.indices[1], quad[0].elements[0]
+        lane = team.digits([1, 2] + [0] * (len(self.layout[1].strides) - 2))
+        start = team.sum(first.indices[columns], lane, 6)._replace(multiple=8)  # from 2 * lane to 8 * lane
+        at = self._indices(load, replace(first, indices={**first.indices, columns: start}))
+        if team.width(load.memory, at, axis, 8) == 8:
+            words = ptx.transposed(team.f, team.pack(team.read(load.memory, at, axis, 8, load.pad)), team.lane)
+            elements = [element for group in quad for element in group.elements]
+            for element, value in zip(elements, team.unpack(words, 16, "i16"), strict=True):
+                element.loaded[id(load)] = value
 
     def _store(self, store: ir.Store, run: Run, elements: list[Element]) -> bool:
         """Store a whole run, if that can be done."""
@@ -136,8 +171,7 @@ class MapEmitter:
         if store.memory in team.registers:
             team.put(store.memory, dict(zip(cells, values, strict=True)))
             return True
-        team.enter(elements[0])
-        at = [team.index(index) for index in store.indices]
+        at = self._indices(store, elements[0])
         with team.only(self.owner):
             team.write(store.memory, at, values, axis, store.guarded)
         return True

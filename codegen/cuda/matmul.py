@@ -23,12 +23,11 @@ _NAMES = {
     **{dtypes.float8_e4m3fn: "e4m3", dtypes.float8_e5m2: "e5m2"},
 }
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
-TRUE = Value("i1", "1")
-_FENCE, _COMMIT, _WAIT = (
-    "wgmma.fence.sync.aligned;",
-    "wgmma.commit_group.sync.aligned;",
-    "wgmma.wait_group.sync.aligned 0;",
-)
+_UNROLLED_DEPTH = 64  # of the inner dimension, in a loop of mma.sync
+_TRUE = Value("i1", "1")
+_FENCE = "wgmma.fence.sync.aligned;"
+_COMMIT = "wgmma.commit_group.sync.aligned;"
+_WAIT = "wgmma.wait_group.sync.aligned 0;"
 
 
 class _Instructions(NamedTuple):
@@ -111,6 +110,8 @@ class MatmulEmitter:
         f, region = self.f, self.statement.a if left else self.statement.b
         home = self.team.storage(region.memory)
         transposed = region.axes[left] != home.column_axis
+        # A descriptor counts in 16 bytes. Its low word is the start and the distance between panels, and its high word
+        # the distance between groups of eight rows, and the swizzle. The start must lack the block's rank in a cluster.
         leading = home.panel_bytes if transposed else 16
         high = 8 * home.pitch >> 4 | _SWIZZLE_MODES[home.pitch] << 30
         known = region.origin[region.axes[left]] == ex.ZERO
@@ -137,7 +138,7 @@ class MatmulEmitter:
         lefts, left_flag = ([], 0) if held else self._descriptors(True, top.plus(row))
         name = f"wgmma.mma_async.sync.aligned.m64n{width}k{256 // a.dtype.bits}.f32.{_NAMES[a.dtype]}.{_NAMES[b.dtype]}"
         flags = "" if a.dtype.bits == 8 else f", {right_flag}" if held else f", {left_flag}, {right_flag}"
-        args, lines = [Value("i1", str(int(adds))), TRUE], []
+        args, lines = [Value("i1", str(int(adds))), _TRUE], []
         for n, right in enumerate(rights):
             at = len(cells) + len(args)
             args += [*(self._from_registers(row, 16 * n) if held else [lefts[n]]), right]
@@ -217,7 +218,7 @@ class MatmulEmitter:
         text = f"{name} {ptx.operands(0, 4)}, {ptx.operands(4, 4)}, {ptx.operands(8, 2)}, {ptx.operands(0, 4)};"
         places = {cell: f.variable(self.type, value) for cell, value in sums.items()}
         quick = a.dtype.bits == 16 and team.storage(self.statement.b.memory).shared
-        unrolled = self.depth if held else math.gcd(self.depth, 64) if quick else step
+        unrolled = self.depth if held else math.gcd(self.depth, _UNROLLED_DEPTH) if quick else step
         with team.count(self.depth, unrolled) as turn:
             sums.update({cell: f.load(self.type, place) for cell, place in places.items()})
             for inner in map(turn.plus, range(0, unrolled, step)):

@@ -7,12 +7,15 @@ before it waits for the last.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from corelane.codegen.cuda.plan import WORKING_REGISTERS, Plan, Role
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
 
+_RingStep: TypeAlias = ir.Reserve | ir.Push | ir.Wait | ir.Pop | ir.Rebind
 _CHAINED_DEPTH = 4  # with fewer slots, holding one longer starves the loads
 _FEWEST_TURNS = 4  # that repay the longer code
 
@@ -131,17 +134,18 @@ def _in_step(plan: Plan, loop: ir.For) -> bool:
         return False
     rings = {s.slot.ring for s in walk.statements(loop.body) if isinstance(s, ir.Wait)}
 
-    def steps(statements: list[ir.Stmt]) -> list[ir.Stmt]:
-        return [s for s in statements if getattr(getattr(s, "slot", s), "ring", None) in rings]
+    def steps(statements: Iterable[ir.Stmt]) -> list[_RingStep]:
+        return [s for s in statements if isinstance(s, _RingStep) and walk.ring_of(s) in rings]
 
-    everywhere, own = steps(plan.statements), steps(list(loop.body))
+    everywhere, own = steps(plan.statements), steps(loop.body)
     if any(isinstance(s, ir.Pop) and s not in own for s in walk.statements(loop.body)):
         return False
+    blocking = (ir.Reserve, ir.Wait, ir.SemaphoreWait, ir.Send, ir.Receive, ir.Break, ir.Continue, ir.While)
     for other in plan.statements:
-        if isinstance(other, ir.For) and other is not loop and len(theirs := steps(list(other.body))) == 2 * len(rings):
-            blocking = (ir.Reserve, ir.Wait, ir.SemaphoreWait, ir.Send, ir.Receive, ir.Break, ir.Continue, ir.While)
+        if isinstance(other, ir.For) and other is not loop and len(theirs := steps(other.body)) == 2 * len(rings):
             if not any(isinstance(s, blocking) and s not in theirs for s in walk.statements(other.body)):
-                kinds = {(type(s), getattr(s, "slot", s).ring) for s in own + theirs}  # type: ignore[union-attr]
+                # Each ring has one Reserve, Push, Wait and Pop in the whole launch, and they are in these two loops.
+                kinds = {(type(s), walk.ring_of(s)) for s in own + theirs}
                 if len(kinds) == len(everywhere) == len(own + theirs) == 4 * len(rings):
                     return True
     return False

@@ -6,12 +6,12 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from corelane.codegen.cuda import depths, fragments, layouts, products, storage, transfers
+from corelane.codegen.cuda import arithmetic, depths, fragments, layouts, pairs, products, storage, transfers
 from corelane.codegen.cuda.architecture import MOST_THREADS, REGISTER_FILE, Architecture
 from corelane.codegen.cuda.facts import Facts
 from corelane.codegen.cuda.fragments import Fragments
 from corelane.codegen.cuda.storage import Owner, Storage, owner, round_up
-from corelane.codegen.cuda.transfers import Boxes
+from corelane.codegen.cuda.transfers import Boxes, Move
 from corelane.dataflow import ir, walk
 from corelane.dataflow.errors import CompileError
 
@@ -20,6 +20,14 @@ _AMPLE, _DEEPEST = 4, 8  # slots of an innermost ring: before other rings get an
 _LARGEST_CLUSTER = 8
 _MOST_PROGRAMS = 15  # a block has 16 barriers
 WORKING_REGISTERS = 32  # what a thread needs besides its buffers
+_MOST_BUFFER_REGISTERS = 208
+_WARPGROUP = 128  # threads that make one wgmma together, and that trade registers together
+# The registers that a moving thread keeps, by the number of computing threads: if TMA moves all the data, and if not.
+_LIGHT_MOVER, _HEAVY_MOVER = {256: 40, 384: 32}, {256: 88, 384: 80}
+_LIGHT_COPY_BYTES = 512  # one instruction of one warp
+_RESERVED_BYTES = 1024  # of shared memory, which the system takes for each block
+_SLOT_BARRIER_BYTES, BROADCAST_BYTES = 16, 16  # a slot's two barriers; where a leader tells its program a value
+_RESIDENT_THREADS = 2048  # of a multiprocessor
 
 
 @dataclass(frozen=True)
@@ -63,8 +71,9 @@ class Plan:
         self.movers = [role for role in self.roles if not role.computes]
         self.written = walk.written_tensors(launch)
         self.constant = {t for t in context.kernel.tensors if t not in self.written and t.name not in context.aliased}
+        self.leeway = arithmetic.leeway(launch)
         self.storage: dict[Owner, Storage] = {}
-        self.boxes: dict[ir.Stmt, Boxes] = {}
+        self.boxes: dict[Move, Boxes] = {}
         self.deferred: set[ir.Stmt] = set()  # loads that complete on their ring's barrier
         self.registers: tuple[int, int] | None = None  # of a computing and of a moving thread, where they differ
         self.blocks = 1  # how many should fit on a multiprocessor
@@ -77,6 +86,7 @@ class Plan:
         self._settle()
         self._deepen()
         self._allocate()
+        self.pairing = self._pair_up()
 
     # Memories.
 
@@ -129,8 +139,11 @@ class Plan:
                 if self._shared_bytes() > self.architecture.shared_bytes:
                     self.storage |= {r: replace(self.storage[r], depth=min(r.depth, depth)) for r in rings}
 
+    def _operands(self) -> set[Owner]:
+        return {owner(r.memory) for s in self.statements if isinstance(s, ir.Matmul) for r in (s.a, s.b)}
+
     def _least_missed(self) -> Owner:
-        operands = {owner(r.memory) for s in self.statements if isinstance(s, ir.Matmul) for r in (s.a, s.b)}
+        operands = self._operands()
         excess = self._shared_bytes() - self.architecture.shared_bytes
         sizes = {memory: home.nbytes for memory, home in self.storage.items() if home.shared}
         return max(sizes, key=lambda m: (m not in operands and 4 * sizes[m] >= excess, sizes[m]))
@@ -144,8 +157,8 @@ class Plan:
 
     def _shared_bytes(self) -> int:
         blocks = sum(home.nbytes for home in self.storage.values() if home.shared)
-        barriers = sum(16 * self.storage[ring].depth for ring in self.launch.rings)
-        return blocks + barriers + 16 * (len(self.roles) + 1) + EXCHANGE_BYTES * self.exchanges
+        barriers = sum(_SLOT_BARRIER_BYTES * self.storage[ring].depth for ring in self.launch.rings)
+        return blocks + barriers + BROADCAST_BYTES * (len(self.roles) + 1) + EXCHANGE_BYTES * self.exchanges
 
     def _allocate(self) -> None:
         used = {True: 0, False: 0}
@@ -158,9 +171,9 @@ class Plan:
         self.barriers: dict[ir.Ring, int] = {}  # `depth` full ones, then as many empty ones
         for ring in self.launch.rings:
             self.barriers[ring] = at
-            at += 16 * self.storage[ring].depth
+            at += _SLOT_BARRIER_BYTES * self.storage[ring].depth
         self.broadcast_offset = at
-        self.shared_bytes = at + 16 * len(self.roles)
+        self.shared_bytes = at + BROADCAST_BYTES * len(self.roles)
 
     def users(self, ring: ir.Ring, kind: type[ir.Push | ir.Pop]) -> list[Role]:
         """The programs that push to a ring, or those that pop from it."""
@@ -172,13 +185,13 @@ class Plan:
 
     def _deepen(self) -> None:
         """Give spare shared memory to the rings, those of the innermost loops first."""
-        room = (self.architecture.shared_bytes + 1024) // self.blocks - 1024  # the system takes 1 KiB a block
+        room = (self.architecture.shared_bytes + _RESERVED_BYTES) // self.blocks - _RESERVED_BYTES
         inner, *outer = depths.may_grow(self.launch, self.constant) or [[]]
         wishes = [(inner, depth) for depth in range(2, _DEEPEST + 1)]
         wishes[_AMPLE - 1 : _AMPLE - 1] = [([ring], 2) for rings in outer for ring in rings]
         for wanted, depth in wishes:
             rings = {r for r in wanted if self.storage[r].shared and self.storage[r].depth == depth - 1}
-            if self._shared_bytes() + sum(self.storage[r].slot_bytes + 16 for r in rings) <= room:
+            if self._shared_bytes() + sum(self.storage[r].slot_bytes + _SLOT_BARRIER_BYTES for r in rings) <= room:
                 self.storage |= {ring: replace(self.storage[ring], depth=depth) for ring in rings}
         changed = [r for r in self.launch.rings if self.storage[r].depth != r.depth]
         self.notes += [f"`{r.name}` has {self.storage[r].depth} slots instead of {r.depth}" for r in changed]
@@ -193,12 +206,12 @@ class Plan:
         block_statements = list(fragments.outside_maps(body))
         matmuls = [s for s in block_statements if isinstance(s, ir.Matmul)]
         role.threads = _compute_threads(block_statements, hopper)
-        limit = _register_limit(role.threads + 128 * bool(self.movers))
+        limit = _register_limit(role.threads + _WARPGROUP * bool(self.movers))
         self.registers = None
-        if hopper and self.movers and len(self.movers) <= 4 and role.threads in (256, 384):
-            if any(not products.tensor_core_obstacle(s) for s in matmuls):
-                moving = (40 if role.threads == 256 else 32) if light_movers else (88 if role.threads == 256 else 80)
-                limit += (limit - moving) * 128 // role.threads
+        if hopper and 0 < 32 * len(self.movers) <= _WARPGROUP and role.threads in _LIGHT_MOVER:
+            if any(not products.tensor_core_obstacle(s) for s in matmuls):  # the movers give up registers for them
+                moving = (_LIGHT_MOVER if light_movers else _HEAVY_MOVER)[role.threads]
+                limit += (limit - moving) * _WARPGROUP // role.threads
                 self.registers = limit, moving
         by_rows = len({s.dst.shape for s in matmuls}) > 1 or any(isinstance(s, ir.Reduce) for s in block_statements)
 
@@ -214,10 +227,15 @@ class Plan:
             )
 
         sizes = [m.dtype.itemsize for s in body for m in _memories(s) if not isinstance(m, ir.Buffer)]
-        run = min(16 // min(sizes, default=4), 8)
-        role.fragments = fragments.assign(body, role.threads, min(limit - WORKING_REGISTERS, 208), run, choose)
-        if role.fragments.peak + 2 * WORKING_REGISTERS <= _register_limit(role.threads + 128) and not self._fills_up():
+        run = min(16 // min(sizes, default=4), 8)  # neighbouring cells a thread: a vector of the narrowest type
+        budget = min(limit - WORKING_REGISTERS, _MOST_BUFFER_REGISTERS)
+        role.fragments = fragments.assign(body, role.threads, budget, run, choose)
+        is_roomy = role.fragments.peak + 2 * WORKING_REGISTERS <= _register_limit(role.threads + _WARPGROUP)
+        if is_roomy and not self._fills_up():
             self.registers = None
+        self._describe(role)
+
+    def _describe(self, role: Role) -> None:
         for statement, product in role.fragments.products.items():
             method = {"wgmma": "wgmma", "mma": "mma.sync", "fma": "scalar multiply-adds"}[product.method]
             why = f": {product.why}" if product.why else ""
@@ -253,15 +271,37 @@ class Plan:
                     f"a copy of `{name}` " + ("uses TMA" if isinstance(found, Boxes) else f"cannot use TMA: {found}")
                 )
             copies = (s for s in walk.statements(body) if isinstance(s, ir.Copy | ir.SharedLoad | ir.Send | ir.Receive))
-            if any(s not in self.boxes and (s.src if isinstance(s, ir.Send) else s.dst).nbytes > 512 for s in copies):
+            by_threads = (s.src if isinstance(s, ir.Send) else s.dst for s in copies if s not in self.boxes)
+            if any(region.nbytes > _LIGHT_COPY_BYTES for region in by_threads):
                 heavy.append(role)
         return heavy
+
+    def _pair_up(self) -> pairs.Pairing | None:
+        """Cores that wait for each other in no other way may load the operands of their products in pairs."""
+        if self.communicates or any(isinstance(s, ir.While) for s in self.statements):
+            return None
+        operands = self._operands()
+        rings = [r for r in self.launch.rings if r in operands and self._has_two_ends(r)]
+        loads = {s: owner(s.dst.memory) for s, boxes in self.boxes.items() if s in self.deferred and pairs.gains(boxes)}
+        candidates = {s: ring for s, ring in loads.items() if isinstance(ring, ir.Ring) and ring in rings}
+        for role in self.movers if candidates else ():
+            if pairing := pairs.best(role.program, self.launch.grid, role.facts, candidates):
+                names = ", ".join(f"`{ring.name}`" for ring in rings if ring in pairing.loads.values())
+                self.notes.append(f"pairs of cores fill {names} by multicast")
+                return pairing
+        return None
+
+    def _has_two_ends(self, ring: ir.Ring) -> bool:
+        return len(self.users(ring, ir.Push)) == len(self.users(ring, ir.Pop)) == 1
+
+    def is_paired(self, ring: ir.Ring) -> bool:
+        return self.pairing is not None and ring in self.pairing.loads.values()
 
     def _place_movers(self, heavy: list[Role]) -> None:
         computing = self.compute.threads if self.compute else 0
         # The compute program's registers were shared out for one more warpgroup.
-        spare = max((128 if computing else 256) // 32 - len(self.movers), 0)
-        for warps in (2, 4):
+        spare = max((_WARPGROUP if computing else 2 * _WARPGROUP) // 32 - len(self.movers), 0)
+        for warps in (2, 4):  # those that move data themselves double, while there are warps to spare
             for role in heavy:
                 if spare >= warps // 2 and role.threads == 16 * warps:
                     role.threads, spare = 32 * warps, spare - warps // 2
@@ -269,17 +309,16 @@ class Plan:
         for role in self.roles:
             role.first = self.threads
             self.threads += role.threads
-        self.threads = round_up(self.threads, 128) if self.registers else max(self.threads, 32)
+        self.threads = round_up(self.threads, _WARPGROUP) if self.registers else max(self.threads, 32)
         assert self.threads <= MOST_THREADS
+        self.blocks = 1 if self.registers else self._blocks_that_fit()
+
+    def _blocks_that_fit(self) -> int:
         needed = max((self.compute.fragments.peak if self.compute else 0) + WORKING_REGISTERS, 40)
         wanted = -(-self.cores // self.architecture.multiprocessors)
-        room = (self.architecture.shared_bytes + 1024) // (self._shared_bytes() + 1024)
-        fitting = [
-            n
-            for n in range(1, min(wanted, room, 2048 // self.threads) + 1)
-            if _register_limit(self.threads * n) >= needed
-        ]
-        self.blocks = 1 if self.registers else max(fitting, default=1)
+        room = (self.architecture.shared_bytes + _RESERVED_BYTES) // (self._shared_bytes() + _RESERVED_BYTES)
+        counts = range(1, min(wanted, room, _RESIDENT_THREADS // self.threads) + 1)
+        return max((n for n in counts if _register_limit(self.threads * n) >= needed), default=1)
 
     @property
     def register_limit(self) -> int:
@@ -300,6 +339,7 @@ def _register_limit(threads: int) -> int:
 
 
 def _compute_threads(statements: list[ir.Stmt], hopper: bool) -> int:
+    """Enough that the largest result fits their registers, and so few that each has several cells of it."""
     matmuls = [s for s in statements if isinstance(s, ir.Matmul)]
     if fast := [s.dst.shape for s in matmuls if not products.tensor_core_obstacle(s)]:
         rows, columns = max(fast, key=math.prod)
@@ -314,4 +354,4 @@ def _compute_threads(statements: list[ir.Stmt], hopper: bool) -> int:
     largest = max(map(math.prod, shapes + [s.dst.shape for s in matmuls]), default=1)
     if matmuls:
         return 256 if largest >= 4096 else 128
-    return next((threads for threads in (32, 128, 256) if largest <= threads * (4 if threads == 32 else 32)), 512)
+    return next((threads for threads, cells in ((32, 4), (128, 32), (256, 32)) if largest <= threads * cells), 512)

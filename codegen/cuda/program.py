@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import takewhile
 from typing import assert_never
 
-from corelane.codegen.cuda import copies, effects, hazards, matmul, network, ptx, reductions, rings
+from corelane.codegen.cuda import copies, effects, hazards, matmul, network, prefetches, ptx, reductions, rings
 from corelane.codegen.cuda.access import Access
 from corelane.codegen.cuda.maps import MapEmitter
 from corelane.codegen.cuda.overlap import Baton, Drain, is_asynchronous, pipelined
@@ -31,11 +31,13 @@ class ProgramEmitter:
             # A warpgroup must not hold the baton while it waits for the others.
             if not with_batons or not any(isinstance(s, ir.Matmul) for s in self.barriers):
                 break
+        self.prefetched = dict(prefetches.wanted(self.body, self.plan.constant))
         self.loops: list[tuple[str, str]] = []  # where Continue and Break go
         self.running: list[ir.Matmul] = []  # products in flight, oldest first
         self.owner: Value | None = None  # inside a map: whether this thread is the one to write memory
         self.statements = list(walk.statements(self.body))
         written = {memory for s in self.statements if s not in self.plan.boxes for memory in walk.writes(s)}
+        # What this program's threads write, and TMA or wgmma then read.
         self.fenced = {owner(m) for m in written if not isinstance(m, ir.Tensor)} & self._read_asynchronously()
         # Nobody here sees a deferred cp.async or a remote copy land but its consumer, so the fence is the consumer's.
         copied = [
@@ -240,6 +242,8 @@ class ProgramEmitter:
         )
         with f.loop(start, stop, ex.constant(s.step) or step, type) as index:
             f.store(ptx.resized(f, index, f"i{s.var.dtype.bits}", signed=True), team.variable(s.var))
+            for tile in self.prefetched.get(s, ()):
+                prefetches.fetch(team, tile, f.binary("sub", stop, index))
             self._turn(s.body, end)
         f.place(end)
 

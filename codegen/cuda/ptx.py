@@ -83,3 +83,15 @@ def shuffle(f: Function, mode: str, value: Value, lane: Value | int) -> Value:
         high = resized(f, word(f.binary("lshr", bits, 32)), "i64")
         result = f.binary("or", result, f.binary("shl", high, 32))
     return from_bits(f, result, value.type)
+
+
+def transposed(f: Function, words: Sequence[Value], lane: Value) -> list[Value]:
+    """Among four neighbouring lanes, lane m's word n becomes lane n's word m."""
+    words = list(words)
+    for bit in (1, 2):
+        upper = f.compare("ne", f.binary("and", lane, bit), 0)
+        for low in (n for n in range(4) if not n & bit):
+            a, b = words[low], words[low + bit]
+            theirs = shuffle(f, "bfly", f.select(upper, a, b), bit)
+            words[low], words[low + bit] = f.select(upper, theirs, a), f.select(upper, b, theirs)
+    return words

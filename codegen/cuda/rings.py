@@ -9,6 +9,8 @@ from corelane.codegen.cuda.plan import Plan
 from corelane.codegen.llvm import Function, Value, i32
 from corelane.dataflow import ir
 
+_ARRIVE = "@$1 mbarrier.arrive.shared.b64 _, [$0];"
+
 
 def _arrivals(plan: Plan, ring: ir.Ring, kind: type[ir.Push | ir.Pop]) -> int:
     """Each warp arrives for itself, unless cores differ in which program does this; then a leader does."""
@@ -22,7 +24,7 @@ def initialise(f: Function, plan: Plan, frame: Frame) -> None:
             depth = plan.storage[ring].depth
             for start, kind in ((offset, ir.Push), (offset + 8 * depth, ir.Pop)):
                 with f.loop(start, start + 8 * depth, 8, "i32") as at:
-                    count = _arrivals(plan, ring, kind)
+                    count = _arrivals(plan, ring, kind) * (2 if kind is ir.Pop and plan.is_paired(ring) else 1)
                     ptx.asm(f, f"mbarrier.init.shared.b64 [$0], {count};", f.offset(frame.shared, at))
         if plan.boxes:
             ptx.asm(f, "fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;")
@@ -62,13 +64,19 @@ def acquire(team: Access, statement: ir.Reserve | ir.Wait) -> None:
 def release(team: Access, statement: ir.Push | ir.Pop) -> None:
     f, ring, kind = team.f, statement.ring, type(statement)
     position, _ = _advance(team, ring, kind)
-    if _arrivals(team.plan, ring, kind) == team.threads // 32:
-        ptx.asm(f, "bar.warp.sync -1;")
-        arrives = f.compare("eq", team.lane, 0)
+    address = barrier(team, ring, position, kind is ir.Push)
+    if kind is ir.Pop and team.plan.is_paired(ring):
+        # Two lanes tell one core each. A release at the cluster's scope would cost a third of a product's speed.
+        address = ptx.one(
+            f, "i32", "mapa.shared::cluster.u32 $0, $1, $2;", address, f.binary("and", team.lane, 1), pure=True
+        )
+        text = "bar.warp.sync -1; @$1 mbarrier.arrive.shared::cluster.b64 _, [$0];"
+        ptx.asm(f, text, address, f.compare("ult", team.lane, 2))
+    elif _arrivals(team.plan, ring, kind) == team.threads // 32:
+        ptx.asm(f, f"bar.warp.sync -1; {_ARRIVE}", address, f.compare("eq", team.lane, 0))
     else:
         team.barrier()
-        arrives = team.leader
-    ptx.asm(f, "@$1 mbarrier.arrive.shared.b64 _, [$0];", barrier(team, ring, position, kind is ir.Push), arrives)
+        ptx.asm(f, _ARRIVE, address, team.leader)
 
 
 def rebind(team: Access, statement: ir.Rebind) -> None:

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from corelane.dataflow import ir
+from corelane.dataflow import ir, walk
 
 Owner: TypeAlias = ir.Buffer | ir.Ring
 BOX_LIMIT = 256  # the longest side of what TMA moves at once
@@ -14,7 +14,7 @@ BOX_LIMIT = 256  # the longest side of what TMA moves at once
 
 def owner(memory: ir.Memory) -> Owner:
     assert not isinstance(memory, ir.Tensor)
-    return memory.ring if isinstance(memory, ir.Slot) else memory
+    return walk.storage(memory)
 
 
 def round_up(number: int, unit: int) -> int:

@@ -10,19 +10,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from corelane.codegen.cuda import layouts, ptx
-from corelane.codegen.cuda.arithmetic import Arithmetic, Index, leeway
+from corelane.codegen.cuda.arithmetic import Arithmetic, Index
 from corelane.codegen.cuda.facts import alignment
 from corelane.codegen.cuda.fragments import outside_maps
 from corelane.codegen.cuda.frame import REPORT_VALUES, Frame
 from corelane.codegen.cuda.layouts import LANE_DIGITS, Axis
-from corelane.codegen.cuda.plan import Plan, Role
+from corelane.codegen.cuda.plan import BROADCAST_BYTES, Plan, Role
 from corelane.codegen.llvm import Function, Value, i32, i64, literal
 from corelane.dataflow import ir, walk
 
 
 class Team(Arithmetic):
     def __init__(self, function: Function, plan: Plan, frame: Frame, role: Role) -> None:
-        super().__init__(function, role.facts, leeway(plan.launch))
+        super().__init__(function, role.facts, plan.leeway)
         self.plan, self.frame, self.role, self.threads = plan, frame, role, role.threads
         self.number = plan.roles.index(role)
         self.lane = frame.lane
@@ -105,7 +105,7 @@ class Team(Arithmetic):
             f.store(make(), made)
         if self.threads == 32:
             return ptx.shuffle(f, "idx", f.load(type, made), 0)
-        place = f.offset(self.frame.shared, self.plan.broadcast_offset + 16 * self.number)
+        place = f.offset(self.frame.shared, self.plan.broadcast_offset + BROADCAST_BYTES * self.number)
         bits = ptx.to_bits(f, f.load(type, made))
         with f.when(self.leader):
             f.store(bits, place)

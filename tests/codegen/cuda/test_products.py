@@ -8,6 +8,7 @@ from gpu import assemble, cases, on_gpu
 
 import corelane as cl
 import corelane.tile as T
+from corelane.ops.products import product_kernel
 from examples.matmul import matmul
 from examples.tile_attention import attention, reference
 from examples.tile_gemm import gemm
@@ -141,6 +142,16 @@ def test_the_fast_kernels_neither_spill_nor_stall_their_tensor_cores(name):
         pytest.skip("it takes ptxas, and no GPU other than a Hopper")
     assert "uses wgmma" in gpu.notes and "cannot" not in gpu.notes and "not in registers" not in gpu.notes
     assert " 0 bytes spill stores" in said and "C75" not in said, said
+
+
+@pytest.mark.parametrize(("n", "bm", "bn"), cases([(72, 128, 128)], (300, 128, 128), (520, 64, 256), (200, 128, 80)))
+def test_a_residual_too_large_to_stage_is_prefetched_during_its_product(gpu, n, bm, bn):
+    x, weight, residual = (
+        whole_numbers(size, "f2", seed) for seed, size in enumerate([(150, 640), (n, 640), (150, n)])
+    )
+    got = product_kernel.using()(x, weight, None, residual, "", "float16", True, True, (bm, bn, 64, 2))
+    np.testing.assert_array_equal(got, x.astype("f4") @ weight.astype("f4").T + residual)
+    assert b"prefetch.global.L2" in gpu.last.files["ptx"]
 
 
 MASKS = {

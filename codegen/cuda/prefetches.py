@@ -1,0 +1,66 @@
+"""Fetching into the L2 cache, during a loop of products, the tiles of tensors that the maps after it read directly.
+
+Such a tile, as of a residual, has no room in shared memory. Without this, all cores would wait for main memory at once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from itertools import takewhile
+
+from corelane.codegen.cuda import ptx, transfers
+from corelane.codegen.cuda.access import Access
+from corelane.codegen.cuda.arithmetic import Index
+from corelane.codegen.llvm import Value
+from corelane.dataflow import affine, ir, walk
+from corelane.dataflow import expressions as ex
+
+_LINE_BYTES = 128
+_TURNS = 8  # the loop's last, which each fetch a part, so that its own loads are not held up
+
+
+def wanted(body: ir.Body, constant: set[ir.Tensor]) -> Iterator[tuple[ir.For, list[ir.Region]]]:
+    """Loops, with the tiles that each should fetch."""
+    for n, s in enumerate(body):
+        if isinstance(s, ir.For) and s.step == ex.ONE and any(isinstance(inner, ir.Matmul) for inner in s.body):
+            after = tuple(takewhile(lambda later: not isinstance(later, ir.For | ir.While), body[n + 1 :]))
+            unknown = set(walk.assigned((s, *after)))
+            tiles = (tile for later in after if isinstance(later, ir.Map) for tile in _tiles(later, constant))
+            yield s, [tile for tile in dict.fromkeys(tiles) if unknown.isdisjoint(walk.find(tile.origin, ir.Var))]
+        for inner in walk.bodies(s):
+            yield from wanted(inner, constant)
+
+
+def _tiles(statement: ir.Map, constant: set[ir.Tensor]) -> Iterator[ir.Region]:
+    """The boxes that its loads sweep along a tensor's rows."""
+    sizes = dict[ir.Expr, int](zip(statement.indices, statement.shape, strict=True))
+    counts = Counter(walk.assigned(statement.body))
+    definitions = {s.var: s.value for s in statement.body if isinstance(s, ir.Assign) and counts[s.var] == 1}
+    for load in walk.find(statement.body, ir.Load):
+        if load.memory not in constant:
+            continue
+        origin, extents = [], {}
+        for axis, index in enumerate(load.indices):
+            form = affine.linear(index, definitions)
+            swept = next((term for term, weight in form.terms.items() if term in sizes and weight == 1), None)
+            origin.append(affine.Linear({t: w for t, w in form.terms.items() if t != swept}, form.offset).expression())
+            if swept is not None:
+                extents[axis] = sizes[swept]
+        tile = ir.Region(load.memory, tuple(origin), tuple(extents.values()), tuple(extents))
+        if transfers.contiguous_dimension(tile) is not None and not walk.find(tile.origin, ir.Load):
+            yield tile
+
+
+def fetch(team: Access, tile: ir.Region, turns_left: Value) -> None:
+    """One turn's part of a tile, a line of the cache a thread."""
+    f, inner, cells = team.f, transfers.contiguous_dimension(tile), _LINE_BYTES // tile.dtype.itemsize
+    lines = [-(-size // cells) if d == inner else size for d, size in enumerate(tile.shape)]
+    each = min(-(-math.prod(lines) // _TURNS), team.threads)
+    with f.when(f.compare("ule", turns_left, _TURNS)):
+        line = f.add(f.mul(f.add(ptx.resized(f, turns_left, "i32"), -1), each), team.thread)
+        at = [team.sum(Index(), index, cells if d == inner else 1) for d, index in enumerate(team.unravel(line, lines))]
+        cell = team.within(tile, team.origin(tile), at)
+        with team.only(team.both(f.compare("ult", team.thread, each), team.inside(tile.memory, cell))):
+            ptx.asm(f, "prefetch.global.L2 [$0];", team.address(tile.memory, cell))
