@@ -1,10 +1,11 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
+import gpu
 import pytest
 
 from corelane.runtime import pipeline, verdicts
-from corelane.runtime.cuda import driver
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -20,12 +21,14 @@ def shared():
     return Path(os.environ["CORELANE_SHARED"])
 
 
-@pytest.fixture(params=["host", "interpreter", *(["cuda", "cuda-sm_80"] if driver.available() else [])])
+@pytest.fixture(params=["host", "interpreter", *(["cuda", "cuda-sm_80"] if gpu.PRESENT else [])])
 def target(request, monkeypatch):
+    """Without a GPU, what the interpreter runs is built for one too. Watching the host would change how it launches."""
     name, _, path = request.param.partition("-")
     monkeypatch.setenv("CORELANE_GPU", path)
     monkeypatch.setattr(verdicts, "_said", set())  # a warning is given once a process, and each target's test wants it
-    return name
+    with gpu.also_built() if name == "interpreter" else nullcontext():
+        yield name
 
 
 @pytest.fixture(autouse=True)

@@ -4,10 +4,12 @@ Without one the host stands in, so the test's own assertions still run, and ever
 assembled too where ptxas is installed.
 """
 
+import hashlib
 import shutil
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,8 @@ PRESENT = driver.available()
 PTXAS = shutil.which("ptxas")
 PATHS = ("native", "sm_80")
 needs_gpu = pytest.mark.skipif(not PRESENT, reason="there is no GPU")
+
+_built = set()  # digests of the kernels that `build_by_both_paths` has seen
 
 
 def assemble(ptx, optimise=False):
@@ -34,6 +38,16 @@ def assemble(ptx, optimise=False):
         result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
     return result.stderr
+
+
+def build_by_both_paths(compiled, aliased):
+    """Compile and assemble a kernel that may have run on another target, unless an equal one came before."""
+    digest = hashlib.sha256(f"{compiled.text} {sorted(aliased)}".encode()).digest()
+    if digest not in _built:
+        _built.add(digest)
+        for path in PATHS:
+            job = replace(compiled.job(aliased), options={"gpu": path})
+            assemble(cuda.build(job, listings=False).files["ptx"])
 
 
 class Builds:
@@ -66,15 +80,39 @@ class Builds:
 
 
 @contextmanager
-def on_gpu(path="native"):
-    before, builds = pipeline.defaults, Builds()
-    pipeline.defaults = pipeline.Settings("cuda", options={"gpu": path}, on_host=not PRESENT)
-    pipeline.observers.append(builds)
+def _observed(observer):
+    observers = pipeline.observers
+    observers.append(observer)
     try:
-        yield builds
+        yield observer
+    finally:
+        observers.remove(observer)
+
+
+@contextmanager
+def cuda_by_default(path="native"):
+    before = pipeline.defaults
+    pipeline.defaults = pipeline.Settings("cuda", options={"gpu": path}, on_host=not PRESENT)
+    try:
+        yield
     finally:
         pipeline.defaults = before
-        pipeline.observers.remove(builds)
+
+
+@contextmanager
+def on_gpu(path="native"):
+    with cuda_by_default(path), _observed(Builds()) as builds:
+        yield builds
+
+
+@contextmanager
+def also_built():
+    """The kernels that are launched meanwhile. Without a GPU, they are built for one at the end."""
+    launched = {}
+    with _observed(lambda invocation: launched.setdefault((invocation.compiled, invocation.aliased))):
+        yield launched
+    for compiled, aliased in () if PRESENT else launched:
+        build_by_both_paths(compiled, aliased)
 
 
 def cases(quick, *more):

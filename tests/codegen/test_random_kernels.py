@@ -1,13 +1,15 @@
 import pytest
+from gpu import also_built
 from random_kernels import random_case
 
 import corelane as cl
 from corelane.codegen.host.cpu import find_cpu
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(28))
 def test_interpreter_agrees_with_numpy(seed):
-    random_case(seed).check(target="interpreter")
+    with also_built():
+        random_case(seed).check(target="interpreter")
 
 
 @pytest.mark.parametrize(

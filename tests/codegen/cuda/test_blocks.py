@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from blockwise import blockwise
-from gpu import PRESENT, assemble, cases
+from gpu import PRESENT, assemble, cases, needs_gpu
 from random_kernels import random_case
 
 import corelane as cl
@@ -21,7 +21,8 @@ from corelane.runtime.interpreter import interpret
 from corelane.runtime.target import Job
 
 
-@pytest.mark.parametrize("seed", range(150 if PRESENT else 3))
+@needs_gpu
+@pytest.mark.parametrize("seed", range(150 if PRESENT else 1))
 def test_random_kernels(gpu, seed):
     random_case(seed).check()
 
@@ -115,3 +116,11 @@ def test_a_quotient_that_is_floored_is_exact_even_if_only_narrow_floats_are_writ
     divisors = np.arange(1, 257, dtype=np.float32).reshape(16, 16)
     got = blockwise(lambda p, q: cl.math.floor(p / q), divisors * 7, divisors, dtype=ml_dtypes.bfloat16)
     assert (got == 7).all()
+
+
+def test_the_quick_sigmoid_is_within_a_rounding_everywhere(gpu):
+    x = np.array([*np.linspace(-85, 85, 250), -np.inf, np.inf, -200, -1e30, 1e30, 0], np.float32).reshape(16, 16)
+    got = blockwise(lambda p: cl.math.sigmoid(p), x, dtype=ml_dtypes.bfloat16)
+    np.testing.assert_allclose(
+        got.astype("f8"), np.exp(-np.logaddexp(0, -x.astype("f8"))), rtol=2**-8 + 1e-5, atol=1e-38
+    )

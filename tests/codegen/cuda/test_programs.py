@@ -6,25 +6,25 @@ import sys
 from pathlib import Path
 
 import pytest
-from gpu import PRESENT, assemble
+from gpu import PATHS, PRESENT, also_built, assemble, cases, cuda_by_default
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
-SCRIPTS = sorted(path.name for path in EXAMPLES.glob("*.py") if "Passed" in path.read_text())
-ELSEWHERE = ("torch.distributed", "wormhole", "transformers")  # examples that are about something other than a target
+ELSEWHERE = ("generate.py", "tensor_parallel.py", "view_matmul.py")  # they need a model, processes, or another mesh
 
 
-@pytest.mark.parametrize(
-    "name", [n for n in SCRIPTS if not any(word in (EXAMPLES / n).read_text() for word in ELSEWHERE)]
-)
-def test_examples(gpu, name, capsys, monkeypatch):
+@pytest.mark.parametrize("path", cases(["native"], "sm_80"))
+@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py") if path.name not in ELSEWHERE))
+def test_examples(name, path, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [name])
     monkeypatch.syspath_prepend(EXAMPLES)
-    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-    assert "Passed" in capsys.readouterr().out and gpu.compiled
+    with cuda_by_default(path), also_built() as launched:
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    assert "Passed" in capsys.readouterr().out and launched
 
 
-@pytest.mark.parametrize("path", ["native", "sm_80"] if PRESENT else ["native"])
-@pytest.mark.parametrize("name", ["custom_dm_matmul.py", "check_values.py"])
+# The first runs the kernels of the other TileLang programs. The second is among the tests for every target, too.
+@pytest.mark.parametrize("name", cases(["check_values.py"], "custom_dm_matmul.py"))
+@pytest.mark.parametrize("path", PATHS)
 def test_shared_programs(shared, name, path, tmp_path, monkeypatch):
     monkeypatch.setenv("CORELANE_GPU", path)
     command = ["run"] if PRESENT else ["build", "-o", tmp_path]
