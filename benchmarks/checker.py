@@ -21,7 +21,7 @@ from corelane.runtime.verdicts import BUDGET
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT / "tests"))
-NO_KERNEL_OF_THEIR_OWN = {"generate", "tensor_parallel", "transformer_block", "view_matmul"}
+NO_KERNEL_OF_THEIR_OWN = {"generate", "tensor_parallel", "view_matmul"}
 
 
 def measure(example, depth, how):

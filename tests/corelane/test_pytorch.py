@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from commands import in_process
 
 import corelane as cl
 from corelane.pytorch import custom_op, report
@@ -96,6 +97,19 @@ def test_a_language_model_generates_torchs_tokens_without_compiling_for_each(mon
     want_tokens, want_logits = generate(model, prompt, 70)
     assert tokens == want_tokens and counted.share > 0.95
     torch.testing.assert_close(logits, want_logits, rtol=0, atol=1e-3)
+
+
+def test_the_examples_block_is_drawn_on_a_wormhole(tmp_path, capsys):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=8, n_embd=32, n_layer=1, n_head=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    from examples import generate
+
+    view = ["view", "--mesh", "wormhole", "-o", tmp_path / "block.html"]
+    assert in_process(*view, generate.__file__, "--block", "--model", tmp_path) == 0
+    said, page = capsys.readouterr().out, (tmp_path / "block.html").read_text()
+    assert "Passed" in said and said.count("cores of Tenstorrent Wormhole n150: proved") == 6
+    assert all(f"{name}_kernel" in page for name in ("norm", "product", "attention"))
 
 
 @cl.kernel(grid=(1, 1))
