@@ -3,9 +3,9 @@ BIN := .venv/bin
 # Many tests start Python afresh, and compiling the sources each time would double their cost.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: gpu-test gpu-bench demo test lint chromium
+.PHONY: demo test gpu-test gpu-bench chromium lint
 
-demo: .venv/installed
+demo: .venv/core
 	$(BIN)/python examples/matmul.py --time
 	$(BIN)/python examples/view_matmul.py view.html
 
@@ -32,7 +32,12 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/installed: pyproject.toml
+# The demo needs none of the tests' packages, of which torch alone can be gigabytes.
+.venv/core: pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/installed: .venv/core
 	$(BIN)/pip install -q -e ".[dev]"
 	touch $@

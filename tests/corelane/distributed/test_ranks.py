@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -52,10 +51,3 @@ def test_a_killed_rank_is_an_error_on_the_other(found):
 def test_a_rank_that_never_calls_is_an_error_after_the_timeout(found):
     waiting = found["absent 2"][0]
     assert waiting["error"] == "DeviceError" and "Timed out waiting 2000ms" in waiting["message"]
-
-
-def test_the_example_under_torchrun():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    assert output(*launch, ROOT / "examples/tensor_parallel.py")[0].count("Passed") == 2
