@@ -1,6 +1,6 @@
 """Kernels on a GPU, beside torch and Triton. Every result is checked first.
 
-python benchmarks/gpu.py [gemm] [attention] [memory] [latency]
+python benchmarks/gpu.py [gemm] [multicast] [attention] [memory] [latency]
 """
 
 import os
@@ -12,6 +12,7 @@ import time
 import timeit
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
@@ -108,6 +109,28 @@ def gemms():
     compare("GEMM + bias + GELU 4096 x 4096 x 4096", 2 * 4096**3, "TFLOP/s", candidates)
 
 
+def multicasts():
+    """The evidence for the compiler's rule, which is overruled here both ways."""
+    for m, n, k in (
+        (2048,) * 3,
+        (8192,) * 3,
+        (64, 8192, 8192),
+        (4096, 4096, 4104),
+        (4096, 4104, 4096),
+        (5000, 3000, 2504),
+    ):
+        a, b, blocks = random(m, k), random(k, n), (64, 64, 128) if m == 64 else (128, 256, 64)
+        candidates = {}
+        for name, wanted in (("unshared", False), ("multicast", True)):
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                mock.patch.dict(os.environ, CORELANE_CACHE_DIR=folder),
+                mock.patch("corelane.codegen.cuda.pairs.gains", return_value=wanted),
+            ):
+                candidates[name] = checked(partial(T.jit(gemm.func), a, b, *blocks, dtype=T.bfloat16), a @ b)
+        compare(f"GEMM {m} x {n} x {k}", 2 * m * n * k, "TFLOP/s", candidates)
+
+
 def portable(kernel):
     return T.jit(kernel.func, gpu="sm_80")
 
@@ -191,7 +214,7 @@ def latencies():
 
 
 if __name__ == "__main__":
-    parts = {"gemm": gemms, "attention": attentions, "memory": streams, "latency": latencies}
+    parts = {"gemm": gemms, "multicast": multicasts, "attention": attentions, "memory": streams, "latency": latencies}
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     torch.manual_seed(0)
     for name in sys.argv[1:] or parts:
