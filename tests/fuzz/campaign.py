@@ -86,6 +86,8 @@ def _run(worker, kind, seed, options):
     for number, target in enumerate(options.target.split(",")):
         # The checker must find no fault in any program. Its verdict is the same for every target, so one asks for it.
         settings = {"target": target, "check": number == 0, **dict(options.set)}
+        if (target, kind) == ("wormhole", "compute"):  # its operands are not small integers, which TF32 would keep
+            settings.setdefault("fidelity", "float32")
         failure = worker.run(case, settings)
         if failure and failure.kind == "unsuitable":
             return "had no exact answer"

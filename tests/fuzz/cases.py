@@ -83,7 +83,11 @@ class Case:
         with np.errstate(all="ignore"):
             self.run_model(for_model)
         self.run(for_target, settings)
+        # On Wormhole, a NaN becomes an infinity in the matrix unit's sums and when it is stored as bfloat16.
+        loses_nans = settings.get("target") == "wormhole" and (" @ " in self.source or "bfloat16" in self.source)
         for name, memory in memories.items():
+            if loses_nans and memory.dtype.kind not in "iub":
+                memory[np.isnan(wanted[name]) & np.isinf(memory)] = np.nan
             wide = memory.dtype if memory.dtype.kind in "iu" else np.float64
             np.testing.assert_array_equal(memory.astype(wide), wanted[name].astype(wide), err_msg=f"in `{name}`")
 
