@@ -1,5 +1,6 @@
 """Ordinary tile programs on private memories: the transfers that are derived for them."""
 
+import math
 import random
 
 import numpy as np
@@ -40,7 +41,7 @@ def multiplied(program, sizes, grid, target="interpreter", **settings):
 
 @pytest.mark.parametrize("grid", GRIDS)
 def test_derived_summa_moves_no_more_than_the_hand_written_one(grid):
-    m, n, k = sizes = 16 * grid[0], 8 * grid[1], 96
+    m, n, k = sizes = 16 * grid[0], 8 * grid[1], 8 * math.lcm(*grid)
     derived = multiplied(plain(*sizes, 8, 8, 8), sizes, grid, "host", placements=EVERYWHERE)
     written = multiplied(by_hand(*sizes, 8, 8, 8), sizes, grid)
     # Each tile crosses each link of its row or column once for every round that uses it.
