@@ -27,11 +27,12 @@ def show(title, seconds):
 
 def decoder(model, prompt):
     """A function that decodes eight more tokens, as a generation loop would."""
-    cache = model(prompt, use_cache=True).past_key_values
+    result = model(prompt, use_cache=True)
+    cache = {name: result[name] for name in ("cache", "past_key_values") if name in result}  # by transformers' version
 
     def steps():
         for token in range(8):
-            logits = model(torch.tensor([[token]]), past_key_values=cache, use_cache=True).logits
+            logits = model(torch.tensor([[token]]), use_cache=True, **cache).logits
         return logits
 
     return steps

@@ -9,6 +9,7 @@ import numpy as np
 
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.builder import caller_span
+from corelane.dataflow.mesh import Mesh
 from corelane.runtime import pipeline
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -37,7 +38,16 @@ def sum_type(dtype: str) -> str:
 
 
 def target_for(tensor: Any) -> str:
+    """The target whose tiles suit. A mesh that the command line names counts for more, as it is what gets drawn."""
+    if mesh := pipeline.defaults.mesh:
+        return _target_like(mesh)
     return pipeline.defaults.target or ("cuda" if getattr(tensor, "is_cuda", False) else "host")
+
+
+@cache
+def _target_like(name: str | Mesh) -> str:
+    mesh = pipeline.Settings(mesh=name).mesh_for(None)
+    return "host" if mesh.private_caches else "wormhole" if mesh.multicast else "cuda"
 
 
 def is_dense_along(tensor: Any, axis: int) -> bool:
