@@ -16,7 +16,7 @@ _LARGEST_TABLE = 1024  # elements of a buffer that each data-movement program ma
 _LOOPS = (ir.For, ir.While)
 
 
-def _inputs(statement: ir.Stmt) -> set[object]:
+def inputs_of(statement: ir.Stmt) -> set[object]:
     """The variables and memories that a statement itself reads."""
     values = tuple(walk.operands(statement))
     if isinstance(statement, ir.Assign):
@@ -44,7 +44,7 @@ class Foresight:
     def __init__(self, body: ir.Body, changing: Collection[ir.Tensor]) -> None:
         self.hidden: set[ir.Stmt] = set()
         self._private: set[object] = set(changing)
-        self._facts = {s: (_inputs(s), _products(s)) for s in walk.statements(body)}
+        self._facts = {s: (inputs_of(s), _products(s)) for s in walk.statements(body)}
         while True:
             before = len(self._private), len(self.hidden)
             self._visit(body, False)
@@ -89,7 +89,7 @@ class Foresight:
 def sliced(body: ir.Body, wanted: Callable[[ir.Stmt], set[object] | None]) -> ir.Body:
     """The statements for which `wanted` gives the things that they need, with all that those depend on."""
     needed: set[object] = set()
-    facts, inputs = {s: (wanted(s), _products(s)) for s in walk.statements(body)}, cache(_inputs)
+    facts, inputs = {s: (wanted(s), _products(s)) for s in walk.statements(body)}, cache(inputs_of)
 
     def keep(statements: ir.Body, in_kept_loop: bool) -> ir.Body:
         kept: list[ir.Stmt] = []

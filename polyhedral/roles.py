@@ -15,7 +15,7 @@ from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
 from corelane.dataflow.frontend.builder import Names
 from corelane.dataflow.passes.dead_code import remove_dead_code
-from corelane.polyhedral.foresight import place_inputs, serial, sliced
+from corelane.polyhedral.foresight import Foresight, inputs_of, place_inputs, serial, sliced
 from corelane.polyhedral.reuse import Plan
 from corelane.polyhedral.rounds import Rounds, loaded_ring
 
@@ -94,13 +94,27 @@ class _Split:
                 case _ if not isinstance(s, _ON_RINGS):
                     yield _within(s, self.writer)
 
-    def program(self, name: str, role: Literal["compute", "datamovement"], steps: Steps) -> ir.Program | None:
+    def only_checks(self) -> bool:
+        """Whether the compute program would do nothing but test assertions that the reader can test as well."""
+        if not any(isinstance(s, ir.Check) for s in walk.statements(self.body)):
+            return False
+        body = remove_dead_code(tuple(self.compute(self.body)))
+        statements = list(walk.statements(body))
+        checks = [s for s in statements if isinstance(s, ir.Check)]
+        if any(isinstance(s, ir.Print | ir.Wait | ir.Reserve) for s in statements):
+            return False
+        writes = any(isinstance(memory, ir.Tensor) for s in statements for memory in walk.writes(s))
+        return not writes and Foresight(body, self.plan.space.prepared.changing).hidden.isdisjoint(checks)
+
+    def program(
+        self, name: str, role: Literal["compute", "datamovement"], steps: Steps, checks: bool = False
+    ) -> ir.Program | None:
         body = tuple(steps(self.body))
         fresh: dict[object, object] = dict(self.rings.items())
         if role == "compute":
             body = remove_dead_code(body)
         else:
-            body = serial(sliced(body, _movement_inputs))
+            body = serial(sliced(body, _checked_inputs if checks else _movement_inputs))
             fresh |= {b: replace(b, name=self.names.fresh(b.name)) for b in walk.find(body, ir.Buffer)}
         if all(walk.bodies(s) or isinstance(s, ir.Assign | ir.Break | ir.Continue) for s in walk.statements(body)):
             return None
@@ -122,11 +136,16 @@ def _movement_inputs(s: ir.Stmt) -> set[object] | None:
     return set() if isinstance(s, ir.Reserve | ir.Push | ir.Wait | ir.Pop) else None
 
 
+def _checked_inputs(s: ir.Stmt) -> set[object] | None:
+    return inputs_of(s) if isinstance(s, ir.Check) else _movement_inputs(s)
+
+
 def split(plan: Plan, names: Names) -> ir.Launch:
     parts = _Split(plan, names)
+    only_checks = parts.only_checks()
     made = (
-        parts.program("read", "datamovement", parts.reader),
-        parts.program("compute", "compute", parts.compute),
+        parts.program("read", "datamovement", parts.reader, checks=only_checks),
+        None if only_checks else parts.program("compute", "compute", parts.compute),
         parts.program("write", "datamovement", parts.writer),
     )
     programs = tuple(filter(None, made)) or (ir.Program(names.fresh("compute"), "compute", ()),)

@@ -22,7 +22,7 @@ from corelane.polyhedral.panels import Panel, find_panel
 from corelane.polyhedral.preparation import Prepared
 from corelane.polyhedral.relations import Instance, Solver, System
 
-_LARGE, _SMALL = 4096, 3  # stand-ins for a size that is known only at launch
+_LARGE, _MIDDLING, _SMALL = 4096, 128, 3  # stand-ins for a size that is known only at launch
 _MOST_AXES = 6
 _PROFILE_POINTS = 65
 
@@ -113,7 +113,12 @@ class Space:
         """Values of the scalars to judge mappings by. One that counts blocks, as a batch does, may well be small."""
         large = {var: np.int64(_LARGE) for var in self.block.scalars}
         counts = {term for axis in self.axes for term in affine.linear(axis.extent).terms if isinstance(term, ir.Var)}
-        return [large, large | dict.fromkeys(counts, np.int64(_SMALL))] if counts else [large]
+        scenarios = [large, large | dict.fromkeys(counts, np.int64(_SMALL))] if counts else [large]
+        # Without caches, dealing just one axis looks best for its wide multicasts, and idles most cores if it is short.
+        lengths = set(walk.find([axis.extent for axis in self.axes], ir.Var)) - counts
+        if lengths and not self.machine.has_caches:
+            scenarios.append(scenarios[-1] | dict.fromkeys(lengths, np.int64(_MIDDLING)))
+        return scenarios
 
     def sizes(self, values: counting.Values) -> tuple[int, ...]:
         return tuple(max(int(counting.evaluate(axis.extent, values, _LARGE)), 0) for axis in self.axes)

@@ -77,8 +77,10 @@ _thin_kernel = product_kernel.using(mapping={"share": False})
 @lru_cache(maxsize=4096)
 def default_tiles(target: str, dtype: str, m: int, n: int, k: int, flipped: bool) -> tuple[int, int, int, int]:
     """Rows, columns and depth of a tile, and the number of stages. There are few answers, so there are few compiles."""
-    if target == "wormhole":
-        return fitting(m, (32, 64)), fitting(n, (32, 64, 128)), 64, 2
+    if target == "wormhole":  # the largest tile of which there is one for most cores
+        large = ((bm, bn) for bm, bn in ((64, 128), (64, 64), (32, 64)) if (m // bm) * (n // bn) >= 64)
+        bm, bn = next(large, (32, 32))
+        return bm, bn, fitting(k, (64, 8192 // bn)), 2
     if target == "cuda":
         if dtype not in ("float16", "bfloat16"):
             return 64, 64, 16, 3

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 import islpy
+import numpy as np
 import pytest
 import tile_kernels as tk
 from random_tile_programs import random_mapping, random_mesh
@@ -14,9 +15,11 @@ from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, stepping, walk
 from corelane.dataflow.mesh import find_mesh, generic_mesh
 from corelane.dataflow.tile_ir import TileLaunch
+from corelane.ops.products import product_kernel
 from corelane.polyhedral import derive
 from corelane.polyhedral.accesses import Block
 from corelane.polyhedral.relations import System, instance
+from examples.tile_gemm import gemm
 
 ROW, COLUMN = ir.Var("core_row"), ir.Var("core_column")
 
@@ -161,3 +164,10 @@ def test_size_does_not_limit_the_search():
     derivation = derive(tk.gemm(size, size, size, 128, 128, 128), find_mesh("n150"))
     assert derivation.kernel.launches[0].grid == (9, 8)
     assert derivation.traffic()[1] == size * size * 4
+
+
+def test_a_dynamic_size_may_be_short_on_a_mesh_without_caches():
+    """Dealing the rows alone would multicast best, and leave all but two cores without a block."""
+    a, b = np.ones((128, 768), np.float32), np.ones((768, 3072), np.float32)
+    dynamic = cl.view(product_kernel.using(mesh="n150"), a, b, None, None, "", "float32", False, True, (64, 64, 128, 2))
+    assert dynamic.cycles < 1.5 * cl.view(gemm.using(mesh="n150"), a, b, 64, 64, 128, stages=2).cycles

@@ -9,7 +9,9 @@ import pytest
 from blockwise import poisoned
 from wormhole_harness import BF16, EXAMPLES, HAS_LIBTTSIM, error, example, large, needs_libttsim, normal, quiet
 
+from corelane import DeviceError
 from corelane.cli import main
+from corelane.ops.pointwise import embedding_kernel
 from corelane.runtime import pipeline
 from corelane.runtime.wormhole import launcher
 
@@ -165,3 +167,10 @@ def test_ttlang_early_matmul(shared, tmp_path):
     source = shared / "programs/custom_dm_matmul.py"
     script = run_edited(source, tmp_path, {r"assert_allclose\(out.*": ""}, "wormhole")  # which needs true float32
     assert error(script["out"], script["golden"]) < 2e-3
+
+
+def test_an_embedding_checks_its_indices_in_the_reader():
+    kernel, table = embedding_kernel.using(target="wormhole", mapping={"grid": (1, 2)}), normal(9, 32)
+    np.testing.assert_array_equal(kernel(np.int32([8, 0, 3]), table, "int32", "float32"), table[[8, 0, 3]])
+    with pytest.raises(DeviceError, match="index 9 is outside a table of 9 rows"):
+        kernel(np.int32([8, 9, 3]), table, "int32", "float32")
