@@ -32,6 +32,13 @@ CONSTANTS = frozenset([bool, float, str, tuple, type(None), DType])  # common, a
 _REMEMBERED = 256  # compiled variants, and sixteen times as many exact calls, before the oldest are dropped
 
 
+def results_of(returned: Any) -> list[Any]:
+    """What a kernel or its reference returned, which may be nothing, one tensor or several, as a list."""
+    if returned is None:
+        return []
+    return list(returned) if isinstance(returned, tuple | list) else [returned]
+
+
 def remember(table: dict[Any, Any], key: object, value: object, limit: int, *users: dict[Any, Any]) -> None:
     """Add an entry, dropping the oldest from a full table. `users` are emptied then, or they would keep those alive."""
     if len(table) >= limit:
@@ -60,7 +67,7 @@ class Kernel:
         self._defaults = tuple(parameter.default for parameter in parameters)
         self._required = max((n + 1 for n, p in enumerate(parameters) if p.default is p.empty), default=0)
         self._annotations = [self._annotation(parameter) for parameter in parameters]
-        self._at_launch = [isinstance(annotation, DType) for annotation in self._annotations]
+        self.at_launch = [isinstance(annotation, DType) for annotation in self._annotations]
         self._snapshot: Snapshot | None = None
         self._shortcut = Shortcut()
         self._compiled: dict[object, Compiled] = {}
@@ -99,7 +106,7 @@ class Kernel:
 
     def _learn(self, args: tuple[Any, ...], kwargs: dict[str, Any], launcher: Launcher) -> None:
         values = self._bound(args, kwargs)
-        scalars = [n for n, at_launch in enumerate(self._at_launch) if at_launch]
+        scalars = [n for n, at_launch in enumerate(self.at_launch) if at_launch]
         tensors = [n for n, value in enumerate(values) if n not in scalars and is_tensor(value)]
         self._shortcut.learn(
             Call.of(self._names, values, tensors, scalars, args, kwargs),
@@ -114,7 +121,7 @@ class Kernel:
             values = self._bound(args, kwargs)
         key: list[object] = []
         tensors, scalars = [], []
-        for value, at_launch in zip(values, self._at_launch):  # noqa: B905
+        for value, at_launch in zip(values, self.at_launch):  # noqa: B905
             if at_launch:
                 scalars.append(value)
             elif type(value) is int:
@@ -172,7 +179,7 @@ class Kernel:
     def _trace(self, kinds: dict[str, Any], settings: Settings) -> ir.Kernel:
         names = Names()
         signature, arguments = Signature(names, self._span), dict(kinds)
-        for (name, kind), at_launch in zip(kinds.items(), self._at_launch, strict=True):
+        for (name, kind), at_launch in zip(kinds.items(), self.at_launch, strict=True):
             if at_launch or isinstance(kind, TensorType):
                 arguments[name] = signature.scalar(name, kind) if at_launch else signature.tensor(name, kind)
         call = inspect.BoundArguments(self._signature, arguments)

@@ -17,6 +17,7 @@ from corelane.checking import first_launch
 from corelane.dataflow import walk
 from corelane.dataflow.errors import CompileError, Error, KernelWarning
 from corelane.dataflow.frontend.builder import caller_span
+from corelane.kernels import results_of
 from corelane.progress import tracked
 from corelane.runtime import cache, pipeline
 from corelane.runtime.target import Artifact, get_target
@@ -86,10 +87,6 @@ def _copy_of(tensor: Any) -> Any:
 
 def _values(tensor: Any) -> np.ndarray[Any, Any]:
     return np.asarray(tensor.detach().cpu().double() if hasattr(tensor, "detach") else as_array(tensor), np.float64)
-
-
-def _listed(result: Any) -> list[Any]:
-    return [] if result is None else list(result) if isinstance(result, tuple | list) else [result]
 
 
 class Search:
@@ -195,14 +192,14 @@ class Search:
     def _results(self, entrant: _Entrant) -> list[Any]:
         """What one run returns, and then what it wrote."""
         inputs = self._fresh(entrant)
-        return _listed(entrant.run(*inputs)) + [inputs[n] for n in entrant.written]
+        return results_of(entrant.run(*inputs)) + [inputs[n] for n in entrant.written]
 
     def _expected(self, first: _Entrant) -> list[Any] | None:
         if self._rules.skip_check:
             return None
         if self._rules.ref_prog is None:
             return self._results(first)
-        wanted = _listed(self._rules.ref_prog(*self._fresh(first)))
+        wanted = results_of(self._rules.ref_prog(*self._fresh(first)))
         if not wanted:
             raise CompileError("`ref_prog` must return the right results", caller_span())
         return wanted

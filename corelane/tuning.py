@@ -51,7 +51,7 @@ class Tuned:
         self._source = self.function.__wrapped__
         functools.update_wrapper(self, self._source, updated=())
         self._parameters = inspect.signature(self._source).parameters
-        at_launch = getattr(self.function, "_at_launch", ())  # a lazy function has none
+        at_launch = getattr(self.function, "at_launch", ())  # a lazy function has none
         self._unspecialised = set(itertools.compress(self._parameters, at_launch))
         self._choices: dict[object, Choice] = {}
 
@@ -119,7 +119,7 @@ class Tuned:
     def _tile_inputs(self, kernel: Any, given: Config) -> Sequence[Any]:
         """What to try a tile function's kernel on: the call's own arguments, if they are all there."""
         defaults = {name: each.default for name, each in self._parameters.items() if each.default is not each.empty}
-        known, names = {**defaults, **given}, [parameter.name for parameter in kernel._executable.passed]
+        known, names = {**defaults, **given}, [parameter.name for parameter in kernel.executable.passed]
         if not self.function.is_lazy and all(name in known for name in names):
             return [known[name] for name in names]
         return self._made_up_inputs(kernel)

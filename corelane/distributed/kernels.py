@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Placement
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.builder import caller_span
 from corelane.distributed.ranks import agree, arrived, chunks, distributed, local_part, reporting
+from corelane.kernels import results_of
 
 Placements = Placement | Sequence[Placement]
 
@@ -40,7 +41,7 @@ def on_shards(
         mesh = agree(name, [*args, *kwargs.values()])
         wanted = [*inputs, *[None] * len(args)]
         result = kernel(*map(_shard, args, wanted), **{key: _shard(value, None) for key, value in kwargs.items()})
-        results = [] if result is None else list(result) if isinstance(result, tuple | list) else [result]
+        results = results_of(result)
         if len(results) != len(outputs):
             raise ArgumentError(
                 f"{name}() returns {len(results)} tensors, and `outputs` places {len(outputs)}", caller_span()

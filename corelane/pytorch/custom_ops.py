@@ -11,13 +11,9 @@ from torch import Tensor
 
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.builder import caller_span
-from corelane.kernels import Kernel
+from corelane.kernels import Kernel, results_of
 
 _SCHEMA_TYPES = {"int": "SymInt", "float": "float", "bool": "bool", "str": "str"}
-
-
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, tuple | list) else [value]
 
 
 def _schema_type(parameter: inspect.Parameter) -> str:
@@ -31,14 +27,14 @@ def _define(name: str, kernel: Callable[..., Any], types: Sequence[str], outputs
 
     def run(*args: Any) -> list[Tensor]:
         if not isinstance(kernel, Kernel):  # a tile program makes its own results
-            return _listed(kernel(*args))
-        results, count = _listed(outputs(*args)), types.count("Tensor")
+            return results_of(kernel(*args))
+        results, count = results_of(outputs(*args)), types.count("Tensor")
         kernel(*args[:count], *results, *args[count:])
         return results
 
     schema = f"({', '.join(f'{type} a{n}' for n, type in enumerate(types))}) -> Tensor[]"
     operator = torch.library.custom_op(name, run, mutates_args=(), schema=schema)
-    operator.register_fake(lambda *args: _listed(outputs(*args)))
+    operator.register_fake(lambda *args: results_of(outputs(*args)))
     return operator
 
 

@@ -112,7 +112,7 @@ class _Call:
     """One way of calling an eager function: the values of its constants, and the layouts of its tensors."""
 
     def __init__(self, kernel: JITKernel, names: list[str], values: Sequence[Any]) -> None:
-        executable = kernel._executable
+        executable = kernel.executable
         self._kernel, self._passed = kernel, [names.index(parameter.name) for parameter in executable.passed]
         self.binding = Binding(executable, names)
         tensors, scalars = self.binding.split(values)
@@ -144,7 +144,7 @@ class EagerFunction(JITFunction):
         scalars |= {
             name for name, kind in in_body.items() if isinstance(kind, ast.Attribute) and kind.attr in types.NAMES
         }
-        self._at_launch = [name in scalars for name in self._names]
+        self.at_launch = [name in scalars for name in self._names]
         self._declared = annotated.keys() | in_body.keys()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -166,7 +166,7 @@ class EagerFunction(JITFunction):
 
     def _call_for(self, args: Sequence[Any], kwargs: dict[str, Any], values: Sequence[Any]) -> _Call:
         key: list[object] = [len(args), *kwargs]
-        for value, at_launch in zip(values, self._at_launch):  # noqa: B905
+        for value, at_launch in zip(values, self.at_launch):  # noqa: B905
             if at_launch:
                 key.append(value is None)
             elif value is None or type(value) in (int, str, types.dtype):
@@ -190,7 +190,7 @@ class EagerFunction(JITFunction):
         self._refresh()
         constants = {name: kwargs.pop(name) for name in list(kwargs) if name not in self._names}
         arguments, layouts = self._bound(args, kwargs, partly=True), {}
-        for (name, given), at_launch in zip(arguments.items(), self._at_launch, strict=True):
+        for (name, given), at_launch in zip(arguments.items(), self.at_launch, strict=True):
             if library_of(value := adopt(given)) and not at_launch:
                 layouts[name] = named_layout(name, value)
                 arguments[name] = Undeclared(name, Actual(*layouts[name][:3]))

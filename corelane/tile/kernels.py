@@ -98,11 +98,11 @@ class JITKernel:
         program = private.fitted(program, options.settings)
         self.prim_func, self.__name__ = program, program.kernel.name
         try:
-            self._executable = TileExecutable(program, options.out_idx, options.settings, options.mapping)
+            self.executable = TileExecutable(program, options.out_idx, options.settings, options.mapping)
         except Error as error:
             raise blamed(error) from None
-        self._names = [parameter.name for parameter in self._executable.passed]
-        self._is_scalar = [parameter.role == "scalar" for parameter in self._executable.passed]
+        self._names = [parameter.name for parameter in self.executable.passed]
+        self._is_scalar = [parameter.role == "scalar" for parameter in self.executable.passed]
         self._plans: dict[object, Plan] = {}
         self._shortcut = Shortcut()
         self.config: dict[str, Any] | None = None  # these three are set by autotuning
@@ -127,7 +127,7 @@ class JITKernel:
 
     def _learn(self, args: Sequence[Any], kwargs: dict[str, Any], plan: Plan) -> None:
         values = (*args, *map(kwargs.get, self._names[len(args) :]))
-        Binding(self._executable, self._names).teach(self._shortcut, plan, values, args, kwargs)
+        Binding(self.executable, self._names).teach(self._shortcut, plan, values, args, kwargs)
 
     def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Plan, list[Any], list[Any]]:
         rest = self._names[len(args) :]
@@ -145,20 +145,20 @@ class JITKernel:
                 library = LIBRARIES.get(type(value)) or library_of(value := adopt(value))
                 key.append(library and library.key(value))
                 tensors.append(value)
-        if self._executable.sizing:
-            key += self._executable.sizes_among(scalars).values()
+        if self.executable.sizing:
+            key += self.executable.sizes_among(scalars).values()
         plan = self._plans.get(exact := tuple(key))
         if plan is None:
-            remember(self._plans, exact, plan := Plan(self._executable, tensors, scalars), PLANS)
+            remember(self._plans, exact, plan := Plan(self.executable, tensors, scalars), PLANS)
         return plan, tensors, scalars
 
     def get_kernel_source(self, kernel_only: bool = True) -> str:
         """The derived program, as Python in the explicit language."""
-        compiled = self._executable.compiled(self._executable.default_device)
+        compiled = self.executable.compiled(self.executable.default_device)
         return compiled.sources.get("py") or compiled.text
 
     def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
-        return Profiler(self, self._executable, tensor_supply_type)
+        return Profiler(self, self.executable, tensor_supply_type)
 
 
 def compile(func: PrimFunc, out_idx: int | Sequence[int] | None = None, **settings: Any) -> JITKernel:

@@ -10,6 +10,7 @@ from corelane.dataflow import ir, walk
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.builder import caller_span
 from corelane.dataflow.tile_frontend.signature import Parameter
+from corelane.kernels import results_of
 from corelane.runtime.allocation import torch_allocator
 from corelane.runtime.sizes import sized_layout
 from corelane.runtime.tile import TileExecutable
@@ -23,10 +24,6 @@ class TensorSupplyType(enum.Enum):
     """What a profiler fills inputs with. `Auto` and `Uniform` lie in [-1, 1]; integers are always small."""
 
     Integer, Uniform, Normal, Randn, Zero, One, Auto = range(1, 8)
-
-
-def _listed(result: Any) -> list[Any]:
-    return [] if result is None else list(result) if isinstance(result, tuple | list) else [result]
 
 
 class Profiler:
@@ -67,7 +64,7 @@ class Profiler:
 
     def _both(self, reference: Callable[..., Any], input_tensors: Sequence[Any] | None) -> tuple[list[Any], list[Any]]:
         inputs = self._get_inputs() if input_tensors is None else input_tensors
-        wanted, found = _listed(reference(*inputs)), _listed(self.func(*inputs))
+        wanted, found = results_of(reference(*inputs)), results_of(self.func(*inputs))
         if not found or len(found) != len(wanted):
             raise AssertionError(f"the kernel returns {len(found)} tensors, and the reference {len(wanted)}")
         return found, wanted

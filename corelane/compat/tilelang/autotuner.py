@@ -47,7 +47,7 @@ class _Tuned(Tuned):
 
     def _tile_inputs(self, kernel: Any, given: Config) -> Sequence[Any]:
         if self.supply_prog:
-            return self.supply_prog([parameter.type for parameter in kernel._executable.passed])
+            return self.supply_prog([parameter.type for parameter in kernel.executable.passed])
         chosen = _inputs.get()
         return super()._tile_inputs(kernel, given) if chosen is None else chosen
 

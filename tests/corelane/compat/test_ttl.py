@@ -1,5 +1,6 @@
 """The current dialect: its tutorials, agreement with Tenstorrent's simulator, and what we add to that."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -8,14 +9,46 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from manual import ROOT, quoted
 from ttl_harness import TUTORIALS, adapted, run_edited
 
 import corelane as cl
 from corelane.compat import ttl, ttnn
+from corelane.compat.ttl import utils
 from corelane.runtime import pipeline
 
 PROGRAMS = Path(__file__).with_name("ttl_programs.py")
 SCRIPTS = sorted(str(path.relative_to(TUTORIALS)) for path in TUTORIALS.glob("*/s*.py"))
+
+
+def test_the_manual_lists_only_names_that_exist():
+    rows = re.findall(r"^\| `?([\w.]+)`? \| (`.*)", (ROOT / "docs/ttlang.md").read_text(), re.MULTILINE)
+    owners = {"ttl.block": ttl.block, "ttl.math": ttl.math, "ttl.utils": utils}
+    owners |= dict.fromkeys(("devices", "tensors", "types", "arithmetic", "memory", "cores", "meshes"), ttnn)
+    listed = [(group, name) for group, cell in rows if group in owners for name in " ".join(quoted(cell)).split()]
+    assert {group for group, _ in listed} == set(owners)
+    assert [name for group, name in listed if not hasattr(owners[group], name)] == []
+
+
+def test_a_net_knows_each_nodes_part():
+    @ttl.operation(grid=(4, 1))
+    def parts(out):
+        marks = ttl.make_dataflow_buffer_like(out, shape=(1, 1))
+        net, other = ttl.PipeNet([ttl.Pipe((0, 0), (slice(1, 3), 0))]), ttl.PipeNet([ttl.Pipe((3, 0), (0, 0))])
+
+        @ttl.compute()
+        def mark():
+            part = net.is_src() + 2 * net.is_dst() + 4 * net.is_active() + 8 * other.is_src()
+            marks.reserve().store(ttl.block.fill(part, (1, 1)))
+
+        @ttl.datamovement()
+        def write():
+            ttl.copy(marks.wait(), out[0, ttl.node(dims=1)])
+
+    out = ttnn.from_torch(torch.full((32, 128), torch.nan))
+    with adapted("interpreter"):
+        parts(out)
+    assert ttnn.to_torch(out)[0, ::32].tolist() == [5, 6, 6, 8]
 
 
 def test_all_tutorials_are_found():
