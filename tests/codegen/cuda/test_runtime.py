@@ -193,3 +193,12 @@ def test_a_tensor_of_more_than_two_to_the_31_cells(torch, path):
     out = torch.full_like(x, 99)
     multiply_add.using(grid=(12, 11), gpu=path, check=False)(x, x, x, out, (64, 256))
     assert torch.equal(out, x * x + x)
+
+
+@needs_gpu
+def test_the_autotuner_times_the_gpu_and_not_the_launch(torch):
+    a, b = torch.randint(-2, 3, (2, 4096, 4096), device="cuda").half()
+    configs = [{"bm": 64, "bn": 16}, {"bm": 128, "bn": 256}, {"bm": 64, "bn": 32}]
+    tuned = cl.autotune(configs=configs, warmup=1, rep=5, cache=False)(gemm)
+    assert torch.equal(tuned(a, b, dtype="float16"), (a.double() @ b.double()).half())
+    assert tuned.tune(a, b, dtype="float16").config == configs[1]
