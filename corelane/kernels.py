@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 import os
@@ -10,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from corelane.copying import LikeAFunction
 from corelane.dataflow import ir
 from corelane.dataflow.dtypes import DType
 from corelane.dataflow.errors import ArgumentError, CompileError, Error, Span
@@ -21,6 +21,7 @@ from corelane.dataflow.frontend.functions import as_grid
 from corelane.dataflow.frontend.signature import Signature, Tensor, TensorType, tensor_type
 from corelane.dataflow.passes.legality import check_grid
 from corelane.runtime.arguments import Launcher, common_device, named_layout
+from corelane.runtime.dynamo import opaque, untraced
 from corelane.runtime.pipeline import Compiled, Settings
 from corelane.runtime.shards import launcher_for
 from corelane.runtime.shortcuts import MISSED, Call, Shortcut
@@ -49,7 +50,7 @@ def remember(table: dict[Any, Any], key: object, value: object, limit: int, *use
     table[key] = value
 
 
-class Kernel:
+class Kernel(LikeAFunction):
     """Call it to run it. It returns nothing: results are written to the tensors passed in."""
 
     def __init__(self, function: Callable[..., Any], grid: Grid, settings: Settings) -> None:
@@ -89,20 +90,25 @@ class Kernel:
 
     def using(self, *, grid: Grid = None, **settings: Any) -> Kernel:
         """The same kernel with some of the decorator's arguments changed."""
-        other = copy.copy(self)  # keeps a dialect's class and state
+        other = self._variant({"grid": grid, **settings})  # keeps a dialect's class and state
         Kernel.__init__(other, self._function, grid or self._grid, settings_from(self._settings, **settings))
         return other
 
+    @opaque
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         try:
             if self._shortcut.attempt(args, kwargs) is MISSED:
-                launcher, tensors, scalars = self._prepare(args, kwargs)
-                launcher(tensors, scalars)
-                if self._shortcut.is_due():
-                    self._learn(args, kwargs, launcher)
+                self._run(args, kwargs)
         except Error as error:
             error.span = error.span or (caller_span() if isinstance(error, ArgumentError) else None)
             raise error.with_traceback(None) from error.__cause__  # the message has the line that matters
+
+    @untraced
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        launcher, tensors, scalars = self._prepare(args, kwargs)
+        launcher(tensors, scalars)
+        if self._shortcut.is_due():
+            self._learn(args, kwargs, launcher)
 
     def _learn(self, args: tuple[Any, ...], kwargs: dict[str, Any], launcher: Launcher) -> None:
         values = self._bound(args, kwargs)

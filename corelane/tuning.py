@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from corelane.copying import LikeAFunction
 from corelane.dataflow.errors import ArgumentError, CompileError
 from corelane.dataflow.frontend.builder import caller_span
 from corelane.dataflow.frontend.dependencies import fingerprint
 from corelane.kernels import Kernel, remember
+from corelane.runtime.dynamo import untraced
 from corelane.runtime.target import OPTIONS
 from corelane.runtime.tensors import adopt, layout_of, library_of
 from corelane.search import Config, Rules, Search, Trial
@@ -33,7 +35,7 @@ class Choice:
 
 
 @dataclass(eq=False)
-class Tuned:
+class Tuned(LikeAFunction):
     """A kernel whose parameters, where a call leaves them out, are the fastest of some candidates."""
 
     function: Any
@@ -58,6 +60,7 @@ class Tuned:
     def __repr__(self) -> str:
         return f"<autotuned {self.function!r}>"
 
+    @untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_tile and self.function.is_lazy:
             return self.compile(*args, **kwargs)

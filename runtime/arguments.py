@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from corelane.runtime import pipeline
 from corelane.runtime.pipeline import APART, Compiled
 from corelane.runtime.shortcuts import Launch
 from corelane.runtime.target import Direct
-from corelane.runtime.tensors import LIBRARIES, Layout, layout_of
+from corelane.runtime.tensors import LIBRARIES, Layout, layout_of, no_memory
 
 
 def named_layout(name: str, tensor: object) -> Layout:
@@ -54,6 +55,9 @@ class Launcher:
         self._direct: Direct | None = None
         reaches = [layout.reach for layout in layouts.values()]
         written = [tensor in compiled.written for tensor in kernel.tensors]
+        torch = sys.modules.get("torch")
+        # autograd counts the writes to a tensor, so as to refuse a backward pass that needs what it held before.
+        self._counted = [n for n, x in enumerate(tensors) if written[n] and torch and isinstance(x, torch.Tensor)]
         # Tensors a and b overlap if the distance from b's address to a's lies strictly between two bounds.
         self._pairs = [
             (a, b, b_start - a_end, b_end - a_start)
@@ -64,7 +68,15 @@ class Launcher:
 
     def __call__(self, tensors: Sequence[Any], values: Sequence[Any] = ()) -> None:
         """`values` are the kernel's scalars other than sizes and strides, in order."""
-        addresses = list(map(operator.call, self._address_of, tensors))
+        try:
+            addresses = list(map(operator.call, self._address_of, tensors))
+        except RuntimeError:  # torch's way of saying that there is no storage
+            raise no_memory("a tensor") from None
+        if 0 in addresses:  # which is right only for an empty tensor
+            for wanted, tensor in zip(self.compiled.kernel.tensors, tensors, strict=True):
+                named_layout(wanted.name, tensor)
+        if self._counted:
+            sys.modules["torch"]._C._increment_version([tensors[n] for n in self._counted])
         scalars, aliased = self._scalars, APART
         if self._given:
             scalars = list(scalars)
@@ -84,7 +96,9 @@ class Launcher:
 
     def flattened(self, places: Sequence[int]) -> Launch | None:
         """What it does for a call with the tensors at these places, if it has run and will always do the same."""
-        return Launch(self._direct, places, self._scalars, self._pairs) if self._direct and not self._given else None
+        if not self._direct or self._given:
+            return None
+        return Launch(self._direct, places, self._scalars, self._pairs, written=[places[n] for n in self._counted])
 
 
 def _match(tensor: ir.Tensor, layout: Layout, sizes: dict[ir.Expr, tuple[int, str]]) -> None:
@@ -98,8 +112,10 @@ def _match(tensor: ir.Tensor, layout: Layout, sizes: dict[ir.Expr, tuple[int, st
         for size, expected, value in zip(layout.shape, wanted, actual, strict=True):
             matters = what == "shape" or (size > 1 and 0 not in layout.shape)
             if isinstance(expected, ir.Var):
-                known, source = sizes.setdefault(expected, (value, name))
-                if known != value and matters:
+                known, source = sizes.get(expected, (0, ""))
+                if not source:  # a stride that is never used gives way to one that is
+                    sizes[expected] = value, name if matters else ""
+                elif known != value and matters:
                     raise _mismatch(name, what, wanted, actual, f": `{source}` makes {expected.name} {known}")
             elif ex.constant(expected) != value and matters:
                 raise _mismatch(name, what, wanted, actual)

@@ -9,7 +9,8 @@ flat function is written that does only what that call needs:
         if not ((a2 is c2 or same(a2, c2)) and alike(a0, a1)): return MISSED
         a3 = allocate0()
         p0, p1, p2, = address(a0), address(a1), address(a3),
-        if pipeline.observers: return general((a0, a1, a2, ))
+        if pipeline.observers or not p0 or not p1: return general((a0, a1, a2, ))
+        mark_written((a1, ))
         run((p0, p1, p2, ), scalars)
         return a3
 """
@@ -23,6 +24,7 @@ from typing import Any, NamedTuple
 
 from corelane.dataflow.frontend.dependencies import Snapshot, fingerprint, is_fixed
 from corelane.runtime import pipeline
+from corelane.runtime.dynamo import opaque
 from corelane.runtime.target import Direct
 
 MISSED = object()
@@ -38,6 +40,7 @@ class Launch(NamedTuple):
     overlaps: Sequence[tuple[int, int, int, int]] = ()  # two of those, and the distances between which they overlap
     allocators: Sequence[Callable[[], Any]] = ()
     result: int | None = None
+    written: Sequence[int] = ()  # the places of the tensors that the kernel writes
 
 
 class Call(NamedTuple):
@@ -108,13 +111,16 @@ class Shortcut:
         generally = f"return general(({_listed('a{}', range(len(call.values)))}))"
         lines += _launching(launch, len(call.values), generally, names) if launch else [generally]
         exec(_compiled("\n    ".join(["def attempt(args, kwargs):", *lines])), names)
-        self.attempt = names.pop("attempt")
+        self.attempt = opaque(names.pop("attempt"))
 
 
 def _launching(launch: Launch, first_fresh: int, generally: str, names: dict[str, Any]) -> list[str]:
+    torch = sys.modules["torch"]
     names |= {"run": launch.run, "scalars": launch.scalars, "pipeline": pipeline}
-    names["address"] = sys.modules["torch"].Tensor.data_ptr
+    names |= {"address": torch.Tensor.data_ptr, "mark_written": torch._C._increment_version}
     lines, detours = [], ["pipeline.observers"]
+    detours += [f"not p{n}" for n, place in enumerate(launch.places) if place < first_fresh]  # it may have been freed
+    written = [place for place in launch.written if place < first_fresh]
     for n, allocator in enumerate(launch.allocators):
         names[f"allocate{n}"] = allocator
         lines.append(f"a{first_fresh + n} = allocate{n}()")
@@ -127,6 +133,7 @@ def _launching(launch: Launch, first_fresh: int, generally: str, names: dict[str
         *lines,
         f"({addresses}) = ({_listed('address(a{})', launch.places)})",
         f"if {' or '.join(detours)}: {generally}",
+        *([f"mark_written(({_listed('a{}', written)}))"] if written else []),
         f"run(({addresses}), scalars)",
         "return" if launch.result is None else f"return a{launch.result}",
     ]

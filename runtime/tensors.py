@@ -61,7 +61,7 @@ def _numpy_address(array: np.ndarray[Any, Any]) -> int:
 
 def _torch_key(tensor: Any) -> object:
     try:
-        return tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.is_neg()
+        return type(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.is_neg()
     except RuntimeError:  # it has no strides, and `_torch_layout` will say so
         return tensor.layout
 
@@ -69,7 +69,25 @@ def _torch_key(tensor: Any) -> object:
 def _torch_layout(tensor: Any) -> Layout:
     if str(tensor.layout) != "torch.strided" or tensor.is_nested or tensor.is_neg():
         raise ArgumentError("it is not a plain strided tensor", hint="Pass a dense copy.")
-    return Layout(as_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride(), str(tensor.device), True)
+    layout = Layout(as_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride(), str(tensor.device), True)
+    if 0 not in layout.shape and not tensor.is_meta and not _has_memory(tensor):
+        raise no_memory()
+    return layout
+
+
+def _has_memory(tensor: Any) -> bool:
+    try:
+        storage = tensor.untyped_storage()
+        return bool(storage.device == tensor.device and storage.data_ptr())
+    except RuntimeError:
+        return False
+
+
+def no_memory(subject: str = "it") -> ArgumentError:
+    return ArgumentError(
+        f"{subject} has no memory of its own: it is fake, or wraps other tensors, or its storage was freed",
+        hint="Under torch's tracers and transforms, register the kernel with corelane.pytorch.custom_op.",
+    )
 
 
 def _imported_layout(tensor: Imported) -> Layout:

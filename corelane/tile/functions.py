@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import copy
 import functools
 import inspect
 import sys
@@ -11,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
+from corelane.copying import LikeAFunction
 from corelane.dataflow.errors import ArgumentError, CompileError, Error
 from corelane.dataflow.frontend import source
 from corelane.dataflow.frontend.builder import caller_span, is_library
@@ -21,6 +21,7 @@ from corelane.dataflow.tile_frontend.program import PrimFunc, evaluated_annotati
 from corelane.dataflow.tile_frontend.signature import Actual, TensorType, Undeclared, ptr
 from corelane.kernels import CONSTANTS, remember
 from corelane.runtime.arguments import named_layout
+from corelane.runtime.dynamo import opaque, untraced
 from corelane.runtime.private import wanted_grid
 from corelane.runtime.shortcuts import MISSED, Shortcut
 from corelane.runtime.sizes import bind_sizes, evaluate
@@ -32,7 +33,7 @@ _KERNELS = 256  # compiled variants of one function, before the oldest are dropp
 _ABSENT: Any = inspect.Parameter.empty
 
 
-class JITFunction:
+class JITFunction(LikeAFunction):
     """What both styles share: arguments matched to parameters, and caches that last while its globals do."""
 
     is_lazy = True  # a call gives a kernel, and runs nothing
@@ -50,7 +51,7 @@ class JITFunction:
 
     def using(self, **settings: Any) -> JITFunction:
         """The same function with some of the decorator's settings changed."""
-        other = copy.copy(self)
+        other = self._variant(settings)
         other.options = self.options.changed(**settings)
         other._kernels, other._calls, other._snapshot, other._shortcut = {}, {}, None, Shortcut()
         return other
@@ -67,9 +68,11 @@ class JITFunction:
         bound.apply_defaults()
         return {name: bound.arguments.get(name, _ABSENT) for name in self.signature.parameters}
 
+    @opaque
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.compile(*args, **kwargs)
 
+    @untraced
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments."""
         self._refresh()
@@ -147,6 +150,7 @@ class EagerFunction(JITFunction):
         self.at_launch = [name in scalars for name in self._names]
         self._declared = annotated.keys() | in_body.keys()
 
+    @opaque
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             result = self._shortcut.attempt(args, kwargs)
@@ -155,6 +159,7 @@ class EagerFunction(JITFunction):
             blamed(error)
             raise
 
+    @untraced
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = args + tuple(map(kwargs.get, self._names[len(args) :], self._defaults[len(args) :]))
         self._refresh()
@@ -185,6 +190,7 @@ class EagerFunction(JITFunction):
                 remember(self._calls, exact, call, PLANS)
         return call
 
+    @untraced
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel, which takes only the tensors and scalars. Sizes may be given by name in place of tensors."""
         self._refresh()

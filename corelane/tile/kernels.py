@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
+from corelane.copying import LikeAFunction
 from corelane.dataflow.errors import ArgumentError, Error
 from corelane.dataflow.frontend.builder import caller_span
 from corelane.dataflow.frontend.dependencies import Snapshot
@@ -13,6 +14,7 @@ from corelane.dataflow.frontend.values import describe
 from corelane.dataflow.tile_frontend.program import PrimFunc
 from corelane.kernels import remember, settings_from
 from corelane.runtime import private
+from corelane.runtime.dynamo import opaque, untraced
 from corelane.runtime.pipeline import Settings
 from corelane.runtime.shortcuts import MISSED, Call, Shortcut
 from corelane.runtime.tensors import LIBRARIES, adopt, library_of
@@ -89,7 +91,7 @@ class Binding:
         shortcut.learn(call, lambda values: plan(*self.split(values)), launch, snapshot)
 
 
-class JITKernel:
+class JITKernel(LikeAFunction):
     """Call it with the program's parameters, less those in `out_idx`, which it allocates and returns."""
 
     def __init__(self, program: PrimFunc, options: Options) -> None:
@@ -112,22 +114,26 @@ class JITKernel:
     def __repr__(self) -> str:
         return f"<tile kernel {self.__name__}({', '.join(self._names)}) at {self.prim_func.kernel.span}>"
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"cannot pickle {self}: pickle the @jit function that makes it")
+
+    @opaque
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             result = self._shortcut.attempt(args, kwargs)
-            if result is MISSED:
-                plan, tensors, scalars = self._prepare(args, kwargs)
-                result = plan(tensors, scalars)
-                if self._shortcut.is_due():
-                    self._learn(args, kwargs, plan)
-            return result
+            return self._run(args, kwargs) if result is MISSED else result
         except Error as error:
             blamed(error)
             raise
 
-    def _learn(self, args: Sequence[Any], kwargs: dict[str, Any], plan: Plan) -> None:
-        values = (*args, *map(kwargs.get, self._names[len(args) :]))
-        Binding(self.executable, self._names).teach(self._shortcut, plan, values, args, kwargs)
+    @untraced
+    def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        plan, tensors, scalars = self._prepare(args, kwargs)
+        result = plan(tensors, scalars)
+        if self._shortcut.is_due():
+            values = (*args, *map(kwargs.get, self._names[len(args) :]))
+            Binding(self.executable, self._names).teach(self._shortcut, plan, values, args, kwargs)
+        return result
 
     def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Plan, list[Any], list[Any]]:
         rest = self._names[len(args) :]
@@ -161,6 +167,7 @@ class JITKernel:
         return Profiler(self, self.executable, tensor_supply_type)
 
 
+@untraced
 def compile(func: PrimFunc, out_idx: int | Sequence[int] | None = None, **settings: Any) -> JITKernel:
     """Make a `@T.prim_func` callable. It takes the settings of `@corelane.kernel`, and `mapping`."""
     return JITKernel(func, Options.of(out_idx, **settings))

@@ -1,9 +1,12 @@
 """A call that is nearly like the last one must not take its shortcut."""
 
+import copy
+import pickle
 import random
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import corelane as cl
 import corelane.tile as T
@@ -79,3 +82,51 @@ def test_a_repeated_call_skips_the_launcher_unless_it_is_observed(monkeypatch):
     pipeline.observers.append(seen.append)
     kernel(x, out, 1000)
     assert len(seen) == 1 and out.tolist() == [1001] * 4
+
+
+@pytest.mark.parametrize("kernel", [explicit, eager], ids=["explicit", "eager"])
+def test_autograd_learns_of_a_write_to_what_it_saved(kernel):
+    kernel, weight, out = kernel.using(), torch.ones(4, requires_grad=True), torch.zeros(4)
+    for _ in range(2):  # the long way, and then the shortcut
+        loss = (weight * out).sum()
+        kernel(torch.ones(4), out)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_tensor_without_memory_is_refused():
+    kernel, out, freed = explicit.using(), torch.zeros(4), torch.ones(4)
+    kernel(freed, out)
+    freed.untyped_storage().resize_(0)
+    for x in (freed, FakeTensorMode().from_tensor(out), torch._efficientzerotensor(4)):
+        with pytest.raises(cl.ArgumentError, match="`x`: it has no memory"):
+            kernel(x, out)
+    for transform, x in ((torch.vmap, torch.ones(2, 4)), (torch.func.functionalize, torch.ones(4))):
+        with pytest.raises(cl.ArgumentError, match="has no memory"):
+            transform(lambda x: kernel(x, out))(x)
+
+
+@pytest.mark.parametrize("kernel", [explicit, eager], ids=["explicit", "eager"])
+def test_a_model_that_holds_a_kernel_can_be_copied_and_pickled(kernel):
+    model, x = torch.nn.Module(), torch.ones(4)
+    model.kernels = [kernel, kernel.using(threads=1), kernel.using(threads=1).using(target="tpu")]
+    kernel(x, torch.zeros(4))
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        other.kernels[1](x, out := torch.zeros(4))
+        assert other.kernels[0] is kernel and out.tolist() == [3] * 4
+        with pytest.raises(cl.ArgumentError, match="unknown target"):
+            other.kernels[2](x, out)
+
+
+def test_a_stride_that_is_never_used_need_not_agree_with_one_that_is():
+    @T.jit
+    def spread(one, out):
+        m, n, step = T.dynamic("m, n, step")
+        one: T.StridedTensor((m,), (step,), "float32")
+        out: T.StridedTensor((n,), (step,), "float32")
+        with T.Kernel(1):
+            for i in T.serial(n):
+                out[i] = one[0]
+
+    spread(torch.ones(1), (memory := torch.zeros(6))[::2])
+    assert memory.tolist() == [1, 0] * 3
