@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 import corelane.tile as T
-from corelane.ops.operands import broadcast, dense_rows, fitting, float_type, require, sum_type, target_for
+from corelane.ops.operands import broadcast, dense_rows, fitting, float_type, operation, require, sum_type, target_for
 
 
 @T.jit
@@ -93,6 +93,7 @@ def default_tiles(target: str, dtype: str, length: int, dim: int) -> tuple[int, 
     return fitting(length, (1, 4, 24, 64, 128)), 64 if length < 1024 else 128
 
 
+@operation
 def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | None = None, mask: Any = None) -> Any:
     """Attention over (batch, heads, positions, features). `k` and `v` may have fewer heads, and more positions.
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from functools import cache
-from typing import Any
+import inspect
+import sys
+from functools import cache, wraps
+from itertools import chain
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,6 +14,7 @@ from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.builder import caller_span
 from corelane.dataflow.mesh import Mesh
 from corelane.runtime import pipeline
+from corelane.runtime.dynamo import Function, untraced
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -18,6 +22,22 @@ _FLOATS = ("float16", "bfloat16", "float32", "float64")
 def require(condition: object, message: str) -> None:
     if not condition:
         raise ArgumentError(message, caller_span())
+
+
+def operation(function: Function) -> Function:
+    """Marks a public operation. Its parameters that are annotated `Any` are tensors."""
+    parameters = inspect.signature(function).parameters
+    defaults = {name: each.default for name, each in parameters.items() if each.annotation == "Any"}
+
+    @wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        kinds = np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray)
+        for name, value in chain(zip(parameters, args, strict=False), kwargs.items()):
+            if name in defaults and not isinstance(value, kinds) and value is not defaults[name]:
+                require(False, f"`{name}` must be a NumPy array or a torch tensor, not a {type(value).__name__}")
+        return function(*args, **kwargs)
+
+    return cast(Function, untraced(checked))
 
 
 @cache

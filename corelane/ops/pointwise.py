@@ -9,7 +9,7 @@ from typing import Any
 
 import corelane.tile as T
 from corelane.ops.formulas import ACTIVATIONS, evaluated
-from corelane.ops.operands import contiguous, dense_rows, float_type, require, sum_type, target_for
+from corelane.ops.operands import contiguous, dense_rows, float_type, operation, require, sum_type, target_for
 
 
 @T.jit
@@ -32,6 +32,7 @@ def pointwise(x: Any, formula: str) -> Any:
     return pointwise_kernel(contiguous(x).reshape(size), formula, float_type(x), width).reshape(x.shape)
 
 
+@operation
 def gelu(x: Any, approximate: str = "none") -> Any:
     """`approximate` is "none" or "tanh", as in torch."""
     require(approximate in ("none", "tanh"), f'`approximate` is "none" or "tanh", not {approximate!r}')
@@ -54,6 +55,7 @@ def embedding_kernel(indices: Any, table: Any, index_type: str, dtype: str) -> A
     return out
 
 
+@operation
 def embedding(indices: Any, table: Any) -> Any:
     """The rows of `table` that `indices` name."""
     dtype, index_type = float_type(table), str(indices.dtype).removeprefix("torch.")

@@ -19,6 +19,7 @@ from corelane.ops.operands import (
     fitting,
     float_type,
     is_dense_along,
+    operation,
     require,
     sum_type,
     target_for,
@@ -120,6 +121,7 @@ def affine(x: Any, matrix: Any, bias: Any = None, formula: str = "", residual: A
     return _product(x.reshape(m, k), matrix, bias, residual, formula, True).reshape(*rows, n)
 
 
+@operation
 def linear(x: Any, weight: Any, bias: Any = None, *, activation: str | None = None, residual: Any = None) -> Any:
     """`activation(x @ weight.T + bias) + residual`. Either layout of `weight` is used where it lies."""
     require(weight.ndim == 2 and x.ndim > 0, "`weight` must have two dimensions, and `x` at least one")
@@ -128,6 +130,7 @@ def linear(x: Any, weight: Any, bias: Any = None, *, activation: str | None = No
     return affine(x, weight.T, bias, ACTIVATIONS[activation] if activation else "", residual)
 
 
+@operation
 def matmul(a: Any, b: Any) -> Any:
     """`a @ b`, with NumPy's rules for vectors and batches."""
     require(a.ndim and b.ndim, "a scalar is no operand for matmul")

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 import corelane.tile as T
-from corelane.ops.operands import contiguous, dense_rows, float_type, require, sum_type, target_for
+from corelane.ops.operands import contiguous, dense_rows, float_type, operation, require, sum_type, target_for
 
 _LONGEST = {"cuda": 8192, "wormhole": 1024}  # of a tile's rows
 
@@ -68,6 +68,7 @@ def softmax_kernel(x: Any, dtype: str, rows: int, width: int, whole: bool) -> An
     return out
 
 
+@operation
 def softmax(x: Any, dim: int = -1) -> Any:
     """The length is rounded up to a power of two when the kernel is chosen, so a growing one rarely compiles again."""
     require(-x.ndim <= dim < x.ndim, f"a tensor of shape {tuple(x.shape)} has no dimension {dim}")
@@ -121,16 +122,20 @@ def norm_kernel(x: Any, weight: Any, bias: Any, dtype: str, centred: bool, eps: 
 
 
 def _norm(x: Any, weight: Any, bias: Any, centred: bool, eps: float) -> Any:
-    dtype, rows = float_type(x, weight, bias), _as_rows(x)
+    if not hasattr(eps, "__float__"):
+        require(False, f"`eps` must be a number, not {eps!r}")
+    dtype, rows, eps = float_type(x, weight, bias), _as_rows(x), float(eps)
     tile = _tile(x, x.shape[-1])
     return norm_kernel(rows, contiguous(weight), contiguous(bias), dtype, centred, eps, *tile).reshape(x.shape)
 
 
+@operation
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
     """Along the last axis."""
     return _norm(x, weight, bias, True, eps)
 
 
+@operation
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
     """Along the last axis."""
     return _norm(x, weight, None, False, eps)

@@ -156,6 +156,9 @@ def test_numpy_in_numpy_out():
         (lambda x: ops.layer_norm(x, x[:, 0]), "`weight` must have shape"),
         (lambda x: ops.attention(x, x, x), "batch, heads, positions, features"),
         (lambda x: ops.embedding(x, x), "int32 or int64"),
+        (lambda x: ops.softmax(x.tolist()), "`x` must be a NumPy array or a torch tensor, not a list"),
+        (lambda x: ops.linear(x, x, residual=1.0), "`residual` must be a NumPy array"),
+        (lambda x: ops.rms_norm(x, eps=None), "`eps` must be a number"),
     ],
 )
 def test_bad_arguments_are_blamed_on_the_caller(call, words):
