@@ -12,6 +12,7 @@ from torch import Tensor
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.builder import caller_span
 from corelane.kernels import Kernel, results_of
+from corelane.tuning import Tuned
 
 _SCHEMA_TYPES = {"int": "SymInt", "float": "float", "bool": "bool", "str": "str"}
 
@@ -19,17 +20,43 @@ _SCHEMA_TYPES = {"int": "SymInt", "float": "float", "bool": "bool", "str": "str"
 def _schema_type(parameter: inspect.Parameter) -> str:
     """Parameters are tensors unless their annotation or default says otherwise."""
     said = getattr(parameter.annotation, "__name__", parameter.annotation)
-    return _SCHEMA_TYPES.get(said) or _SCHEMA_TYPES.get(type(parameter.default).__name__, "Tensor")
+    tensor = "Tensor?" if parameter.default is None else "Tensor"
+    return _SCHEMA_TYPES.get(said) or _SCHEMA_TYPES.get(type(parameter.default).__name__, tensor)
+
+
+def _tensor_count(types: Sequence[str]) -> int:
+    return sum(type.startswith("Tensor") for type in types)
+
+
+def _has_gradient(value: Tensor | None) -> bool:
+    return value is not None and value.is_floating_point()
+
+
+def _as_declared(name: str, made: list[Tensor], declared: list[Tensor]) -> list[Tensor]:
+    """A tile program's results in the layouts that `outputs` gave, which are what a compiled graph counts on."""
+    found, wanted = ([(x.dtype, tuple(x.shape)) for x in group] for group in (made, declared))
+    if found != wanted:
+        raise ArgumentError(f"the kernel of {name} gave {found}, and the operator is to give {wanted}", caller_span())
+    return [x if x.stride() == empty.stride() else empty.copy_(x) for x, empty in zip(made, declared, strict=True)]
+
+
+def _versions(tensors: Sequence[Tensor | None]) -> list[int]:
+    return [x._version for x in tensors if x is not None and not x.is_inference()]
 
 
 def _define(name: str, kernel: Callable[..., Any], types: Sequence[str], outputs: Callable[..., Any]) -> Any:
     """An operator that gives a list of tensors."""
+    count = _tensor_count(types)
+    is_explicit = isinstance(kernel.function if isinstance(kernel, Tuned) else kernel, Kernel)
 
     def run(*args: Any) -> list[Tensor]:
-        if not isinstance(kernel, Kernel):  # a tile program makes its own results
-            return results_of(kernel(*args))
-        results, count = results_of(outputs(*args)), types.count("Tensor")
-        kernel(*args[:count], *results, *args[count:])
+        results, versions = results_of(outputs(*args)), _versions(args[:count])
+        if is_explicit:
+            kernel(*args[:count], *results, *args[count:])
+        else:
+            results = _as_declared(name, results_of(kernel(*args)), results)
+        if _versions(args[:count]) != versions:  # a compiled graph would drop the write, or move it
+            raise ArgumentError(f"the kernel of {name} writes to an input, which an operator may not", caller_span())
         return results
 
     schema = f"({', '.join(f'{type} a{n}' for n, type in enumerate(types))}) -> Tensor[]"
@@ -49,8 +76,8 @@ def custom_op(
     """
     signature = inspect.signature(outputs)
     types = [_schema_type(parameter) for parameter in signature.parameters.values()]
-    count = types.count("Tensor")
-    if name.count("::") != 1 or set(types[:count]) - {"Tensor"}:
+    count = _tensor_count(types)
+    if name.count("::") != 1 or _tensor_count(types[:count]) < count:
         raise ArgumentError("an operator is named `namespace::name`, and takes its tensors first", caller_span())
     forward = _define(name, kernel, types, outputs)
     if backward is not None:
@@ -62,7 +89,7 @@ def custom_op(
         rest = [
             kwargs.pop(key, default) for key, default in zip(names[len(args) :], defaults[len(args) :], strict=True)
         ]
-        if kwargs or any(value is inspect.Parameter.empty for value in rest):
+        if kwargs or len(args) > len(names) or any(value is inspect.Parameter.empty for value in rest):
             raise ArgumentError(f"{name} takes {signature}", caller_span())
         results = forward(*args, *rest)
         return results[0] if len(results) == 1 else tuple(results)
@@ -71,7 +98,7 @@ def custom_op(
 
 
 def _attach(forward: Any, name: str, kernel: Callable[..., Any], types: Sequence[str]) -> None:
-    count = types.count("Tensor")
+    count = _tensor_count(types)
     operators: dict[int, Any] = {}  # by the number of results, which is first known when the operator runs
 
     def remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -79,7 +106,7 @@ def _attach(forward: Any, name: str, kernel: Callable[..., Any], types: Sequence
         ctx.others, results = inputs[count:], len(output)
 
         def gradients(*args: Any) -> list[Tensor]:
-            return [x.new_empty(x.shape) for x in args[results : results + count] if x.is_floating_point()]
+            return [x.new_empty(x.shape) for x in args[results : results + count] if _has_gradient(x)]
 
         if results not in operators:
             operators[results] = _define(name, kernel, ["Tensor"] * results + list(types), gradients)
@@ -87,6 +114,6 @@ def _attach(forward: Any, name: str, kernel: Callable[..., Any], types: Sequence
     def differentiate(ctx: Any, incoming: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         found = iter(operators[len(incoming)](*(x.contiguous() for x in incoming), *tensors, *ctx.others))
-        return *(next(found) if x.is_floating_point() else None for x in tensors), *[None] * len(ctx.others)
+        return *(next(found) if _has_gradient(x) else None for x in tensors), *[None] * len(ctx.others)
 
     forward.register_autograd(differentiate, setup_context=remember)

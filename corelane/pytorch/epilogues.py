@@ -10,6 +10,11 @@ from torch.fx import Node
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "div": "/", "pow": "**"}
 _FUNCTIONS = ("tanh", "sigmoid", "relu", "silu", "gelu", "erf", "exp", "square", "abs")
+_READERS = (
+    *("item", "size", "getitem", "view", "reshape", "transpose", "permute", "t", "squeeze", "unsqueeze", "expand"),
+    *("contiguous", "to", "neg", "sin", "cos", "linear", "addmm", "matmul", "layer_norm", "rms_norm", "softmax"),
+)
+_ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}  # as torch takes these powers; they differ from `pow` at -inf and -0.0
 
 
 @dataclass
@@ -26,12 +31,16 @@ def example(node: object) -> Any:
 
 
 def name_of(node: Node) -> str:
-    """A torch function's or method's name, or nothing for anything else."""
+    """A torch function's or method's name, or nothing for anything else. Anybody may name one of `torch.ops`."""
     if node.op == "call_method":
         return str(node.target)
     module = getattr(node.target, "__module__", None) or ""
     known = node.op == "call_function" and module.partition(".")[0] in ("torch", "_operator")
-    return getattr(node.target, "__name__", "") if known else ""
+    return getattr(node.target, "__name__", "") if known and not module.startswith("torch._ops") else ""
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    return name_of(node) == "dropout" and len(node.args) > 2 and node.args[2] is False
 
 
 def _alike(a: object, b: object) -> bool:
@@ -57,10 +66,12 @@ def _spelled(node: Node, names: dict[Node, str], scalars: list[Node]) -> str | N
         for key, value in node.kwargs.items()
         if (key, value) not in (("inplace", False), ("approximate", "none"))
     }
-    if name == "dropout" and len(args) > 2 and args[2] is False:
+    if _is_idle_dropout(node):
         return operand(args[0])
-    if name == "pow" and isinstance(args[1], float) and args[1] in (2, 3):
-        args = (args[0], int(args[1]))
+    if name == "pow" and len(args) == 2 and isinstance(exponent := args[1], float):
+        if exponent in _ROOTS:
+            return f"{_ROOTS[exponent]}({operand(args[0])})"
+        args = (args[0], int(exponent) if exponent in (2, 3) else exponent)
     operands = [operand(arg) for arg in args]
     if None in operands:
         return None
@@ -71,18 +82,16 @@ def _spelled(node: Node, names: dict[Node, str], scalars: list[Node]) -> str | N
     return f"{name}({operands[0]})" if name in _FUNCTIONS and len(args) == 1 and not options else None
 
 
-def _changes_memory(node: Node) -> bool:
+def _is_harmless(node: Node) -> bool:
+    """Whether a product can be put off until after the node. The ways to write in place are too many to list."""
     name = name_of(node)
-    if node.op in ("placeholder", "get_attr") or name in ("item", "getitem", "_sym_sqrt"):
+    if node.op in ("placeholder", "get_attr") or (name and isinstance(example(node), torch.SymInt | torch.SymFloat)):
+        return True
+    if "out" in node.kwargs or node.kwargs.get("inplace", False) is not False:
         return False
-    in_place = name.endswith("_") or name == "setitem" or (name[:1] == "i" and name[1:] in (*_OPERATORS, "and", "or"))
-    return (
-        not name
-        or in_place
-        or "out" in node.kwargs
-        or node.kwargs.get("inplace", False) is not False
-        or name.startswith("_")
-    )
+    if name in _FUNCTIONS:
+        return all(arg is False for arg in node.args[1:])  # a second argument is `inplace`
+    return name in _OPERATORS or name in _READERS or _is_idle_dropout(node)
 
 
 def find_epilogue(product: Node) -> Epilogue:
@@ -95,7 +104,7 @@ def find_epilogue(product: Node) -> Epilogue:
     best, names, lines = Epilogue(), {source: "x"}, list[str]()
     scalars: list[Node] = []
     node = product.next
-    while node.op != "output" and not _changes_memory(node):
+    while node.op != "output" and _is_harmless(node):
         if not names.keys().isdisjoint(node.all_input_nodes):
             others = [arg for arg in node.args if not (isinstance(arg, Node) and arg in names)]
             adds = name_of(node) == "add" and not node.kwargs and len(others) == 1 and _alike(others[0], source)

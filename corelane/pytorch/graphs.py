@@ -6,15 +6,17 @@ import ctypes
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
 
-from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.errors import ArgumentError, CapacityError
 from corelane.pytorch import reports
-from corelane.pytorch.epilogues import Epilogue, example, find_epilogue
+from corelane.pytorch.epilogues import Epilogue, example, find_epilogue, name_of
 from corelane.pytorch.replays import Replayer
 from corelane.pytorch.routes import ROUTES, Declined, Route
 from corelane.runtime import host
@@ -29,17 +31,17 @@ class _Recomputed(torch.autograd.Function):
     def forward(context: Any, site: Site, *inputs: Any) -> Tensor:
         context.site, context.inputs = site, [None if isinstance(x, Tensor) else x for x in inputs]
         context.save_for_backward(*(x if isinstance(x, Tensor) else None for x in inputs))
-        return site.ours(inputs).detach()
+        return site.ours(inputs)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = context.needs_input_grad[1:]
-        saved = zip(context.saved_tensors, context.inputs, wanted, strict=True)
-        inputs = [other if x is None else x.detach().requires_grad_(wants) for x, other, wants in saved]
+        wanted, again = context.needs_input_grad[1:], torch.is_grad_enabled()
         with torch.enable_grad():
-            sources = [x for x, wants in zip(inputs, wanted, strict=True) if wants]
-            found = iter(torch.autograd.grad(context.site.theirs(*inputs), sources, gradient, allow_unused=True))
+            # Views keep the inputs' history for a second derivative, and are distinct where one input leads to another.
+            saved = zip(context.saved_tensors, context.inputs, strict=True)
+            inputs = [other if x is None else x.view_as(x) for x, other in saved]
+            sources, result = list(compress(inputs, wanted)), context.site.theirs(*inputs)
+            found = iter(torch.autograd.grad(result, sources, gradient, create_graph=again, allow_unused=True))
         return None, *(next(found) if wants else None for wants in wanted)
 
 
@@ -53,15 +55,17 @@ class Site:
         nodes = [head, *epilogue.views, *epilogue.steps]
         self.route, self.nodes, self._template = route, nodes, epilogue.template
         self.inputs = list(dict.fromkeys(n for node in nodes for n in node.all_input_nodes if n not in nodes))
-        self._operands = [self.inputs.index(n) for n in head.all_input_nodes if isinstance(example(n), Tensor)]
-        self._formulas: dict[tuple[float, ...], str] = {}
+        arguments = inspect.signature(route.run).bind(*head.args, **head.kwargs).arguments.values()
+        self._operands = [self.inputs.index(n) for n in arguments if isinstance(example(n), Tensor)]
+        self._formulas: dict[str, str] = {}
+        self._too_large = ""  # why, once a kernel has not fitted: finding that out again would take a compile a call
         self.theirs = self._subgraph(nodes, None)
         self._routed = self._subgraph([head, *epilogue.views], epilogue)
         self.ours = Replayer(self._laid_out).run
         result = example(nodes[-1])
         # Later nodes were traced for torch's layout of the result, and may view it accordingly.
-        self._order = sorted(range(result.ndim), key=lambda axis: -_hint(result.stride(axis)))
-        self._differentiated = result.requires_grad
+        self._order = sorted(range(result.ndim), key=lambda axis: -(_hint(result.stride(axis)) or 0))
+        self._overwritten = [_is_overwritten(example(node)) for node in self.inputs]
 
     def _subgraph(self, nodes: Sequence[fx.Node], epilogue: Epilogue | None) -> Callable[..., Tensor]:
         graph = fx.Graph()
@@ -79,24 +83,38 @@ class Site:
         return forward
 
     def _formula(self, *scalars: float) -> str:
-        if scalars not in self._formulas:
+        if (key := repr(scalars)) not in self._formulas:  # as numbers, 0.0 and -0.0 would be one key
             if len(self._formulas) == _FORMULAS:
                 raise Declined("a scalar in its activation keeps changing")
-            self._formulas[scalars] = self._template.format(*scalars)
-        return self._formulas[scalars]
+            self._formulas[key] = self._template.format(*scalars)
+        return self._formulas[key]
 
     def _laid_out(self, inputs: tuple[Any, ...]) -> Tensor:
-        result = self._routed(*inputs)
-        if self._order == sorted(self._order):
-            return result.contiguous()
-        return result.permute(self._order).contiguous().permute([self._order.index(n) for n in range(result.ndim)])
+        """The result in torch's layout. It is detached because autograd allows less with a view."""
+        result, order = self._routed(*inputs), self._order
+        if order == sorted(order):
+            return result.contiguous().detach()
+        return result.permute(order).contiguous().permute([order.index(n) for n in range(len(order))]).detach()
+
+    def _run(self, inputs: tuple[Any, ...]) -> Tensor:
+        if self._too_large:
+            raise Declined(self._too_large)
+        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+            raise Declined("it is inside a transform of torch.func, or forward-mode differentiation")
+        if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+            kept = (x.clone() if changes else x for x, changes in zip(inputs, self._overwritten, strict=True))
+            return _recomputed(self, *kept)
+        return self.ours(inputs)
 
     def __call__(self, *inputs: Any) -> Tensor:
         reason = None
         try:
-            result: Tensor = _recomputed(self, *inputs) if self._differentiated else self.ours(inputs)
-        except (Declined, ArgumentError) as refusal:  # if the call is really wrong, torch says so in its own words
-            result, reason = self.theirs(*inputs), getattr(refusal, "message", str(refusal))
+            result = self._run(inputs)
+        except (Declined, ArgumentError, CapacityError) as refusal:
+            reason = getattr(refusal, "message", str(refusal))
+            if isinstance(refusal, CapacityError):
+                self._too_large = reason
+            result = self.theirs(*inputs)  # if the call is really wrong, torch says so in its own words
         for report in reports.OPEN:
             work = self.route.work([inputs[n] for n in self._operands], result)
             report.add(self.route.name, reason is None, work, reason or "")
@@ -112,8 +130,26 @@ def _named(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _hint(size: Any) -> int:
-    return size if isinstance(size, int) else int(size.node.hint or 0)
+def _hint(size: Any) -> int | None:
+    """What a size was when it was traced, unless it depends on data."""
+    hint: int | None = size if isinstance(size, int) else size.node.hint
+    return hint
+
+
+def _is_overwritten(value: object) -> bool:
+    """Whether the graph writes to this example. torch might not have saved it for the backward pass, and we do."""
+    return isinstance(value, Tensor) and not value.is_inference() and value._version > 0
+
+
+def _reshaped_in_place(graph: fx.Graph) -> set[int]:
+    """The ids of the examples that `t_` and its like have changed, so that they no longer describe their nodes."""
+
+    def reshapes(node: fx.Node) -> bool:
+        operator = getattr(torch.ops.aten, name_of(node), None) if name_of(node).endswith("_") else None
+        overloads = [getattr(operator, name) for name in operator.overloads()] if operator else []
+        return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
+
+    return {id(example(node.args[0])) for node in graph.nodes if node.args and reshapes(node)}
 
 
 def _suits(route: Route, node: fx.Node) -> bool:
@@ -125,11 +161,14 @@ def _suits(route: Route, node: fx.Node) -> bool:
     )
     if not isinstance(result, Tensor) or not plain or not result.is_floating_point():
         return False
+    if any(_hint(stride) is None for stride in result.stride()):
+        return False
     try:
         inspect.signature(route.run).bind(*node.args, **node.kwargs)
     except TypeError:
         return False
-    return "dtype" in node.kwargs or all(x.dtype == result.dtype for x in tensors if x.is_floating_point())
+    converts = node.kwargs.get("dtype") is not None
+    return converts or all(x.dtype == result.dtype for x in tensors if x.is_floating_point())
 
 
 @cache
@@ -142,11 +181,15 @@ def _torchs_team() -> int | None:
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """Pass it, or its name "corelane", as `torch.compile`'s `backend`."""
     graph, sites, taken = module.graph, set[fx.Node](), set[fx.Node]()
-    for node in list(graph.nodes):
+    stale = _reshaped_in_place(graph)
+    has_duals = any(name_of(node) == "_enter_dual_level" for node in graph.nodes)  # which no site could notice
+    for node in [] if has_duals else list(graph.nodes):
         route = ROUTES.get(node.target) if node.op in ("call_function", "call_method") else None
         if route is None or node in taken or not _suits(route, node):
             continue
         site = Site(route, node, find_epilogue(node) if route.has_epilogue else Epilogue())
+        if any(id(example(each)) in stale for each in (*site.nodes, *site.inputs)):
+            continue
         last = site.nodes[-1]
         with graph.inserting_before(last):
             call = graph.call_function(_named(site), tuple(site.inputs))

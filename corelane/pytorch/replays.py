@@ -54,5 +54,7 @@ def _launch(seen: Invocation, inputs: Sequence[Any], result: Tensor) -> Launch |
     written = [n for n, tensor in zip(places, compiled.kernel.tensors, strict=True) if tensor in compiled.written]
     if written != [len(inputs)] or layout.reach[1] != result.untyped_storage().nbytes():
         return None
+    if any(start is not None and n not in places for n, start in enumerate(starts)):
+        return None  # a tensor that the launch does not take may have been read for a constant
     run = compiled.direct(seen.tensors)
     return run and Launch(run, places, seen.scalars, (), [torch_allocator(layout)], len(inputs))

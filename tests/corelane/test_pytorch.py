@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from commands import in_process
+from torch.autograd import forward_ad
 
 import corelane as cl
+from corelane import ops
 from corelane.pytorch import custom_op, report
 from examples.elementwise import multiply_add
 from examples.tile_gemm import gemm
@@ -52,6 +54,61 @@ def test_a_value_that_is_needed_later_or_changed_meanwhile_is_not_fused():
         assert [left, "torch"] in both(function, torch.randn(18, 24), torch.randn(24, 24))[0]
 
 
+def test_no_spelling_of_a_write_is_overlooked_by_fusion():
+    def remainder(x):
+        x %= 2
+
+    writes = (
+        remainder,
+        lambda x: F.relu(x, True),
+        lambda x: torch.ops.aten.mul_.Tensor(x, x),
+        lambda x: F.batch_norm(x * 2, x[0], x[1], training=True),
+        lambda x: F.embedding(torch.arange(3), x, max_norm=0.1),
+    )
+
+    def layers(x, weight):
+        results = []
+        for write in writes:
+            hidden = F.linear(own := x.clone(), weight)
+            write(own)
+            results.append(hidden.relu())
+        return results
+
+    both(layers, torch.randn(18, 24), torch.randn(24, 24))
+
+
+@torch.library.custom_op("tests::relu", mutates_args=())
+def tripled(x: torch.Tensor) -> torch.Tensor:
+    return x * 3
+
+
+tripled.register_fake(torch.empty_like)
+
+
+def test_steps_that_only_look_like_an_epilogue_or_reshape_in_place():
+    def layers(x, weight):
+        turned = F.linear(x, weight)
+        flat = turned.view(-1) * 1
+        named, keyword = torch.ops.tests.relu(F.linear(x, weight)), torch.pow(F.linear(x, weight), exponent=2)
+        return flat, turned.t_(), named, keyword, F.linear(x[None], weight).detach_()
+
+    both(layers, torch.randn(18, 24), torch.randn(24, 24))
+
+
+def test_an_epilogue_keeps_torchs_special_values():
+    def layer(x, weight, factor):
+        return (1 / (F.linear(x, weight) * factor)) ** 0.5
+
+    compiled, x, weight = torch.compile(layer, backend="corelane", dynamic=True), torch.ones(2, 3), torch.ones(4, 3)
+    for factor in (0.0, -0.0):
+        torch.testing.assert_close(compiled(x, weight, factor), layer(x, weight, factor), equal_nan=True)
+
+
+def test_a_kernel_that_does_not_fit_is_left_to_torch():
+    counted = both(lambda q: F.scaled_dot_product_attention(q, q, q), torch.randn(1, 1, 2, 20000))[1]
+    assert "bytes of local memory" in str(counted)
+
+
 def test_what_is_left_to_torch_is_reported_with_its_reason():
     def mixed(x, kernel):
         return F.layer_norm(F.conv1d(x, kernel), (4, 6)).softmax(-1), x.long() @ x.long().mT
@@ -81,6 +138,41 @@ def test_gradients_flow_through_our_kernels():
             gradients.append(torch.autograd.grad(version(x).mul_(x).sum(), list(model.parameters())))
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
     assert counted.share == 1
+
+
+def penalised(function, x, weight):
+    (slope,) = torch.autograd.grad(loss := function(x, weight).sum(), x, create_graph=True)
+    return torch.autograd.grad(loss + slope.square().sum(), (x, weight))
+
+
+def tangent(function, x, weight):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x.detach(), x.detach()), weight.detach())).tangent
+
+
+@pytest.mark.parametrize("derivative", [penalised, tangent])
+def test_second_and_forward_derivatives_are_torchs(derivative):
+    def layer(x, weight):
+        residual = x * x
+        hidden = F.gelu(F.linear(x, weight)) + residual
+        return hidden + residual.add_(1)  # which torch has not saved
+
+    inputs = torch.randn(18, 24, requires_grad=True), torch.randn(24, 24, requires_grad=True)
+    got = derivative(torch.compile(layer, backend="corelane", fullgraph=True), *inputs)
+    torch.testing.assert_close(got, derivative(layer, *inputs), rtol=1e-3, atol=1e-2)
+
+
+def test_a_kernel_or_an_operation_in_a_compiled_function_is_not_traced():
+    def function(x):
+        multiply_add(x + 1, x, x, out := torch.empty(5, 6))
+        return ops.softmax(out) * 2
+
+    x, graphs = torch.randn(5, 6), []
+    compiled = torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)
+    before = torch._dynamo.utils.counters["frames"]["total"]
+    for _ in range(3):
+        torch.testing.assert_close(compiled(x), ((x + 1) * x + x).softmax(-1) * 2)
+    assert len(graphs) == 2 and torch._dynamo.utils.counters["frames"]["total"] - before < 10
 
 
 def test_a_language_model_generates_torchs_tokens_without_compiling_for_each(monkeypatch):
@@ -138,6 +230,35 @@ def test_a_tile_program_as_an_operator():
     torch.testing.assert_close(got, a @ b + 1)
     with pytest.raises(cl.ArgumentError, match="tests::gemm takes"):
         product(a)
+
+
+def test_an_operator_is_held_to_what_it_declares():
+    a, b = torch.randn(20, 30), torch.randn(30, 10)
+    turned = custom_op("tests::turned", gemm, lambda a, b, bm=16, bn=8: a.new_empty(10, 20).T)(a, b)
+    torch.testing.assert_close(turned, (a @ b).T.contiguous().T, check_stride=True)
+    with pytest.raises(cl.ArgumentError, match=r"is to give .*\(2, 2\)"):
+        custom_op("tests::small", gemm, lambda a, b, bm=16, bn=8: a.new_empty(2, 2))(a, b)
+
+
+@cl.kernel(grid=(1, 1))
+def doubled(x, copy, out, factor=2):
+    @cl.compute
+    def write():
+        for i in cl.parallel(x.shape[0]):
+            out[i] = x[i] * factor
+            if copy is not None:
+                copy[i] = x[i]
+
+
+def test_a_tuned_operator_with_an_optional_tensor_that_it_may_not_write():
+    def backward(incoming, x, copy):
+        return incoming * 2
+
+    tuned, x = cl.autotune()(doubled), torch.ones(4, requires_grad=True)
+    operator = custom_op("tests::doubled", tuned, lambda x, copy=None: torch.empty_like(x), backward=backward)
+    assert operator(x).tolist() == torch.autograd.grad(operator(x).sum(), x)[0].tolist() == [2] * 4
+    with pytest.raises(cl.ArgumentError, match="writes to an input"):
+        operator(x, torch.zeros(4))
 
 
 def test_repeated_calls_are_replayed_only_while_they_are_alike(monkeypatch):
