@@ -6,6 +6,7 @@ import atexit
 import ctypes
 import hashlib
 import itertools
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ _lock = threading.RLock()
 _opened: dict[int, Device] = {}
 _kernels: dict[int, tuple[ir.Kernel, float]] = {}
 _numbers = itertools.count(1)
+os.register_at_fork(after_in_child=_opened.clear)  # a child inherits neither contexts nor the memory of reports
 
 
 class Properties(NamedTuple):
