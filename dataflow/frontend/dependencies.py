@@ -97,6 +97,19 @@ def _is_users(value: object) -> TypeGuard[FunctionType]:
     return isinstance(value, FunctionType) and not is_library(value.__globals__.get("__name__", ""))
 
 
+def _is_namespace(value: object) -> bool:
+    """Whether it is a class or a module of the user's, either of which may hold a kernel's configuration."""
+    if isinstance(value, ModuleType):
+        return not _is_installed(value.__name__)
+    return isinstance(value, type) and not _is_installed(value.__module__)
+
+
+def _settings(namespace: object) -> dict[str, object]:
+    holders = reversed(namespace.__mro__) if isinstance(namespace, type) else [namespace]
+    members = {name: x for holder in holders for name, x in vars(holder).items() if not name.startswith("_")}
+    return {name: x for name, x in members.items() if not callable(x) and not isinstance(x, ModuleType)}
+
+
 def fingerprint(value: object, depth: int = 0) -> object:
     """Equal for values that compile alike. Unlike `==`, it tells 1 from 1.0 and True, and sees into mutable objects."""
     if type(value) is tuple and _INTEGERS.issuperset(map(type, value)):  # a shape, and so on the path of every launch
@@ -107,7 +120,11 @@ def fingerprint(value: object, depth: int = 0) -> object:
         return value.expr
     if _is_users(value) and depth < _DEEPEST:
         reached = [value.__defaults__, value.__kwdefaults__, *(read() for read in _readers(value))]
-        return value.__code__, tuple(fingerprint(part, depth + 2) for part in reached if part is not value)
+        # Of a class or a module, only what the function names counts, and that has been read.
+        marks = (x if _is_namespace(x) else fingerprint(x, depth + 2) for x in reached if x is not value)
+        return value.__code__, tuple(marks)
+    if _is_namespace(value) and depth < _DEEPEST:
+        return value, fingerprint(_settings(value), depth + 2)
     if _is_array(value):
         array: Any = value
         small = array.nbytes <= _LARGE * array.itemsize
@@ -147,7 +164,7 @@ class Snapshot:
 def is_fixed(value: object) -> bool:
     """Whether the same object is sure to mean the same."""
     if isinstance(value, tuple | frozenset):
-        return all(is_fixed(part) and not _is_users(part) for part in value)
+        return all(is_fixed(part) and not _is_users(part) and not _is_namespace(part) for part in value)
     return isinstance(value, FunctionType) or (_parts(value) is None and not _is_array(value))
 
 

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+import types
 
 import pytest
 import torch
@@ -130,3 +131,24 @@ def test_a_stride_that_is_never_used_need_not_agree_with_one_that_is():
 
     spread(torch.ones(1), (memory := torch.zeros(6))[::2])
     assert memory.tolist() == [1, 0] * 3
+
+
+@pytest.mark.parametrize("make", [lambda name: type(name, (), {}), types.ModuleType], ids=["class", "module"])
+def test_a_class_or_a_module_that_is_passed_may_change(make):
+    @cl.kernel(grid=(1, 1))
+    def fill(out, config):
+        @cl.compute
+        def write():
+            out[0] = config.value
+
+    @T.jit
+    def fill_eagerly(out, config):
+        out: T.Tensor((1,), "float32")
+        with T.Kernel(1):
+            out[0] = config.value
+
+    config = make("config")
+    for config.value in (2, 2, 3):
+        for kernel in (fill, fill_eagerly):
+            kernel(out := torch.zeros(1), config)
+            assert out.item() == config.value
