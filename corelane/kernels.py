@@ -13,6 +13,7 @@ from corelane.copying import LikeAFunction
 from corelane.dataflow import ir
 from corelane.dataflow.dtypes import DType
 from corelane.dataflow.errors import ArgumentError, CompileError, Error, Span
+from corelane.dataflow.frontend import promotion
 from corelane.dataflow.frontend.builder import Names, caller_span
 from corelane.dataflow.frontend.collectives import placed
 from corelane.dataflow.frontend.declarations import trace_launches
@@ -193,8 +194,9 @@ class Kernel(LikeAFunction):
         grid = settings.mesh_for(None).grid if grid is None else as_grid(grid)
         check_grid(grid, self._span)
         call.arguments.update({name: placed(value, signature, grid) for name, value in arguments.items()})
-        launches = self._launches(call, names, grid)
         tensors, scalars = tuple(signature.tensors), tuple(signature.scalars)
+        with promotion.beside([tensor.dtype for tensor in tensors] + [scalar.dtype for scalar in scalars]):
+            launches = self._launches(call, names, grid)
         return ir.Kernel(self._function.__name__, tensors, scalars, tuple(launches), span=self._span)
 
     def _launches(self, call: inspect.BoundArguments, names: Names, grid: tuple[int, int]) -> Sequence[ir.Launch]:

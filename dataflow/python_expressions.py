@@ -12,7 +12,7 @@ from typing import assert_never
 
 from corelane.dataflow import affine, ir, walk
 from corelane.dataflow import expressions as ex
-from corelane.dataflow.dtypes import DType, bool_, float32, float64, int64
+from corelane.dataflow.dtypes import DType, bool_, float64, int64
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.operations import OPERATIONS
 
@@ -133,8 +133,7 @@ class Expressions:
             return f"{self(node.condition, AND)} and {self(node.then, AND)}", AND
         if node.dtype is bool_ and not self.blocks and node.then == ex.TRUE:
             return f"{self(node.condition, OR)} or {self(node.otherwise, OR)}", OR
-        sides = (node.then, node.otherwise)
-        then, otherwise = (self(x, OR) for x in sides) if node.dtype is float32 else self._operands(sides, (OR, OR))
+        then, otherwise = self._operands((node.then, node.otherwise), (OR, OR))
         if self.blocks:
             return f"cl.where({self(node.condition)}, {then}, {otherwise})", ATOM
         return f"{then} if {self(node.condition, OR)} else {otherwise}", CHOICE

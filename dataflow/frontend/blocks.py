@@ -14,13 +14,14 @@ from corelane.dataflow.dtypes import DType
 from corelane.dataflow.errors import BoundsError, CompileError, ProtocolError
 from corelane.dataflow.frontend import promotion
 from corelane.dataflow.frontend.builder import caller_span, current
-from corelane.dataflow.frontend.indexing import Pick, parse_key
+from corelane.dataflow.frontend.indexing import Pick, check_in_slice, parse_key
 from corelane.dataflow.frontend.loops import Range
 from corelane.dataflow.frontend.values import (
     Operand,
     Scalar,
     apply,
     as_axis,
+    as_number,
     as_shape,
     broadcast_element,
     broadcast_shape,
@@ -40,6 +41,11 @@ def _in_place(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
         return self
 
     return method
+
+
+def _listed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Sizes or axes, given one by one or as one sequence."""
+    return tuple(arguments[0]) if len(arguments) == 1 and isinstance(arguments[0], tuple | list) else arguments
 
 
 class Block(Operand):
@@ -92,8 +98,9 @@ class Block(Operand):
 
         return Lazy(shape, self.dtype, at)
 
-    def transpose(self, *axes: int) -> Block:
+    def transpose(self, *given: Any) -> Block:
         """Permute the dimensions; by default, swap the last two."""
+        axes = _listed(given)
         order = [self._axis(axis) for axis in axes] or [*range(self.ndim - 2), *reversed(range(self.ndim)[-2:])]
         if sorted(order) != list(range(self.ndim)):
             raise CompileError(f"{axes} is no permutation of the dimensions of {describe(self)}")
@@ -113,7 +120,12 @@ class Block(Operand):
 
     def reshape(self, *shape: Any) -> Block:
         """The same elements in row-major order, as a value."""
-        wanted = as_shape(shape[0] if len(shape) == 1 else shape)
+        sizes = _listed(shape)
+        known = [size for size in sizes if as_number(size) != -1]
+        if len(known) == len(sizes) - 1:
+            rest = max(math.prod(self.shape) // math.prod(as_shape(known)), 1)
+            sizes = tuple(rest if size == -1 else size for size in sizes)
+        wanted = as_shape(sizes)
         if math.prod(wanted) != math.prod(self.shape):
             raise CompileError(f"cannot reshape {describe(self)} to {wanted}")
         if [n for n in wanted if n != 1] == [n for n in self.shape if n != 1]:
@@ -239,6 +251,9 @@ class View(Block):
             if (start or 0) < 0 or (start or 0) + (pick.size or 1) > size:
                 what = f"index {start}" if pick.size is None else f"a slice of {pick.size} from {start or 0}"
                 raise BoundsError(f"{what} leaves axis {pick.axis} of {describe(self)}")
+            along = None if pick.axis is None else self.axes[pick.axis]
+            if along is not None and size < self.memory.shape[along]:
+                check_in_slice(pick.start, pick.size, size, self.memory.name)
         kept = [(pick.size, pick.axis) for pick in picks if pick.size is not None]
         axes = [None if axis is None else self.axes[axis] for _, axis in kept]
         return View(self.memory, self._cell(starts), [size for size, _ in kept], axes)
@@ -318,7 +333,10 @@ class Product(Block):
 
     def __init__(self, a: object, b: object, tf32: bool = False) -> None:
         if not (isinstance(a, Block) and isinstance(b, Block) and min(a.ndim, b.ndim) >= 2):
-            raise CompileError(f"`@` takes blocks of two or more dimensions, not {describe(a)} and {describe(b)}")
+            raise CompileError(
+                f"`@` takes blocks of two or more dimensions, not {describe(a)} and {describe(b)}",
+                hint="Make a vector a column with `v[:, None]`, or a row with `v[None]`.",
+            )
         if a.shape[-1] != b.shape[-2]:
             raise CompileError(f"cannot multiply blocks of shapes {a.shape} and {b.shape}: the inner sizes differ")
         self.shape = (*broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])

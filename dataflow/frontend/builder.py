@@ -11,9 +11,10 @@ from itertools import count
 from types import FrameType
 from typing import Any, cast
 
+from corelane.dataflow import affine, ir, walk
 from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
 from corelane.dataflow.errors import NOWHERE, CompileError, Span
+from corelane.dataflow.frontend.stale import Source, warn_of_stale_copies
 
 _COMPUTING = ir.ScalarStmt | ir.Map | ir.Matmul | ir.Reduce | ir.Scan
 
@@ -50,12 +51,13 @@ class Builder:
         self.span = NOWHERE
         self.wish: str | None = None  # the Python name that the value being computed will get
         self.definitions: dict[ir.Var, ir.Expr] = {}  # of variables that depend on nothing that changes
+        self.intervals: dict[ir.Expr, affine.Interval] = {}  # of loops' indices, and of what is defined from them
         self.rebound: set[ir.Slot] = set()  # handles that stand for one slot or another
         self.allocated: list[ir.Buffer] = []
         self.engine: Any = None
         self._bodies: list[list[ir.Stmt]] = [[]]
         self._stand_ins: set[ir.Memory] = set()
-        self._copies: set[ir.Stmt] = set()
+        self._copies: dict[ir.Stmt, Source] = {}  # the writes that fill a home
         self._united: dict[ir.Transfer, ir.Transfer] = {}
 
     def fresh(self, default: str) -> str:
@@ -96,6 +98,8 @@ class Builder:
         self.emit(ir.Assign(var, value))
         if not walk.find(value, ir.Load):
             self.definitions[var] = value
+        if value.dtype.is_integer:
+            self.intervals[var] = affine.interval(value, self.intervals)
         return var
 
     @contextmanager
@@ -112,13 +116,13 @@ class Builder:
         self._bodies[-1] += body
 
     @contextmanager
-    def copying(self, home: ir.Memory, stands_in: bool) -> Iterator[None]:
+    def copying(self, home: ir.Memory, source: Source) -> Iterator[None]:
         """Emit the copy of a block into a name's home. If Python would alias it, nothing else may write there."""
         with self.nested() as body:
             yield
         self._bodies[-1] += body
-        self._copies.update(walk.statements(body))
-        if stands_in:
+        self._copies |= {s: source for s in walk.statements(body) if home in walk.writes(s)}
+        if source.shared:
             self._stand_ins.add(home)
 
     def unite(self, a: ir.Transfer, b: ir.Transfer) -> None:
@@ -141,6 +145,7 @@ class Builder:
                     statement.span,
                     "Such a name holds a copy. Write to the block itself under an `if`, or assign: `x = x + y`.",
                 )
+        warn_of_stale_copies(body, self._copies)
         return walk.substitute(body, {t: self._root(t) for t in self._united}) if self._united else body
 
     @contextmanager

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeGuard
+from weakref import WeakValueDictionary
 
 from corelane.dataflow.dtypes import DType
 from corelane.dataflow.frontend.builder import is_library
@@ -20,6 +21,7 @@ _ATOMS = (bool, int, float, complex, str, bytes, type(None), range, DType)
 _INTEGERS = frozenset([int])
 _DEEPEST = 8  # how far references are followed, which also ends cycles
 _LARGE = 4096  # an array with more elements is data, not a table of constants, and counts by identity
+_tables: WeakValueDictionary[int, Any] = WeakValueDictionary()  # the arrays that programs have read, by their ids
 
 
 @lru_cache(maxsize=1024)
@@ -37,6 +39,12 @@ def _is_installed(module: str) -> bool:
 
 def _is_array(value: object) -> bool:
     return hasattr(type(value), "tolist") and hasattr(type(value), "nbytes")
+
+
+def note_subscript(container: Any) -> None:
+    """A program takes constants from this. If it is an array, its elements count from now on, however many."""
+    if _is_array(container) and type(container).__weakrefoffset__:  # which a NumPy scalar lacks
+        _tables[id(container)] = container
 
 
 def _cell_value(cell: CellType) -> object:
@@ -127,8 +135,10 @@ def fingerprint(value: object, depth: int = 0) -> object:
         return value, fingerprint(_settings(value), depth + 2)
     if _is_array(value):
         array: Any = value
-        small = array.nbytes <= _LARGE * array.itemsize
-        return str(array.dtype), tuple(array.shape), repr(array.tolist()) if small else id(array)
+        if array.nbytes > _LARGE * array.itemsize and id(array) not in _tables:
+            return str(array.dtype), tuple(array.shape), id(array)
+        has_bytes = hasattr(array, "tobytes") and not getattr(array.dtype, "hasobject", True)
+        return str(array.dtype), tuple(array.shape), array.tobytes() if has_bytes else repr(array.tolist())
     parts = _parts(value) if depth < _DEEPEST else None
     if parts is None:
         return value if type(value).__hash__ is not None else id(value)

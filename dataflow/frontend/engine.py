@@ -325,7 +325,7 @@ class Engine(Evaluator):
             self._loop(node, items)
             return None
         if not isinstance(items, range):
-            return self._unroll(node, self.settle(items, "item") if self.reads_in_order else items)
+            return self._unroll(node, self.sequence(items))
         if not items:
             return None
         undo = self._checkpoint()
@@ -345,9 +345,29 @@ class Engine(Evaluator):
     def on_While(self, node: ast.While) -> Exit | None:
         if node.orelse:
             raise CompileError("a loop's `else` cannot be compiled")
-        loop = self._loop(node, None)
+        undo = self._checkpoint()
+        try:
+            loop = self._loop(node, None)
+        except NeedsConstant as error:
+            undo()
+            return self._unroll_while(node, self._constant_turns(node.test, error))
         endless = isinstance(node.test, ast.Constant) and node.test.value and not loop.broken
         return Exit.JUMPED if endless else None
+
+    def _constant_turns(self, test: ast.expr, otherwise: CompileError) -> Iterator[None]:
+        """An item for each turn of a `while`, as long as its test is a constant."""
+        for _ in range(UNROLL_LIMIT + 1):
+            truth = self.truth(self.visit(test))
+            if truth is False:
+                return
+            if truth is not True or isinstance(test, ast.Constant):
+                break
+            yield None
+        raise otherwise
+
+    def _unroll_while(self, node: ast.While, turns: Iterable[object]) -> Exit | None:
+        loop = ast.For(ast.Tuple([], ast.Store()), node.test, node.body, [], None)
+        return self._unroll(ast.copy_location(loop, node), (() for _ in turns))
 
     def _checkpoint(self) -> Callable[[], None]:
         """A function that forgets the assignments and returns compiled since now."""
@@ -367,7 +387,7 @@ class Engine(Evaluator):
             for turn, item in enumerate(items):
                 if turn == ASKED_UNROLL_LIMIT:
                     raise CompileError(f"this loop would be unrolled more than {turn} times", hint="Loop over a range.")
-                self.assign(node.target, item)
+                self.take(node.target, item)
                 ending = self.run(node.body)
                 if ending is Exit.BREAK:
                     break
@@ -416,6 +436,9 @@ class Engine(Evaluator):
         for name, rebinds in source.bound_names([node]).items():
             if rebinds or name not in self.frame.locals:
                 self.frame.locals[name] = inside
+        if isinstance(node, ast.For):
+            index = Unusable("is a loop's index, and has no value after it", "Assign it to another name in the loop.")
+            self.frame.locals.update(dict.fromkeys(source.bound_names([node.target]), index))
         self.frame.locals.update(homes)
         if call.returned and call.jumps > jumps:
             with builder.when(call.returned):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 import operator
 from abc import ABC, abstractmethod
 from collections import deque
@@ -17,7 +18,7 @@ from corelane.dataflow import expressions as ex
 from corelane.dataflow.errors import CompileError, Error
 from corelane.dataflow.frontend import intrinsics, source
 from corelane.dataflow.frontend.builder import Builder, NeedsConstant, is_library
-from corelane.dataflow.frontend.dependencies import fingerprint, is_plain_python
+from corelane.dataflow.frontend.dependencies import fingerprint, is_plain_python, note_subscript
 from corelane.dataflow.frontend.frames import Closure, Frame
 from corelane.dataflow.frontend.intrinsics import Text, is_symbolic
 from corelane.dataflow.frontend.loops import Range
@@ -39,6 +40,7 @@ _MUTATORS = {
     *("pop", "popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "rotate"),
 }
 CONTAINERS = (list, dict, set, deque)
+_LONGEST_TABLE = 256  # a run-time index into constants becomes a tree of choices
 _ONE_ELEMENT = "Give every index to test an element, or write `is not None`."
 _ONCE = "Python objects change once, while the kernel is compiled. Keep state in blocks or scalars."
 
@@ -88,6 +90,14 @@ class Evaluator(ABC):
         if type(value) is tuple and is_symbolic(value):
             return tuple(self.settle(part, name) for part in value)
         return value.bound(name) if isinstance(value, Symbol) else value
+
+    def sequence(self, items: Any) -> Any:
+        """What an unrolled loop runs over, read before its first turn."""
+        return self.settle(items, "item") if self.reads_in_order else items
+
+    def take(self, target: ast.expr, item: Any) -> None:
+        """Begin a turn of an unrolled loop."""
+        self.assign(target, item)
 
     def in_order(self, steps: Iterable[Callable[[], Any]]) -> list[Any]:
         """The steps' values. Those are lazy, so before a step that changes memory the earlier ones are settled."""
@@ -175,6 +185,11 @@ class Evaluator(ABC):
             self.check_mutable(args[0])
         if function is reversed and isinstance(args[0], range):
             return args[0][::-1]
+        if symbolic and type(function).__name__ == "ufunc":
+            message = f"NumPy's `{function.__name__}` cannot work on values that exist only at run time"
+            raise CompileError(message, hint="Use the language's own functions.")
+        if symbolic and self.reads_in_order and function in (zip, enumerate, reversed, iter):
+            args = [self.settle(arg, "item") if type(arg) is tuple else arg for arg in args]
         if type(function).__hash__ is not None:
             function = intrinsics.ALWAYS.get(function) or (symbolic and intrinsics.ON_SYMBOLS.get(function)) or function
         if symbolic and self.reads_in_order and _keeps_arguments(function):
@@ -244,10 +259,18 @@ class Evaluator(ABC):
 
     def on_Subscript(self, node: ast.Subscript) -> Any:
         container, key = self.operands(node.value, node.slice)
-        if isinstance(container, tuple | list) and isinstance(key, Scalar) and container:
-            if all(isinstance(item, Scalar) or as_number(item) is not None for item in container):
-                return self._table_entry(container, as_index(key))
-        return container[key]
+        note_subscript(container)
+        is_array = hasattr(container, "tolist")
+        if not (is_symbolic(key) and (is_array or isinstance(container, tuple | list))):
+            return container[key]
+        table = container.tolist() if is_array and 0 < math.prod(container.shape) <= _LONGEST_TABLE else container
+        if isinstance(key, Scalar) and isinstance(table, tuple | list) and table:
+            if all(isinstance(item, Scalar) or as_number(item) is not None for item in table):
+                return self._table_entry(table, as_index(key))
+        raise NeedsConstant(
+            f"a run-time index works only on a flat tuple or list of numbers, or a 1-D array of up to {_LONGEST_TABLE}",
+            hint="Flatten the table, or pass it as a tensor.",
+        )
 
     def _table_entry(self, table: Sequence[Any], index: ir.Expr) -> Any:
         size, index = len(table), self.builder.define(index, "index")
@@ -360,12 +383,12 @@ class Evaluator(ABC):
             if level == len(generators):
                 yield self.settle(result(), "item")
                 return
-            for item in first if level == 0 else self.visit(generators[level].iter):
-                self.assign(generators[level].target, item)
+            for item in first if level == 0 else self.sequence(self.visit(generators[level].iter)):
+                self.take(generators[level].target, item)
                 if all(self.visit(condition) for condition in generators[level].ifs):
                     yield from turns(level + 1)
 
-        outer, first = self.frame, self.visit(generators[0].iter)
+        outer, first = self.frame, self.sequence(self.visit(generators[0].iter))
         self.frame = Frame(outer.file, set(source.bound_names(g.target for g in generators)), outer.look_up)
         try:
             return list(turns(0))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from corelane.dataflow import affine, ir
 from corelane.dataflow import expressions as ex
-from corelane.dataflow.dtypes import int64
+from corelane.dataflow.dtypes import bool_, int64
 from corelane.dataflow.errors import BoundsError, CompileError
 from corelane.dataflow.frontend.builder import NeedsConstant, tracing
-from corelane.dataflow.frontend.values import as_index
+from corelane.dataflow.frontend.values import Operand, as_index
 
 
 class Pick(NamedTuple):
@@ -24,6 +25,14 @@ class Pick(NamedTuple):
 def entries(key: object, rank: int) -> list[object]:
     """The subscript with one entry for every axis, besides its Nones."""
     items = list(key) if isinstance(key, tuple) else [key]
+    if any(isinstance(item, Operand) and item.dtype is bool_ for item in items):
+        raise CompileError(
+            "a subscript cannot be a mask", hint="Use where() or an `if`, or int() for an index of 0 or 1."
+        )
+    if any(isinstance(item, Operand) and math.prod(item.shape) > 1 for item in items):
+        raise CompileError(
+            "a subscript cannot be a block of indices", hint="Gather single elements in a parallel loop."
+        )
     given = sum(item is not None and item is not Ellipsis for item in items)
     dots = [n for n, item in enumerate(items) if item is Ellipsis]
     if given > rank or len(dots) > 1:
@@ -54,6 +63,18 @@ def slice_length(start: ir.Expr, stop: ir.Expr, step: object) -> int:
     if length < 1:
         raise BoundsError(f"this slice is empty: its length is {length}")
     return length
+
+
+def check_in_slice(start: ir.Expr, length: int | None, size: int, name: str) -> None:
+    """Keep a run-time subscript inside a slice. The bounds pass sees only the memory that was sliced."""
+    builder, last = tracing(), size - (length or 1)
+    if builder is None or isinstance(start, ir.Const):
+        return
+    low, high = affine.interval(start, builder.intervals)
+    if low < 0 or high > last:
+        what = "index {}" if length is None else f"a slice of {length} from {{}}"
+        message = f"{what} leaves a slice of {size} of `{name}`"
+        builder.emit(ir.Check(ex.inside([start], [last + 1]), "bounds", message, (start,)))
 
 
 def parse_key(key: object, shape: Sequence[int]) -> list[Pick]:

@@ -8,7 +8,9 @@ from functools import partial, reduce
 from typing import Any
 
 from corelane.dataflow import dtypes, ir
+from corelane.dataflow import expressions as ex
 from corelane.dataflow.errors import CompileError
+from corelane.dataflow.frontend import promotion
 from corelane.dataflow.frontend.blocks import Block
 from corelane.dataflow.frontend.builder import current
 from corelane.dataflow.frontend.loops import Enumerated, Loop, Range
@@ -83,12 +85,26 @@ def _truths(name: str, values: Iterable[object]) -> Any:
     return _fold(name, [Scalar(as_scalar(value, dtypes.bool_)) for value in values])
 
 
+def _whole(value: ir.Expr) -> ir.Expr | None:
+    """The integer that a float was made from."""
+    if isinstance(value, ir.Const):
+        return ex.index(int(value.value)) if abs(value.value) < 2**24 and value.value % 1 == 0 else None
+    if not isinstance(value, ir.Cast) or value.bitwise:
+        return None
+    return None if value.value.dtype.is_float or value.value.dtype is dtypes.uint64 else ex.index(value.value)
+
+
 def _integer(rounding: str, value: Operand) -> Scalar:
-    return Scalar(as_scalar(apply(rounding, value), dtypes.int64))
+    if isinstance(value, Scalar) and isinstance(value.expr, ir.Op) and value.expr.name == "div" and rounding != "round":
+        a, b = map(_whole, value.expr.args)
+        if a is not None and b is not None:  # `math.ceil(n / 64)` is exact, though float32 cannot hold every n
+            down, up = ex.floordiv(a, b), ex.cdiv(a, b)
+            return Scalar({"floor": down, "ceil": up, "trunc": ex.where(ex.lt(down, 0), up, down)}[rounding])
+    return Scalar(as_scalar(value if rounding == "trunc" else apply(rounding, value), dtypes.int64))
 
 
 def _float(value: Operand) -> Scalar:
-    return Scalar(as_scalar(value, value.dtype.widened if value.dtype.is_float else dtypes.float32))
+    return Scalar(as_scalar(value, value.dtype.widened if value.dtype.is_float else promotion.plain_float.get()))
 
 
 def _round(value: Operand, ndigits: object = None) -> Scalar:
@@ -115,7 +131,7 @@ ON_SYMBOLS: dict[Any, Callable[..., Any]] = {
     max: partial(_fold, "max"),
     any: partial(_truths, "or"),
     all: partial(_truths, "and"),
-    int: lambda value: Scalar(as_scalar(value, dtypes.int64)),
+    int: partial(_integer, "trunc"),
     float: _float,
     bool: lambda value: Scalar(as_scalar(value, dtypes.bool_)),
     round: _round,

@@ -5,10 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
+from corelane.dataflow import affine, ir
 from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.builder import NeedsConstant, caller_span, current
 from corelane.dataflow.frontend.values import Scalar, Symbol, as_index, as_shape
@@ -65,9 +66,11 @@ class Range(Loop):
         if ex.constant(self.step) is None:
             message = "a step that is computed at run time must be positive, and this one is {}"
             builder.emit(ir.Check(ex.lt(0, self.step), "bounds", message, (self.step,)))
+        header = ir.For(var, self.start, self.stop, self.step, (), span=span)
+        builder.intervals[var] = affine.loop_interval(header, builder.intervals)
         with builder.nested() as body:
             yield Scalar(var)
-        builder.emit(ir.For(var, self.start, self.stop, self.step, tuple(body), span=span))
+        builder.emit(replace(header, body=tuple(body)))
 
 
 class Enumerated(Loop):
@@ -101,6 +104,7 @@ class Parallel(Loop):
         builder = current()
         wishes = index_names(names, len(self.shape), "i")
         span, indices = builder.span, tuple(ir.Var(builder.names.fresh(wish)) for wish in wishes)
+        builder.intervals |= {index: (0, size - 1) for index, size in zip(indices, self.shape, strict=True)}
         with builder.nested() as body:
             yield Scalar(indices[0]) if len(indices) == 1 else tuple(map(Scalar, indices))
         builder.emit(ir.Map(indices, self.shape, tuple(body), span=span))

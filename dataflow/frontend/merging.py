@@ -13,6 +13,7 @@ from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend import promotion
 from corelane.dataflow.frontend.blocks import Block, SlotView, View, allocate
 from corelane.dataflow.frontend.builder import NeedsConstant, current
+from corelane.dataflow.frontend.stale import Source
 from corelane.dataflow.frontend.values import (
     Operand,
     Scalar,
@@ -55,6 +56,11 @@ def _is_value(value: object) -> bool:
     return isinstance(value, Operand) or as_number(value) is not None
 
 
+def _is_record(value: object) -> bool:
+    """Whether it is a list, a tuple or a named tuple, whose parts each get a home."""
+    return type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make"))
+
+
 def home_for(values: Sequence[Any], name: str) -> Any:
     """Something that can hold any of the values: the value itself if they are all one, else new storage."""
     first, builder = values[0], current()
@@ -64,9 +70,10 @@ def home_for(values: Sequence[Any], name: str) -> Any:
         return unusable
     if all(isinstance(value, Handle) for value in values):
         return first
-    if type(first) in (tuple, list) and all(type(v) is type(first) and len(v) == len(first) for v in values):
+    if _is_record(first) and all(type(v) is type(first) and len(v) == len(first) for v in values):
         homes = [home_for(parts, name) for parts in zip(*values, strict=True)]
-        return next((home for home in homes if isinstance(home, Unusable)), type(first)(homes))
+        record = getattr(first, "_make", type(first))(homes)
+        return next((home for home in homes if isinstance(home, Unusable)), record)
     if all(isinstance(value, SlotView) and _same_side(value, first) for value in values):
         slot = ir.Slot(builder.names.fresh(name), first.slot.ring, span=builder.span)
         builder.rebound.add(slot)
@@ -92,7 +99,7 @@ def holds(home: Any, initial: Any, value: Any) -> bool:
     """Whether a loop can pass `value` on in `home`. A part of it that is still `initial` is not storage."""
     if _same(home, value) or isinstance(home, Unusable) or (isinstance(home, Handle) and isinstance(value, Handle)):
         return True
-    if type(home) in (tuple, list):
+    if _is_record(home):
         return type(value) is type(home) and len(value) == len(home) and all(map(holds, home, initial, value))
     if home is initial:
         return False
@@ -118,7 +125,7 @@ def move_all(moves: Sequence[tuple[Any, Any]], others: Sequence[Any] = ()) -> No
         elif isinstance(home, View):
             rest = [*others, *(other for _, other in flat[:n] + flat[n + 1 :])]
             shared = isinstance(value, View) and (isinstance(value.memory, ir.Slot) or _reaches(rest, value.memory))
-            with current().copying(home.memory, shared):
+            with current().copying(home.memory, Source(value.memory if isinstance(value, View) else None, shared)):
                 home.store(source)
         else:
             current().emit(ir.Assign(home.expr, as_scalar(source, home.dtype)))
@@ -133,7 +140,7 @@ def _reaches(value: object, memory: ir.Local) -> bool:
 def _flattened(moves: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
     flat: list[tuple[Any, Any]] = []
     for home, value in moves:
-        if type(home) in (tuple, list):
+        if _is_record(home):
             flat += _flattened(list(zip(home, value, strict=True)))
         elif isinstance(home, Symbol) and home is not value:
             flat.append((home, value))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import reduce
 from typing import NamedTuple, TypeAlias
@@ -15,7 +16,7 @@ LITERAL, SCALAR, BLOCK = range(3)
 
 
 class Typed(NamedTuple):
-    """An operand's type, and its rank among LITERAL, SCALAR and BLOCK. A literal is a bool, int64 or float32."""
+    """An operand's type, and its rank among LITERAL, SCALAR and BLOCK. A literal is a bool, int64 or `plain_float`."""
 
     dtype: DType
     rank: int
@@ -50,3 +51,16 @@ Rule: TypeAlias = Callable[[Sequence[Typed], bool], DType]
 """The type in which operands meet, given whether they will be computed on or only chosen between."""
 
 rule: ContextVar[Rule] = ContextVar("promotion", default=like_torch)
+
+plain_float: ContextVar[DType] = ContextVar("plain_float", default=dtypes.float32)
+"""The type of a float that is made only of literals and integers."""
+
+
+@contextmanager
+def beside(arguments: Iterable[DType]) -> Iterator[None]:
+    """Trace for arguments of these types. If one is float64, `1 / n` must not round what it meets to float32."""
+    token = plain_float.set(dtypes.float64 if dtypes.float64 in arguments else dtypes.float32)
+    try:
+        yield
+    finally:
+        plain_float.reset(token)

@@ -9,7 +9,7 @@ from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
 from corelane.dataflow.errors import BoundsError, CompileError, ProtocolError
 from corelane.dataflow.frontend.builder import caller_span, current
-from corelane.dataflow.frontend.indexing import entries, slice_length
+from corelane.dataflow.frontend.indexing import check_in_slice, entries, slice_length
 from corelane.dataflow.frontend.values import Scalar, Symbol, as_index, as_scalar, from_index
 
 
@@ -61,6 +61,8 @@ class TensorView(Symbol):
                 start = _position(item)
             if size is not None and (ex.constant(start) or 0) + (sizes.get(axis) or 1) > size:
                 raise BoundsError(f"this leaves a slice of {size} along axis {axis} of `{self.tensor.name}`")
+            if size is not None:
+                check_in_slice(start, sizes.get(axis), size, self.tensor.name)
             origin[axis] = ex.add(origin[axis], start)
         return TensorView(self.tensor, origin, sizes)
 

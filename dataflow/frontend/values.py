@@ -16,7 +16,7 @@ from corelane.dataflow.frontend.builder import NeedsConstant, caller_span, curre
 from corelane.dataflow.operations import OPERATIONS, ROUNDINGS
 
 Number: TypeAlias = bool | int | float
-_WRAPPING = ("add", "sub", "mul", "and", "or", "xor")  # a literal may wrap first, as the result would
+_WRAPPING = ("add", "sub", "mul", "and", "or", "xor")  # beside a block a literal may wrap, as the result would
 
 
 class Symbol:
@@ -162,8 +162,9 @@ def typed(value: object) -> promotion.Typed:
     if isinstance(value, Operand):
         return promotion.Typed(value.dtype, promotion.SCALAR if isinstance(value, Scalar) else promotion.BLOCK)
     number = _number(value)
-    dtype = dtypes.bool_ if isinstance(number, bool) else dtypes.int64 if isinstance(number, int) else dtypes.float32
-    return promotion.Typed(dtype, promotion.LITERAL)
+    if isinstance(number, float):
+        return promotion.Typed(promotion.plain_float.get(), promotion.LITERAL)
+    return promotion.Typed(dtypes.bool_ if isinstance(number, bool) else dtypes.int64, promotion.LITERAL)
 
 
 def meeting_type(values: Sequence[object], arithmetic: bool = False) -> DType:
@@ -261,6 +262,8 @@ def apply(name: str, *values: object) -> Operand:
     kinds = [typed(value) for value in values]
     if name in _WRAPPING or row.takes == "float":
         dtype = promotion.rule.get()(kinds, True)
+        if _outgrown(dtype, values):
+            dtype = meeting_type(values, arithmetic=True)
     else:
         dtype = meeting_type(values, arithmetic=True)
     if dtype is dtypes.bool_ and row.takes in ("number", "integer") and all(k.rank != promotion.BLOCK for k in kinds):
@@ -269,14 +272,23 @@ def apply(name: str, *values: object) -> Operand:
     if isinstance(exponent, int) and exponent >= 0 and (exponent <= 4 or not dtype.is_float):
         return combine(lambda base: _power(base, exponent), converted(values[0], dtype))
     if name == "pow" and not dtype.is_float:
-        raise CompileError("an integer's exponent must be a constant, zero or more", hint="Cast the base to a float.")
+        hint = "Cast the base to a float, or write `1 << n` for `2 ** n`."
+        raise NeedsConstant("an integer's exponent must be a constant, zero or more", hint=hint)
     if name in ROUNDINGS and not dtype.is_float:
         return combine(lambda whole: whole, converted(values[0], dtype))
     if row.takes == "float" and not dtype.is_float:
-        dtype = dtypes.float32
+        dtype = promotion.plain_float.get()
     if dtype is dtypes.bool_:
         name = {"add": "or", "mul": "and"}.get(name, name)
     return combine(lambda *args: ex.op(name, *args), *(converted(value, dtype) for value in values))
+
+
+def _outgrown(dtype: DType, values: Sequence[object]) -> bool:
+    """Whether a scalar meets a literal too large for it. A name that a loop carries widens then, and so does this."""
+    if not dtype.is_integer or dtype.bits == 64 or any(getattr(value, "shape", ()) for value in values):
+        return False
+    literals = [number for number in map(as_number, values) if number is not None]
+    return any(dtype.limits[1] < number < 2**63 for number in literals)
 
 
 def _power(base: ir.Expr, exponent: int) -> ir.Expr:

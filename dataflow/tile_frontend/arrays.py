@@ -170,6 +170,10 @@ class Region(Symbol):
         dims = (Dim(define(d.start, "start"), d.extent and define(d.extent, "extent"), d.step) for d in self.dims)
         return replace(self, dims=tuple(dims))
 
+    def __getitem__(self, key: object) -> NoReturn:
+        hint = f"Give `{self.array.name}` all its indices in one subscript."
+        raise CompileError("a slice cannot be indexed or iterated over", hint=hint)
+
     def axis(self, dim: object) -> int:
         owner = f"`{self.array.name}`, of shape {spelled(self.extents)},"
         return as_axis(constant(dim, "an axis"), len(self.extents), owner)

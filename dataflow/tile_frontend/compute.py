@@ -101,8 +101,9 @@ def reduce(
             f"and `{result.array.name}` has shape {spelled(result.extents)}"
         )
     if reduce_type.startswith("abs") and source.dtype.stored.kind in ("int", "float"):
-        signed, source = source, copies.staging(source)
-        copies.compute(source, lambda at: abs(signed.load(at)))
+        widens = source.dtype.stored.is_integer and result.dtype.bits > source.dtype.bits  # so that |-128| is 128
+        signed, source = source, copies.staging(source, result.dtype if widens else None)
+        copies.compute(source, lambda at: abs(signed.load(at).astype(dtypes.int64) if widens else signed.load(at)))
     src = readable(source, apart_from=result)
     shape = src.shape[:axis] + src.shape[axis + 1 :]
     with writable(result, keep=not clear) as dst:

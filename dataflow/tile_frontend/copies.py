@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError, KernelWarning
+from corelane.dataflow.frontend.loops import Range
 from corelane.dataflow.frontend.values import Scalar, as_scalar, where
 from corelane.dataflow.tile_frontend import indices, types
 from corelane.dataflow.tile_frontend.allocation import scratch
@@ -43,15 +44,45 @@ def _between(src: Region, dst: Region) -> Region | None:
         sizes = [size for dim, size in zip(src.dims, src.array.sizes, strict=True) if dim.extent not in (None, ex.ONE)]
         room = scratch(sizes, src.dtype, f"{src.array.name}_tile")
         return Region(room, tuple(Dim(ex.ZERO, extent) for extent in src.long_extents))
+    return staging(src) if src.is_static and _may_overlap(src, dst) else None
+
+
+def _may_overlap(src: Region, dst: Region) -> bool:
+    """Whether a copy within one tensor may read a cell that another element of it writes."""
     pairs = list(zip(src.dims, dst.dims, strict=True))
-    if all(a == b for a, b in pairs if a.extent or b.extent) or any(_apart(a, b) or _apart(b, a) for a, b in pairs):
-        return None
-    return staging(src) if src.is_static else None
+    in_step = all(a == b for a, b in pairs if a.extent or b.extent)
+    return not (in_step or any(_apart(a, b) or _apart(b, a) for a, b in pairs))
+
+
+def _shift(src: Region, dst: Region) -> None:
+    """Copy within a tensor when there can be no room in between, because the size is not a constant."""
+    builder, pairs = program(), list(zip(src.dims, dst.dims, strict=True))
+    apart: ir.Expr = ex.FALSE
+    backwards: ir.Expr = ex.FALSE  # the destination's corner comes after the source's
+    for a, b in reversed(pairs):
+        apart = ex.op("or", apart, ex.op("or", ex.le(_end(a), b.start), ex.le(_end(b), a.start)))
+        backwards = ex.where(ex.eq(a.start, b.start), backwards, ex.lt(a.start, b.start))
+    if any(a.step != b.step or (a.extent in (None, ex.ONE)) != (b.extent in (None, ex.ONE)) for a, b in pairs):
+        message = (
+            f"a copy of run-time size within `{src.array.name}` overlaps itself, and its ends differ in steps or axes"
+        )
+        builder.emit(ir.Check(ex.op("or", apart, ex.le(ex.product(src.long_extents), 1)), "bounds", message))
+        compute(dst, src.load)
+        return
+    with builder.when(apart):
+        compute(dst, src.load)
+    with builder.when(ex.op("not", apart)), ExitStack() as loops:
+        turns = [(loops.enter_context(Range(0, Scalar(n)).turns()).expr, n) for n in src.long_extents]
+        at = [ex.where(backwards, ex.sub(ex.sub(n, 1), turn), turn) for turn, n in turns]
+        dst.array.store(dst.at(at), src.load(at))
+
+
+def _end(dim: Dim) -> ir.Expr:
+    return ex.add(dim.start, ex.add(ex.mul(ex.sub(dim.extent or ex.ONE, 1), dim.step), 1))
 
 
 def _apart(low: Dim, high: Dim) -> bool:
-    gap = indices.length(ex.add(low.start, ex.mul(low.extent or ex.ONE, low.step)), high.start)
-    return ex.le(0, gap) == ex.TRUE
+    return ex.le(0, indices.length(_end(low), high.start)) == ex.TRUE
 
 
 def move(src: Region, dst: Region) -> None:
@@ -61,6 +92,8 @@ def move(src: Region, dst: Region) -> None:
     if src.array.memory is written and (held := _between(src, dst)):
         move(src, held)
         move(held, dst)
+    elif src.array.memory is written and _may_overlap(src, dst):
+        _shift(src, dst)
     elif src.array.is_global == dst.array.is_global or not (src.is_box and dst.is_box and dst.long_extents):
         compute(dst, src.load)
     elif src.dtype.stored is not dst.dtype.stored:

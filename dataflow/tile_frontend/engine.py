@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import ast
 import importlib
+import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 from types import FunctionType
 from typing import Any
 
 from corelane.dataflow import ir
-from corelane.dataflow.errors import ArgumentError, CompileError
+from corelane.dataflow.dtypes import float64
+from corelane.dataflow.errors import ArgumentError, CompileError, KernelWarning, Span
 from corelane.dataflow.frontend import source
 from corelane.dataflow.frontend.engine import Engine
 from corelane.dataflow.frontend.evaluator import BINARY, CONTAINERS
-from corelane.dataflow.frontend.frames import Call, Closure, Exit, OpenLoop
+from corelane.dataflow.frontend.frames import Call, Closure, Exit, Frame, OpenLoop
 from corelane.dataflow.frontend.intrinsics import is_symbolic
 from corelane.dataflow.frontend.loops import Loop
 from corelane.dataflow.frontend.merging import Unusable
@@ -50,6 +53,37 @@ class _Itself(Symbol):
         return self.value
 
 
+def _named(value: Any) -> Any:
+    """Note that the variables in a value have names already, so that the next name gets only their values."""
+    for part in value if isinstance(value, tuple) else ():
+        _named(part)
+    if isinstance(value, Variable):
+        value.is_new = False
+    return value
+
+
+@dataclass
+class _Watch:
+    """Finds the plain names that a serial loop both reads and assigns, as if they passed from turn to turn."""
+
+    frame: Frame
+    old: dict[str, list[Any]]  # for each name, the values that may be the one from before the loop
+    read: set[str] = field(default_factory=set)
+    assigned: dict[str, Span] = field(default_factory=dict)
+
+    def holds_old(self, frame: Frame, name: str, value: object) -> bool:
+        return frame is self.frame and any(value is each for each in self.old.get(name, ()))
+
+    def warn(self) -> None:
+        for name, span in self.assigned.items():
+            if name in self.read:
+                message = (
+                    f"`{name}` is a plain name, so every turn starts with its value from before the loop, as it does "
+                    "in TileLang. To carry a value, use T.alloc_var or a buffer; otherwise assign to a new name."
+                )
+                warnings.warn_explicit(message, KernelWarning, span.file, span.line)
+
+
 class TileEngine(Engine):
     """In a program or a macro, a name is bound once and only a variable changes. Other functions are plain Python."""
 
@@ -60,6 +94,7 @@ class TileEngine(Engine):
         super().__init__(builder)
         self._in_macro = True
         self._breaking: set[Call] = set()  # calls whose T.loop_break() leaves a caller's loop
+        self._watches: list[_Watch] = []
 
     # Calls.
 
@@ -82,6 +117,9 @@ class TileEngine(Engine):
                 return _Itself(Ref(value.array, [self.builder.define(at, "index") for at in value.indices]))
             if name in references and isinstance(value, Operand | int | float) and not isinstance(value, Variable):
                 raise CompileError(f"`{name}` is a T.Ref, so it needs a variable or an element")
+            if isinstance(value, Element) and not is_macro and self.builder.in_launch:  # read now, and still a place
+                at = [self.builder.define(each, "index") for each in value.indices]
+                return _Itself(Element(value.array, at, self.builder.define(value.expr, name or "element")))
             itself = isinstance(value, Variable | Element) and (name in references or not is_macro)
             return _Itself(value) if itself else value
 
@@ -103,13 +141,22 @@ class TileEngine(Engine):
         owner = self.visit(node.value)
         if isinstance(owner, Scalar) and node.attr in ("dtype", "astype"):
             return types.dtype(owner.dtype) if node.attr == "dtype" else partial(types.cast, owner)
-        return getattr(owner, node.attr)
+        return _named(getattr(owner, node.attr))
+
+    def on_Name(self, node: ast.Name) -> Any:
+        value = super().on_Name(node)
+        for watch in self._watches:
+            if watch.holds_old(self.frame, node.id, value):
+                watch.read.add(node.id)
+        return value
 
     def on_Subscript(self, node: ast.Subscript) -> Any:
-        value = super().on_Subscript(node)
-        if isinstance(value, Variable):
-            value.is_new = False
-        return value
+        return _named(super().on_Subscript(node))
+
+    def _table_entry(self, table: Sequence[Any], index: ir.Expr) -> Any:
+        if any(tensor.dtype is float64 for tensor in self.builder.signature.sources):  # as exact as a literal is
+            table = [types.Constant(item, float64) if isinstance(item, float) else item for item in table]
+        return super()._table_entry(table, index)
 
     def on_BinOp(self, node: ast.BinOp) -> Any:
         value = scalars.binary(BINARY[type(node.op)], self.visit(node.left), self.visit(node.right))
@@ -120,14 +167,39 @@ class TileEngine(Engine):
     def _is_variable(self, value: object) -> bool:
         return self._in_macro and isinstance(value, Variable | Ref)
 
-    def bind(self, name: str, value: Any) -> None:
-        old = self.frame.locals.get(name)
+    def _stored_in(self, old: Any, value: Any) -> bool:
+        """If what is being replaced is a variable, store the value in it."""
         is_new = isinstance(value, Variable) and value.is_new
-        if old is not None and self._is_variable(old) and not is_new:
-            if isinstance(value, Scalar) or as_number(value) is not None:
-                old.store(value)
-                return
+        stores = self._is_variable(old) and not is_new and (isinstance(value, Scalar) or as_number(value) is not None)
+        if stores:
+            old.store(value)
+        return stores
+
+    def bind(self, name: str, value: Any) -> None:
+        if self._stored_in(self.frame.locals.get(name), value):
+            return
         super().bind(name, value)
+        _named(value)
+        for watch in self._watches:
+            if watch.frame is self.frame and name in watch.old:
+                watch.assigned.setdefault(name, self.builder.span)
+                watch.old[name] = [each for each in watch.old[name] if each is not value]
+
+    def take(self, target: ast.expr, item: Any) -> None:
+        super().take(target, _named(item))
+
+    def _set_item(self, container: Any, key: Any, value: Any) -> None:
+        old = container[key] if isinstance(container, list) and isinstance(key, int) else None
+        if not self._stored_in(old, value):
+            super()._set_item(container, key, value)
+
+    def _merged(self, arrivals: Sequence[tuple[list[ir.Stmt], dict[str, Any]]]) -> dict[str, Any]:
+        homes = super()._merged(arrivals)
+        for watch in self._watches:
+            for name, old in watch.old.items():
+                if any(watch.holds_old(self.frame, name, values.get(name)) for _, values in arrivals):
+                    old.append(homes.get(name))
+        return homes
 
     def updated(self, name: str, old: Any, value: Any) -> Any:
         return super().updated(name, old, value) if isinstance(old, CONTAINERS) else scalars.binary(name, old, value)
@@ -213,7 +285,7 @@ class TileEngine(Engine):
             self._check_progress(node)
             return super().on_While(node)
         turns = iter(lambda: bool(self.visit(node.test)), False)  # outside a kernel, a loop is Python's
-        return self._unroll(ast.copy_location(ast.For(ast.Name("_"), node.test, node.body, [], None), node), turns)
+        return self._unroll_while(node, turns)
 
     def _check_progress(self, node: ast.While) -> None:
         tested = {part.id for part in ast.walk(node.test) if isinstance(part, ast.Name)}
@@ -234,7 +306,14 @@ class TileEngine(Engine):
 
     def _loop(self, node: ast.For | ast.While, items: Loop | None) -> OpenLoop:
         before = dict(self.frame.locals)
-        loop = super()._loop(node, items)
+        watched = self._in_macro and not (items and items.independent)
+        watch = _Watch(self.frame, {name: [before[name]] for name in super().carried(node)} if watched else {})
+        self._watches.append(watch)
+        try:
+            loop = super()._loop(node, items)
+        finally:
+            self._watches.pop()
+        watch.warn()
         if self._in_macro:
             for name in source.bound_names(node.body):
                 self.frame.locals[name] = before[name] if self._is_variable(before.get(name)) else _IN_LOOP

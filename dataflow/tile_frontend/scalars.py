@@ -19,6 +19,11 @@ from corelane.dataflow.tile_frontend.arrays import Array
 from corelane.dataflow.tile_frontend.tracing import TileBuilder
 from corelane.dataflow.tile_frontend.types import Constant
 
+_ON_NUMBERS: dict[str, Callable[..., float]] = {  # what `math` lacks
+    "rsqrt": lambda x: 1 / math.sqrt(x),
+    "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
+}
+
 
 def _are_numbers(*values: object) -> bool:
     return all(as_number(value) is not None for value in values)
@@ -70,9 +75,9 @@ def primitive(name: str) -> Callable[..., Any]:
     """A row of the operations table."""
 
     def function(*values: Any) -> Any:
-        if _are_numbers(*values) and hasattr(math, name):
+        if _are_numbers(*values) and (plain := _ON_NUMBERS.get(name) or getattr(math, name, None)):
             try:
-                result = getattr(math, name)(*values)
+                result = plain(*values)
                 return float(result) if any(isinstance(value, float) for value in values) else result
             except (ArithmeticError, ValueError):
                 pass  # the kernel gives an infinity or a NaN
@@ -117,6 +122,8 @@ def truncmod(a: Any, b: Any) -> Any:
 
 def fmod(a: Any, b: Any) -> Any:
     """The remainder with the sign of `a`."""
+    if _are_numbers(a, b):
+        return math.fmod(a, b) if b and math.isfinite(a) else math.nan
     return apply("copysign", apply("mod", abs(a), abs(b)), a)
 
 
@@ -150,8 +157,10 @@ def scaled(name: str, inner: str, before: float, after: float) -> Callable[..., 
     """A function that is another, with its operand and result multiplied in float32 or wider."""
 
     def function(value: Any) -> Any:
-        dtype = typed(value).dtype
-        return Scalar(as_scalar(apply(inner, value * before) * after, dtype if dtype.is_float else dtypes.float32))
+        dtype, result = typed(value).dtype, primitive(inner)(value * before) * after
+        if _are_numbers(result):
+            return result
+        return Scalar(as_scalar(result, dtype if dtype.is_float else dtypes.float32))
 
     return named(name, function)
 

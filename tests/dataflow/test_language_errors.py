@@ -81,7 +81,38 @@ def bad_matmul(x, n):
 
 
 def numpy_on_a_block(x, n):
-    return np.exp(x)  # CompileError: TypeError
+    return np.exp(x)  # CompileError: NumPy's `exp` cannot work
+
+
+def masked_by_one_truth(x, n):
+    return x[x[0, 0] > n]  # CompileError: cannot be a mask
+
+
+def gathers_with_a_block(x, n):
+    return x[cl.iota(3)]  # CompileError: a block of indices
+
+
+def reads_the_index_afterwards(x, n):
+    i = 0
+    for i in range(n):
+        x[i] = 0
+    return x + i  # CompileError: `i` is a loop's index
+
+
+def leaves_a_slice(x, n):
+    return x + x[:, 1:3][0, n]  # BoundsError: index 2 leaves a slice of 2
+
+
+def slices_past_a_slice(x, n):
+    return x + x[:, :3][:, n : n + 2].sum()  # BoundsError: a slice of 2 from 2 leaves a slice of 3
+
+
+def needs_constants_for_a_run_time_count(x, n):
+    step = 1
+    while step < n:
+        x[:, step:] += 1  # CompileError: length must be a constant
+        step *= 2
+    return x
 
 
 def unknown_name(x, n):

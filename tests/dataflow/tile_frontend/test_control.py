@@ -77,7 +77,9 @@ def test_a_variable_changes_and_a_name_does_not(jit):
             out[4] = cell[0]
         return out
 
-    assert kernel(np.array([1, 2, 3, 4], np.float32)).tolist() == [0, 1, 6, 10, 2, 101, 102, 103, 104]
+    with pytest.warns(cl.KernelWarning, match="`plain` is a plain name"):
+        result = kernel(np.array([1, 2, 3, 4], np.float32))
+    assert result.tolist() == [0, 1, 6, 10, 2, 101, 102, 103, 104]
 
 
 def test_parallel_loops_that_are_not_independent_give_the_serial_result(jit):

@@ -74,6 +74,7 @@ def trace(tmp_path, body):
     runpy.run_path(str(path))
 
 
+@pytest.mark.filterwarnings("ignore:`s` is a plain name")
 @pytest.mark.parametrize("body", CASES, ids=lambda body: body.replace("\n", " ")[:50])
 def test_the_error_names_the_cause_and_the_line(tmp_path, body):
     with pytest.raises(cl.Error, match=CASES[body]) as caught:
