@@ -86,6 +86,9 @@ class Block(Operand):
         result = self.picked(picks)
         return result if result.shape or key is Ellipsis else Scalar(result.element(()))
 
+    def __setitem__(self, key: object, value: object) -> None:
+        raise CompileError("this writes to a temporary block", hint="A computed, cast or reshaped block is a copy.")
+
     def picked(self, picks: Sequence[Pick]) -> Block:
         return self.stored().picked(picks)
 

@@ -179,12 +179,15 @@ class Engine(Evaluator):
             container, key = self.operands(node.target.value, node.target.slice)
             steps = lambda: key, lambda: container[key], partial(self.visit, node.value)
             key, old, value = self.in_order(steps)
-            self._set_item(container, key, self.updated(name, old, value))
+            new = self.updated(name, old, value)
+            if not (new is old and isinstance(container, CONTAINERS)):  # a list's block changes, and the list does not
+                self._set_item(container, key, new)
         else:
             self.assign(node.target, self.updated(name, *self.operands(node.target, node.value)))
 
     def updated(self, name: str, old: Any, value: Any) -> Any:
         """`old += value`, or another of Python's operators by its name."""
+        self.check_array_mutable(old)
         if isinstance(old, CONTAINERS):
             self.check_mutable(old)
             value = self.settle(value, "item")

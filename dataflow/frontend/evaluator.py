@@ -141,6 +141,11 @@ class Evaluator(ABC):
                 hint=_ONCE,
             )
 
+    def check_array_mutable(self, value: Any) -> None:
+        """A constant array is about to change in place, if that is what this is."""
+        if hasattr(value, "tolist") and getattr(value, "shape", None) and not self.is_unconditional:
+            raise NeedsConstant("this changes a constant array inside a branch or loop", hint=_ONCE)
+
     def choose(self, condition: ir.Expr, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         """A conditional expression. Statements that a side emits run only if it is chosen."""
         builder, outer = self.builder, self.scope
@@ -181,6 +186,8 @@ class Evaluator(ABC):
         if isinstance(owner, CONTAINERS) and function.__name__ in _MUTATORS:
             self.check_mutable(owner)
             args = [self.settle(arg, "item") for arg in args]
+        if getattr(function, "__name__", "") in ("fill", "sort", "put"):
+            self.check_array_mutable(owner)
         if function is next:
             self.check_mutable(args[0])
         if function is reversed and isinstance(args[0], range):

@@ -56,11 +56,19 @@ plain_float: ContextVar[DType] = ContextVar("plain_float", default=dtypes.float3
 """The type of a float that is made only of literals and integers."""
 
 
+def note_argument(dtype: DType) -> None:
+    """Beside a float64 argument, `1 / n` must not round what it meets to float32's precision."""
+    if dtype is dtypes.float64:
+        plain_float.set(dtype)
+
+
 @contextmanager
 def beside(arguments: Iterable[DType]) -> Iterator[None]:
-    """Trace for arguments of these types. If one is float64, `1 / n` must not round what it meets to float32."""
-    token = plain_float.set(dtypes.float64 if dtypes.float64 in arguments else dtypes.float32)
+    """Trace one kernel, which has arguments of these types and any that are noted meanwhile."""
+    token = plain_float.set(dtypes.float32)
     try:
+        for dtype in arguments:
+            note_argument(dtype)
         yield
     finally:
         plain_float.reset(token)

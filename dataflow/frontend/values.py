@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, NoReturn, TypeAlias
 
 from corelane.dataflow import dtypes, ir
@@ -167,12 +168,17 @@ def typed(value: object) -> promotion.Typed:
     return promotion.Typed(dtypes.bool_ if isinstance(number, bool) else dtypes.int64, promotion.LITERAL)
 
 
-def meeting_type(values: Sequence[object], arithmetic: bool = False) -> DType:
+def meeting_type(values: Sequence[object], arithmetic: bool = False, holds_scalars: bool = True) -> DType:
     """The type in which values are compared, divided or chosen between. It widens for a literal that it would change.
 
-    So `-1` stays negative beside a uint8, and `1e30` finite beside a float16.
+    So `-1` stays negative beside a uint8, and `1e30` finite beside a float16. With `holds_scalars`, a block of 8 or
+    16 bits widens for a wider scalar too, so that a loop's index of 256 is not 0 to it.
     """
     dtype = promotion.rule.get()([typed(value) for value in values], arithmetic)
+    if holds_scalars and dtype.bits < 32 and any(typed(value).rank == promotion.BLOCK for value in values):
+        scalars = [value.dtype for value in values if isinstance(value, Scalar)]
+        kindred = (each for each in scalars if each.kind != "bool" and each.is_float == dtype.is_float)
+        dtype = reduce(promotion.common_type, (each for each in kindred if each is not dtypes.uint64), dtype)
     literals = [number for number in map(as_number, values) if number is not None]
     if dtype.is_narrow and any(ex.const(x, dtype).value != x and not math.isnan(x) for x in literals):
         return dtypes.float32
@@ -265,7 +271,7 @@ def apply(name: str, *values: object) -> Operand:
         if _outgrown(dtype, values):
             dtype = meeting_type(values, arithmetic=True)
     else:
-        dtype = meeting_type(values, arithmetic=True)
+        dtype = meeting_type(values, arithmetic=True, holds_scalars=name not in ("shl", "shr"))
     if dtype is dtypes.bool_ and row.takes in ("number", "integer") and all(k.rank != promotion.BLOCK for k in kinds):
         dtype = dtypes.int64  # single truths count as Python's do, whether or not they are constants
     exponent = as_number(values[-1]) if name == "pow" else None

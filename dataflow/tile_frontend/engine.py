@@ -13,7 +13,6 @@ from types import FunctionType
 from typing import Any
 
 from corelane.dataflow import ir
-from corelane.dataflow.dtypes import float64
 from corelane.dataflow.errors import ArgumentError, CompileError, KernelWarning, Span
 from corelane.dataflow.frontend import source
 from corelane.dataflow.frontend.engine import Engine
@@ -60,6 +59,15 @@ def _named(value: Any) -> Any:
     if isinstance(value, Variable):
         value.is_new = False
     return value
+
+
+def _may_write(closure: Closure) -> bool:
+    """Whether a function stores or makes a call for its effect. If not, it may guard a read that it is given."""
+    return any(
+        (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store))
+        or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Call))
+        for node in ast.walk(closure.node)
+    )
 
 
 @dataclass
@@ -117,7 +125,8 @@ class TileEngine(Engine):
                 return _Itself(Ref(value.array, [self.builder.define(at, "index") for at in value.indices]))
             if name in references and isinstance(value, Operand | int | float) and not isinstance(value, Variable):
                 raise CompileError(f"`{name}` is a T.Ref, so it needs a variable or an element")
-            if isinstance(value, Element) and not is_macro and self.builder.in_launch:  # read now, and still a place
+            if isinstance(value, Element) and not is_macro and self.builder.in_launch and _may_write(closure):
+                # It is read now, and is still a place.
                 at = [self.builder.define(each, "index") for each in value.indices]
                 return _Itself(Element(value.array, at, self.builder.define(value.expr, name or "element")))
             itself = isinstance(value, Variable | Element) and (name in references or not is_macro)
@@ -152,11 +161,6 @@ class TileEngine(Engine):
 
     def on_Subscript(self, node: ast.Subscript) -> Any:
         return _named(super().on_Subscript(node))
-
-    def _table_entry(self, table: Sequence[Any], index: ir.Expr) -> Any:
-        if any(tensor.dtype is float64 for tensor in self.builder.signature.sources):  # as exact as a literal is
-            table = [types.Constant(item, float64) if isinstance(item, float) else item for item in table]
-        return super()._table_entry(table, index)
 
     def on_BinOp(self, node: ast.BinOp) -> Any:
         value = scalars.binary(BINARY[type(node.op)], self.visit(node.left), self.visit(node.right))

@@ -84,7 +84,7 @@ def trace(
             builder = TileBuilder(Names())
             builder.span, builder.signature = span_of(function), Signature(builder, known)
             try:
-                with builder.active():
+                with builder.active(), promotion.beside([]):
                     result = _run(builder, function, arguments, annotated)
             except Learned:
                 continue

@@ -160,7 +160,7 @@ def scaled(name: str, inner: str, before: float, after: float) -> Callable[..., 
         dtype, result = typed(value).dtype, primitive(inner)(value * before) * after
         if _are_numbers(result):
             return result
-        return Scalar(as_scalar(result, dtype if dtype.is_float else dtypes.float32))
+        return Scalar(as_scalar(result, dtype if dtype.is_float else result.dtype))
 
     return named(name, function)
 

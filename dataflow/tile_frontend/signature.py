@@ -10,6 +10,7 @@ from corelane.dataflow import affine, ir, walk
 from corelane.dataflow import expressions as ex
 from corelane.dataflow.dtypes import DType, int64
 from corelane.dataflow.errors import ArgumentError, CompileError
+from corelane.dataflow.frontend import promotion
 from corelane.dataflow.frontend.builder import caller_span
 from corelane.dataflow.frontend.values import Scalar, Symbol, describe
 from corelane.dataflow.tile_frontend import indices, types, views
@@ -180,6 +181,7 @@ class Signature:
             )
             for word, xs in (("size", adopted.shape), ("stride", adopted.strides))
         )
+        promotion.note_argument(kind.dtype.stored)
         tensor = ir.Tensor(name, kind.dtype.stored, shape, strides, span=self.builder.span)
         return Array(tensor, kind.shape, kind.dtype, "global", kind.strides), adopted
 
@@ -208,6 +210,7 @@ class Signature:
                 hint="A parameter is a T.Tensor(shape, dtype), a T.StridedTensor, a T.ptr, or a type such as T.int32.",
             )
         self.scalars.append(var := ir.Var(name, annotation.stored))
+        promotion.note_argument(var.dtype)
         self.builder.wide.add(var)
         self.parameters[name] = Parameter(name, "scalar", var=var)
         return Scalar(var)

@@ -90,4 +90,7 @@ def like_tilelang(operands: Sequence[Typed], arithmetic: bool) -> DType:
     """The wider type wins and a float beats an integer. Literals are not weak: they are int32 and float32."""
     if all(operand == (dtypes.int64, LITERAL) for operand in operands):
         return dtypes.int64  # as an index is
-    return reduce(_wider, (dtypes.int32 if o == (dtypes.int64, LITERAL) else o.dtype for o in operands))
+    narrower = {dtypes.int64: dtypes.int32}
+    if any(operand.dtype.is_float and operand.rank != LITERAL for operand in operands):
+        narrower[dtypes.float64] = dtypes.float32  # only among integers and literals is a literal a `plain_float`
+    return reduce(_wider, (narrower.get(o.dtype, o.dtype) if o.rank == LITERAL else o.dtype for o in operands))

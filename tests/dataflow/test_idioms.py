@@ -65,8 +65,34 @@ def iterators_read_first(x, n):
     return y
 
 
+def accumulators_in_a_list(x, n):
+    sums = [x * 0 for _ in range(2)]
+    for i in range(n):
+        for j in (0, 1):
+            sums[j] += x * (i + j)
+    return sums[0] * sums[1]
+
+
+def a_changing_array(x, n):
+    total, weights = x * 0, np.ones(2)
+    for _ in range(3):
+        weights *= 2
+        total += x * weights[0]
+    return total
+
+
 @pytest.mark.parametrize(
-    "function", [taylor, array_tables, doubling_scans, named_state, shapes_as_sequences, iterators_read_first]
+    "function",
+    [
+        accumulators_in_a_list,
+        a_changing_array,
+        taylor,
+        array_tables,
+        doubling_scans,
+        named_state,
+        shapes_as_sequences,
+        iterators_read_first,
+    ],
 )
 def test_same_as_numpy_in_float64(function):
     np.testing.assert_allclose(blockwise(function, X, n=5, target="interpreter"), function(X, 5), rtol=1e-13)
@@ -107,6 +133,23 @@ def fnv(data):
 def test_a_narrow_scalar_widens_for_a_large_literal():
     data = np.array([200, 3, 77], np.uint8)
     assert blockwise(fnv, data, shape=(1,), dtype=np.int64, target="interpreter")[0] == fnv(data.tolist())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: x == n,
+        lambda x, n: x < -n,
+        lambda x, n: x % n,
+        lambda x, n: cl.minimum(x, n),
+        lambda x, n: cl.where(x > 9, x, n),
+        lambda x, n: x if n < 0 else n,
+    ],
+)
+def test_a_narrow_block_does_not_cut_a_scalar_down(function):
+    x = np.array([3, 200], np.uint8)
+    narrow, wide = (blockwise(function, y, n=259, dtype=int, target="interpreter") for y in (x, x.astype(int)))
+    np.testing.assert_array_equal(narrow, wide)
 
 
 def changed_afterwards(x, n):

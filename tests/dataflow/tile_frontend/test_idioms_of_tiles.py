@@ -20,11 +20,14 @@ def test_constants_keep_float64_exact(plainly):
             total = T.alloc_var(T.float64)
             for k in T.unroll(4):
                 total = total * x[i] + COEFFICIENTS[k]
+            total *= 1.0 / (i + 3) * T.sqrt(i + 2)
             x[i] = total * T.rsqrt(3.0) * T.log10(7.0) * T.exp10(0.3) * T.sigmoid(0.3) * T.fmod(1.0, 0.3)
 
     kernel(x := X.copy())
     factor = 3**-0.5 * np.log10(7) * 10**0.3 / (1 + np.exp(-0.3)) * np.fmod(1, 0.3)
-    np.testing.assert_allclose(x, np.polyval(COEFFICIENTS, X) * factor, rtol=1e-13)
+    np.testing.assert_allclose(
+        x, np.polyval(COEFFICIENTS, X) * factor / np.arange(3, 11) * np.arange(2, 10) ** 0.5, rtol=1e-13
+    )
 
 
 def test_a_list_of_variables(plainly):
@@ -48,13 +51,17 @@ def test_a_function_reads_an_element_when_it_is_called(plainly):
         x[1] = first
         T.atomic_add(place, first)
 
+    def guarded(condition, value):
+        return T.if_then_else(condition, value, 0)
+
     @plainly
     def kernel(x: T.Tensor((8,), T.float64)):
-        with T.Kernel(1):
+        with T.Kernel(1) as block:
             exchange(x, x[0], x[1], x[2])
+            x[3] = guarded(block > 0, T.alloc_local((2,), T.float64)[block - 1])
 
     kernel(x := X.copy())
-    assert x[:3].tolist() == [X[1], X[0], X[2] + X[0]]
+    assert x[:4].tolist() == [X[1], X[0], X[2] + X[0], 0]
 
 
 @pytest.mark.parametrize("kind", ["swapped", "kept by a branch", "assigned first", "never assigned"])
