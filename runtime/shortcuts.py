@@ -8,10 +8,14 @@ flat function is written that does only what that call needs:
         a0, a1, a2, = args
         if not ((a2 is c2 or same(a2, c2)) and alike(a0, a1)): return MISSED
         a3 = allocate0()
-        p0, p1, p2, = address(a0), address(a1), address(a3),
-        if pipeline.observers or not p0 or not p1: return general((a0, a1, a2, ))
+        addresses = address(a0), address(a1), address(a3),
+        if addresses != cleared:
+            p0, p1, p2, = addresses
+            if not p0 or not p1 or low0 < p1 - p0 < high0: return general((a0, a1, a2, ))
+            cleared = addresses
+        if pipeline.observers: return general((a0, a1, a2, ))
         mark_written((a1, ))
-        run((p0, p1, p2, ), scalars)
+        run(addresses, scalars)
         return a3
 """
 
@@ -116,25 +120,26 @@ class Shortcut:
 
 def _launching(launch: Launch, first_fresh: int, generally: str, names: dict[str, Any]) -> list[str]:
     torch = sys.modules["torch"]
-    names |= {"run": launch.run, "scalars": launch.scalars, "pipeline": pipeline}
+    names |= {"run": launch.run, "scalars": launch.scalars, "pipeline": pipeline, "cleared": None}
     names |= {"address": torch.Tensor.data_ptr, "mark_written": torch._C._increment_version}
-    lines, detours = [], ["pipeline.observers"]
-    detours += [f"not p{n}" for n, place in enumerate(launch.places) if place < first_fresh]  # it may have been freed
-    written = [place for place in launch.written if place < first_fresh]
-    for n, allocator in enumerate(launch.allocators):
-        names[f"allocate{n}"] = allocator
-        lines.append(f"a{first_fresh + n} = allocate{n}()")
+    names |= {f"allocate{n}": allocator for n, allocator in enumerate(launch.allocators)}
+    doubts = [f"not p{n}" for n, place in enumerate(launch.places) if place < first_fresh]  # it may have been freed
     for n, (a, b, low, high) in enumerate(launch.overlaps):
         if max(launch.places[a], launch.places[b]) < first_fresh:
             names |= {f"low{n}": low, f"high{n}": high}
-            detours.append(f"low{n} < p{a} - p{b} < high{n}")
-    addresses = _listed("p{}", range(len(launch.places)))
+            doubts.append(f"low{n} < p{a} - p{b} < high{n}")
+    written = [place for place in launch.written if place < first_fresh]
     return [
-        *lines,
-        f"({addresses}) = ({_listed('address(a{})', launch.places)})",
-        f"if {' or '.join(detours)}: {generally}",
+        *(f"a{first_fresh + n} = allocate{n}()" for n in range(len(launch.allocators))),
+        f"addresses = ({_listed('address(a{})', launch.places)})",
+        "global cleared",
+        "if addresses != cleared:",
+        f"    ({_listed('p{}', range(len(launch.places)))}) = addresses",
+        f"    if {' or '.join(doubts) or False}: {generally}",
+        "    cleared = addresses",
+        f"if pipeline.observers: {generally}",
         *([f"mark_written(({_listed('a{}', written)}))"] if written else []),
-        f"run(({addresses}), scalars)",
+        "run(addresses, scalars)",
         "return" if launch.result is None else f"return a{launch.result}",
     ]
 
