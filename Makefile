@@ -9,8 +9,9 @@ demo: .venv/core
 	$(BIN)/python examples/matmul.py --time
 	$(BIN)/python examples/view_matmul.py view.html
 
-test: lint chromium
-	$(BIN)/pytest -q -n 2
+test:
+	$(MAKE) -j 2 lint chromium
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 gpu-test: .venv/installed
 	$(BIN)/pytest -q -n 8 -k cuda

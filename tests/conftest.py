@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import nullcontext
 from pathlib import Path
@@ -6,6 +7,12 @@ import gpu
 import pytest
 
 from corelane.runtime import pipeline, verdicts
+
+
+def pytest_collection_finish():
+    """The collector would spend a tenth of the run on torch's objects and the tests themselves."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
