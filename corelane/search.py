@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,7 @@ import numpy as np
 from corelane import stopwatch
 from corelane.checking import first_launch
 from corelane.dataflow import walk
-from corelane.dataflow.errors import CompileError, Error, KernelWarning
+from corelane.dataflow.errors import CompileError, Error, warn
 from corelane.dataflow.frontend.builder import caller_span
 from corelane.kernels import results_of
 from corelane.progress import tracked
@@ -252,4 +251,4 @@ class Search:
             span, judge = caller_span(), "the reference" if self._rules.ref_prog else "the first"
             message = f"{len(wrong)} configs of `{self.name}` disagree with {judge}, and were dropped"
             example = f"{dict(wrong[0].config)} is {wrong[0].outcome}"
-            warnings.warn_explicit(f"{message}: {example}", KernelWarning, span.file, span.line)
+            warn(f"{message}: {example}", span)

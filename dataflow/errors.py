@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import linecache
+import re
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,3 +99,10 @@ class KernelWarning(UserWarning):
     """A kernel runs, but probably not as its author meant."""
 
     __module__ = "corelane"
+
+
+def warn(message: str, span: Span) -> None:
+    """Python adds a warning's place and source line, so a `located` message gives up its own, and `span` gives way."""
+    if found := re.fullmatch(r"([^`\n]+?):(\d+): (.*)(?:\n    .*\n +\^+)?((?:\n.*)*)", message):
+        span, message = Span(found[1], int(found[2])), found[3] + found[4]
+    warnings.warn_explicit(message, KernelWarning, span.file, span.line)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from corelane.dataflow.errors import KernelWarning
+from corelane.dataflow.errors import warn
 from corelane.dataflow.tile_frontend.program import PrimFunc
 from corelane.dataflow.tile_frontend.serial import serial_kernel
 from corelane.runtime import private
@@ -35,7 +34,7 @@ class Derived(Compiled):
             return
         derivation, span = derive(program.kernel, mesh, mapping, aliased=aliased), program.kernel.span
         for warning in () if aliased else derivation.warnings:
-            warnings.warn_explicit(warning, KernelWarning, span.file, span.line)
+            warn(warning, span)
         super().__init__(derivation.kernel, settings, derivation.mesh, derivation.sources)
         if settings.check is True and chosen.check is None:
             self._guard = Guard(self.kernel, lambda: self.text, policy=GLANCE)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from operator import itemgetter
@@ -14,7 +13,7 @@ import numpy as np
 
 from corelane.dataflow import ir, walk
 from corelane.dataflow.checker.verdict import Verdict
-from corelane.dataflow.errors import ArgumentError, Error, KernelWarning
+from corelane.dataflow.errors import ArgumentError, Error, warn
 from corelane.runtime import cache
 from corelane.runtime.target import Artifact
 from corelane.runtime.tensors import as_array, layout_of
@@ -142,7 +141,7 @@ class Guard:
         span = self.kernel.span
         for topic, message in messages.items():
             if (span, topic) not in _said:
-                warnings.warn_explicit(message, KernelWarning, span.file, span.line)
+                warn(message, span)
                 _said.add((span, topic))
 
 

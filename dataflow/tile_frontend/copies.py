@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
-from corelane.dataflow.errors import CompileError, KernelWarning
+from corelane.dataflow.errors import CompileError, warn
 from corelane.dataflow.frontend.loops import Range
 from corelane.dataflow.frontend.values import Scalar, as_scalar, where
 from corelane.dataflow.tile_frontend import indices, types
@@ -156,7 +155,7 @@ def paired(src: object, dst: object) -> tuple[Region, Region]:
     if certain:
         span = program().span
         message = f"a copy from {shapes} moves {spelled(extents)} elements, as it does in TileLang"
-        warnings.warn_explicit(message, KernelWarning, span.file, span.line)
+        warn(message, span)
     return a, b
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-import warnings
 from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
@@ -16,7 +15,7 @@ from corelane.codegen.wormhole.layout import PAGE, Layout, held_as, page_bytes
 from corelane.codegen.wormhole.ranges import LARGEST_SIZE
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
-from corelane.dataflow.errors import ArgumentError, CapacityError, KernelWarning, Span
+from corelane.dataflow.errors import ArgumentError, CapacityError, Span, warn
 from corelane.runtime.target import Artifact, Job
 from corelane.runtime.tensors import as_array
 from corelane.runtime.wormhole.connection import Connection, Request, connected
@@ -39,7 +38,7 @@ def _warn_of_rounding(span: Span) -> None:
             "Wormhole's matrix unit cuts float32 operands to TF32, which costs about 0.1% of the product. "
             'The kernel setting fidelity="float32" keeps every bit, but is far slower.'
         )
-        warnings.warn_explicit(text, KernelWarning, span.file, span.line)
+        warn(text, span)
 
 
 class Launcher:

@@ -9,6 +9,7 @@ import pytest
 
 import corelane as cl
 from corelane.dataflow.checker import proof
+from corelane.dataflow.errors import Span, located, warn
 from corelane.runtime import pipeline, verdicts
 
 ROOT = Path(__file__).parents[2]
@@ -147,3 +148,11 @@ def test_the_command_checks_the_run_of_what_it_cannot_prove(tmp_path):
     result = command("--strict", script)
     assert result.returncode == 1 and "scatter: not proved" in result.stdout
     assert "with this launch's data, it has no deadlock or race" in result.stdout
+
+
+def test_a_warning_names_one_place():
+    with pytest.warns(cl.KernelWarning) as caught:
+        warn(located("at 3: odd\nmore", Span(__file__, 1)), Span("kernel.py", 7))
+        warn("`f` has a loop at a.py:3: odd", Span("kernel.py", 7))
+    said = [(each.filename, each.lineno, str(each.message)) for each in caught]
+    assert said == [(__file__, 1, "at 3: odd\nmore"), ("kernel.py", 7, "`f` has a loop at a.py:3: odd")]
