@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from fuzz import operations
 from gpu import PATHS, PRESENT, also_built, assemble, cases, cuda_by_default
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -20,6 +21,19 @@ def test_examples(name, path, capsys, monkeypatch):
     with cuda_by_default(path), also_built() as launched:
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     assert "Passed" in capsys.readouterr().out and launched
+
+
+@pytest.mark.parametrize("path", cases(["native"], "sm_80"))
+@pytest.mark.parametrize("name", ["linear", "softmax", "layer_norm", "gelu", "attention"])
+def test_operations_with_their_gpu_tiles(name, path):
+    suitable = (
+        case
+        for case in map(operations.random_case, range(2000))
+        if f"ops.{name}" in case.source and all(x.dtype == "bfloat16" and x.shape[-1] >= 64 for x in case.arguments)
+    )
+    with cuda_by_default(path), also_built() as launched:
+        next(suitable).check("cuda")
+    assert launched
 
 
 # The first runs the kernels of the other TileLang programs. The second is among the tests for every target, too.
