@@ -22,6 +22,12 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    def __eq__(self, other: object) -> bool:
+        """It equals its name and its NumPy and torch types, or `x.dtype == np.float32` would be silently false."""
+        return self is other if type(other) is DType else self.name == name_of(other)
+
+    __hash__ = object.__hash__
+
     def __reduce__(self) -> tuple[Any, ...]:
         return as_dtype, (self.name,)
 
@@ -79,13 +85,21 @@ _FLOATS = (float8_e4m3fn, float8_e5m2, float16, bfloat16, float32, float64)
 DTYPES = {dtype.name: dtype for dtype in (bool_, *_INTEGERS, *_FLOATS)}
 
 
+def name_of(value: object) -> str | None:
+    """What a string, a class, or a NumPy or torch dtype calls a type."""
+    if isinstance(value, type):
+        return value.__name__
+    is_name = isinstance(value, str | DType) or type(value).__module__.partition(".")[0] in ("numpy", "torch")
+    return str(value).removeprefix("torch.") if is_name else None
+
+
 def as_dtype(value: object) -> DType:
     """Our type for a name, a Python type, or a NumPy or torch dtype."""
     if isinstance(value, DType):
         return value
     if value is int or value is float:
         return int64 if value is int else float32
-    name = value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")
+    name = name_of(value) or str(value)
     if name not in DTYPES:
         raise ArgumentError(f"unsupported dtype {name}", hint=f"Use one of {', '.join(DTYPES)}.")
     return DTYPES[name]

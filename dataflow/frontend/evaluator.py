@@ -172,6 +172,9 @@ class Evaluator(ABC):
         symbolic = is_symbolic(args) or is_symbolic(kwargs)
         if isinstance(function, partial):
             return self.call(function.func, [*function.args, *args], {**function.keywords, **kwargs})
+        if _draws(function) and not self.is_unconditional:
+            message = "this draws once, while the kernel is compiled, and would give every turn the same number"
+            raise NeedsConstant(message, hint="Pass random numbers in a tensor.")
         if isinstance(function, MethodType):
             return self.call(function.__func__, [function.__self__, *args], kwargs)
         if isinstance(function, FunctionType):
@@ -422,6 +425,12 @@ def _spread(nodes: Sequence[ast.expr], values: Sequence[Any]) -> list[Any]:
 def _keeps_arguments(function: object) -> bool:
     """Whether it is a class, such as `partial` or a named tuple, whose objects may hold on to lazy values."""
     return isinstance(function, type) and not issubclass(function, Symbol | slice | enumerate | zip | reversed | type)
+
+
+def _draws(function: object) -> bool:
+    """Whether it is a method of Python's or NumPy's random generators, as the functions of their modules are."""
+    module = type(getattr(function, "__self__", None)).__module__
+    return module == "random" or module.startswith("numpy.random")
 
 
 def _is_data(value: object) -> bool:

@@ -68,7 +68,7 @@ def cdiv(a: Any, b: Any) -> Any:
     if isinstance(a, Scalar) and isinstance(b, int) and a.dtype is dtypes.int64:
         return Scalar(ex.cdiv(a.expr, b))
     quotient = a // b
-    if isinstance(quotient, Operand) and quotient.dtype.kind == "uint":  # which has no negatives
+    if isinstance(quotient, Operand) and (quotient.dtype.kind == "uint" or quotient.dtype.bits < 32):  # `-a` may wrap
         return quotient + (a % b != 0)
     return -(-a // b)
 

@@ -28,10 +28,20 @@ class dtype(str):
     __slots__ = ()
 
     def __new__(cls, value: object) -> dtype:
-        name = value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")
+        name = dtypes.name_of(value) or str(value)
         if name not in NAMES:
             raise ArgumentError(f"unsupported dtype {name}", caller_span(), f"Use one of {', '.join(DTYPES)}.")
         return super().__new__(cls, ALIASES.get(name, name))
+
+    def __eq__(self, other: object) -> bool:
+        """It equals every spelling of its type, NumPy's and torch's among them."""
+        name = dtypes.name_of(other)
+        return name is not None and str(self) == ALIASES.get(name, name)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
 
     def __call__(self, value: object) -> Any:
         return cast(float(value) if isinstance(value, str) else value, self)

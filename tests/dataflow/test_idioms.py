@@ -81,9 +81,23 @@ def a_changing_array(x, n):
     return total
 
 
+def a_draw_each_turn(x, n):
+    total, generator = x * 0, np.random.default_rng(0)
+    for _ in range(3):
+        total += x * generator.random()
+    return total
+
+
+def asks_for_its_type(x, n):
+    truths = [x.dtype == np.float64, x.dtype == "float64", x.dtype != np.float32, x.dtype in (np.dtype("f8"),)]
+    return x * sum(truths)
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        a_draw_each_turn,
+        asks_for_its_type,
         accumulators_in_a_list,
         a_changing_array,
         taylor,
@@ -121,6 +135,13 @@ def rounded_quotients(x, n):
 def test_a_rounded_quotient_of_integers_is_exact():
     x, n = np.zeros((2, 4), np.int64), 2**26 + 3
     np.testing.assert_array_equal(blockwise(rounded_quotients, x, n=n, target="interpreter"), rounded_quotients(x, n))
+
+
+def test_the_ceiling_of_the_least_narrow_integer():
+    assert blockwise(lambda x: cl.cdiv(x, 3), np.array([-128, 127], np.int8), target="interpreter").tolist() == [
+        -42,
+        43,
+    ]
 
 
 def fnv(data):

@@ -30,6 +30,12 @@ def test_constants_keep_float64_exact(plainly):
     )
 
 
+def test_a_type_equals_its_other_spellings():
+    for same in (np.float16, np.dtype("f2"), "half", "float16", cl.float16):
+        for kind, equal in ((T.float16, True), (T.float32, False)):
+            assert (kind == same) is equal and (kind != same) is not equal
+
+
 def test_a_list_of_variables(plainly):
     @plainly
     def kernel(x: T.Tensor((8,), T.float64), n: T.int32):
