@@ -156,6 +156,11 @@ def product(sizes: Sequence[int | ir.Expr]) -> ir.Expr:
     return total
 
 
+def constant_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """Those of a dense, row-major array. `dense_strides` gives them as expressions."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def dense_strides(shape: Sequence[int | ir.Expr]) -> tuple[ir.Expr, ...]:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from corelane.runtime.tensors import Layout, dense_strides
+from corelane.dataflow.expressions import constant_strides
+from corelane.runtime.tensors import Layout
 
 
 def allocator_for(tensors: Sequence[Any], device: str) -> Callable[[Layout], Callable[[], Any]]:
@@ -22,7 +23,7 @@ def allocator_for(tensors: Sequence[Any], device: str) -> Callable[[Layout], Cal
 def numpy_allocator(layout: Layout) -> Callable[[], Any]:
     """Makes arrays with undefined contents."""
     dtype, shape, strides = layout[:3]
-    if strides == dense_strides(shape):
+    if strides == constant_strides(shape):
         return partial(np.empty, shape, dtype.numpy)
     nbytes, steps = layout.reach[1], [stride * dtype.itemsize for stride in strides]
     return lambda: np.ndarray(shape, dtype.numpy, np.empty(nbytes, np.uint8), 0, steps)

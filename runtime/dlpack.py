@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-import math
 from typing import Any
 
 from corelane.dataflow.dtypes import as_dtype
 from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.expressions import constant_strides
 
 _KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
 _DEVICES = {1: "cpu", 2: "cuda:{}", 3: "cpu"}  # 3 is pinned host memory
@@ -69,8 +69,7 @@ class Imported:
         self.device = _DEVICES.get(tensor.device_type, f"DLPack device {tensor.device_type}").format(tensor.device_id)
         self.address: int = (tensor.data or 0) + tensor.byte_offset
         self.shape: tuple[int, ...] = tuple(tensor.shape[: tensor.ndim])
-        dense = (math.prod(self.shape[axis + 1 :]) for axis in range(tensor.ndim))
-        self.strides: tuple[int, ...] = tuple(tensor.strides[: tensor.ndim] if tensor.strides else dense)
+        self.strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else constant_strides(self.shape)
 
     def current_stream(self) -> int | None:
         """The CUDA stream that its library is working on. DLPack cannot say, but the CUDA array interface may."""

@@ -11,12 +11,13 @@ import numpy as np
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.expressions import constant_strides
 from corelane.dataflow.frontend.builder import caller_span
 from corelane.dataflow.frontend.functions import as_grid
 from corelane.dataflow.sharding import Core, Sharding, Stacked
 from corelane.runtime.arguments import Launcher, named_layout
 from corelane.runtime.pipeline import Compiled
-from corelane.runtime.tensors import LIBRARIES, Layout, Library, adopt, as_array, dense_strides, layout_of
+from corelane.runtime.tensors import LIBRARIES, Layout, Library, adopt, as_array, layout_of
 
 
 def _indexable(tensor: Any) -> Any:
@@ -64,7 +65,7 @@ class Shards:
 
 
 def _as_if_whole(shards: Shards) -> Layout:
-    strides = dense_strides(shards.shape)
+    strides = constant_strides(shards.shape)
     return layout_of(shards._stacked)._replace(shape=shards.shape, strides=strides)
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -33,10 +32,6 @@ class Layout(NamedTuple):
         spans = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
         item = self.dtype.itemsize
         return sum(min(span, 0) for span in spans) * item, (sum(max(span, 0) for span in spans) + 1) * item
-
-
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class Library(NamedTuple):

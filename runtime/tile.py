@@ -14,6 +14,7 @@ import numpy as np
 from corelane.dataflow import ir, walk
 from corelane.dataflow.dtypes import DType
 from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.expressions import constant_strides
 from corelane.dataflow.tile_frontend.program import PrimFunc
 from corelane.dataflow.tile_frontend.signature import TensorType
 from corelane.runtime import private
@@ -24,7 +25,7 @@ from corelane.runtime.pipeline import Settings
 from corelane.runtime.shards import launcher_for
 from corelane.runtime.shortcuts import Launch
 from corelane.runtime.sizes import Sizes, bind_sizes, evaluate, fits, sized_layout
-from corelane.runtime.tensors import Layout, as_array, dense_strides
+from corelane.runtime.tensors import Layout, as_array
 
 
 def _viewed(dtype: DType, shape: Sequence[int], strides: Sequence[int], tensor: Any) -> Any:
@@ -40,7 +41,9 @@ def _viewer(name: str, kind: TensorType, sizes: Sizes, base: Layout) -> Callable
     view = base._replace(
         dtype=kind.dtype.stored, shape=evaluate(kind.shape, sizes), strides=evaluate(kind.strides, sizes)
     )
-    if any(size > 1 and a != b for size, a, b in zip(base.shape, base.strides, dense_strides(base.shape), strict=True)):
+    if any(
+        size > 1 and a != b for size, a, b in zip(base.shape, base.strides, constant_strides(base.shape), strict=True)
+    ):
         raise ArgumentError(f"the kernel views `{name}` under another shape, so it must be contiguous")
     if view.reach[0] < 0 or view.reach[1] > base.reach[1] or min(view.shape, default=0) < 0:
         raise ArgumentError(f"the kernel views `{name}` as {view.dtype}{view.shape}, and it has {base.reach[1]} bytes")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -28,10 +27,6 @@ class Place(NamedTuple):
 
     def along(self, axes: Sequence[int | None]) -> Place:
         return Place(self.pointer, tuple(0 if axis is None else self.strides[axis] for axis in axes), self.dtype)
-
-
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def unit_axis(strides: Sequence[Index], shape: Sequence[int]) -> int | None:
@@ -105,7 +100,7 @@ class Core(Lowering):
     def place(self, memory: ir.Memory) -> Place:
         if isinstance(memory, ir.Tensor):
             return self.tensor_place(memory)
-        strides: tuple[Index, ...] = dense_strides(memory.shape)
+        strides: tuple[Index, ...] = ex.constant_strides(memory.shape)
         if isinstance(memory, ir.Buffer):
             return Place(
                 self.f.offset(self.data, self.layout.data.offset(memory, memory.nbytes)), strides, memory.dtype

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from corelane.codegen.host.boxes import Window, copy_box
-from corelane.codegen.host.core import TRUE, Core, Place, dense_strides
+from corelane.codegen.host.core import TRUE, Core, Place
 from corelane.codegen.host.layout import Layout, aligned
 from corelane.codegen.host.records import MESSAGE, STATE
 from corelane.codegen.host.scheduler import NULL, frame_of
@@ -15,6 +15,7 @@ from corelane.codegen.llvm import Value, i64
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
 from corelane.dataflow.dtypes import int64
+from corelane.dataflow.expressions import constant_strides
 
 Moving = ir.Copy | ir.SharedLoad | ir.Signal | ir.Send | ir.Receive | ir.Print
 
@@ -139,7 +140,7 @@ class MovementCode(Core):
             at = 8
             for value, room in values:
                 if isinstance(value, ir.Region):
-                    to = Place(f.offset(record, at), dense_strides(value.shape), value.dtype)
+                    to = Place(f.offset(record, at), constant_strides(value.shape), value.dtype)
                     copy_box(self, to, self.region_place(value), value.shape)
                 else:
                     self.write(self.value(value), f.offset(record, at), value.dtype)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from corelane.codegen.host.boxes import Window
-from corelane.codegen.host.core import TRUE, Core, Place, dense_strides, unit_axis
+from corelane.codegen.host.core import TRUE, Core, Place, unit_axis
 from corelane.codegen.host.layout import Layout, Shelf, aligned
 from corelane.codegen.host.matmul import pack
 from corelane.codegen.host.outlets import Outlet
@@ -14,6 +14,7 @@ from corelane.codegen.host.records import STATE
 from corelane.codegen.host.scheduler import NULL
 from corelane.codegen.llvm import Value, i64
 from corelane.dataflow import ir
+from corelane.dataflow.expressions import constant_strides
 
 _UNSEEN, _SEEN, _PACKING, _READY = range(4)  # a cached block's mark
 
@@ -68,7 +69,7 @@ class Resolution(Core):
 
     def _resolve_plain(self) -> None:
         f, slot, window = self.f, self._slot, self._window
-        own = Place(self._own_storage(slot.ring.slot_bytes), dense_strides(window.region.shape), slot.dtype)
+        own = Place(self._own_storage(slot.ring.slot_bytes), constant_strides(window.region.shape), slot.dtype)
         if self.is_viewed(slot.ring):
             own = self._view(own)
             for axis, stride in zip(self._long, own.strides, strict=True):
@@ -146,7 +147,7 @@ class Resolution(Core):
         shape = self._window.region.shape
         dense = unit_axis(self._window.place.strides, shape)
         order = sorted(range(len(shape)), key=lambda axis: axis == dense)
-        strides = dict(zip(order, dense_strides([shape[axis] for axis in order]), strict=True))
+        strides = dict(zip(order, constant_strides([shape[axis] for axis in order]), strict=True))
         pointer = self.scratch("edge", self._slot.ring.slot_bytes)
         return Place(pointer, tuple(strides[axis] for axis in range(len(shape))), self._slot.dtype)
 
@@ -174,7 +175,7 @@ def bind_outlet(core: Core, slot: ir.Slot, number: Value, reserved: bool) -> Non
     f.store(pointer, core.word((slot, "pointer")))
     there = core.place(outlet.destination.memory).along(outlet.destination.axes)
     for axis, stride in zip(outlet.copy.src.axes, there.strides, strict=True):
-        dense = i64(dense_strides(slot.shape)[axis])
+        dense = i64(constant_strides(slot.shape)[axis])
         f.store(f.select(direct, stride, dense), core.word((slot, axis)))
     # The next block will probably be as far on as this one was.
     step = f.binary("sub", *(core.recall((ring, which), "i64") for which in ("destination", "previous")))
