@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, walk
-from corelane.dataflow.errors import KernelWarning, Span
+from corelane.dataflow.errors import Span, warn
 
 
 class Source(NamedTuple):
@@ -37,7 +36,7 @@ def warn_of_stale_copies(body: ir.Body, copies: Mapping[ir.Stmt, Source]) -> Non
                 f"this may read a copy of a block that line {written.line} has changed since: a name that is assigned "
                 "under a run-time `if` or loop holds a copy. Assign `+block` if that is meant."
             )
-            warnings.warn_explicit(message, KernelWarning, read.file, read.line)
+            warn(message, read)
 
 
 class _Search:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import importlib
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +12,7 @@ from types import FunctionType
 from typing import Any
 
 from corelane.dataflow import ir
-from corelane.dataflow.errors import ArgumentError, CompileError, KernelWarning, Span
+from corelane.dataflow.errors import ArgumentError, CompileError, Span, warn
 from corelane.dataflow.frontend import source
 from corelane.dataflow.frontend.engine import Engine
 from corelane.dataflow.frontend.evaluator import BINARY, CONTAINERS
@@ -89,7 +88,7 @@ class _Watch:
                     f"`{name}` is a plain name, so every turn starts with its value from before the loop, as it does "
                     "in TileLang. To carry a value, use T.alloc_var or a buffer; otherwise assign to a new name."
                 )
-                warnings.warn_explicit(message, KernelWarning, span.file, span.line)
+                warn(message, span)
 
 
 class TileEngine(Engine):

@@ -125,7 +125,6 @@ SCRIPTS = (
     "sharded_attention",
     "sharded_softmax",
     "summa",
-    "transformer_block",
     "tile_gemm",
     "tile_rms_norm",
     "tile_attention",
