@@ -1,4 +1,5 @@
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,10 +14,17 @@ from examples.elementwise import multiply_add
 from examples.tile_gemm import gemm
 
 
-@pytest.fixture(autouse=True)
-def fresh_compiler():
+@pytest.fixture(autouse=True, params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request):
+    """Where new tensors go. Each test also starts with no compiled graphs."""
     torch.manual_seed(0)
     torch.compiler.reset()
+    with torch.device("cuda") if request.param == "cuda" else nullcontext():
+        yield request.param
+
+
+# For tests that lean on what torch itself does only there, such as products of integers.
+cpu_only = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 
 
 def both(function, *args, **options):
@@ -54,6 +62,7 @@ def test_a_value_that_is_needed_later_or_changed_meanwhile_is_not_fused():
         assert [left, "torch"] in both(function, torch.randn(18, 24), torch.randn(24, 24))[0]
 
 
+@cpu_only
 def test_no_spelling_of_a_write_is_overlooked_by_fusion():
     def remainder(x):
         x %= 2
@@ -109,6 +118,7 @@ def test_a_kernel_that_does_not_fit_is_left_to_torch():
     assert "bytes of local memory" in str(counted)
 
 
+@cpu_only
 def test_what_is_left_to_torch_is_reported_with_its_reason():
     def mixed(x, kernel):
         return F.layer_norm(F.conv1d(x, kernel), (4, 6)).softmax(-1), x.long() @ x.long().mT
@@ -123,6 +133,7 @@ def test_what_is_left_to_torch_is_reported_with_its_reason():
     assert "it spans several dimensions" in str(counted) and 0 < counted.share < 0.5
 
 
+@cpu_only
 def test_attention_keeps_torchs_layout_and_alignment():
     def attend(q, k):
         return F.scaled_dot_product_attention(q, k, k, is_causal=True).view(-1)
@@ -162,6 +173,7 @@ def test_second_and_forward_derivatives_are_torchs(derivative):
     torch.testing.assert_close(got, derivative(layer, *inputs), rtol=1e-3, atol=1e-2)
 
 
+@cpu_only
 def test_a_kernel_or_an_operation_in_a_compiled_function_is_not_traced():
     def function(x):
         multiply_add(x + 1, x, x, out := torch.empty(5, 6))
@@ -191,6 +203,7 @@ def test_a_language_model_generates_torchs_tokens_without_compiling_for_each(mon
     torch.testing.assert_close(logits, want_logits, rtol=0, atol=1e-3)
 
 
+@cpu_only
 def test_the_examples_block_is_drawn_on_a_wormhole(tmp_path, capsys):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=8, n_embd=32, n_layer=1, n_head=1)

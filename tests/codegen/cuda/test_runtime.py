@@ -91,7 +91,7 @@ def test_dlpack_tensors_from_another_thread(torch):
 def test_cupy_arrays_on_their_own_stream_and_beside_torchs(torch):
     cupy, stream = pytest.importorskip("cupy"), torch.cuda.Stream()  # it does not wait for the default stream
     for beside_torch in (False, True):
-        with cupy.cuda.ExternalStream(stream.cuda_stream):
+        with cupy.cuda.Stream.from_external(stream):
             a, out = cupy.zeros((2, 64, 64), "float32")
             with torch.cuda.stream(stream):
                 torch.cuda._sleep(200_000_000)
