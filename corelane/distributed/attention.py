@@ -57,13 +57,14 @@ def _check_shapes(q: DTensor, k: DTensor, v: DTensor, causal: bool) -> None:
 
 def ring_attention(q: DTensor, k: DTensor, v: DTensor, *, causal: bool = False, scale: float | None = None) -> DTensor:
     """Attention over (batch, heads, positions, features), split by positions. `k` and `v` may have fewer heads."""
-    mesh, dtype = agree("ring_attention", (q, k, v, bool(causal))), float_type(q, k, v)
+    scale = None if scale is None else float(scale)
+    mesh, dtype = agree("ring_attention", (q, k, v), causal=bool(causal), scale=scale), float_type(q, k, v)
     _check_shapes(q, k, v, causal)
     (batch, heads, length, dim), past, v_dim = q.shape, k.shape[2], v.shape[3]
     ring = Ring(mesh)
     queries, *own = (local_part(x, [Shard(2)]) for x in (q, k, v))
     mine = chunks(length, ring.size)[ring.rank]
-    factor = dim**-0.5 if scale is None else float(scale)
+    factor = dim**-0.5 if scale is None else scale
     needed = [part for part in chunks(past, ring.size) if part and not (causal and part.start > mine.start)]
     tiles = default_tiles(target_for(queries), dtype, len(mine), dim)
     total, level = queries.new_empty(batch, len(mine), heads, v_dim), None
@@ -79,4 +80,4 @@ def ring_attention(q: DTensor, k: DTensor, v: DTensor, *, causal: bool = False, 
         else:  # the running result stays wide until its last merge
             result_type = sum_type(dtype) if needed else dtype
             total = merge_kernel(total, level, part, part_level, float_type(total), dtype, result_type)
-    return distributed(total.swapaxes(1, 2).contiguous(), mesh, [Shard(2)], (batch, heads, length, v_dim))
+    return distributed(total.swapaxes(1, 2), mesh, [Shard(2)], (batch, heads, length, v_dim))

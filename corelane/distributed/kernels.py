@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,14 +13,18 @@ from torch.distributed.tensor import DTensor, Placement
 
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.builder import caller_span
-from corelane.distributed.ranks import agree, arrived, chunks, distributed, local_part, reporting
+from corelane.distributed.ranks import agree, arrived, chunks, distributed, fitted, moved_part, reporting
 from corelane.kernels import results_of
 
 Placements = Placement | Sequence[Placement]
+_MOST_DIMENSIONS = 64  # torch's own limit
 
 
 def _listed(placements: Placements) -> list[Placement]:
-    return [placements] if isinstance(placements, Placement) else list(placements)
+    listed = list(placements) if isinstance(placements, Sequence) else [placements]
+    if not all(isinstance(each, Placement) for each in listed):
+        raise ArgumentError(f"expected torch's placements, such as Shard(0), not {placements!r}", caller_span())
+    return listed
 
 
 def on_shards(
@@ -36,17 +41,31 @@ def on_shards(
     name = getattr(kernel, "__name__", "kernel")
     if isinstance(inputs, Placement) or isinstance(outputs, Placement):
         raise ArgumentError("`inputs` and `outputs` are lists, with an entry for each tensor", caller_span())
+    moves = {n: _listed(each) for n, each in enumerate(inputs) if each is not None}
+    places = [_listed(each) for each in outputs]
 
     def run(*args: Any, **kwargs: Any) -> Any:
         mesh = agree(name, [*args, *kwargs.values()])
-        wanted = [*inputs, *[None] * len(args)]
-        result = kernel(*map(_shard, args, wanted), **{key: _shard(value, None) for key, value in kwargs.items()})
+        if (last := max(moves, default=-1)) >= len(args):
+            message = f"`inputs` places argument {last + 1} of {name}(), and only {len(args)} are passed by position"
+            raise ArgumentError(message, caller_span())
+        shards = [moved_part(value, moves[n]) if n in moves else _shard(value) for n, value in enumerate(args)]
+        moved = (n for n in moves if fitted(moves[n], mesh, args[n].ndim) != args[n].placements)
+        versions = {n: shards[n]._version for n in moved if not shards[n].is_inference()}
+        result = kernel(*shards, **{key: _shard(value) for key, value in kwargs.items()})
         results = results_of(result)
+        for n, version in versions.items():
+            if shards[n]._version != version and not any(each is shards[n] for each in results):
+                raise ArgumentError(
+                    f"{name}() writes to argument {n + 1}, which `inputs` has moved, so it wrote to a copy",
+                    caller_span(),
+                    "Redistribute the tensor before the call.",
+                )
         if len(results) != len(outputs):
             raise ArgumentError(
                 f"{name}() returns {len(results)} tensors, and `outputs` places {len(outputs)}", caller_span()
             )
-        joined = [_joined(local, mesh, _listed(each)) for local, each in zip(results, outputs, strict=True)]
+        joined = [_joined(local, mesh, each) for local, each in zip(results, places, strict=True)]
         if result is None:
             return None
         return tuple(joined) if isinstance(result, tuple | list) else joined[0]
@@ -54,23 +73,26 @@ def on_shards(
     return run
 
 
-def _shard(value: Any, placements: Placements | None) -> Any:
-    if placements is not None:
-        return local_part(value, _listed(placements))
+def _shard(value: Any) -> Any:
     return arrived(value) if isinstance(value, DTensor) else value
 
 
-def _joined(local: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
+def _joined(local: object, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
     """Shards may be uneven, so the whole shape is found from all of theirs."""
-    if len(placements) != mesh.ndim:
-        raise ArgumentError(f"a mesh of {mesh.ndim} dimensions needs as many placements for a tensor", caller_span())
-    shape = list(local.shape)
-    for axis, placement in reversed(list(enumerate(placements))):
-        own = torch.tensor(shape, device=mesh.device_type)
+    if not isinstance(local, torch.Tensor):
+        raise ArgumentError(f"`outputs` places torch tensors, not a {type(local).__name__}", caller_span())
+    shape, kind = list(local.shape), [local.ndim, zlib.crc32(str(local.dtype).encode())]
+    for axis in reversed(range(mesh.ndim)):
+        # gloo aborts the process if the ranks' messages differ in length.
+        own = torch.tensor([*kind, *shape, *[0] * (_MOST_DIMENSIONS - len(shape))], device=mesh.device_type)
         gathered = [torch.empty_like(own) for _ in range(mesh.size(axis))]
         with reporting("joining the results"):
             dist.all_gather(gathered, own, group=mesh.get_group(axis))
-        shapes = [each.tolist() for each in gathered]
+        rows = [each.tolist() for each in gathered]
+        if any(row[:2] != kind for row in rows):
+            raise ArgumentError("the ranks' results differ in their types or numbers of dimensions", caller_span())
+        shapes = [row[2 : 2 + local.ndim] for row in rows]
+        placement = fitted(placements, mesh, local.ndim)[axis]
         expected = [list(shape) for _ in shapes]
         if (dim := getattr(placement, "dim", None)) is not None:
             shape[dim] = sum(each[dim] for each in shapes)

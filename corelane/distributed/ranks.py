@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import datetime
 import math
+import numbers
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,12 +15,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor, Placement, Shard
 
 from corelane.dataflow.errors import ArgumentError, DeviceError
 from corelane.dataflow.frontend.builder import caller_span
 
 _DESCRIPTION_BYTES = 1024
+_CHECKSUM_BYTES = 4  # of the whole description, which may be cut short
 _MISFIT = "whose shard is"  # said of a DTensor whose shard does not follow from its shape and placements
 
 
@@ -26,11 +29,11 @@ def init(
     shape: int | Sequence[int] | None = None,
     names: Sequence[str] | None = None,
     *,
-    device: str | None = None,
+    device: str | torch.device | None = None,
     timeout: float = 60.0,
 ) -> DeviceMesh:
     """Join the ranks that torchrun started, or be the only one. No wait for a peer lasts over `timeout` seconds."""
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    device = str(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device not in ("cpu", "cuda"):
         raise ArgumentError(f'`device` is "cpu" or "cuda", not {device!r}', caller_span())
     if not timeout > 0:
@@ -45,8 +48,9 @@ def init(
             alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}  # type: ignore[attr-defined]
         with reporting("joining the other ranks"):
             dist.init_process_group(backend, timeout=limit, **alone)
-    sizes = (shape,) if isinstance(shape, int) else tuple(shape or (dist.get_world_size(),))
-    if min(sizes) < 1 or math.prod(sizes) != dist.get_world_size():
+    sizes = tuple(shape) if isinstance(shape, Sequence) else () if shape is None else (shape,)
+    sizes = sizes or (dist.get_world_size(),)
+    if not all(isinstance(n, numbers.Integral) and n > 0 for n in sizes) or math.prod(sizes) != dist.get_world_size():
         raise ArgumentError(f"{dist.get_world_size()} ranks do not form a mesh of {sizes}", caller_span())
     names = (names,) if isinstance(names, str) else tuple(names or map(str, range(len(sizes))))
     if not len(names) == len(set(names)) == len(sizes):
@@ -93,13 +97,20 @@ def _local_shape(tensor: DTensor) -> torch.Size:
     return torch.Size(shape)
 
 
-def agree(name: str, arguments: Sequence[object]) -> DeviceMesh:
-    """The mesh of a call's tensors, once all its ranks are seen to make the same call. If not, they all raise."""
+def agree(name: str, arguments: Sequence[object], **settings: object) -> DeviceMesh:
+    """The mesh of a call's tensors, once all its ranks are seen to make the same call. If not, they all raise.
+
+    `settings` must be equal on all ranks, even if they are numbers.
+    """
     meshes = [value.device_mesh for value in arguments if isinstance(value, DTensor)]
     if not meshes or any(mesh != meshes[0] for mesh in meshes):
         raise ArgumentError(f"{name}() takes DTensors, all on one device mesh", caller_span())
-    mesh, call = meshes[0], f"{name}({', '.join(map(_described, arguments))})"
-    text = call.encode()[:_DESCRIPTION_BYTES].ljust(_DESCRIPTION_BYTES)
+    if (mesh := meshes[0]).get_coordinate() is None:
+        raise ArgumentError(f"rank {dist.get_rank()} is not on the mesh of these tensors", caller_span())
+    parts = [*map(_described, arguments), *(f"{key}={value}" for key, value in settings.items())]
+    call = f"{name}({', '.join(parts)})"
+    text = zlib.crc32(call.encode()).to_bytes(_CHECKSUM_BYTES) + call.encode()
+    text = text[:_DESCRIPTION_BYTES].ljust(_DESCRIPTION_BYTES)
     calls = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(mesh.device_type)[None]
     with reporting(f"starting {name}()"):
         for axis in reversed(range(mesh.ndim)):
@@ -108,7 +119,7 @@ def agree(name: str, arguments: Sequence[object]) -> DeviceMesh:
             calls = torch.cat(gathered)
         calls = calls.cpu()
     if not (calls == calls[0]).all() or _MISFIT in call:
-        said = (row.numpy().tobytes().decode(errors="replace").rstrip() for row in calls)
+        said = (row[_CHECKSUM_BYTES:].numpy().tobytes().decode(errors="replace").rstrip() for row in calls)
         lines = (f"\n  rank {rank}: {words}" for rank, words in zip(mesh.mesh.flatten().tolist(), said, strict=True))
         raise ArgumentError("the ranks disagree about this call:" + "".join(lines), caller_span())
     return mesh
@@ -128,13 +139,32 @@ def chunks(size: int, count: int) -> list[range]:
 
 
 def local_part(tensor: object, placements: Sequence[Placement]) -> torch.Tensor:
-    """This rank's dense shard of a tensor, moved to these placements first if it has others."""
+    return moved_part(tensor, placements).contiguous()
+
+
+def moved_part(tensor: object, placements: Sequence[Placement]) -> torch.Tensor:
+    """This rank's shard of a tensor, moved to these placements first if it has others."""
     if not isinstance(tensor, DTensor):
         raise ArgumentError(f"expected a DTensor, not a {type(tensor).__name__}", caller_span())
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ArgumentError("kernels have no gradients", caller_span(), "Detach the tensor, or use torch.no_grad().")
+    wanted = fitted(placements, tensor.device_mesh, tensor.ndim)
+    if wanted == tensor.placements:
+        return arrived(tensor)
+    if any(new.is_partial() and new != old for new, old in zip(wanted, tensor.placements, strict=True)):
+        raise ArgumentError(f"a tensor cannot be moved from {tensor.placements} to {wanted}", caller_span())
     with reporting("redistributing a tensor"):
-        return arrived(tensor.redistribute(placements=placements)).contiguous()
+        return arrived(tensor.redistribute(placements=wanted))
+
+
+def fitted(placements: Sequence[Placement], mesh: DeviceMesh, rank: int) -> tuple[Placement, ...]:
+    """Placements that are checked against a mesh and a tensor of this many dimensions, with axes counted from 0."""
+    if len(placements) != mesh.ndim:
+        raise ArgumentError(f"a mesh of {mesh.ndim} dimensions needs as many placements for a tensor", caller_span())
+    for each in placements:
+        if isinstance(each, Shard) and not -rank <= each.dim < rank:
+            raise ArgumentError(f"a tensor of {rank} dimensions cannot be placed as {each!r}", caller_span())
+    return tuple(Shard(each.dim % rank) if type(each) is Shard else each for each in placements)
 
 
 def arrived(tensor: DTensor) -> torch.Tensor:
@@ -148,7 +178,7 @@ def distributed(
     local: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
 ) -> DTensor:
     strides = torch.empty(tuple(shape), device="meta").stride()
-    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
+    return DTensor.from_local(local.contiguous(), mesh, placements, shape=torch.Size(shape), stride=strides)
 
 
 class Ring:

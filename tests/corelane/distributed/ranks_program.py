@@ -80,7 +80,31 @@ def misuse(mesh):
     rank = mesh.get_rank()
     lopsided = DTensor.from_local(torch.ones(3 + 2 * rank, 4), mesh, [Shard(0)], shape=(8, 4), stride=(4, 1))
     whole = spread(torch.ones(4, 4), mesh, Replicate())
+    rows, queries = spread(torch.ones(4, 4), mesh, Shard(0)), spread(torch.ones(1, 1, 4, 4), mesh, Shard(2))
+    on_shards, turned = distributed.on_shards, spread(torch.ones(4, 4), mesh, Shard(1)).T
+
+    def clear(x):
+        x.zero_()
+
+    on_shards(clear, inputs=[Shard(0)])(turned)
     return {
+        "written in place": turned.full_tensor().sum().item(),
+        "transposed": on_shards(torch.t, outputs=[Replicate()])(whole).view(16).to_local().sum().item(),
+        "refused": [
+            failure(call)["error"]
+            for call in (
+                lambda: on_shards(clear, inputs=[Shard(0)])(x=whole),
+                lambda: on_shards(clear, inputs=[Shard(0)])(whole),
+                lambda: on_shards(clear, inputs=[Shard(2)])(whole),
+                lambda: on_shards(clear, inputs=[Partial()])(rows),
+                lambda: on_shards(torch.relu, outputs=[Shard(2)])(rows),
+                lambda: on_shards(torch.relu, outputs=[None]),
+                lambda: on_shards(lambda x: x[..., None] if rank else x, outputs=[Shard(0)])(rows),
+                lambda: on_shards(lambda x: x.double() if rank else x, outputs=[Shard(0)])(rows),
+                lambda: on_shards(lambda *_: None)(*[rows] * 40, rows if rank else whole),
+                lambda: distributed.ring_attention(queries, queries, queries, scale=1 + rank),
+            )
+        ],
         "shapes": failure(lambda: multiply(mesh, 8 + 2 * rank)),
         "shards": failure(lambda: distributed.all_gather_matmul(lopsided, whole)),
         "unwrapped": failure(lambda: matmul(whole, whole, whole)),

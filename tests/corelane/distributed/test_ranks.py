@@ -43,6 +43,12 @@ def test_ranks_that_disagree_all_say_so_and_go_on(found):
         assert rank["afterwards"] == 8 * 4 * 4
 
 
+def test_on_shards_loses_no_placement_and_no_write(found):
+    for rank in found["misuse 2"]:
+        assert (rank["written in place"], rank["transposed"]) == (0, 16)
+        assert rank["refused"] == ["ArgumentError"] * 10
+
+
 def test_a_killed_rank_is_an_error_on_the_other(found):
     survivor, victim = found["killed 2"]
     assert (survivor["error"], victim) == ("DeviceError", "died") and "ranks_program.py" in survivor["message"]
