@@ -31,6 +31,8 @@ def _value(block: Block) -> Block:
 def axes_of(block: object, dims: Sequence[int], extra: int = 0) -> list[int]:
     if not isinstance(block, Block):
         raise CompileError(f"expected a block, not {values.describe(block)}")
+    if not isinstance(dims, Sequence):
+        raise CompileError(f"`dims` is a list of dimensions, not {values.describe(dims)}")
     rank = block.ndim + extra
     if not dims or not all(-rank <= dim < rank for dim in dims):
         raise CompileError(f"`dims` must name some of {rank} dimensions, and is {list(dims)}")

@@ -23,7 +23,7 @@ TILE_SHAPE = (TILE_SIZE, TILE_SIZE)
 
 def units(rank: int, tiled: bool) -> tuple[int, ...]:
     """How many elements an index stands for, along each axis."""
-    return ((1,) * rank + (TILE_SHAPE if tiled else ()))[-rank:]
+    return ((1,) * rank + TILE_SHAPE)[2:] if tiled else (1,) * rank
 
 
 def in_elements(shape: object, tiled: bool = True) -> tuple[int, ...]:
@@ -32,11 +32,23 @@ def in_elements(shape: object, tiled: bool = True) -> tuple[int, ...]:
 
 
 def is_tiled(block: Block) -> bool:
-    """A slot has its buffer's layout. A temporary is tiled if it can be and the operation has tiles at all."""
+    """A slot has its buffer's layout. A temporary has that of the thread's blocks that it could have come from."""
     layouts = state().tiled
     if isinstance(block, View) and isinstance(block.memory, ir.Slot):
         return layouts[block.memory.ring]
-    return (not layouts or any(layouts.values())) and not any(size % TILE_SIZE for size in block.shape[-2:])
+    if not _fills_tiles(block.shape):
+        return False
+    possible = {layouts[ring] for ring in state().acquired if _fills_tiles(ring.shape)}
+    if len(possible) > 1:
+        raise CompileError(
+            "this block may be tiled or row-major, since its thread has blocks of both kinds that fill whole tiles",
+            hint="Store it in a buffer first.",
+        )
+    return possible.pop() if possible else not layouts or any(layouts.values())
+
+
+def _fills_tiles(shape: Sequence[int]) -> bool:
+    return not any(size % TILE_SIZE for size in shape[-2:])
 
 
 def in_units(block: Block) -> tuple[int, ...]:
@@ -45,7 +57,7 @@ def in_units(block: Block) -> tuple[int, ...]:
 
 
 class TensorSlice(TensorView):
-    """A box of a tensor, ready to be copied."""
+    """A box of a tensor, ready to be copied. Its own indices count tiles too."""
 
     def __init__(self, tensor: ir.Tensor, origin: Sequence[ir.Expr], sizes: Any, tiled: bool) -> None:
         super().__init__(tensor, origin, sizes)
@@ -53,6 +65,9 @@ class TensorSlice(TensorView):
 
     def bound(self, name: str) -> TensorSlice:
         return TensorSlice(self.tensor, super().bound(name).origin, self.sizes, self.tiled)
+
+    def __getitem__(self, key: object) -> TensorSlice:
+        return _sliced(self.tensor, self.origin, self.shape, self.tiled, key)
 
 
 class TensorArgument(Symbol):
@@ -63,27 +78,34 @@ class TensorArgument(Symbol):
         self.shape = self.padded_shape = padded(view.shape, layout)
 
     def __getitem__(self, key: object) -> TensorSlice:
-        rank, tiled = len(self.shape), self.layout is Layout.TILE
-        origin, sizes = [], {}
-        for axis, (item, unit) in enumerate(zip(entries(key, rank), units(rank, tiled), strict=True)):
-            count = self.shape[axis] // unit
-            if isinstance(item, slice):
-                start = as_index(0 if item.start is None else item.start)
-                length = slice_length(start, as_index(count if item.stop is None else item.stop), item.step)
-            else:
-                start, length = as_index(item), 1
-            self._check(axis, start, length, count, "tiles" if unit > 1 else "elements")
-            origin.append(ex.mul(start, unit))
-            sizes[axis] = length * unit
-        return TensorSlice(self.tensor, origin, sizes, tiled)
+        return _sliced(self.tensor, [ex.ZERO] * len(self.shape), self.shape, self.layout is Layout.TILE, key)
 
-    def _check(self, axis: int, start: ir.Expr, length: int, count: int, unit: str) -> None:
-        message = f"a slice of {length} from {{}} leaves axis {axis} of `{self.tensor.name}`, which has {count} {unit}"
-        inside = ex.all_of(ex.le(0, start), ex.le(start, count - length))
-        if inside == ex.FALSE and not tracing():  # in a thread, the slice may lie on a path that no core takes
-            raise BoundsError(message.format(ex.constant(start)), caller_span())
-        if inside != ex.TRUE:
-            current().emit(ir.Check(inside, "bounds", message, (start,)))
+
+def _sliced(
+    tensor: ir.Tensor, corner: Sequence[ir.Expr], shape: Sequence[int], tiled: bool, key: object
+) -> TensorSlice:
+    """A part of the box that has this corner and shape."""
+    origin, sizes = [], {}
+    for axis, (item, unit) in enumerate(zip(entries(key, len(shape)), units(len(shape), tiled), strict=True)):
+        count = shape[axis] // unit
+        if isinstance(item, slice):
+            start = as_index(0 if item.start is None else item.start)
+            length = slice_length(start, as_index(count if item.stop is None else item.stop), item.step)
+        else:
+            start, length = as_index(item), 1
+        _check_slice(f"axis {axis} of `{tensor.name}`", start, length, count, "tiles" if unit > 1 else "elements")
+        origin.append(ex.add(corner[axis], ex.mul(start, unit)))
+        sizes[axis] = length * unit
+    return TensorSlice(tensor, origin, sizes, tiled)
+
+
+def _check_slice(axis: str, start: ir.Expr, length: int, count: int, unit: str) -> None:
+    message = f"a slice of {length} from {{}} leaves {axis}, which has {count} {unit}"
+    inside = ex.all_of(ex.le(0, start), ex.le(start, count - length))
+    if inside == ex.FALSE and not tracing():  # in a thread, the slice may lie on a path that no core takes
+        raise BoundsError(message.format(ex.constant(start)), caller_span())
+    if inside != ex.TRUE:
+        current().emit(ir.Check(inside, "bounds", message, (start,)))
 
 
 class BufferBlock(SlotView):
@@ -111,6 +133,7 @@ class DataflowBuffer(Symbol):
 
     def _block(self, view: SlotView) -> BufferBlock:
         state().tiled[view.slot.ring] = self._tiled
+        state().acquired.add(view.slot.ring)
         return BufferBlock(view.slot, view.reserved)
 
     def reserve(self) -> BufferBlock:

@@ -13,13 +13,13 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.blocks import Block, Lazy, Product
 from corelane.dataflow.frontend.functions import cast, maximum, minimum
-from corelane.dataflow.frontend.values import where
+from corelane.dataflow.frontend.values import describe, where
 
 abs, sqrt, rsqrt, square, recip, pow = ours.abs, ours.sqrt, ours.rsqrt, ours.square, ours.reciprocal, ours.pow
 exp, exp2, expm1, log, logp1 = ours.exp, ours.exp2, ours.expm1, ours.log, ours.log1p
 sin, cos, tan, asin, acos, atan = ours.sin, ours.cos, ours.tan, ours.asin, ours.acos, ours.atan
 tanh, asinh, acosh, atanh = ours.tanh, ours.asinh, ours.acosh, ours.atanh
-relu, leaky_relu, elu, selu, gelu, silu = ours.relu, ours.leaky_relu, ours.elu, ours.selu, ours.gelu, ours.silu
+relu, selu, gelu, silu = ours.relu, ours.selu, ours.gelu, ours.silu
 sigmoid, hardsigmoid, softsign = ours.sigmoid, ours.hardsigmoid, ours.softsign
 floor, ceil, trunc, frac, sign = ours.floor, ours.ceil, ours.trunc, ours.frac, ours.sign
 max, min = maximum, minimum
@@ -38,7 +38,10 @@ def matmul(a: object, b: object) -> Block:
 
 
 def _as_number(truth: Any, *operands: Any) -> Any:
-    return cast(truth, next(operand for operand in operands if isinstance(operand, Block)).dtype)
+    blocks = [operand for operand in operands if isinstance(operand, Block)]
+    if not blocks:
+        raise CompileError(f"expected a block, not {describe(operands[0])}")
+    return cast(truth, blocks[0].dtype)
 
 
 def eq(a: Any, b: Any) -> Any:
@@ -67,6 +70,14 @@ def relu_max(expr: Any, upper_limit: Any) -> Any:
 
 def relu_min(expr: Any, lower_limit: Any) -> Any:
     return relu(ours.clamp(expr, lower_limit))
+
+
+def leaky_relu(expr: Any, slope: Any = 0.01) -> Any:
+    return ours.leaky_relu(expr, slope)
+
+
+def elu(expr: Any, alpha: Any = 1.0) -> Any:
+    return ours.elu(expr, alpha)
 
 
 def prelu(expr: Any, alpha: Any) -> Any:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import math
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -13,32 +15,76 @@ from typing import Any, Literal
 import torch
 
 from corelane.compat.ttl import completion
-from corelane.compat.ttl.buffers import TensorArgument, in_units
-from corelane.compat.ttl.state import State, current_state
+from corelane.compat.ttl.buffers import TensorArgument, in_units, is_tiled
+from corelane.compat.ttl.state import State, current_state, state
 from corelane.compat.ttl.tables import membership
 from corelane.compat.ttnn import Layout, Tensor
 from corelane.compat.ttnn.tensors import common_mesh, on_device
 from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError, Error
-from corelane.dataflow.frontend.blocks import Block
-from corelane.dataflow.frontend.builder import Names, caller_span
+from corelane.dataflow.frontend import source
+from corelane.dataflow.frontend.blocks import Block, SlotView, View
+from corelane.dataflow.frontend.builder import Builder, Names, caller_span
 from corelane.dataflow.frontend.declarations import add_program, outline, trace_launches
 from corelane.dataflow.frontend.engine import Engine
 from corelane.dataflow.frontend.tensors import TensorView
-from corelane.dataflow.frontend.values import Symbol
+from corelane.dataflow.frontend.values import Scalar, Symbol
 from corelane.kernels import Kernel
 from corelane.runtime.pipeline import Settings
 
 _THREADS = "Put its work in inner functions marked @ttl.compute() and @ttl.datamovement()."
 
 
+def _attribute(value: object, name: str) -> Any:
+    if isinstance(value, Block) and name == "shape":
+        return in_units(value)
+    if isinstance(value, Block) and name == "layout":
+        return Layout.TILE if is_tiled(value) else Layout.ROW_MAJOR
+    return getattr(value, name)
+
+
+def _views_of(memory: ir.Local, value: object) -> int:
+    if isinstance(value, tuple | list | dict):
+        return sum(_views_of(memory, part) for part in (value.values() if isinstance(value, dict) else value))
+    return int(isinstance(value, View) and value.memory is memory)
+
+
 class ThreadEngine(Engine):
-    """Counts a block's shape in tiles."""
+    """Counts a block's shape in tiles, and treats a computed block as a value."""
+
+    def __init__(self, builder: Builder) -> None:
+        super().__init__(builder)
+        state().acquired.clear()
 
     def on_Attribute(self, node: ast.Attribute) -> Any:
-        value = self.visit(node.value)
-        return in_units(value) if node.attr == "shape" and isinstance(value, Block) else getattr(value, node.attr)
+        return _attribute(self.visit(node.value), node.attr)
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        match args:
+            case [Block() as block] if function is len:
+                return math.prod(in_units(block))
+            case [Block() as block, "shape" | "layout" as name, *_] if function is getattr:
+                return _attribute(block, name)
+            case [Scalar() as number, kinds] if function is isinstance and number.dtype.is_integer:
+                return isinstance(0, kinds)  # a node's number is an int to the source
+        return super().call(function, args, kwargs)
+
+    def updated(self, name: str, old: Any, value: Any) -> Any:
+        """Other names for a computed block keep its old values, so it changes in place only if there are none."""
+        if not isinstance(old, View) or isinstance(old, SlotView):
+            return super().updated(name, old, value)
+        new = getattr(operator, f"__{name}__")(old, value)
+        fits = isinstance(old.memory, ir.Buffer) and (new.shape, new.dtype) == (old.shape, old.dtype)
+        if not fits or _views_of(old.memory, self.values_besides(())) != 1:
+            return new
+        old.store(new)
+        return old
+
+    def carried(self, node: ast.For | ast.While) -> list[str]:
+        """After `+=`, too, a name may hold another block."""
+        targets = source.bound_names([node.target]) if isinstance(node, ast.For) else {}
+        return [name for name in source.bound_names(node.body) if name in self.frame.locals and name not in targets]
 
     def conditional(self) -> AbstractContextManager[None]:
         return self._conditional()
@@ -107,8 +153,11 @@ class _OnOneDevice(Kernel):
             (launch,) = trace_launches(declare, names, grid)
         finally:
             current_state.reset(token)
-        # With pipes, only the nodes at their ends run.
-        ends = {core for each in routes.values() for route in each for core in route.senders() + route.receivers()}
+        # With nets, only the nodes at their pipes' ends run.
+        netted = (
+            route for net, channel in found.channels.items() if net not in found.bare for route in routes[channel]
+        )
+        ends = {core for route in netted for core in route.senders() + route.receivers()}
         active = membership(ends, grid) if ends else ex.TRUE
         programs = []
         for program in launch.programs:

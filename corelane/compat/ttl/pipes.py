@@ -44,6 +44,12 @@ class Pipe:
     def __repr__(self) -> str:
         return f"Pipe(src={self.src}, dst={self.dst})"
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pipe) and (self.src, self.dst) == (other.src, other.dst)
+
+    def __hash__(self) -> int:
+        return hash(Pipe)  # slices and lists have no hash
+
     def route(self) -> Route:
         grid = outline().grid
         sender = [self._stretch(at, size) for at, size in zip(row_and_column(self.src), grid, strict=True)]
@@ -70,15 +76,15 @@ class PipeIdentity(Symbol):
 
     channel: ir.Pipe
     route: Route
-    like: Pipe  # one of the pipes that it stands for, which shows how the source spelled them
+    pipes: Sequence[Pipe]  # those that it stands for, which show how the source spelled their ends
 
     @property
     def src(self) -> Any:
-        return _spelled(self.like.src, self.route.from_row, self.route.from_column, 1, 1)
+        return _spelled([pipe.src for pipe in self.pipes], self.route.from_row, self.route.from_column, 1, 1)
 
     @property
     def dst(self) -> Any:
-        return _spelled(self.like.dst, *self.route[2:])
+        return _spelled([pipe.dst for pipe in self.pipes], *self.route[2:])
 
 
 class SrcPipeIdentity(PipeIdentity):
@@ -89,7 +95,11 @@ class DstPipeIdentity(PipeIdentity):
     """A receiving end."""
 
 
-def _spelled(like: Any, row: Any, column: Any, rows: Any, columns: Any) -> Any:
+def _spelled(ends: Sequence[Any], row: Any, column: Any, rows: Any, columns: Any) -> Any:
+    forms = {tuple(isinstance(at, slice) for at in end) if isinstance(end, tuple | list) else None for end in ends}
+    if len(forms) > 1:
+        raise NeedsConstant("these pipes spell their ends in different ways")
+    like = ends[0]
     if not isinstance(like, tuple | list):
         return column * outline().grid[0] + row
     axes = zip(like, (column, row), (columns, rows), strict=False)
@@ -160,7 +170,7 @@ class PipeNet:
         fields = range(len(Route._fields))
         tables = ({core: routes[number][field] for core, number in chosen.items()} for field in fields)
         route = Route(*(from_index(lookup(table, grid)) for table in tables))
-        identity = kind(self.channel(), route, self.pipes[min(chosen.values())])
+        identity = kind(self.channel(), route, [self.pipes[number] for number in chosen.values()])
         condition = membership(chosen, grid)
         if condition == ex.TRUE:
             builder.engine.call(callback, [identity], {})
@@ -171,5 +181,7 @@ class PipeNet:
 
 def identity_of(pipe: Pipe) -> PipeIdentity:
     """For a pipe that a copy names directly."""
-    net = next((net for net in [*state().nets, *state().channels] if pipe in net.pipes), None) or PipeNet([pipe])
-    return PipeIdentity(net.channel(), pipe.route(), pipe)
+    net = next((net for net in [*state().nets, *state().channels] if pipe in net.pipes), None)
+    if net is None:
+        state().bare.append(net := PipeNet([pipe]))
+    return PipeIdentity(net.channel(), pipe.route(), [pipe])

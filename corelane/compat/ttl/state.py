@@ -14,9 +14,11 @@ from corelane.dataflow.frontend.builder import caller_span
 @dataclass
 class State:
     tiled: dict[ir.Ring, bool] = field(default_factory=dict)
+    acquired: set[ir.Ring] = field(default_factory=set)  # by the thread that is being compiled
     released: set[ir.Slot] = field(default_factory=set)  # those that the source pushes or pops itself
     channels: dict[Any, ir.Pipe] = field(default_factory=dict)  # by PipeNet, for each one that a thread uses
     nets: list[Any] = field(default_factory=list)  # those made by the operation's outer function
+    bare: list[Any] = field(default_factory=list)  # those made for pipes that are in no net
 
 
 current_state: ContextVar[State | None] = ContextVar("ttl", default=None)

@@ -187,6 +187,8 @@ class _EarlyKernel(Kernel):
     def _launches(self, call: inspect.BoundArguments, names: Names, grid: tuple[int, int]) -> Sequence[ir.Launch]:
         tensors, factors = _tensors(call.args), self._block_factors
         factors = factors(*tensors) if callable(factors) else factors or [(1, 1)] * len(tensors)
+        if not isinstance(factors, Sequence) or not all(isinstance(pair, Sequence) for pair in factors):
+            raise CompileError(f"`block_factors` has (rows, columns) for each tensor, and is {factors!r}", self._span)
         for name, value in (("block_factors", factors), ("grid", grid)):
             if name in call.arguments:
                 call.arguments[name] = value

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from corelane.compat.ttnn.devices import Layout, MemoryConfig, MeshDevice
-from corelane.compat.ttnn.tensors import Tensor, from_torch, on_each_device
+from corelane.compat.ttnn.tensors import Tensor, by_torch, checked, from_torch, on_each_device, reshaped
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.builder import caller_span
 
@@ -33,7 +33,8 @@ def _maker(make: Any) -> Callable[..., Tensor]:
         device: MeshDevice | None = None,
         memory_config: MemoryConfig | None = None,
     ) -> Tensor:
-        return from_torch(make(tuple(shape), dtype=dtype), dtype, layout, device, memory_config)
+        with by_torch():
+            return from_torch(make(tuple(shape), dtype=dtype), dtype, layout, device, memory_config)
 
     return operation
 
@@ -45,12 +46,19 @@ def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 add, subtract, multiply, divide = map(_lifted, (torch.add, torch.sub, torch.mul, torch.div))
 relu, exp, sqrt, sigmoid, tanh = map(_lifted, (torch.relu, torch.exp, torch.sqrt, torch.sigmoid, torch.tanh))
-matmul, repeat, reshape = map(_lifted, (_product, torch.Tensor.repeat, lambda x, shape: x.clone().reshape(shape)))
+matmul, repeat = map(_lifted, (_product, torch.Tensor.repeat))
 rand, empty, zeros, ones = map(_maker, (torch.rand, torch.empty, torch.zeros, torch.ones))
 
 
+def reshape(
+    input_tensor: Tensor, shape: Sequence[int], *, dtype: torch.dtype | None = None, memory_config: Any = None
+) -> Tensor:
+    result = reshaped(lambda shard: shard.to(dtype or shard.dtype, copy=True).reshape(shape), input_tensor)
+    return replace(result, config=memory_config or result.config)
+
+
 def squeeze(input_tensor: Tensor, dim: int | None = None) -> Tensor:
-    return on_each_device(lambda shard: shard.squeeze() if dim is None else shard.squeeze(dim), input_tensor)
+    return reshaped(lambda shard: shard.squeeze() if dim is None else shard.squeeze(dim), input_tensor)
 
 
 def to_memory_config(tensor: Tensor, memory_config: MemoryConfig) -> Tensor:
@@ -58,11 +66,11 @@ def to_memory_config(tensor: Tensor, memory_config: MemoryConfig) -> Tensor:
 
 
 def get_memory_config(tensor: Tensor) -> MemoryConfig:
-    return tensor.config
+    return checked(tensor).config
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    return tensor.config.shard_spec is not None
+    return checked(tensor).config.shard_spec is not None
 
 
 def _collective(tensor: Tensor, axis: int | None, combine: Callable[[list[torch.Tensor]], torch.Tensor]) -> Tensor:
@@ -70,11 +78,12 @@ def _collective(tensor: Tensor, axis: int | None, combine: Callable[[list[torch.
     if axis not in (None, 0, 1):
         raise ArgumentError(f"`cluster_axis` is 0, 1 or None, not {axis!r}", caller_span())
     groups: dict[int, list[int]] = {}
-    for number in range(len(tensor.shards)):
+    for number in range(len(checked(tensor).shards)):
         groups.setdefault(0 if axis is None else divmod(number, tensor.mesh.shape.cols)[1 - axis], []).append(number)
     shards = list(tensor.shards)
     for members in groups.values():
-        combined = combine([tensor.shards[number] for number in members])
+        with by_torch():
+            combined = combine([tensor.shards[number] for number in members])
         for number in members:
             shards[number] = combined.clone()
     return replace(tensor, shards=shards)
@@ -83,7 +92,7 @@ def _collective(tensor: Tensor, axis: int | None, combine: Callable[[list[torch.
 def all_reduce(
     input_tensor: Tensor, cluster_axis: int | None = None, *, dtype: torch.dtype | None = None, **_: object
 ) -> Tensor:
-    wanted = dtype or input_tensor.dtype
+    wanted = dtype or checked(input_tensor).dtype
     return _collective(input_tensor, cluster_axis, lambda shards: torch.stack(shards).sum(0).to(wanted))
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -23,13 +25,32 @@ def padded(shape: Sequence[int], layout: Layout) -> tuple[int, ...]:
     return (*shape[:-2], *(size + -size % TILE_SIZE for size in shape[-2:]))
 
 
+@contextmanager
+def by_torch() -> Iterator[None]:
+    """Report what torch refuses at the caller's line."""
+    try:
+        yield
+    except (RuntimeError, TypeError, IndexError) as error:
+        raise ArgumentError(str(error).partition("\n")[0], caller_span()) from None
+
+
+def checked(tensor: object) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        hint = "Convert with ttnn.from_torch(), and make ttnn's calls outside of operations."
+        raise ArgumentError(f"expected a ttnn.Tensor, not a {type(tensor).__name__}", caller_span(), hint)
+    return tensor
+
+
 def _operator(function: Any, swapped: bool = False) -> Callable[..., Tensor]:
     return lambda *operands: on_each_device(function, *operands[:: -1 if swapped else 1])
 
 
 @dataclass(eq=False, repr=False)
 class Tensor:
-    """`shards` are in the mesh's row-major order. `dims` are the axes split over its rows and its columns."""
+    """`shards` are in the mesh's row-major order. `dims` are the axes split over its rows and its columns.
+
+    They count from the end, so that broadcasting keeps them true.
+    """
 
     shards: list[torch.Tensor]
     layout: Layout = Layout.TILE
@@ -56,6 +77,10 @@ class Tensor:
     @property
     def dtype(self) -> torch.dtype:
         return self.shards[0].dtype
+
+    def __getitem__(self, key: object) -> NoReturn:
+        hint = "Pass it to the operation as an argument of its own, or convert it with ttnn.to_torch()."
+        raise ArgumentError("only an operation's arguments can be sliced", caller_span(), hint)
 
     def device(self) -> MeshDevice:
         return self.mesh
@@ -89,11 +114,25 @@ def on_device(values: Sequence[Any], number: int) -> list[Any]:
 def on_each_device(function: Callable[..., torch.Tensor], *operands: Any) -> Tensor:
     """Apply a torch function to each device's shards."""
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
-    if not tensors:
-        raise ArgumentError("expected a ttnn.Tensor", caller_span(), "Convert with ttnn.from_torch().")
-    shards = [function(*on_device(operands, n)).contiguous() for n in range(common_mesh(tensors).num_devices)]
-    split = next((tensor for tensor in tensors if tensor.dims != (None, None)), tensors[0])
-    return replace(split, shards=shards)
+    first = tensors[0] if tensors else checked(operands[0] if operands else None)
+    with by_torch():
+        shards = [function(*on_device(operands, n)).contiguous() for n in range(common_mesh(tensors).num_devices)]
+    across, along = (next((t.dims[axis] for t in tensors if t.dims[axis] is not None), None) for axis in (0, 1))
+    return replace(first, shards=shards, dims=(across, along))
+
+
+def reshaped(function: Callable[[torch.Tensor], torch.Tensor], tensor: Tensor) -> Tensor:
+    """Give the shards another shape. A split passes to the axis that starts where its own did, if there is one."""
+    result = on_each_device(function, tensor)
+    before, after = tensor.shape, result.shape
+
+    def successor(dim: int | None) -> int | None:
+        if dim is None:
+            return None
+        axes = [axis for axis in range(-len(after), 0) if math.prod(after[:axis]) == math.prod(before[:dim])]
+        return next((axis for axis in axes if after[axis] == before[dim]), max(axes, default=None))
+
+    return replace(result, dims=(successor(tensor.dims[0]), successor(tensor.dims[1])))
 
 
 class Mapper(NamedTuple):
@@ -136,18 +175,37 @@ def from_torch(
     """A copy on the device. Without a mapper, each device of a mesh gets all of it."""
     if not isinstance(tensor, torch.Tensor):
         raise ArgumentError(f"expected a torch tensor, not a {type(tensor).__name__}", caller_span())
+    if not isinstance(layout, Layout):
+        raise ArgumentError(f"`layout` is TILE_LAYOUT or ROW_MAJOR_LAYOUT, not {layout!r}", caller_span())
     mesh, dims = mesh_mapper or Mapper(device or SINGLE, (None, None))
     parts = [part for row in _split(tensor, dims[0], mesh.shape.rows) for part in _split(row, dims[1], mesh.shape.cols)]
-    shards = [torch.empty(part.shape, dtype=dtype or part.dtype).copy_(part.detach()) for part in parts]
-    return Tensor(shards, layout, mesh, dims, memory_config or DRAM_MEMORY_CONFIG)
+    with by_torch():
+        shards = [torch.empty(part.shape, dtype=dtype or part.dtype).copy_(part.detach()) for part in parts]
+    across, along = (None if dim is None else dim % tensor.ndim - tensor.ndim for dim in dims)
+    return Tensor(shards, layout, mesh, (across, along), memory_config or DRAM_MEMORY_CONFIG)
 
 
 def to_torch(tensor: Tensor | torch.Tensor, dtype: torch.dtype | None = None, mesh_composer: Any = None) -> Any:
     """A copy on the host. Without a composer, the shards are joined as they were split."""
     if isinstance(tensor, torch.Tensor):
         return tensor
-    (across, along), width = mesh_composer.dims if mesh_composer else tensor.dims, tensor.mesh.shape.cols
-    rows = [tensor.shards[at : at + width] for at in range(0, len(tensor.shards), width)]
-    joined = [row[0] if along is None else torch.cat(row, along) for row in rows]
-    whole = joined[0].clone() if across is None else torch.cat(joined, across)
-    return whole.to(dtype or whole.dtype)
+    width = checked(tensor).mesh.shape.cols
+    across, along = mesh_composer.dims if mesh_composer else tensor.dims
+
+    def joined(parts: list[torch.Tensor], dim: int | None) -> torch.Tensor:
+        if dim is not None:
+            return torch.cat(parts, dim)
+        if not mesh_composer and not all(torch.equal(_bytes(part), _bytes(parts[0])) for part in parts[1:]):
+            hint = "Say how to join them, as in mesh_composer=ttnn.ConcatMeshToTensor(mesh, dim=0)."
+            raise ArgumentError(
+                "the devices hold different values, and no axis is split among them", caller_span(), hint
+            )
+        return parts[0].clone()
+
+    with by_torch():
+        rows = [joined(tensor.shards[at : at + width], along) for at in range(0, len(tensor.shards), width)]
+        return joined(rows, across).to(dtype or tensor.dtype)
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)

@@ -160,6 +160,25 @@ def outliving_its_slot(source, sink):
         sink.reserve().store(turned)
 
 
+def keeping_the_last_total(source, sink):
+    total = source.wait() * 1
+    first = before = total
+    sums = [total * 1]
+    for _ in range(3 + ttl.node(dims=1)):
+        with source.wait() as block:
+            before = total
+            total += block
+            sums[0] += block
+    sink.reserve().store(first + before * total - sums[0])
+
+
+def asking_about_blocks(source, sink):
+    for _ in range(4):
+        with source.wait() as block:
+            count = len(block) + isinstance(ttl.node(dims=1), int) + (block.layout == ttl.TILE_LAYOUT)
+            sink.reserve().store(ttl.math.leaky_relu(block, slope=0.5) * count)
+
+
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
@@ -168,6 +187,8 @@ def outliving_its_slot(source, sink):
         (chosen_in_a_branch, lambda x: torch.cat([x[:2], -x[2:]])),
         (accumulating, lambda x: 1 + (x @ x).sum(0, keepdim=True)),
         (outliving_its_slot, lambda x: x.mT),
+        (keeping_the_last_total, lambda x: x[:1] + x[:3].sum(0) * x.sum(0) - x.sum(0)),
+        (asking_about_blocks, lambda x: 3 * torch.nn.functional.leaky_relu(x, 0.5)),
     ],
 )
 def test_what_the_dialect_leaves_out_is_added(body, expected):
@@ -251,6 +272,69 @@ def test_a_callback_may_use_its_pipe_as_a_python_value(target):
     torch.testing.assert_close(run(operation, a, target), a.roll(32, 0))
 
 
+def test_equal_pipes_outside_a_net_are_one_and_stop_no_node():
+    @ttl.operation(grid=(3, 1))
+    def operation(a, out):
+        buffer, lower = ttl.make_dataflow_buffer_like(a, (1, 1)), a[1:4, 0]
+
+        @ttl.datamovement()
+        def move():
+            x = ttl.node(dims=1)
+            with buffer.reserve() as block:
+                if x == 1:
+                    ttl.copy(ttl.Pipe((0, 0), (1, 0)), block).wait()
+                else:
+                    ttl.copy(lower[x, 0], block).wait()
+            with buffer.wait() as block:
+                if x == 0:
+                    ttl.copy(block, ttl.Pipe((0, 0), (1, 0))).wait()
+                ttl.copy(block, out[x, 0]).wait()
+
+    a = tiles(4)
+    assert torch.equal(run(operation, a, rows=96), a.reshape(4, 32, 32)[[1, 1, 3]].reshape(96, 32))
+
+
+def test_each_pipe_keeps_its_own_spelling():
+    @ttl.operation(grid=(2, 2))
+    def operation(a, out):
+        buffer = ttl.make_dataflow_buffer_like(a, (1, 1))
+        net = ttl.PipeNet([ttl.Pipe((0, 0), (slice(0, 2), 1)), ttl.Pipe((1, 1), (0, slice(0, 2)))])
+
+        @ttl.datamovement()
+        def move():
+            def mark(pipe):
+                ttl.copy(a[int(isinstance(pipe.dst[0], slice)), 0], buffer.reserve())
+                ttl.copy(buffer.wait(), out[ttl.node(dims=2)[0], 0])
+
+            net.if_src(mark)
+
+    assert torch.equal(run(operation, tiles(2)), tiles(2).roll(32, 0))
+
+
+def test_a_computed_block_has_its_threads_layout():
+    @ttl.operation(grid=(1, 1))
+    def operation(a, rows, out):
+        tiled = ttl.make_dataflow_buffer_like(a, (1, 1))
+        source, sink = (ttl.make_dataflow_buffer_like(rows, (32, 32)) for _ in range(2))
+
+        @ttl.datamovement()
+        def move():
+            ttl.copy(a[0, 0], tiled.reserve())
+            ttl.copy(tiled.wait(), a[0, 0])
+            ttl.copy(rows, source.reserve())
+            ttl.copy(sink.wait(), out)
+
+        @ttl.compute()
+        def work():
+            doubled = source.wait() * 2
+            sink.reserve().store(doubled + doubled.shape[0])
+
+    rows, out = (ttnn.ones((32, 32), ttnn.float32, ttnn.ROW_MAJOR_LAYOUT) for _ in range(2))
+    with adapted("interpreter"):
+        operation(ttnn.ones((32, 32)), rows, out)
+    assert (ttnn.to_torch(out) == 34).all()
+
+
 def test_semaphores_order_nodes(target):
     @ttl.operation(grid=(3, 1))
     def operation(a, out):
@@ -329,6 +413,38 @@ def test_tensors_must_fit_their_mesh():
         ttnn.from_torch(torch.ones(6, 2), mesh_mapper=ttnn.ShardTensorToMesh(mesh, 0))
     with pytest.raises(cl.ArgumentError, match="different meshes"):
         ttnn.add(ttnn.ones((2, 2)), ttnn.ones((2, 2), device=mesh))
+
+
+def test_a_split_follows_its_axis():
+    mesh, whole = ttnn.open_mesh_device(ttnn.MeshShape(2, 2)), torch.randn(1, 4, 6)
+
+    def split(tensor, *dims):
+        return ttnn.from_torch(tensor, mesh_mapper=ttnn.ShardTensor2dMesh(mesh, (2, 2), dims))
+
+    rows, columns = split(whole, 1, None), split(whole[0].T, None, 1)
+    assert torch.equal(ttnn.to_torch(ttnn.squeeze(rows, 0)), whole[0])
+    assert torch.equal(ttnn.to_torch(ttnn.reshape(rows, (2, 3, 2))), whole.reshape(4, 3, 2))
+    torch.testing.assert_close(ttnn.to_torch(rows @ columns), whole @ whole[0].T)
+    out = ttnn.zeros((2, 2), device=mesh)
+    out.shards[3] += 1
+    with pytest.raises(cl.ArgumentError, match="the devices hold different values"):
+        ttnn.to_torch(out)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: ttnn.matmul(x, x),
+        lambda x: ttnn.reshape(x, (5,)),
+        lambda x: ttnn.all_gather(x, 7),
+        lambda x: ttnn.to_torch([x]),
+        lambda x: ttnn.from_torch(torch.ones(2), layout="tile"),
+        lambda x: x[0, 0],
+    ],
+)
+def test_a_bad_host_call_names_its_line(call):
+    with pytest.raises(cl.ArgumentError, match=r"test_ttl.py:\d+"):
+        call(ttnn.ones((2, 3)))
 
 
 def test_work_is_split_evenly():

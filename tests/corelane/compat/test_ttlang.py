@@ -221,3 +221,9 @@ def test_the_assertions_can_fail(check):
     for wrong in (a[::-1], a[:3], np.where(a > 1, np.float32("nan"), a)):
         with pytest.raises(AssertionError):
             check(a, wrong)
+
+
+@pytest.mark.parametrize("factors", [2, (2, 1)])
+def test_block_factors_are_pairs(factors):
+    with pytest.raises(cl.CompileError, match="has \\(rows, columns\\) for each tensor"):
+        pykernel_gen(grid=(1, 1), block_factors=factors)(lambda out: None)(random(2, 2))
