@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from numbers import Integral
+
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.builder import caller_span
 from corelane.dataflow.ir import Placement
@@ -10,9 +12,9 @@ __all__ = ["col_shard", "full_shard", "mesh_as_line", "replicated", "row_shard"]
 
 
 def _axis(dim: object) -> int:
-    if type(dim) is not int or dim < 0:
+    if isinstance(dim, bool) or not isinstance(dim, Integral) or int(dim) < 0:
         raise ArgumentError(f"a placement names an axis by its number, from 0, not by {dim!r}", caller_span())
-    return dim
+    return int(dim)
 
 
 def full_shard(row_dim: int, col_dim: int) -> Placement:
@@ -36,4 +38,4 @@ def replicated() -> Placement:
 
 def mesh_as_line(dim: int) -> Placement:
     """An axis over all the cores, row by row."""
-    return Placement(_axis(dim), dim, line=True)
+    return Placement(_axis(dim), _axis(dim), line=True)

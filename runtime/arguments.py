@@ -48,7 +48,7 @@ class Launcher:
         for tensor in kernel.tensors:
             _match(tensor, layouts[tensor.name], sizes)
             if tensor in compiled.written:
-                _check_output(tensor.name, layouts[tensor.name])
+                check_output(tensor.name, layouts[tensor.name])
         self._scalars: list[int | float] = [sizes[var][0] if var in sizes else 0 for var in kernel.scalars]
         self._given = [(n, var) for n, var in enumerate(kernel.scalars) if var not in sizes]
         self._address_of = [LIBRARIES[type(tensor)].address for tensor in tensors]
@@ -125,7 +125,7 @@ def _mismatch(name: str, what: str, wanted: Sequence[ir.Expr], actual: Sequence[
     return ArgumentError(f"`{name}` must have {what} ({', '.join(map(printer.expression, wanted))}), not {actual}{why}")
 
 
-def _check_output(name: str, layout: Layout) -> None:
+def check_output(name: str, layout: Layout) -> None:
     if not layout.writable:
         raise ArgumentError(f"the kernel writes to `{name}`, which is read-only")
     covered = 1

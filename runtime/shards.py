@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import combinations
+from numbers import Integral
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,12 +18,14 @@ from corelane.dataflow.expressions import constant_strides
 from corelane.dataflow.frontend.builder import caller_span
 from corelane.dataflow.frontend.functions import as_grid
 from corelane.dataflow.sharding import Core, Sharding, Stacked
-from corelane.runtime.arguments import Launcher, named_layout
+from corelane.runtime.arguments import Launcher, check_output, named_layout
 from corelane.runtime.pipeline import Compiled
 from corelane.runtime.tensors import LIBRARIES, Layout, Library, adopt, as_array, layout_of
 
 
 def _indexable(tensor: Any) -> Any:
+    if isinstance(tensor, Shards):
+        raise ArgumentError(f"expected a whole tensor, not {tensor}", caller_span(), "Pass its gather().")
     torch = sys.modules.get("torch")
     return tensor.detach() if torch and isinstance(tensor, torch.Tensor) else as_array(tensor)
 
@@ -35,8 +40,12 @@ class Shards:
     def __init__(self, tensor: object, placement: ir.Placement, grid: tuple[int, int]) -> None:
         if not isinstance(placement, ir.Placement):
             raise ArgumentError(f"expected a placement, such as full_shard(0, 1), not {placement!r}", caller_span())
-        self.shape = layout_of(adopt(tensor)).shape
-        self._sharding, whole = Sharding(self.shape, placement, as_grid(grid)), _indexable(tensor)
+        try:
+            self.shape = layout_of(adopt(tensor)).shape
+            self._sharding, whole = Sharding(self.shape, placement, as_grid(grid)), _indexable(tensor)
+        except ArgumentError as error:
+            error.span = error.span or caller_span()
+            raise
         self._boxes = {core: self._sharding.box(core) for core in self._sharding.cores()}
         self._stacked = _zeros(whole, (*self._sharding.grid, *self._sharding.local_shape))
         for core, box in self._boxes.items():
@@ -47,7 +56,7 @@ class Shards:
 
     def __getitem__(self, core: Core) -> Any:
         """A view of one core's cells, without its padding."""
-        if not isinstance(core, tuple) or core not in self._boxes:
+        if not isinstance(core, tuple) or not all(isinstance(n, Integral) for n in core) or core not in self._boxes:
             rows, columns = self._sharding.grid
             raise ArgumentError(f"expected a (row, column) on the {rows} x {columns} grid, not {core!r}", caller_span())
         return self._stacked[(*core, *(slice(part.stop - part.start) for part in self._boxes[core]))]
@@ -55,12 +64,19 @@ class Shards:
     def gather(self, out: Any = None) -> Any:
         """The whole tensor. Of the cores that hold a cell, the first gives its value."""
         out = _zeros(self._stacked, self.shape) if out is None else out
-        if (shape := layout_of(adopt(out)).shape) != self.shape:
-            raise ArgumentError(f"`out` must have shape {self.shape}, not {shape}", caller_span())
+        layout, dtype = named_layout("out", adopt(out)), layout_of(self._stacked).dtype
+        if layout.shape != self.shape:
+            raise ArgumentError(f"`out` must have shape {self.shape}, not {layout.shape}", caller_span())
+        if layout.dtype is not dtype or not layout.writable:
+            raise ArgumentError(f"`out` must be a writable tensor of {dtype}", caller_span())
         whole, repeats = _indexable(out), [not self._sharding.splits(axis) for axis in (0, 1)]
-        for core, box in self._boxes.items():
-            if not (core[0] and repeats[0]) and not (core[1] and repeats[1]):
-                whole[box] = self[core]
+        mixed = isinstance(whole, np.ndarray) != isinstance(self._stacked, np.ndarray)
+        whole = as_array(whole) if mixed else whole
+        # A kernel may write to a tensor that was made in inference mode, and torch allows that only there.
+        with nullcontext() if isinstance(whole, np.ndarray) else sys.modules["torch"].inference_mode():
+            for core, box in self._boxes.items():
+                if not (core[0] and repeats[0]) and not (core[1] and repeats[1]):
+                    whole[box] = as_array(self[core]) if mixed else self[core]
         return out
 
 
@@ -96,6 +112,14 @@ def _view(sharding: Sharding, layout: Layout, written: bool) -> Callable[[Any], 
     return view
 
 
+def _footprint(address: int, layout: Layout) -> np.ndarray[Any, Any]:
+    """An array with a tensor's addresses, on whichever device they are. It must not be read."""
+    item = layout.dtype.itemsize
+    described = {"shape": layout.shape, "strides": tuple(stride * item for stride in layout.strides)}
+    interface = {**described, "data": (address, True), "typestr": f"|V{item}", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
 class ShardLauncher(Launcher):
     """Hands the kernel its tensors' shards. A whole tensor that cannot be viewed as such is copied in, and back out."""
 
@@ -115,12 +139,12 @@ class ShardLauncher(Launcher):
                 self._views[n] = lambda shards: shards._stacked
             elif layout.shape != wanted.sharding.shape:
                 raise ArgumentError(f"`{wanted.name}` must have shape {wanted.sharding.shape}, not {layout.shape}")
-            elif wanted in compiled.written and not layout.writable:
-                raise ArgumentError(f"the kernel writes to `{wanted.name}`, which is read-only")
             elif view := _view(wanted.sharding, layout, wanted in compiled.written):
                 self._views[n] = view
             else:
                 self._copied[n] = wanted
+            if wanted in compiled.written:
+                check_output(wanted.name, layout)
 
     def __call__(self, tensors: Sequence[Any], values: Sequence[Any] = ()) -> None:
         arguments = [self._views[n](tensor) if n in self._views else tensor for n, tensor in enumerate(tensors)]
@@ -130,19 +154,28 @@ class ShardLauncher(Launcher):
             sharding = wanted.sharding
             copies[n] = copies[twins[n]] if n in twins else Shards(tensors[n], sharding.placement, sharding.grid)
             arguments[n] = copies[n]._stacked
+        if viewed := twins.keys() - copies.keys():
+            # A replicated input is used where it lies, unless it is also the output. Its strides then differ.
+            for n in viewed:
+                arguments[n] = copies[twins[n]]._stacked
+            Launcher(self.compiled, arguments)(arguments, values)
+        else:
+            self._launch(arguments, values)
+        for n, shards in copies.items():
+            if self._copied[n] in self.compiled.written:
+                shards.gather(tensors[n])
+
+    def _launch(self, arguments: Sequence[Any], values: Sequence[Any]) -> None:
         if not self._ready:
             super().__init__(self.compiled, arguments)
             self._ready = True
         super().__call__(arguments, values)
-        for n, shards in copies.items():
-            if self._copied[n] in self.compiled.written:
-                shards.gather(tensors[n])
 
     def flattened(self, places: Sequence[int]) -> None:
         return None
 
     def _twins(self, tensors: Sequence[Any]) -> dict[int, int]:
-        """The arguments that repeat an earlier one, and share its copy. Copying would hide any other overlap."""
+        """The arguments that repeat a copied one, and share its copy. Copying would hide any other overlap."""
         wanted, twins = self.compiled.kernel.tensors, {}
         starts = {n: LIBRARIES[type(t)].address(t) for n, t in enumerate(tensors) if not isinstance(t, Shards)}
         for a, b in combinations(starts, 2):
@@ -150,13 +183,15 @@ class ShardLauncher(Launcher):
             overlap = b_low - a_high < starts[a] - starts[b] < b_high - a_low
             if not overlap or not {a, b} & self._copied.keys() or not {wanted[a], wanted[b]} & self.compiled.written:
                 continue
-            alike = {a, b} <= self._copied.keys() and self._copied[a].sharding == self._copied[b].sharding
-            if not alike or (starts[a], self._layouts[a]) != (starts[b], self._layouts[b]):
+            first, second = (self._layouts[n]._replace(writable=True) for n in (a, b))
+            alike = getattr(wanted[a], "sharding", None) == getattr(wanted[b], "sharding", None)
+            if alike and (starts[a], first) == (starts[b], second):
+                twins.update({b: a} if a in self._copied else {a: b})
+            elif np.shares_memory(_footprint(starts[a], first), _footprint(starts[b], second)):
                 raise ArgumentError(
                     f"`{wanted[a].name}` and `{wanted[b].name}` share memory, and are not placed on the cores alike",
                     hint="Pass a copy of one of them.",
                 )
-            twins[b] = a
         return twins
 
 

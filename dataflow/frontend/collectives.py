@@ -9,7 +9,7 @@ from corelane.dataflow import groups, ir
 from corelane.dataflow.dtypes import as_dtype, int32
 from corelane.dataflow.errors import BoundsError, CompileError, ProtocolError
 from corelane.dataflow.frontend import functions, movement
-from corelane.dataflow.frontend.blocks import View, allocate
+from corelane.dataflow.frontend.blocks import View, allocate, may_alias
 from corelane.dataflow.frontend.builder import caller_span, current
 from corelane.dataflow.frontend.declarations import outline
 from corelane.dataflow.frontend.loops import Range
@@ -41,6 +41,17 @@ def placed(argument: object, signature: Signature, grid: tuple[int, int]) -> obj
     return ShardView(tensor)
 
 
+def _apart(source: object, destination: object) -> object:
+    """The source, or a copy of it if it may lie in the destination."""
+    if not (
+        isinstance(source, View) and isinstance(destination, View) and may_alias(source.memory, destination.memory)
+    ):
+        return source
+    staged = allocate(source.shape, source.dtype, "staged")
+    movement.copy(source, staged).wait()
+    return staged
+
+
 class Group(Symbol):
     """This core's "row", its "column", or "all" cores. One data-movement program on each makes the same calls on it.
 
@@ -62,7 +73,10 @@ class Group(Symbol):
     def _member(self, rank: object) -> tuple[Scalar, Scalar]:
         if isinstance(rank, int) and not 0 <= rank < self.size:
             raise BoundsError(f"a group of {self.size} has no member {rank}")
-        row, column = groups.member(self._cores, as_index(rank))
+        at = as_index(rank)
+        if (inside := ex.inside((at,), (self.size,))) != ex.TRUE:
+            current().emit(ir.Check(inside, "bounds", f"a group of {self.size} has no member {{}}", (at,)))
+        row, column = groups.member(self._cores, at)
         return Scalar(row), Scalar(column)
 
     def _is(self, rank: object) -> ir.Expr:
@@ -73,7 +87,7 @@ class Group(Symbol):
         builder, sender = current(), self._member(root)
         with builder.when(self._is(root)):
             if source is not destination:
-                movement.copy(source, destination).wait()
+                movement.copy(_apart(source, destination), destination).wait()
             sent = movement.new_handle("sent")
             block = ex.squeezed(movement.local_region(destination))
             above, left, right, below = groups.around(self._cores)
@@ -101,8 +115,9 @@ class Group(Symbol):
         width, rest = divmod(destination.shape[along], self.size)
         if rest or (axis is None and width != 1):
             raise ProtocolError(f"axis {along} of {describe(destination)} does not hold {self.size} members' blocks")
+        source = _apart(source, destination)  # an earlier member's block could land on it
         with Range(0, self.size).turns("member") as root:
-            part = root if axis is None else slice(root * width, root * width + width)
+            part = root if axis is None and destination.ndim > 1 else slice(root * width, root * width + width)
             self.broadcast(source, destination[(*[slice(None)] * along, part, ...)], root)
 
     def barrier(self) -> None:

@@ -38,7 +38,7 @@ def _is_installed(module: str) -> bool:
 
 
 def _is_array(value: object) -> bool:
-    return hasattr(type(value), "tolist") and hasattr(type(value), "nbytes")
+    return hasattr(type(value), "tolist") and hasattr(type(value), "nbytes") and hasattr(type(value), "dtype")
 
 
 def note_subscript(container: Any) -> None:
@@ -133,6 +133,8 @@ def fingerprint(value: object, depth: int = 0) -> object:
         return value.__code__, tuple(marks)
     if _is_namespace(value) and depth < _DEEPEST:
         return value, fingerprint(_settings(value), depth + 2)
+    if isinstance(value, memoryview):
+        return value.format, value.shape, value.tobytes()
     if _is_array(value):
         array: Any = value
         if array.nbytes > _LARGE * array.itemsize and id(array) not in _tables:

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from corelane.dataflow import dtypes, groups, ir
 from corelane.dataflow import expressions as ex
-from corelane.dataflow import groups, ir
-from corelane.dataflow.errors import BoundsError, CompileError
+from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.loops import Range
 from corelane.dataflow.frontend.values import Scalar, apply, from_index, where
 from corelane.dataflow.ports import Channel
@@ -31,19 +31,8 @@ def _spans(direction: str) -> tuple[bool, bool]:
     return groups.SPANS[_DIRECTIONS[direction.lower()]]
 
 
-def _core(core: object) -> tuple[ir.Expr, ir.Expr]:
-    at, grid = meshes.core_of(core), meshes.grid()
-    inside = ex.inside(at, grid)
-    message = f"core ({{}}, {{}}) is outside the {grid[0]} x {grid[1]} mesh"
-    if inside == ex.FALSE and None not in (known := [ex.constant(part) for part in at]):
-        raise BoundsError(message.format(*known))
-    if inside != ex.TRUE:
-        program().emit(ir.Check(inside, "bounds", message, at))
-    return at
-
-
 def CoreId(core: object) -> Any:
-    row, column = _core(core)
+    row, column = meshes.core_of(core)
     return from_index(ex.add(ex.mul(row, meshes.mesh_ncols()), column))
 
 
@@ -96,8 +85,8 @@ def _ends(src: object, dst: object) -> tuple[Region, Region]:
 
 def _deliver(src: object, dst: object, sender: object, anchor: object, spans: Sequence[bool], size: int) -> None:
     builder, (source, destination) = program(), _ends(src, dst)
-    link, start = _Link(source, destination, size), _core(sender)
-    end = start if anchor is sender else _core(anchor)
+    link, start = _Link(source, destination, size), meshes.core_of(sender)
+    end = start if anchor is sender else meshes.core_of(anchor)
     with builder.when(groups.is_here(start)):
         link.send(groups.group_of(end, spans, meshes.grid()))
     with builder.when(groups.is_here([HERE[n] if spans[n] else end[n] for n in (0, 1)])):
@@ -165,7 +154,8 @@ def all_reduce(
     if source.long_extents != result.long_extents:
         compute.reduce(source, total, kind, dim)
     elif kind.startswith("abs") and source.dtype.stored.kind in ("int", "float"):
-        copies.compute(total, lambda at: abs(source.load(at)))
+        integer = source.dtype.stored.is_integer  # widened first, so that |-128| is 128
+        copies.compute(total, lambda at: abs(source.load(at).astype(dtypes.int64) if integer else source.load(at)))
     else:
         copies.move(source, total)
     # Along the rows and then along the columns, which moves less than one exchange among all.
@@ -193,8 +183,8 @@ def barrier(group: Iterable[object] | None = None) -> None:
     if group is None:
         all_reduce(token, token, "bitor", "all")
         return
-    first, *others = members = list(group)
-    for sender, receiver in [*((core, first) for core in others), *((first, core) for core in members)]:
+    members = list(group)
+    for sender, receiver in [*((core, members[0]) for core in members[1:]), *((members[0], core) for core in members)]:
         put(token, token, sender, receiver)
 
 

@@ -9,8 +9,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir, placements
-from corelane.dataflow.errors import CompileError
+from corelane.dataflow.errors import BoundsError, CompileError
 from corelane.dataflow.frontend.builder import caller_span, tracing
 from corelane.dataflow.frontend.functions import as_grid
 from corelane.dataflow.frontend.values import describe, from_index
@@ -66,12 +67,16 @@ def MeshShardingPolicy(
     cross_mesh_dim: int | None = None,
 ) -> ir.Placement:
     """The older spelling of a placement: axis `y` goes over the mesh's rows, and `x` over its columns."""
+    if not isinstance(replicate, MeshReplicationType):
+        raise CompileError(f"`replicate` is a member of T.MeshReplicationType, not {replicate!r}", caller_span())
     contradictions = {"NONE": (), "ROW": (x,), "COLUMN": (y,), "ALL": (x, y, cross_mesh_dim)}[replicate.name]
     if any(dim is not None for dim in (*contradictions, *(() if cross_mesh_dim is None else (x, y)))):
         raise CompileError("this policy uses one axis of the mesh in two ways", caller_span())
     if cross_mesh_dim is not None:
         return placements.mesh_as_line(cross_mesh_dim)
-    return ir.Placement(y, x)
+    if y is None:
+        return placements.replicated() if x is None else placements.col_shard(x)
+    return placements.row_shard(y) if x is None else placements.full_shard(y, x)
 
 
 class MeshArray(Array):
@@ -93,7 +98,14 @@ def core_of(core: Any) -> tuple[ir.Expr, ir.Expr]:
     parts = core if isinstance(core, tuple | list) else divmod(core, mesh_ncols())
     if len(parts) != 2:
         raise CompileError(f"a core is (row, column) or a number, not {len(parts)} coordinates")
-    return indices.index(parts[0]), indices.index(parts[1])
+    at, size = (indices.index(parts[0]), indices.index(parts[1])), grid()
+    inside = ex.inside(at, size)
+    message = f"core ({{}}, {{}}) is outside the {size[0]} x {size[1]} mesh"
+    if inside == ex.FALSE and None not in (known := [ex.constant(part) for part in at]):
+        raise BoundsError(message.format(*known))
+    if inside != ex.TRUE:
+        program().emit(ir.Check(inside, "bounds", message, at))
+    return at
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from private_memories import foreign_accesses, proved
 
 import corelane as cl
@@ -44,6 +45,10 @@ CALLS = {
     "broadcast": (lambda g, shard, a, b: g.broadcast(shard, b, 1), lambda all, rank: all[1]),
     "put": (lambda g, shard, a, b: g.put(a, b, 1, 0), lambda all, rank: all[1] * (rank == 0)),
     "stack": (lambda g, shard, a, b: g.all_gather(a, b), lambda all, rank: all),
+    "stack in place": (
+        lambda g, shard, a, b: (cl.copy(a, b[0]).wait(), g.all_gather(b[0], b)),
+        lambda all, rank: all,
+    ),
     "join": (lambda g, shard, a, b: g.all_gather(shard, b, -1), lambda all, rank: np.concatenate(all, -1)),
 }
 
@@ -122,6 +127,38 @@ def test_arguments_that_do_not_suit_their_placement():
         kernel(x, np.broadcast_to(x, x.shape))
     with pytest.raises(cl.ArgumentError, match="does not place its tensors"):
         matmul.using(target="interpreter")(cl.Shards(x, BLOCKED.placement, (4, 4)), x.T, random(13, 13), 8, 8, 8)
+
+
+def test_a_member_that_is_chosen_at_run_time_must_exist():
+    x = random(2, 3, 4)
+    with pytest.raises(cl.BoundsError, match=r"test_collectives.py:\d+: a group of 3 has no member"):
+        exchange.using(target="interpreter")(x, x.copy(), "row", lambda g, _, a, b: g.put(a, b, g.rank + 3, g.rank + 3))
+
+
+def test_copied_tensors_are_treated_as_those_used_in_place():
+    placed = cl.Tensor(placement=cl.placement.row_shard(0))
+
+    @cl.kernel(grid=(2, 2), target="interpreter")
+    def double(x: placed, y: placed):
+        @cl.datamovement
+        def move():
+            for i in range(x.shape[0]):
+                y[i, 0] = 2 * x[i, 0]
+
+    for rows in (4, 5):
+        x = random(rows, 2)
+        same, halves = x[:, :1].copy(), x.copy()
+        with torch.inference_mode():
+            frozen = torch.zeros(rows, 1)
+        for pair in ((same, same), (halves[:, :1], halves[:, 1:]), (x[:, :1], frozen)):
+            double(*pair)
+            np.testing.assert_array_equal(pair[1], 2 * x[:, :1])
+        with pytest.raises(cl.ArgumentError, match="whose elements share memory"):
+            double(same, torch.zeros(1, 1).expand(rows, 1))
+    shards = cl.Shards(x, placed.placement, (2, 2))
+    np.testing.assert_array_equal(shards.gather(torch.zeros(5, 2)), x)
+    with pytest.raises(cl.ArgumentError, match="writable tensor of float32"):
+        shards.gather(np.zeros((5, 2), np.int8))
 
 
 def test_no_core_reaches_another_cores_dram():

@@ -286,3 +286,23 @@ def test_a_collective_that_one_core_skips_is_a_deadlock():
 def test_each_memory_has_its_own_limit():
     with pytest.raises(cl.CapacityError, match=r"test_meshes.py:\d+: .* of (a|r)sram memory"):
         product(multiply, size=544)
+
+
+def test_magnitudes_are_summed_in_the_results_type():
+    @T.prim_func
+    def main(X: T.MeshTensor((2,), P.col_shard(0), "int8"), Y: T.MeshTensor((2,), P.col_shard(0), "int32")):
+        with T.Kernel():
+            T.comm.barrier([])
+            T.comm.all_reduce(X, Y, "abssum", "all")
+
+    with proved("interpreter"):
+        assert T.compile(main, out_idx=1, target=sunmmio((1, 2)))(np.int8([-128, 3])).tolist() == [131, 131]
+
+
+def test_a_core_outside_the_mesh_has_no_extent():
+    with pytest.raises(cl.BoundsError, match=r"core \(4, 1\) is outside the 4 x 4 mesh"):
+
+        @T.prim_func
+        def main(X: T.MeshTensor((5, 5), P.full_shard(0, 1), (4, 4))):
+            with T.Kernel():
+                X[0, 0] = X.get_local_extent(17)[0]
