@@ -11,7 +11,7 @@ demo: .venv/core
 
 test:
 	$(MAKE) -j 2 lint chromium
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2
 
 gpu-test: .venv/installed
 	$(BIN)/pytest -q -n 8 -k cuda

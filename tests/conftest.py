@@ -2,6 +2,7 @@ import gc
 import os
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import gpu
 import pytest
@@ -18,6 +19,13 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["CORELANE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def real_torch():
+    """Making "cuda" mean the CPU changes torch for good, so tests of that start a process of their own."""
+    with mock.patch("corelane.compat.redirect_cuda"):
+        yield
 
 
 @pytest.fixture(scope="session")

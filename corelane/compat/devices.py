@@ -119,7 +119,8 @@ def _redirect(torch: Any) -> None:
     contexts._device_constructors()  # `with torch.device(...)` remembers the functions as they are before wrapping
     contexts.DeviceContext.__init__ = _wrapped(contexts.DeviceContext.__init__, 1)
     for name in _FACTORIES:
-        setattr(torch, name, _wrapped(getattr(torch, name)))
+        setattr(torch, name, wrapper := _wrapped(getattr(torch, name)))
+        torch.jit._builtins._register_builtin(wrapper, f"aten::{name}")  # or TorchScript would look for its source
     for name in _METHODS:
         setattr(torch.Tensor, name, _wrapped(getattr(torch.Tensor, name)))
     torch.Tensor.to = _wrapped(torch.Tensor.to, 1)

@@ -184,7 +184,8 @@ def test_a_kernel_or_an_operation_in_a_compiled_function_is_not_traced():
     before = torch._dynamo.utils.counters["frames"]["total"]
     for _ in range(3):
         torch.testing.assert_close(compiled(x), ((x + 1) * x + x).softmax(-1) * 2)
-    assert len(graphs) == 2 and torch._dynamo.utils.counters["frames"]["total"] - before < 10
+    # A dozen frames or so, by the order of imports. Tracing our compiler would take hundreds.
+    assert len(graphs) == 2 and torch._dynamo.utils.counters["frames"]["total"] - before < 40
 
 
 def test_a_language_model_generates_torchs_tokens_without_compiling_for_each(monkeypatch):

@@ -32,6 +32,9 @@ def double(n, dtype=T.float16):
                     b[block * 32 + i] = tile[i] * 2
     return main
 
+def plus_one(x):
+    return x + torch.ones_like(x)
+
 @tilelang.testing.requires_cuda
 @tilelang.testing.requires_cuda_compute_version_ge(9, 0)
 def test_doubling():
@@ -47,6 +50,7 @@ def test_doubling():
     torch.cuda.synchronize()
     traced = torch.compile(lambda x: x.to(torch.float32) + torch.ones_like(x), backend="eager", fullgraph=True)
     assert torch.equal(traced(a), a.float() + 1)
+    assert torch.equal(torch.jit.script(plus_one)(a), a + 1)
     assert do_bench(lambda: double(100)(a), warmup=0, rep=0, backend="cupti") > 0
 
 def test_that_fails():
