@@ -55,8 +55,7 @@ def attention(heads, length, dim, bm=32, bn=32, causal=True):
 if __name__ == "__main__":
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, 300, 32), np.float32)
     weights = np.exp(q @ k.swapaxes(1, 2) / math.sqrt(32)) * np.tri(300)
-    out = T.compile(attention(1, 300, 32), out_idx=3, target="sunmmio")(q, k, v)
-    want = weights / weights.sum(2, keepdims=True) @ v
-    error = (np.linalg.norm(out - want, axis=2) / np.linalg.norm(want, axis=2)).max()
-    assert error < 1e-2, error  # of the worst row; loose enough for Wormhole's matrix unit
+    # Only Wormhole reads `fidelity`. Without it, products there would be TF32.
+    out = T.compile(attention(1, 300, 32), out_idx=3, target="sunmmio", fidelity="float32")(q, k, v)
+    np.testing.assert_allclose(out, weights / weights.sum(2, keepdims=True) @ v, rtol=1e-3, atol=1e-4)
     print("Passed: causal attention over 300 positions on 4 x 4 cores")

@@ -85,12 +85,13 @@ def plain(m, n, k, bm, bn, bk, dtype="float32"):
 if __name__ == "__main__":
     sizes, rng = (256, 128, 256, 32, 32, 32), np.random.default_rng(0)
     a, b = rng.standard_normal((256, 256), np.float32), rng.standard_normal((256, 128), np.float32)
+    # Only Wormhole reads `fidelity`. Without it, products there would be TF32.
+    settings = {"out_idx": 2, "target": "sunmmio", "fidelity": "float32"}
     kernels = {
-        "hand-written": T.compile(by_hand(*sizes), out_idx=2, target="sunmmio"),
-        "gathering": T.compile(by_gathering(*sizes), out_idx=2, target="sunmmio"),
-        "derived": T.compile(plain(*sizes), out_idx=2, target="sunmmio", placements=dict.fromkeys("ABC", BLOCKED)),
+        "hand-written": T.compile(by_hand(*sizes), **settings),
+        "gathering": T.compile(by_gathering(*sizes), **settings),
+        "derived": T.compile(plain(*sizes), **settings, placements=dict.fromkeys("ABC", BLOCKED)),
     }
     for name, kernel in kernels.items():
-        error = np.linalg.norm(kernel(a, b) - a @ b) / np.linalg.norm(a @ b)
-        assert error < 5e-3, error  # loose enough for Wormhole's matrix unit
+        np.testing.assert_allclose(kernel(a, b), a @ b, rtol=1e-3, atol=1e-3)
         print(f"Passed: {name} SUMMA on 4 x 4 cores")
