@@ -11,6 +11,7 @@ import tempfile
 import time
 import timeit
 from functools import partial
+from itertools import count, cycle
 from pathlib import Path
 from unittest import mock
 
@@ -25,6 +26,7 @@ import corelane as cl  # noqa: E402
 import corelane.tile as T  # noqa: E402
 from benchmarks import gpu_kernels as kernels  # noqa: E402
 from benchmarks.gpu_peers import triton_add, triton_gemms  # noqa: E402
+from corelane import ops  # noqa: E402
 from examples.elementwise import multiply_add  # noqa: E402
 from examples.matmul import matmul  # noqa: E402
 from examples.softmax import softmax  # noqa: E402
@@ -207,6 +209,17 @@ def latencies():
         "jit tile GEMM, allocating": checked(partial(gemm, a, b, 128, 128, 64, T.bfloat16), a @ b),
         "Triton add": checked(partial(triton_add, a, b, out), a + b, out),
         "torch.add": partial(torch.add, a, b, out=out),
+    }
+    # Those calls repeat exactly. These do not, or go through the operations' choice of a kernel.
+    pairs = (a, out), (a[:128], out[:128])
+    shapes = cycle([checked(partial(explicit, x, b, y, 128, 128, 64), x @ b, y) for x, y in pairs])
+    checked(partial(kernels.scale, a, 3, out), a * 3, out)
+    factors = count()
+    candidates |= {
+        "explicit GEMM, two shapes in turn": lambda: next(shapes)(),
+        "a tile program with a new scalar each time": lambda: kernels.scale(a, next(factors), out),
+        "ops.linear": checked(partial(ops.linear, a, b), a @ b.T),
+        "F.linear": partial(F.linear, a, b),
     }
     for name, function in candidates.items():
         best = min(timeit.repeat(function, torch.cuda.synchronize, number=200, repeat=25)) / 200

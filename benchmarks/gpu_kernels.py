@@ -75,3 +75,13 @@ def multiply_add_into(m, n, bm=16, bn=256):
                 out[row, column] = a[row, column] * b[row, column] + c[row, column]
 
     return kernel
+
+
+@T.jit
+def scale(x, factor: T.float32, out):
+    m, n = T.const("m, n")
+    x: T.Tensor((m, n), T.bfloat16)
+    out: T.Tensor((m, n), T.bfloat16)
+    with T.Kernel(m) as row:
+        for j in T.Parallel(n):
+            out[row, j] = x[row, j] * factor

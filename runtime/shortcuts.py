@@ -93,7 +93,10 @@ class Shortcut:
     ) -> None:
         """`general` makes such a call from its values, whatever its addresses. It lasts while the snapshot is true."""
         constants = [n for n in range(len(call.values)) if n not in call.tensors and n not in call.free]
-        alike = _recognizer([call.values[n] for n in call.tensors])
+        # torch's test refuses a tensor that comes twice, so it is shown only the first place of each.
+        firsts = {n: next(m for m in call.tensors if call.values[m] is call.values[n]) for n in call.tensors}
+        distinct = list(dict.fromkeys(firsts.values()))
+        alike = _recognizer([call.values[n] for n in distinct])
         if alike is None or not is_fixed(tuple(call.values[n] for n in constants)):
             return
         given = {*range(call.positional), *call.keywords.values()}
@@ -101,7 +104,8 @@ class Shortcut:
         names |= {"MISSED": MISSED, "same": _same, "alike": alike, "general": general, "keywords": set(call.keywords)}
         tests = [f"(a{n} is c{n} or same(a{n}, c{n}))" for n in constants if n in given]
         tests += [f"a{n} is not None" for n in call.free]  # which would leave the parameter out
-        tests.append(f"alike({_listed('a{}', call.tensors)})")
+        tests += [f"a{n} is a{first}" for n, first in firsts.items() if n != first]
+        tests.append(f"alike({_listed('a{}', distinct)})")
         if snapshot:
             names["is_current"] = snapshot.is_current
             tests.append("is_current()")

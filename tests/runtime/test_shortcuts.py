@@ -12,6 +12,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import corelane as cl
 import corelane.tile as T
 from corelane.runtime import arguments, pipeline
+from corelane.runtime.shortcuts import MISSED
+from examples.elementwise import multiply_add
 
 OFFSET = 1
 
@@ -152,3 +154,12 @@ def test_a_class_or_a_module_that_is_passed_may_change(make):
         for kernel in (fill, fill_eagerly):
             kernel(out := torch.zeros(1), config)
             assert out.item() == config.value
+
+
+def test_a_tensor_that_is_passed_twice_takes_the_shortcut_too():
+    kernel, (a, b, c, out) = multiply_add.using(), torch.randint(9, (4, 8, 8)).float()
+    kernel(a, a, c, out)
+    assert kernel._shortcut.attempt((b, b, c, out), {}) is not MISSED and torch.equal(out, b * b + c)
+    for other in (a, a.T):
+        kernel(b, other, c, out.fill_(torch.nan))
+        assert torch.equal(out, b * other + c)
