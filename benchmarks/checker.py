@@ -17,10 +17,10 @@ import numpy as np
 
 import corelane as cl
 from corelane.dataflow.checker.proof import check
-from corelane.runtime.verdicts import BUDGET
+from corelane.runtime.driver.verdicts import BUDGET
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.append(str(ROOT / "tests"))
+sys.path.append(str(ROOT / "tests/support"))
 NO_KERNEL_OF_THEIR_OWN = {"generate", "tensor_parallel", "view_matmul"}
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from corelane.dataflow.mesh import find_mesh
+from corelane.dataflow.machine.mesh import find_mesh
 from corelane.dataflow.timing.network import Flight, Network
 
 CHIPS = {"wormhole": ("n150", (8, 8)), "blackhole": ("p150", (10, 11))}

@@ -102,7 +102,7 @@ def stage_seconds():
     """The polyhedral stage alone, with nothing remembered and islpy imported."""
     import islpy  # noqa: F401
 
-    from corelane.dataflow.mesh import find_mesh
+    from corelane.dataflow.machine.mesh import find_mesh
     from corelane.polyhedral import derive
 
     print("\n| polyhedral stage | sizes | generic | n150 | h100 |\n" + "| --- " * 5 + "|")

@@ -14,8 +14,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from corelane.runtime import wormhole
-from corelane.runtime.wormhole import launcher
+from corelane.runtime.targets import tensix
+from corelane.runtime.targets.tensix import launcher
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 # The example, the side of the grid, and the blocks.
@@ -43,7 +43,7 @@ def compile_once():
     kernel, arguments = matmul("matmul", 8), (*operands(512), 64, 64, 64)
     start = time.perf_counter()
     compiled = kernel._prepare(arguments, {})[0].compiled
-    files = wormhole.build(compiled.job(), listings=False).files
+    files = tensix.build(compiled.job(), listings=False).files
     print(f"{time.perf_counter() - start:.2f} s for {len(files)} executables, {sum(map(len, files.values())):,} bytes")
 
 

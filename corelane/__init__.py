@@ -1,26 +1,7 @@
 """Corelane: a dataflow compiler for machines made of a grid of cores. docs/api.md lists what is public."""
 
 from corelane import math
-from corelane.checking import check
-from corelane.dataflow import placements as placement
 from corelane.dataflow.checker.verdict import Verdict
-from corelane.dataflow.dtypes import (
-    bfloat16,
-    bool_,
-    float8_e4m3fn,
-    float8_e5m2,
-    float16,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
 from corelane.dataflow.errors import (
     ArgumentError,
     BoundsError,
@@ -33,8 +14,10 @@ from corelane.dataflow.errors import (
     ProtocolError,
     RaceError,
 )
-from corelane.dataflow.frontend.collectives import AllReduce, Group
-from corelane.dataflow.frontend.functions import (
+from corelane.dataflow.frontend import placements as placement
+from corelane.dataflow.frontend.engine.values import where
+from corelane.dataflow.frontend.explicit.collectives import AllReduce, Group
+from corelane.dataflow.frontend.explicit.functions import (
     atomic,
     bitcast,
     cast,
@@ -57,15 +40,32 @@ from corelane.dataflow.frontend.functions import (
     unroll,
     zeros,
 )
-from corelane.dataflow.frontend.movement import CircularBuffer, Pipe, Semaphore, Transfers, copy, shared_load
-from corelane.dataflow.frontend.signature import Tensor
-from corelane.dataflow.frontend.values import where
-from corelane.kernels import kernel
-from corelane.runtime.shards import Shards
-from corelane.runtime.target import synchronize
+from corelane.dataflow.frontend.explicit.movement import CircularBuffer, Pipe, Semaphore, Transfers, copy, shared_load
+from corelane.dataflow.frontend.explicit.signature import Tensor
+from corelane.dataflow.ir.dtypes import (
+    bfloat16,
+    bool_,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from corelane.inspection.checking import check
+from corelane.inspection.viewing import View, view
+from corelane.kernels.explicit import kernel
+from corelane.runtime.memory.shards import Shards
+from corelane.runtime.targets.registry import synchronize
 from corelane.runtime.version import VERSION
-from corelane.tuning import autotune
-from corelane.viewing import View, view
+from corelane.tuning.decorator import autotune
 
 __version__ = VERSION
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from corelane.dataflow import dtypes
 from corelane.dataflow.errors import CompileError
-from corelane.dataflow.frontend.functions import bitcast, cast
-from corelane.dataflow.frontend.values import apply, typed, where
+from corelane.dataflow.frontend.engine.values import apply, typed, where
+from corelane.dataflow.frontend.explicit.functions import bitcast, cast
+from corelane.dataflow.ir import dtypes
 
 __all__ = [  # noqa: RUF022
     "abs", "floor", "ceil", "trunc", "round", "frac", "sign", "signbit", "copysign", "isnan", "isinf", "clamp", "fmin",

@@ -12,24 +12,25 @@ from typing import Any
 
 import numpy as np
 
-from corelane.dataflow import ir, printer, walk
+from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, located
-from corelane.dataflow.frontend.builder import Names
-from corelane.dataflow.mesh import Mesh
-from corelane.dataflow.ports import Port
-from corelane.dataflow.python_source import python_source
-from corelane.dataflow.tile_ir import Pipelined, TileKernel
-from corelane.polyhedral.account import account, summary
-from corelane.polyhedral.dependences import Aliases, Overlap
-from corelane.polyhedral.machine import Machine
-from corelane.polyhedral.mapping import Mapping, as_mapping
-from corelane.polyhedral.preparation import prepare
-from corelane.polyhedral.relations import Solver
-from corelane.polyhedral.reuse import Plan
-from corelane.polyhedral.roles import split
-from corelane.polyhedral.search import Search
-from corelane.polyhedral.space import Space
-from corelane.polyhedral.traffic import Traffic
+from corelane.dataflow.ir import printer, walk
+from corelane.dataflow.ir.names import Names
+from corelane.dataflow.ir.ports import Port
+from corelane.dataflow.ir.python_source import python_source
+from corelane.dataflow.ir.tile import Pipelined, TileKernel
+from corelane.dataflow.machine.mesh import Mesh
+from corelane.polyhedral.lowering.roles import split
+from corelane.polyhedral.mapping.account import account, summary
+from corelane.polyhedral.mapping.choices import Mapping, as_mapping
+from corelane.polyhedral.mapping.reuse import Plan
+from corelane.polyhedral.mapping.search import Search
+from corelane.polyhedral.mapping.space import Space
+from corelane.polyhedral.mapping.traffic import Traffic
+from corelane.polyhedral.model.dependences import Aliases, Overlap
+from corelane.polyhedral.model.rates import Machine
+from corelane.polyhedral.model.relations import Solver
+from corelane.polyhedral.staging.preparation import prepare
 
 
 def derive(

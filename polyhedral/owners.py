@@ -7,18 +7,19 @@ from collections import abc
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from corelane.dataflow import affine, ir, walk
-from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError
-from corelane.dataflow.frontend.builder import Names
-from corelane.dataflow.sharding import HERE, Shard, Sharding, constant_shape, shard_of
-from corelane.dataflow.tile_ir import CoreLaunch, TileKernel, TileLaunch
-from corelane.polyhedral.accesses import Access, Block
-from corelane.polyhedral.dependences import Aliases
+from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.names import Names
+from corelane.dataflow.ir.sharding import HERE, Shard, Sharding, constant_shape, shard_of
+from corelane.dataflow.ir.tile import CoreLaunch, TileKernel, TileLaunch
 from corelane.polyhedral.derivation import names_in
-from corelane.polyhedral.exchanges import Exchanges
-from corelane.polyhedral.relations import Solver
-from corelane.polyhedral.staging import staged
+from corelane.polyhedral.model.accesses import Access, Block
+from corelane.polyhedral.model.dependences import Aliases
+from corelane.polyhedral.model.relations import Solver
+from corelane.polyhedral.movement.exchanges import Exchanges
+from corelane.polyhedral.staging.boxes import staged
 
 _STAGING_ROOM = 512 << 10
 

@@ -12,18 +12,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import product
 
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
-from corelane.dataflow.frontend.builder import Names
-from corelane.dataflow.mesh import Mesh
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.names import Names
+from corelane.dataflow.ir.ports import Port, as_message
+from corelane.dataflow.ir.sharding import HERE, Shard, Stacked, shard_of, stacked
+from corelane.dataflow.ir.tile import CoreLaunch, TileKernel, TileLaunch
+from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.passes import scopes
-from corelane.dataflow.ports import Port, as_message
-from corelane.dataflow.sharding import HERE, Shard, Stacked, shard_of, stacked
-from corelane.dataflow.tile_ir import CoreLaunch, TileKernel, TileLaunch
 from corelane.polyhedral.derivation import names_in
-from corelane.polyhedral.gathers import without_panels
-from corelane.polyhedral.mapping import Mapping
+from corelane.polyhedral.mapping.choices import Mapping
+from corelane.polyhedral.movement.gathers import without_panels
 
 Derive = Callable[[TileKernel, Mesh, Mapping], ir.Kernel]
 

@@ -9,14 +9,25 @@ import os
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from corelane.runtime.target import Artifact
 from corelane.runtime.version import VERSION
 
 _INDEX = "index.json"
 _MOST_ENTRIES = 4096
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A compiled kernel, as the cache stores it."""
+
+    files: Mapping[str, bytes]  # by the ending of the file's name, such as "ll" or "ptx"
+    facts: Mapping[str, Any] = field(default_factory=dict)  # JSON that `load` needs
+    notes: Sequence[str] = ()  # the build report: which paths were taken, and why
 
 
 def folder() -> Path:

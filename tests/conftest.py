@@ -7,7 +7,7 @@ from unittest import mock
 import gpu
 import pytest
 
-from corelane.runtime import pipeline, verdicts
+from corelane.runtime.driver import pipeline, verdicts
 
 
 def pytest_collection_finish():
@@ -49,5 +49,5 @@ def target(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def own_defaults(monkeypatch):
     """A command that runs in this process must not leave its choices to later tests."""
-    monkeypatch.setattr("corelane.runtime.pipeline.defaults", pipeline.defaults)
-    monkeypatch.setattr("corelane.runtime.pipeline.observers", [])
+    monkeypatch.setattr("corelane.runtime.driver.pipeline.defaults", pipeline.defaults)
+    monkeypatch.setattr("corelane.runtime.driver.pipeline.observers", [])

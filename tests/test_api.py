@@ -11,8 +11,8 @@ from manual import ROOT, quoted
 
 import corelane as cl
 from corelane.cli import make_parser
-from corelane.polyhedral.mapping import Mapping
-from corelane.runtime.target import OPTIONS
+from corelane.polyhedral.mapping.choices import Mapping
+from corelane.runtime.targets.registry import OPTIONS
 
 SECTIONS = dict(re.findall(r"^## `?(.*?)`?\n(.*?)(?=^## |\Z)", (ROOT / "docs/api.md").read_text(), re.M | re.S))
 MODULES = ["corelane", "corelane.math", "corelane.tile", "corelane.tile.language", "corelane.ops", "corelane.pytorch"]

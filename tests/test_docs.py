@@ -15,7 +15,7 @@ from commands import in_process
 from manual import FENCE, PAGES, ROOT, blocks, quoted
 
 from corelane.cli import make_parser
-from corelane.dataflow.mesh import find_mesh
+from corelane.dataflow.machine.mesh import find_mesh
 
 PROGRAMS = ("corelane", "make", "pip", "python", "torchrun")
 COMMANDS = [line.partition(" #")[0].strip() for p in PAGES for b in blocks(p, "sh") for line in b.splitlines()]

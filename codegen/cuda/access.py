@@ -12,9 +12,9 @@ from corelane.codegen.cuda.frame import Frame
 from corelane.codegen.cuda.plan import Plan, Role
 from corelane.codegen.cuda.storage import Storage, owner
 from corelane.codegen.cuda.team import Team
-from corelane.codegen.llvm import Function, Value, i32, memory_type, register_type
-from corelane.dataflow import expressions as ex
+from corelane.codegen.llvm.builder import Function, Value, i32, memory_type, register_type
 from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
 
 Cell = tuple[int, ...]  # a register of a buffer, named by its offsets in the buffer's layout
 

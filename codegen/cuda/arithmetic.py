@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from corelane.codegen.cuda import ptx
 from corelane.codegen.cuda.facts import ANY_POWER, Facts, alignment
-from corelane.codegen.formulas import Term, call, where
-from corelane.codegen.llvm import Function, Value, literal
-from corelane.codegen.scalar import Lowering
-from corelane.dataflow import affine, ir, walk
-from corelane.dataflow.dtypes import DType, bfloat16, float16, float32, float64, int32, int64, uint32
-from corelane.dataflow.operations import ROUNDINGS
+from corelane.codegen.llvm.builder import Function, Value, literal
+from corelane.codegen.llvm.formulas import Term, call, where
+from corelane.codegen.llvm.scalar import Lowering
+from corelane.dataflow import ir
+from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.ir.dtypes import DType, bfloat16, float16, float32, float64, int32, int64, uint32
+from corelane.dataflow.ir.operations import ROUNDINGS
 
 _LN2_HIGH = 0.693147182464599609375  # ln 2 as a float32
 _PI_PIECES = (math.pi, 1.2246467991473532e-16, -2.9947698097183397e-33)

@@ -9,9 +9,9 @@ from corelane.codegen.cuda import layouts, ptx, rings, sweeps, transfers
 from corelane.codegen.cuda.access import Access, moved
 from corelane.codegen.cuda.arithmetic import Index, fits32
 from corelane.codegen.cuda.transfers import Boxes, Move
-from corelane.codegen.llvm import Value, i32
-from corelane.dataflow import expressions as ex
+from corelane.codegen.llvm.builder import Value, i32
 from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
 
 _FAR = (1 << 31) - (1 << 19)  # a coordinate that is outside every tensor that TMA is used for
 

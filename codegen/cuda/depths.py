@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Mapping
 
 from corelane.codegen.cuda import transfers
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
+from corelane.dataflow.ir import walk
 
 _JUMPS = (ir.While, ir.Break, ir.Continue)
 

@@ -9,7 +9,7 @@ from corelane.codegen.cuda.access import Access
 from corelane.codegen.cuda.arithmetic import Index
 from corelane.codegen.cuda.frame import LOG_BYTES
 from corelane.codegen.cuda.storage import round_up
-from corelane.codegen.llvm import Value, i64, literal, register_type
+from corelane.codegen.llvm.builder import Value, i64, literal, register_type
 from corelane.dataflow import ir
 
 _ORDER = 'syncscope("device") monotonic'

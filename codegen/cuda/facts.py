@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from corelane.dataflow import affine, ir, walk
-from corelane.dataflow.affine import Interval
+from corelane.dataflow import ir
+from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.ir.affine import Interval
 
 ANY_POWER = 1 << 20  # stands for the alignment of zero
 _LARGEST_SIZE = 1 << 48

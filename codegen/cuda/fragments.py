@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from corelane.codegen.cuda import layouts
 from corelane.codegen.cuda.layouts import Axis, Layout
 from corelane.codegen.cuda.products import Product
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 
 Dimensions = tuple[int | None, ...]  # for each axis of a buffer, the statement's dimension along it
 _MOST_UNROLLED = 256  # cells a thread, in one statement

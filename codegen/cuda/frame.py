@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from corelane.codegen.cuda import ptx
 from corelane.codegen.cuda.plan import Plan
 from corelane.codegen.cuda.storage import round_up
-from corelane.codegen.llvm import Function, Value, register_type
-from corelane.dataflow import ir, walk
-from corelane.dataflow.mesh import MAX_CORES
+from corelane.codegen.llvm.builder import Function, Value, register_type
+from corelane.dataflow import ir
+from corelane.dataflow.ir import MAX_CORES, walk
 
 # The status, in device memory, is a flag that the first failure sets, and then the address of a report in host memory.
 # A report is 64-bit words: the kernel's number (written last; 0 means none), the site, the core, and a Check's values.

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import TypeAlias
 
 from corelane.codegen.cuda.plan import Plan, Role
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
+from corelane.dataflow.ir import walk
 
 Pending: TypeAlias = frozenset[tuple[object, bool]]  # what was touched since the last barrier, and if it was written
 _NOTHING: Pending = frozenset()

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from corelane.codegen import llvm
 from corelane.codegen.cuda import masks, ptx, rings
 from corelane.codegen.cuda.access import Access
 from corelane.codegen.cuda.frame import Frame
 from corelane.codegen.cuda.plan import Context, Plan, Role
 from corelane.codegen.cuda.program import ProgramEmitter
+from corelane.codegen.llvm import builder as llvm
 from corelane.dataflow import ir
 
 TRIPLE = "nvptx64-nvidia-cuda"

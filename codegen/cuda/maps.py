@@ -12,9 +12,10 @@ from corelane.codegen.cuda import layouts, ptx, sweeps
 from corelane.codegen.cuda.access import Access, Element
 from corelane.codegen.cuda.arithmetic import Index
 from corelane.codegen.cuda.sweeps import Run, Sweep
-from corelane.codegen.llvm import Value, literal, register_type
-from corelane.dataflow import affine, ir, walk
-from corelane.dataflow.dtypes import int64
+from corelane.codegen.llvm.builder import Value, literal, register_type
+from corelane.dataflow import ir
+from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.ir.dtypes import int64
 
 
 class _Group(NamedTuple):

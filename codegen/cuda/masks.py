@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from corelane.dataflow import affine, ir, walk
-from corelane.dataflow import expressions as ex
-from corelane.dataflow.dtypes import float32, int64
-from corelane.dataflow.passes.fusion import definition
+from corelane.dataflow import ir
+from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.dtypes import float32, int64
 
 
 def simplified(launch: ir.Launch) -> ir.Launch:
@@ -31,7 +31,7 @@ def _body(body: ir.Body) -> ir.Body:
 
 def _formula(statement: ir.Stmt) -> ir.Store | None:
     """The store that a map comes down to, with its indices' variables put in."""
-    store = definition(statement)
+    store = walk.defining_store(statement)
     if store is None or not isinstance(statement, ir.Map) or not isinstance(store.memory, ir.Buffer):
         return None
     for step in reversed(statement.body[:-1]):

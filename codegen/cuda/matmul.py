@@ -14,9 +14,10 @@ from corelane.codegen.cuda.layouts import LANE_DIGITS, Axis
 from corelane.codegen.cuda.overlap import is_asynchronous
 from corelane.codegen.cuda.reductions import read_run, write_run
 from corelane.codegen.cuda.sweeps import Sweep
-from corelane.codegen.llvm import Value, i32, literal, register_type
-from corelane.dataflow import dtypes, ir
-from corelane.dataflow import expressions as ex
+from corelane.codegen.llvm.builder import Value, i32, literal, register_type
+from corelane.dataflow import ir
+from corelane.dataflow.ir import dtypes
+from corelane.dataflow.ir import expressions as ex
 
 _NAMES = {
     **{dtypes.float16: "f16", dtypes.bfloat16: "bf16", dtypes.float32: "tf32", dtypes.int8: "s8"},

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from corelane.codegen.cuda import copies, ptx
 from corelane.codegen.cuda.access import Access
 from corelane.codegen.cuda.frame import CELL_BYTES, PAIR_HEADER
-from corelane.codegen.llvm import Value, i64, memory_type
-from corelane.dataflow import expressions as ex
+from corelane.codegen.llvm.builder import Value, i64, memory_type
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
+from corelane.dataflow.ir import expressions as ex
 
 _PATIENCE = 64
 _MOST_AXES = 5

@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from corelane.codegen.cuda.plan import WORKING_REGISTERS, Plan, Role
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 
 _RingStep: TypeAlias = ir.Reserve | ir.Push | ir.Wait | ir.Pop | ir.Rebind
 _CHAINED_DEPTH = 4  # with fewer slots, holding one longer starves the loads

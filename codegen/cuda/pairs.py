@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from corelane.codegen.cuda.facts import Facts
 from corelane.codegen.cuda.transfers import Boxes, Move
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 
 _SECTOR_BYTES = 32
 _SMALLEST = 4 << 20  # bytes of a tensor whose loads repay the slower start of a launch in clusters

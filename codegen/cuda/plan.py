@@ -12,8 +12,9 @@ from corelane.codegen.cuda.facts import Facts
 from corelane.codegen.cuda.fragments import Fragments
 from corelane.codegen.cuda.storage import Owner, Storage, owner, round_up
 from corelane.codegen.cuda.transfers import Boxes, Move
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
+from corelane.dataflow.ir import walk
 
 EXCHANGE_BYTES = 4096  # where the compute program's warps combine their parts of a reduction
 _AMPLE, _DEEPEST = 4, 8  # slots of an innermost ring: before other rings get any, and at most

@@ -13,9 +13,10 @@ from itertools import takewhile
 from corelane.codegen.cuda import ptx, transfers
 from corelane.codegen.cuda.access import Access
 from corelane.codegen.cuda.arithmetic import Index
-from corelane.codegen.llvm import Value
-from corelane.dataflow import affine, ir, walk
-from corelane.dataflow import expressions as ex
+from corelane.codegen.llvm.builder import Value
+from corelane.dataflow import ir
+from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.ir import expressions as ex
 
 _LINE_BYTES = 128
 _TURNS = 8  # the loop's last, which each fetch a part, so that its own loads are not held up

@@ -10,7 +10,8 @@ from corelane.codegen.cuda import layouts
 from corelane.codegen.cuda.facts import Facts
 from corelane.codegen.cuda.layouts import Layout
 from corelane.codegen.cuda.storage import Storage
-from corelane.dataflow import dtypes, ir
+from corelane.dataflow import ir
+from corelane.dataflow.ir import dtypes
 
 _TILE_REGISTERS = 64  # for an accumulator that lives in memory and is worked on a tile at a time
 

@@ -10,10 +10,11 @@ from corelane.codegen.cuda.access import Access
 from corelane.codegen.cuda.maps import MapEmitter
 from corelane.codegen.cuda.overlap import Baton, Drain, is_asynchronous, pipelined
 from corelane.codegen.cuda.storage import Owner, owner
-from corelane.codegen.llvm import Value
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
-from corelane.dataflow.dtypes import float32
+from corelane.codegen.llvm.builder import Value
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.dtypes import float32
 
 _PROXY_FENCE = "fence.proxy.async.shared::cta;"  # between ordinary writes and the reads of TMA or wgmma
 _BARRIERS = 16  # of a block; the batons take the last few

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from corelane.codegen.llvm import Function, Value, i32
+from corelane.codegen.llvm.builder import Function, Value, i32
 
 GLOBAL, SHARED, CLUSTER = "ptr addrspace(1)", "ptr addrspace(3)", "ptr addrspace(7)"
 ATTRIBUTES = ("attributes #0 = { convergent nounwind }", "attributes #1 = { nounwind willreturn memory(none) }")

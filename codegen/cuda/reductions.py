@@ -11,10 +11,10 @@ from corelane.codegen.cuda.arithmetic import Index
 from corelane.codegen.cuda.layouts import LANE_DIGITS, Axis
 from corelane.codegen.cuda.plan import EXCHANGE_BYTES
 from corelane.codegen.cuda.sweeps import Run, Sweep
-from corelane.codegen.llvm import Value, register_type
-from corelane.dataflow import expressions as ex
+from corelane.codegen.llvm.builder import Value, register_type
 from corelane.dataflow import ir
-from corelane.dataflow.operations import identity
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.operations import identity
 
 
 def read_run(team: Access, region: ir.Region, origin: Sequence[Index], run: Run) -> list[Value]:

@@ -6,7 +6,7 @@ from corelane.codegen.cuda import ptx
 from corelane.codegen.cuda.access import Access
 from corelane.codegen.cuda.frame import Frame
 from corelane.codegen.cuda.plan import Plan
-from corelane.codegen.llvm import Function, Value, i32
+from corelane.codegen.llvm.builder import Function, Value, i32
 from corelane.dataflow import ir
 
 _ARRIVE = "@$1 mbarrier.arrive.shared.b64 _, [$0];"

@@ -6,7 +6,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
+from corelane.dataflow.ir import walk
 
 Owner: TypeAlias = ir.Buffer | ir.Ring
 BOX_LIMIT = 256  # the longest side of what TMA moves at once

@@ -12,7 +12,7 @@ from corelane.codegen.cuda import layouts
 from corelane.codegen.cuda.arithmetic import Index
 from corelane.codegen.cuda.layouts import Layout
 from corelane.codegen.cuda.team import Team
-from corelane.codegen.llvm import Value
+from corelane.codegen.llvm.builder import Value
 
 BATCH = 32  # cells that a thread has in hand at once, if it has a choice
 

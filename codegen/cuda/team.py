@@ -16,8 +16,9 @@ from corelane.codegen.cuda.fragments import outside_maps
 from corelane.codegen.cuda.frame import REPORT_VALUES, Frame
 from corelane.codegen.cuda.layouts import LANE_DIGITS, Axis
 from corelane.codegen.cuda.plan import BROADCAST_BYTES, Plan, Role
-from corelane.codegen.llvm import Function, Value, i32, i64, literal
-from corelane.dataflow import ir, walk
+from corelane.codegen.llvm.builder import Function, Value, i32, i64, literal
+from corelane.dataflow import ir
+from corelane.dataflow.ir import walk
 
 
 class Team(Arithmetic):

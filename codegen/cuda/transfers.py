@@ -10,8 +10,9 @@ from typing import TypeAlias
 
 from corelane.codegen.cuda.facts import Facts
 from corelane.codegen.cuda.storage import BOX_LIMIT, Owner, Storage, owner
-from corelane.dataflow import affine, ir, walk
-from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir
+from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.ir import expressions as ex
 
 Move: TypeAlias = ir.Copy | ir.SharedLoad
 _MOST_BOXES = 64

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from corelane.codegen.host.core import TRUE, Core, Index, Place, unit_axis
 from corelane.codegen.host.records import LINE
-from corelane.codegen.llvm import Value, i64
+from corelane.codegen.llvm.builder import Value, i64
 from corelane.dataflow import ir
 
 _AHEAD = 2048  # bytes

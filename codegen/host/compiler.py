@@ -6,12 +6,12 @@ import ctypes
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from corelane.codegen import llvm
 from corelane.codegen.host.cpu import Cpu
 from corelane.codegen.host.layout import Layout, aligned
 from corelane.codegen.host.programs import step_code
 from corelane.codegen.host.scheduler import PYTHON_CALLS, SERVICES, scheduler_module
-from corelane.codegen.spaces import lay_out_spaces, space_metadata, space_notes
+from corelane.codegen.llvm import builder as llvm
+from corelane.codegen.llvm.spaces import lay_out_spaces, space_metadata, space_notes
 from corelane.dataflow import ir
 
 

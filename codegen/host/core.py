@@ -7,11 +7,11 @@ from typing import NamedTuple, TypeAlias
 
 from corelane.codegen.host.layout import Layout
 from corelane.codegen.host.records import FRAME, STATE, WORKER
-from corelane.codegen.llvm import Value, i32, i64, literal, mangled, memory_type, register_type, vector
-from corelane.codegen.scalar import Lowering
-from corelane.dataflow import expressions as ex
+from corelane.codegen.llvm.builder import Value, i32, i64, literal, mangled, memory_type, register_type, vector
+from corelane.codegen.llvm.scalar import Lowering
 from corelane.dataflow import ir
-from corelane.dataflow.dtypes import DType, bool_, float64
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.dtypes import DType, bool_, float64
 
 Index: TypeAlias = Value | int
 TRUE = Value("i1", "1")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from corelane.codegen import llvm
+from corelane.codegen.llvm import builder as llvm
 from corelane.dataflow.errors import ArgumentError, DeviceError
 
 # The x86 levels that `cpu=` can hold code down to, each with a feature that shows that this processor has it.

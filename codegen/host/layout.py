@@ -7,13 +7,14 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from corelane.codegen.host.cpu import Cpu
-from corelane.codegen.host.outlets import find_outlets
+from corelane.codegen.host.forwarding import find_outlets
 from corelane.codegen.host.records import FRAME, LINE
 from corelane.codegen.host.references import Source, find_references
 from corelane.codegen.host.tiling import Packing
-from corelane.codegen.llvm import Module
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
+from corelane.codegen.llvm.builder import Module
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 
 CACHE_BYTES = 56 << 20
 _MOST_CACHED = 8192  # blocks of one tensor; each has a byte to clear at every launch

@@ -10,8 +10,9 @@ from corelane.codegen.host.core import Place
 from corelane.codegen.host.layout import Layout
 from corelane.codegen.host.records import FAULT_VALUES
 from corelane.codegen.host.statements import Statements
-from corelane.codegen.llvm import Value, i64, literal, mangled, register_type, vector
-from corelane.dataflow import affine, ir, walk
+from corelane.codegen.llvm.builder import Value, i64, literal, mangled, register_type, vector
+from corelane.dataflow import ir
+from corelane.dataflow.ir import affine, walk
 
 _ROWS_AHEAD, _BYTES_AHEAD = 8, 8 << 10  # more rows of a wide tensor would evict each other
 

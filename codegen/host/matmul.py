@@ -14,7 +14,7 @@ from corelane.codegen.host.layout import Layout
 from corelane.codegen.host.records import LINE
 from corelane.codegen.host.reductions import across_lanes
 from corelane.codegen.host.tiling import Packing, packing, reads_right_once, tiling
-from corelane.codegen.llvm import Value, i64, literal, register_type, vector
+from corelane.codegen.llvm.builder import Value, i64, literal, register_type, vector
 from corelane.dataflow import ir
 
 _PANELS_BYTES = 256 << 10  # how much of b is gone through at a time

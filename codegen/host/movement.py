@@ -11,11 +11,11 @@ from corelane.codegen.host.layout import Layout, aligned
 from corelane.codegen.host.records import MESSAGE, STATE
 from corelane.codegen.host.scheduler import NULL, frame_of
 from corelane.codegen.host.slots import slot_address
-from corelane.codegen.llvm import Value, i64
-from corelane.dataflow import expressions as ex
+from corelane.codegen.llvm.builder import Value, i64
 from corelane.dataflow import ir
-from corelane.dataflow.dtypes import int64
-from corelane.dataflow.expressions import constant_strides
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.dtypes import int64
+from corelane.dataflow.ir.expressions import constant_strides
 
 Moving = ir.Copy | ir.SharedLoad | ir.Signal | ir.Send | ir.Receive | ir.Print
 

@@ -14,8 +14,9 @@ from corelane.codegen.host.reductions import reduction_code
 from corelane.codegen.host.scheduler import frame_of
 from corelane.codegen.host.slots import Resolution, announce, bind_outlet, slot_address
 from corelane.codegen.host.statements import Statements
-from corelane.codegen.llvm import Value, i64
-from corelane.dataflow import ir, walk
+from corelane.codegen.llvm.builder import Value, i64
+from corelane.dataflow import ir
+from corelane.dataflow.ir import walk
 
 
 class ProgramCode(Statements):

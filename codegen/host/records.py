@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-from corelane.codegen.llvm import Function, Value
+from corelane.codegen.llvm.builder import Function, Value
 
 FAULT_VALUES = 32  # the most numbers that a failed check reports
 LOG_BYTES = 16 << 20

@@ -6,11 +6,11 @@ from corelane.codegen.host.boxes import nest
 from corelane.codegen.host.core import Core
 from corelane.codegen.host.layout import Layout
 from corelane.codegen.host.maps import MapCode
-from corelane.codegen.llvm import Value
-from corelane.dataflow import expressions as ex
+from corelane.codegen.llvm.builder import Value
 from corelane.dataflow import ir
-from corelane.dataflow.dtypes import DType
-from corelane.dataflow.operations import identity
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.dtypes import DType
+from corelane.dataflow.ir.operations import identity
 
 _SUMS = 4  # independent vectors, to hide each operation's latency
 

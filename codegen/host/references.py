@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from corelane.codegen.host.cpu import Cpu
 from corelane.codegen.host.tiling import Packing, packing, reads_right_once
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 
 
 class Source(NamedTuple):

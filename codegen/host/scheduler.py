@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from corelane.codegen.host.cpu import Cpu
 from corelane.codegen.host.records import FRAME, HANDLE, LOG, LOG_BYTES, MESSAGE, PLAN, STATE, WORKER, Outcome
-from corelane.codegen.llvm import Function, Module, Value, i32, i64
+from corelane.codegen.llvm.builder import Function, Module, Value, i32, i64
 
 ENTRY = "corelane_run"
 SERVICES = ("corelane_poll", "corelane_wake", "corelane_fault", "corelane_log", "corelane_post")

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 
 from corelane.codegen.host.boxes import Window
 from corelane.codegen.host.core import TRUE, Core, Place, unit_axis
+from corelane.codegen.host.forwarding import Outlet
 from corelane.codegen.host.layout import Layout, Shelf, aligned
 from corelane.codegen.host.matmul import pack
-from corelane.codegen.host.outlets import Outlet
 from corelane.codegen.host.records import STATE
 from corelane.codegen.host.scheduler import NULL
-from corelane.codegen.llvm import Value, i64
+from corelane.codegen.llvm.builder import Value, i64
 from corelane.dataflow import ir
-from corelane.dataflow.expressions import constant_strides
+from corelane.dataflow.ir.expressions import constant_strides
 
 _UNSEEN, _SEEN, _PACKING, _READY = range(4)  # a cached block's mark
 

@@ -8,10 +8,11 @@ from collections.abc import Hashable
 from corelane.codegen.host.core import Core
 from corelane.codegen.host.layout import Layout
 from corelane.codegen.host.records import FAULT_VALUES, WORKER
-from corelane.codegen.llvm import Value, literal, memory_type, register_type
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
-from corelane.dataflow.dtypes import bool_
+from corelane.codegen.llvm.builder import Value, literal, memory_type, register_type
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.dtypes import bool_
 
 
 def cost(body: ir.Body) -> int:

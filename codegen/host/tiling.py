@@ -7,7 +7,7 @@ from typing import Literal
 
 from corelane.codegen.host.cpu import Cpu
 from corelane.dataflow import ir
-from corelane.dataflow.dtypes import DType
+from corelane.dataflow.ir.dtypes import DType
 
 
 @dataclass(frozen=True)

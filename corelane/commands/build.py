@@ -9,8 +9,8 @@ from typing import Any
 
 from corelane.commands.scripts import add_script_arguments, run_script
 from corelane.dataflow.errors import ArgumentError
-from corelane.runtime.pipeline import Invocation, Settings
-from corelane.runtime.target import get_target
+from corelane.runtime.driver.pipeline import Invocation, Settings
+from corelane.runtime.targets.registry import get_target
 
 
 def register(commands: Any) -> None:

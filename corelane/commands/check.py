@@ -9,8 +9,8 @@ from corelane.commands.scripts import add_script_arguments, run_script
 from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.errors import ArgumentError
 from corelane.progress import progress_bar
-from corelane.runtime.pipeline import Compiled, Invocation, Settings
-from corelane.runtime.verdicts import Guard
+from corelane.runtime.driver.pipeline import Compiled, Invocation, Settings
+from corelane.runtime.driver.verdicts import Guard
 
 _SOUND = "has no deadlock or race in any order"
 

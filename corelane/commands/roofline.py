@@ -58,7 +58,7 @@ def _print_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def _list_hardware(options: argparse.Namespace) -> None:
-    from corelane.dataflow.hardware.catalogue import MACHINES, find_hardware
+    from corelane.dataflow.machine.catalogue import MACHINES, find_hardware
     from corelane.viewer import tables
 
     machines = [find_hardware(name) for name in MACHINES]
@@ -69,7 +69,7 @@ def _list_hardware(options: argparse.Namespace) -> None:
 
 
 def _analysed(options: argparse.Namespace, device: str) -> Gemm:
-    from corelane.dataflow.hardware.catalogue import find_hardware
+    from corelane.dataflow.machine.catalogue import find_hardware
     from corelane.dataflow.timing.gemm import Gemm, Tile, peak_of
 
     hardware, precision = find_hardware(device.strip()), options.precision.strip().lower()

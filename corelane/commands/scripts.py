@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable
 
 from corelane import compat
-from corelane.runtime import pipeline
-from corelane.runtime.target import TARGETS, synchronize
+from corelane.runtime.driver import pipeline
+from corelane.runtime.targets.registry import TARGETS, synchronize
 
 
 def _existing(path: str) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 
 from corelane.commands.scripts import add_script_arguments, run_script
 from corelane.dataflow.errors import ArgumentError, Error
-from corelane.runtime.pipeline import Compiled, Invocation, Settings
-from corelane.runtime.verdicts import Guard
+from corelane.runtime.driver.pipeline import Compiled, Invocation, Settings
+from corelane.runtime.driver.verdicts import Guard
 
 _MOST_KERNELS = 32
 _IN_FULL = 3  # later kernels have fewer of their events simulated, to bound the time and the memory

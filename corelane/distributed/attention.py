@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import corelane.tile as T
 from corelane.distributed.ranks import Ring, agree, chunks, distributed, local_part
-from corelane.ops.attending import attention_kernel, default_tiles
+from corelane.ops.flash_attention import attention_kernel, default_tiles
 from corelane.ops.operands import float_type, require, sum_type, target_for
 
 _ROWS = 32

@@ -12,9 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from corelane.dataflow.errors import ArgumentError
-from corelane.dataflow.frontend.builder import caller_span
+from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.distributed.ranks import agree, arrived, chunks, distributed, fitted, moved_part, reporting
-from corelane.kernels import results_of
+from corelane.kernels.explicit import results_of
 
 Placements = Placement | Sequence[Placement]
 _MOST_DIMENSIONS = 64  # torch's own limit

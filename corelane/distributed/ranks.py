@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
 
 from corelane.dataflow.errors import ArgumentError, DeviceError
-from corelane.dataflow.frontend.builder import caller_span
+from corelane.dataflow.frontend.engine.builder import caller_span
 
 _DESCRIPTION_BYTES = 1024
 _CHECKSUM_BYTES = 4  # of the whole description, which may be cut short

@@ -1,6 +1,6 @@
 """The operations of a transformer, as tile programs for any shape. They take and return NumPy or torch tensors."""
 
-from corelane.ops.attending import attention
+from corelane.ops.flash_attention import attention
 from corelane.ops.pointwise import embedding, gelu
 from corelane.ops.products import linear, matmul
 from corelane.ops.rows import layer_norm, rms_norm, softmax

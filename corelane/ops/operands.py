@@ -11,10 +11,10 @@ from typing import Any, cast
 import numpy as np
 
 from corelane.dataflow.errors import ArgumentError
-from corelane.dataflow.frontend.builder import caller_span
-from corelane.dataflow.mesh import Mesh
-from corelane.runtime import pipeline
-from corelane.runtime.dynamo import Function, untraced
+from corelane.dataflow.frontend.engine.builder import caller_span
+from corelane.dataflow.machine.mesh import Mesh
+from corelane.runtime.dispatch.dynamo import Function, untraced
+from corelane.runtime.driver import pipeline
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from corelane.dataflow.errors import ArgumentError
-from corelane.dataflow.frontend.builder import caller_span
-from corelane.kernels import Kernel, results_of
-from corelane.tuning import Tuned
+from corelane.dataflow.frontend.engine.builder import caller_span
+from corelane.kernels.explicit import Kernel, results_of
+from corelane.tuning.decorator import Tuned
 
 _SCHEMA_TYPES = {"int": "SymInt", "float": "float", "bool": "bool", "str": "str"}
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from corelane.runtime import pipeline
-from corelane.runtime.allocation import torch_allocator
-from corelane.runtime.pipeline import Invocation
-from corelane.runtime.shortcuts import MISSED, Call, Launch, Shortcut
-from corelane.runtime.tensors import layout_of
+from corelane.runtime.dispatch.shortcuts import MISSED, Call, Launch, Shortcut
+from corelane.runtime.driver import pipeline
+from corelane.runtime.driver.pipeline import Invocation
+from corelane.runtime.memory.allocation import torch_allocator
+from corelane.runtime.memory.tensors import layout_of
 
 
 class Replayer:

@@ -7,7 +7,7 @@ from corelane.tile.functions import jit
 from corelane.tile.kernels import JITKernel, compile
 from corelane.tile.language import *  # noqa: F403
 from corelane.tile.profiler import TensorSupplyType
-from corelane.tuning import autotune
+from corelane.tuning.decorator import autotune
 
 __all__ = ["JITKernel", "TensorSupplyType", "autotune", "compile", "jit", "language", "profiler", "testing"]
 __all__ += language.__all__

@@ -10,23 +10,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
-from corelane.copying import LikeAFunction
 from corelane.dataflow.errors import ArgumentError, CompileError, Error
-from corelane.dataflow.frontend import source
-from corelane.dataflow.frontend.builder import caller_span, is_library
-from corelane.dataflow.frontend.dependencies import Snapshot, fingerprint
-from corelane.dataflow.frontend.values import describe
-from corelane.dataflow.tile_frontend import meshes, types
-from corelane.dataflow.tile_frontend.program import PrimFunc, evaluated_annotations, span_of, trace
-from corelane.dataflow.tile_frontend.signature import Actual, TensorType, Undeclared, ptr
-from corelane.kernels import CONSTANTS, remember
-from corelane.runtime.arguments import named_layout
-from corelane.runtime.dynamo import opaque, untraced
-from corelane.runtime.private import wanted_grid
-from corelane.runtime.shortcuts import MISSED, Shortcut
-from corelane.runtime.sizes import bind_sizes, evaluate
-from corelane.runtime.tensors import LIBRARIES, Layout, adopt, library_of
-from corelane.runtime.tile import Plan
+from corelane.dataflow.frontend.engine import source
+from corelane.dataflow.frontend.engine.builder import caller_span, is_library
+from corelane.dataflow.frontend.engine.dependencies import Snapshot, fingerprint
+from corelane.dataflow.frontend.engine.values import describe
+from corelane.dataflow.frontend.tile import meshes, types
+from corelane.dataflow.frontend.tile.program import PrimFunc, evaluated_annotations, span_of, trace
+from corelane.dataflow.frontend.tile.signature import Actual, TensorType, Undeclared, ptr
+from corelane.kernels.explicit import CONSTANTS, remember
+from corelane.kernels.pickling import LikeAFunction
+from corelane.runtime.dispatch.dynamo import opaque, untraced
+from corelane.runtime.dispatch.shortcuts import MISSED, Shortcut
+from corelane.runtime.dispatch.sizes import bind_sizes, evaluate
+from corelane.runtime.dispatch.tile import Plan
+from corelane.runtime.driver.distributed_memory import wanted_grid
+from corelane.runtime.memory.tensors import LIBRARIES, Layout, adopt, library_of, named_layout
 from corelane.tile.kernels import PLANS, Binding, JITKernel, Options, blamed
 
 _KERNELS = 256  # compiled variants of one function, before the oldest are dropped

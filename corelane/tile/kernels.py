@@ -6,19 +6,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from corelane.copying import LikeAFunction
 from corelane.dataflow.errors import ArgumentError, Error
-from corelane.dataflow.frontend.builder import caller_span
-from corelane.dataflow.frontend.dependencies import Snapshot
-from corelane.dataflow.frontend.values import describe
-from corelane.dataflow.tile_frontend.program import PrimFunc
-from corelane.kernels import remember, settings_from
-from corelane.runtime import private
-from corelane.runtime.dynamo import opaque, untraced
-from corelane.runtime.pipeline import Settings
-from corelane.runtime.shortcuts import MISSED, Call, Shortcut
-from corelane.runtime.tensors import LIBRARIES, adopt, library_of
-from corelane.runtime.tile import Plan, TileExecutable
+from corelane.dataflow.frontend.engine.builder import caller_span
+from corelane.dataflow.frontend.engine.dependencies import Snapshot
+from corelane.dataflow.frontend.engine.values import describe
+from corelane.dataflow.frontend.tile.program import PrimFunc
+from corelane.kernels.explicit import remember, settings_from
+from corelane.kernels.pickling import LikeAFunction
+from corelane.runtime.dispatch.dynamo import opaque, untraced
+from corelane.runtime.dispatch.shortcuts import MISSED, Call, Shortcut
+from corelane.runtime.dispatch.tile import Plan, TileExecutable
+from corelane.runtime.driver import distributed_memory
+from corelane.runtime.driver.pipeline import Settings
+from corelane.runtime.memory.tensors import LIBRARIES, adopt, library_of
 from corelane.tile.profiler import Profiler, TensorSupplyType
 
 PLANS = 4096  # sets of layouts that a kernel remembers
@@ -44,12 +44,12 @@ class Options:
             raise ArgumentError(f"`target` is a name, not {describe(target)}", caller_span())
         if isinstance(mapping, str) and mapping != "serial":
             raise ArgumentError(f'`mapping` is a dict or "serial", not {mapping!r}', caller_span())
-        if target and (mesh := private.sunmmio_mesh(target)):  # a machine that we model: it runs where its tensors are
+        if target and (mesh := distributed_memory.sunmmio_mesh(target)):  # modelled: it runs where its tensors are
             target, chosen["mesh"] = None, chosen.get("mesh") or mesh
         if (placements := chosen.pop("placements", None)) is not None:
             if mapping is not None:
                 raise ArgumentError("`placements` decides where blocks run, so there is no `mapping`", caller_span())
-            mapping = private.Placed(placements)
+            mapping = distributed_memory.Placed(placements)
         chosen["target"] = _TARGETS.get(target, target) if target else None
         return cls(out_idx, settings_from(Settings(), **chosen), mapping, given)
 
@@ -97,7 +97,7 @@ class JITKernel(LikeAFunction):
     def __init__(self, program: PrimFunc, options: Options) -> None:
         if not isinstance(program, PrimFunc):
             raise ArgumentError(f"expected a function marked @T.prim_func, not {describe(program)}", caller_span())
-        program = private.fitted(program, options.settings)
+        program = distributed_memory.fitted(program, options.settings)
         self.prim_func, self.__name__ = program, program.kernel.name
         try:
             self.executable = TileExecutable(program, options.out_idx, options.settings, options.mapping)

@@ -5,16 +5,16 @@ from __future__ import annotations
 import math as _math
 from typing import Any as _Any
 
-from corelane.dataflow import placements as placement
-from corelane.dataflow.tile_frontend import annotations as _annotations
-from corelane.dataflow.tile_frontend import comm
-from corelane.dataflow.tile_frontend import compute as _compute
-from corelane.dataflow.tile_frontend import scalars as _scalars
-from corelane.dataflow.tile_frontend import signature as _signature
-from corelane.dataflow.tile_frontend.allocation import alloc_fragment, alloc_local, alloc_shared, alloc_var
-from corelane.dataflow.tile_frontend.annotations import GemmWarpPolicy, Layout, annotate_safe_value, device_assert
-from corelane.dataflow.tile_frontend.arrays import Ref
-from corelane.dataflow.tile_frontend.compute import (
+from corelane.dataflow.frontend import placements as placement
+from corelane.dataflow.frontend.tile import annotations as _annotations
+from corelane.dataflow.frontend.tile import comm
+from corelane.dataflow.frontend.tile import compute as _compute
+from corelane.dataflow.frontend.tile import scalars as _scalars
+from corelane.dataflow.frontend.tile import signature as _signature
+from corelane.dataflow.frontend.tile.allocation import alloc_fragment, alloc_local, alloc_shared, alloc_var
+from corelane.dataflow.frontend.tile.annotations import GemmWarpPolicy, Layout, annotate_safe_value, device_assert
+from corelane.dataflow.frontend.tile.arrays import Ref
+from corelane.dataflow.frontend.tile.compute import (
     all_of,
     alloc_reducer,
     any_of,
@@ -26,10 +26,10 @@ from corelane.dataflow.tile_frontend.compute import (
     reducer_init,
     reducer_update,
 )
-from corelane.dataflow.tile_frontend.copies import clear, copy, fill, im2col, transpose
-from corelane.dataflow.tile_frontend.engine import macro
-from corelane.dataflow.tile_frontend.indices import dynamic
-from corelane.dataflow.tile_frontend.loops import (
+from corelane.dataflow.frontend.tile.copies import clear, copy, fill, im2col, transpose
+from corelane.dataflow.frontend.tile.engine import macro
+from corelane.dataflow.frontend.tile.indices import dynamic
+from corelane.dataflow.frontend.tile.loops import (
     Kernel,
     Parallel,
     Persistent,
@@ -43,7 +43,7 @@ from corelane.dataflow.tile_frontend.loops import (
     serial,
     unroll,
 )
-from corelane.dataflow.tile_frontend.meshes import (
+from corelane.dataflow.frontend.tile.meshes import (
     MeshReplicationType,
     MeshShardingPolicy,
     MeshTensor,
@@ -53,8 +53,8 @@ from corelane.dataflow.tile_frontend.meshes import (
     mesh_ncores,
     mesh_nrows,
 )
-from corelane.dataflow.tile_frontend.program import PrimFunc, prim_func
-from corelane.dataflow.tile_frontend.scalars import (
+from corelane.dataflow.frontend.tile.program import PrimFunc, prim_func
+from corelane.dataflow.frontend.tile.scalars import (
     align_up,
     ceildiv,
     clamp,
@@ -67,9 +67,9 @@ from corelane.dataflow.tile_frontend.scalars import (
     truncdiv,
     truncmod,
 )
-from corelane.dataflow.tile_frontend.signature import alloc_global, const, empty, ptr
-from corelane.dataflow.tile_frontend.types import cast, dtype
-from corelane.dataflow.tile_frontend.views import make_tensor, reshape, view
+from corelane.dataflow.frontend.tile.signature import alloc_global, const, empty, ptr
+from corelane.dataflow.frontend.tile.types import cast, dtype
+from corelane.dataflow.frontend.tile.views import make_tensor, reshape, view
 
 # Types.
 bool, int8, int16, int32, int64 = map(dtype, ("bool", "int8", "int16", "int32", "int64"))

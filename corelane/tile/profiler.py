@@ -6,16 +6,17 @@ import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError
-from corelane.dataflow.frontend.builder import caller_span
-from corelane.dataflow.tile_frontend.signature import Parameter
-from corelane.kernels import results_of
-from corelane.runtime.allocation import torch_allocator
-from corelane.runtime.sizes import sized_layout
-from corelane.runtime.tile import TileExecutable
-from corelane.stopwatch import do_bench
+from corelane.dataflow.frontend.engine.builder import caller_span
+from corelane.dataflow.frontend.tile.signature import Parameter
+from corelane.dataflow.ir import walk
+from corelane.kernels.explicit import results_of
+from corelane.runtime.dispatch.sizes import sized_layout
+from corelane.runtime.dispatch.tile import TileExecutable
+from corelane.runtime.memory.allocation import torch_allocator
 from corelane.tile.testing import torch_assert_close
+from corelane.tuning.stopwatch import do_bench
 
 __all__ = ["Profiler", "TensorSupplyType", "do_bench"]
 

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from corelane.dataflow.hardware.description import Position
-from corelane.dataflow.hardware.fabric import HUB, Core, Link
+from corelane.dataflow.machine.description import Position
+from corelane.dataflow.machine.fabric import HUB, Core, Link
 from corelane.dataflow.stepping.events import Event
 from corelane.dataflow.timing.breakdown import STATES, transfer_text
 from corelane.dataflow.timing.network import End, Port

@@ -7,8 +7,8 @@ import statistics
 from collections import Counter
 from typing import Any
 
-from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.timing.roofline import roofline_of
 from corelane.dataflow.timing.units import scaled
 from corelane.viewer import svg, wiring

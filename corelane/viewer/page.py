@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
 from corelane.dataflow.errors import NOWHERE, DeadlockError, Span
-from corelane.dataflow.hardware.fabric import Link
+from corelane.dataflow.ir import walk
+from corelane.dataflow.machine.fabric import Link
 from corelane.dataflow.stepping.events import Site
 from corelane.dataflow.timing.breakdown import STATES, Activity, Interval
 from corelane.dataflow.timing.network import Port, Route, Wire

@@ -15,8 +15,8 @@ from corelane.dataflow.stepping.events import DependsOnData, Site, TooManyEvents
 from corelane.dataflow.timing.advice import Advice, advise
 from corelane.dataflow.timing.breakdown import Breakdown
 from corelane.dataflow.timing.prediction import EVENTS, Prediction, Stage, predict
-from corelane.runtime import verdicts
-from corelane.runtime.pipeline import Invocation, tidy
+from corelane.runtime.driver import verdicts
+from corelane.runtime.driver.pipeline import Invocation, tidy
 
 _CHECKED_EVENTS = 400_000
 _SUMMARISED_FROM = 20_000

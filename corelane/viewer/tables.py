@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from corelane.dataflow.hardware.catalogue import MACHINES
-from corelane.dataflow.hardware.description import Hardware
+from corelane.dataflow.machine.catalogue import MACHINES
+from corelane.dataflow.machine.description import Hardware
 from corelane.dataflow.timing.gemm import Gemm
 from corelane.dataflow.timing.units import bytes_text, rate_text, size_text, time_text
 

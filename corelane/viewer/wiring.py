@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
+from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.events import Core, Event
 from corelane.viewer.study import Scene
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
 from corelane.dataflow.checker.blocks import LocalMemory
 from corelane.dataflow.checker.findings import Findings, race
 from corelane.dataflow.checker.ordering import Clock, Ordering, Sketch
 from corelane.dataflow.checker.semaphores import Refuted, Semaphores
 from corelane.dataflow.checker.tensors import Coverage, Layout, MainMemory
 from corelane.dataflow.errors import ProtocolError
+from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.deadlock import explain, unmatched
 from corelane.dataflow.stepping.events import Core, Event
 from corelane.dataflow.stepping.machine import Machine

@@ -7,10 +7,11 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TypeAlias
 
-from corelane.dataflow import ir, walk
-from corelane.dataflow.stepping.dependence import Leaf
+from corelane.dataflow import ir
+from corelane.dataflow.analysis.dependence import Leaf
+from corelane.dataflow.analysis.slicing import sliced_body
+from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.footprints import Footprint
-from corelane.dataflow.stepping.slicing import sliced_body
 from corelane.dataflow.stepping.translation import Translation, Translator
 
 Inputs: TypeAlias = tuple[tuple[ir.Map, tuple[Leaf, ...]], ...]

@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
 from corelane.dataflow.checker.findings import Findings, race
 from corelane.dataflow.checker.history import History, Touch, touch_of
 from corelane.dataflow.checker.ordering import Clock, Ordering, Sketch
 from corelane.dataflow.errors import ProtocolError, RaceError
+from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.events import Access, Core, Event, Site, Thread
 from corelane.dataflow.stepping.machine import CONSUMER, PRODUCER, Machine, RingState
 from corelane.dataflow.stepping.wording import count, name_cores, place, quote

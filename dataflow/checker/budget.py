@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from corelane.dataflow import walk
+from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.events import TooManyEvents
 from corelane.dataflow.stepping.machine import Machine
 

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from corelane.dataflow import affine, ir, walk
-from corelane.dataflow import expressions as ex
-from corelane.dataflow.dtypes import DType, bool_
+from corelane.dataflow import ir
+from corelane.dataflow.analysis.dependence import Dependence, constant_turns, operands
 from corelane.dataflow.errors import Span
-from corelane.dataflow.stepping.dependence import Dependence, constant_turns, operands
+from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.dtypes import DType, bool_
 from corelane.dataflow.stepping.events import Mode, Visit
 
 

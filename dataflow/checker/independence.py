@@ -17,7 +17,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
+from corelane.dataflow.analysis.dependence import Leaf
 from corelane.dataflow.checker.arrivals import Inputs, arrivals
 from corelane.dataflow.checker.boxes import MODES, contested
 from corelane.dataflow.checker.budget import Budget
@@ -27,9 +28,9 @@ from corelane.dataflow.checker.history import VERBS
 from corelane.dataflow.checker.tensors import Layout
 from corelane.dataflow.checker.unrolling import LANES_PER_EVENT, Array, Turns
 from corelane.dataflow.errors import Error, RaceError
-from corelane.dataflow.sharding import HERE
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.sharding import HERE
 from corelane.dataflow.stepping import arithmetic
-from corelane.dataflow.stepping.dependence import Leaf
 from corelane.dataflow.stepping.events import Event, Site, Thread, Visit
 from corelane.dataflow.stepping.machine import TURNS_PER_EVENT, threads_of
 from corelane.dataflow.stepping.translation import TURNS, Scalars, Translation

@@ -16,10 +16,11 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import TypeAlias
 
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
+from corelane.dataflow.analysis.dependence import controls, operands, synchronises
 from corelane.dataflow.checker.findings import Doubted
-from corelane.dataflow.stepping.dependence import controls, operands, synchronises
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 
 _MOST_STEPS = 20_000
 _RING_STEPS = (ir.Reserve, ir.Push, ir.Wait, ir.Pop)

@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
+from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.events import Event, Thread
 
 Clock: TypeAlias = Any

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import TypeAlias
 
-from corelane.dataflow import collector, ir, stepping, walk
+from corelane.dataflow import collector, ir, stepping
 from corelane.dataflow.checker.analysis import Analysis
 from corelane.dataflow.checker.budget import Budget
 from corelane.dataflow.checker.findings import Doubted, Findings, Subject
@@ -18,6 +18,7 @@ from corelane.dataflow.checker.summary import Summary
 from corelane.dataflow.checker.tensors import Aliases, Coverage, contended, layout
 from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.errors import Error
+from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.events import DependsOnData, Event, Incomplete, Thread, TooManyEvents, Trace
 from corelane.dataflow.stepping.machine import Machine, threads_of
 from corelane.dataflow.stepping.translation import Scalars, Stream

@@ -15,12 +15,12 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.dependence import Leaf, turn_count
 from corelane.dataflow.checker.analysis import Analysis
 from corelane.dataflow.checker.blocks import remote_slots
 from corelane.dataflow.checker.findings import Findings
 from corelane.dataflow.checker.ordering import Sketch
 from corelane.dataflow.checker.semaphores import Refuted
-from corelane.dataflow.stepping.dependence import Leaf, turn_count
 from corelane.dataflow.stepping.events import Rectangle
 from corelane.dataflow.stepping.machine import CONSUMER, PRODUCER, Machine, ThreadState, threads_of
 from corelane.dataflow.stepping.translation import Scalars, Translation, Translator

@@ -21,10 +21,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
 from corelane.dataflow.checker.findings import Findings, race
 from corelane.dataflow.checker.ordering import Clock, Ordering, Sketch
 from corelane.dataflow.errors import RaceError
+from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.events import Core, Event, Thread
 from corelane.dataflow.stepping.machine import Machine, satisfied
 

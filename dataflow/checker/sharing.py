@@ -8,14 +8,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
+from corelane.dataflow.analysis.dependence import Dependence, Leaf
+from corelane.dataflow.analysis.slicing import sliced
 from corelane.dataflow.checker.budget import Budget
 from corelane.dataflow.checker.findings import Doubted
 from corelane.dataflow.checker.unrolling import LANES_PER_EVENT, Array, Turns, unroll
-from corelane.dataflow.sharding import HERE
-from corelane.dataflow.stepping.dependence import Dependence, Leaf
-from corelane.dataflow.stepping.slicing import sliced
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.sharding import HERE
 from corelane.dataflow.stepping.translation import Scalars
 
 _MOST_ROUNDS = 8

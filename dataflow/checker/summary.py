@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, stepping, walk
+from corelane.dataflow import ir, stepping
+from corelane.dataflow.analysis.dependence import Dependence, Leaf, constant_turns, turn_count
+from corelane.dataflow.analysis.slicing import sliced
 from corelane.dataflow.checker.analysis import Analysis
 from corelane.dataflow.checker.boxes import MODES, collide
 from corelane.dataflow.checker.budget import Budget
@@ -24,11 +25,11 @@ from corelane.dataflow.checker.sharing import check_shared_loads
 from corelane.dataflow.checker.tensors import Coverage, Layout, contended
 from corelane.dataflow.checker.unrolling import LANES_PER_EVENT, Array, unroll
 from corelane.dataflow.errors import Error
-from corelane.dataflow.sharding import HERE
-from corelane.dataflow.stepping.dependence import Dependence, Leaf, constant_turns, turn_count
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.sharding import HERE
 from corelane.dataflow.stepping.footprints import Footprint, footprints, regions
 from corelane.dataflow.stepping.machine import Machine, threads_of
-from corelane.dataflow.stepping.slicing import sliced
 from corelane.dataflow.stepping.translation import Scalars
 
 

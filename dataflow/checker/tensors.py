@@ -10,14 +10,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
 from corelane.dataflow.checker.boxes import first_gap
 from corelane.dataflow.checker.findings import Findings
 from corelane.dataflow.checker.history import History, Touch, touch_of
 from corelane.dataflow.checker.ordering import Ordering
 from corelane.dataflow.errors import Span, located
-from corelane.dataflow.sharding import Stacked
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.sharding import Stacked
 from corelane.dataflow.stepping.events import Access, Event, Point
 from corelane.dataflow.stepping.lanes import cells_of
 from corelane.dataflow.stepping.machine import Machine

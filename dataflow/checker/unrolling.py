@@ -11,11 +11,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
+from corelane.dataflow.analysis.dependence import Dependence, Leaf, controls, operands
 from corelane.dataflow.checker.budget import Budget
 from corelane.dataflow.checker.findings import Doubted
+from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping import arithmetic
-from corelane.dataflow.stepping.dependence import Dependence, Leaf, controls, operands
 from corelane.dataflow.stepping.translation import Scalars
 
 Array: TypeAlias = Any

@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from corelane.dataflow import affine, ir, walk
-from corelane.dataflow import expressions as ex
-from corelane.dataflow.affine import Interval
+from corelane.dataflow import ir
 from corelane.dataflow.errors import NOWHERE
+from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.affine import Interval
 
 Known = Mapping[ir.Expr, Interval]
 _LARGEST_SIZE = 1 << 48

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
+from corelane.dataflow.ir import walk
 
 
 def _needed(body: ir.Body) -> set[object]:

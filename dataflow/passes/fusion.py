@@ -9,8 +9,9 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 
 
 class Effects(NamedTuple):
@@ -33,20 +34,6 @@ def _effects(statement: ir.Stmt) -> Effects:
             changed.add(walk.ring_of(each))
         jumps |= isinstance(each, ir.Break | ir.Continue)
     return Effects(frozenset(touched | changed), frozenset(changed), jumps)
-
-
-def _own_cell(statement: ir.Map) -> tuple[ir.Expr, ...]:
-    return tuple(
-        ex.ZERO if size == 1 else index for index, size in zip(statement.indices, statement.shape, strict=True)
-    )
-
-
-def definition(statement: ir.Stmt) -> ir.Store | None:
-    """The final Store of a Map that does nothing but give every cell of one block a value."""
-    if not isinstance(statement, ir.Map) or not statement.body or not isinstance(store := statement.body[-1], ir.Store):
-        return None
-    whole = store.memory.shape == statement.shape and store.indices in (statement.indices, _own_cell(statement))
-    return store if whole and all(isinstance(s, ir.Assign) for s in statement.body[:-1]) else None
 
 
 def _is_free(value: ir.Expr) -> bool:
@@ -74,7 +61,7 @@ def fuse(body: ir.Body) -> ir.Body:
         result = [s if isinstance(s, ir.Map) else walk.with_bodies(s, within) for s in statements]
         at = 0
         while at < len(result):
-            store = definition(result[at])
+            store = walk.defining_store(result[at])
             better = None
             if store and isinstance(store.memory, ir.Buffer) and local(store.memory, result[at:]):
                 better = _inlined(result, at, store)
@@ -166,12 +153,12 @@ def _built_in_place(statements: list[ir.Stmt], at: int, store: ir.Store, source:
         defines = start.dst.memory is source and start.dst.is_whole and not start.accumulate
         if not defines or walk.storage(target) in _effects(start).touched:
             return None
-    elif not (made := definition(start)) or made.memory is not source or source in walk.reads(made):
+    elif not (made := walk.defining_store(start)) or made.memory is not source or source in walk.reads(made):
         return None
     renamed = list(walk.substitute(tuple(statements[first:at]), {source: target}))
     if isinstance(head := renamed[0], ir.Map):
         if not _updates_in_place(head):
             return None
-        if (made := definition(head)) and made.value == ir.Load(target, made.indices):
+        if (made := walk.defining_store(head)) and made.value == ir.Load(target, made.indices):
             del renamed[0]
     return [*statements[:first], *renamed, *statements[at + 1 :]]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
 from corelane.dataflow.errors import CapacityError, CompileError, Span
-from corelane.dataflow.mesh import MAX_CORES, Mesh
+from corelane.dataflow.ir import MAX_CORES, walk
+from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.passes.dead_code import remove_dead_code
 
 _MOVEMENT = (ir.Copy, ir.Await, ir.SemaphoreWait, ir.Signal, ir.Send, ir.Receive, ir.SharedLoad)

@@ -11,11 +11,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
-from corelane.dataflow.mesh import Mesh
-from corelane.dataflow.sharding import HERE, Stacked
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.sharding import HERE, Stacked
+from corelane.dataflow.machine.mesh import Mesh
 
 LEFT, RIGHT, GENERAL = "asram", "wsram", "rsram"
 Storage: TypeAlias = ir.Buffer | ir.Ring

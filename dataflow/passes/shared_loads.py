@@ -12,8 +12,9 @@ from dataclasses import replace
 from itertools import count
 from typing import TypeAlias
 
-from corelane.dataflow import affine, ir, walk
-from corelane.dataflow import expressions as ex
+from corelane.dataflow import ir
+from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.ir import expressions as ex
 
 _ROW, _COLUMN = ir.CoreIndex(0), ir.CoreIndex(1)
 _HERE = ir.Cores(_ROW, _COLUMN)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.stepping.deadlock import explain
 from corelane.dataflow.stepping.events import Event, Thread, TooManyEvents, Trace
 from corelane.dataflow.stepping.machine import Machine, threads_of

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from corelane.dataflow import ir
-from corelane.dataflow.dtypes import DType, bool_, float32
-from corelane.dataflow.operations import FUNCTIONS
+from corelane.dataflow.ir.dtypes import DType, bool_, float32
+from corelane.dataflow.ir.operations import FUNCTIONS
 
 UFUNCS: dict[str, Any] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs, "div": np.divide},

@@ -6,8 +6,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import islice
 
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
 from corelane.dataflow.errors import DeadlockError, Error, ProtocolError
+from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.events import Core, Event, Incomplete, Site, Thread
 from corelane.dataflow.stepping.machine import Machine, is_unmet
 from corelane.dataflow.stepping.wording import count, name_cores, quote

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
-from corelane.dataflow.dtypes import DType, int64
-from corelane.dataflow.stepping.dependence import Dependence, constant_turns, controls, operands
+from corelane.dataflow import ir
+from corelane.dataflow.analysis.dependence import Dependence, constant_turns, controls, operands
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.dtypes import DType, int64
 from corelane.dataflow.stepping.events import Mode
 
 

@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.dependence import controls, operands
 from corelane.dataflow.errors import BoundsError
 from corelane.dataflow.stepping import arithmetic
-from corelane.dataflow.stepping.dependence import controls, operands
 from corelane.dataflow.stepping.events import Access, Mode, Point, Thread, Visit
 from corelane.dataflow.stepping.translation import Values, failed
 from corelane.dataflow.stepping.wording import place

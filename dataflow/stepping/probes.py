@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
-from corelane.dataflow.stepping.dependence import Dependence
+from corelane.dataflow import ir
+from corelane.dataflow.analysis.dependence import Dependence
+from corelane.dataflow.analysis.slicing import sliced_body
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.events import Mode
-from corelane.dataflow.stepping.slicing import sliced_body
 
 
 def probe(s: ir.Map, tensor: ir.Tensor, mode: Mode, outside: Dependence) -> ir.Map | None:

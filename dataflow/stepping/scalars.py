@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, assert_never
 
 from corelane.dataflow import ir
-from corelane.dataflow.dtypes import DType, bool_
-from corelane.dataflow.operations import OPERATIONS
+from corelane.dataflow.ir.dtypes import DType, bool_
+from corelane.dataflow.ir.operations import OPERATIONS
 
 _MODULAR = ("add", "sub", "mul", "neg")  # wrapping commutes with these, so a chain of them wraps once, at its end
 

@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, assert_never
 
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
+from corelane.dataflow.analysis.dependence import Dependence, Leaf, controls
 from corelane.dataflow.errors import BoundsError, CompileError, DeviceError, ProtocolError
-from corelane.dataflow.stepping.dependence import Dependence, Leaf, controls
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.events import Access, DependsOnData, Event, Mode, Rectangle, Thread
 from corelane.dataflow.stepping.footprints import Footprint, footprints, load_footprints, region_footprint, regions
 from corelane.dataflow.stepping.probes import probe

@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
 from corelane.dataflow.errors import Error, Span
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 from corelane.dataflow.passes.legality import check_capacity
 from corelane.dataflow.stepping.events import Core, Incomplete
 from corelane.dataflow.stepping.translation import Scalars

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
 from corelane.dataflow.errors import Span
+from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.events import Event, Thread
 from corelane.dataflow.timing.schedule import Schedule
 

@@ -9,11 +9,11 @@ from collections import Counter
 from dataclasses import dataclass
 
 from corelane.dataflow import ir, stepping
+from corelane.dataflow.machine.cost import Work, total
 from corelane.dataflow.stepping.events import Event, TooManyEvents
 from corelane.dataflow.stepping.machine import threads_of
 from corelane.dataflow.stepping.translation import TURNS, Scalars
 from corelane.dataflow.timing.schedule import Schedule
-from corelane.dataflow.timing.work import Work, total
 
 _MOST_EVENTS = 3_000_000  # of one core
 _ENOUGH = 300_000  # events, after which no further core is counted

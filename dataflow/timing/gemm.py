@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from corelane.dataflow.errors import ArgumentError
-from corelane.dataflow.hardware.description import PRECISIONS, Hardware
-from corelane.dataflow.hardware.reader import suggestion
+from corelane.dataflow.machine.description import PRECISIONS, Hardware
+from corelane.dataflow.machine.reader import suggestion
 from corelane.dataflow.timing.roofline import Roofline
 from corelane.dataflow.timing.units import rate_text, size_text
 

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
-from corelane.dataflow.hardware.fabric import HUB, Core, Fabric, Link
-from corelane.dataflow.mesh import Mesh
+from corelane.dataflow.machine.fabric import HUB, Core, Fabric, Link
+from corelane.dataflow.machine.mesh import Mesh
 
 End: TypeAlias = Core | int
 """A core, or a bank of main memory by its number."""

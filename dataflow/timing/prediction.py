@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from corelane.dataflow import collector, ir, stepping
 from corelane.dataflow.errors import Error
-from corelane.dataflow.hardware.description import Timing
-from corelane.dataflow.mesh import Mesh
+from corelane.dataflow.machine.cost import Processor, Work, passes_of, total
+from corelane.dataflow.machine.description import Timing
+from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.stepping.events import Event, Incomplete, TooManyEvents, Trace
 from corelane.dataflow.stepping.translation import Scalars
 from corelane.dataflow.timing.extrapolation import Census, Totals, counted, extrapolated, take_census
 from corelane.dataflow.timing.schedule import Schedule
-from corelane.dataflow.timing.work import Processor, Work, passes_of, total
 
 EVENTS = 200_000
 """How many events of a kernel are scheduled. The rest are extrapolated."""

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from corelane.dataflow import ir
-from corelane.dataflow.mesh import Mesh
+from corelane.dataflow.machine.cost import Processor
+from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.stepping.events import Event
 from corelane.dataflow.timing.transfers import Transfers
-from corelane.dataflow.timing.work import Processor
 
 _NOT_YET = -1.0
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from corelane.dataflow import ir, walk
-from corelane.dataflow.mesh import Mesh
+from corelane.dataflow import ir
+from corelane.dataflow.ir import walk
+from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.stepping.events import Access, Core, Event
 from corelane.dataflow.timing.network import End, Flight, Network
 

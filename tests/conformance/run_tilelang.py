@@ -21,9 +21,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from corelane import compat, stopwatch
-from corelane.runtime import pipeline
+from corelane import compat
+from corelane.runtime.driver import pipeline
 from corelane.tile import kernels, profiler, testing
+from corelane.tuning import stopwatch
 
 LANGUAGE = "testing/python/language/test_tilelang_language_"
 ISSUE = "testing/python/issue/test_tilelang_issue_"

@@ -64,7 +64,8 @@ def test_an_installed_copy_runs_without_torch(route, tmp_path):
     (site / "torch.py").write_text("raise ImportError('torch is not installed')")
     (tmp_path / "check.py").write_text(
         f"import runpy, sys\nrunpy.run_path({str(ROOT / 'examples/matmul.py')!r}, run_name='__main__')\n"
-        f"assert all(m.__file__.startswith({str(site)!r}) for n, m in sys.modules.items() if n.startswith('corelane'))"
+        f"files = [getattr(m, '__file__', None) for n, m in sys.modules.items() if n.startswith('corelane')]\n"
+        f"assert any(files) and all(file.startswith({str(site)!r}) for file in files if file)"
     )
     assert "Passed" in run(
         sys.executable,

@@ -42,7 +42,8 @@ def shrink(case, failure, run, seconds):
 
 def script(case, settings):
     """A program that checks this one case."""
-    start = f"import sys\n\nsys.path[:0] = {[str(Path(__file__).resolve().parents[up]) for up in (2, 1)]}\n"
+    root = Path(__file__).resolve().parents[2]
+    start = f"import sys\n\nsys.path[:0] = {[str(root / folder) for folder in ('', 'tests', 'tests/support')]}\n"
     return f"{start}{case.spelled()}\ncase.check(**{settings!r})\n"
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from corelane import ops
-from corelane.runtime import pipeline
+from corelane.runtime.driver import pipeline
 from corelane.tile.functions import JITFunction
 from fuzz.cases import Array, Case, listed
 from fuzz.choices import Choices

@@ -97,9 +97,9 @@ def test_variants_that_are_dropped_are_freed(language, monkeypatch):
             out[0] = value
 
     alive = weakref.WeakSet()
-    monkeypatch.setattr("corelane.kernels._REMEMBERED", 4)
+    monkeypatch.setattr("corelane.kernels.explicit._REMEMBERED", 4)
     monkeypatch.setattr("corelane.tile.functions._KERNELS", 4)
-    monkeypatch.setattr("corelane.runtime.pipeline.observers", [lambda launch: alive.add(launch.compiled)])
+    monkeypatch.setattr("corelane.runtime.driver.pipeline.observers", [lambda launch: alive.add(launch.compiled)])
     for turn in range(1, 13):
         size, value = (turn, 5) if language == "tile sizes" else (1, turn)
         out = np.zeros(size, np.int32)

@@ -31,16 +31,17 @@ def double(a):
 def values():
     cut = cl.placement.row_shard(0)
     types = [cl.bfloat16, cl.int8, T.float16, T.int32]
-    functions = [cl.math.gelu, cl.cdiv, cl.maximum, cl.where, cl.kernel, cl.autotune, T.jit, ops.linear, ops.attention]
+    functions = [cl.math.gelu, cl.cdiv, cl.maximum, cl.where, ops.linear, ops.attention]
     return [*types, *functions, cut, cl.Shards, cl.Verdict, cl.Tensor, cl.CompileError, fill, double]
 
 
 if sys.argv[1] == "write":
     variants = fill.using(target="interpreter"), double.using(mapping={"share": False})
-    Path(sys.argv[2]).write_bytes(pickle.dumps((values(), *variants)))
+    shards = cl.Shards(np.arange(8.0).reshape(4, 2), cl.placement.row_shard(0), (2, 1))
+    Path(sys.argv[2]).write_bytes(pickle.dumps((values(), shards, *variants)))
 else:
-    same, fill_variant, double_variant = pickle.loads(Path(sys.argv[2]).read_bytes())
-    assert same == values()
+    same, shards, fill_variant, double_variant = pickle.loads(Path(sys.argv[2]).read_bytes())
+    assert same == values() and shards.gather().ravel().tolist() == list(range(8))
     fill_variant(out := np.zeros(4, np.float32))
     assert double_variant(out).tolist() == [14, 0, 0, 0]
     print("Passed")

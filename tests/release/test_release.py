@@ -10,7 +10,7 @@ from manual import FENCE
 from release import surface
 from release.history import RELEASES, ROOT, export, python
 
-from corelane.dataflow.mesh import find_mesh
+from corelane.dataflow.machine.mesh import find_mesh
 
 HERE = Path(__file__).parent
 pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="the releases come from git history")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import corelane as cl
-from corelane.runtime import host
+from corelane.runtime.targets import host
 
 SCALE = 2
 SETTINGS = types.SimpleNamespace(offset=0)

@@ -11,10 +11,10 @@ from typing import Any
 
 from corelane.compat.tilelang.targets import settings_for
 from corelane.dataflow.errors import ArgumentError
-from corelane.dataflow.frontend.builder import caller_span
-from corelane.search import Config, Rules
+from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.tile import TensorSupplyType, jit
-from corelane.tuning import Tuned
+from corelane.tuning.decorator import Tuned
+from corelane.tuning.search import Config, Rules
 
 __all__ = ["AutoTuner", "autotune", "set_autotune_inputs"]
 

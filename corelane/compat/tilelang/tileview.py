@@ -1,5 +1,5 @@
 """`tilelang.tileview`, from TileLang-Mesh."""
 
-from corelane.dataflow.tile_frontend.meshes import make_tileview
+from corelane.dataflow.frontend.tile.meshes import make_tileview
 
 __all__ = ["make_tileview"]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from corelane.dataflow.errors import ArgumentError
-from corelane.dataflow.hardware.catalogue import MACHINES, find_hardware
-from corelane.dataflow.hardware.description import PRECISIONS, Hardware
+from corelane.dataflow.machine.catalogue import MACHINES, find_hardware
+from corelane.dataflow.machine.description import PRECISIONS, Hardware
 from corelane.dataflow.timing.gemm import peak_of
 from corelane.viewer import tables
 

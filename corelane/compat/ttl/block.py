@@ -9,10 +9,11 @@ from typing import Any
 from corelane.compat.ttl.buffers import in_elements, in_units, is_tiled
 from corelane.compat.ttl.state import state
 from corelane.compat.ttnn import TILE_SIZE
-from corelane.dataflow import dtypes
 from corelane.dataflow.errors import CompileError
-from corelane.dataflow.frontend import functions, values
-from corelane.dataflow.frontend.blocks import Block, Lazy, View
+from corelane.dataflow.frontend.engine import values
+from corelane.dataflow.frontend.engine.blocks import Block, Lazy, View
+from corelane.dataflow.frontend.explicit import functions
+from corelane.dataflow.ir import dtypes
 
 __all__ = ["broadcast", "fill", "mask", "mask_posinf", "squeeze", "transpose", "unsqueeze", "where"]
 

@@ -8,15 +8,15 @@ from typing import Any
 from corelane.compat.ttl.state import state
 from corelane.compat.ttnn import TILE_SIZE, Layout, Tensor
 from corelane.compat.ttnn.tensors import padded
-from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
 from corelane.dataflow.errors import BoundsError, CompileError
-from corelane.dataflow.frontend.blocks import Block, SlotView, View
-from corelane.dataflow.frontend.builder import caller_span, current, tracing
-from corelane.dataflow.frontend.indexing import entries, slice_length
-from corelane.dataflow.frontend.movement import CircularBuffer
-from corelane.dataflow.frontend.tensors import TensorView
-from corelane.dataflow.frontend.values import Symbol, as_index, as_shape, describe
+from corelane.dataflow.frontend.engine.blocks import Block, SlotView, View
+from corelane.dataflow.frontend.engine.builder import caller_span, current, tracing
+from corelane.dataflow.frontend.engine.indexing import entries, slice_length
+from corelane.dataflow.frontend.engine.values import Symbol, as_index, as_shape, describe
+from corelane.dataflow.frontend.explicit.movement import CircularBuffer
+from corelane.dataflow.frontend.explicit.tensors import TensorView
+from corelane.dataflow.ir import expressions as ex
 
 TILE_SHAPE = (TILE_SIZE, TILE_SIZE)
 

@@ -9,10 +9,11 @@ from dataclasses import replace
 from corelane.compat.ttl.pipes import Route
 from corelane.compat.ttl.tables import COLUMN, ROW
 from corelane.compat.ttlang.releases import Held
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
-from corelane.dataflow.frontend.builder import Names
-from corelane.dataflow.groups import around
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.groups import around
+from corelane.dataflow.ir.names import Names
 
 _STARTS = (ir.Copy, ir.Send, ir.Receive)
 _Side = tuple[ir.Ring, bool] | None

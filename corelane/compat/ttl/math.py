@@ -8,12 +8,12 @@ from typing import Any
 from corelane import math as ours
 from corelane.compat.ttl.block import axes_of
 from corelane.compat.ttl.buffers import in_elements, in_units, is_tiled
-from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
-from corelane.dataflow.frontend.blocks import Block, Lazy, Product
-from corelane.dataflow.frontend.functions import cast, maximum, minimum
-from corelane.dataflow.frontend.values import describe, where
+from corelane.dataflow.frontend.engine.blocks import Block, Lazy, Product
+from corelane.dataflow.frontend.engine.values import describe, where
+from corelane.dataflow.frontend.explicit.functions import cast, maximum, minimum
+from corelane.dataflow.ir import expressions as ex
 
 abs, sqrt, rsqrt, square, recip, pow = ours.abs, ours.sqrt, ours.rsqrt, ours.square, ours.reciprocal, ours.pow
 exp, exp2, expm1, log, logp1 = ours.exp, ours.exp2, ours.expm1, ours.log, ours.log1p

@@ -6,10 +6,10 @@ from typing import Any
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
-from corelane.dataflow.frontend import movement
-from corelane.dataflow.frontend.builder import caller_span, current
-from corelane.dataflow.frontend.declarations import outline
-from corelane.dataflow.frontend.values import Scalar, Symbol, as_size
+from corelane.dataflow.frontend.engine.builder import caller_span, current
+from corelane.dataflow.frontend.engine.values import Scalar, Symbol, as_size
+from corelane.dataflow.frontend.explicit import movement
+from corelane.dataflow.frontend.explicit.declarations import outline
 
 
 def grid_size(dims: int = 2) -> Any:

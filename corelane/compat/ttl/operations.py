@@ -20,18 +20,19 @@ from corelane.compat.ttl.state import State, current_state, state
 from corelane.compat.ttl.tables import membership
 from corelane.compat.ttnn import Layout, Tensor
 from corelane.compat.ttnn.tensors import common_mesh, on_device
-from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError, Error
-from corelane.dataflow.frontend import source
-from corelane.dataflow.frontend.blocks import Block, SlotView, View
-from corelane.dataflow.frontend.builder import Builder, Names, caller_span
-from corelane.dataflow.frontend.declarations import add_program, outline, trace_launches
-from corelane.dataflow.frontend.engine import Engine
-from corelane.dataflow.frontend.tensors import TensorView
-from corelane.dataflow.frontend.values import Scalar, Symbol
-from corelane.kernels import Kernel
-from corelane.runtime.pipeline import Settings
+from corelane.dataflow.frontend.engine import source
+from corelane.dataflow.frontend.engine.blocks import Block, SlotView, View
+from corelane.dataflow.frontend.engine.builder import Builder, caller_span
+from corelane.dataflow.frontend.engine.statements import Engine
+from corelane.dataflow.frontend.engine.values import Scalar, Symbol
+from corelane.dataflow.frontend.explicit.declarations import add_program, outline, trace_launches
+from corelane.dataflow.frontend.explicit.tensors import TensorView
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.names import Names
+from corelane.kernels.explicit import Kernel
+from corelane.runtime.driver.pipeline import Settings
 
 _THREADS = "Put its work in inner functions marked @ttl.compute() and @ttl.datamovement()."
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from corelane.compat.ttl.nodes import row_and_column
 from corelane.compat.ttl.state import current_state, state
 from corelane.compat.ttl.tables import Core, lookup, membership
-from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
 from corelane.dataflow.errors import BoundsError, CompileError
-from corelane.dataflow.frontend.builder import NeedsConstant, caller_span, current
-from corelane.dataflow.frontend.declarations import outline
-from corelane.dataflow.frontend.values import Scalar, Symbol, describe, from_index
+from corelane.dataflow.frontend.engine.builder import NeedsConstant, caller_span, current
+from corelane.dataflow.frontend.engine.values import Scalar, Symbol, describe, from_index
+from corelane.dataflow.frontend.explicit.declarations import outline
+from corelane.dataflow.ir import expressions as ex
 
 
 class Route(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
-from corelane.dataflow.frontend.builder import caller_span
+from corelane.dataflow.frontend.engine.builder import caller_span
 
 
 @dataclass

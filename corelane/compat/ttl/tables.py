@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 
-from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
 
 Core = tuple[int, int]
 ROW, COLUMN = ir.CoreIndex(0), ir.CoreIndex(1)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from corelane.compat.ttl.buffers import TensorArgument, TensorSlice, is_tiled
 from corelane.compat.ttl.pipes import DstPipeIdentity, Pipe, PipeIdentity, SrcPipeIdentity, identity_of
 from corelane.compat.ttnn import Tensor
-from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError, ProtocolError
-from corelane.dataflow.frontend import movement
-from corelane.dataflow.frontend.blocks import SlotView
-from corelane.dataflow.frontend.builder import current
-from corelane.dataflow.frontend.merging import Handle
-from corelane.dataflow.frontend.values import as_index, describe
+from corelane.dataflow.frontend.engine.blocks import SlotView
+from corelane.dataflow.frontend.engine.builder import current
+from corelane.dataflow.frontend.engine.merging import Handle
+from corelane.dataflow.frontend.engine.values import as_index, describe
+from corelane.dataflow.frontend.explicit import movement
+from corelane.dataflow.ir import expressions as ex
 
 
 class GroupTransfer(movement.Transfers):

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
-from corelane.dataflow.dtypes import bool_
-from corelane.dataflow.frontend.blocks import Product, SlotView, View
-from corelane.dataflow.frontend.builder import Names, current
+from corelane.dataflow import ir
+from corelane.dataflow.frontend.engine.blocks import Product, SlotView, View
+from corelane.dataflow.frontend.engine.builder import current
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.dtypes import bool_
+from corelane.dataflow.ir.names import Names
 
 _CONTROL = (ir.If, ir.For, ir.While)
 _HARMLESS = (ir.Assign, ir.Rebind, ir.Reserve, ir.Wait)  # they neither change nor release a product's operands

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from corelane.dataflow import expressions as ex
-from corelane.dataflow import ir, walk
-from corelane.dataflow.dtypes import bool_
-from corelane.dataflow.frontend.builder import Names
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.dtypes import bool_
+from corelane.dataflow.ir.names import Names
 
 
 @dataclass(frozen=True, eq=False)

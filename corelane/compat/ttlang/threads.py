@@ -9,17 +9,17 @@ from functools import partial
 from typing import Any
 
 from corelane.compat.ttlang.products import ProductStores
-from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
-from corelane.dataflow.frontend import movement
-from corelane.dataflow.frontend.blocks import SlotView
-from corelane.dataflow.frontend.builder import Builder, current
-from corelane.dataflow.frontend.engine import Engine
-from corelane.dataflow.frontend.frames import Exit
-from corelane.dataflow.frontend.loops import Range
-from corelane.dataflow.frontend.tensors import TensorView
-from corelane.dataflow.frontend.values import Scalar, Symbol
+from corelane.dataflow.frontend.engine.blocks import SlotView
+from corelane.dataflow.frontend.engine.builder import Builder, current
+from corelane.dataflow.frontend.engine.frames import Exit
+from corelane.dataflow.frontend.engine.loops import Range
+from corelane.dataflow.frontend.engine.statements import Engine
+from corelane.dataflow.frontend.engine.values import Scalar, Symbol
+from corelane.dataflow.frontend.explicit import movement
+from corelane.dataflow.frontend.explicit.tensors import TensorView
+from corelane.dataflow.ir import expressions as ex
 
 
 def rectangle(core: Any, mcast: Any) -> tuple[slice, slice] | None:

@@ -14,16 +14,17 @@ from corelane.compat.ttlang.releases import release_at_loop_ends
 from corelane.compat.ttlang.threads import CircularBuffer, Resident, Semaphore, ThreadEngine, rectangle
 from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CompileError, Span
-from corelane.dataflow.frontend import movement
-from corelane.dataflow.frontend.builder import Names, caller_span
-from corelane.dataflow.frontend.declarations import ProgramSource, outline, trace_launches
-from corelane.dataflow.frontend.frames import Closure
-from corelane.dataflow.frontend.functions import as_grid
-from corelane.dataflow.frontend.merging import Handle
-from corelane.dataflow.frontend.tensors import TensorBlock, TensorView
-from corelane.dataflow.frontend.values import Scalar, Symbol, describe
-from corelane.kernels import Kernel
-from corelane.runtime.pipeline import Settings
+from corelane.dataflow.frontend.engine.builder import caller_span
+from corelane.dataflow.frontend.engine.frames import Closure
+from corelane.dataflow.frontend.engine.merging import Handle
+from corelane.dataflow.frontend.engine.values import Scalar, Symbol, describe
+from corelane.dataflow.frontend.explicit import movement
+from corelane.dataflow.frontend.explicit.declarations import ProgramSource, outline, trace_launches
+from corelane.dataflow.frontend.explicit.functions import as_grid
+from corelane.dataflow.frontend.explicit.tensors import TensorBlock, TensorView
+from corelane.dataflow.ir.names import Names
+from corelane.kernels.explicit import Kernel
+from corelane.runtime.driver.pipeline import Settings
 
 __all__ = [
     "CircularBuffer",

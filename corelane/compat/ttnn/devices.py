@@ -8,8 +8,8 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from corelane.dataflow.errors import ArgumentError
-from corelane.dataflow.frontend.builder import caller_span
-from corelane.runtime.pipeline import Settings
+from corelane.dataflow.frontend.engine.builder import caller_span
+from corelane.runtime.driver.pipeline import Settings
 
 TILE_SIZE = 32
 Layout = Enum("Layout", "TILE ROW_MAJOR")

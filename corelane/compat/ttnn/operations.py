@@ -11,7 +11,7 @@ import torch
 from corelane.compat.ttnn.devices import Layout, MemoryConfig, MeshDevice
 from corelane.compat.ttnn.tensors import Tensor, by_torch, checked, from_torch, on_each_device, reshaped
 from corelane.dataflow.errors import ArgumentError
-from corelane.dataflow.frontend.builder import caller_span
+from corelane.dataflow.frontend.engine.builder import caller_span
 
 
 def _lifted(function: Any) -> Callable[..., Tensor]:

@@ -13,7 +13,7 @@ import torch
 
 from corelane.compat.ttnn.devices import DRAM_MEMORY_CONFIG, SINGLE, TILE_SIZE, Layout, MemoryConfig, MeshDevice
 from corelane.dataflow.errors import ArgumentError
-from corelane.dataflow.frontend.builder import caller_span
+from corelane.dataflow.frontend.engine.builder import caller_span
 
 Dims = tuple[int | None, int | None]
 

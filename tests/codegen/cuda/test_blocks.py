@@ -12,13 +12,13 @@ from corelane.codegen.cuda import layouts
 from corelane.codegen.cuda.architecture import A100
 from corelane.codegen.cuda.kernel import generate
 from corelane.codegen.cuda.plan import Context
-from corelane.dataflow import expressions as ex
 from corelane.dataflow import ir
-from corelane.dataflow.dtypes import DTYPES
-from corelane.dataflow.operations import OPERATIONS
-from corelane.runtime import cuda
-from corelane.runtime.interpreter import interpret
-from corelane.runtime.target import Job
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.dtypes import DTYPES
+from corelane.dataflow.ir.operations import OPERATIONS
+from corelane.runtime.targets import cuda
+from corelane.runtime.targets.interpreter import interpret
+from corelane.runtime.targets.registry import Job
 
 
 @needs_gpu

@@ -15,7 +15,7 @@ from ttl_harness import TUTORIALS, adapted, run_edited
 import corelane as cl
 from corelane.compat import ttl, ttnn
 from corelane.compat.ttl import utils
-from corelane.runtime import pipeline
+from corelane.runtime.driver import pipeline
 
 PROGRAMS = Path(__file__).with_name("ttl_programs.py")
 SCRIPTS = sorted(str(path.relative_to(TUTORIALS)) for path in TUTORIALS.glob("*/s*.py"))

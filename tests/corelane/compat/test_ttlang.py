@@ -5,7 +5,6 @@ import pytest
 from ttl_harness import adapted, run_edited
 
 import corelane as cl
-from corelane.checking import first_launch
 from corelane.compat.ttlang.ttl_api import (
     CircularBuffer,
     Program,
@@ -17,7 +16,9 @@ from corelane.compat.ttlang.ttl_api import (
     pykernel_gen,
 )
 from corelane.compat.ttlang.utils.correctness import assert_allclose, assert_pcc, assert_with_ulp
-from corelane.dataflow import ir, walk
+from corelane.dataflow import ir
+from corelane.dataflow.ir import walk
+from corelane.inspection.checking import first_launch
 
 THREE_WIDE = {r"grid=\(2, 2\)": "grid=(3, 3)", "128": "192"}
 VARIANTS = {"unchanged": {}, "3x3": {**THREE_WIDE, "GK = 2": "GK = 3"}, "factors": {r"\(1, 1\),": "(2, 2),"}}

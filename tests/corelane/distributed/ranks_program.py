@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import corelane as cl
 from corelane import distributed, ops
-from corelane.runtime import pipeline
+from corelane.runtime.driver import pipeline
 from examples.matmul import matmul
 
 TIMEOUT = 2.0

@@ -10,7 +10,7 @@ import torch
 import corelane as cl
 import corelane.tile as T
 from corelane.dataflow.checker import proof
-from corelane.runtime import pipeline, verdicts
+from corelane.runtime.driver import pipeline, verdicts
 
 FACTOR = 2.0
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from corelane.runtime.tensors import as_array
+from corelane.runtime.memory.tensors import as_array
 
 __all__ = ["assert_allclose", "assert_pcc", "assert_with_ulp"]
 

@@ -1,7 +1,7 @@
 """`tilelang.carver.arch.driver`."""
 
 from corelane.compat.devices import PROPERTIES
-from corelane.dataflow.tile_frontend import meshes
+from corelane.dataflow.frontend.tile import meshes
 
 
 def get_num_sms(device_id: int = 0) -> int:

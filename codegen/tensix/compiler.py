@@ -1,0 +1,159 @@
+"""A kernel as ELF files, one for each processor that a launch uses, with what the host must know to run them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import astuple, dataclass, field
+from functools import cache
+from typing import Any
+
+from corelane.codegen.llvm import builder as llvm
+from corelane.codegen.tensix import chip, softfloat
+from corelane.codegen.tensix.elf import Relocatable
+from corelane.codegen.tensix.layout import Memory, is_supported, tensor_paging
+from corelane.codegen.tensix.matmuls import MatmulPlanner
+from corelane.codegen.tensix.mover import Mover
+from corelane.codegen.tensix.pipes import Pipework, PipingMover, uses_pipes
+from corelane.codegen.tensix.processor import TRIPLE, Processor, Shared
+from corelane.codegen.tensix.ranges import Ranges
+from corelane.codegen.tensix.threads import Math, Pack, Unpack
+from corelane.dataflow import ir
+from corelane.dataflow.errors import ArgumentError, CapacityError, CompileError, Span
+from corelane.dataflow.ir import walk
+from corelane.dataflow.passes.shared_loads import expand_shared_loads
+
+_FIDELITIES = {"lofi": 1, "hifi2": 2, "hifi3": 3, "hifi4": 4, "float32": 0, **{str(n): n for n in range(1, 5)}}
+_DEFAULT_FIDELITY = 3  # a fourth pass adds little, and sets off the matrix unit's erratum far more often
+
+
+@dataclass
+class Binaries:
+    files: dict[str, bytes] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def spans(kernel: ir.Kernel) -> list[Span]:
+    """Code is cached without positions, so it names a place by its number in this list."""
+    return [kernel.span, *(s.span for launch in kernel.launches for s in walk.launch_statements(launch))]
+
+
+def compile_kernel(kernel: ir.Kernel, aliased: frozenset[str], options: Mapping[str, Any], listings: bool) -> Binaries:
+    fidelity = options.get("fidelity", _DEFAULT_FIDELITY)
+    if str(fidelity).lower() not in _FIDELITIES:
+        raise ArgumentError(f"there is no fidelity {fidelity!r}", kernel.span, 'Use 1, 2, 3, 4 or "float32".')
+    _check_kernel(kernel)
+    places = {span: number for number, span in reversed(list(enumerate(spans(kernel))))}
+    result = Binaries()
+    declared = frozenset(semaphore for launch in kernel.launches for semaphore in launch.semaphores)
+    kernel = expand_shared_loads(kernel, result.notes)
+    paging = tensor_paging(kernel, aliased)
+    result.facts = {"tensors": [astuple(paging[tensor]) for tensor in kernel.tensors], "launches": [], "rounded": None}
+    for number, launch in enumerate(kernel.launches):
+        shared = Shared(kernel, launch, paging, Memory(kernel, launch, Pipework(launch).nbytes), declared)
+        processors = list(_movers(shared))
+        for program in launch.programs:
+            if program.role == "compute":
+                ranges = Ranges(kernel, launch, program.body, "lane")
+                planner = MatmulPlanner(ranges, program.body, _FIDELITIES[str(fidelity).lower()])
+                body = planner.planned(program.body)
+                threads = ((Unpack, chip.UNPACK), (Math, chip.MATH), (Pack, chip.PACK))
+                processors += [(program, kind(shared, hart, body)) for kind, hart in threads]
+                result.notes += planner.notes
+                if planner.rounded:
+                    result.facts["rounded"] = places.get(planner.rounded, 0)
+        stem = f"{number}." if len(kernel.launches) > 1 else ""
+        modules = [processor.generate() for _, processor in processors]
+        for (program, processor), module in zip(processors, modules, strict=True):
+            name = stem + processor.hart.name
+            size = _emit(module, processor.hart, shared.memory, name, result.files, listings)
+            result.notes.append(f"{name} runs `{program.name}`: {size:,} bytes of code")
+        shared.memory.check_capacity()
+        result.notes.append(f"{shared.memory.end:,} of {chip.L1_BYTES:,} bytes of L1 are in use")
+        result.facts["launches"].append(
+            {
+                "harts": [(p.hart.number, program.name, f"{stem}{p.hart.name}.elf") for program, p in processors],
+                "control_end": shared.memory.control_end,
+                "initial": list(shared.memory.initial.items()),
+                "sites": [{**site, "place": places.get(span, 0)} for span, site in shared.sites],
+            }
+        )
+    return result
+
+
+def _movers(shared: Shared) -> Iterator[tuple[ir.Program, Processor]]:
+    """Each has a NoC to itself. Reads do best on NoC 0, and writes on NoC 1."""
+
+    def reads_dram(program: ir.Program) -> bool:
+        return any(isinstance(m, ir.Tensor) for s in walk.statements(program.body) for m in walk.reads(s))
+
+    programs = [program for program in shared.launch.programs if program.role == "datamovement"]
+    for network, program in enumerate(sorted(programs, key=reads_dram, reverse=True)):
+        kind = PipingMover if uses_pipes(program) else Mover
+        yield program, kind(shared, (chip.BRISC, chip.NCRISC)[network], program.body, network)
+
+
+@cache
+def _machine() -> Any:
+    # The encodings of compressed instructions are Tensix's here, and our linker does not relax.
+    options = {"reloc": "static", "codemodel": "small", "abiname": "ilp32"}
+    return llvm.target_machine(TRIPLE, "generic-rv32", "+m,-c,-relax", opt=2, **options)
+
+
+def _emit(
+    module: llvm.Module, hart: chip.Hart, memory: Memory, name: str, files: dict[str, bytes], listings: bool
+) -> int:
+    with llvm.LOCK:
+        optimised = llvm.optimised(str(module), _machine(), level=2)
+        listing = optimised.clone() if listings else None
+        code = Relocatable(_machine().emit_object(optimised))
+        if code.undefined:
+            assert set(code.undefined) <= set(softfloat.DIVISIONS), code.undefined
+            for function in code.undefined:
+                softfloat.define_division(module, function)
+            return _emit(module, hart, memory, name, files, listings)
+        if listing:
+            files[f"{name}.ll"] = str(listing).encode()
+            files[f"{name}.s"] = _machine().emit_assembly(listing).encode()
+    base = None if code.fits(hart) else memory.place(("code", hart), len(code.image))
+    depth = code.stack_bytes
+    stack = None if depth < hart.private_bytes else memory.place(("stack", hart), depth) + depth
+    files[f"{name}.elf"] = code.link(hart, base, stack)
+    return len(code.image)
+
+
+def _check_kernel(kernel: ir.Kernel) -> None:
+    for launch in kernel.launches:
+        if launch.grid[0] > chip.GRID[0] or launch.grid[1] > chip.GRID[1]:
+            raise CapacityError(
+                f"a {launch.grid[0]} x {launch.grid[1]} grid does not fit a Wormhole, "
+                f"which has {chip.GRID[0]} x {chip.GRID[1]} cores",
+                kernel.span,
+            )
+        movers = [program for program in launch.programs if program.role == "datamovement"]
+        if len(movers) > 2:
+            raise CompileError(
+                f"a Wormhole core has two data movers, and `{movers[2].name}` is a third",
+                movers[2].span,
+                "Merge two of the data-movement programs.",
+            )
+        for program in launch.programs:
+            for statement in walk.statements(program.body):
+                _check_statement(program, walk.head(statement))
+
+
+def _check_statement(program: ir.Program, s: ir.Stmt) -> None:
+    kinds = (ir.Var, ir.Const, ir.Cast, ir.Load, ir.Region)
+    for dtype in [node.dtype for kind in kinds for node in walk.find(s, kind)]:  # type: ignore[attr-defined]
+        if not is_supported(dtype):
+            raise CompileError(f"Wormhole has no {dtype}", s.span, "Its floats are float32, bfloat16 and float16.")
+    if any(cast.bitwise and (cast.dtype.is_narrow or cast.value.dtype.is_narrow) for cast in walk.find(s, ir.Cast)):
+        raise CompileError("on Wormhole, the bits of a 16-bit float cannot be reinterpreted", s.span)
+    if isinstance(s, ir.Atomic) and isinstance(s.memory, ir.Tensor):
+        raise CompileError(f"Wormhole has no atomics in DRAM, where `{s.memory.name}` is", s.span)
+    if program.role == "compute" and (tensors := walk.find(s, ir.Tensor)):
+        raise CompileError(
+            f"on Wormhole the compute program cannot reach DRAM, where `{tensors[0].name}` is",
+            s.span,
+            "Let a data-movement program bring the values in a circular buffer.",
+        )

@@ -1,0 +1,211 @@
+"""Matmuls as steps of the matrix unit, with an accumulator staying in Dst for a whole loop where it can."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+
+from corelane.codegen.tensix import isa
+from corelane.codegen.tensix.layout import TILE, local_layout
+from corelane.codegen.tensix.planning import Planner, local, read
+from corelane.codegen.tensix.ranges import Ranges
+from corelane.codegen.tensix.steps import ZEROS, Close, Multiply, Need, Open, Page, Source, page_of
+from corelane.dataflow import ir
+from corelane.dataflow.errors import Span
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.dtypes import bfloat16, float32
+
+_HALF = isa.DST_TILES // 2
+_LEAVES_DST_ALONE = (ir.Assign, ir.If, ir.For, ir.Break, ir.Continue, ir.Check, ir.Reserve, ir.Wait, ir.Pop, ir.Rebind)
+
+
+def _tiles(region: ir.Region) -> tuple[int, int]:
+    rows, columns = (-(-size // TILE) for size in region.shape)
+    return rows, columns
+
+
+def _pages(region: ir.Region) -> tuple[Page, ...]:
+    return tuple(page_of(region, *place) for place in product(*map(range, _tiles(region))))
+
+
+def _part(region: ir.Region, offsets: Sequence[ir.Expr], shape: tuple[int, ...]) -> ir.Region:
+    return replace(region, origin=ex.element(region, offsets), shape=shape)
+
+
+class MatmulPlanner(Planner):
+    """`phases` is the matrix unit's fidelity. With none, the vector unit multiplies, in full float32."""
+
+    def __init__(self, ranges: Ranges, body: ir.Body, phases: int) -> None:
+        super().__init__(ranges)
+        self.phases = phases
+        self.rounded: Span | None = None  # the first product whose float32 operands lose bits unasked
+        self._resident: ir.Region | None = None
+        self._users = Counter(m for s in walk.statements(body) for m in {*walk.reads(s), *walk.writes(s)})
+
+    def body(self, body: ir.Body) -> None:
+        position = 0
+        while position < len(body):
+            used = self._accumulation(body[position:]) if self._resident is None else 0
+            if not used:
+                self.statement(body[position])
+            position += used or 1
+
+    def other(self, head: ir.Stmt, whole: ir.Stmt) -> None:
+        if isinstance(head, ir.Matmul):
+            self._matmul(head)
+        else:
+            super().other(head, whole)
+
+    # What the matrix unit can take as it is.
+
+    def _on_matrix_unit(self, s: ir.Matmul) -> bool:
+        return bool(self.phases) and all(x.dtype.is_float and 0 not in x.shape for x in (s.dst, s.a, s.b))
+
+    def _is_tiled(self, region: ir.Region, may_turn: bool = False) -> bool:
+        layout = local_layout(local(region).shape)
+        axes = tuple(sorted(region.axes)) if may_turn else region.axes
+        aligned = all(self.ranges.divides(TILE, region.origin[axis]) for axis in axes)
+        return aligned and axes == (layout.row_axis, layout.column_axis)
+
+    def _takes_result(self, region: ir.Region) -> bool:
+        sizes = zip(region.shape, (local(region).shape[axis] for axis in region.axes), strict=True)
+        return self._is_tiled(region) and all(size % TILE == 0 or size == whole for size, whole in sizes)
+
+    def _takes_operands(self, s: ir.Matmul) -> tuple[bool, bool]:
+        # Past the inner size, a tile holds anything.
+        whole = s.a.shape[1] % TILE == 0
+        return whole and self._is_tiled(s.a), whole and self._is_tiled(s.b, may_turn=True)
+
+    def _padded(self, region: ir.Region) -> ir.Region:
+        """A copy in whole tiles, filled out with zeros."""
+        copy = self.scratch(region.dtype, [count * TILE for count in _tiles(region)])
+
+        def value(at: Sequence[ir.Expr]) -> ir.Expr:
+            short = [ex.lt(index, size) for index, size in zip(at, region.shape, strict=True) if size % TILE]
+            return ex.where(ex.all_of(*short), read(region, at, region.dtype), ex.const(0, region.dtype))
+
+        self.assign(copy, value)
+        return copy
+
+    # Single statements.
+
+    def _matmul(self, s: ir.Matmul) -> None:
+        if not self._on_matrix_unit(s):
+            return self._outer_products(s)
+        if float32 in (s.a.dtype, s.b.dtype) and not s.tf32:
+            self.rounded = self.rounded or self.span
+        a, b = (x if fine else self._padded(x) for x, fine in zip((s.a, s.b), self._takes_operands(s), strict=True))
+        if self._resident:
+            return self.emit(Need((local(a), local(b))), Multiply(a, b, self.phases))
+        dst = s.dst
+        # The packer can round to bfloat16, but not to float16.
+        if not self._takes_result(dst) or dst.dtype not in (float32, bfloat16):
+            dst = self.scratch(float32, [count * TILE for count in _tiles(dst)])
+            if s.accumulate:
+                self.assign(dst, lambda at: read(s.dst, at, float32))
+        self.emit(Need((local(a), local(b), local(dst))))
+        tiles, inner = _tiles(dst), a.shape[1]
+        divisors = ([n for n in range(1, _HALF + 1) if count % n == 0] for count in tiles)
+        rows, columns = max((x for x in product(*divisors) if x[0] * x[1] <= _HALF), key=lambda x: x[0] * x[1])
+        with self.turns(tiles[0] // rows) as i, self.turns(tiles[1] // columns) as j:
+            top, left, shape = ex.mul(i, rows * TILE), ex.mul(j, columns * TILE), (rows * TILE, columns * TILE)
+            pages = _pages(_part(dst, (top, left), shape))
+            self.emit(
+                Open(pages if s.accumulate else (ZEROS,) * len(pages), wide=False),
+                Multiply(
+                    _part(a, (top, ex.ZERO), (shape[0], inner)),
+                    _part(b, (ex.ZERO, left), (inner, shape[1])),
+                    self.phases,
+                ),
+                Close(pages),
+            )
+        if dst is not s.dst:
+            self.assign(s.dst, lambda at: read(dst, at, float32))
+
+    def _outer_products(self, s: ir.Matmul) -> None:
+        self.note("the matmul is a sum of outer products, off the matrix unit")
+        dtype = s.dst.dtype.widened
+        total = s.dst if s.dst.dtype is dtype else self.scratch(dtype, s.dst.shape)
+        if total is not s.dst or not s.accumulate:
+            self.assign(total, lambda at: read(s.dst, at, dtype) if s.accumulate else ex.const(0, dtype))
+        with self.turns(s.a.shape[1]) as k:
+
+            def summed(at: Sequence[ir.Expr]) -> ir.Expr:
+                term = ex.op("mul", read(s.a, (at[0], k), dtype), read(s.b, (k, at[1]), dtype))
+                return ex.op("add", read(total, at, dtype), term)
+
+            self.assign(total, summed)
+        if total is not s.dst:
+            self.assign(s.dst, lambda at: read(total, at, dtype))
+
+    # Loops.
+
+    def _accumulation(self, body: ir.Body) -> int:
+        """Plan a loop of products into one block, with the zeroing before it and the copy after it, if they are there.
+
+        It gives the number of statements that it has planned.
+        """
+        start = walk.defining_store(body[0])
+        position = 1 if start and start.value == ex.const(0, float32) else 0
+        while position and position < len(body) and isinstance(body[position], ir.Assign | ir.Wait | ir.Reserve):
+            position += 1
+        loop = body[position] if position < len(body) else None
+        products = self._products(loop) if isinstance(loop, ir.For) else []
+        if loop is None or not products:
+            return 0
+        total = products[0].dst
+        if position and not (start and start.memory is total.memory and self._ignores(body[1:position], total.memory)):
+            return 0
+        self.span, pages = loop.span, _pages(total)
+        self.note(f"`{total.memory.name}` stays in Dst through the loop")
+        sources: tuple[Source, ...] = (ZEROS,) * len(pages) if position else pages
+        self.emit(Need((local(total),)), Open(sources, wide=len(pages) > _HALF))
+        self._resident = total
+        self.body(body[bool(position) : position + 1])
+
+        end = next((n for n in range(position + 1, len(body)) if not isinstance(body[n], ir.Reserve)), position)
+        private = position and isinstance(total.memory, ir.Buffer) and self._users[total.memory] == len(products) + 2
+        if copy := self._copy_of(body[end], total) if private else None:
+            self.body(body[position + 1 : end])
+        self._resident = None
+        self.emit(Close(_pages(copy or total)))
+        return 1 + (end if copy else position)
+
+    @staticmethod
+    def _ignores(body: ir.Body, memory: ir.Memory) -> bool:
+        """Whether statements leave a block, and the handle on it, alone."""
+        named: list[ir.Local] = [*walk.find(body, ir.Buffer), *walk.find(body, ir.Slot)]
+        return all(walk.storage(found) is not walk.storage(memory) for found in named)
+
+    def _products(self, loop: ir.For) -> list[ir.Matmul]:
+        """The loop's matmuls, if they are all that it does with Dst, and add to one small block."""
+        statements = list(walk.statements([loop]))
+        products = [s for s in statements if isinstance(s, ir.Matmul)]
+        if not products or not all(isinstance(s, (*_LEAVES_DST_ALONE, ir.Matmul)) for s in statements):
+            return []
+        total = products[0].dst
+        others = [walk.head(s) for s in statements if not isinstance(s, ir.Matmul)]
+        fine = (
+            total.is_whole
+            and total.dtype is float32
+            and self._takes_result(total)
+            and len(_pages(total)) <= isa.DST_TILES
+            and self._ignores(tuple(others), total.memory)
+            and not any(walk.find((s.a, s.b), ir.Load) for s in products)
+            and all(s.dst == total and s.accumulate and self._on_matrix_unit(s) for s in products)
+            and all(all(self._takes_operands(s)) for s in products)
+        )
+        return products if fine else []
+
+    @staticmethod
+    def _copy_of(s: ir.Stmt, total: ir.Region) -> ir.Region | None:
+        """Where a statement copies all of `total` to, if the packer can do that."""
+        store = walk.defining_store(s)
+        if store is None or store.memory.shape != total.memory.shape or store.memory.dtype not in (float32, bfloat16):
+            return None
+        assert not isinstance(store.memory, ir.Tensor)
+        copies = store.value == ex.cast(ir.Load(total.memory, store.indices), store.memory.dtype)
+        return replace(total, memory=store.memory) if copies else None

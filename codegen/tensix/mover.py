@@ -1,0 +1,294 @@
+"""A data-movement program: copies as NoC requests, and semaphores.
+
+A copy moves whole pages where both ends allow. Elsewhere it moves runs of adjacent cells, and those whose two
+addresses are not aligned alike go through a small buffer, where the processor shifts them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import reduce
+
+from corelane.codegen.llvm.builder import Function, Value, i32
+from corelane.codegen.tensix import chip
+from corelane.codegen.tensix.layout import TILE, Layout, held_as, local_bytes, local_layout, pad_of, page_bytes
+from corelane.codegen.tensix.noc import ATOMICS, LARGEST_PACKET, READS, WRITES, Noc, Receivers
+from corelane.codegen.tensix.processor import Processor, Shared, Word
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+
+_SHIFTED_BYTES = 256  # at a time
+
+
+def _counter(copy: ir.Copy) -> int:
+    return READS if isinstance(copy.src.memory, ir.Tensor) else WRITES
+
+
+class Mover(Processor):
+    def __init__(
+        self, shared: Shared, hart: chip.Hart, body: ir.Body, network: int, function: Function | None = None
+    ) -> None:
+        super().__init__(shared, hart, body, function)
+        self.noc = Noc(self, network)
+        self._copies = walk.find(body, ir.Copy)
+        self._spare = self.memory.place(("spare", hart), _SHIFTED_BYTES + 32)
+
+    def start(self) -> None:
+        self.noc.start()
+
+    def statement(self, s: ir.Statement) -> None:
+        match s:
+            case ir.Copy():
+                for anyone in self.cases(self._anyone(s.cores)):
+                    if anyone:
+                        _Copying(self, s).emit()
+                if s.transfer is None:
+                    self.noc.finish(_counter(s))
+            case ir.Await():
+                for counter in sorted({_counter(copy) for copy in self._copies if copy.transfer is s.transfer}):
+                    self.noc.finish(counter)
+            case ir.SemaphoreWait():
+                address, value = self.memory.place(s.semaphore), self.word(s.value)
+                test = "eq" if s.test == "eq" else "sge"
+                self.wait(lambda: self.f.compare(test, self.peek(address), value), f"semaphore `{s.semaphore.name}`")
+            case ir.Signal():
+                self._signal(s)
+            case _:
+                super().statement(s)
+
+    def _anyone(self, cores: ir.Cores | None) -> ir.Expr:
+        return ex.all_of(self.ranges.le(1, cores.rows), self.ranges.le(1, cores.columns)) if cores else ex.TRUE
+
+    def _signal(self, s: ir.Signal) -> None:
+        """The NoC keeps no order between requests, so a program's own signal lands before the program goes on."""
+        address, value = self.memory.place(s.semaphore), self.word(s.value)
+        ordered = s.semaphore in self.shared.declared
+        if s.op == "add":  # even on this core it must be atomic, and atomics have no multicast
+            cores = s.cores or ir.Cores(ir.CoreIndex(0), ir.CoreIndex(1))
+            with self.turns(cores.rows) as row, self.turns(cores.columns) as column:
+                self.noc.add(self.noc.core(ex.add(cores.row, row), ex.add(cores.column, column)), address, value)
+        else:
+            staged = (
+                address if s.cores is None else self._spare if ordered else self.memory.place(("one", self.hart), 16)
+            )
+            self.poke(staged, value)
+            self.settle(staged)
+            if s.cores is None:
+                return
+            for anyone in self.cases(self._anyone(s.cores)):
+                if anyone:
+                    self.noc.write(staged, self.noc.receivers(s.cores), address, 4)
+        if ordered:
+            self.noc.finish(ATOMICS if s.op == "add" else WRITES)
+
+    def finish(self) -> None:
+        self.noc.finish(ATOMICS)
+        self.noc.finish(WRITES)
+
+    # Tensors.
+
+    def in_dram(self, tensor: ir.Tensor, page: ir.Expr, cell: ir.Expr = ex.ZERO) -> tuple[Value, Value]:
+        """A cell's bank, and its address there."""
+        f, number = self.f, self.word(page)
+        start = f.mul(f.binary("udiv", number, len(chip.DRAM_BANKS)), page_bytes(tensor.dtype))
+        start = f.add(start, self.argument(2 + self.shared.kernel.tensors.index(tensor)))
+        return self.noc.bank(number), f.add(start, self.word(ex.mul(cell, held_as(tensor.dtype).itemsize)))
+
+    def element_in_dram(self, tensor: ir.Tensor, at: Sequence[ir.Expr]) -> tuple[Value, Value]:
+        layout = self.shared.paging[tensor].layout
+        return self.in_dram(tensor, layout.page(tensor.shape, at), layout.cell(at))
+
+    def spare_like(self, address: Value) -> Value:
+        """A place in the spare buffer that is aligned as `address` is."""
+        return self.f.add(self.f.binary("and", address, 31), self._spare)
+
+    def fetch(self, memory: ir.Memory, at: tuple[ir.Expr, ...]) -> Value:
+        if not isinstance(memory, ir.Tensor):
+            return super().fetch(memory, at)
+        bank, address = self.element_in_dram(memory, at)
+        self.noc.read(bank, address, self.spare_like(address), held_as(memory.dtype).itemsize)
+        self.noc.finish(READS)
+        return self.read_cell(self.spare_like(address), memory.dtype)
+
+    def deposit(self, memory: ir.Memory, at: tuple[ir.Expr, ...], value: Value) -> None:
+        if not isinstance(memory, ir.Tensor):
+            return super().deposit(memory, at, value)
+        bank, address = self.element_in_dram(memory, at)
+        staged = self.spare_like(address)
+        self.poke(staged, self.held(value, memory.dtype))
+        self.settle(staged)
+        self.noc.write(staged, Receivers(bank), address, held_as(memory.dtype).itemsize)
+        self.noc.finish(WRITES)
+
+
+class _Copying:
+    """The code of one Copy. `offsets` are places in the regions, one for each dimension."""
+
+    def __init__(self, mover: Mover, copy: ir.Copy) -> None:
+        self.m, self.f, self.noc, self.ranges, self.copy = mover, mover.f, mover.noc, mover.ranges, copy
+        self.src, self.dst = (
+            ir.Region(end.memory, tuple(map(mover.once, end.origin)), end.shape, end.axes)
+            for end in (copy.src, copy.dst)
+        )
+        self.reading = isinstance(self.src.memory, ir.Tensor)
+        self.near, self.far = (self.src, self.dst) if isinstance(self.dst.memory, ir.Tensor) else (self.dst, self.src)
+        self.tensor = self.far.memory if isinstance(self.far.memory, ir.Tensor) else None
+        self.receivers = self.noc.receivers(copy.cores) if copy.cores else Receivers(self.noc.here)
+        self.item = held_as(copy.src.dtype).itemsize
+
+    def _layout(self, region: ir.Region) -> Layout:
+        memory = region.memory
+        return self.m.shared.paging[memory].layout if isinstance(memory, ir.Tensor) else local_layout(memory.shape)
+
+    def _dimensions(self, region: ir.Region) -> tuple[int | None, int | None]:
+        """Those of the region that run down and across its memory's pages."""
+        layout, dimensions = self._layout(region), {axis: d for d, axis in enumerate(region.axes)}
+        down, across = (None if a is None else dimensions.get(a) for a in (layout.row_axis, layout.column_axis))
+        return down, across
+
+    def _local(self, region: ir.Region, offsets: Sequence[ir.Expr]) -> Value:
+        assert not isinstance(region.memory, ir.Tensor)
+        return self.m.address(region.memory, ex.element(region, offsets))
+
+    def emit(self) -> None:
+        m, shape = self.m, self.src.shape
+        if not self.tensor and self.src.is_whole and self.dst.is_whole:
+            return self._whole_block()
+        down, across = self._dimensions(self.near)
+        with ExitStack() as loops:
+            if down is None or across is None or self._dimensions(self.far) != (down, across):
+                offsets = [ex.ZERO if d == across else loops.enter_context(m.turns(n)) for d, n in enumerate(shape)]
+                return self._line(offsets, across, ex.ONE if across is None else ex.index(shape[across]))
+            sides = [TILE if d in (down, across) else 1 for d in range(len(shape))]
+            offsets = [ex.mul(loops.enter_context(m.turns(-(-n // s))), s) for n, s in zip(shape, sides, strict=True)]
+            for whole in m.cases(ex.all_of(*(self._moves_whole(d, offsets) for d in (down, across)))):
+                if whole:
+                    self._page(offsets)
+                    continue
+                rows, columns = (ex.minimum(ex.sub(shape[d], offsets[d]), TILE) for d in (down, across))
+                with m.turns(rows) as row:
+                    self._line([ex.add(x, row) if d == down else x for d, x in enumerate(offsets)], across, columns)
+
+    def _whole_block(self) -> None:
+        src, dst = self.src.memory, self.dst.memory
+        assert not isinstance(src, ir.Tensor) and not isinstance(dst, ir.Tensor)
+        size = local_bytes(src)
+        with self.m.turns(-(-size // LARGEST_PACKET)) as packet:
+            start = ex.mul(packet, LARGEST_PACKET)
+            source, destination = (self.f.add(self.m.base(end), self.m.word(start)) for end in (src, dst))
+            length = self.m.word(ex.minimum(ex.sub(size, start), LARGEST_PACKET))
+            more = self.m.word(ex.index(ex.lt(ex.add(start, LARGEST_PACKET), size)))
+            self.noc.write(source, self.receivers, destination, length, more)
+
+    def _moves_whole(self, dimension: int, offsets: Sequence[ir.Expr]) -> ir.Expr:
+        """Whether, along one dimension, moving the whole tile changes only what should change, or does not matter."""
+        ranges, length = self.ranges, self.src.shape[dimension]
+        starts = [end.origin[end.axes[dimension]] for end in (self.src, self.dst)]
+        full = ex.TRUE if length % TILE == 0 else ranges.le(ex.add(offsets[dimension], TILE), length)
+        to_the_edge = ranges.le(self.dst.memory.shape[self.dst.axes[dimension]], ex.add(starts[1], length))
+        conditions = [ex.op("or", full, to_the_edge), *(ranges.is_multiple(start, TILE) for start in starts)]
+        if self.tensor:
+            paging, axis = self.m.shared.paging[self.tensor], self.far.axes[dimension]
+            size, at = self.tensor.shape[axis], ex.element(self.far, offsets)[axis]
+            if self._pads_differently if self.reading else paging.keeps_padding:
+                conditions.append(ex.op("or", ranges.is_multiple(size, TILE), ranges.le(ex.add(at, TILE), size)))
+            if self._pads_differently:
+                conditions.append(ranges.inside(ex.element(self.far, offsets), self.tensor.shape))
+        return ex.all_of(*conditions)
+
+    @property
+    def _pads_differently(self) -> bool:
+        if not (self.reading and self.tensor):
+            return False
+        pads = pad_of(self.copy), self.m.shared.paging[self.tensor].padding
+        wanted, held = (repr(ex.const(pad, self.tensor.dtype).value) for pad in pads)  # as text, so that NaN equals NaN
+        return wanted != held
+
+    def _page(self, offsets: Sequence[ir.Expr]) -> None:
+        m, tensor, size = self.m, self.tensor, page_bytes(self.src.dtype)
+        near = self._local(self.near, offsets)
+        if tensor is None:
+            return self.noc.write(self._local(self.src, offsets), self.receivers, near, size)
+        layout, at = self._layout(self.far), ex.element(self.far, offsets)
+        inside, page = self.ranges.inside(at, tensor.shape), layout.page(tensor.shape, at)
+        if self.reading:
+            return self.noc.read(*m.in_dram(tensor, ex.where(inside, page, layout.pages(tensor.shape))), near, size)
+        for taken in m.cases(inside):
+            if taken:
+                bank, address = m.in_dram(tensor, page)
+                self.noc.write(near, Receivers(bank), address, size)
+
+    def _line(self, start: Sequence[ir.Expr], across: int | None, length: ir.Expr) -> None:
+        """Move `length` cells along one dimension, a run at a time."""
+        m, f, position = self.m, self.f, object()
+        again = f.fresh("run")
+        m.set(position, 0)
+        f.place(again)
+        done = m.named(m.get(position), (0, max(self.ranges.interval(length)[1] - 1, 0)))
+        offsets = [ex.add(at, done) if d == across else at for d, at in enumerate(start)]
+        count = m.once(ex.ONE if across is None else self._run(offsets, across, ex.sub(length, done)))
+        m.set("moved", m.word(ex.mul(count, self.item)))
+        inside = self.ranges.inside(ex.element(self.far, offsets), self.tensor.shape) if self.tensor else ex.TRUE
+        for taken in m.cases(inside):
+            if taken:
+                self._move(offsets)
+            elif self.reading:
+                self._fill(self._local(self.dst, offsets))
+        moved = m.count(position, f.binary("udiv", m.get("moved"), self.item))
+        f.jump_unless(f.compare("sge", moved, m.word(length)), again)
+
+    def _run(self, offsets: Sequence[ir.Expr], across: int, left: ir.Expr) -> ir.Expr:
+        """How many cells are adjacent at both ends, and on one side of the tensor's edges."""
+        limits = [left]
+        for end in (self.src, self.dst):
+            axis = end.axes[across]
+            at = ex.element(end, offsets)[axis]
+            limits.append(self._layout(end).run(axis, at))  # which also ends a run where the tensor starts
+            if isinstance(end.memory, ir.Tensor):
+                size = end.memory.shape[axis]
+                limits.append(ex.where(self.ranges.le(size, at), left, ex.sub(size, at)))
+        return reduce(ex.minimum, limits)
+
+    def _fill(self, address: Value) -> None:
+        m, dtype = self.m, self.dst.dtype
+        pad, size = m.held(m.constant(ex.const(pad_of(self.copy), dtype)), dtype), m.get("moved")
+        with self.f.loop(0, size, self.item, type="i32") as at:
+            m.poke(self.f.add(address, at), pad)
+        m.settle(self.f.add(address, self.f.add(size, -self.item)))
+
+    def _move(self, offsets: Sequence[ir.Expr]) -> None:
+        """Move the variable `moved` bytes, or fewer, saying so there."""
+        m, f, noc, receivers = self.m, self.f, self.noc, self.receivers
+        near = self._local(self.near, offsets)
+        if self.tensor:
+            bank, far = m.element_in_dram(self.tensor, ex.element(self.far, offsets))
+            receivers = Receivers(bank)
+        else:
+            far = self._local(self.far, offsets)
+        source, destination = (near, far) if self.near is self.src else (far, near)
+        alike = f.compare("eq", f.binary("and", f.binary("xor", near, far), 31 if self.reading else 15), 0)
+        for direct in f.branches(alike):
+            if not direct:
+                m.set("moved", f.intrinsic("umin", m.get("moved"), i32(_SHIFTED_BYTES)))
+            size = m.get("moved")
+            if self.reading:
+                landing = destination if direct else m.spare_like(source)
+                noc.read(receivers.place, source, landing, size)
+                if not direct:
+                    noc.finish(READS)
+                    self._shift(landing, destination, size)
+            elif direct:
+                noc.write(source, receivers, destination, size)
+            else:
+                staged = m.spare_like(destination)
+                self._shift(source, staged, size)
+                noc.write(staged, receivers, destination, size)
+                noc.finish(WRITES)
+
+    def _shift(self, source: Word, destination: Value, size: Value) -> None:
+        m, f, step = self.m, self.f, min(self.item, 4)
+        with f.loop(0, size, step, type="i32") as at:
+            m.poke(f.add(destination, at), m.peek(f.add(at, source), f"i{8 * step}"))
+        m.settle(f.add(destination, f.add(size, -step)))

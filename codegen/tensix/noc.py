@@ -1,0 +1,97 @@
+"""Requests to the network on chip, through the registers of one of a core's two interfaces."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from corelane.codegen.llvm.builder import Value, i32
+from corelane.codegen.tensix import chip
+from corelane.codegen.tensix.processor import Processor, Word, as_word
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+
+_TARGET, _RETURN, _TAG, _CONTROL, _LENGTH, _DATA, _GO, _NODE = 0x00, 0x0C, 0x18, 0x1C, 0x20, 0x24, 0x28, 0x2C
+ATOMICS, WRITES, READS = 0x200, 0x204, 0x208  # the counters of responses
+EXPECTED = [("expected", counter) for counter in (ATOMICS, WRITES, READS)]  # variables: what each will come to
+_READ, _ATOMIC, _WRITE = 0x2090, 0x2091, 0x2092  # acknowledged, on virtual channel 1
+_MULTICAST = 0x281B2  # on channel 4 with its path reserved; the sender is included if the rectangle covers it
+_LINKED = 1 << 6
+_ADD_32_BITS = 0x107C
+LARGEST_PACKET = 8192
+
+
+class Receivers(NamedTuple):
+    """Where a write goes. `number` is None for a single place."""
+
+    place: Value
+    number: Value | None = None
+
+
+class Noc:
+    """The counters belong to the interface, so it must have one user."""
+
+    def __init__(self, processor: Processor, number: int) -> None:
+        self.p, self.f, self.number = processor, processor.f, number
+        self.base = 0xFFB20000 + 0x10000 * number
+        self.here = self.f.binary("and", processor.peek(self.base + _NODE), 0xFFF)
+
+    def start(self) -> None:
+        processor, number = self.p, self.number
+        processor.poke(self.base + _TAG, 0)
+        for counter in (ATOMICS, WRITES, READS):  # they survive a reset of the processor
+            processor.set(("expected", counter), processor.peek(self.base + counter))
+        banks = [(9 - x, 11 - y) if number else (x, y) for x, y in chip.DRAM_BANKS]
+        table = ", ".join(f"i32 {x | y << 6}" for x, y in banks)
+        processor.module.lines.append(f"@banks = internal constant [{len(banks)} x i32] [{table}]")
+
+    def bank(self, page: Value) -> Value:
+        which = self.f.binary("urem", page, len(chip.DRAM_BANKS))
+        return self.f.load("i32", self.f.offset(Value("ptr", "@banks"), which, "i32"))
+
+    def core(self, row: ir.Expr, column: ir.Expr) -> Value:
+        return self.p.word(ex.add(ex.add(column, ex.mul(row, 64)), chip.FIRST_WORKER * 65))
+
+    def receivers(self, cores: ir.Cores) -> Receivers:
+        first = self.core(cores.row, cores.column)
+        if cores.rows == cores.columns == ex.ONE:
+            return Receivers(first)
+        last = self.core(ex.add(cores.row, ex.sub(cores.rows, 1)), ex.add(cores.column, ex.sub(cores.columns, 1)))
+        start, end = (last, first) if self.number else (first, last)  # NoC 1 flows up and left
+        corners = self.f.binary("or", end, self.f.binary("shl", start, 12))
+        return Receivers(corners, self.p.word(ex.mul(cores.rows, cores.columns)))
+
+    def _request(self, control: Word, target: tuple[Value, Word], back: tuple[Value, Word], length: Word) -> None:
+        p = self.p
+        for register, (place, address) in ((_TARGET, target), (_RETURN, back)):
+            p.poke(self.base + register, address)
+            p.poke(self.base + register + 4, self.f.binary("shl", place, 4))
+        p.poke(self.base + _CONTROL, control)
+        p.poke(self.base + _LENGTH, length)
+        p.poke(self.base + _GO, 1)
+
+    def _await_registers(self) -> None:
+        self.p.spin(lambda: self.f.compare("eq", self.p.peek(self.base + _GO), 0))
+
+    def read(self, bank: Value, source: Word, destination: Word, length: Word) -> None:
+        """The addresses agree modulo 32."""
+        self._await_registers()
+        self._request(_READ, (bank, source), (self.here, destination), length)
+        self.p.count(("expected", READS))
+
+    def write(self, source: Word, to: Receivers, destination: Word, length: Word, more: Word = 0) -> None:
+        """The addresses agree modulo 16. With `more` at 1, a multicast keeps its path for the very next request."""
+        self._await_registers()
+        control = self.f.add(self.f.mul(as_word(more), _LINKED), _MULTICAST) if to.number else _WRITE
+        self._request(control, (self.here, source), (to.place, destination), length)
+        self.p.count(("expected", WRITES), to.number or i32(1))
+
+    def add(self, core: Value, address: Word, amount: Value) -> None:
+        self._await_registers()
+        self.p.poke(self.base + _DATA, amount)
+        unwanted = self.p.memory.place(("old value", self.number), 16)
+        self._request(_ATOMIC, (core, address), (self.here, unwanted), _ADD_32_BITS)
+        self.p.count(("expected", ATOMICS))
+
+    def finish(self, counter: int) -> None:
+        """Wait for the responses to all requests of one kind."""
+        self.p.spin(lambda: self.f.compare("eq", self.p.peek(self.base + counter), self.p.get(("expected", counter))))

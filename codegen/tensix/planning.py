@@ -1,0 +1,367 @@
+"""The compute program, with its Maps and Reduces broken into steps and its single cells fenced off.
+
+All three processors run the program's control flow. What has no step runs on the unpacker's processor, cell by cell.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import reduce
+from typing import cast
+
+from corelane.codegen.tensix.lanes import Unsupported
+from corelane.codegen.tensix.layout import TILE, held_as, local_layout
+from corelane.codegen.tensix.ranges import Ranges
+from corelane.codegen.tensix.steps import ON_UNPACKER, Close, Lanes, Meet, Need, Page, Scatter, Sink
+from corelane.codegen.tensix.vectors import VectorStep, fold, matching_page, slope
+from corelane.dataflow import ir
+from corelane.dataflow.errors import NOWHERE
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.dtypes import DType, bool_
+from corelane.dataflow.ir.operations import identity
+
+_PAGES_AT_ONCE = 3  # of a reduction's source: with the running total, they fill half of Dst
+Cell = Callable[[Sequence[ir.Expr]], ir.Expr]
+
+
+def local(region: ir.Region) -> ir.Local:
+    assert not isinstance(region.memory, ir.Tensor)
+    return region.memory
+
+
+def read(region: ir.Region, at: Sequence[ir.Expr], dtype: DType) -> ir.Expr:
+    return ex.cast(ir.Load(region.memory, ex.element(region, at)), dtype)
+
+
+class Planner:
+    def __init__(self, ranges: Ranges) -> None:
+        self.ranges = ranges
+        self.out: list[ir.Statement] = []
+        self.notes: dict[str, None] = {}
+        self.span = NOWHERE
+
+    # Building the new program.
+
+    def emit(self, *statements: ir.Statement) -> None:
+        self.out += [replace(statement, span=self.span) for statement in statements]
+
+    def note(self, text: str) -> None:
+        self.notes[f"line {self.span.line}: {text}"] = None
+
+    def nested(self, fill: Callable[[], None]) -> ir.Body:
+        outer, self.out = self.out, []
+        try:
+            with self.ranges.scope():
+                fill()
+            return cast(ir.Body, tuple(self.out))
+        finally:
+            self.out = outer
+
+    @contextmanager
+    def turns(self, count: int) -> Iterator[ir.Expr]:
+        if count == 1:
+            yield ex.ZERO
+            return
+        var, outer, self.out = self.ranges.fresh(interval=(0, count - 1)), self.out, []
+        try:
+            yield var
+        finally:
+            body, self.out = cast(ir.Body, tuple(self.out)), outer
+        self.emit(ir.For(var, ex.ZERO, ex.index(count), ex.ONE, body))
+
+    def scratch(self, dtype: DType, shape: Sequence[int]) -> ir.Region:
+        return ex.whole(ir.Buffer(f"scratch for line {self.span.line}", dtype, tuple(shape), span=self.span))
+
+    def assign(self, region: ir.Region, value: Cell) -> None:
+        """Give every cell of a region a value."""
+        indices = tuple(self.ranges.fresh() for _ in region.shape)
+        store = ir.Store(region.memory, ex.element(region, indices), ex.cast(value(indices), region.dtype))
+        self.map(ir.Map(indices, region.shape, (store,)))
+
+    # Statements.
+
+    def planned(self, body: ir.Body) -> ir.Body:
+        return self.nested(lambda: self.body(body))
+
+    def body(self, body: ir.Body) -> None:
+        for statement in body:
+            self.statement(statement)
+
+    def statement(self, s: ir.Stmt) -> None:
+        self.span = self.span if s.span == NOWHERE else s.span
+        match s:
+            case ir.Map():
+                self.map(s)
+            case ir.Store() | ir.Print() | ir.Atomic(old=None):
+                self._alone((s,))
+            case ir.Atomic(old=ir.Var() as old):
+                seen = self._shared_loads(ir.Load(s.memory, s.indices))
+                self._alone((replace(s, old=None),))
+                self.emit(ir.Assign(old, seen))
+            case ir.While() if walk.find(s.condition, ir.Load):
+                leave = ir.If(ex.op("not", s.condition), (ir.Break(),))
+                self.statement(replace(s, condition=ex.TRUE, body=(leave, *s.body)))
+            case _:
+                head = self._shared_loads(walk.head(s))
+                if isinstance(head, ir.Reduce):
+                    self._reduce(head)
+                elif isinstance(head, ir.Scan):
+                    self._scan(head)
+                else:
+                    self.other(head, s)
+
+    def other(self, head: ir.Stmt, whole: ir.Stmt) -> None:
+        """A statement whose `head` reads no cells, and has lost its bodies."""
+        span, bodies = self.span, iter(walk.bodies(whole))
+
+        def inner() -> None:
+            if isinstance(head, ir.For):
+                self.ranges.entered(head)
+            self.body(next(bodies))
+
+        planned = walk.with_bodies(head, lambda _: self.nested(inner))
+        self.span = span
+        self.emit(planned)
+        if isinstance(head, ir.Assign):
+            self.ranges.assigned(head.var, head.value)
+
+    def _shared_loads(self, node: walk.T, varying: Sequence[ir.Var] = ()) -> walk.T:
+        """Let all three processors read the cells that do not depend on `varying`, while nothing can change them."""
+        reads: dict[ir.Load, ir.Var] = {}
+
+        def variable(item: object) -> ir.Var | None:
+            if not isinstance(item, ir.Load) or set(walk.find(item, ir.Var)) & set(varying):
+                return None
+            return reads.setdefault(item, self.ranges.fresh(item.dtype))
+
+        node = walk.rewrite(node, variable)
+        if reads:
+            self.emit(Meet(), *(ir.Assign(var, load) for load, var in reads.items()), Meet())
+        return node
+
+    def _alone(self, body: ir.Body) -> None:
+        self.emit(Meet(), ir.If(ON_UNPACKER, body), Meet())
+
+    # Maps.
+
+    def map(self, s: ir.Map) -> None:
+        if 0 in s.shape:
+            return
+        try:
+            self.out += self.nested(lambda: self._map_in_steps(s))
+        except Unsupported as reason:
+            self.note(f"a processor does this cell by cell, since the vector unit cannot handle {reason}")
+            self._alone(walk.as_loops(s))
+
+    def _map_in_steps(self, s: ir.Map) -> None:
+        sizes = {index: size for index, size in zip(s.indices, s.shape, strict=True) if size > 1}
+        self.ranges.known |= {index: (0, size - 1) for index, size in sizes.items()}
+        flat = _Flattening({index: ex.ZERO for index in s.indices if index not in sizes})
+        flat.body(s.body, ex.TRUE)
+        stores = tuple(flat.stores.values())
+        if not stores:
+            return
+        if any(held_as(store.memory.dtype).bits > 32 for store in stores):
+            raise Unsupported("64-bit results")
+        in_page = self._page_indices(stores[0], list(sizes))
+        self.emit(Need(tuple({cast(ir.Local, load.memory): None for load in walk.find(stores, ir.Load)})))
+        with ExitStack() as loops:
+            fixed = {index: loops.enter_context(self.turns(n)) for index, n in sizes.items() if index not in in_page}
+            stores = self._shared_loads(walk.substitute(stores, fixed), in_page)
+            lanes, at, counts = self._pages(loops, [sizes[index] for index in in_page] or [1])
+            stores = walk.substitute(stores, dict(zip(in_page, at, strict=False)))
+            extents = dict(zip(lanes.variables, [sizes[index] for index in in_page] or [1], strict=True))
+            sinks = [self._sink(store, lanes, counts, extents, flat.branches) for store in stores]
+            self._step(VectorStep(lanes, counts, self.ranges, not flat.branches), [x.value for x in stores], [], sinks)
+
+    def _page_indices(self, store: ir.Store, indices: list[ir.Var]) -> list[ir.Var]:
+        """The one or two indices to spread over lanes: those that walk along the pages of the result, if any do."""
+        layout = local_layout(cast(ir.Local, store.memory).shape)
+        axes = [axis for axis in (layout.row_axis, layout.column_axis) if axis is not None]
+        slopes = [slope(store.indices[axis], indices, self.ranges) for axis in axes]
+        chosen = [var for each in slopes if each and list(each.factors.values()) == [1] for var in each.factors]
+        return chosen if axes and len(set(chosen)) == len(axes) else indices[-2:]
+
+    def _pages(
+        self, loops: ExitStack, extents: Sequence[int], folded: int | None = None
+    ) -> tuple[Lanes, list[ir.Expr], dict[ir.Var, ir.Expr]]:
+        """Loop over the pages of one or two dimensions, except that number `folded` takes one page, in full.
+
+        It gives the lanes, each dimension's index, and how many lanes matter along each.
+        """
+        variables = [self.ranges.fresh() for _ in extents]
+        side = Lanes(variables[0] if len(extents) > 1 else None, variables[-1], 1, 1).side
+        used = [side if d == folded else min(extent, side) for d, extent in enumerate(extents)]
+        at, counts = [], {}
+        for d, (var, extent) in enumerate(zip(variables, extents, strict=True)):
+            self.ranges.known[var] = 0, used[d] - 1
+            start = ex.ZERO if d == folded else ex.mul(loops.enter_context(self.turns(-(-extent // side))), side)
+            at.append(ex.add(start, var))
+            counts[var] = ex.minimum(ex.sub(extent, start), side) if extent % side and d != folded else ex.index(side)
+        if len(extents) > 1:
+            return Lanes(variables[0], variables[1], *used), at, counts
+        return Lanes(None, variables[0], 1, used[0]), at, counts
+
+    def _sink(
+        self, store: ir.Store, lanes: Lanes, counts: dict[ir.Var, ir.Expr], extents: dict[ir.Var, int], branches: bool
+    ) -> Sink:
+        memory = cast(ir.Local, store.memory)
+        page = matching_page(memory, store.indices, lanes, self.ranges)
+        if page and not page.transposed and not store.guarded:
+            layout = local_layout(memory.shape)
+            axes = (layout.row_axis, layout.column_axis)[-len(extents) :]
+            # The rest of a last page may be overwritten only if it is padding.
+            ends = zip(cast(tuple[int, ...], axes), extents.values(), strict=True)
+            if all(n % lanes.side == 0 or n == memory.shape[axis] for axis, n in ends):
+                if not branches or self.ranges.inside(page.at, memory.shape) == ex.TRUE:
+                    return page
+        if branches or walk.find(store.indices, ir.Load):
+            raise Unsupported("a store that depends on data or on a condition, and is not of whole tiles")
+        if lanes.row:
+            self.note(f"`{memory.name}` is written cell by cell, since the cells are not whole tiles")
+        return Scatter(memory, store.indices, store.guarded, lanes.cell, tuple(counts.items()))
+
+    def _step(
+        self, step: VectorStep, values: Sequence[ir.Expr], then: Sequence[ir.Statement], sinks: Sequence[Sink]
+    ) -> None:
+        self.emit(*step.statements(values), *then, Close(tuple(sinks)))
+        for what in step.slow:
+            self.note(f"a processor prepares {what}, cell by cell")
+
+    # Reductions and scans.
+
+    def _reduce(self, s: ir.Reduce) -> None:
+        dtype = s.dst.dtype.widened
+        total = s.dst if s.dst.dtype is dtype and not s.accumulate else self.scratch(dtype, s.dst.shape)
+        try:
+            self.out += self.nested(lambda: self._fold(s, total))
+        except Unsupported:
+            self.assign(total, lambda _: ex.const(identity(s.op, dtype), dtype))
+            with self.turns(s.src.shape[s.axis]) as turn:
+                self.assign(
+                    total,
+                    lambda at: ex.op(s.op, read(total, at, dtype), read(s.src, _with(at, s.axis, turn), dtype)),
+                )
+        if s.accumulate:
+            self.assign(s.dst, lambda at: ex.op(s.op, read(s.dst, at, dtype), read(total, at, dtype)))
+        elif total is not s.dst:
+            self.assign(s.dst, lambda at: read(total, at, dtype))
+
+    def _fold(self, s: ir.Reduce, total: ir.Region) -> None:
+        """Combine the pages along the axis cell for cell, and then the cells of the last one."""
+        src, dtype, layout = s.src, total.dtype, local_layout(local(s.src).shape)
+        in_page = [src.axes.index(axis) for axis in (layout.row_axis, layout.column_axis) if axis in src.axes]
+        in_page = [d for d in in_page if src.shape[d] > 1]
+        if s.axis not in in_page or dtype.bits > 32 or 0 in src.shape:
+            raise Unsupported("this reduction")
+        # Truths are folded as the integers that they are held as.
+        work = held_as(dtype) if dtype is bool_ else dtype
+        self.emit(Need((local(src),)))
+        with ExitStack() as loops:
+            at = [ex.ZERO if d in in_page else loops.enter_context(self.turns(n)) for d, n in enumerate(src.shape)]
+            folded = in_page.index(s.axis)
+            lanes, inner, counts = self._pages(loops, [src.shape[d] for d in in_page], folded)
+            for d, index in zip(in_page, inner, strict=True):
+                at[d] = index
+            length, side = src.shape[s.axis], lanes.side
+
+            def part(page: int | ir.Expr) -> ir.Expr:
+                index = ex.add(ex.mul(page, side), at[s.axis])
+                value = read(src, [index if d == s.axis else x for d, x in enumerate(at)], dtype)
+                return ex.where(self.ranges.le(index, length - 1), value, ex.const(identity(s.op, dtype), dtype))
+
+            def step(parts: list[ir.Expr], then: Sequence[ir.Statement], sink: Sink) -> None:
+                value = ex.cast(reduce(lambda a, b: ex.op(s.op, a, b), parts), work)
+                self._step(VectorStep(lanes, counts, self.ranges), [value], then, [sink])
+
+            pages = -(-length // side)
+            rounds = (pages - 1) // _PAGES_AT_ONCE
+            last = [part(page) for page in range(rounds * _PAGES_AT_ONCE, pages)]
+            if rounds:
+                running = self.scratch(dtype, (TILE, TILE) if lanes.row else (side,))
+                sink = Page(local(running), running.origin)
+                step(last, [], sink)
+                last = [read(running, lanes.variables, dtype)]
+                with self.turns(rounds) as turn:
+                    self.emit(Need((sink.memory,)))
+                    step(
+                        [*last, *(part(ex.add(ex.mul(turn, _PAGES_AT_ONCE), n)) for n in range(_PAGES_AT_ONCE))],
+                        [],
+                        sink,
+                    )
+                self.emit(Need((sink.memory,)))
+            ways = (folded == 1,) if lanes.row else (True, False)
+            gone = lanes.variables[folded]
+            scatter = Scatter(
+                local(total),
+                ex.element(total, [x for d, x in enumerate(at) if d != s.axis]),
+                False,
+                walk.substitute(lanes.cell, {gone: ex.ZERO}),
+                tuple((var, count) for var, count in counts.items() if var != gone),
+            )
+            step(last, [sweep for across in ways for sweep in fold(s.op, work, lanes, across)], scatter)
+
+    def _scan(self, s: ir.Scan) -> None:
+        self.note("a processor does the scan cell by cell")
+        dtype, length = s.dst.dtype.widened, s.src.shape[s.axis]
+
+        def lines() -> None:
+            with ExitStack() as loops:
+                others = [loops.enter_context(self.turns(n)) for d, n in enumerate(s.src.shape) if d != s.axis]
+                total = self.ranges.fresh(dtype)
+                self.emit(ir.Assign(total, ex.const(identity(s.op, dtype), dtype)))
+                with self.turns(length) as turn:
+                    at = _with(others, s.axis, ex.sub(length - 1, turn) if s.reverse else turn)
+                    self.emit(ir.Assign(total, ex.op(s.op, total, read(s.src, at, dtype))))
+                    self.emit(ir.Store(s.dst.memory, ex.element(s.dst, at), ex.cast(total, s.dst.dtype)))
+
+        self._alone(self.nested(lines))
+
+
+def _with(indices: Sequence[ir.Expr], axis: int, index: ir.Expr) -> list[ir.Expr]:
+    return [*indices[:axis], index, *indices[axis:]]
+
+
+class _Flattening:
+    """A Map's body as one value for each cell that it stores, with branches turned into choices."""
+
+    def __init__(self, values: dict[ir.Var, ir.Expr]) -> None:
+        self.values = values
+        self.stores: dict[object, ir.Store] = {}  # by memory, with a slot standing for its ring
+        self.branches = False
+
+    def _now(self, node: walk.T) -> walk.T:
+        def current(item: object) -> ir.Expr | None:
+            if isinstance(item, ir.Load) and (store := self._earlier(item.memory, item.indices)):
+                return store.value
+            return self.values.get(item) if isinstance(item, ir.Var) else None
+
+        return walk.rewrite(node, current)
+
+    def _earlier(self, memory: ir.Memory, indices: tuple[ir.Expr, ...]) -> ir.Store | None:
+        store = self.stores.get(walk.storage(memory))
+        if store and (store.memory is not memory or store.indices != indices or store.guarded):
+            raise Unsupported(f"two different cells of `{memory.name}` for one index")
+        return store
+
+    def body(self, body: ir.Body, reached: ir.Expr) -> None:
+        for s in body:
+            if isinstance(s, ir.Assign):
+                old = self.values.get(s.var, ex.const(0, s.var.dtype))
+                self.values[s.var] = (
+                    ex.where(reached, self._now(s.value), old) if s.var in self.values else self._now(s.value)
+                )
+            elif isinstance(s, ir.Store):
+                indices = self._now(s.indices)
+                earlier = self._earlier(s.memory, indices)
+                value = ex.where(reached, self._now(s.value), earlier.value if earlier else ir.Load(s.memory, indices))
+                self.stores[walk.storage(s.memory)] = replace(s, indices=indices, value=value)
+            elif isinstance(s, ir.If):
+                condition, self.branches = self._now(s.condition), True
+                self.body(s.then, ex.all_of(reached, condition))
+                self.body(s.otherwise, ex.all_of(reached, ex.op("not", condition)))
+            else:
+                raise Unsupported({ir.Check: "checks", ir.Atomic: "atomics"}.get(type(s), "loops"))

@@ -1,0 +1,394 @@
+"""What all five processors do alike: scalars, control flow, single cells of L1, rings, and reports to the host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from corelane.codegen.llvm import builder as llvm
+from corelane.codegen.llvm.builder import Value, i32
+from corelane.codegen.tensix import chip
+from corelane.codegen.tensix.layout import PAGE, Memory, Paging, held_as, local_bytes, local_layout
+from corelane.codegen.tensix.ranges import Ranges
+from corelane.codegen.tensix.softfloat import SoftFloat
+from corelane.dataflow import ir
+from corelane.dataflow.errors import NOWHERE, Span
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.affine import Interval
+from corelane.dataflow.ir.dtypes import DType, bfloat16, bool_, int32, int64, uint32
+
+TRIPLE = "riscv32-unknown-elf"
+Word = Value | int
+
+
+@dataclass
+class Shared:
+    """What the processors of one launch have in common."""
+
+    kernel: ir.Kernel
+    launch: ir.Launch
+    paging: dict[ir.Tensor, Paging]
+    memory: Memory
+    declared: frozenset[ir.Semaphore]  # the program's own, as opposed to those of its shared loads
+    sites: list[tuple[Span, dict[str, Any]]] = field(default_factory=list)  # the places where a processor may stop
+
+
+class Processor(SoftFloat):
+    """The code of one processor. Every access to memory is volatile, since it is a device's or is shared."""
+
+    def __init__(self, shared: Shared, hart: chip.Hart, body: ir.Body, function: llvm.Function | None = None) -> None:
+        """With a `function`, it writes that one, for the processor's `main` to call."""
+        super().__init__(function or llvm.Module(TRIPLE).function("main", [], suffix="nounwind noreturn"))
+        self.module = self.f.module
+        self.shared, self.memory, self.hart = shared, shared.memory, hart
+        self.ranges = Ranges(shared.kernel, shared.launch, body, "scalar")
+        self.span = NOWHERE
+        self.variables: dict[object, Value] = {}
+        self._loops: list[tuple[str, str]] = []
+        self._status = chip.STATUS + 4 * hart.number
+        self._body = body
+
+    def generate(self) -> llvm.Module:
+        self.start()
+        self.body(self._body)
+        self.finish()
+        self.poke(self._status, chip.DONE)
+        self._park()
+        self.f.emit("unreachable")
+        return self.module
+
+    def start(self) -> None:
+        """What runs before the program."""
+
+    def finish(self) -> None:
+        """What runs after it."""
+
+    def idle(self) -> None:
+        """What runs again and again for as long as the program may be waiting for another."""
+
+    def _park(self) -> None:
+        label = self.f.fresh("parked")
+        self.f.place(label)
+        self.f.jump(label)
+
+    # Words of memory.
+
+    def _pointer(self, address: Word) -> Value:
+        return self.f.convert("inttoptr", as_word(address), "ptr")
+
+    def peek(self, address: Word, type: str = "i32") -> Value:
+        return self.f.op(type, f"load volatile {type}, {self._pointer(address)}")
+
+    def poke(self, address: Word, value: Word) -> None:
+        self.f.emit(f"store volatile {as_word(value)}, {self._pointer(address)}")
+
+    def settle(self, address: Word) -> None:
+        """Let a store land, by loading it back and using the value. The chip's `fence` does nothing."""
+        self.poke(chip.PRIVATE_RAM, self.peek(self.f.binary("and", as_word(address), -4)))
+
+    # Variables, the program's and our own.
+
+    def get(self, key: object, type: str = "i32") -> Value:
+        return self.f.load(type, self.variable(key, type))
+
+    def set(self, key: object, value: Word) -> None:
+        self.f.store(as_word(value), self.variable(key, as_word(value).type))
+
+    def count(self, key: object, amount: Word = 1) -> Value:
+        """Add to a variable, and give its new value."""
+        total = self.f.add(self.get(key), amount)
+        self.set(key, total)
+        return total
+
+    def variable(self, key: object, type: str = "i32") -> Value:
+        if key not in self.variables:
+            with self.f.at_entry():
+                self.variables[key] = self.f.variable(type, llvm.literal(type, 0))
+        return self.variables[key]
+
+    def argument(self, number: int, dtype: DType = int32) -> Value:
+        if ("argument", number) not in self.variables:
+            type = llvm.register_type(held_as(dtype.widened))
+            with self.f.at_entry():  # not volatile, so that an unused one costs nothing
+                value = self.f.load(type, self._pointer(chip.ARGUMENTS + 8 * number))
+                self.variables["argument", number] = self.f.convert("trunc", value, llvm.register_type(dtype.widened))
+        return self.variables["argument", number]
+
+    def leaf(self, node: ir.Var | ir.CoreIndex | ir.SlotNumber) -> Value:
+        kernel = self.shared.kernel
+        if isinstance(node, ir.CoreIndex):
+            return self.f.convert("zext", self.argument(node.axis), "i64")
+        if isinstance(node, ir.SlotNumber):
+            return self.f.convert("zext", self.get(("number", node.slot)), "i64")
+        if node in kernel.scalars:
+            return self.argument(2 + len(kernel.tensors) + kernel.scalars.index(node), node.dtype)
+        return self.get(node, llvm.register_type(node.dtype.widened))
+
+    def _evaluate(self, node: ir.Expr, done: dict[int, Value]) -> Value:
+        """Indices are 64 bits wide and registers 32, so use the ranges to do without the upper halves."""
+        if id(node) not in done and isinstance(node, ir.Op) and node.args[0].dtype is int64:
+            if all(map(self.ranges.fits, (node, *node.args))) and node.name not in ("shl", "shr"):
+                args = [self.f.convert("trunc", self._evaluate(arg, done), "i32") for arg in node.args]
+                unsigned = all(self.ranges.interval(arg)[0] >= 0 for arg in node.args)
+                result = self.operation(node.name, uint32 if unsigned else int32, args)
+                done[id(node)] = result if node.dtype is bool_ else self.f.convert("sext", result, "i64")
+        return super()._evaluate(node, done)
+
+    def word(self, node: ir.Expr) -> Value:
+        """An index's low 32 bits."""
+        return self.f.convert("trunc", self.value(node), "i32")
+
+    def named(self, value: Value, interval: Interval) -> ir.Var:
+        """A word as an index, for use in expressions."""
+        var = self.ranges.fresh(int64, interval)
+        self.set(var, self.f.convert("sext", value, "i64"))
+        return var
+
+    def once(self, node: ir.Expr) -> ir.Expr:
+        """Evaluate now, for several uses."""
+        if isinstance(node, ir.Const):
+            return node
+        var = self.ranges.fresh(node.dtype)
+        self.statement(ir.Assign(var, node))
+        return var
+
+    # Control flow.
+
+    @contextmanager
+    def turns(self, count: int | ir.Expr) -> Iterator[ir.Expr]:
+        count = ex.index(count)
+        if count == ex.ONE:
+            yield ex.ZERO
+            return
+        with self.f.loop(0, self.word(count), type="i32") as turn:
+            yield self.named(turn, (0, max(self.ranges.interval(count)[1] - 1, 0)))
+
+    def cases(self, condition: ir.Expr) -> Iterator[bool]:
+        """Like `Function.branches`, but a side that cannot be taken is left out."""
+        if isinstance(condition, ir.Const):
+            yield bool(condition.value)
+            return
+        for taken in self.f.branches(self.value(condition)):
+            with self.ranges.scope():
+                yield taken
+
+    def spin(self, ready: Callable[[], Value]) -> None:
+        again = self.f.fresh("spin")
+        self.f.place(again)
+        self.f.jump_unless(ready(), again)
+
+    def wait(self, ready: Callable[[], Value], what: str, kind: str = "wait") -> None:
+        """Wait for another processor, telling the host where."""
+
+        def ready_after_idling() -> Value:
+            self.idle()
+            return ready()
+
+        with self.f.when(self.f.binary("xor", ready(), 1)):
+            self._report(kind=kind, what=what)
+            self.spin(ready_after_idling)
+            self.poke(self._status, self.get("waits"))
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Work in the middle of a wait, which the host must not take for a hang."""
+        waiting = self.peek(self._status)
+        self.poke(self._status, chip.RUNNING)
+        yield
+        self.poke(self._status, self.f.add(waiting, 1 << 24))  # a change, should the host look only before and after
+
+    def fail(self, kind: str, message: str, values: Sequence[Value] = ()) -> None:
+        """Stop, and have the host raise an error."""
+        self._report(kind=kind, message=message, record=self._record(values), count=len(values))
+        self._park()
+
+    def wait_for_count(self, address: int, count: Word, what: str) -> None:
+        """Wait until a counter that only rises, and may wrap, has reached `count`."""
+        self.wait(lambda: self.f.compare("sge", self.f.binary("sub", self.peek(address), count), 0), what)
+
+    def _report(self, **site: Any) -> None:
+        self.shared.sites.append((self.span, site))
+        number = chip.FIRST_SITE + len(self.shared.sites) - 1
+        self.poke(self._status, self.f.binary("or", self.count("waits", 1 << 16), number))
+
+    def _record(self, values: Sequence[Value]) -> int:
+        """Leave values for the host, eight bytes each."""
+        start = self.memory.place(object(), 8 * len(values))
+        for number, value in enumerate(values):
+            self.poke(start + 8 * number, value)
+            self.settle(start + 8 * number)
+        return start
+
+    # Cells of L1.
+
+    def base(self, memory: ir.Local) -> Value:
+        return self.get(("address", memory)) if isinstance(memory, ir.Slot) else i32(self.memory.block(memory))
+
+    def address(self, memory: ir.Local, at: Sequence[ir.Expr]) -> Value:
+        layout = local_layout(memory.shape)
+        cell = ex.add(ex.mul(layout.page(memory.shape, at), PAGE), layout.cell(at))
+        return self.f.add(self.base(memory), self.word(ex.mul(cell, held_as(memory.dtype).itemsize)))
+
+    def held(self, value: Value, dtype: DType) -> Value:
+        """A value's bits as its cell holds them."""
+        f = self.f
+        if not dtype.is_float:
+            return self.cast(value, dtype, held_as(dtype))
+        bits = f.convert("bitcast", value, "i32")
+        return f.convert("trunc", f.binary("lshr", bits, 16), "i16") if dtype is bfloat16 else bits
+
+    def read_cell(self, address: Word, dtype: DType) -> Value:
+        f, bits = self.f, self.peek(address, f"i{held_as(dtype).bits}")
+        if dtype is bfloat16:
+            bits = f.binary("shl", f.convert("zext", bits, "i32"), 16)
+        return f.convert("bitcast", bits, "float") if dtype.is_float else self.cast(bits, held_as(dtype), dtype)
+
+    def fetch(self, memory: ir.Memory, at: tuple[ir.Expr, ...]) -> Value:
+        assert not isinstance(memory, ir.Tensor)
+        return self.read_cell(self.address(memory, at), memory.dtype)
+
+    def deposit(self, memory: ir.Memory, at: tuple[ir.Expr, ...], value: Value) -> None:
+        assert not isinstance(memory, ir.Tensor)
+        address = self.address(memory, at)
+        self.poke(address, self.held(value, memory.dtype))
+        self.settle(address)
+
+    def load(self, node: ir.Load) -> Value:
+        # Even without a pad: both sides of a choice are evaluated, and so are lanes that nothing uses.
+        pad = self.constant(node.pad or ex.const(0, node.dtype))
+        result, at = self.f.variable(pad.type, pad), tuple(map(self.once, node.indices))
+        for inside in self.cases(self.ranges.inside(at, node.memory.shape)):
+            if inside:
+                self.f.store(self.fetch(node.memory, at), result)
+        return self.f.load(pad.type, result)
+
+    def store(self, memory: ir.Memory, indices: tuple[ir.Expr, ...], value: Value, guarded: bool) -> None:
+        at = tuple(map(self.once, indices))
+        for inside in self.cases(self.ranges.inside(at, memory.shape) if guarded else ex.TRUE):
+            if inside:
+                self.deposit(memory, at, value)
+
+    # Rings. Two counters in L1, each with one writer, say how many blocks were pushed and popped.
+
+    def _counter(self, ring: ir.Ring, popped: bool) -> int:
+        return self.memory.place(("counters", ring)) + 4 * popped
+
+    def _bind(self, slot: ir.Slot, number: Value) -> None:
+        offset = self.f.mul(self.f.binary("urem", number, slot.ring.depth), local_bytes(slot))
+        self.set(("number", slot), number)
+        self.point(slot, self.f.add(offset, self.memory.block(slot.ring)))
+
+    def point(self, slot: ir.Slot, address: Value) -> None:
+        self.set(("address", slot), address)
+
+    def acquire(self, slot: ir.Slot, free: bool) -> None:
+        ring = slot.ring
+        taken = self.count(("taken", ring, free))
+        what = f"a free slot of `{ring.name}`" if free else f"a block in `{ring.name}`"
+        self.wait_for_count(self._counter(ring, free), self.f.add(taken, -ring.depth * free), what)
+        self._bind(slot, self.f.add(taken, -1))
+
+    def release(self, ring: ir.Ring, popped: bool) -> None:
+        self.poke(self._counter(ring, popped), self.count(("released", ring, popped)))
+
+    # Statements.
+
+    def body(self, body: ir.Body) -> None:
+        for statement in body:
+            self.span = self.span if statement.span == NOWHERE else statement.span
+            self.statement(statement)
+
+    def statement(self, s: ir.Statement) -> None:
+        match s:
+            case ir.Assign():
+                self.set(s.var, self.value(s.value))
+                self.ranges.assigned(s.var, s.value)
+            case ir.Store():
+                self.store(s.memory, s.indices, self.value(s.value), s.guarded)
+            case ir.Atomic():
+                self._atomic(s)
+            case ir.If():
+                for taken in self.cases(s.condition):
+                    self.body(s.then if taken else s.otherwise)
+            case ir.For():
+                self._for(s)
+            case ir.While():
+                self._loop(lambda: self.value(s.condition), s.body, self.idle)
+            case ir.Break() | ir.Continue():
+                self.f.jump(self._loops[-1][isinstance(s, ir.Break)])
+            case ir.Check():
+                with self.f.when(self.value(ex.op("not", s.condition))):
+                    self.fail(s.kind, s.message, [self.value(value) for value in s.values])
+            case ir.Print():
+                self._print(s)
+            case ir.Reserve() | ir.Wait():
+                self.acquire(s.slot, isinstance(s, ir.Reserve))
+            case ir.Push() | ir.Pop():
+                self.release(s.ring, isinstance(s, ir.Pop))
+            case ir.Rebind():
+                self._bind(s.slot, self.word(s.number))
+            case _:
+                raise AssertionError(f"{type(s).__name__} has no place on the {self.hart.name} processor")
+
+    def _atomic(self, s: ir.Atomic) -> None:
+        """On local memory, which only this program can be using."""
+        old = self.once(ir.Load(s.memory, s.indices))
+        new = s.value if s.op == "exchange" else ex.op(s.op, old, s.value)
+        self.store(s.memory, s.indices, self.value(new), guarded=True)
+        if s.old:
+            self.set(s.old, self.value(old))
+
+    def _for(self, s: ir.For) -> None:
+        f, falling = self.f, (ex.constant(s.step) or 1) < 0
+        small = all(map(self.ranges.fits, (s.start, s.stop, s.step, ex.add(s.stop, s.step))))
+        start, stop, step = (self.word(x) if small else self.value(x) for x in (s.start, s.stop, s.step))
+        counter = f.variable(start.type, start)
+
+        def enter() -> Value:
+            at = f.load(start.type, counter)
+            onward = f.compare("sgt" if falling else "slt", at, stop)
+            with f.when(onward):
+                self.set(s.var, f.convert("sext", at, "i64"))
+            self.ranges.entered(s)
+            return onward
+
+        def advance() -> None:
+            at = f.load(start.type, counter)
+            f.store(f.add(at, step) if small or s.step == ex.ONE else f.intrinsic("sadd.sat", at, step), counter)
+
+        self._loop(enter, s.body, advance)
+
+    def _loop(self, enter: Callable[[], Value], body: ir.Body, advance: Callable[[], None]) -> None:
+        head, onward, end = map(self.f.fresh, ("loop", "next", "end"))
+        self.f.place(head)
+        with self.ranges.scope():
+            self.f.jump_unless(enter(), end)
+            self._loops.append((onward, end))
+            self.body(body)
+            self._loops.pop()
+        self.f.place(onward)
+        advance()
+        self.f.jump(head)
+        self.f.place(end)
+
+    def _print(self, s: ir.Print) -> None:
+        values: list[Value] = []
+        parts: list[Any] = []
+        for part in s.parts:
+            if isinstance(part, str):
+                parts.append(part)
+            elif isinstance(part, ir.Region):
+                assert not isinstance(part.memory, ir.Tensor)
+                values += [self.base(part.memory), *map(self.word, part.origin)]
+                parts.append({"dtype": part.dtype.name, "in": part.memory.shape, "box": part.extents, "as": part.shape})
+            else:
+                values.append(self.held(self.value(part), part.dtype))
+                parts.append({"dtype": part.dtype.name})
+        self._report(kind="print", parts=parts, record=self._record(values), count=len(values))
+        self.spin(lambda: self.f.compare("eq", self.peek(self._status), chip.RUNNING))  # the host has printed
+
+
+def as_word(value: Word) -> Value:
+    return i32((value + (1 << 31)) % (1 << 32) - (1 << 31)) if isinstance(value, int) else value

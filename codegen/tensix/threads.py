@@ -1,0 +1,333 @@
+"""The compute program on its three processors, which feed the unpackers, the arithmetic units and the packers.
+
+They keep in step by counters in L1. A processor raises one only after its Tensix instructions have finished, and
+changes the configuration only then too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import groupby
+
+from corelane.codegen.llvm.builder import Value
+from corelane.codegen.tensix import chip, isa
+from corelane.codegen.tensix.layout import FACE, PAGE, TILE, page_bytes
+from corelane.codegen.tensix.processor import Processor, Shared, Word, as_word
+from corelane.codegen.tensix.steps import (
+    ON_UNPACKER,
+    ZEROS,
+    Close,
+    Gather,
+    Meet,
+    Multiply,
+    Need,
+    Open,
+    Page,
+    Ramp,
+    Scatter,
+    Source,
+    Sweep,
+    page_of,
+)
+from corelane.codegen.tensix.vectors import ramp_words
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.dtypes import DType, bfloat16, float32, int32
+
+_RETURN = 0x00008067
+_HALF_ROWS = isa.DST_TILES // 2 * isa.TILE_ROWS
+_THREADS = (chip.UNPACK, chip.MATH, chip.PACK)
+_CONFIGURED, _MEETINGS = 12, 16  # offsets among the counters, which start with each processor's steps
+
+
+def _format(dtype: DType) -> int:
+    return isa.BF16 if dtype is bfloat16 else isa.FP32 if dtype.is_float else isa.INT32
+
+
+def _through_srca(source: Source) -> bool:
+    """The unpacker writes only 32-bit cells straight to Dst, and cannot transpose those."""
+    return isinstance(source, Page) and (source.memory.dtype is bfloat16 or source.transposed)
+
+
+def _straight_to_dst(source: Source) -> bool:
+    return isinstance(source, Page | Gather) and not _through_srca(source)
+
+
+class Thread(Processor):
+    """Each of the three waits for rings, so none runs ahead of what the program has acquired."""
+
+    def __init__(self, shared: Shared, hart: chip.Hart, body: ir.Body) -> None:
+        super().__init__(shared, hart, body)
+        self.configured = self.memory.counters + _CONFIGURED  # set once the packer's processor has chosen the formats
+        self._routines: dict[tuple[int, ...], str] = {}
+
+    def issue(self, *words: int) -> None:
+        """Call the instructions, as an array that ends in a return: LLVM cannot assemble them."""
+        if words not in self._routines:
+            self._routines[words] = name = f"tensix.{len(self._routines)}"
+            code = ", ".join(f"i32 {word}" for word in (*map(isa.embedded, words), _RETURN))
+            self.module.lines.append(f"@{name} = internal constant [{len(words) + 1} x i32] [{code}], align 4")
+        self.f.emit(f"call void @{self._routines[words]}() nounwind")
+
+    def push(self, word: int, operands: Word = 0) -> None:
+        """Issue one instruction, with operands that are known only now."""
+        self.poke(isa.PUSH, word if isinstance(operands, int) else self.f.binary("or", operands, word))
+
+    def configure(self, words: dict[int, Word]) -> None:
+        for number, value in words.items():
+            self.poke(isa.CONFIG + 4 * number, value)
+
+    def drain(self) -> None:
+        self.poke(isa.DONE_CHECK, 0)
+        self.settle(isa.DONE_CHECK)
+
+    # Counters: for each processor, the steps that it has finished and the meetings that it has come to.
+
+    def _steps_of(self, hart: chip.Hart) -> int:
+        return self.memory.counters + 4 * _THREADS.index(hart)
+
+    def finish_step(self) -> None:
+        self.poke(self._steps_of(self.hart), self.get("step"))
+
+    def wait_for(self, hart: chip.Hart, step: Value) -> None:
+        self.wait_for_count(self._steps_of(hart), step, f"the {hart.name} processor")
+
+    def wait_for_dst(self) -> None:
+        self.wait_for(chip.PACK, self.get("last user"))
+
+    def statement(self, s: ir.Statement) -> None:
+        f = self.f
+        match s:
+            case Meet():
+                meeting = self.count("meetings")
+                self.poke(self._steps_of(self.hart) + _MEETINGS, meeting)
+                for other in _THREADS:
+                    if other != self.hart:
+                        self.wait_for_count(self._steps_of(other) + _MEETINGS, meeting, f"the {other.name} processor")
+            case ir.If() if s.condition == ON_UNPACKER:
+                if self.hart == chip.UNPACK:
+                    with self.ranges.scope():
+                        self.body(s.then)
+            case Open():
+                step = self.count("step")
+                self.set("last user", f.add(step, -1) if s.wide else f.add(f.add(step, -2), self.get("was wide")))
+                self.set("was wide", int(s.wide))
+                self.set("first row", 0 if s.wide else f.mul(f.binary("and", step, 1), _HALF_ROWS))
+                self.open(s.sources)
+            case Need() | Sweep() | Multiply() | Close() | ir.Push() | ir.Pop():
+                self.own(s)
+            case _:
+                super().statement(s)
+
+    def open(self, sources: Sequence[Source]) -> None:
+        """This processor's part in filling Dst."""
+
+    def own(self, s: ir.Statement) -> None:
+        """This processor's part in a statement, if it has one."""
+
+    def cells(self, loops: ExitStack, counts: Sequence[tuple[ir.Var, ir.Expr]]) -> dict[ir.Var, ir.Expr]:
+        return {var: loops.enter_context(self.turns(count)) for var, count in counts}
+
+    def products(self, s: Multiply) -> Iterator[tuple[ir.Expr, ir.Expr, ir.Expr]]:
+        """Loop over the pairs of tiles, giving the row, the inner place and the column."""
+        rows, inner, columns = (-(-size // TILE) for size in (*s.a.shape, s.b.shape[1]))
+        with self.turns(inner) as k, self.turns(rows) as i, self.turns(columns) as j:
+            yield i, k, j
+
+
+class Unpack(Thread):
+    _DESCRIPTORS = (52, 92)  # the first configuration word of the unpackers for SrcA and SrcB
+
+    def start(self) -> None:
+        for first in self._DESCRIPTORS:
+            self.configure({first + 1: 1 | 4 << 16, first + 9: 1})  # four faces, uncompressed
+        self.configure({74: FACE * FACE})
+        self.issue(*isa.address_counters(3, PAGE - 1))
+
+    def _prepare(self, unpacker: int, dtype: DType, transposed: bool = False, dst_row: Value | None = None) -> None:
+        first, format = self._DESCRIPTORS[unpacker], _format(dtype)
+        converted = isa.TF32 if format == isa.FP32 and dst_row is None else format
+        self.configure({first: format | 1 << 4 | FACE * FACE << 16, first + 8: converted | 2 << 4 | transposed << 8})
+        if unpacker == 0:
+            bias = 4 * FACE  # this unpacker's addresses start four rows in
+            address = bias if dst_row is None else self.f.add(self.f.mul(dst_row, FACE), bias)
+            self.configure({first + 9: 1 | (dst_row is not None) << 4, 72: address})
+            self.push(isa.setc16(isa.SRCA_ADDRESSING, 4 * (dst_row is None)))
+
+    def _unpack(self, addresses: dict[int, Value], hand_over: bool) -> None:
+        for unpacker, address in addresses.items():  # in units of 16 bytes, less a header that we do not have
+            self.configure({self._DESCRIPTORS[unpacker] + 12: self.f.add(self.f.binary("lshr", address, 4), -1)})
+        self.issue(isa.stallwait(isa.HOLD_UNPACK, isa.CONFIG_STORED), *(isa.unpack(n, hand_over) for n in addresses))
+        self.drain()
+
+    def open(self, sources: Sequence[Source]) -> None:
+        waited = False
+        for tile, source in enumerate(sources):
+            if isinstance(source, Page):
+                address, dtype = self.address(source.memory, source.at), source.memory.dtype
+            elif isinstance(source, Gather):
+                address, dtype = self._gathered(source), source.value.dtype
+            else:
+                continue
+            if isinstance(source, Page) and _through_srca(source):
+                self._prepare(0, dtype, source.transposed)
+            else:
+                if not waited:
+                    self.wait_for_dst()
+                waited = True
+                self._prepare(0, dtype, dst_row=self.f.add(self.get("first row"), tile * isa.TILE_ROWS))
+            self._unpack({0: address}, hand_over=_through_srca(source))
+        if waited:
+            self.finish_step()
+
+    def _gathered(self, source: Gather) -> Value:
+        page = as_word(self.memory.place("gathered", page_bytes(float32)))
+        with ExitStack() as loops:
+            at = dict.fromkeys(source.lanes.variables, ex.ZERO) | self.cells(loops, source.counts)
+            value, cell = walk.substitute((source.value, source.lanes.cell), at)
+            self.set("last cell", address := self.f.add(page, self.word(ex.mul(cell, 4))))
+            self.poke(address, self.held(self.value(value), value.dtype))
+        self.settle(self.get("last cell"))
+        return page
+
+    def own(self, s: ir.Statement) -> None:
+        match s:
+            case Need():
+                for storage in dict.fromkeys(map(walk.storage, s.memories)):
+                    self._await_writes(storage)
+            case Multiply():
+                self._prepare(0, s.b.dtype, page_of(s.b, 0, 0).transposed)  # the unit computes SrcB @ SrcA
+                self._prepare(1, s.a.dtype)
+                for i, k, j in self.products(s):
+                    pages = page_of(s.b, k, j), page_of(s.a, i, k)
+                    self._unpack({n: self.address(page.memory, page.at) for n, page in enumerate(pages)}, True)
+            case Close():
+                for sink in s.sinks:
+                    self.set(("written", walk.storage(sink.memory)), self.get("step"))
+            case ir.Pop():
+                self._await_writes(s.ring)
+                self.release(s.ring, popped=True)
+
+    def _await_writes(self, storage: object) -> None:
+        closes = walk.find(self._body, Close)
+        if any(walk.storage(sink.memory) is storage for close in closes for sink in close.sinks):
+            self.wait_for(chip.PACK, self.get(("written", storage)))
+
+
+class Math(Thread):
+    def start(self) -> None:
+        modes = (*isa.address_mode(0, b=8), *isa.address_mode(2, a=48, b=8), *isa.address_mode(3, next_phase=True))
+        self.issue(*modes, isa.reset_counters(), isa.ALL_LANES, *isa.set_constant(isa.MINUS_ONE, 0xBF800000))
+        self.issue(isa.SETTLE)
+        self.wait_for_count(self.configured, 1, "the pack processor")
+
+    def _point_at(self, tile: ir.Expr) -> None:
+        self.push(isa.setc16(isa.DST_OFFSET, 0), self.f.add(self.get("first row"), self.word(ex.mul(tile, 64))))
+
+    def open(self, sources: Sequence[Source]) -> None:
+        self.wait_for_dst()
+        for tile, source in enumerate(sources):
+            if source == ZEROS:  # which marks rows as zero, eight at a time, at absolute addresses
+                first = self.f.add(self.f.binary("lshr", self.get("first row"), 3), 8 * tile)
+                for rows in range(8):
+                    self.push(isa.word(isa.Op.ZEROACC, 1 << 19), self.f.add(first, rows))
+            elif isinstance(source, Page) and _through_srca(source):
+                self._point_at(ex.index(tile))
+                faces = (0, 2, 1, 3) if source.transposed else (0, 1, 2, 3)
+                pairs = [(FACE * face + half, FACE * n + half) for n, face in enumerate(faces) for half in (0, 8)]
+                moves = (isa.word(isa.Op.MOVA2D, taken << 17 | 2 << 12 | put) for taken, put in pairs)
+                self.issue(*moves, isa.reset_counters(release_a=True))
+        self._point_at(ex.ZERO)
+        for tile, source in enumerate(sources):
+            if isinstance(source, Ramp):
+                start = self.held(self.value(source.start), source.start.dtype)
+                self.push(isa.load_half(0, upper=False), self.f.binary("and", start, 0xFFFF))
+                self.push(isa.load_half(0, upper=True), self.f.binary("lshr", start, 16))
+                self.issue(isa.SETTLE, *ramp_words(source, tile))
+        if any(map(_straight_to_dst, sources)):
+            self.wait_for(chip.UNPACK, self.get("step"))
+
+    def own(self, s: ir.Statement) -> None:
+        match s:
+            case Sweep():
+                self._sweep(s)
+            case Multiply():
+                self._multiply(s)
+            case Close():
+                self.drain()
+                self.finish_step()
+
+    def _sweep(self, s: Sweep) -> None:
+        self.issue(isa.SETTLE, *s.setup, *isa.advance(s.addresses[0]))
+        gaps = [after - before for before, after in zip(s.addresses, s.addresses[1:], strict=False)]
+        for gap, run in groupby([*gaps, gaps[-1] if gaps else 0]):
+            with self.turns(len(list(run))):
+                self.issue(*s.words)
+                self.issue(*isa.advance(gap))
+        self.issue(isa.reset_counters())
+
+    def _multiply(self, s: Multiply) -> None:
+        """For each column of faces, SrcB runs through its groups of eight rows, and SrcA alternates two faces."""
+        between_faces = FACE if page_of(s.b, 0, 0).transposed else 2 * FACE
+        back = 2 if between_faces == FACE else 1
+        self.issue(isa.SETTLE, *isa.address_mode(1, a=between_faces, b=8), isa.reset_counters())
+        phase = []
+        for column in range(2):
+            modes = [0, 1, 0, back, 0, 1, 0, 3 if column else 3 - back]
+            rows = [group // 4 * TILE + column * FACE + group % 2 * 8 for group in range(8)]
+            phase += [isa.word(isa.Op.MVMUL, mode << 15 | row) for mode, row in zip(modes, rows, strict=True)]
+        for i, _, j in self.products(s):
+            self._point_at(ex.add(ex.mul(i, -(-s.b.shape[1] // TILE)), j))
+            self.issue(*phase * s.phases, isa.reset_counters(release_a=True, release_b=True))
+
+
+class Pack(Thread):
+    _PACKERS = (56, 84, 96, 124)  # the first configuration word of each; packer n takes face n
+
+    def start(self) -> None:
+        for face, first in enumerate(self._PACKERS):
+            self.configure({first: 0, first + 3: 0, 24 + face: FACE << 8})
+        self.configure({14: 1, 20: 0xFFFF})  # Dst is 32 bits wide; no column is masked
+        self._set_format(isa.FP32)
+        self.issue(*isa.address_counters(4, FACE * FACE - 1), isa.stallwait(isa.HOLD_PACK, isa.CONFIG_STORED))
+        self.settle(isa.CONFIG + 4)
+        self.poke(self.configured, 1)
+
+    def _set_format(self, format: int) -> None:
+        # The matrix unit reads the rest of word 1, which never changes: a bfloat16 in its registers is a TF32 too.
+        self.configure({1: isa.TF32 << 17 | isa.TF32 << 21 | format << 25 | 3 << 29})
+        self.configure({first + 2: 1 | format << 4 | format << 8 for first in self._PACKERS})
+        self.set("format", format)
+
+    def _pack(self, tile: int, address: Word, dtype: DType) -> None:
+        f = self.f
+        with f.when(f.compare("ne", self.get("format"), _format(dtype))):
+            self._set_format(_format(dtype))
+        start = f.binary("lshr", as_word(address), 4)
+        for face, first in enumerate(self._PACKERS):
+            row = f.add(self.get("first row"), tile * isa.TILE_ROWS + face * FACE)
+            self.configure({first + 1: f.add(start, face * page_bytes(dtype) // 64 - 1), 152 + face: row})
+        self.issue(isa.stallwait(isa.HOLD_PACK, isa.CONFIG_STORED), isa.PACK_TILE)
+        self.drain()
+
+    def own(self, s: ir.Statement) -> None:
+        if isinstance(s, ir.Push):
+            self.release(s.ring, popped=False)
+        elif isinstance(s, Close):
+            self.wait_for(chip.MATH, self.get("step"))
+            for tile, sink in enumerate(s.sinks):
+                if isinstance(sink, Page):
+                    self._pack(tile, self.address(sink.memory, sink.at), sink.memory.dtype)
+                else:
+                    self._scatter(tile, sink)
+            self.finish_step()
+
+    def _scatter(self, tile: int, sink: Scatter) -> None:
+        page, dtype = self.memory.place("scattered", page_bytes(float32)), sink.memory.dtype
+        self._pack(tile, page, float32 if dtype.is_float else int32)
+        with ExitStack() as loops:
+            indices, cell = walk.substitute((sink.indices, sink.cell), self.cells(loops, sink.counts))
+            value = self.read_cell(self.f.add(self.word(ex.mul(cell, 4)), page), dtype.widened)
+            self.store(sink.memory, indices, value, sink.guarded)

@@ -1,0 +1,232 @@
+"""One step of the vector unit: which pages its expressions need in Dst, and the code that works on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import NamedTuple
+
+from corelane.codegen.tensix import isa, sfpu
+from corelane.codegen.tensix.lanes import Operations, Unsupported, fits_a_lane
+from corelane.codegen.tensix.layout import FACE, TILE, held_as, local_layout
+from corelane.codegen.tensix.ranges import Ranges
+from corelane.codegen.tensix.sfpu import Graph, Node
+from corelane.codegen.tensix.steps import Gather, Lanes, Open, Page, Ramp, Source, Sweep
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.dtypes import DType, bool_, int32, int64
+
+_FAR = 1 << 29  # further from zero than any lane's offset, and too near to overflow
+_COLUMN_GROUPS = (0, 2, FACE, FACE + 2)  # the Dst addresses that together hold a tile's first four rows
+_ROW_GROUPS = tuple(half + row for half in (0, TILE) for row in range(0, FACE, 4))  # and its first even columns
+
+
+class Slope(NamedTuple):
+    """An integer as `start + sum(factor * variable)`, where `start` has none of the variables."""
+
+    start: ir.Expr
+    factors: Mapping[ir.Var, int]
+
+
+def slope(node: ir.Expr, variables: Sequence[ir.Var], ranges: Ranges) -> Slope | None:
+    if not node.dtype.is_integer:
+        return None
+    if not set(walk.find(node, ir.Var)) & set(variables):
+        return Slope(ex.index(node), {})
+    if isinstance(node, ir.Var):
+        return Slope(ex.ZERO, {node: 1})
+    if node.dtype is not int64 and ranges.interval(node) == node.dtype.limits:  # it may wrap
+        return None
+    if isinstance(node, ir.Cast) and not node.bitwise:
+        return slope(node.value, variables, ranges)
+    if not isinstance(node, ir.Op) or node.name not in ("add", "sub", "neg", "mul"):
+        return None
+    parts = [part for arg in node.args if (part := slope(arg, variables, ranges))]
+    if len(parts) < len(node.args):
+        return None
+    weights = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}.get(node.name)
+    if weights is None:
+        left, right = (ex.constant(arg) for arg in node.args)
+        if left is None and right is None:
+            return None
+        weights = (right or 0, left or 0)
+    factors = {v: sum(w * p.factors.get(v, 0) for w, p in zip(weights, parts, strict=True)) for v in variables}
+    return Slope(ex.op(node.name, *(part.start for part in parts)), {v: n for v, n in factors.items() if n})
+
+
+def matching_page(memory: ir.Local, indices: Sequence[ir.Expr], lanes: Lanes, ranges: Ranges) -> Page | None:
+    """The page whose cells the indices name, lane for lane, or transposed."""
+    slopes = [found for index in indices if (found := slope(index, lanes.variables, ranges))]
+    layout = local_layout(memory.shape)
+    if len(slopes) < len(indices) or layout.tiled != bool(lanes.row):
+        return None
+    moving = {axis: each.factors for axis, each in enumerate(slopes) if each.factors}
+    if not all(ranges.divides(layout.side(axis), slopes[axis].start) for axis in moving):
+        return None
+    axes = (layout.row_axis, layout.column_axis)[-len(lanes.variables) :]
+    for transposed in (False, True):
+        if moving == {axis: {v: 1} for axis, v in zip(axes, lanes.variables[:: -1 if transposed else 1], strict=True)}:
+            return Page(memory, tuple(each.start for each in slopes), transposed)
+    return None
+
+
+class VectorStep:
+    """`counts` says how many rows and columns matter in this very page. `trusted` loads never leave their pages."""
+
+    def __init__(self, lanes: Lanes, counts: Mapping[ir.Var, ir.Expr], ranges: Ranges, trusted: bool = True) -> None:
+        self.lanes, self.counts, self.ranges, self.trusted = lanes, counts, ranges, trusted
+        self.graph = Graph()
+        self.operations = Operations(self.graph)
+        self.slow: list[str] = []  # what a processor has to compute
+        self._sources: dict[Source, int] = {}
+        self._done: dict[int, tuple[ir.Expr, Node]] = {}
+
+    def statements(self, values: Sequence[ir.Expr]) -> list[ir.Statement]:
+        """Open a step and leave value n in tile n, as its cells are held."""
+        if len(values) > isa.DST_TILES // 2:
+            raise Unsupported("more than four results")
+        results = [self._held(self._value(value), value.dtype) for value in values]
+        keys = [node.number for node in sfpu.ordered(results) if node.op == "input"]
+        sources = [list(self._sources)[key] for key in keys]
+        addresses = {key: tile * isa.TILE_ROWS for tile, key in enumerate(keys)}
+        stores = {tile * isa.TILE_ROWS: node for tile, node in enumerate(results)}
+        stores = {at: node for at, node in stores.items() if node.op != "input" or addresses[node.number] != at}
+        routine = sfpu.assemble(stores, addresses, max(len(sources), len(results)))
+        if routine.tiles > isa.DST_TILES:
+            raise Unsupported("more operands than Dst holds")
+        sweeps = [sweep for tile, source in enumerate(sources) for sweep in self._spread(tile, source)]
+        sweeps += [Sweep(routine.setup, routine.body, self.lanes.addresses)] if stores else []
+        return [Open(tuple(sources), wide=routine.tiles > isa.DST_TILES // 2), *sweeps]
+
+    def _held(self, node: Node, dtype: DType) -> Node:
+        return self.operations.cast(node, bool_, int32) if dtype is bool_ else node
+
+    def _input(self, source: Source, dtype: DType) -> Node:
+        node = self.graph.input(self._sources.setdefault(source, len(self._sources)))
+        return self.graph("shift", node, number=31) if dtype is bool_ else node
+
+    def _value(self, node: ir.Expr) -> Node:
+        if id(node) not in self._done:
+            if not fits_a_lane(node, self.ranges):
+                raise Unsupported(f"{node.dtype} values that may need more than 32 bits")
+            self._done[id(node)] = node, self._computed(node)
+        return self._done[id(node)][1]
+
+    def _computed(self, node: ir.Expr) -> Node:
+        if isinstance(node, ir.Const):
+            return self.operations.constant(node)
+        varying = [var for var in self.lanes.variables if var in walk.find(node, ir.Var)]
+        if not varying:
+            return self._input(Ramp(_as_word(node), self.lanes), node.dtype)
+        if line := slope(node, self.lanes.variables, self.ranges):
+            return self._ramp(line)
+        if isinstance(node, ir.Load):
+            return self._input(self._page(node) or self._gather(node, varying), node.dtype)
+        try:
+            return self._compared(node) or self.operations.combine(node, self._value)
+        except Unsupported as reason:
+            self.slow.append(str(reason))
+            return self._input(self._gather(node, varying), node.dtype)
+
+    def _ramp(self, line: Slope) -> Node:
+        down = line.factors.get(self.lanes.row, 0) if self.lanes.row else 0
+        return self._input(
+            Ramp(ex.cast(line.start, int32), self.lanes, down, line.factors.get(self.lanes.column, 0)), int32
+        )
+
+    def _compared(self, node: ir.Expr) -> Node | None:
+        """A mask from indices, as one ramp. Its start is clamped, so the indices may be of any size."""
+        if not isinstance(node, ir.Op) or node.dtype is not bool_ or node.args[0].dtype.kind != "int":
+            return None
+        gap = slope(ex.sub(*node.args), self.lanes.variables, self.ranges)
+        if gap is None or sum(map(abs, gap.factors.values())) * self.lanes.side >= _FAR:
+            return None
+        start = ex.minimum(ex.maximum(ex.sub(gap.start, int(node.name == "le")), -_FAR), _FAR)
+        ramp = self._ramp(Slope(start, gap.factors))
+        if node.name in ("lt", "le"):
+            return ramp
+        return self.operations.apply(node.name, int32, [ramp, self.graph.constant(0)])
+
+    def _page(self, load: ir.Load) -> Page | None:
+        assert not isinstance(load.memory, ir.Tensor)
+        page = matching_page(load.memory, load.indices, self.lanes, self.ranges)
+        if page is None or held_as(load.dtype).bits > 32 or (page.transposed and not load.dtype.is_narrow):
+            return None  # a transpose passes through registers of 19 bits
+        if load.pad is None and (self.trusted or self.ranges.inside(page.at, load.memory.shape) == ex.TRUE):
+            return page
+        return None
+
+    def _gather(self, node: ir.Expr, varying: Sequence[ir.Var]) -> Gather:
+        if isinstance(node, ir.Load) and self.lanes.row and len(varying) == 2:
+            self.slow.append(f"a read of `{node.memory.name}` that is not of whole tiles")
+        return Gather(_as_word(node), self.lanes, tuple((var, self.counts[var]) for var in varying))
+
+    def _spread(self, tile: int, source: Source) -> list[Sweep]:
+        """Repeat the first row or column of a tile, if only that was gathered."""
+        if not isinstance(source, Gather) or len(source.counts) == len(self.lanes.variables):
+            return []
+        base, used = tile * isa.TILE_ROWS, self.lanes.addresses
+        if source.counts[0][0] == self.lanes.column:
+            stores = [isa.store(0, base + rows) for rows in _ROW_GROUPS if rows in used]
+            return [Sweep((), (*_rows_apart(base), *stores), tuple(at for at in _COLUMN_GROUPS if at in used))]
+        g = Graph()
+        first = g.is_zero(g("and", g("twice_lane"), g.constant(14)))
+        x = _across_lanes(g, g("choose", first, g.input(0), g.constant(0)), lambda a, b: g("or", a, b))
+        routine = sfpu.assemble({base + at: x for at in _COLUMN_GROUPS if at in used}, {0: base}, isa.DST_TILES)
+        return [Sweep(routine.setup, routine.body, tuple(at for at in _ROW_GROUPS if at in used))]
+
+
+def _as_word(node: ir.Expr) -> ir.Expr:
+    return ex.cast(node, node.dtype.widened if node.dtype.is_float else int32)
+
+
+def _rows_apart(address: int) -> list[int]:
+    """Leave row n of the four at an address in every row of register n."""
+    return [*(isa.load(register, address) for register in range(4)), isa.sfpu(isa.Op.SFPTRANSP)]
+
+
+def _across_lanes(g: Graph, x: Node, combine: Callable[[Node, Node], Node]) -> Node:
+    for distance in (1, 2, 4):
+        x = combine(x, g.rotated(x, distance))
+    return x
+
+
+def fold(op: str, dtype: DType, lanes: Lanes, across: bool) -> list[Sweep]:
+    """Combine each row of tile 0 into its first column, or if not `across`, each column into its first row."""
+    g = Graph()
+
+    def combine(a: Node, b: Node) -> Node:
+        return Operations(g).apply(op, dtype, [a, b])
+
+    def sweep(sources: Sequence[int], addresses: Sequence[int], finish: Callable[[Node], Node] = lambda x: x) -> Sweep:
+        result = finish(reduce(combine, map(g.input, sources)))
+        routine = sfpu.assemble({0: result}, {at: at for at in sources}, 1)
+        used = tuple(at for at in addresses if not lanes.row or at in lanes.addresses)
+        return Sweep(routine.setup, routine.body, used)
+
+    if across:
+        return [sweep(_COLUMN_GROUPS, _ROW_GROUPS, lambda x: _across_lanes(g, x, combine))]
+    groups = sweep(_ROW_GROUPS, _COLUMN_GROUPS)
+    apart = replace(groups, setup=(), words=(*_rows_apart(0), *(isa.store(n, 4 * n) for n in range(4))))
+    return [groups, apart, sweep(range(0, FACE, 4), _COLUMN_GROUPS)]
+
+
+def ramp_words(ramp: Ramp, tile: int) -> list[int]:
+    """Fill a tile, given the ramp's start in register 0."""
+    lanes, base = ramp.lanes, tile * isa.TILE_ROWS
+    if not (ramp.down or ramp.across):
+        return [isa.store(0, base + at) for at in lanes.addresses]
+    g, words, reached = Graph(), [isa.store(0, base), isa.SETTLE], 0
+    row, column = g("shift", g("twice_lane"), number=-4), g("and", g("twice_lane"), g.constant(14))
+    per_row = ramp.down if lanes.row else ramp.across * FACE
+    first = g("add", g("add", g.times(row, per_row), g.times(column, ramp.across)), g.input(0))
+    routine = sfpu.assemble({base: first}, {0: base}, isa.DST_TILES)
+    words += [*routine.setup, *routine.body, isa.SETTLE, isa.load(0, base)]
+    for at in lanes.addresses[1:]:
+        rows, columns = lanes.corner(at)
+        wanted = rows * ramp.down + columns * ramp.across
+        words += [*isa.load_constant(1, wanted - reached), isa.sfpu(isa.Op.SFPIADD, 0, 1, 4), isa.store(0, base + at)]
+        reached = wanted
+    return words

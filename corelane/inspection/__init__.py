@@ -1,0 +1,1 @@
+"""Internal: what can be learnt of a call without launching it."""

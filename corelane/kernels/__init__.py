@@ -1,0 +1,1 @@
+"""Internal: kernels as Python callables."""

@@ -1,0 +1,198 @@
+"""The state of one trace: the statements emitted so far, the names in use, and the user's current line."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Any, cast
+
+from corelane.dataflow import ir
+from corelane.dataflow.errors import NOWHERE, CompileError, Span
+from corelane.dataflow.frontend.engine.stale import Source, warn_of_stale_copies
+from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.names import Names
+
+_COMPUTING = ir.ScalarStmt | ir.Map | ir.Matmul | ir.Reduce | ir.Scan
+
+
+class NeedsConstant(CompileError):
+    """Python asked for a value that is known only at run time. Unrolling a loop may supply it."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Hole(ir.Statement):
+    """Room for statements that are known only later, such as those that end a branch."""
+
+    statements: list[ir.Stmt] = field(default_factory=list)
+
+
+class Builder:
+    """Collects one program's statements. The language's objects reach it through `current()`."""
+
+    def __init__(self, names: Names) -> None:
+        self.names = names
+        self.span = NOWHERE
+        self.wish: str | None = None  # the Python name that the value being computed will get
+        self.definitions: dict[ir.Var, ir.Expr] = {}  # of variables that depend on nothing that changes
+        self.intervals: dict[ir.Expr, affine.Interval] = {}  # of loops' indices, and of what is defined from them
+        self.rebound: set[ir.Slot] = set()  # handles that stand for one slot or another
+        self.allocated: list[ir.Buffer] = []
+        self.engine: Any = None
+        self._bodies: list[list[ir.Stmt]] = [[]]
+        self._stand_ins: set[ir.Memory] = set()
+        self._copies: dict[ir.Stmt, Source] = {}  # the writes that fill a home
+        self._united: dict[ir.Transfer, ir.Transfer] = {}
+
+    def fresh(self, default: str) -> str:
+        wish, self.wish = self.wish, None
+        return self.names.fresh(wish or default)
+
+    def emit(self, statement: ir.Stmt) -> None:
+        self._bodies[-1].append(replace(statement, span=self.span) if statement.span is NOWHERE else statement)
+
+    def hole(self) -> list[ir.Stmt]:
+        """Mark this place, for `nested` to fill later."""
+        hole = Hole()
+        self._bodies[-1].append(cast(ir.Stmt, hole))
+        return hole.statements
+
+    @contextmanager
+    def nested(self, into: list[ir.Stmt] | None = None) -> Iterator[list[ir.Stmt]]:
+        """Collect statements in a list of their own."""
+        self._bodies.append([] if into is None else into)
+        try:
+            yield self._bodies[-1]
+        finally:
+            self._bodies.pop()
+
+    @contextmanager
+    def when(self, condition: ir.Expr) -> Iterator[None]:
+        """Emit statements that run only if the condition holds."""
+        with self.nested() as body:
+            yield
+        if condition != ex.FALSE:
+            self.emit(ir.If(condition, tuple(body)))
+
+    def define(self, value: ir.Expr, name: str) -> ir.Expr:
+        """Evaluate an expression here, once."""
+        if isinstance(value, ir.Const | ir.Var | ir.CoreIndex):
+            return value
+        var = ir.Var(self.names.fresh(name), value.dtype)
+        self.emit(ir.Assign(var, value))
+        if not walk.find(value, ir.Load):
+            self.definitions[var] = value
+        if value.dtype.is_integer:
+            self.intervals[var] = affine.interval(value, self.intervals)
+        return var
+
+    @contextmanager
+    def watching(self, before_changes: Callable[[], None]) -> Iterator[None]:
+        """Emit statements. If they may change memory that is older than they are, `before_changes` emits first."""
+        older = len(self.allocated)
+        with self.nested() as body:
+            yield
+        own = set(self.allocated[older:])
+        for statement in walk.statements(_filled(tuple(body))):
+            if not isinstance(statement, _COMPUTING) or not own.issuperset(walk.writes(statement)):
+                before_changes()
+                break
+        self._bodies[-1] += body
+
+    @contextmanager
+    def copying(self, home: ir.Memory, source: Source) -> Iterator[None]:
+        """Emit the copy of a block into a name's home. If Python would alias it, nothing else may write there."""
+        with self.nested() as body:
+            yield
+        self._bodies[-1] += body
+        self._copies |= {s: source for s in walk.statements(body) if home in walk.writes(s)}
+        if source.shared:
+            self._stand_ins.add(home)
+
+    def unite(self, a: ir.Transfer, b: ir.Transfer) -> None:
+        """Make two handles one, so that waiting on either waits for the copies of both."""
+        a, b = self._root(a), self._root(b)
+        if a is not b:
+            self._united[b] = a
+
+    def _root(self, transfer: ir.Transfer) -> ir.Transfer:
+        while transfer in self._united:
+            transfer = self._united[transfer]
+        return transfer
+
+    def finish(self) -> ir.Body:
+        body = _filled(tuple(self._bodies[0]))
+        for statement in walk.statements(body) if self._stand_ins else ():
+            if statement not in self._copies and not self._stand_ins.isdisjoint(walk.writes(statement)):
+                raise CompileError(
+                    "this writes through a name that stands for one block or another, depending on the run",
+                    statement.span,
+                    "Such a name holds a copy. Write to the block itself under an `if`, or assign: `x = x + y`.",
+                )
+        warn_of_stale_copies(body, self._copies)
+        return walk.substitute(body, {t: self._root(t) for t in self._united}) if self._united else body
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            with public_errors():
+                yield
+        finally:
+            _current.reset(token)
+
+
+@contextmanager
+def public_errors() -> Iterator[None]:
+    try:
+        yield
+    except NeedsConstant as error:
+        raise CompileError(error.message, error.span, error.hint) from None
+
+
+def _filled(body: ir.Body) -> ir.Body:
+    result: list[ir.Stmt] = []
+    for statement in cast("tuple[ir.Stmt | Hole, ...]", body):
+        if isinstance(statement, Hole):
+            result += _filled(tuple(statement.statements))
+        else:
+            result.append(walk.with_bodies(statement, _filled))
+    return tuple(result)
+
+
+_current: ContextVar[Builder | None] = ContextVar("builder", default=None)
+
+
+def tracing() -> Builder | None:
+    return _current.get()
+
+
+def current() -> Builder:
+    builder = _current.get()
+    if builder is None:
+        raise CompileError(
+            "this belongs inside a program",
+            caller_span(),
+            "Move it into a function marked @compute or @datamovement.",
+        )
+    return builder
+
+
+def is_library(module: str) -> bool:
+    """Whether a module is Python's, a numerics package's or Corelane's machinery, rather than kernel source."""
+    package = module.partition(".")[0]
+    return package in sys.stdlib_module_names or package in ("corelane", "numpy", "torch", "ml_dtypes")
+
+
+def caller_span() -> Span:
+    """The user's line that led here."""
+    if builder := _current.get():
+        return builder.span
+    frame: FrameType | None = sys._getframe(1)
+    while frame and is_library(frame.f_globals.get("__name__", "")):
+        frame = frame.f_back
+    return Span(frame.f_code.co_filename, frame.f_lineno) if frame else NOWHERE

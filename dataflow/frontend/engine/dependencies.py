@@ -1,0 +1,200 @@
+"""The Python values that a function can reach besides its arguments, and whether they have changed."""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, TypeGuard
+from weakref import WeakValueDictionary
+
+from corelane.dataflow.frontend.engine.builder import is_library
+from corelane.dataflow.frontend.engine.values import Scalar
+from corelane.dataflow.ir.dtypes import DType
+
+_MISSING = object()
+_ATOMS = (bool, int, float, complex, str, bytes, type(None), range, DType)
+_INTEGERS = frozenset([int])
+_DEEPEST = 8  # how far references are followed, which also ends cycles
+_LARGE = 4096  # an array with more elements is data, not a table of constants, and counts by identity
+_tables: WeakValueDictionary[int, Any] = WeakValueDictionary()  # the arrays that programs have read, by their ids
+
+
+@lru_cache(maxsize=1024)
+def _names(code: CodeType, only_globals: bool = False) -> list[str]:
+    """The global and attribute names in some code, and in the code nested in it."""
+    own = [i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"] if only_globals else code.co_names
+    inner = (name for part in code.co_consts if isinstance(part, CodeType) for name in _names(part, only_globals))
+    return list(dict.fromkeys([*own, *inner]))
+
+
+def _is_installed(module: str) -> bool:
+    """Whether a module is somebody else's, whose state we take to be constant."""
+    return is_library(module) or "site-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(type(value), "tolist") and hasattr(type(value), "nbytes") and hasattr(type(value), "dtype")
+
+
+def note_subscript(container: Any) -> None:
+    """A program takes constants from this. If it is an array, its elements count from now on, however many."""
+    if _is_array(container) and type(container).__weakrefoffset__:  # which a NumPy scalar lacks
+        _tables[id(container)] = container
+
+
+def _cell_value(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _MISSING
+
+
+def _readers(function: FunctionType) -> Iterator[Callable[[], object]]:
+    """A way to read each global and closure variable that the function names, and those of the user's modules."""
+    names = _names(function.__code__)
+    readers: list[Callable[[], object]] = [partial(_cell_value, cell) for cell in function.__closure__ or ()]
+    readers += [
+        partial(function.__globals__.get, name, _MISSING)
+        for name in _names(function.__code__, True)
+        if name in function.__globals__
+    ]
+    seen: set[int] = set()
+    for read in readers:  # grows as modules and classes are found
+        yield read
+        holder = read()
+        if id(holder) in seen:
+            continue
+        seen.add(id(holder))
+        if isinstance(holder, ModuleType) and not _is_installed(holder.__name__):
+            readers += [partial(vars(holder).get, name, _MISSING) for name in names if name in vars(holder)]
+        elif not _is_installed((kind := holder if isinstance(holder, type) else type(holder)).__module__):
+            readers += [partial(_class_value, kind, name) for name in names if hasattr(kind, name)]
+
+
+def _class_value(kind: type, name: str) -> object:
+    value = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), _MISSING)
+    return value.fget if isinstance(value, property) else getattr(value, "__func__", value)
+
+
+def _parts(value: object) -> list[object] | None:
+    """What a container or a user's object holds."""
+    if isinstance(value, tuple | list | set | frozenset | deque):
+        return list(value)
+    if isinstance(value, dict):
+        return [*value.keys(), *value.values()]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    kind = type(value)
+    if isinstance(value, type) or (
+        _is_installed(kind.__module__) and kind.__name__ not in ("SimpleNamespace", "Namespace")
+    ):
+        return None
+    slots = [getattr(value, name, None) for name in getattr(kind, "__slots__", ())]
+    defaults = [x for base in kind.__mro__[:-1] for x in vars(base).values() if isinstance(x, int | float | str)]
+    return [*getattr(value, "__dict__", {}).items(), *slots, *defaults]
+
+
+def _is_users(value: object) -> TypeGuard[FunctionType]:
+    return isinstance(value, FunctionType) and not is_library(value.__globals__.get("__name__", ""))
+
+
+def _is_namespace(value: object) -> bool:
+    """Whether it is a class or a module of the user's, either of which may hold a kernel's configuration."""
+    if isinstance(value, ModuleType):
+        return not _is_installed(value.__name__)
+    return isinstance(value, type) and not _is_installed(value.__module__)
+
+
+def _settings(namespace: object) -> dict[str, object]:
+    holders = reversed(namespace.__mro__) if isinstance(namespace, type) else [namespace]
+    members = {name: x for holder in holders for name, x in vars(holder).items() if not name.startswith("_")}
+    return {name: x for name, x in members.items() if not callable(x) and not isinstance(x, ModuleType)}
+
+
+def fingerprint(value: object, depth: int = 0) -> object:
+    """Equal for values that compile alike. Unlike `==`, it tells 1 from 1.0 and True, and sees into mutable objects."""
+    if type(value) is tuple and _INTEGERS.issuperset(map(type, value)):  # a shape, and so on the path of every launch
+        return tuple, value
+    if isinstance(value, _ATOMS):
+        return type(value), value.hex() if isinstance(value, float) else value
+    if isinstance(value, Scalar):  # a tile program's dynamic size
+        return value.expr
+    if _is_users(value) and depth < _DEEPEST:
+        reached = [value.__defaults__, value.__kwdefaults__, *(read() for read in _readers(value))]
+        # Of a class or a module, only what the function names counts, and that has been read.
+        marks = (x if _is_namespace(x) else fingerprint(x, depth + 2) for x in reached if x is not value)
+        return value.__code__, tuple(marks)
+    if _is_namespace(value) and depth < _DEEPEST:
+        return value, fingerprint(_settings(value), depth + 2)
+    if isinstance(value, memoryview):
+        return value.format, value.shape, value.tobytes()
+    if _is_array(value):
+        array: Any = value
+        if array.nbytes > _LARGE * array.itemsize and id(array) not in _tables:
+            return str(array.dtype), tuple(array.shape), id(array)
+        has_bytes = hasattr(array, "tobytes") and not getattr(array.dtype, "hasobject", True)
+        return str(array.dtype), tuple(array.shape), array.tobytes() if has_bytes else repr(array.tolist())
+    parts = _parts(value) if depth < _DEEPEST else None
+    if parts is None:
+        return value if type(value).__hash__ is not None else id(value)
+    return type(value), tuple(fingerprint(part, depth + 1) for part in parts)
+
+
+class Snapshot:
+    """What a function could reach when it was traced."""
+
+    def __init__(self, *functions: object) -> None:
+        self._fixed: list[tuple[Callable[[], object], object]] = []
+        self._mutable: list[tuple[Callable[[], object], object]] = []
+        pending: list[object] = [function for function in functions if callable(function)]
+        seen = set(map(id, pending))
+        for each in pending:
+            for read in _readers(each) if isinstance(each, FunctionType) else [partial(lambda f: f, each)]:
+                value = read()
+                if _is_users(value) and id(value) not in seen:
+                    seen.add(id(value))
+                    pending.append(value)
+                if is_fixed(value):
+                    self._fixed.append((read, value))
+                else:
+                    self._mutable.append((read, fingerprint(value)))
+
+    def is_current(self) -> bool:
+        for read, value in self._fixed:
+            if (now := read()) is not value and fingerprint(now) != fingerprint(value):
+                return False
+        return not self._mutable or all(fingerprint(read()) == then for read, then in self._mutable)
+
+
+def is_fixed(value: object) -> bool:
+    """Whether the same object is sure to mean the same."""
+    if isinstance(value, tuple | frozenset):
+        return all(is_fixed(part) and not _is_users(part) and not _is_namespace(part) for part in value)
+    return isinstance(value, FunctionType) or (_parts(value) is None and not _is_array(value))
+
+
+def is_plain_python(value: object, depth: int = 0) -> bool:
+    """Whether a value, and all that it can reach, has nothing to do with kernels."""
+    if isinstance(value, _ATOMS) or value is _MISSING:
+        return True
+    if _is_users(value):
+        prints = "print" in _names(value.__code__) and value.__globals__.get("print", print) is builtins.print
+        variables = [read() for read in _readers(value)]
+        if depth >= _DEEPEST or prints or any(isinstance(part, list | dict | set) for part in variables):
+            return False
+        reached = [value.__defaults__, value.__kwdefaults__, *variables]
+        return all(part is value or is_plain_python(part, depth + 1) for part in reached)
+    if isinstance(value, list) and depth > 1:
+        return False  # it could be changed, which only the engine can watch for
+    if (parts := _parts(value)) is not None:
+        return depth < _DEEPEST and all(is_plain_python(part, depth + 1) for part in parts)
+    module = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None) or "builtins"
+    package = module.partition(".")[0]
+    return package in sys.stdlib_module_names or package == "numpy"

@@ -1,0 +1,312 @@
+"""Values that exist only at run time: scalars, blocks, and the elementwise arithmetic that they share."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NoReturn, TypeAlias
+
+from corelane.dataflow import ir
+from corelane.dataflow.errors import CompileError
+from corelane.dataflow.frontend.engine import promotion
+from corelane.dataflow.frontend.engine.builder import NeedsConstant, caller_span, current
+from corelane.dataflow.ir import dtypes
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.dtypes import DType, as_dtype
+from corelane.dataflow.ir.operations import OPERATIONS, ROUNDINGS
+
+Number: TypeAlias = bool | int | float
+_WRAPPING = ("add", "sub", "mul", "and", "or", "xor")  # beside a block a literal may wrap, as the result would
+
+
+class Symbol:
+    """Something that the kernel has at run time. Python can pass it around but cannot look inside."""
+
+    def bound(self, name: str) -> Any:
+        """What a Python name holds after this is assigned to it. Lazy values are evaluated here."""
+        return self
+
+    def seen_as(self, name: str) -> None:
+        """Hear a Python name that this goes by. Buffers and semaphores take the first for their own."""
+
+
+def _binary(name: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
+    def method(self: Operand, other: object) -> Any:
+        if not isinstance(other, Operand) and as_number(other) is None:
+            return NotImplemented
+        return apply(name, other, self) if swapped else apply(name, self, other)
+
+    return method
+
+
+class Operand(Symbol):
+    """A scalar or a block. A block is a shape and a function from indices to an expression."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    __array_ufunc__ = None  # so that `np.float32(2) * x` comes to us
+
+    def element(self, indices: Sequence[ir.Expr]) -> ir.Expr:
+        raise TypeError(f"{type(self).__name__} has no elements")
+
+    def derived(self, shape: tuple[int, ...], dtype: DType, at: Callable[[Sequence[ir.Expr]], ir.Expr]) -> Operand:
+        """A value of this one's kind, with these elements."""
+        return Scalar(at(()))
+
+    def astype(self, dtype: object) -> Any:
+        wanted = as_dtype(dtype)
+        return combine(lambda value: ex.cast(value, wanted), self)
+
+    __add__, __radd__ = _binary("add"), _binary("add", True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", True)
+    __floordiv__, __rfloordiv__ = _binary("floordiv"), _binary("floordiv", True)
+    __mod__, __rmod__ = _binary("mod"), _binary("mod", True)
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", True)
+    __and__, __rand__ = _binary("and"), _binary("and", True)
+    __or__, __ror__ = _binary("or"), _binary("or", True)
+    __xor__, __rxor__ = _binary("xor"), _binary("xor", True)
+    __lshift__, __rlshift__ = _binary("shl"), _binary("shl", True)
+    __rshift__, __rrshift__ = _binary("shr"), _binary("shr", True)
+    __lt__, __gt__ = _binary("lt"), _binary("lt", True)
+    __le__, __ge__ = _binary("le"), _binary("le", True)
+    __eq__, __ne__ = _binary("eq"), _binary("ne")
+
+    def __neg__(self) -> Any:
+        return apply("neg", self)
+
+    def __pos__(self) -> Any:
+        return self.astype(self.dtype)
+
+    def __abs__(self) -> Any:
+        return apply("abs", self)
+
+    def __invert__(self) -> Any:
+        return apply("not", self)
+
+    def __divmod__(self, other: object) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: object) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def _unknown(self, *_: object) -> NoReturn:
+        raise NeedsConstant(
+            "Python needs this value now, but it is known only when the kernel runs",
+            caller_span(),
+            "Shapes, depths, dict keys and the conditions outside a program must be constants.",
+        )
+
+    __bool__ = __index__ = __int__ = __float__ = __hash__ = _unknown
+
+
+class Scalar(Operand):
+    """One number."""
+
+    shape = ()
+
+    def __init__(self, expr: ir.Expr) -> None:
+        self.expr, self.dtype = expr, expr.dtype
+
+    def __repr__(self) -> str:
+        return f"<run-time {self.dtype}>"
+
+    def element(self, indices: Sequence[ir.Expr]) -> ir.Expr:
+        return self.expr
+
+    def bound(self, name: str) -> Scalar:
+        return Scalar(current().define(self.expr, name))
+
+
+def from_index(expr: ir.Expr) -> int | Scalar:
+    """An index as the user sees it: a plain int where it is constant."""
+    value = ex.constant(expr)
+    return Scalar(expr) if value is None else value
+
+
+def as_number(value: object) -> Number | None:
+    """The Python number in a Python or NumPy scalar."""
+    if isinstance(value, bool | int | float):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    return bool(value) if type(value).__name__ == "bool" else None
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Operand) and not isinstance(value, Scalar):
+        return _one(f"{value.dtype} block of shape {value.shape}")
+    if isinstance(value, Scalar):
+        return f"a run-time {value.dtype}"
+    return repr(value) if value is None or isinstance(value, bool | int | float | str) else _one(type(value).__name__)
+
+
+def _one(noun: str) -> str:
+    return f"an {noun}" if noun.lower().startswith(("a", "e", "i", "o", "nd")) else f"a {noun}"
+
+
+def _number(value: object) -> Number:
+    number = as_number(value)
+    if number is None:
+        raise CompileError(
+            f"expected a number or a block, not {describe(value)}",
+            hint="Arithmetic works on local blocks; copy a tensor's data into a slot first.",
+        )
+    return number
+
+
+def typed(value: object) -> promotion.Typed:
+    if isinstance(value, Operand):
+        return promotion.Typed(value.dtype, promotion.SCALAR if isinstance(value, Scalar) else promotion.BLOCK)
+    number = _number(value)
+    if isinstance(number, float):
+        return promotion.Typed(promotion.plain_float.get(), promotion.LITERAL)
+    return promotion.Typed(dtypes.bool_ if isinstance(number, bool) else dtypes.int64, promotion.LITERAL)
+
+
+def meeting_type(values: Sequence[object], arithmetic: bool = False, holds_scalars: bool = True) -> DType:
+    """The type in which values are compared, divided or chosen between. It widens for a literal that it would change.
+
+    So `-1` stays negative beside a uint8, and `1e30` finite beside a float16. With `holds_scalars`, a block of 8 or
+    16 bits widens for a wider scalar too, so that a loop's index of 256 is not 0 to it.
+    """
+    dtype = promotion.rule.get()([typed(value) for value in values], arithmetic)
+    if holds_scalars and dtype.bits < 32 and any(typed(value).rank == promotion.BLOCK for value in values):
+        scalars = [value.dtype for value in values if isinstance(value, Scalar)]
+        kindred = (each for each in scalars if each.kind != "bool" and each.is_float == dtype.is_float)
+        dtype = reduce(promotion.common_type, (each for each in kindred if each is not dtypes.uint64), dtype)
+    literals = [number for number in map(as_number, values) if number is not None]
+    if dtype.is_narrow and any(ex.const(x, dtype).value != x and not math.isnan(x) for x in literals):
+        return dtypes.float32
+    if not dtype.is_integer or not literals:
+        return dtype
+    bounds = [*literals, *(dtype.limits if len(literals) < len(values) else ())]
+    for wider in (dtype, dtypes.int32, dtypes.int64, dtypes.uint64):
+        if wider.limits[0] <= min(bounds) and max(bounds) <= wider.limits[1]:
+            return wider
+    raise CompileError(f"no integer type holds both {dtype} and {', '.join(map(str, literals))}")
+
+
+def converted(value: object, dtype: DType) -> Operand:
+    """A number, scalar or block, in this type."""
+    if isinstance(value, Operand):
+        return value if value.dtype is dtype else combine(lambda element: ex.cast(element, dtype), value)
+    return Scalar(ex.const(_number(value), dtype))
+
+
+def as_scalar(value: object, dtype: DType) -> ir.Expr:
+    operand = converted(value, dtype)
+    if any(size != 1 for size in operand.shape):
+        raise CompileError(f"expected one number, not {describe(value)}", hint="Index or reduce it, or use where().")
+    return operand.element([ex.ZERO] * len(operand.shape))
+
+
+def as_index(value: object) -> ir.Expr:
+    if typed(value).dtype.is_float:
+        raise CompileError(f"expected an integer, not {describe(value)}", hint="Use `//`, or int().")
+    return as_scalar(value, dtypes.int64)
+
+
+def as_size(value: object, what: str) -> int:
+    """A positive constant."""
+    number = value.__index__() if isinstance(value, Operand) else as_number(value)
+    if not isinstance(number, int) or number < 1:
+        raise CompileError(f"{what} must be a positive integer, not {describe(value)}", caller_span())
+    return number
+
+
+def as_shape(value: object) -> tuple[int, ...]:
+    return tuple(as_size(size, "a size") for size in (value if isinstance(value, tuple | list) else (value,)))
+
+
+def as_axis(value: object, rank: int, owner: str) -> int:
+    """A constant axis of something with `rank` dimensions. A negative one counts from the end."""
+    axis = value.__index__() if isinstance(value, Operand) else as_number(value)
+    if not isinstance(axis, int) or not -rank <= axis < rank:
+        raise CompileError(f"{owner} has no axis {value!r}", caller_span())
+    return axis % rank
+
+
+def broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    rank = max(map(len, shapes))
+    columns = [set(sizes) - {1} for sizes in zip(*((1,) * (rank - len(s)) + s for s in shapes), strict=True)]
+    if any(len(sizes) > 1 for sizes in columns):
+        raise CompileError(f"blocks of shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return tuple(max(sizes, default=1) for sizes in columns)
+
+
+def broadcast_element(value: Operand, indices: Sequence[ir.Expr]) -> ir.Expr:
+    own = indices[len(indices) - len(value.shape) :]
+    return value.element([ex.ZERO if size == 1 else at for size, at in zip(value.shape, own, strict=True)])
+
+
+def combine(function: Callable[..., ir.Expr], *operands: Operand) -> Operand:
+    """Apply a function of expressions to every element. Nothing is emitted until the result is stored."""
+    shape = broadcast_shape(*(operand.shape for operand in operands))
+    dtype = function(*(ir.Var("probe", operand.dtype) for operand in operands)).dtype
+    kind = next((operand for operand in operands if not isinstance(operand, Scalar)), operands[0])
+    # An operand that is used twice gives one shared subtree, so chains of such uses stay linear in size.
+    known: dict[tuple[ir.Expr, ...], ir.Expr] = {}
+
+    def at(indices: Sequence[ir.Expr]) -> ir.Expr:
+        if (key := tuple(indices)) not in known:
+            known[key] = function(*(broadcast_element(operand, indices) for operand in operands))
+        return known[key]
+
+    return kind.derived(shape, dtype, at)
+
+
+def apply(name: str, *values: object) -> Operand:
+    """A row of the operations table, after promotion and broadcasting."""
+    row = OPERATIONS[name]
+    if len(values) != row.arity:
+        raise CompileError(f"`{name}` takes {row.arity} run-time operand{'s' * (row.arity > 1)}, not {len(values)}")
+    kinds = [typed(value) for value in values]
+    if name in _WRAPPING or row.takes == "float":
+        dtype = promotion.rule.get()(kinds, True)
+        if _outgrown(dtype, values):
+            dtype = meeting_type(values, arithmetic=True)
+    else:
+        dtype = meeting_type(values, arithmetic=True, holds_scalars=name not in ("shl", "shr"))
+    if dtype is dtypes.bool_ and row.takes in ("number", "integer") and all(k.rank != promotion.BLOCK for k in kinds):
+        dtype = dtypes.int64  # single truths count as Python's do, whether or not they are constants
+    exponent = as_number(values[-1]) if name == "pow" else None
+    if isinstance(exponent, int) and exponent >= 0 and (exponent <= 4 or not dtype.is_float):
+        return combine(lambda base: _power(base, exponent), converted(values[0], dtype))
+    if name == "pow" and not dtype.is_float:
+        hint = "Cast the base to a float, or write `1 << n` for `2 ** n`."
+        raise NeedsConstant("an integer's exponent must be a constant, zero or more", hint=hint)
+    if name in ROUNDINGS and not dtype.is_float:
+        return combine(lambda whole: whole, converted(values[0], dtype))
+    if row.takes == "float" and not dtype.is_float:
+        dtype = promotion.plain_float.get()
+    if dtype is dtypes.bool_:
+        name = {"add": "or", "mul": "and"}.get(name, name)
+    return combine(lambda *args: ex.op(name, *args), *(converted(value, dtype) for value in values))
+
+
+def _outgrown(dtype: DType, values: Sequence[object]) -> bool:
+    """Whether a scalar meets a literal too large for it. A name that a loop carries widens then, and so does this."""
+    if not dtype.is_integer or dtype.bits == 64 or any(getattr(value, "shape", ()) for value in values):
+        return False
+    literals = [number for number in map(as_number, values) if number is not None]
+    return any(dtype.limits[1] < number < 2**63 for number in literals)
+
+
+def _power(base: ir.Expr, exponent: int) -> ir.Expr:
+    if exponent < 2:
+        return base if exponent else ex.const(1, base.dtype)
+    half = _power(base, exponent // 2)
+    square = ex.op("mul", half, half)
+    return ex.op("mul", square, base) if exponent % 2 else square
+
+
+def where(condition: object, then: object, otherwise: object) -> Any:
+    """`then` where the condition holds and `otherwise` elsewhere."""
+    dtype = meeting_type([then, otherwise])
+    return combine(ex.where, converted(condition, dtypes.bool_), converted(then, dtype), converted(otherwise, dtype))

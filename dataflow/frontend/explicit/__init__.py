@@ -1,0 +1,1 @@
+"""The explicit language: programs, circular buffers, copies and semaphores."""

@@ -1,0 +1,254 @@
+"""Visiting and rewriting the IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import fields, replace
+from functools import cache
+from operator import is_
+from typing import Any, TypeVar, overload
+
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+
+T = TypeVar("T")
+_COMPOSITE = (ir.Op, ir.Where, ir.Cast, ir.Load, ir.SlotNumber, ir.Region, ir.Cores, ir.Statement)
+
+
+@cache
+def _fields(kind: type) -> tuple[str, ...]:
+    return tuple(f.name for f in fields(kind) if f.name not in ("span", "name", "dtype", "shape", "axes"))
+
+
+def bodies(statement: ir.Stmt) -> tuple[ir.Body, ...]:
+    """The bodies directly inside a statement."""
+    if isinstance(statement, ir.If):
+        return statement.then, statement.otherwise
+    return (statement.body,) if isinstance(statement, ir.For | ir.While | ir.Map) else ()
+
+
+def with_bodies(statement: ir.Stmt, change: Callable[[ir.Body], ir.Body]) -> ir.Stmt:
+    """The statement with `change` applied to each body directly inside it."""
+    if isinstance(statement, ir.If):
+        return replace(statement, then=change(statement.then), otherwise=change(statement.otherwise))
+    if isinstance(statement, ir.For | ir.While | ir.Map):
+        return replace(statement, body=change(statement.body))
+    return statement
+
+
+def head(statement: ir.Stmt) -> ir.Stmt:
+    """The statement with its bodies emptied."""
+    return with_bodies(statement, lambda _: ())
+
+
+def as_loops(statement: ir.Map) -> ir.Body:
+    """Ordinary loops that do what a Map does."""
+    body = statement.body
+    for index, size in reversed(list(zip(statement.indices, statement.shape, strict=True))):
+        body = (ir.For(index, ex.ZERO, ex.index(size), ex.ONE, body, span=statement.span),)
+    return body
+
+
+def statements(body: Iterable[ir.Stmt]) -> Iterator[ir.Stmt]:
+    """Every statement at any depth, in source order."""
+    for statement in body:
+        yield statement
+        for inner in bodies(statement):
+            yield from statements(inner)
+
+
+def launch_statements(launch: ir.Launch) -> Iterator[ir.Stmt]:
+    for program in launch.programs:
+        yield from statements(program.body)
+
+
+def find(node: object, kind: type[T], *, nested: bool = True) -> list[T]:
+    """The distinct nodes of one class in a node or a tuple, in order. `nested=False` skips a statement's bodies."""
+    found: dict[T, None] = {}
+    seen: set[int] = set()  # expressions share subtrees
+
+    def visit(item: object) -> None:
+        if isinstance(item, kind):
+            found[item] = None
+        if isinstance(item, tuple | list):
+            for part in item:
+                if nested or not isinstance(part, ir.Statement):
+                    visit(part)
+        elif isinstance(item, _COMPOSITE) and id(item) not in seen:
+            seen.add(id(item))
+            for name in _fields(type(item)):  # type: ignore[arg-type]
+                visit(getattr(item, name))
+
+    visit(node)
+    return list(found)
+
+
+def operands(node: ir.Stmt | ir.Expr | ir.Region | ir.Cores) -> list[ir.Expr]:
+    """The expressions directly in a node, or in its regions and rectangles of cores."""
+    result: list[ir.Expr] = []
+    for name in _fields(type(node)):  # type: ignore[arg-type]
+        value = getattr(node, name)
+        for part in value if isinstance(value, tuple) else (value,):
+            if isinstance(part, ir.Region | ir.Cores):
+                result += operands(part)
+            elif isinstance(part, ir.Expr):
+                result.append(part)
+    return result
+
+
+def rewrite(node: T, change: Callable[[Any], Any]) -> T:
+    """Rebuild a node or a tuple from the leaves up, folding constants. `change` gives a node's replacement, or None.
+
+    It sees expressions, regions, statements, and declarations where they are used. Unchanged nodes keep their identity.
+    """
+    done: dict[int, Any] = {}
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, tuple):
+            parts = tuple(visit(part) for part in item)
+            return item if all(map(is_, parts, item)) else parts
+        if item is None or isinstance(item, str | int):
+            return item
+        if id(item) not in done:
+            new = item
+            if isinstance(item, _COMPOSITE):
+                olds = {name: getattr(item, name) for name in _fields(type(item))}  # type: ignore[arg-type]
+                if changed := {name: part for name, old in olds.items() if (part := visit(old)) is not old}:
+                    new = _refolded(replace(item, **changed))
+            result = change(new)
+            done[id(item)] = new if result is None else result
+        return done[id(item)]
+
+    return visit(node)  # type: ignore[no-any-return]
+
+
+def _refolded(node: object) -> object:
+    match node:
+        case ir.Op():
+            return ex.op(node.name, *node.args)
+        case ir.Where():
+            return ex.where(node.condition, node.then, node.otherwise)
+        case ir.Cast(bitwise=False):
+            return ex.cast(node.value, node.dtype)
+    return node
+
+
+def substitute(node: T, values: Mapping[Any, Any]) -> T:
+    """Replace variables, core indices and declarations."""
+    return rewrite(node, lambda item: values.get(item) if isinstance(item, ir.Var | ir.CoreIndex | ir.Named) else None)
+
+
+def with_programs(kernel: ir.Kernel, change: Callable[[ir.Launch, ir.Program], ir.Body]) -> ir.Kernel:
+    """The kernel with a new body for each program."""
+    launches = tuple(
+        replace(launch, programs=tuple(replace(program, body=change(launch, program)) for program in launch.programs))
+        for launch in kernel.launches
+    )
+    return replace(kernel, launches=launches)
+
+
+def assigned(body: Iterable[ir.Stmt]) -> list[ir.Var]:
+    """The variables that a body gives values to, once for each statement that does."""
+    result: list[ir.Var] = []
+    for statement in statements(body):
+        match statement:
+            case ir.Assign(var=var) | ir.For(var=var) | ir.Atomic(old=ir.Var() as var):
+                result.append(var)
+            case ir.Map():
+                result.extend(statement.indices)
+    return result
+
+
+def read_unassigned(body: Iterable[ir.Stmt], given: Iterable[ir.Var] = ()) -> list[ir.Var]:
+    """The variables, besides those `given`, that some path through a body reads before it assigns them."""
+    early: dict[ir.Var, None] = {}
+
+    def visit(inner: Iterable[ir.Stmt], outer: set[ir.Var]) -> set[ir.Var]:
+        known = set(outer)
+        for statement in inner:
+            own, values = assigned([head(statement)]), operands(statement)
+            for var in own:
+                values.remove(var)
+            early.update(dict.fromkeys(var for var in find(values, ir.Var) if var not in known))
+            if isinstance(statement, ir.If):
+                known = visit(statement.then, known) & visit(statement.otherwise, known)
+            elif bodies(statement):
+                visit(bodies(statement)[0], {*known, *own})
+            else:
+                known.update(own)
+        return known
+
+    visit(body, set(given))
+    return list(early)
+
+
+def escapes(body: Iterable[ir.Stmt]) -> bool:
+    """Whether a Break or Continue leaves these statements."""
+    return any(
+        isinstance(s, ir.Break | ir.Continue) or (isinstance(s, ir.If) and escapes(s.then + s.otherwise)) for s in body
+    )
+
+
+@overload
+def storage(memory: ir.Local) -> ir.Buffer | ir.Ring: ...
+@overload
+def storage(memory: ir.Memory) -> ir.Tensor | ir.Buffer | ir.Ring: ...
+def storage(memory: ir.Memory) -> ir.Tensor | ir.Buffer | ir.Ring:
+    """What holds a memory's cells: for a slot, its ring."""
+    return memory.ring if isinstance(memory, ir.Slot) else memory
+
+
+def ring_of(statement: ir.Reserve | ir.Wait | ir.Rebind | ir.Push | ir.Pop) -> ir.Ring:
+    return statement.ring if isinstance(statement, ir.Push | ir.Pop) else statement.slot.ring
+
+
+def writes(statement: ir.Stmt) -> list[ir.Memory]:
+    """What the statement itself writes, not counting its bodies. For a remote Copy, that is on other cores."""
+    match statement:
+        case ir.Store() | ir.Atomic():
+            return [statement.memory]
+        case ir.Matmul() | ir.Reduce() | ir.Scan() | ir.Copy() | ir.Receive() | ir.SharedLoad():
+            return [statement.dst.memory]
+    return []
+
+
+def reads(statement: ir.Stmt) -> list[ir.Memory]:
+    """What the statement itself reads, not counting its bodies."""
+    result = [load.memory for load in find(statement, ir.Load, nested=False)]
+    match statement:
+        case ir.Matmul():
+            result += [statement.a.memory, statement.b.memory]
+        case ir.Reduce() | ir.Scan() | ir.Copy() | ir.Send() | ir.SharedLoad():
+            result.append(statement.src.memory)
+        case ir.Print():
+            result += [part.memory for part in statement.parts if isinstance(part, ir.Region)]
+        case ir.Atomic():
+            result.append(statement.memory)
+    if isinstance(statement, ir.Matmul | ir.Reduce) and statement.accumulate:
+        result.append(statement.dst.memory)
+    return result
+
+
+def written_tensors(*launches: ir.Launch) -> set[ir.Tensor]:
+    targets = (memory for launch in launches for s in launch_statements(launch) for memory in writes(s))
+    return {memory for memory in targets if isinstance(memory, ir.Tensor)}
+
+
+def communicates(statement: ir.Stmt) -> bool:
+    """Whether a statement signals or writes to other cores. A shared load does not have to."""
+    remote = isinstance(statement, ir.Copy | ir.Signal) and statement.cores is not None
+    return remote or isinstance(statement, ir.Send | ir.Receive)
+
+
+def _own_cell(statement: ir.Map) -> tuple[ir.Expr, ...]:
+    return tuple(
+        ex.ZERO if size == 1 else index for index, size in zip(statement.indices, statement.shape, strict=True)
+    )
+
+
+def defining_store(statement: ir.Stmt) -> ir.Store | None:
+    """The final Store of a Map that does nothing but give every cell of one block a value."""
+    if not isinstance(statement, ir.Map) or not statement.body or not isinstance(store := statement.body[-1], ir.Store):
+        return None
+    whole = store.memory.shape == statement.shape and store.indices in (statement.indices, _own_cell(statement))
+    return store if whole and all(isinstance(s, ir.Assign) for s in statement.body[:-1]) else None

@@ -1,0 +1,1 @@
+"""From a mapping to each core's reader, compute and writer programs."""

@@ -1,0 +1,169 @@
+"""One core's serial program: the loops of rounds around a block's body, with resident tiles loaded outside them.
+
+A multicast needs every core of its group, and their rings to advance together. So a core that has no block in a round,
+or whose loop is shorter than a neighbour's, still takes the shared tiles, and drops them without any arithmetic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from itertools import groupby
+
+from corelane.dataflow import ir
+from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.names import Names
+from corelane.polyhedral.mapping.reuse import Plan, hull
+from corelane.polyhedral.mapping.schedule import Deal
+from corelane.polyhedral.mapping.space import Feed
+from corelane.polyhedral.model.indices import simplified
+
+
+def loaded_ring(statement: ir.Stmt) -> ir.Ring | None:
+    """The ring that a statement loads into, if it is a load."""
+    is_load = isinstance(statement, ir.Copy) and isinstance(statement.dst.memory, ir.Slot)
+    return statement.dst.memory.ring if is_load else None  # type: ignore[union-attr]
+
+
+class Rounds:
+    def __init__(self, plan: Plan, names: Names) -> None:
+        self.plan, self.space, self.schedule, self.names = plan, plan.space, plan.schedule, names
+        self.span = self.space.block.launch.span
+        self._resident: dict[Feed, ir.Slot] = {}
+        for feed, reuse in plan.reuses.items():
+            if reuse.level is not None:
+                shape = plan.rings[feed.ring].shape
+                self._resident[feed] = ir.Slot(feed.ring.name, replace(feed.ring, shape=shape), span=feed.ring.span)
+        self.feeds = {self._ring(feed): feed for feed in plan.reuses}
+        self.body = self._level(0)
+
+    def _ring(self, feed: Feed) -> ir.Ring:
+        return self._resident[feed].ring if feed in self._resident else feed.ring
+
+    def _assign(self, var: ir.Var, value: ir.Expr) -> ir.Body:
+        return () if var == value else (ir.Assign(var, value, span=self.span),)
+
+    def _level(self, level: int) -> ir.Body:
+        """What happens inside this many deals' loops."""
+        deals = self.schedule.deals
+        inner = self._block() if level == len(deals) else self._deal(level, deals[level], self._level(level + 1))
+        held = [feed for feed in self._resident if self.plan.reuses[feed].level == level]
+        loads = (self._loading(feed, level) for feed in held)
+        return (*loads, *inner, *(ir.Pop(self._ring(feed), span=feed.ring.span) for feed in reversed(held)))
+
+    def _deal(self, level: int, deal: Deal, inner: ir.Body) -> ir.Body:
+        axes, grid, span = self.space.axes, self.schedule.grid, self.span
+        cores, count = deal.cores(grid), deal.count(axes)
+        rounds = ex.cdiv(count, cores)
+        ragged = cores > 1 and ex.mod(count, cores) != ex.ZERO
+        shared = [self._ring(feed) for feed, reuse in self.plan.reuses.items() if reuse.widths[level] == cores]
+        idle = self._relayed(inner, shared) if ragged else ()
+        stem = {"rows": "row_", "columns": "column_"}.get(deal.over, "")
+        number = axes[deal.axes[0]].var if len(deal.axes) == 1 else ir.Var(self.names.fresh(f"{stem}block"))
+
+        def indices(of: ir.Expr) -> ir.Body:
+            digits = zip(deal.axes, deal.digits(of, axes), strict=True)
+            return tuple(s for axis, digit in digits for s in self._assign(axes[axis].var, digit))
+
+        if rounds != ex.ONE and not idle and (cores == 1 or (ragged and deal.style == "cyclic")):
+            return (ir.For(number, deal.place(grid), count, ex.index(cores), (*indices(number), *inner), span=span),)
+        turn = ex.ZERO if rounds == ex.ONE else ir.Var(self.names.fresh(f"{stem}round"))
+        if rounds == ex.ONE and not ragged:
+            return (*indices(deal.place(grid)), *inner)
+        if idle:  # an idle core follows the last block
+            wanted, body = number, list[ir.Stmt]()
+            number = ir.Var(self.names.fresh(f"{stem}turn"))
+            body += self._assign(wanted, ex.minimum(number, simplified(ex.sub(count, 1))))
+            body += [*indices(wanted), ir.If(ex.lt(number, count), inner, idle, span=span)]
+        else:
+            body = [*indices(number), *inner]
+            body = [ir.If(ex.lt(number, count), tuple(body), span=span)] if ragged else body
+        turns = (*self._assign(number, deal.number(turn, rounds, grid)), *body)
+        return (ir.For(turn, ex.ZERO, rounds, ex.ONE, turns, span=span),) if isinstance(turn, ir.Var) else turns
+
+    def _block(self) -> ir.Body:
+        blocks = self.space.blocks
+        constant = {var: index for var, index in blocks.items() if isinstance(index, ir.Const)}
+        indices = (s for var, index in blocks.items() if var not in constant for s in self._assign(var, index))
+        return (*indices, *walk.substitute(self._statements(self.space.block.launch.body), constant))
+
+    def _statements(self, body: ir.Body) -> ir.Body:
+        result: list[ir.Stmt] = []
+        rest = list(body)
+        resident = {feed.ring: feed for feed in self._resident}
+        while rest:
+            s = rest.pop(0)
+            if isinstance(s, ir.Copy) and isinstance(slot := s.dst.memory, ir.Slot) and slot.ring in resident:
+                feed = resident[slot.ring]
+                assert feed.panel
+                rest = [feed.panel.redirected(later, slot, self._resident[feed]) for later in rest]
+            elif isinstance(s, ir.For):
+                plain = ir.For(s.var, s.start, s.stop, s.step, self._statements(s.body), span=s.span)
+                result += self._in_step(plain)
+            elif not (isinstance(s, ir.Pop) and s.ring in resident):
+                result.append(s if isinstance(s, ir.Map) else walk.with_bodies(s, self._statements))
+        return tuple(result)
+
+    def _in_step(self, loop: ir.For) -> ir.Body:
+        """The loop, between the turns that only its neighbours in a group take."""
+        paced = [
+            (feed, reuse.lockstep, level)
+            for feed, reuse in self.plan.reuses.items()
+            if reuse.lockstep
+            for level in feed.trends[reuse.lockstep.axis]
+            if level.var == loop.var and self._holds(loop, feed)
+        ]
+        if not paced:
+            return (loop,)
+        feed, lockstep, own = paced[0]
+        start, stop = hull(self.space, feed, lockstep, own)
+        rings = [feed.ring for feed, _, _ in paced]
+        known: dict[ir.Expr, affine.Interval] = {axis.var: (0, (axis.size or 1 << 30) - 1) for axis in self.space.axes}
+        forward = affine.interval(ex.sub(own.stop, own.start), known)[0] >= 0
+        before = replace(loop, start=start, stop=loop.start if forward else ex.minimum(loop.start, stop))
+        after = replace(loop, start=loop.stop if forward else ex.maximum(loop.stop, loop.start), stop=stop)
+        return (
+            *(self._relayed((before,), rings) if start != own.start else ()),
+            loop,
+            *(self._relayed((after,), rings) if stop != own.stop else ()),
+        )
+
+    @staticmethod
+    def _holds(loop: ir.For, feed: Feed) -> bool:
+        return any(slot.ring is feed.ring for slot in walk.find(loop, ir.Slot))
+
+    def _relayed(self, body: ir.Body, rings: Collection[ir.Ring]) -> ir.Body:
+        """The body with nothing but its loads into these rings, each dropped at once, and with names of its own."""
+
+        def skeleton(statements: ir.Body) -> ir.Body:
+            kept: list[ir.Stmt] = []
+            for is_load, run in groupby(statements, lambda s: loaded_ring(s) is not None):
+                if is_load:  # loads that start together must do so on every core
+                    loads = {s: ring for s in run if (ring := loaded_ring(s)) and ring in rings}
+                    kept += [*loads, *(ir.Pop(ring, span=s.span) for s, ring in loads.items())]
+                    continue
+                for s in run:
+                    if isinstance(s, ir.If | ir.For) and walk.find(shell := walk.with_bodies(s, skeleton), ir.Copy):
+                        kept.append(shell)
+                    elif isinstance(s, ir.Assign) and not walk.find(s, ir.Load):
+                        kept.append(s)
+            return tuple(kept)
+
+        relay = skeleton(body)
+        if not walk.find(relay, ir.Copy):
+            return ()
+        own = dict.fromkeys(walk.assigned(relay))
+        fresh: dict[object, object] = {var: ir.Var(self.names.fresh(var.name), var.dtype) for var in own}
+        fresh |= {slot: replace(slot) for slot in walk.find(relay, ir.Slot)}
+        return walk.substitute(relay, fresh)
+
+    def _loading(self, feed: Feed, level: int) -> ir.Copy:
+        """Load a feed's panel, for any block of the deals from `level` on."""
+        copy, panel = feed.access.statement, feed.panel
+        assert isinstance(copy, ir.Copy) and panel
+        anywhere = {self.space.axes[n].var: ex.ZERO for deal in self.schedule.deals[level:] for n in deal.axes}
+        origin = tuple(map(simplified, walk.substitute(panel.source.origin, anywhere)))
+        return replace(
+            copy, src=replace(panel.source, origin=origin), dst=panel.destination(copy, self._resident[feed])
+        )

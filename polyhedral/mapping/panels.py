@@ -1,0 +1,65 @@
+"""Panels: all the tiles that one load reads in a block, as a single box that can stay in local memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from corelane.dataflow import ir
+from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.ir import expressions as ex
+from corelane.polyhedral.model.accesses import Access, Loop
+from corelane.polyhedral.model.indices import simplified, variables
+
+
+@dataclass(frozen=True)
+class Panel:
+    loops: tuple[Loop, ...]  # those that choose the tile; the others around the load only repeat it
+    source: ir.Region
+    shape: tuple[int, ...]  # of its slot
+    offset: tuple[ir.Expr, ...]  # of the present tile in that slot
+
+    def destination(self, copy: ir.Copy, slot: ir.Slot) -> ir.Region:
+        return replace(copy.dst, memory=slot, shape=self.source.shape)
+
+    def redirected(self, statement: ir.Stmt, tile: ir.Slot, panel: ir.Slot) -> ir.Stmt:
+        """The statement, reading the present tile from its place in the panel."""
+
+        def moved(node: object) -> object:
+            if isinstance(node, ir.Region) and node.memory is tile:
+                return replace(node, memory=panel, origin=tuple(map(ex.add, self.offset, node.origin)))
+            if isinstance(node, ir.Load) and node.memory is tile:
+                return replace(node, memory=panel, indices=tuple(map(ex.add, self.offset, node.indices)))
+            return None
+
+        return walk.rewrite(statement, moved)
+
+
+def find_panel(access: Access, edges_matter: bool) -> Panel | None:
+    """The panel of a load whose loops are constant, and whose tiles lie side by side.
+
+    If `edges_matter`, an index might leave the tile, where it must not find the next one.
+    """
+    copy = access.statement
+    assert isinstance(copy, ir.Copy) and isinstance(copy.dst.memory, ir.Slot)
+    slot = copy.dst.memory
+    if len(access.loops) < len(access.nest) or not all(loop.values for loop in access.loops):
+        return None
+    loops = tuple(loop for loop in access.loops if loop.var in variables(access.origin))
+    if loops and edges_matter:
+        return None
+    box, shape, offset = list(copy.src.shape), list(slot.shape), list[ir.Expr]([ex.ZERO] * len(slot.shape))
+    for loop in loops:
+        values = loop.values or range(1)
+        axis, *others = (axis for axis, at in enumerate(access.origin) if loop.var in variables(at))
+        if others or axis not in copy.src.axes:
+            return None
+        dimension, terms = copy.src.axes.index(axis), dict(affine.linear(access.origin[axis]).terms)
+        weight, local = terms.pop(loop.var, 0), copy.dst.axes[dimension]
+        # An inner loop over the same axis would have to step by the whole of this one's span.
+        if weight * values.step != box[dimension] or loop.var in variables(tuple(terms)) or offset[local] != ex.ZERO:
+            return None
+        box[dimension] *= len(values)
+        shape[local] = box[dimension]
+        offset[local] = simplified(ex.mul(ex.sub(loop.var, values.start), weight))
+    origin = walk.substitute(access.origin, {loop.var: loop.start for loop in loops})
+    return Panel(loops, replace(copy.src, origin=origin, shape=tuple(box)), tuple(shape), tuple(offset))

@@ -1,0 +1,213 @@
+"""What a schedule lets each load save: the cores that share it, how long its tiles stay, and the depth of its ring."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.polyhedral.mapping.schedule import Deal, Schedule
+from corelane.polyhedral.mapping.space import Feed, Space
+from corelane.polyhedral.model.accesses import Loop
+from corelane.polyhedral.model.indices import simplified
+
+_PANEL_SHARE = 0.5  # of local memory, beyond which no panel is added: a target may pad or widen what it holds
+
+
+class Lockstep(NamedTuple):
+    """Runs of `width` neighbours on an axis share a load although their loops differ in length."""
+
+    axis: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Reuse:
+    widths: tuple[int, ...]  # for each deal, how many neighbouring cores share the load
+    lockstep: Lockstep | None = None
+    level: int | None = None  # if its tiles are resident, how many deals' loops are around their loading
+
+    def group(self, schedule: Schedule) -> tuple[int, int]:
+        """The rows and columns of a group of cores."""
+        width = {deal.over: width for deal, width in zip(schedule.deals, self.widths, strict=True)}
+        line = width.get("cores", 1)
+        columns = min(line, schedule.grid[1])
+        return width.get("rows", line // columns), width.get("columns", columns)
+
+
+def _width(space: Space, feed: Feed, deal: Deal, schedule: Schedule, lockstep: bool) -> tuple[int, Lockstep | None]:
+    """How many neighbouring cores of a deal hold blocks that read the same tiles."""
+    cores = deal.cores(schedule.grid)
+    if cores == 1 or feed.fixed.issuperset(deal.axes):
+        return cores, None
+    if deal.style == "blocked" or deal.band:
+        return 1, None
+
+    def rectangle(run: int) -> int:
+        width, columns = math.gcd(run, cores), schedule.grid[1]
+        return width if deal.over != "cores" or width % columns == 0 else math.gcd(width, columns)
+
+    last = deal.axes[-1]
+    if lockstep and last in feed.trends:
+        width = cores if len(deal.axes) == 1 else rectangle(space.axes[last].size or 1)
+        return width, Lockstep(last, width) if width > 1 else None
+    run = 1
+    for number in reversed(deal.axes):
+        if number not in feed.fixed or not (size := space.axes[number].size):
+            break
+        run *= size
+    return rectangle(run), None
+
+
+def reuses(space: Space, schedule: Schedule) -> dict[Feed, Reuse]:
+    """Each load's sharing, with none of them resident."""
+    found: dict[Feed, Reuse] = {}
+    paced: dict[ir.Stmt, Lockstep] = {}  # a loop can keep step with only one group
+    for feed in space.feeds:
+        widths, chosen = [], None
+        for deal in schedule.deals:
+            width, lockstep = 1, None
+            if schedule.share:
+                width, lockstep = _width(space, feed, deal, schedule, schedule.lockstep and chosen is None)
+            if lockstep:
+                loops = [loop.statement for loop in feed.trends[lockstep.axis]]
+                if all(paced.get(loop, lockstep) == lockstep for loop in loops):
+                    paced |= dict.fromkeys(loops, chosen := lockstep)
+                else:
+                    width = 1
+            widths.append(width)
+        found[feed] = Reuse(tuple(widths), chosen)
+    return found
+
+
+def residence(space: Space, feed: Feed, schedule: Schedule) -> int | None:
+    """The outermost level at which a load's tiles could be loaded for all the rounds and turns inside it, if any."""
+    if feed.panel is None:
+        return None
+    level = len(schedule.deals)
+    repeats = any(len(loop.values or ()) > 1 for loop in feed.access.loops if loop not in feed.panel.loops)
+    while level and feed.fixed.issuperset((deal := schedule.deals[level - 1]).axes):
+        sizes = [space.axes[number].size for number in deal.axes]
+        repeats |= None in sizes or math.prod(filter(None, sizes)) > deal.cores(schedule.grid)
+        level -= 1
+    return level if repeats else None
+
+
+def hull(space: Space, feed: Feed, lockstep: Lockstep, loop: Loop) -> tuple[ir.Expr, ir.Expr]:
+    """The earliest start and the latest stop of a loop among the blocks that keep step with this one."""
+    axis = space.axes[lockstep.axis]
+    start_rises, stop_rises = feed.trends[lockstep.axis][loop]
+    first: ir.Expr = ex.mul(ex.floordiv(axis.var, lockstep.width), lockstep.width)
+    if axis.size is not None and axis.size <= lockstep.width:
+        first = ex.ZERO
+    last = ex.add(first, lockstep.width - 1)
+    if axis.size is None or axis.size % lockstep.width:
+        last = ex.minimum(last, simplified(ex.sub(axis.extent, 1)))
+    start = walk.substitute(loop.start, {axis.var: first if start_rises else last})
+    return start, walk.substitute(loop.stop, {axis.var: last if stop_rises else first})
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A schedule, and all that follows from it."""
+
+    space: Space
+    schedule: Schedule
+    reuses: dict[Feed, Reuse]
+    rings: dict[ir.Ring, ir.Ring]  # the ring that each copy ends up with; copies of one buffer may have the same
+    nbytes: int  # of the first local memory
+
+
+class _Wish(NamedTuple):
+    """The ring that one copy would like."""
+
+    ring: ir.Ring
+    key: tuple[object, tuple[int, ...]]  # a kind and a slot's shape; wishes with one key get one ring
+    depth: int
+    asked: bool = False  # the depth is the program's `num_stages`
+
+
+class Planner:
+    """Fits rings and resident tiles into a core's memory. To `insist` keeps panels even where caches would."""
+
+    def __init__(self, space: Space, insist: bool) -> None:
+        self.space = space
+        self._keeps_panels = insist or not space.machine.has_caches
+        self._known: dict[object, tuple[dict[ir.Ring, ir.Ring], int]] = {}
+        memories = space.machine.mesh.memories
+        self._counted = {None, memories[0][0]} if len(memories) > 1 else None
+        self._buffers = sum(self._bytes(b) for b in walk.find(space.block.launch.body, ir.Buffer))
+        self._drains = {
+            copy.src.memory.ring: bool(access.loops)
+            for access in space.copies
+            if isinstance(copy := access.statement, ir.Copy) and isinstance(copy.src.memory, ir.Slot)
+            if copy.src.memory.ring not in space.prepared.slots.direct
+        }
+
+    def _bytes(self, memory: ir.Buffer | ir.Ring) -> int:
+        return memory.nbytes if self._counted is None or memory.space in self._counted else 0
+
+    def plan(self, schedule: Schedule) -> Plan:
+        space, machine = self.space, self.space.machine
+        chosen = reuses(space, schedule)
+        plan = self._fitted(schedule, chosen)
+        panels = {feed: feed.panel for feed in space.feeds if feed.panel and schedule.resident}
+        for feed, panel in sorted(panels.items(), key=lambda item: math.prod(item[1].shape)):
+            level = residence(space, feed, schedule)
+            if level is None or (panel.loops and not self._keeps_panels):
+                continue
+            needs = math.prod(panel.shape) * feed.ring.dtype.itemsize - plan.rings[feed.ring].nbytes
+            if needs <= 0 or plan.nbytes + needs <= _PANEL_SHARE * machine.ring_capacity:
+                trial = self._fitted(schedule, {**plan.reuses, feed: replace(chosen[feed], level=level)})
+                plan = trial if trial.nbytes <= machine.capacity else plan
+        return plan
+
+    def _fitted(self, schedule: Schedule, chosen: dict[Feed, Reuse]) -> Plan:
+        sizes = [axis.size for axis in self.space.axes]
+        again = None in sizes or math.prod(filter(None, sizes)) > schedule.grid[0] * schedule.grid[1]
+        # Rings depend only on which loads have the same group, and which are resident. Most schedules agree on that.
+        groups = [reuse.widths for reuse in chosen.values()]
+        key = again, *((groups.index(reuse.widths), reuse.level is None) for reuse in chosen.values())
+        if key not in self._known:
+            self._known[key] = self._rings(list(self._wishes(chosen, again)))
+        return Plan(self.space, schedule, chosen, *self._known[key])
+
+    def _wishes(self, chosen: dict[Feed, Reuse], again: bool) -> Iterator[_Wish]:
+        """A ring gets two slots if its copy repeats at short intervals. `again`: a core runs several blocks."""
+        space, slots = self.space, self.space.prepared.slots
+        short_blocks = again and not any(feed.access.loops for feed in space.feeds)
+        for feed, reuse in chosen.items():
+            ring = feed.ring
+            if reuse.level is None or feed.panel is None:
+                kind = slots.buffers[ring], reuse.widths, ring in slots.direct
+                depth = feed.stages or (2 if feed.access.loops or short_blocks else 1)
+                yield _Wish(ring, (kind, ring.shape), depth, asked=bool(feed.stages))
+            else:
+                yield _Wish(ring, (ring, feed.panel.shape), 1)
+        for ring, in_loop in self._drains.items():
+            yield _Wish(ring, (slots.buffers[ring], ring.shape), 2 if in_loop or short_blocks else 1)
+
+    def _rings(self, wishes: Sequence[_Wish]) -> tuple[dict[ir.Ring, ir.Ring], int]:
+        """Each copy's ring, and the bytes in use."""
+        machine, made = self.space.machine, dict[object, ir.Ring]()
+        for wish in wishes:
+            known = made.get(wish.key)
+            depth = max(wish.depth, known.depth if known else 1)
+            made[wish.key] = replace(known or wish.ring, shape=wish.key[1], depth=depth)
+        asked = {wish.key for wish in wishes if wish.asked}
+        nbytes = sum(map(self._bytes, made.values()))
+        # Only what would not fit at all is worth the last overlap of a pipelined load.
+        for limit, least in ((machine.capacity - self._buffers, 1), (machine.ring_capacity, 2)):
+            while nbytes > limit:
+                deep = [key for key, ring in made.items() if ring.depth > (least if key in asked else 1)]
+                if not deep:
+                    break
+                key = max(deep, key=lambda key: (key not in asked, made[key].depth, made[key].slot_bytes))
+                shallower = replace(made[key], depth=made[key].depth - 1)
+                nbytes -= self._bytes(made[key]) - self._bytes(shallower)
+                made[key] = shallower
+        return {wish.ring: made[wish.key] for wish in wishes}, nbytes + self._buffers

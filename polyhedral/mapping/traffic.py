@@ -1,0 +1,70 @@
+"""The bytes that a plan moves to and from main memory, counted as a run counts them: without overhang."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from corelane.dataflow.ir import expressions as ex
+from corelane.polyhedral.mapping.reuse import Lockstep, Reuse, hull
+from corelane.polyhedral.mapping.schedule import Schedule
+from corelane.polyhedral.mapping.space import Feed, Space
+from corelane.polyhedral.model import counting
+from corelane.polyhedral.model.accesses import Access, Guard, Loop, Nest
+from corelane.polyhedral.model.counting import Values
+
+
+class Traffic:
+    """For one set of values of the scalars. Unless `exact`, very long loops are sampled."""
+
+    def __init__(self, space: Space, values: Values, exact: bool = False) -> None:
+        self.space, self.values, self.exact = space, values, exact
+        self.sizes = space.sizes(values)
+        self._distinct: dict[object, float] = {}
+        others = [space.in_axes(access) for access in space.block.accesses if not access.is_copy]
+        others += [access for access in space.copies if access.mode != "read"]
+        moved = [(access.mode, self._bytes(access, space.domain + access.nest)) for access in others]
+        self.direct_reads = sum(nbytes for mode, nbytes in moved if mode != "write")
+        self.written = sum(nbytes for mode, nbytes in moved if mode != "read")
+
+    def _bytes(self, access: Access, nest: Nest) -> float:
+        factors = list(zip(counting.cells(access), access.extents, strict=True))
+        return float(counting.total(nest, factors, self.values, self.exact)) * access.tensor.dtype.itemsize
+
+    def distinct(self, feed: Feed, lockstep: Lockstep | None = None, resident: bool = False) -> float:
+        """The bytes that a load reads in the blocks at index zero of the axes that it does not depend on."""
+        key = feed, lockstep, resident
+        if key not in self._distinct:
+            domain = tuple(
+                counting.span(axis.var, ex.ONE if number in feed.fixed else axis.extent)
+                for number, axis in enumerate(self.space.axes)
+            )
+            nest = feed.panel.loops if resident and feed.panel else feed.access.nest
+            if lockstep:
+                nest = tuple(self._widened(feed, lockstep, level) for level in nest)
+                leaders = replace(domain[lockstep.axis], step=ex.index(lockstep.width))
+                domain = (*domain[: lockstep.axis], leaders, *domain[lockstep.axis + 1 :])
+            self._distinct[key] = self._bytes(feed.access, domain + nest)
+        return self._distinct[key]
+
+    def _widened(self, feed: Feed, lockstep: Lockstep, level: Loop | Guard) -> Loop | Guard:
+        if isinstance(level, Guard) or level not in feed.trends[lockstep.axis]:
+            return level
+        start, stop = hull(self.space, feed, lockstep, level)
+        return replace(level, start=start, stop=stop)
+
+    def unshared(self, feed: Feed) -> float:
+        return self.distinct(feed) * math.prod(self.sizes[number] for number in feed.fixed)
+
+    def read(self, feed: Feed, reuse: Reuse, schedule: Schedule) -> float:
+        nbytes = self.distinct(feed, reuse.lockstep, reuse.level is not None)
+        for level, (deal, width) in enumerate(zip(schedule.deals, reuse.widths, strict=True)):
+            cores = deal.cores(schedule.grid)
+            repeats = math.prod(self.sizes[number] for number in deal.axes if number in feed.fixed)
+            if reuse.level is not None and level >= reuse.level:
+                nbytes *= cores // width
+            elif reuse.lockstep and reuse.lockstep.axis in deal.axes:
+                nbytes *= repeats
+            else:
+                nbytes *= -(-repeats // width)
+        return nbytes

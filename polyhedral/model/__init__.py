@@ -1,0 +1,1 @@
+"""The polyhedral model of a launch: its domains, accesses and dependences."""

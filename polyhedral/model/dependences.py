@@ -1,0 +1,101 @@
+"""Dependences through tensors: within a block they limit what may run ahead, and between blocks they are overlaps."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import combinations_with_replacement, takewhile
+
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+from corelane.polyhedral.model.accesses import Access, Block, Loop
+from corelane.polyhedral.model.relations import Formula, Solver, System, instance
+
+
+@dataclass(frozen=True)
+class Aliases:
+    """The names of the tensors that may share memory with each other."""
+
+    names: frozenset[str] = frozenset()
+
+    def meet(self, a: ir.Tensor, b: ir.Tensor) -> bool:
+        return a is b or (a.name in self.names and b.name in self.names)
+
+    def changing(self, block: Block) -> set[ir.Tensor]:
+        """The tensors whose cells the launch may change."""
+        written = {access.tensor for access in block.accesses if access.mode != "read"}
+        return {a.tensor for a in block.accesses if any(self.meet(a.tensor, tensor) for tensor in written)}
+
+
+def follows(block: Block, first: Access, second: Access, solver: Solver) -> bool:
+    """Whether, in one block, `second` may touch a cell after `first` did."""
+    pairs = takewhile(lambda pair: pair[0] is pair[1], zip(first.nest, second.nest, strict=False))
+    common = [level for level, _ in pairs if isinstance(level, Loop)]
+    if not common and first.position >= second.position:
+        return False
+    system = System()
+    early, late = instance(block, first.nest, same_block=True), instance(block, second.nest, "'", same_block=True)
+    system.within(block.launch.blocks, block.extents, early)
+    for access, at in ((first, early), (second, late)):
+        system.reaches(access.nest, at)
+        if first.tensor is second.tensor:  # nothing is known of how two tensors that share memory lie in it
+            system.touches(access, at)
+    order = "0 = 0" if first.position < second.position else "0 = 1"
+    for loop in reversed(common):
+        a, b = system.value(loop.var, early), system.value(loop.var, late)
+        order = f"{a} {'>' if (ex.constant(loop.step) or 1) < 0 else '<'} {b} or ({a} = {b} and ({order}))"
+    system.require(Formula(f"({order})", len(common) + 1))
+    return not solver.is_empty(system)
+
+
+def ordered_copies(block: Block, pinned: Collection[ir.Stmt], aliases: Aliases, solver: Solver) -> set[ir.Stmt]:
+    """The copies that must keep their place in the compute program, given that those in `pinned` do.
+
+    The reader runs ahead of the compute program, and the writer behind it. So a load cannot move to the reader if it
+    follows a write to its cells, nor a store to the writer if the compute program touches its cells later.
+    """
+
+    def depends(first: Access, second: Access) -> bool:
+        return aliases.meet(first.tensor, second.tensor) and follows(block, first, second, solver)
+
+    writes = [access for access in block.accesses if access.mode != "read"]
+    free = [access for access in block.accesses if access.is_copy and access.statement not in pinned]
+    found = {load for load in free if load.mode == "read" and any(depends(write, load) for write in writes)}
+    pending = [access for access in block.accesses if access not in free or access in found]
+    while pending:
+        later = pending.pop()
+        stores = [store for store in free if store.mode == "write" and store not in found and depends(store, later)]
+        found.update(stores)
+        pending += stores
+    return {access.statement for access in found}
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """Two blocks may touch one cell, and `write` changes it."""
+
+    write: Access
+    other: Access
+    certain: bool  # for some sizes it does happen
+
+
+def overlaps(block: Block, solver: Solver) -> dict[ir.Tensor, Overlap]:
+    """For each tensor on which blocks may collide, one such collision. Atomics do not collide with each other."""
+    found: dict[ir.Tensor, Overlap] = {}
+    if all(extent == ex.ONE for extent in block.extents):
+        return found
+    for a, b in combinations_with_replacement(block.accesses, 2):
+        harmless = a.tensor is not b.tensor or (a.mode == b.mode and a.mode != "write")
+        if harmless or a.tensor in found:
+            continue
+        system = System()
+        here, there = instance(block, a.nest), instance(block, b.nest, "'")
+        for access, at in ((a, here), (b, there)):
+            system.within(block.launch.blocks, block.extents, at)
+            system.reaches(access.nest, at)
+            system.touches(access, at)
+        system.differ(block.launch.blocks, here, there)
+        if not solver.is_empty(system):
+            write, other = (b, a) if a.mode == "read" else (a, b)
+            found[a.tensor] = Overlap(write, other, system.exact)
+    return found

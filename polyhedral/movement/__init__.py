@@ -1,0 +1,1 @@
+"""The traffic between cores that a mapping calls for."""

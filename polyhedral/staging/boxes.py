@@ -1,0 +1,222 @@
+"""Turning element accesses that sweep a box of a tensor into copies of that box, and copies back into accesses."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+from corelane.dataflow import ir
+from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.names import Names
+from corelane.dataflow.ir.tile import Pipelined
+from corelane.polyhedral.model.accesses import Access, Block, Loop
+from corelane.polyhedral.model.dependences import Aliases
+from corelane.polyhedral.model.indices import simplified, variables
+from corelane.polyhedral.staging.address_slice import Foresight
+
+_FEWEST_CELLS = 8  # a ring costs more than this many loads do
+_LARGEST_BOX = 256 << 10
+_LARGEST_SERIAL_BOX = 32 << 10
+
+
+def elementwise(copy: ir.Copy, names: Names) -> ir.Stmt:
+    """The Map, or the single Store, that does what a copy does."""
+    src, dst = ex.squeezed(copy.src), ex.squeezed(copy.dst)
+    indices = tuple(ir.Var(names.fresh("ijk"[min(d, 2)])) for d in range(len(dst.shape)))
+    value = ex.load(src.memory, ex.element(src, indices), copy.pad if isinstance(src.memory, ir.Tensor) else None)
+    store = ir.Store(dst.memory, ex.element(dst, indices), value, isinstance(dst.memory, ir.Tensor), span=copy.span)
+    return ir.Map(indices, dst.shape, (store,), span=copy.span) if indices else store
+
+
+def unstaged(body: ir.Body, copies: Collection[ir.Stmt], names: Names) -> ir.Body:
+    """The body with these copies done element by element."""
+    return tuple(
+        elementwise(s, names)
+        if isinstance(s, ir.Copy) and s in copies
+        else walk.with_bodies(s, lambda inner: unstaged(inner, copies, names))
+        for s in body
+    )
+
+
+@dataclass
+class _Box:
+    """The cells from `base + low` to `base + high` that accesses sweep while the statement `unit` runs."""
+
+    unit: ir.Stmt
+    base: tuple[affine.Linear, ...]
+    low: list[int]
+    high: list[int]
+    offsets: dict[Access, list[affine.Linear]] = field(default_factory=dict)  # from `base`
+
+    @property
+    def first(self) -> Access:
+        return next(iter(self.offsets))
+
+    @property
+    def extents(self) -> list[int]:
+        return [high - low + 1 for low, high in zip(self.low, self.high, strict=True)]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.extents) * self.first.tensor.dtype.itemsize
+
+    def absorb(self, other: _Box) -> bool:
+        """Grow over another box of loads, as a stencil's neighbours do, if one copy is no larger than two."""
+        mine, theirs = self.first, other.first
+        if (self.unit, self.base, mine.tensor, _pad(mine)) != (other.unit, other.base, theirs.tensor, _pad(theirs)):
+            return False
+        both = replace(self, low=list(map(min, self.low, other.low)), high=list(map(max, self.high, other.high)))
+        if mine.mode != "read" or theirs.mode != "read" or both.nbytes > self.nbytes + other.nbytes:
+            return False
+        self.low, self.high = both.low, both.high
+        self.offsets |= other.offsets
+        return True
+
+
+def _pad(access: Access) -> str:
+    return repr(access.node.pad) if isinstance(access.node, ir.Load) else ""  # as text, so that NaN equals NaN
+
+
+def _sweep(access: Access, unit: ir.Stmt, loops: Sequence[Loop]) -> _Box | None:
+    """The box of an access over these loops, if it is affine in them and uses at least half of that box."""
+    ranges = {loop.var: loop.values for loop in loops}
+    changing = set(walk.assigned([unit] if loops else []))
+    box, offsets, swept = _Box(unit, (), [], []), [], set[ir.Var]()
+    for index in access.origin:
+        form = affine.linear(index)
+        fixed = {term: weight for term, weight in form.terms.items() if term not in ranges}
+        moving = {term: weight for term, weight in form.terms.items() if isinstance(term, ir.Var) and term in ranges}
+        if variables(tuple(fixed)) & {*changing, ir.Var("<data>")} or walk.find(tuple(fixed), ir.Load):
+            return None
+        ends = [(weight * values[0], weight * values[-1]) for var, weight in moving.items() if (values := ranges[var])]
+        box.base += (affine.Linear(fixed, 0),)
+        box.low.append(form.offset + sum(map(min, ends)))
+        box.high.append(form.offset + sum(map(max, ends)))
+        offsets.append(affine.Linear(dict(moving.items()), form.offset))
+        swept |= moving.keys()
+    box.offsets[access] = offsets
+    cells = math.prod(box.extents)
+    return box if cells <= 2 * math.prod(len(ranges[var] or ()) for var in swept) else None
+
+
+def _is_one_to_one(box: _Box, loops: Sequence[Loop]) -> bool:
+    """Whether each turn of the loops has a cell of its own, and those fill the box."""
+    sizes: dict[ir.Expr, int] = {loop.var: len(loop.values or ()) for loop in loops}
+    for offset in box.offsets[box.first]:
+        covered = 1
+        for var, weight in sorted(offset.terms.items(), key=lambda term: abs(term[1])):
+            size = sizes.pop(var, 0)
+            if size != 1 and (not size or abs(weight) != covered):
+                return False
+            covered *= size
+    return all(size == 1 for size in sizes.values())
+
+
+class _Stager:
+    def __init__(self, block: Block, aliases: Aliases, names: Names, thorough: bool) -> None:
+        self.block, self.aliases, self.names, self.thorough = block, aliases, names, thorough
+        self.changing = aliases.changing(block)
+        self.foresight = Foresight(block.launch.body, self.changing)
+        self.around: dict[ir.Stmt, tuple[list[ir.Stmt], list[ir.Stmt]]] = defaultdict(lambda: ([], []))
+        self.cells: dict[ir.Stmt, dict[object, ir.Load]] = defaultdict(dict)
+
+    def box(self, access: Access) -> _Box | None:
+        """The box over as many of the loops around an access as it can be staged for."""
+        loops = access.loops
+        for start, outer in enumerate(loops):
+            inner, unit = loops[start:], outer.statement
+            in_map = any(isinstance(loop.statement, ir.Map) for loop in loops[:start])
+            if in_map or unit in self.foresight.hidden or not all(loop.values for loop in inner):
+                continue
+            if not isinstance(unit, ir.Map) and not self._is_plain_loop(access, unit):
+                continue
+            box = _sweep(access, unit, inner)
+            limit = _LARGEST_BOX if isinstance(unit, ir.Map) else _LARGEST_SERIAL_BOX
+            if box and box.nbytes <= limit and (self.thorough or math.prod(box.extents) >= _FEWEST_CELLS):
+                if self._is_foreseen(box) and (access.tensor not in self.changing or self._keeps_order(box, inner)):
+                    return box
+        alone = not isinstance(access.statement, ir.While) and not any(
+            isinstance(loop.statement, ir.Map) for loop in loops
+        )
+        box = _sweep(access, access.statement, []) if self.thorough and alone else None
+        return box if box and self._is_foreseen(box) else None
+
+    def _is_foreseen(self, box: _Box) -> bool:
+        return self.foresight.sees(tuple(term for base in box.base for term in base.terms))
+
+    def _is_plain_loop(self, access: Access, unit: ir.Stmt) -> bool:
+        """Whether to load ahead of a serial loop. One over integers often searches a table, and steers other copies."""
+        tiled = isinstance(unit, Pipelined) or any(isinstance(s, ir.Copy) for s in walk.statements([unit]))
+        return access.tensor not in self.changing and access.tensor.dtype.is_float and not tiled
+
+    def _keeps_order(self, box: _Box, loops: Sequence[Loop]) -> bool:
+        """Whether an access to a tensor that changes can move to just before or just after its Map."""
+        access = box.first
+        unit = box.unit
+        if not isinstance(unit, ir.Map) or access.statement not in unit.body or walk.escapes(unit.body):
+            return False
+        others = [
+            other
+            for other in self.block.accesses
+            if other is not access and loops[0] in other.nest and self.aliases.meet(other.tensor, access.tensor)
+        ]
+        if access.mode == "read":
+            return not any(other.mode != "read" and other.position < access.position for other in others)
+        alone = all(other.mode == "read" and other.position < access.position for other in others)
+        return alone and _is_one_to_one(box, loops)
+
+    def stage(self, box: _Box) -> None:
+        first = box.first
+        axes = tuple(axis for axis, extent in enumerate(box.extents) if extent > 1) or (len(box.extents) - 1,)
+        shape = tuple(box.extents[axis] for axis in axes)
+        span = first.statement.span
+        buffer = ir.Buffer(self.names.fresh(f"{first.tensor.name}_tile"), first.tensor.dtype, shape, span=span)
+        origin = (simplified(ex.add(base.expression(), low)) for base, low in zip(box.base, box.low, strict=True))
+        region = ir.Region(first.tensor, tuple(origin), shape, axes)
+        before, after = self.around[box.unit]
+        if isinstance(first.node, ir.Load):
+            before.append(ir.Copy(region, ex.whole(buffer), pad=first.node.pad, span=span))
+        else:
+            after.append(ir.Copy(ex.whole(buffer), region, span=span))
+        for access, offsets in box.offsets.items():
+            cell = tuple(simplified(ex.sub(offsets[axis].expression(), box.low[axis])) for axis in axes)
+            self.cells[access.statement][access.node] = ir.Load(buffer, cell)
+
+    def rewritten(self, body: ir.Body) -> ir.Body:
+        result: list[ir.Stmt] = []
+        for s in body:
+            before, after = self.around.get(s, ((), ()))
+            result += [*before, self._statement(s), *after]
+        return tuple(result)
+
+    def _statement(self, s: ir.Stmt) -> ir.Stmt:
+        cells = self.cells.get(s)
+        if not cells:
+            return walk.with_bodies(s, self.rewritten)
+        head = walk.rewrite(walk.head(s), lambda x: cells.get(x) if type(x) is ir.Load else None)
+        if isinstance(head, ir.Store) and None in cells:
+            return ir.Store(cells[None].memory, cells[None].indices, head.value, span=s.span)
+        bodies = iter(walk.bodies(s))
+        return walk.with_bodies(head, lambda _: self.rewritten(next(bodies)))
+
+
+def staged(block: Block, aliases: Aliases, names: Names, room: int, thorough: bool = False) -> ir.Body:
+    """The block's body with copies for the element accesses that allow it, in at most `room` more bytes.
+
+    If `thorough`, even for single cells, since not every machine's compute program can reach main memory.
+    """
+    accesses = [access for access in block.accesses if not access.is_copy and access.mode != "atomic" and access.origin]
+    if not accesses:
+        return block.launch.body
+    stager, boxes = _Stager(block, aliases, names, thorough), list[_Box]()
+    for box in filter(None, map(stager.box, accesses)):
+        if not any(other.absorb(box) for other in boxes):
+            boxes.append(box)
+    for box in boxes:
+        if box.nbytes <= room:
+            room -= box.nbytes
+            stager.stage(box)
+    return stager.rewritten(block.launch.body)

@@ -1,0 +1,197 @@
+"""Giving each copy a slot: in place of its buffer where the value's lifetime allows, and beside it elsewhere.
+
+The result is still one serial program. A load is a Copy into a slot, which a Pop frees after its last use. A store is a
+Reserve, the statement that fills the slot, and a Copy out of it. Each copy has a ring of its own for now.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Literal, TypeAlias
+
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.names import Names
+from corelane.polyhedral.staging.boxes import elementwise
+
+Use: TypeAlias = Literal["needs", "replaces"] | None
+Liveness: TypeAlias = Callable[[ir.Buffer], bool]
+
+
+@dataclass
+class Slotted:
+    body: ir.Body = ()
+    buffers: dict[ir.Ring, ir.Buffer] = field(default_factory=dict)  # what each ring's data was in the tile program
+    direct: set[ir.Ring] = field(default_factory=set)  # rings that go from the reader straight to the writer
+
+
+def _filling_store(statement: ir.Stmt, buffer: ir.Buffer) -> ir.Store | None:
+    """The one Store by which a Map gives every cell of the buffer a value that it does not then read."""
+    if not isinstance(statement, ir.Map) or walk.escapes(statement.body):
+        return None
+    writers = [s for s in walk.statements(statement.body) if buffer in walk.writes(s)]
+    if len(writers) != 1 or not isinstance(store := writers[0], ir.Store) or store not in statement.body:
+        return None
+    if buffer in walk.find(statement.body[statement.body.index(store) + 1 :], ir.Buffer):
+        return None
+    sizes: dict[ir.Expr, int] = dict(zip(statement.indices, statement.shape, strict=True))
+    for index, size in zip(store.indices, buffer.shape, strict=True):
+        if not (index == ex.ZERO and size == 1) and sizes.pop(index, None) != size:
+            return None
+    return store if all(size == 1 for size in sizes.values()) else None
+
+
+def _reading(statement: ir.Stmt, buffer: ir.Buffer, slot: ir.Slot) -> ir.Stmt:
+    """The statement with its loads from the buffer, but not its stores, turned to the slot."""
+    return walk.rewrite(
+        statement, lambda x: replace(x, memory=slot) if type(x) is ir.Load and x.memory is buffer else None
+    )
+
+
+class _Lifetimes:
+    def __init__(self, names: Names, unordered: Collection[ir.Tensor]) -> None:
+        self.names, self.unordered = names, set(unordered)
+        self.result = Slotted()
+        self._outgoing: set[ir.Slot] = set()
+        self.mentions = cache(lambda statement: set(walk.find(statement, ir.Buffer)))
+
+    def use(self, s: ir.Stmt, buffer: ir.Buffer) -> Use:
+        """Whether a statement may need the buffer's present values, or surely replaces them all."""
+        if buffer not in self.mentions(s):
+            return None
+        if isinstance(s, ir.Map):
+            reads = any(load.memory is buffer for load in walk.find(s, ir.Load))
+            return "replaces" if _filling_store(s, buffer) and not reads else "needs"
+        if buffer in walk.reads(s):
+            return "needs"
+        if isinstance(s, ir.If | ir.For | ir.While):
+            uses = {self.first_use(body, buffer) for body in walk.bodies(s)}
+            return "needs" if "needs" in uses else "replaces" if isinstance(s, ir.If) and None not in uses else None
+        whole = isinstance(s, ir.Copy | ir.Matmul | ir.Reduce | ir.Scan) and s.dst.is_whole
+        return "replaces" if whole else "needs"
+
+    def first_use(self, body: Sequence[ir.Stmt], buffer: ir.Buffer) -> Use:
+        for n, s in enumerate(body):
+            if use := self.use(s, buffer):
+                return None if use == "replaces" and walk.escapes(body[:n]) else use
+        return None
+
+    def live(self, rest: Sequence[ir.Stmt], beyond: Liveness) -> Liveness:
+        """Which buffers hold values that `rest`, or what comes after it, may need."""
+        return lambda buffer: use == "needs" if (use := self.first_use(rest, buffer)) else beyond(buffer)
+
+    def body(self, body: ir.Body, beyond: Liveness) -> ir.Body:
+        statements = list(body)
+        for n, s in enumerate(body):
+            after = self.live(body[n + 1 :], beyond)
+            if isinstance(s, ir.If):
+                inside = (lambda _: True) if walk.escapes([s]) else after
+            else:
+                inside = self.live([s], after)  # a loop may run again
+            if isinstance(s, ir.If | ir.For | ir.While):
+                statements[n] = walk.with_bodies(s, lambda inner: self.body(inner, inside))  # noqa: B023
+        for place in (self._load, self._store):
+            n = 0
+            while n < len(statements):
+                if isinstance(copy := statements[n], ir.Copy):
+                    place(statements, n, copy, beyond)
+                n += 1
+        return tuple(statements)
+
+    def _slot(self, local: ir.Region, shape: tuple[int, ...], copy: ir.Copy) -> ir.Slot:
+        memory = local.memory
+        buffer = self.result.buffers[memory.ring] if isinstance(memory, ir.Slot) else memory
+        assert isinstance(buffer, ir.Buffer)
+        ring = ir.Ring(buffer.name, buffer.dtype, shape, 1, buffer.space, span=copy.span)
+        self.result.buffers[ring] = buffer
+        return ir.Slot(buffer.name, ring, span=copy.span)
+
+    def _beside(self, local: ir.Region, copy: ir.Copy) -> ir.Region:
+        """The whole of a new slot that is shaped like a region."""
+        slot = self._slot(local, local.shape or (1,), copy)
+        return ex.whole(slot) if local.shape else ex.squeezed(ex.whole(slot))
+
+    def _load(self, statements: list[ir.Stmt], at: int, copy: ir.Copy, beyond: Liveness) -> None:
+        buffer = copy.dst.memory
+        if not isinstance(buffer, ir.Buffer):
+            return
+        users = self._users(statements, at, buffer, beyond) if copy.dst.is_whole else None
+        if users is None:
+            region = self._beside(copy.dst, copy)
+            assert isinstance(region.memory, ir.Slot)
+            keep = elementwise(ir.Copy(region, copy.dst, span=copy.span), self.names)
+            statements[at : at + 1] = [replace(copy, dst=region), keep, ir.Pop(region.memory.ring, span=copy.span)]
+            return
+        slot = self._slot(copy.dst, buffer.shape, copy)
+        within = walk.find(statements[at : max([at, *users]) + 1], ir.Slot)
+        if any(self.result.buffers[other.ring] is buffer for other in within):  # a ring frees its slots in order
+            self.result.buffers[slot.ring] = replace(buffer)
+        only = statements[users[0]] if len(users) == 1 else None
+        if isinstance(only, ir.Copy) and {copy.src.memory, only.dst.memory} <= self.unordered:
+            if not walk.find(only, ir.Load) and only.src.origin == ex.whole(buffer).origin:
+                self.result.direct.add(slot.ring)
+        for n in users:
+            refills = _filling_store(statements[n], buffer)
+            statements[n] = (
+                _reading(statements[n], buffer, slot) if refills else walk.substitute(statements[n], {buffer: slot})
+            )
+        statements[at] = replace(copy, dst=replace(copy.dst, memory=slot))
+        statements.insert(max([at, *users]) + 1, ir.Pop(slot.ring, span=copy.span))
+
+    def _users(self, statements: list[ir.Stmt], at: int, buffer: ir.Buffer, beyond: Liveness) -> list[int] | None:
+        """Where the values loaded at `at` are read, if that is only here and nothing changes them meanwhile."""
+        users, end = [], len(statements)
+        for n in range(at + 1, end):
+            s = statements[n]
+            if buffer not in self.mentions(s):
+                continue
+            if self.use(s, buffer) == "replaces":
+                end = n
+                break
+            users.append(n)
+            if _filling_store(s, buffer):
+                end = n
+                break
+            if any(buffer in walk.writes(inner) for inner in walk.statements([s])):
+                return None
+        leaves = end == len(statements) or walk.escapes(statements[at : end + 1])
+        if walk.escapes(statements[at : max([at, *users]) + 1]) or (leaves and beyond(buffer)):
+            return None
+        return users
+
+    def _store(self, statements: list[ir.Stmt], at: int, copy: ir.Copy, beyond: Liveness) -> None:
+        source = copy.src.memory
+        if isinstance(source, ir.Tensor):
+            return
+        if isinstance(source, ir.Slot) and (source.ring in self.result.direct or source in self._outgoing):
+            return
+        if isinstance(source, ir.Buffer) and copy.src.is_whole and not self.live(statements[at + 1 :], beyond)(source):
+            last = next((n for n in reversed(range(at)) if source in self.mentions(statements[n])), at)
+            store = _filling_store(statements[last], source)
+            steered = source in walk.find(copy.dst, ir.Buffer)
+            if store and not steered and not any(map(self._interrupts, statements[last + 1 : at])):
+                self._outgoing.add(slot := self._slot(copy.src, source.shape, copy))
+                statements[at] = replace(copy, src=replace(copy.src, memory=slot))
+                filled = walk.rewrite(statements[last], lambda x: replace(x, memory=slot) if x is store else None)
+                statements[last : last + 1] = [ir.Reserve(slot, span=copy.span), filled]
+                return
+        region = self._beside(copy.src, copy)
+        assert isinstance(region.memory, ir.Slot)
+        self._outgoing.add(region.memory)
+        fill = elementwise(ir.Copy(copy.src, region, span=copy.span), self.names)
+        statements[at : at + 1] = [ir.Reserve(region.memory, span=copy.span), fill, replace(copy, src=region)]
+
+    @staticmethod
+    def _interrupts(statement: ir.Stmt) -> bool:
+        """Whether a reserved slot should not be held across a statement."""
+        return isinstance(statement, ir.For | ir.While) or walk.escapes([statement])
+
+
+def slotted(body: ir.Body, names: Names, unordered: Collection[ir.Tensor]) -> Slotted:
+    """`unordered` are the tensors that nothing writes, or only copies write and nothing reads."""
+    lifetimes = _Lifetimes(names, unordered)
+    lifetimes.result.body = lifetimes.body(body, lambda _: False)
+    return lifetimes.result

@@ -1,0 +1,66 @@
+"""From a launch as the user wrote it to one serial program whose every Copy can leave the compute program."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.names import Names
+from corelane.dataflow.ir.tile import TileKernel, TileLaunch
+from corelane.polyhedral.model.accesses import Access, Block
+from corelane.polyhedral.model.dependences import Aliases, Overlap, ordered_copies, overlaps
+from corelane.polyhedral.model.rates import Machine
+from corelane.polyhedral.model.relations import Solver
+from corelane.polyhedral.staging.address_slice import Foresight, tables
+from corelane.polyhedral.staging.boxes import staged, unstaged
+from corelane.polyhedral.staging.guards import unconditional
+from corelane.polyhedral.staging.lifetimes import Slotted, slotted
+
+
+@dataclass(frozen=True)
+class Prepared:
+    block: Block
+    slots: Slotted
+    changing: set[ir.Tensor]
+    overlaps: dict[ir.Tensor, Overlap]
+    kept: list[tuple[Access, str]]  # the copies that stay in the compute program, and why
+
+
+def prepare(
+    kernel: TileKernel, launch: TileLaunch, aliases: Aliases, solver: Solver, names: Names, machine: Machine
+) -> Prepared:
+    scalars, sizes = kernel.scalars, [size for tensor in kernel.tensors for size in tensor.shape]
+
+    def analysed(body: ir.Body, known: Block | None = None) -> Block:
+        return known if known and known.launch.body == body else Block(replace(launch, body=body), scalars, sizes)
+
+    block = analysed(_with_resets(launch, scalars))
+    room = machine.staging_room(launch.body)
+    block = analysed(unconditional(block, solver), block)
+    block = analysed(staged(block, aliases, names, room, thorough=not machine.has_caches), block)
+    body, changing = block.launch.body, aliases.changing(block)
+
+    hidden = Foresight(body, changing).hidden
+    reasons = dict.fromkeys(hidden, "computed values decide where or whether it happens")
+    reasons |= dict.fromkeys(tables(body, hidden), "its data steers other copies")
+    ordered = ordered_copies(block, reasons, aliases, solver)
+    reasons |= dict.fromkeys(ordered, "it must keep its order with another access of the block to the same cells")
+    kept = [
+        (access, reasons[access.statement])
+        for access in block.accesses
+        if access.is_copy and access.statement in reasons
+    ]
+
+    seen = [a.tensor for a in block.accesses if a.mode != "write" or not a.is_copy or a.statement in reasons]
+    unordered = [t for t in kernel.tensors if t not in changing or not any(aliases.meet(t, other) for other in seen)]
+    slots = slotted(unstaged(body, reasons, names), names, unordered)
+    return Prepared(analysed(slots.body), slots, changing, overlaps(block, solver), kept)
+
+
+def _with_resets(launch: TileLaunch, scalars: tuple[ir.Var, ...]) -> ir.Body:
+    """A variable starts at zero in every block, but a core runs many blocks."""
+    early = walk.read_unassigned(launch.body, (*launch.blocks, *scalars))
+    resets = (ir.Assign(var, ex.const(0, var.dtype), span=launch.span) for var in early)
+    return (*resets, *launch.body)

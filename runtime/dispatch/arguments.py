@@ -1,0 +1,141 @@
+"""Checking a call's tensors and scalars against a compiled kernel, and launching it on them."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from corelane.dataflow import ir
+from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import printer
+from corelane.runtime.dispatch.shortcuts import Launch
+from corelane.runtime.driver import pipeline
+from corelane.runtime.driver.pipeline import APART, Compiled
+from corelane.runtime.memory.tensors import LIBRARIES, Layout, named_layout, no_memory
+from corelane.runtime.targets.registry import Direct
+
+
+def common_device(layouts: dict[str, Layout]) -> str:
+    devices = {layout.device for layout in layouts.values()}
+    if len(devices) > 1:
+        places = ", ".join(f"`{name}` on {layout.device}" for name, layout in layouts.items())
+        raise ArgumentError(f"the tensors are on different devices: {places}")
+    return devices.pop() if devices else "cpu"
+
+
+class Launcher:
+    """Launches a compiled kernel on any tensors that have the classes and layouts of these."""
+
+    def __init__(self, compiled: Compiled, tensors: Sequence[Any]) -> None:
+        kernel, self.compiled = compiled.kernel, compiled
+        layouts = {t.name: named_layout(t.name, tensor) for t, tensor in zip(kernel.tensors, tensors, strict=True)}
+        device = common_device(layouts)
+        if device != "cpu" and not (device.startswith("cuda") and compiled.runs_on == "cuda"):
+            raise ArgumentError(
+                f"the {compiled.runs_on} target cannot reach tensors on {device}", hint="Move them to the CPU."
+            )
+        sizes: dict[ir.Expr, tuple[int, str]] = {}
+        for tensor in kernel.tensors:
+            _match(tensor, layouts[tensor.name], sizes)
+            if tensor in compiled.written:
+                check_output(tensor.name, layouts[tensor.name])
+        self._scalars: list[int | float] = [sizes[var][0] if var in sizes else 0 for var in kernel.scalars]
+        self._given = [(n, var) for n, var in enumerate(kernel.scalars) if var not in sizes]
+        self._address_of = [LIBRARIES[type(tensor)].address for tensor in tensors]
+        self._direct: Direct | None = None
+        reaches = [layout.reach for layout in layouts.values()]
+        written = [tensor in compiled.written for tensor in kernel.tensors]
+        torch = sys.modules.get("torch")
+        # autograd counts the writes to a tensor, so as to refuse a backward pass that needs what it held before.
+        self._counted = [n for n, x in enumerate(tensors) if written[n] and torch and isinstance(x, torch.Tensor)]
+        # Tensors a and b overlap if the distance from b's address to a's lies strictly between two bounds.
+        self._pairs = [
+            (a, b, b_start - a_end, b_end - a_start)
+            for a, (a_start, a_end) in enumerate(reaches)
+            for b, (b_start, b_end) in enumerate(reaches[:a])
+            if (written[a] or written[b]) and a_start < a_end and b_start < b_end
+        ]
+
+    def __call__(self, tensors: Sequence[Any], values: Sequence[Any] = ()) -> None:
+        """`values` are the kernel's scalars other than sizes and strides, in order."""
+        try:
+            addresses = list(map(operator.call, self._address_of, tensors))
+        except RuntimeError:  # torch's way of saying that there is no storage
+            raise no_memory("a tensor") from None
+        if 0 in addresses:  # which is right only for an empty tensor
+            for wanted, tensor in zip(self.compiled.kernel.tensors, tensors, strict=True):
+                named_layout(wanted.name, tensor)
+        if self._counted:
+            sys.modules["torch"]._C._increment_version([tensors[n] for n in self._counted])
+        scalars, aliased = self._scalars, APART
+        if self._given:
+            scalars = list(scalars)
+            for (n, var), value in zip(self._given, values, strict=True):
+                scalars[n] = _scalar(var, value)
+        for a, b, low, high in self._pairs:
+            if low < addresses[a] - addresses[b] < high:
+                aliased |= {self.compiled.kernel.tensors[n].name for n in (a, b)}
+        if self._direct and not aliased and not pipeline.observers:
+            if self._given:
+                self.compiled.admit(addresses, scalars, tensors, aliased)
+            self._direct(addresses, scalars)
+            return
+        self.compiled.launch(addresses, scalars, tensors, aliased)
+        if not aliased and not self._direct:
+            self._direct = self.compiled.direct(tensors)
+
+    def flattened(self, places: Sequence[int]) -> Launch | None:
+        """What it does for a call with the tensors at these places, if it has run and will always do the same."""
+        if not self._direct or self._given:
+            return None
+        return Launch(self._direct, places, self._scalars, self._pairs, written=[places[n] for n in self._counted])
+
+
+def _match(tensor: ir.Tensor, layout: Layout, sizes: dict[ir.Expr, tuple[int, str]]) -> None:
+    """Check one argument, and note the values that it gives to dynamic sizes and strides."""
+    name = tensor.name
+    if layout.dtype is not tensor.dtype:
+        raise ArgumentError(f"`{name}` must be {tensor.dtype}, not {layout.dtype}")
+    for what, wanted, actual in (("shape", tensor.shape, layout.shape), ("strides", tensor.strides, layout.strides)):
+        if len(wanted) != len(actual):
+            raise _mismatch(name, what, wanted, actual)
+        for size, expected, value in zip(layout.shape, wanted, actual, strict=True):
+            matters = what == "shape" or (size > 1 and 0 not in layout.shape)
+            if isinstance(expected, ir.Var):
+                known, source = sizes.get(expected, (0, ""))
+                if not source:  # a stride that is never used gives way to one that is
+                    sizes[expected] = value, name if matters else ""
+                elif known != value and matters:
+                    raise _mismatch(name, what, wanted, actual, f": `{source}` makes {expected.name} {known}")
+            elif ex.constant(expected) != value and matters:
+                raise _mismatch(name, what, wanted, actual)
+
+
+def _mismatch(name: str, what: str, wanted: Sequence[ir.Expr], actual: Sequence[int], why: str = "") -> ArgumentError:
+    return ArgumentError(f"`{name}` must have {what} ({', '.join(map(printer.expression, wanted))}), not {actual}{why}")
+
+
+def check_output(name: str, layout: Layout) -> None:
+    if not layout.writable:
+        raise ArgumentError(f"the kernel writes to `{name}`, which is read-only")
+    covered = 1
+    for stride, size in sorted((abs(stride), size) for stride, size in zip(layout.strides, layout.shape, strict=True)):
+        if size > 1 and stride < covered and 0 not in layout.shape:
+            raise ArgumentError(
+                f"the kernel writes to `{name}`, whose elements share memory", hint="Pass a dense tensor."
+            )
+        covered += stride * (size - 1)
+
+
+def _scalar(var: ir.Var, value: object) -> int | float:
+    if var.dtype.is_float and isinstance(value, float | int | numbers.Real):
+        return ex.const(float(value), var.dtype).value
+    if not var.dtype.is_float and (isinstance(value, int | numbers.Integral) or type(value).__name__ == "bool"):
+        (low, high), number = var.dtype.limits, int(value)  # type: ignore[call-overload]
+        if low <= number <= high:
+            return int(number)
+    raise ArgumentError(f"`{var.name}` must be a number that fits {var.dtype}, not {value!r}")

@@ -1,0 +1,174 @@
+"""Recognising a call that is like an earlier one, and going straight to its launch.
+
+The way from a call to a launch has many layers, and each costs a microsecond. So for a call with torch tensors, one
+flat function is written that does only what that call needs:
+
+    def attempt(args, kwargs):
+        if len(args) != 3 or kwargs: return MISSED
+        a0, a1, a2, = args
+        if not ((a2 is c2 or same(a2, c2)) and alike(a0, a1)): return MISSED
+        a3 = allocate0()
+        addresses = address(a0), address(a1), address(a3),
+        if addresses != cleared:
+            p0, p1, p2, = addresses
+            if not p0 or not p1 or low0 < p1 - p0 < high0: return general((a0, a1, a2, ))
+            cleared = addresses
+        if pipeline.observers: return general((a0, a1, a2, ))
+        mark_written((a1, ))
+        run(addresses, scalars)
+        return a3
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from corelane.dataflow.frontend.engine.dependencies import Snapshot, fingerprint, is_fixed
+from corelane.runtime.dispatch.dynamo import opaque
+from corelane.runtime.driver import pipeline
+from corelane.runtime.targets.registry import Direct
+
+MISSED = object()
+_LONGEST_PAUSE = 32  # calls
+
+
+class Launch(NamedTuple):
+    """The one launch that a call comes down to. Places count the call's values, and then the tensors it allocates."""
+
+    run: Direct
+    places: Sequence[int]  # of the kernel's tensors
+    scalars: Sequence[int | float]
+    overlaps: Sequence[tuple[int, int, int, int]] = ()  # two of those, and the distances between which they overlap
+    allocators: Sequence[Callable[[], Any]] = ()
+    result: int | None = None
+    written: Sequence[int] = ()  # the places of the tensors that the kernel writes
+
+
+class Call(NamedTuple):
+    """A call that has been made."""
+
+    values: Sequence[Any]  # one for each parameter
+    tensors: Sequence[int]  # the places of the values whose layouts matter
+    free: Collection[int]  # and of those that may change; the rest are constants
+    positional: int
+    keywords: Mapping[str, int]
+
+    @classmethod
+    def of(
+        cls,
+        names: Sequence[str],
+        values: Sequence[Any],
+        tensors: Sequence[int],
+        free: Collection[int],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Call:
+        return cls(values, tensors, free, len(args), {name: names.index(name) for name in kwargs})
+
+
+class Shortcut:
+    """`attempt(args, kwargs)` makes a call if it is like the one last learnt, and else gives MISSED."""
+
+    def __init__(self) -> None:
+        self.attempt: Callable[[tuple[Any, ...], Mapping[str, Any]], Any] = lambda args, kwargs: MISSED
+        self._pause = self._waited = 0
+
+    def is_due(self) -> bool:
+        """Whether to learn a call that missed. That is wasted on sizes that keep changing, so it grows rarer."""
+        self._waited += 1
+        if self._waited <= self._pause:
+            return False
+        self._pause, self._waited = min(2 * self._pause + 1, _LONGEST_PAUSE), 0
+        return True
+
+    def learn(
+        self,
+        call: Call,
+        general: Callable[[tuple[Any, ...]], Any],
+        launch: Launch | None,
+        snapshot: Snapshot | None = None,
+    ) -> None:
+        """`general` makes such a call from its values, whatever its addresses. It lasts while the snapshot is true."""
+        constants = [n for n in range(len(call.values)) if n not in call.tensors and n not in call.free]
+        # torch's test refuses a tensor that comes twice, so it is shown only the first place of each.
+        firsts = {n: next(m for m in call.tensors if call.values[m] is call.values[n]) for n in call.tensors}
+        distinct = list(dict.fromkeys(firsts.values()))
+        alike = _recognizer([call.values[n] for n in distinct])
+        if alike is None or not is_fixed(tuple(call.values[n] for n in constants)):
+            return
+        given = {*range(call.positional), *call.keywords.values()}
+        names = {f"c{n}": value for n, value in enumerate(call.values) if n in constants or n not in given}
+        names |= {"MISSED": MISSED, "same": _same, "alike": alike, "general": general, "keywords": set(call.keywords)}
+        tests = [f"(a{n} is c{n} or same(a{n}, c{n}))" for n in constants if n in given]
+        tests += [f"a{n} is not None" for n in call.free]  # which would leave the parameter out
+        tests += [f"a{n} is a{first}" for n, first in firsts.items() if n != first]
+        tests.append(f"alike({_listed('a{}', distinct)})")
+        if snapshot:
+            names["is_current"] = snapshot.is_current
+            tests.append("is_current()")
+        lines = [
+            f"if len(args) != {call.positional} or kwargs{'.keys() != keywords' * bool(call.keywords)}: return MISSED",
+            f"({_listed('a{}', range(call.positional))}) = args",
+            *(f"a{n} = kwargs[{name!r}]" for name, n in call.keywords.items()),
+            *(f"a{n} = c{n}" for n in range(len(call.values)) if n not in given),
+            f"if not ({' and '.join(tests)}): return MISSED",
+        ]
+        generally = f"return general(({_listed('a{}', range(len(call.values)))}))"
+        lines += _launching(launch, len(call.values), generally, names) if launch else [generally]
+        exec(_compiled("\n    ".join(["def attempt(args, kwargs):", *lines])), names)
+        self.attempt = opaque(names.pop("attempt"))
+
+
+def _launching(launch: Launch, first_fresh: int, generally: str, names: dict[str, Any]) -> list[str]:
+    torch = sys.modules["torch"]
+    names |= {"run": launch.run, "scalars": launch.scalars, "pipeline": pipeline, "cleared": None}
+    names |= {"address": torch.Tensor.data_ptr, "mark_written": torch._C._increment_version}
+    names |= {f"allocate{n}": allocator for n, allocator in enumerate(launch.allocators)}
+    doubts = [f"not p{n}" for n, place in enumerate(launch.places) if place < first_fresh]  # it may have been freed
+    for n, (a, b, low, high) in enumerate(launch.overlaps):
+        if max(launch.places[a], launch.places[b]) < first_fresh:
+            names |= {f"low{n}": low, f"high{n}": high}
+            doubts.append(f"low{n} < p{a} - p{b} < high{n}")
+    written = [place for place in launch.written if place < first_fresh]
+    return [
+        *(f"a{first_fresh + n} = allocate{n}()" for n in range(len(launch.allocators))),
+        f"addresses = ({_listed('address(a{})', launch.places)})",
+        "global cleared",
+        "if addresses != cleared:",
+        f"    ({_listed('p{}', range(len(launch.places)))}) = addresses",
+        f"    if {' or '.join(doubts) or False}: {generally}",
+        "    cleared = addresses",
+        f"if pipeline.observers: {generally}",
+        *([f"mark_written(({_listed('a{}', written)}))"] if written else []),
+        "run(addresses, scalars)",
+        "return" if launch.result is None else f"return a{launch.result}",
+    ]
+
+
+def _listed(pattern: str, numbers: Iterable[int]) -> str:
+    return "".join(f"{pattern.format(n)}, " for n in numbers)
+
+
+@lru_cache(maxsize=256)
+def _compiled(source: str) -> Any:
+    return compile(source, "<corelane shortcut>", "exec")
+
+
+def _same(a: object, b: object) -> bool:
+    return type(a) is type(b) and (a == b if type(a) is int else fingerprint(a) == fingerprint(b))
+
+
+def _recognizer(tensors: Sequence[Any]) -> Callable[..., bool] | None:
+    """A test that torch tensors have the classes, layouts and devices of these.
+
+    torch.compile's guards do in one native call what takes five calls a tensor from Python.
+    """
+    try:
+        guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards
+        check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except (KeyError, AttributeError, TypeError):  # no torch, another torch, or not its tensors
+        return None
+    return check

@@ -1,0 +1,50 @@
+"""A tile program's way into the pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from corelane.dataflow.errors import warn
+from corelane.dataflow.frontend.tile.program import PrimFunc
+from corelane.dataflow.frontend.tile.serial import serial_kernel
+from corelane.runtime.driver import distributed_memory
+from corelane.runtime.driver.derivations import derive
+from corelane.runtime.driver.pipeline import Compiled, Settings
+from corelane.runtime.driver.verdicts import GLANCE, Guard
+
+
+class Derived(Compiled):
+    """A tile kernel's dataflow program. Tensors that share memory get another, which reads them in order."""
+
+    def __init__(
+        self, program: PrimFunc, chosen: Settings, device: str, mapping: Any, aliased: frozenset[str] = frozenset()
+    ) -> None:
+        self.program, settings = program, chosen.resolved(device)
+        self._variant = partial(Derived, program, chosen, device, mapping)
+        self._variants: dict[frozenset[str], Derived] = {}
+        mesh = settings.mesh_for(None)
+        if distributed_memory.is_private(program, mesh, mapping):
+            kernel, mesh, sources = distributed_memory.derive(program, settings, mapping, aliased)
+            super().__init__(kernel, settings, mesh, sources)
+            return
+        if mapping == "serial":
+            super().__init__(serial_kernel(program.kernel), settings, mesh)
+            return
+        derivation, span = derive(program.kernel, mesh, mapping, aliased=aliased), program.kernel.span
+        for warning in () if aliased else derivation.warnings:
+            warn(warning, span)
+        super().__init__(derivation.kernel, settings, derivation.mesh, derivation.sources)
+        if settings.check is True and chosen.check is None:
+            self._guard = Guard(self.kernel, lambda: self.text, policy=GLANCE)
+
+    def launch(
+        self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]
+    ) -> None:
+        compiled = self
+        if aliased:
+            if aliased not in self._variants:
+                self._variants[aliased] = self._variant(aliased)
+            compiled = self._variants[aliased]
+        Compiled.launch(compiled, addresses, scalars, tensors, aliased)

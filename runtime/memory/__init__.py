@@ -1,0 +1,1 @@
+"""Tensors as the runtime sees them, whichever library made them."""

@@ -1,0 +1,46 @@
+"""Making the tensors that a kernel returns."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from corelane.dataflow.ir.expressions import constant_strides
+from corelane.runtime.memory.tensors import Layout
+
+
+def allocator_for(tensors: Sequence[Any], device: str) -> Callable[[Layout], Callable[[], Any]]:
+    """Results are NumPy's if they lie in main memory and torch is not in use, or has no part in a call's tensors."""
+    torch = sys.modules.get("torch")
+    in_use = torch and (not tensors or any(isinstance(tensor, torch.Tensor) for tensor in tensors))
+    return torch_allocator if in_use or device != "cpu" else numpy_allocator
+
+
+def numpy_allocator(layout: Layout) -> Callable[[], Any]:
+    """Makes arrays with undefined contents."""
+    dtype, shape, strides = layout[:3]
+    if strides == constant_strides(shape):
+        return partial(np.empty, shape, dtype.numpy)
+    nbytes, steps = layout.reach[1], [stride * dtype.itemsize for stride in strides]
+    return lambda: np.ndarray(shape, dtype.numpy, np.empty(nbytes, np.uint8), 0, steps)
+
+
+def torch_allocator(layout: Layout) -> Callable[[], Any]:
+    """Makes tensors with undefined contents, by torch.compile's own allocator if it can: that takes half the time."""
+    import torch
+
+    shape, strides = layout.shape, layout.strides
+    dtype, device = getattr(torch, layout.dtype.name), torch.device(layout.device)
+    public = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    quick = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
+    if quick is None:
+        return public
+    if device.type == "cpu":
+        return partial(quick, shape, strides, dtype)
+    torch.cuda.current_device()  # which starts CUDA, as the quick allocator does not
+    current, ordinal = torch._C._cuda_getDevice, device.index
+    return lambda: quick(shape, strides, dtype) if current() == ordinal else public()

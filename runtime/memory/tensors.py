@@ -1,0 +1,148 @@
+"""NumPy, torch and DLPack tensors, seen as an address and a layout. Nothing is copied."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.ir.dtypes import DType, as_dtype
+from corelane.runtime.memory.dlpack import Imported
+
+_HEADER, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
+
+
+class Layout(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    device: str  # "cpu", "cuda:0", ...
+    writable: bool
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """Where its bytes start and end, counted from its address."""
+        if 0 in self.shape:
+            return 0, 0
+        spans = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        item = self.dtype.itemsize
+        return sum(min(span, 0) for span in spans) * item, (sum(max(span, 0) for span in spans) + 1) * item
+
+
+class Library(NamedTuple):
+    """How to read one library's tensors. `key` is quick, and differs whenever `layout` would."""
+
+    key: Callable[[Any], object]
+    layout: Callable[[Any], Layout]
+    address: Callable[[Any], int]
+
+
+def _numpy_layout(array: np.ndarray[Any, Any]) -> Layout:
+    if not array.dtype.isnative or not array.flags.aligned or any(step % array.itemsize for step in array.strides):
+        raise ArgumentError("its elements are unaligned or byte-swapped", hint="Pass a copy made with astype().")
+    strides = tuple(step // array.itemsize for step in array.strides)
+    return Layout(as_dtype(array.dtype), array.shape, strides, "cpu", array.flags.writeable)
+
+
+def _numpy_address(array: np.ndarray[Any, Any]) -> int:
+    """NumPy's ABI puts it right after the object's header. `array.ctypes.data` takes five times as long."""
+    return _word_at(id(array) + _HEADER).value
+
+
+def _torch_key(tensor: Any) -> object:
+    try:
+        return type(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.is_neg()
+    except RuntimeError:  # it has no strides, and `_torch_layout` will say so
+        return tensor.layout
+
+
+def _torch_layout(tensor: Any) -> Layout:
+    if str(tensor.layout) != "torch.strided" or tensor.is_nested or tensor.is_neg():
+        raise ArgumentError("it is not a plain strided tensor", hint="Pass a dense copy.")
+    layout = Layout(as_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride(), str(tensor.device), True)
+    if 0 not in layout.shape and not tensor.is_meta and not _has_memory(tensor):
+        raise no_memory()
+    return layout
+
+
+def _has_memory(tensor: Any) -> bool:
+    try:
+        storage = tensor.untyped_storage()
+        return bool(storage.device == tensor.device and storage.data_ptr())
+    except RuntimeError:
+        return False
+
+
+def no_memory(subject: str = "it") -> ArgumentError:
+    return ArgumentError(
+        f"{subject} has no memory of its own: it is fake, or wraps other tensors, or its storage was freed",
+        hint="Under torch's tracers and transforms, register the kernel with corelane.pytorch.custom_op.",
+    )
+
+
+def _imported_layout(tensor: Imported) -> Layout:
+    return Layout(tensor.dtype, tensor.shape, tensor.strides, tensor.device, tensor.writable)
+
+
+NUMPY = Library(attrgetter("dtype", "shape", "strides", "flags.num"), _numpy_layout, _numpy_address)
+IMPORTED = Library(_imported_layout, _imported_layout, attrgetter("address"))
+LIBRARIES: dict[type, Library] = {np.ndarray: NUMPY, Imported: IMPORTED}
+"""By the tensor's exact class. It grows as `library_of` meets subclasses."""
+
+
+def library_of(value: object) -> Library | None:
+    kind = type(value)
+    if kind not in LIBRARIES:
+        torch = sys.modules.get("torch")
+        if isinstance(value, np.ndarray):
+            LIBRARIES[kind] = NUMPY
+        elif torch and isinstance(value, torch.Tensor):
+            if hasattr(kind, "device_mesh"):  # its address is null
+                raise ArgumentError("a DTensor lies on several ranks", hint="Use corelane.distributed.on_shards().")
+            LIBRARIES[kind] = Library(_torch_key, _torch_layout, torch.Tensor.data_ptr)
+    return LIBRARIES.get(kind)
+
+
+def is_tensor(value: object) -> bool:
+    return library_of(value) is not None or hasattr(value, "__dlpack__")
+
+
+def adopt(value: Any) -> Any:
+    """The value in a form that `library_of` knows, if it is a tensor of any kind; else the value itself."""
+    return Imported(value) if library_of(value) is None and hasattr(value, "__dlpack__") else value
+
+
+def layout_of(tensor: object) -> Layout:
+    library = library_of(tensor)
+    if library is None:
+        raise ArgumentError(f"a {type(tensor).__name__} is not a NumPy, torch or DLPack tensor")
+    return library.layout(tensor)
+
+
+def as_array(tensor: Any) -> np.ndarray[Any, Any]:
+    """A NumPy view of a tensor in main memory. It is valid while the tensor lives."""
+    if isinstance(tensor, np.ndarray):
+        return np.asarray(tensor)
+    tensor = adopt(tensor)
+    layout = layout_of(tensor)
+    if layout.device != "cpu":
+        raise ArgumentError(f"a tensor on {layout.device} cannot be read from the CPU")
+    start, end = layout.reach
+    if start == end:
+        return np.empty(layout.shape, layout.dtype.numpy)
+    memory: Any = (ctypes.c_char * (end - start)).from_address(LIBRARIES[type(tensor)].address(tensor) + start)
+    memory.owner = tensor
+    strides = [stride * layout.dtype.itemsize for stride in layout.strides]
+    return np.ndarray(layout.shape, layout.dtype.numpy, memory, -start, strides)
+
+
+def named_layout(name: str, tensor: object) -> Layout:
+    try:
+        return layout_of(tensor)
+    except ArgumentError as error:
+        raise ArgumentError(f"`{name}`: {error.message}", hint=error.hint) from None

@@ -1,0 +1,108 @@
+"""A device in a child process. A simulator that meets an error ends its process, and that must not be the user's."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from corelane.dataflow.errors import ArgumentError, DeviceError, Error
+from corelane.runtime.targets.tensix.devices import DEVICES
+
+Request = tuple[Any, ...]  # the name of a Device's method, and its arguments
+_SETTINGS = ("TT_METAL_SIMULATOR", "TT_SIM_COST_MODEL")
+
+
+def chosen_device() -> str:
+    name = os.environ.get("CORELANE_WORMHOLE") or ("libttsim" if os.environ.get("TT_METAL_SIMULATOR") else "wolfpine")
+    if name not in DEVICES:
+        raise ArgumentError(f"CORELANE_WORMHOLE names no device: {name!r}", hint=f"Use one of {', '.join(DEVICES)}.")
+    return name
+
+
+class Connection:
+    def __init__(self, name: str) -> None:
+        self.name, self.stride, self.owner = name, DEVICES[name].stride, os.getpid()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
+        start = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve()"
+        self._child = subprocess.Popen(
+            [sys.executable, "-c", start], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log
+        )
+
+    def __call__(self, requests: Sequence[Request]) -> list[Any]:
+        assert self._child.stdin and self._child.stdout
+        try:
+            pickle.dump(requests, self._child.stdin)
+            self._child.stdin.flush()
+            reply: list[Any] | Error = pickle.load(self._child.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            status = self._child.wait()
+            self._log.seek(0)
+            said = "\n".join(self._log.read().decode(errors="replace").splitlines()[-6:])
+            raise DeviceError(f"{self.name} stopped with status {status}\n{said}".rstrip()) from None
+        if isinstance(reply, Error):
+            raise reply
+        return reply
+
+    def close(self) -> None:
+        if self.owner == os.getpid():
+            self._child.kill()
+            with contextlib.suppress(OSError):
+                self._child.communicate()
+            self._log.close()
+
+
+_lock = threading.Lock()
+_open: dict[tuple[object, ...], Connection] = {}
+
+
+@atexit.register
+def disconnect() -> None:
+    while _open:
+        _open.popitem()[1].close()
+
+
+@contextlib.contextmanager
+def connected(grid: tuple[int, int]) -> Iterator[Connection]:
+    """The device, for one kernel. After a failure its state is unknown, so the next kernel gets a new one."""
+    name = chosen_device()
+    key = name, os.getpid(), *map(os.environ.get, _SETTINGS)
+    with _lock:
+        try:
+            if key not in _open:
+                disconnect()
+                _open[key] = Connection(name)
+            _open[key]([("open", name, grid)])
+            yield _open[key]
+        except BaseException:
+            disconnect()
+            raise
+
+
+def serve() -> None:
+    """The child's main loop. What a device prints goes to the log."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    device: Any = None
+    requests = open(0, "rb")  # noqa: SIM115
+    while requests.peek(1):
+        reply: Any = []
+        try:
+            for method, *arguments in pickle.load(requests):
+                if method != "open":
+                    reply.append(getattr(device, method)(*arguments))
+                elif device is None or arguments[0] == "wolfpine":  # the others have one whole chip a process
+                    device = DEVICES[arguments[0]](arguments[1])
+        except DeviceError as error:
+            reply = DeviceError(str(error))
+        except Exception as error:
+            reply = DeviceError(f"the device failed: {type(error).__name__}: {error}")
+        pickle.dump(reply, replies)
+        replies.flush()

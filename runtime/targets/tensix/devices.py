@@ -1,0 +1,148 @@
+"""The things that run Wormhole code, behind three calls. Each lives in a process of its own: see `connection`."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import os
+import struct
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from corelane.codegen.tensix import chip
+from corelane.dataflow.errors import DeviceError
+
+Place = tuple[int, int]  # a core or a DRAM bank, as (x, y) on NoC 0
+
+
+class Device(Protocol):
+    stride: int  # how many clocks to let pass between looks at the cores
+
+    def write(self, place: Place, address: int, data: bytes) -> None: ...
+
+    def read(self, place: Place, address: int, size: int) -> bytes: ...
+
+    def advance(self, clocks: int) -> None: ...
+
+
+def _module(name: str, package: str, version: str = "") -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        hint = f"pip install {package}{version}"
+        raise DeviceError(f"this Wormhole device needs the package {package} ({error})", hint=hint) from None
+
+
+def _simulator_library() -> str:
+    path = os.environ.get("TT_METAL_SIMULATOR", "")
+    if not Path(path).is_file():
+        raise DeviceError(f"TT_METAL_SIMULATOR must name a libttsim for Wormhole, and there is no file {path!r}")
+    return str(Path(path).absolute())
+
+
+class Wolfpine:
+    """A simulator in Python, with only the cores that are asked for."""
+
+    stride = 50
+
+    def __init__(self, grid: tuple[int, int]) -> None:
+        model = _module("framework.device.wormhole", "wolfpine", "==2.2").Wormhole
+        # Its host interface has coordinates of its own.
+        cores = {chip.worker(r, c): (18 + c, 16 + (r + 2) % 10) for r in range(grid[0]) for c in range(grid[1])}
+        self._places = dict(zip(chip.DRAM_BANKS, model.DRAM_CHANNEL_UNIFIED_COORDS, strict=True)) | cores
+        self._chip = model(tensix_coords=list(cores.values()), noc_translation=True)
+        self._chip.reset()
+
+    def write(self, place: Place, address: int, data: bytes) -> None:
+        self._chip.write(self._places[place], address, data)
+
+    def read(self, place: Place, address: int, size: int) -> bytes:
+        return bytes(self._chip.read(self._places[place], address, size))
+
+    def advance(self, clocks: int) -> None:
+        self._chip.run(clocks)
+
+
+class Libttsim:
+    """Tenstorrent's simulator, through the PCI interface that it offers."""
+
+    stride = 1000
+    _WINDOW, _WINDOW_SETTINGS = 1 << 20, 0x1FC00000
+
+    def __init__(self, grid: tuple[int, int]) -> None:
+        path = _simulator_library()
+        try:
+            self._library = library = ctypes.CDLL(path)
+            for access in (library.libttsim_pci_mem_rd_bytes, library.libttsim_pci_mem_wr_bytes):
+                access.argtypes = [ctypes.c_uint64, ctypes.c_char_p, ctypes.c_uint32]
+        except (OSError, AttributeError) as error:
+            raise DeviceError(f"TT_METAL_SIMULATOR does not name a libttsim that loads: {error}") from None
+        library.libttsim_pci_config_rd32.restype = ctypes.c_uint32
+        library.libttsim_init()
+        identity, low, high = (library.libttsim_pci_config_rd32(0, at) for at in (0, 0x10, 0x14))
+        if identity != 0x401E1E52:
+            raise DeviceError(f"{path} does not simulate a Wormhole: its PCI id is {identity:#x}")
+        self._bar = high << 32 | low & ~0xF
+
+    def _windows(self, place: Place, address: int, size: int) -> Iterator[tuple[int, int, int]]:
+        """Aim the first window at each megabyte of a range, giving the bus address, the offset and the length."""
+        done, strictly_ordered = 0, 1 << 42
+        while done < size:
+            window, offset = divmod(address + done, self._WINDOW)
+            length = min(size - done, self._WINDOW - offset)
+            setting = struct.pack("<Q", window | place[0] << 16 | place[1] << 22 | strictly_ordered)
+            self._library.libttsim_pci_mem_wr_bytes(self._bar + self._WINDOW_SETTINGS, setting, 8)
+            yield self._bar + offset, done, length
+            done += length
+
+    def write(self, place: Place, address: int, data: bytes) -> None:
+        for bus, start, length in self._windows(place, address, len(data)):
+            self._library.libttsim_pci_mem_wr_bytes(bus, data[start : start + length], length)
+
+    def read(self, place: Place, address: int, size: int) -> bytes:
+        pieces = []
+        for bus, _, length in self._windows(place, address, size):
+            pieces.append(ctypes.create_string_buffer(length))
+            self._library.libttsim_pci_mem_rd_bytes(bus, pieces[-1], length)
+        return b"".join(piece.raw for piece in pieces)
+
+    def advance(self, clocks: int) -> None:
+        self._library.libttsim_clock(clocks)
+
+
+class Driver:
+    """Tenstorrent's user-mode driver: over libttsim if TT_METAL_SIMULATOR is set, and else on the first card."""
+
+    stride = 200
+
+    def __init__(self, grid: tuple[int, int]) -> None:
+        umd = _module("tt_umd", "tt-umd")
+        self._simulated = bool(os.environ.get("TT_METAL_SIMULATOR"))
+        if self._simulated:
+            self._chip = umd.create_simulation_tt_device(_simulator_library())
+            return
+        cards = umd.PCIDevice.enumerate_devices()
+        if not cards:
+            raise DeviceError("the driver finds no Tenstorrent card")
+        self._chip = umd.TTDevice.create(cards[0])
+        self._chip.init_tt_device()
+        if self._chip.get_arch() != umd.ARCH.WORMHOLE_B0:
+            raise DeviceError(f"the first card is a {self._chip.get_arch()}, not a Wormhole")
+
+    def write(self, place: Place, address: int, data: bytes) -> None:
+        self._chip.noc_write(*place, address, data)
+
+    def read(self, place: Place, address: int, size: int) -> bytes:
+        return bytes(self._chip.noc_read(*place, address, size))
+
+    def advance(self, clocks: int) -> None:
+        if not self._simulated:
+            time.sleep(clocks * 1e-6)  # far longer than they take
+            return
+        for _ in range(clocks):  # the driver gives the simulator at least one clock for each read
+            self.read(chip.worker(0, 0), chip.STATUS, 4)
+
+
+DEVICES: dict[str, type[Wolfpine | Libttsim | Driver]] = {"wolfpine": Wolfpine, "libttsim": Libttsim, "umd": Driver}

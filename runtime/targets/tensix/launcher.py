@@ -1,0 +1,120 @@
+"""One call of a kernel: its tensors go to DRAM, its launches run, and what they wrote comes back."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from corelane.codegen.tensix import chip, elf
+from corelane.codegen.tensix.compiler import spans
+from corelane.codegen.tensix.layout import PAGE, Layout, held_as, page_bytes
+from corelane.codegen.tensix.ranges import LARGEST_SIZE
+from corelane.dataflow import ir
+from corelane.dataflow.errors import ArgumentError, CapacityError, Span, warn
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.runtime.cache import Artifact
+from corelane.runtime.memory.tensors import as_array
+from corelane.runtime.targets.registry import Job
+from corelane.runtime.targets.tensix.connection import Connection, Request, connected
+from corelane.runtime.targets.tensix.monitor import Monitor, reset
+from corelane.runtime.targets.tensix.pages import Array, page_count, paged, unpaged
+
+_FIRST_ADDRESS = 1 << 20  # the driver has uses for the start of each bank
+_BANKS = len(chip.DRAM_BANKS)
+_warned = False
+
+last_clocks: list[int] = []
+"""How long the latest kernel's launches took, in the device's clocks. Only wolfpine's cost model makes them cycles."""
+
+
+def _warn_of_rounding(span: Span) -> None:
+    global _warned
+    if not _warned:
+        _warned = True
+        text = (
+            "Wormhole's matrix unit cuts float32 operands to TF32, which costs about 0.1% of the product. "
+            'The kernel setting fidelity="float32" keeps every bit, but is far slower.'
+        )
+        warn(text, span)
+
+
+class Launcher:
+    def __init__(self, job: Job, artifact: Artifact) -> None:
+        self.kernel, self.aliased, self.artifact = job.kernel, job.aliased, artifact
+        self.spans = spans(job.kernel)
+        self.paging = [(Layout(*axes), padding) for axes, padding, _ in artifact.facts["tensors"]]
+        self.written = walk.written_tensors(*job.kernel.launches)
+        if (place := artifact.facts["rounded"]) is not None:
+            _warn_of_rounding(self.spans[place])
+
+    def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], objects: Sequence[Any]) -> None:
+        kernel, arrays = self.kernel, [as_array(item) for item in objects]
+        if not kernel.launches:
+            return
+        starts = self._allocate(arrays)
+        arguments = b"".join(struct.pack("<Q", start) for start in starts)
+        for var, value in zip(kernel.scalars, scalars, strict=True):
+            held = np.array(ex.const(value, var.dtype).value, held_as(var.dtype.widened).numpy)
+            arguments += held.tobytes().ljust(8, b"\0")
+        rows, columns = (max(launch.grid[axis] for launch in kernel.launches) for axis in range(2))
+        with connected((rows, columns)) as device:
+            for tensor, array, start, (layout, padding) in self._each(arrays, starts):
+                pages = paged(array, tensor.dtype, layout, padding)
+                banks = enumerate(chip.DRAM_BANKS[: len(pages)])
+                device([("write", bank, start, pages[n::_BANKS].tobytes()) for n, bank in banks])
+            launches = zip(kernel.launches, self.artifact.facts["launches"], strict=True)
+            last_clocks[:] = [self._launch(device, launch, facts, arguments) for launch, facts in launches]
+            for tensor, array, start, (layout, _) in self._each(arrays, starts):
+                if tensor in self.written and array.size:
+                    pages = np.empty((page_count(array.shape, layout), PAGE), held_as(tensor.dtype).numpy)
+                    banks = enumerate(chip.DRAM_BANKS[: len(pages)])
+                    for n, data in enumerate(device([("read", b, start, pages[n::_BANKS].nbytes) for n, b in banks])):
+                        pages[n::_BANKS] = np.frombuffer(data, pages.dtype).reshape(-1, PAGE)
+                    array[...] = unpaged(pages, array.shape, tensor.dtype, layout)
+
+    def _each(
+        self, arrays: Sequence[Array], starts: Sequence[int]
+    ) -> list[tuple[ir.Tensor, Array, int, tuple[Layout, float]]]:
+        return list(zip(self.kernel.tensors, arrays, starts, self.paging, strict=True))
+
+    def _allocate(self, arrays: Sequence[Array]) -> list[int]:
+        """Each tensor's address, which is the same in every bank."""
+        tensors, starts, end = self.kernel.tensors, [], _FIRST_ADDRESS
+        for tensor, array, (layout, _) in zip(tensors, arrays, self.paging, strict=True):
+            starts.append(end)
+            end += (page_count(array.shape, layout) // _BANKS + 1) * page_bytes(tensor.dtype)
+            if end > chip.BANK_BYTES or max(array.shape, default=0) > LARGEST_SIZE:
+                raise CapacityError(f"`{tensor.name}` does not fit in Wormhole's DRAM, in its pages", self.kernel.span)
+        for first, second in combinations([n for n, tensor in enumerate(tensors) if tensor.name in self.aliased], 2):
+            a, b = arrays[first], arrays[second]
+            if (a.ctypes.data, a.shape, a.strides, a.dtype) == (b.ctypes.data, b.shape, b.strides, b.dtype):
+                starts[second] = starts[first]
+            elif self.written & {tensors[first], tensors[second]} and np.shares_memory(a, b):
+                raise ArgumentError(
+                    f"`{tensors[first].name}` and `{tensors[second].name}` overlap in part, and one is written",
+                    self.kernel.span,
+                    "On Wormhole each tensor has its own pages. Pass the very same view twice, or a copy.",
+                )
+        return starts
+
+    def _launch(self, device: Connection, launch: ir.Launch, facts: dict[str, Any], arguments: bytes) -> int:
+        cores = [(row, column) for row in range(launch.grid[0]) for column in range(launch.grid[1])]
+        code = [piece for _, _, name in facts["harts"] for piece in elf.segments(self.artifact.files[name])]
+        control = bytearray(-(-(facts["control_end"] - chip.STATUS) // 32) * 32)
+        for address, value in facts["initial"]:
+            struct.pack_into("<I", control, address - chip.STATUS, value & 0xFFFFFFFF)
+        requests: list[Request] = []
+        for core in cores:
+            start, own = chip.ARGUMENTS - chip.STATUS, struct.pack("<QQ", *core) + arguments
+            control[start : start + len(own)] = own
+            requests.append(reset(core))
+            requests += [("write", chip.worker(*core), *piece) for piece in [(chip.STATUS, bytes(control)), *code]]
+        # A reset must last some clocks. No core may start before all are ready, since it may signal at once.
+        harts = [chip.HARTS[number] for number, _, _ in facts["harts"]]
+        device([*requests, ("advance", 16), *(reset(core, harts) for core in cores)])
+        return Monitor(device, self.kernel.name, cores, facts, self.spans).run()

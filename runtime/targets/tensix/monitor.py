@@ -1,0 +1,147 @@
+"""Watching a launch: its end, its prints, its failed checks, and a hang."""
+
+from __future__ import annotations
+
+import struct
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from corelane.codegen.tensix import chip
+from corelane.codegen.tensix.layout import held_as, local_layout, page_bytes
+from corelane.dataflow.errors import (
+    BoundsError,
+    CapacityError,
+    DeadlockError,
+    DeviceError,
+    Error,
+    ProtocolError,
+    Span,
+    located,
+)
+from corelane.dataflow.ir.dtypes import as_dtype
+from corelane.runtime.targets.printing import format_value
+from corelane.runtime.targets.tensix.connection import Connection, Request
+from corelane.runtime.targets.tensix.pages import page_count, unpaged
+
+Core = tuple[int, int]
+_STILL_CLOCKS = 4000  # longer than any signal is on its way, and than a processor takes to see it
+_CLOCKS_A_TRANSFER = 100  # more than a waiting mover takes to look at each of its unfinished ones
+_WORDS = struct.Struct("<5I2I")  # each processor's status, and then `chip.IN_FLIGHT`
+_FAULTS = {"bounds": BoundsError, "assert": DeviceError, "protocol": ProtocolError}
+
+
+def reset(core: Core, running: Sequence[chip.Hart] = ()) -> Request:
+    """Hold a core's processors in reset, apart from those that are to run."""
+    held = sum(1 << hart.reset_bit for hart in chip.HARTS if hart not in running)
+    return "write", chip.worker(*core), chip.SOFT_RESET, struct.pack("<I", held)
+
+
+class Progress:
+    """A line on the terminal for a long simulation. A log gets one far more rarely."""
+
+    AFTER_SECONDS = (2, 30)
+
+    def __init__(self) -> None:
+        self._terminal, self._shown = sys.stderr.isatty(), False
+        self._due = time.monotonic() + self.AFTER_SECONDS[not self._terminal]
+
+    def show(self, text: str) -> None:
+        if time.monotonic() >= self._due:
+            print(f"\r{text}\033[K" if self._terminal else f"{text}\n", end="", file=sys.stderr, flush=True)
+            self._due, self._shown = time.monotonic() + (0.25 if self._terminal else 30), True
+
+    def clear(self) -> None:
+        if self._terminal and self._shown:
+            print("\r\033[K", end="", file=sys.stderr, flush=True)
+        self._shown = False
+
+
+class Monitor:
+    def __init__(
+        self, device: Connection, name: str, cores: Sequence[Core], facts: dict[str, Any], spans: Sequence[Span]
+    ) -> None:
+        self.device, self.name, self.cores, self.spans = device, name, cores, spans
+        self.programs: dict[int, str] = {number: program for number, program, _ in facts["harts"]}
+        self.sites: list[dict[str, Any]] = facts["sites"]
+        self.progress = Progress()
+
+    def run(self) -> int:
+        """Return the clocks that passed."""
+        device, clocks, changed = self.device, 0, 0
+        running, before = list(self.cores), dict[tuple[Core, int], int]()
+        try:
+            while running:
+                looks = [("read", chip.worker(*core), chip.STATUS, _WORDS.size) for core in running]
+                replies = device([("advance", device.stride), *looks])[1:]
+                clocks += device.stride
+                words = {core: _WORDS.unpack(reply) for core, reply in zip(running, replies, strict=True)}
+                now = {(c, n): words[c][n] for c in running for n in self.programs if words[c][n] != chip.DONE}
+                busy = [self._attend(core, hart, word) for (core, hart), word in now.items()]
+                in_flight = max(count for core in running for count in words[core][len(chip.HARTS) :])
+                if any(busy) or now != before:
+                    before, changed = now, clocks
+                elif clocks - changed >= _STILL_CLOCKS + _CLOCKS_A_TRANSFER * in_flight:
+                    raise self._deadlock(now)
+                unfinished = {core for core, _ in now}
+                if finished := [core for core in running if core not in unfinished]:
+                    device([reset(core) for core in finished])  # a parked processor costs a simulator time
+                    running = [core for core in running if core in unfinished]
+                done = f"{len(self.cores) - len(running)} of {len(self.cores)} cores done"
+                self.progress.show(f"{self.name} on {device.name}: {clocks:,} clocks, {done}")
+        finally:
+            self.progress.clear()
+        return clocks
+
+    def _site(self, word: int) -> dict[str, Any] | None:
+        return None if word & 0xFFFF == chip.RUNNING else self.sites[(word & 0xFFFF) - chip.FIRST_SITE]
+
+    def _attend(self, core: Core, hart: int, word: int) -> bool:
+        """Whether the processor is busy, rather than waiting for another."""
+        site = self._site(word)
+        if site is None or site["kind"] in ("wait", "room"):
+            return site is None
+        record = self._read(core, site["record"], 8 * site["count"])
+        if site["kind"] == "print":
+            self.progress.clear()
+            cells = (record[at : at + 8] for at in range(0, len(record), 8))
+            sys.stdout.write("".join(self._shown(core, part, cells) for part in site["parts"]))
+            self.device([("write", chip.worker(*core), chip.STATUS + 4 * hart, struct.pack("<I", chip.RUNNING))])
+            return True
+        message = site["message"].format(*struct.unpack(f"<{site['count']}q", record))
+        raise _FAULTS[site["kind"]](f"{message}\nin `{self.programs[hart]}` on core {core}", self.spans[site["place"]])
+
+    def _read(self, core: Core, address: int, size: int) -> bytes:
+        return bytes(self.device([("read", chip.worker(*core), address, size)])[0]) if size else b""
+
+    def _shown(self, core: Core, part: str | dict[str, Any], cells: Iterator[bytes]) -> str:
+        if isinstance(part, str):
+            return part
+        dtype = as_dtype(part["dtype"])
+        held = held_as(dtype).numpy
+        if "in" not in part:
+            return format_value(np.frombuffer(next(cells), held)[0].astype(dtype.numpy))
+        shape, layout = part["in"], local_layout(part["in"])
+        address, *origin = (struct.unpack_from("<i", next(cells))[0] for _ in range(1 + len(shape)))
+        pages = np.frombuffer(self._read(core, address, page_count(shape, layout) * page_bytes(dtype)), held)
+        box = tuple(slice(at, at + size) for at, size in zip(origin, part["box"], strict=True))
+        return format_value(unpaged(pages, shape, dtype, layout)[box].reshape(part["as"]))
+
+    def _deadlock(self, words: dict[tuple[Core, int], int]) -> Error:
+        waiting: dict[tuple[int, int], list[Core]] = {}
+        for (core, hart), word in words.items():
+            waiting.setdefault((hart, word & 0xFFFF), []).append(core)
+        lines = [f"`{self.name}` hangs on Wormhole: every processor that has not finished is waiting"]
+        for (hart, word), cores in waiting.items():
+            site = self._site(word)
+            assert site is not None
+            where = ", ".join(map(str, cores[:4])) + (f" and {len(cores) - 4} more" if len(cores) > 4 else "")
+            who = f"`{self.programs[hart]}` ({chip.HARTS[hart].name}) on core {where}"
+            if site["kind"] == "room":
+                hint = "Wait for some of them before starting more."
+                return CapacityError(f"{who} finds no {site['what']}", self.spans[site["place"]], hint)
+            lines.append(located(f"{who} waits for {site['what']}", self.spans[site["place"]]))
+        return DeadlockError("\n".join(lines))

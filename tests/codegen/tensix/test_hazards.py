@@ -1,0 +1,195 @@
+"""Neither simulator minds a missing stall, so the instruction streams are held to the ISA's scheduling rules here.
+
+Every path through each compute processor's optimised code is followed. The decoding is this file's own.
+"""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from blockwise import blockwise
+from wormhole_harness import BF16, example, normal
+
+import corelane as cl
+from corelane.codegen.tensix import isa, sfpu, threads
+from corelane.codegen.tensix.layout import Memory
+from corelane.runtime.driver import pipeline
+from corelane.runtime.targets import tensix
+
+PUSH, DONE_CHECK, CONFIG = 0xFFE40000, 0xFFE80004, 0xFFEF0000
+WRITES_DST, UNPACR, PACR, INCRWC, STALLWAIT, SETC16 = (0x10, 0x12, 0x26), 0x42, 0x41, 0x38, 0xA2, 0xB2
+LOAD, LOADI, STORE, MAD, TRANSP, NOP, SFPCONFIG, SWAP, SHFT2 = 0x70, 0x71, 0x72, 0x84, 0x8C, 0x8F, 0x91, 0x92, 0x94
+
+
+class State(NamedTuple):
+    running: frozenset = frozenset()  # the units that may have unfinished instructions
+    unseen_config: bool = False
+    late: int = -1  # the register that the last instruction, a multiply-add, has yet to write
+    rotating: bool = False
+    stored: tuple = ()  # the Dst addresses that the last four instructions stored to
+    asked: bool = False  # whether the done check has been stored to since the last instruction
+
+
+def registers_read(word):
+    opcode, (target, c, b, a, first) = word >> 24, (word >> shift & 15 for shift in (4, 8, 12, 16, 20))
+    special = {MAD: {a, b, c}, STORE: {first}, LOAD: set(), NOP: set(), TRANSP: set(range(8)), SFPCONFIG: {0}}
+    if opcode == LOADI:
+        return {first} if a in (8, 10) else set()
+    overwrites_only = opcode in (0x7B, 0x7C, 0x7D, 0x80, 0x90, SHFT2) or (opcode == 0x79 and word & 1)
+    return special.get(opcode, {target} if opcode == 0x7A else {c} if overwrites_only else {c, target})
+
+
+def after_instruction(state, word):
+    opcode, running = word >> 24, set(state.running)
+    late, rotating, stored = state.late, state.rotating, (*state.stored[-3:], None)
+    if opcode == STALLWAIT:
+        hold, until = word >> 15 & 0x1FF, word & 0x7FFF
+        assert hold & 2, "a wait must hold back the next wait"
+        if until & 0x2000 and hold & 12:
+            state = state._replace(unseen_config=False)
+        if hold & 0x1C0 == 0x1C0:
+            running -= {unit for unit, bit in (("matrix", 0x80), ("vector", 0x4000)) if until & bit}
+        stored = stored if "vector" in running else ()
+    elif opcode in (UNPACR, PACR):
+        assert not state.unseen_config, "configuration may not have landed"
+        running.add("transfer")
+    elif opcode in WRITES_DST:
+        assert "vector" not in running, "the matrix unit may overtake the vector unit"
+        running.add("matrix")
+    elif opcode == SETC16 and word >> 16 & 255 != 1:
+        assert not running, "a unit is configured while it runs"
+    elif opcode == INCRWC:
+        stored = ()
+    elif LOAD <= opcode <= SHFT2:
+        assert late not in registers_read(word), "a multiply-add's result is read too soon"
+        assert not rotating or opcode == NOP, "a rotation needs a gap"
+        assert opcode not in (LOAD, STORE) or "matrix" not in running, "the vector unit may overtake the matrix unit"
+        assert opcode != LOAD or word & 0x3FF not in state.stored, "Dst is read too soon after a store"
+        late, rotating = word >> 4 & 15 if opcode == MAD else -1, opcode == SHFT2
+        stored = (*stored[:-1], word & 0x3FF if opcode == STORE else None)
+        running.add("vector")
+    return State(
+        frozenset(running), state.unseen_config, late, rotating, stored if any(x is not None for x in stored) else ()
+    )
+
+
+class Listing:
+    def __init__(self, text, counters):
+        self.counters, self.seen = counters, set()
+        arrays = re.findall(r"^(@tensix\.\d+) = .*?\] \[(.*)\]", text, re.M)
+        rotated = {
+            name: [int(x) & 0xFFFFFFFF for x in re.findall(r"i32 (-?\d+)", words)][:-1] for name, words in arrays
+        }
+        self.routines = {name: [(x >> 2 | x << 30) & 0xFFFFFFFF for x in words] for name, words in rotated.items()}
+        main = re.search(r"@main\(.*?\n(.*?)^}", text, re.S | re.M)[1]
+        self.blocks = dict(re.findall(r'^"?([-\w.]+)"?:.*\n((?:  .*\n)+)', main, re.M))
+        self.definitions = dict(re.findall(r"^  (%\S+) = (.*)", main, re.M))
+
+    def pushed(self, operand):
+        """The constant part of an instruction whose operands are computed."""
+        parts = [operand]
+        for part in parts:
+            if part[0] != "%":
+                return int(part) & 0xFFFFFFFF
+            parts += set(re.findall(r"(?<= )(-?\d{9,}|%[-\w.]+)", self.definitions.get(part, ""))) - set(parts)
+        raise AssertionError(f"{operand} has no opcode")
+
+    def after_line(self, state, line):
+        if call := re.search(r"call void (\S+)\(\)", line):
+            for word in self.routines[call[1]]:
+                self.seen.add(word >> 24)
+                state = after_instruction(state, word)
+            return state
+        access = re.search(r"(load|store) volatile i32 ?([^,]*), ptr inttoptr \(i32 (-?\d+)", line)
+        kind, operand, address = (access[1], access[2], int(access[3]) & 0xFFFFFFFF) if access else (None, None, 0)
+        if address == DONE_CHECK:
+            assert kind == "store" or state.asked, "the done check's load may overtake an instruction"
+            return state._replace(asked=True) if kind == "store" else State(unseen_config=state.unseen_config)
+        if kind == "store" and address == PUSH:
+            return after_instruction(state, self.pushed(operand))
+        if kind == "store" and address >= CONFIG:
+            assert "transfer" not in state.running, "a unit is configured while it runs"
+            return state._replace(unseen_config=True)
+        if kind == "store" and address in self.counters:
+            assert not state.running, "a counter is raised before the work is done"
+        return state
+
+    def follow(self):
+        todo, done = [("entry", State())], set()
+        while todo:
+            label, state = todo.pop()
+            if (label, state) not in done:
+                done.add((label, state))
+                for line in self.blocks[label].splitlines():
+                    state = self.after_line(state, line)
+                todo += [(target, state) for target in re.findall(r'label %"?([-\w.]+)', self.blocks[label])]
+        return self.seen
+
+
+def opcodes_checked(monkeypatch, run):
+    """Check the kernels that `run` launches, which the host stands in for."""
+    seen = set()
+
+    def check(launch):
+        job = launch.compiled.job()
+        files, (only,) = tensix.build(job, listings=True).files, job.kernel.launches
+        memory = Memory(job.kernel, only)
+        rings = [memory.place(("counters", ring)) for ring in only.rings]
+        counters = {*range(memory.counters, memory.counters + 12, 4), *rings, *(at + 4 for at in rings)}
+        for name in ("unpack", "math", "pack"):
+            seen.update(Listing(files[f"{name}.ll"].decode(), counters).follow())
+
+    monkeypatch.setattr(pipeline, "defaults", pipeline.Settings("interpreter", check=False))
+    monkeypatch.setattr(pipeline, "observers", [check])
+    run()
+    return seen
+
+
+def mixed():
+    def function(a, b):
+        product = cl.where(cl.iota(a.shape, 0) < cl.iota(a.shape, 1), a @ b.T, a.T)
+        return cl.math.gelu(product - product.max(axis=1, keepdims=True)) / product.sum(axis=0) + product.min()
+
+    blockwise(function, *normal(2, 64, 64, dtype=BF16))
+
+
+def every_function():
+    functions = [getattr(cl.math, name) for name in ("asinh", "atan", "erf", "tan", "cosh", "log1p", "rsqrt")]
+    blockwise(lambda x: sum(function(x) for function in functions), normal(64))
+
+
+def matmul():
+    example("matmul")["matmul"].using(grid=(1, 1))(*normal(3, 128, 128), 64, 128, 32)
+
+
+def attention():
+    example.__wrapped__("tile_attention")["attention"](*normal(3, 1, 1, 64, 32), True, 32, 32)
+
+
+@pytest.mark.parametrize(
+    ("run", "expected"),
+    [(mixed, {0x12, 0x26, SHFT2, TRANSP, SWAP}), (every_function, {MAD}), (matmul, {0x26}), (attention, {0x26, MAD})],
+)
+def test_streams_obey_the_rules(run, expected, monkeypatch):
+    assert opcodes_checked(monkeypatch, run) >= {UNPACR, PACR, *expected}
+
+
+def without_gaps(self, word, *reads):
+    self.words.append(word)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "replacement", "message"),
+    [
+        (sfpu._Assembler, "_emit", without_gaps, "read too soon"),
+        (isa, "SETTLE", isa.reset_counters(), "may overtake|configured while"),
+        (isa, "CONFIG_STORED", 1, "may not have landed"),
+        (threads.Math, "drain", lambda self: None, "before the work is done"),
+        (threads.Unpack, "drain", lambda self: None, "configured while|before the work is done"),
+    ],
+)
+def test_a_missing_stall_is_noticed(owner, name, replacement, message, monkeypatch):
+    monkeypatch.setattr(owner, name, replacement)
+    with pytest.raises(AssertionError, match=message):
+        opcodes_checked(monkeypatch, lambda: blockwise(lambda a: cl.math.exp(a @ a), np.eye(32, dtype=BF16)))

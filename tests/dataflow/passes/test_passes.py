@@ -1,0 +1,92 @@
+import random
+
+import numpy as np
+
+import corelane as cl
+from corelane.dataflow import ir
+from corelane.dataflow.ir import affine, printer, walk
+from corelane.dataflow.ir import expressions as ex
+from examples.matmul import matmul
+
+
+def compiled(kernel, *args):
+    return kernel._prepare(args, {})[0].compiled
+
+
+def compute_statements(function):
+    @cl.kernel(grid=(1, 1))
+    def kernel(n: cl.int64):
+        inputs, results = cl.CircularBuffer((8, 8), cl.float32), cl.CircularBuffer((8, 8), cl.float32)
+
+        @cl.compute
+        def compute():
+            with inputs.wait() as x, results.reserve() as result:
+                result.store(function(x, n))
+
+    return list(walk.launch_statements(compiled(kernel, 1).job().kernel.launches[0]))
+
+
+def test_a_chain_of_named_steps_is_one_map():
+    def chain(x, n):
+        scaled = x * 2
+        shifted = scaled + n
+        unused = cl.math.sin(shifted)  # noqa: F841
+        squared = shifted * shifted
+        return cl.math.exp(squared)
+
+    statements = compute_statements(chain)
+    assert sum(isinstance(s, ir.Map) for s in statements) == 1
+    assert walk.find(statements, ir.Buffer) == []
+
+
+def test_a_reassigned_accumulator_is_updated_in_place():
+    def accumulate(x, n):
+        acc = cl.zeros((8, 8))
+        for _ in range(n):
+            acc = acc + x @ x
+        return acc * 2
+
+    (loop,) = [s for s in compute_statements(accumulate) if isinstance(s, ir.For)]
+    (step,) = loop.body
+    assert isinstance(step, ir.Matmul) and step.accumulate
+
+
+def test_only_doubtful_indices_are_guarded():
+    def certain(x, n):
+        y = cl.zeros((8, 8))
+        for i, j in cl.parallel(8, 8):
+            if j > 0:
+                y[i, j] = x[(i + n) % 8, j - 1]
+        return y
+
+    assert not any(isinstance(s, ir.Check) for s in compute_statements(certain))
+    assert sum(isinstance(s, ir.Check) for s in compute_statements(lambda x, n: x[n])) == 1
+
+
+def test_intervals_contain_every_value():
+    rng, i, j = random.Random(0), ir.Var("i"), ir.Var("j")
+
+    def expression(depth):
+        if depth == 0:
+            return rng.choice([i, j, ex.index(rng.randrange(-5, 9))])
+        name = rng.choice(["add", "sub", "mul", "floordiv", "mod", "min", "max", "and"])
+        return ex.op(name, expression(depth - 1), expression(rng.randrange(depth)))
+
+    for _ in range(200):
+        node = expression(3)
+        low, high = affine.interval(node, {i: (-2, 3), j: (1, 4)})
+        for a in range(-2, 4):
+            for b in range(1, 5):
+                at = {i: ex.index(a), j: ex.index(b)}
+                value = ex.constant(walk.substitute(node, at))
+                assert low <= value <= high
+                assert ex.constant(walk.substitute(affine.linear(node).expression(), at)) == value
+
+
+def test_the_ir_does_not_grow_with_tensors_or_grid():
+    def lines(size, grid):
+        a = np.broadcast_to(np.float32(0), (size, size))
+        return printer.kernel(compiled(matmul.using(grid=grid), a, a, np.empty(a.shape, a.dtype)).kernel).splitlines()
+
+    assert len(lines(2048, (2, 2))) == len(lines(16384, (16, 16)))
+    assert any("acc += p_2 @ q_2" in line for line in lines(2048, (2, 2)))

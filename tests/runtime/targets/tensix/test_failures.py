@@ -1,0 +1,149 @@
+"""What the chip cannot do, and what happens when a launch or a device fails."""
+
+import struct
+import sys
+
+import numpy as np
+import pytest
+from blockwise import blockwise, poisoned
+from wormhole_harness import EXAMPLES, needs_libttsim, normal
+
+import corelane as cl
+from corelane.cli import main
+from corelane.codegen.tensix import chip
+from corelane.runtime.driver import pipeline
+from corelane.runtime.targets.tensix.connection import connected
+from corelane.runtime.targets.tensix.monitor import Progress
+
+X = normal(8)
+
+
+def works():
+    return (blockwise(lambda x: -x, X, target="wormhole") == -X).all()
+
+
+def test_a_third_mover():
+    @cl.kernel(grid=(1, 1), target="wormhole", check=False)
+    def crowded(out):
+        for n in range(3):
+
+            @cl.datamovement
+            def move():
+                out[n] = 1  # noqa: B023
+
+    with pytest.raises(cl.CompileError, match=r"test_failures.py:\d+: a Wormhole core has two data movers"):
+        crowded(poisoned(3, np.float32))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x.astype(cl.float64) / 3, "Wormhole has no float64"),
+        (lambda x: x.astype(cl.float8_e5m2), "Wormhole has no float8_e5m2"),
+        (lambda x: cl.bitcast(x.astype(cl.float16), cl.int16), "cannot be reinterpreted"),
+        (lambda x: cl.full((400, 2, 9), x[0]).stored().sum(0)[0, :8], "padded to 32 x 32 tiles"),
+    ],
+)
+def test_what_the_chip_lacks_is_refused_at_its_line(function, message):
+    with pytest.raises((cl.CompileError, cl.CapacityError), match=rf"(?s)\.py:\d+: .*{message}"):
+        blockwise(function, X, target="wormhole")
+
+
+@pytest.mark.parametrize(("role", "message"), [(cl.compute, "cannot reach DRAM"), (cl.datamovement, "no atomics")])
+def test_tensor_elements_out_of_reach(role, message):
+    @cl.kernel(grid=(1, 1), target="wormhole")
+    def count(out):
+        @role
+        def program():
+            out[0] = 1
+            cl.atomic("add", out, 1, 1)
+
+    with pytest.raises(cl.CompileError, match=rf"test_failures.py:\d+: .*{message}"):
+        count(np.zeros(2, np.int32))
+
+
+def test_bad_settings(monkeypatch):
+    with pytest.raises(cl.ArgumentError, match="no fidelity 5"):
+        blockwise(lambda x: x, X, target="wormhole", fidelity=5)
+    monkeypatch.setenv("CORELANE_WORMHOLE", "card")
+    with pytest.raises(cl.ArgumentError, match="Use one of wolfpine, libttsim, umd"):
+        works()
+
+
+def test_a_hang_names_the_line_of_each_processor():
+    @cl.kernel(grid=(1, 1), target="wormhole", check=False)
+    def stuck(x):
+        never, blocks = cl.Semaphore(), cl.CircularBuffer((8,), x.dtype)
+
+        @cl.datamovement
+        def read():
+            never.wait(1)
+
+        @cl.compute
+        def consume():
+            blocks.wait().pop()
+
+    with pytest.raises(cl.DeadlockError) as caught:
+        stuck(X)
+    text = str(caught.value)
+    assert "`read` (brisc) on core (0, 0) waits for semaphore `never`\n    never.wait(1)" in text
+    for processor in ("unpack", "math", "pack"):
+        assert f"`consume` ({processor}) on core (0, 0) waits for a block in `blocks`\n    blocks.wait()" in text
+    assert works()
+
+
+def test_failed_checks():
+    def checked(x, n):
+        assert n != 3, "not three"
+        return x + x[n]
+
+    with pytest.raises(cl.BoundsError, match=r"(?s)test_failures.py:\d+: index \[9\] is outside.*core \(0, 0\)"):
+        blockwise(checked, X, n=9, target="wormhole", check=False)
+    with pytest.raises(cl.DeviceError, match=r"test_failures.py:\d+: .*not three"):
+        blockwise(checked, X, n=3, target="wormhole", check=False)
+
+
+def test_print(capsys):
+    def talk(x, n):
+        print("n is", -n, n > 1, x[1, 2], x[:2, 1:3])
+        return x
+
+    outputs = []
+    for target in ("wormhole", "interpreter"):
+        blockwise(talk, normal(3, 4), n=2, target=target)
+        outputs.append(capsys.readouterr().out)
+    assert outputs[0] == outputs[1] and outputs[0].startswith("n is -2 True")
+
+
+@pytest.mark.parametrize(("library", "message"), [("missing.so", "there is no file"), (__file__, "that loads")])
+def test_a_bad_simulator_library(library, message, monkeypatch):
+    monkeypatch.delenv("CORELANE_WORMHOLE", raising=False)
+    monkeypatch.setenv("TT_METAL_SIMULATOR", library)
+    with pytest.raises(cl.DeviceError, match=message):
+        works()
+
+
+@needs_libttsim
+def test_libttsim_ending_its_process_does_not_end_ours(monkeypatch):
+    monkeypatch.setenv("CORELANE_WORMHOLE", "libttsim")
+    with pytest.raises(cl.DeviceError, match=r"(?s)libttsim stopped with status 1.*ERROR"), connected((1, 1)) as device:
+        device([("read", (40, 40), 0, 4)])
+    assert works()
+
+
+def test_a_long_simulation_shows_progress(monkeypatch, capsys):
+    monkeypatch.setattr(Progress, "AFTER_SECONDS", (0, 0))
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert works()
+    shown = capsys.readouterr().err
+    assert "of 1 cores done" in shown and shown.endswith("\r\033[K")
+
+
+def test_build_writes_an_executable_for_each_processor(tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline, "defaults", pipeline.defaults)  # the command changes them
+    assert main(["build", "--target", "wormhole", "-o", str(tmp_path), str(EXAMPLES / "matmul.py")]) == 0
+    for hart in chip.HARTS:
+        file = (tmp_path / f"matmul.{hart.name}.elf").read_bytes()
+        assert file[:4] == b"\x7fELF" and struct.unpack_from("<HHII", file, 16) == (2, 243, 1, hart.start)
+    report = (tmp_path / "matmul.report.txt").read_text()
+    assert "`acc` stays in Dst" in report and "brisc runs `read`" in report and "ncrisc runs `write`" in report
