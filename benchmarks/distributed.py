@@ -58,14 +58,14 @@ def rank_main(rank, store, size=4096, rounds=5):
         "matmul_reduce_scatter": split(distributed.matmul_reduce_scatter, mesh["pair"], 1, 0),
     }
     times, probe = {name: [] for name in runs}, torch.randn(size, 8)
-    for turn in range(rounds + 1):
+    for iteration in range(rounds + 1):
         for name, run in runs.items():
             dist.barrier()
             start = time.perf_counter()
             result = run()
             dist.barrier()
             times[name].append(time.perf_counter() - start)
-            if turn == 0 and result is not None:
+            if iteration == 0 and result is not None:
                 torch.testing.assert_close(result.full_tensor() @ probe, a @ (b @ probe), rtol=1e-3, atol=0.1)
     for name, taken in times.items() if rank == 0 else ():
         ratios = sorted(one / ours for one, ours in zip(times["one rank"][1:], taken[1:], strict=True))

@@ -98,11 +98,11 @@ def huge():
         piece[:] = pattern[: len(piece)]
     kernels = {"explicit": explicit_add, "tile": functools.partial(tile_add, dtype=T.int8)}
     layouts = [(1, (1, 1 << 15)), (46_349, (64, 512))]
-    for turn, (language, (rows, block)) in enumerate(itertools.product(kernels, layouts), 1):
+    for iteration, (language, (rows, block)) in enumerate(itertools.product(kernels, layouts), 1):
         x = memory[: size // rows * rows].reshape(rows, -1)
         kernels[language](x, x, 1, block)
         memory[x.size :] += 1
-        assert x.size > 2**31 and all(np.array_equal(piece, pattern[: len(piece)] + turn) for piece in pieces)
+        assert x.size > 2**31 and all(np.array_equal(piece, pattern[: len(piece)] + iteration) for piece in pieces)
         print(f"{language}: all {x.size:,} elements of a {x.shape} tensor are right, in place", flush=True)
     return True
 

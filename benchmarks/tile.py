@@ -31,11 +31,11 @@ def example(name):
 def report(title, ours, peer, theirs, tilelang, rounds=9):
     """One row of the table. `tilelang` is the command that prints TileLang's seconds, if there is one."""
     times = compare({"ours": ours, "theirs": theirs}, rounds)
-    cells = [title, f"{times['ours'] * 1e3:.1f} ms", peer, f"{times['theirs'] / times['ours']:.2f}x", ""]
+    elements = [title, f"{times['ours'] * 1e3:.1f} ms", peer, f"{times['theirs'] / times['ours']:.2f}x", ""]
     if tilelang:
         seconds = float(subprocess.run(tilelang, capture_output=True, text=True, check=True).stdout.split()[-1])
-        cells[-1] = f"{seconds * 1e3:.0f} ms, {seconds / times['ours']:.1f}x"
-    print(f"| {' | '.join(cells)} |", flush=True)
+        elements[-1] = f"{seconds * 1e3:.0f} ms, {seconds / times['ours']:.1f}x"
+    print(f"| {' | '.join(elements)} |", flush=True)
 
 
 def gemm(torch, tilelang):
@@ -110,8 +110,8 @@ def stage_seconds():
         for sizes in cases:
             tiled = example(name).get_tir(**sizes).kernel
             meshes = {mesh: partial(derive, tiled, find_mesh(mesh)) for mesh in ("generic", "n150", "h100")}
-            cells = [f"{seconds:.3f} s" for seconds in compare(meshes, 3, 0).values()]
-            print(f"| {name} | {', '.join(map(str, sizes.values()))} | {' | '.join(cells)} |", flush=True)
+            elements = [f"{seconds:.3f} s" for seconds in compare(meshes, 3, 0).values()]
+            print(f"| {name} | {', '.join(map(str, sizes.values()))} | {' | '.join(elements)} |", flush=True)
 
 
 def first_call(name):

@@ -5,16 +5,16 @@ import time
 
 
 def compare(functions, rounds=9, pause=0.05):
-    """The median seconds of each function, from rounds in which each takes one turn.
+    """The median seconds of each function, from rounds in which each takes one iteration.
 
     The pause lets the last function's threads stop spinning.
     """
     times = {name: [] for name in functions}
-    for turn in range(rounds + 1):
+    for iteration in range(rounds + 1):
         for name, function in functions.items():
             time.sleep(pause)
             start = time.perf_counter()
             function()
-            if turn:  # the first round warms up
+            if iteration:  # the first round warms up
                 times[name].append(time.perf_counter() - start)
     return {name: statistics.median(taken) for name, taken in times.items()}

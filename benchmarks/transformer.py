@@ -21,8 +21,8 @@ def versions(model):
 
 
 def show(title, seconds):
-    cells = (f"{name} {1e3 * taken:.2f} ms ({seconds['eager'] / taken:.2f}x)" for name, taken in seconds.items())
-    print(f"{title}: {', '.join(cells)}", flush=True)
+    elements = (f"{name} {1e3 * taken:.2f} ms ({seconds['eager'] / taken:.2f}x)" for name, taken in seconds.items())
+    print(f"{title}: {', '.join(elements)}", flush=True)
 
 
 def decoder(model, prompt):

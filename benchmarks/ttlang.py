@@ -45,14 +45,14 @@ def matmul(a, b, out, bm=8, bn=8, bk=8):
             net.if_src(send)
             net.if_dst(lambda pipe: ttl.copy(pipe, block).wait())
 
-    def corner(turn):
+    def corner(iteration):
         x, y = ttl.node(dims=2)
-        return (turn // across * height + y) * bm, (turn % across * width + x) * bn
+        return (iteration // across * height + y) * bm, (iteration % across * width + x) * bn
 
     @ttl.datamovement()
     def read():
-        for turn in range(down * across):
-            i, j = corner(turn)
+        for iteration in range(down * across):
+            i, j = corner(iteration)
             for k in range(0, steps * bk, bk):
                 share(rows, a[i : i + bm, k : k + bk], left)
                 share(columns, b[k : k + bk, j : j + bn], top)
@@ -68,8 +68,8 @@ def matmul(a, b, out, bm=8, bn=8, bk=8):
 
     @ttl.datamovement()
     def write():
-        for turn in range(down * across):
-            i, j = corner(turn)
+        for iteration in range(down * across):
+            i, j = corner(iteration)
             with done.wait() as total:
                 ttl.copy(total, out[i : i + bm, j : j + bn]).wait()
 

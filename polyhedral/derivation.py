@@ -23,12 +23,12 @@ from corelane.dataflow.machine.mesh import Mesh
 from corelane.polyhedral.lowering.roles import split
 from corelane.polyhedral.mapping.account import account, summary
 from corelane.polyhedral.mapping.choices import Mapping, as_mapping
-from corelane.polyhedral.mapping.reuse import Plan
+from corelane.polyhedral.mapping.reuse import MappingPlan
 from corelane.polyhedral.mapping.search import Search
 from corelane.polyhedral.mapping.space import Space
-from corelane.polyhedral.mapping.traffic import Traffic
+from corelane.polyhedral.mapping.traffic import TrafficModel
 from corelane.polyhedral.model.dependences import Aliases, Overlap
-from corelane.polyhedral.model.rates import Machine
+from corelane.polyhedral.model.rates import Rates
 from corelane.polyhedral.model.relations import Solver
 from corelane.polyhedral.staging.preparation import prepare
 
@@ -47,7 +47,7 @@ def derive(
     and supplies them to a later call.
     """
     memo, mapping = {} if memo is None else memo, as_mapping(mapping)
-    machine, solver, names = Machine(mesh), Solver(memo), names_in(kernel)
+    machine, solver, names = Rates(mesh), Solver(memo), names_in(kernel)
     question = repr((identity(kernel), mesh, mesh.description, replace(mapping, candidate=None), sorted(aliased)))
     key = hashlib.sha256(question.encode()).hexdigest()
     rankings = []
@@ -83,9 +83,9 @@ def names_in(kernel: TileKernel) -> Names:
 def _warning(overlap: Overlap) -> str:
     name = overlap.write.tensor.name
     if overlap.other.mode == "read":
-        what = f"a block writes cells of `{name}` that another block reads at {overlap.other.statement.span}"
+        what = f"a block writes elements of `{name}` that another block reads at {overlap.other.statement.span}"
     else:
-        what = f"several blocks write the same cells of `{name}`"
+        what = f"several blocks write the same elements of `{name}`"
     advice = "Blocks run in any order, so the result is defined only if they agree on the values."
     return located(f"{what}\n{advice}", overlap.write.statement.span)
 
@@ -96,7 +96,9 @@ class Derivation:
     `rankings` has each launch's best plans in order, and `plans` those that were taken: the ones at `place`.
     """
 
-    def __init__(self, tiled: TileKernel, mesh: Mesh, rankings: tuple[list[Plan], ...], place: int, names: Names):
+    def __init__(
+        self, tiled: TileKernel, mesh: Mesh, rankings: tuple[list[MappingPlan], ...], place: int, names: Names
+    ):
         self._tiled, self._names, self.rankings = tiled, names, rankings
         self.plans = [ranking[min(place, len(ranking)) - 1] for ranking in rankings]
         overlaps = [overlap for plan in self.plans for overlap in plan.space.prepared.overlaps.values()]
@@ -129,7 +131,7 @@ class Derivation:
         values = {var: np.asarray((scalars or {})[var.name]).astype(var.dtype.numpy)[()] for var in self.kernel.scalars}
         read = written = 0.0
         for plan in self.plans:
-            traffic = Traffic(plan.space, values, exact=True)
+            traffic = TrafficModel(plan.space, values, exact=True)
             read += traffic.direct_reads + sum(traffic.read(*item, plan.schedule) for item in plan.reuses.items())
             written += traffic.written
         return round(read), round(written)

@@ -15,7 +15,7 @@ from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.sharding import HERE, Shard, Sharding, constant_shape, shard_of
 from corelane.dataflow.ir.tile import CoreLaunch, TileKernel, TileLaunch
 from corelane.polyhedral.derivation import names_in
-from corelane.polyhedral.model.accesses import Access, Block
+from corelane.polyhedral.model.accesses import Access, BlockProgram
 from corelane.polyhedral.model.dependences import Aliases
 from corelane.polyhedral.model.relations import Solver
 from corelane.polyhedral.movement.exchanges import Exchanges
@@ -43,8 +43,8 @@ def distribute(
         raise ArgumentError(f"there is no tensor `{unknown[0]}` to place, only {known}", kernel.span)
     names, blocks = names_in(kernel), []
     for launch in kernel.launches:
-        body = staged(Block(launch, kernel.scalars), Aliases(aliased), names, _STAGING_ROOM)
-        blocks.append(Block(replace(launch, body=body), kernel.scalars))
+        body = staged(BlockProgram(launch, kernel.scalars), Aliases(aliased), names, _STAGING_ROOM)
+        blocks.append(BlockProgram(replace(launch, body=body), kernel.scalars))
     chosen = dict(placements)
     for block in blocks:
         for write in _writes(block):
@@ -55,7 +55,9 @@ def distribute(
     for block in blocks:
         core = ir.Var(names.fresh("row")), ir.Var(names.fresh("column"))
         body, dealt = _rounds(block, shards, core, names, lines)
-        on_cores = Block(TileLaunch(core, tuple(map(ex.index, grid)), body, span=block.launch.span), kernel.scalars)
+        on_cores = BlockProgram(
+            TileLaunch(core, tuple(map(ex.index, grid)), body, span=block.launch.span), kernel.scalars
+        )
         exchanges = Exchanges(on_cores, shards, grid, dealt, solver, names)
         body = walk.substitute(exchanges.body(), dict(zip(core, HERE, strict=True)))
         launches.append(CoreLaunch((), (), body, span=block.launch.span))
@@ -64,13 +66,13 @@ def distribute(
     return Distributed(placed, "".join(f"{line}\n" for line in lines))
 
 
-def _writes(block: Block) -> list[Access]:
+def _writes(block: BlockProgram) -> list[Access]:
     """Those to the largest tensor first."""
     writes = [access for access in block.accesses if access.mode != "read"]
     return sorted(writes, key=lambda access: -math.prod(constant_shape(access.tensor.name, access.tensor.shape)))
 
 
-def _drivers(block: Block, write: Access) -> dict[int, tuple[ir.Var, int, int]]:
+def _drivers(block: BlockProgram, write: Access) -> dict[int, tuple[ir.Var, int, int]]:
     """For each axis of a write that one block index moves along: that index, its stride, and the number of blocks."""
     counts = dict(zip(block.launch.blocks, map(ex.constant, block.extents), strict=True))
     found: dict[int, tuple[ir.Var, int, int]] = {}
@@ -85,20 +87,20 @@ def _drivers(block: Block, write: Access) -> dict[int, tuple[ir.Var, int, int]]:
     return found
 
 
-def _natural_placement(block: Block, write: Access) -> ir.Placement:
+def _natural_placement(block: BlockProgram, write: Access) -> ir.Placement:
     counts = {axis: count for axis, (_, _, count) in _drivers(block, write).items() if count > 1}
     axes = sorted(sorted(counts, key=lambda axis: -counts[axis])[:2])
     return ir.Placement(axes[0], axes[-1], line=len(axes) == 1) if axes else ir.Placement()
 
 
 def _rounds(
-    block: Block, shards: dict[ir.Tensor, Shard], core: tuple[ir.Var, ir.Var], names: Names, lines: list[str]
+    block: BlockProgram, shards: dict[ir.Tensor, Shard], core: tuple[ir.Var, ir.Var], names: Names, lines: list[str]
 ) -> tuple[ir.Body, tuple[bool, bool]]:
     """One core's blocks, in as many rounds as the busiest core needs, and whether rows and columns differ in them."""
     span, body = block.launch.span, block.launch.body
     loops = dict(zip(block.launch.blocks, block.launch.extents, strict=True))
     definitions, conditions, dealt = [], [], [False, False]
-    turns: dict[ir.Var, ir.Var] = {}
+    iterations: dict[ir.Var, ir.Var] = {}
     for write in _writes(block)[:1]:
         sharding = shards[write.tensor].sharding
         for axis, (var, stride, count) in _drivers(block, write).items():
@@ -107,11 +109,11 @@ def _rounds(
                 continue
             counts = {_blocks_on(sharding, axis, at, stride, count) for at in sharding.cores()}
             start, stop = sharding.bounds(axis, core)
-            turns[var], loops[var] = ir.Var(names.fresh(f"{var.name}_round")), ex.index(max(counts))
+            iterations[var], loops[var] = ir.Var(names.fresh(f"{var.name}_round")), ex.index(max(counts))
             first = ex.cdiv(start, stride)
             if not any(sharding.step(n) % stride for n in over):
                 first = reduce(ex.add, (ex.mul(core[n], sharding.step(n) // stride) for n in over))
-            definitions.append(ir.Assign(var, ex.add(first, turns[var]), span=span))
+            definitions.append(ir.Assign(var, ex.add(first, iterations[var]), span=span))
             conditions += [ex.lt(var, count), ex.lt(ex.mul(var, stride), stop)] if len(counts) > 1 else []
             dealt = [dealt[n] or n in over for n in (0, 1)]
             where = " and ".join(("rows", "columns")[n] for n in over)
@@ -120,7 +122,7 @@ def _rounds(
         body = (ir.If(condition, body, span=span),)
     body = (*definitions, *body)
     for var, extent in loops.items():
-        body = (ir.For(turns.get(var, var), ex.ZERO, extent, ex.ONE, body, span=span),)
+        body = (ir.For(iterations.get(var, var), ex.ZERO, extent, ex.ONE, body, span=span),)
     for n, name in enumerate(("rows", "columns")):
         lines += [] if dealt[n] else [f"{span}: the {name} all run the same blocks, as no block index follows them."]
     return body, (dealt[0], dealt[1])
@@ -128,5 +130,5 @@ def _rounds(
 
 def _blocks_on(sharding: Sharding, axis: int, core: tuple[int, int], stride: int, count: int) -> int:
     """How many blocks start in a core's shard."""
-    cells = sharding.box(core)[axis]
-    return len(range(-(-cells.start // stride), min(-(-cells.stop // stride), count)))
+    elements = sharding.box(core)[axis]
+    return len(range(-(-elements.start // stride), min(-(-elements.stop // stride), count)))

@@ -1,4 +1,4 @@
-"""Reading and writing cells, wherever they live: in registers, shared memory, the workspace or a tensor."""
+"""Reading and writing elements, wherever they live: in registers, shared memory, the workspace or a tensor."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from corelane.codegen.cuda import fragments, ptx
 from corelane.codegen.cuda.arithmetic import Index
 from corelane.codegen.cuda.facts import ANY_POWER, alignment
-from corelane.codegen.cuda.frame import Frame
-from corelane.codegen.cuda.plan import Plan, Role
+from corelane.codegen.cuda.frame import LaunchFrame
+from corelane.codegen.cuda.plan import LaunchPlan, Role
 from corelane.codegen.cuda.storage import Storage, owner
 from corelane.codegen.cuda.team import Team
 from corelane.codegen.llvm.builder import Function, Value, i32, memory_type, register_type
@@ -20,7 +20,7 @@ Cell = tuple[int, ...]  # a register of a buffer, named by its offsets in the bu
 
 
 @dataclass
-class Element:
+class MapPoint:
     """One index of a map, as one thread works on it."""
 
     indices: dict[ir.Expr, Index]
@@ -30,15 +30,15 @@ class Element:
     loaded: dict[int, Value] = field(default_factory=dict)  # by the id of a Load that was done with its neighbours
 
 
-class Access(Team):
-    def __init__(self, function: Function, plan: Plan, frame: Frame, role: Role) -> None:
+class MemoryEmitter(Team):
+    def __init__(self, function: Function, plan: LaunchPlan, frame: LaunchFrame, role: Role) -> None:
         super().__init__(function, plan, frame, role)
         self.registers = role.fragments.registers
-        self.element: Element | None = None
+        self.element: MapPoint | None = None
         for var, value in frame.scalars.items():
             function.store(value, self.variable(var))
 
-    def enter(self, element: Element | None) -> None:
+    def enter(self, element: MapPoint | None) -> None:
         self.element, self.bound = element, element.indices if element else {}
 
     # Variables.
@@ -79,7 +79,7 @@ class Access(Team):
         return tuple(self.element.offsets.get(index, 0) if self.element else 0 for index in indices)
 
     def _half(self, buffer: ir.Memory, cell: Cell) -> tuple[Value, int] | None:
-        """For a packed buffer, the cell's word and its shift in that."""
+        """For a packed buffer, the element's word and its shift in that."""
         assert isinstance(buffer, ir.Buffer)
         if not fragments.is_packed(buffer, self.registers[buffer]):
             return None
@@ -154,8 +154,8 @@ class Access(Team):
             columns = self.whole(column._replace(offset=near), "i32")
             within = f.mul(f.binary("and", columns, home.panel - 1), home.itemsize)
             if home.swizzled and swizzle:
-                turn = f.binary("lshr", f.binary("and", rows, 7), (128 // home.pitch).bit_length() - 1)
-                within = f.binary("xor", within, f.binary("shl", turn, 4))
+                iteration = f.binary("lshr", f.binary("and", rows, 7), (128 // home.pitch).bit_length() - 1)
+                within = f.binary("xor", within, f.binary("shl", iteration, 4))
             within = f.add(within, f.mul(f.binary("ashr", columns, home.panel.bit_length() - 1), home.panel_bytes))
         return f.offset(f.offset(self.base(memory, core), f.add(f.mul(rows, home.pitch), within)), i32(fixed))
 
@@ -175,7 +175,7 @@ class Access(Team):
         return self.both(*(self.below(index, size) for index, size in zip(at, given, strict=True)))
 
     def width(self, memory: ir.Memory, at: Sequence[Index], axis: int | None, count: int) -> int:
-        """How many of `count` cells along `axis` one instruction can move."""
+        """How many of `count` elements along `axis` one instruction can move."""
         if axis is None or count == 1:
             return 1
         limits = [16 // memory.dtype.itemsize, alignment(count), at[axis].alignment]
@@ -209,7 +209,7 @@ class Access(Team):
         pad: ir.Const | None = None,
         fresh: bool = False,
     ) -> list[Value]:
-        """`count` cells along `axis`. With a `pad`, they may be out of range."""
+        """`count` elements along `axis`. With a `pad`, they may be out of range."""
         f, width, type = self.f, self.width(memory, at, axis, count), register_type(memory.dtype)
         result: list[Value] = []
         for first in range(0, count, width):
@@ -261,7 +261,7 @@ class Access(Team):
         guarded: bool = False,
         core: Value | None = None,
     ) -> None:
-        """Cells along `axis`. If `guarded`, those out of range are dropped."""
+        """Elements along `axis`. If `guarded`, those out of range are dropped."""
         width = self.width(memory, at, axis, len(values))
         for first in range(0, len(values), width):
             start, part = moved(at, axis, first), values[first : first + width]
@@ -287,7 +287,7 @@ class Access(Team):
         return [self.index(at) for at in region.origin]
 
     def within(self, region: ir.Region, origin: Sequence[Index], at: Sequence[Index]) -> list[Index]:
-        """The memory's indices for the cell `at` of a region that starts at `origin`."""
+        """The memory's indices for the element `at` of a region that starts at `origin`."""
         result = list(origin)
         for axis, index in zip(region.axes, at, strict=True):
             result[axis] = self.sum(result[axis], index)
@@ -298,7 +298,7 @@ def moved(at: Sequence[Index], axis: int | None, distance: int) -> list[Index]:
     return [index.plus(distance) if n == axis else index for n, index in enumerate(at)]
 
 
-def region_cell(region: ir.Region, offsets: Sequence[int]) -> Cell:
-    """The register that holds a cell of a whole buffer's region."""
+def region_element(region: ir.Region, offsets: Sequence[int]) -> Cell:
+    """The register that holds an element of a whole buffer's region."""
     along = dict(zip(region.axes, offsets, strict=True))
     return tuple(along.get(axis, 0) for axis in range(len(region.origin)))

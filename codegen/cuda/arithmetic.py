@@ -26,7 +26,7 @@ def fits32(low: int, high: int) -> bool:
     return low > -(1 << 31) and high < 1 << 31
 
 
-class Leeway(NamedTuple):
+class FastMath(NamedTuple):
     """The short cuts that a launch's own narrow floats hide."""
 
     functions: bool  # exp, erf and rsqrt may be a few float32 roundings off
@@ -34,7 +34,7 @@ class Leeway(NamedTuple):
     underflow: bool  # an exponential below 1e-38 may be zero
 
 
-def leeway(launch: ir.Launch) -> Leeway:
+def fast_math(launch: ir.Launch) -> FastMath:
     bodies, written = tuple(program.body for program in launch.programs), walk.written_tensors(launch)
     narrow = bool(written) and all(tensor.dtype.is_narrow for tensor in written)
     # These turn a tiny error into a large one.
@@ -43,7 +43,7 @@ def leeway(launch: ir.Launch) -> Leeway:
     tests = any(op.name in ("eq", "ne") and ir.Const(0.0, op.args[0].dtype) not in op.args for op in floats)
     truncates = any(cast.value.dtype.is_float and not cast.dtype.is_float for cast in walk.find(bodies, ir.Cast))
     multiplies = any(product.a.dtype.is_narrow for product in walk.find(bodies, ir.Matmul))
-    return Leeway(narrow, narrow and not (rounds or tests or truncates), narrow or multiplies)
+    return FastMath(narrow, narrow and not (rounds or tests or truncates), narrow or multiplies)
 
 
 @cache
@@ -83,9 +83,9 @@ class Index(NamedTuple):
 
 
 class Arithmetic(Lowering):
-    def __init__(self, function: Function, facts: Facts, leeway: Leeway) -> None:
+    def __init__(self, function: Function, facts: Facts, fast_math: FastMath) -> None:
         super().__init__(function)
-        self.facts, self.leeway = facts, leeway
+        self.facts, self.fast_math = facts, fast_math
         self.bound: dict[ir.Expr, Index] = {}  # the indices of the map that is being emitted
         self.definitions: dict[ir.Var, ir.Expr] = {}  # that map's variables that are sums of its indices
         self._rounded: dict[str, tuple[DType, Value]] = {}  # 16-bit floats, with the float32 that each came from
@@ -163,7 +163,7 @@ class Arithmetic(Lowering):
         return super()._evaluate(node, done)
 
     def _compared(self, node: ir.Op) -> Value | None:
-        """A comparison in a map, made so that a thread's cells share all of it but a 32-bit constant."""
+        """A comparison in a map, made so that a thread's elements share all of it but a 32-bit constant."""
         f, ends = self.f, [abs(end) for part in node.args for end in self.facts.interval(part)]
         if not self.bound or node.name not in ("lt", "le", "eq", "ne") or max(ends) >> 60:
             return None
@@ -211,24 +211,26 @@ class Arithmetic(Lowering):
                 case "min" | "max":
                     return f.intrinsic(name + "imum", *args)
                 case "exp2":
-                    return self._approximate("ex2.approx.ftz.f32" if self.leeway.underflow else "ex2.approx.f32", *args)
+                    return self._approximate(
+                        "ex2.approx.ftz.f32" if self.fast_math.underflow else "ex2.approx.f32", *args
+                    )
                 case "exp":
                     return self._exponential(args[0])
-                case "sigmoid" if self.leeway.functions:  # its divisor is at least 1, so it needs no scaling
+                case "sigmoid" if self.fast_math.functions:  # its divisor is at least 1, so it needs no scaling
                     divisor = f.binary("fadd", self._exponential(f.op("float", f"fneg {args[0]}")), 1.0)
                     return self._approximate("rcp.approx.ftz.f32", divisor)
-                case "erf" if self.leeway.functions:
+                case "erf" if self.fast_math.functions:
                     return self.expand(_coarse_erf(), args)
-                case "rsqrt" if self.leeway.functions:
+                case "rsqrt" if self.fast_math.functions:
                     return self._approximate("rsqrt.approx.f32", *args)
-                case "div" if self.leeway.quotients:  # a row often shares the reciprocal
+                case "div" if self.fast_math.quotients:  # a row often shares the reciprocal
                     reciprocal = self._approximate("div.full.f32", literal("float", 1), args[1])
                     return f.binary("fmul contract", args[0], reciprocal)
         return super().operation(name, dtype, args)
 
     def _exponential(self, x: Value) -> Value:
         f = self.f
-        if self.leeway.functions:
+        if self.fast_math.functions:
             return self.operation("exp2", float32, [f.binary("fmul contract", x, 1 / math.log(2))])
         x = f.intrinsic("maximum", x, -200.0)
         power = f.binary("fmul", x, 1 / math.log(2))
@@ -244,10 +246,10 @@ class Arithmetic(Lowering):
             if not moderate:
                 f.store(super().operation(name, float64, [x]), result)
                 continue
-            turns, rest = f.intrinsic("roundeven", f.intrinsic("fma", x, 1 / math.pi, half)), x
+            iterations, rest = f.intrinsic("roundeven", f.intrinsic("fma", x, 1 / math.pi, half)), x
             for piece in _PI_PIECES:
-                rest = f.intrinsic("fma", f.binary("fsub", half, turns), piece, rest)
-            odd = f.convert("trunc", f.convert("fptosi", turns, "i64"), "i1")
+                rest = f.intrinsic("fma", f.binary("fsub", half, iterations), piece, rest)
+            odd = f.convert("trunc", f.convert("fptosi", iterations, "i64"), "i1")
             f.store(super().operation("sin", float64, [f.select(odd, f.op("double", f"fneg {rest}"), rest)]), result)
         return f.load("double", result)
 
@@ -280,7 +282,7 @@ class Arithmetic(Lowering):
             return result
         return super().cast(value, source, target)
 
-    # Cells in 32-bit words.
+    # Elements in 32-bit words.
 
     def pack(self, values: Sequence[Value]) -> list[Value]:
         """Words that hold the values in order. Fewer than 32 bits give one narrower integer."""

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from corelane.codegen.cuda import layouts, ptx, rings, sweeps, transfers
-from corelane.codegen.cuda.access import Access, moved
+from corelane.codegen.cuda.access import MemoryEmitter, moved
 from corelane.codegen.cuda.arithmetic import Index, fits32
 from corelane.codegen.cuda.transfers import Boxes, Move
 from corelane.codegen.llvm.builder import Value, i32
@@ -16,7 +16,7 @@ from corelane.dataflow.ir import expressions as ex
 _FAR = (1 << 31) - (1 << 19)  # a coordinate that is outside every tensor that TMA is used for
 
 
-def start(team: Access, statement: Move) -> None:
+def start(team: MemoryEmitter, statement: Move) -> None:
     """Begin a copy on this core. `finish` must follow unless it is a deferred load."""
     boxes = team.plan.boxes.get(statement)
     if boxes and transfers.is_load(statement):
@@ -27,7 +27,7 @@ def start(team: Access, statement: Move) -> None:
         ptx.asm(team.f, "cp.async.mbarrier.arrive.shared.b64 [$0];", _full_barrier(team, statement))
 
 
-def finish(team: Access, statements: list[Move]) -> None:
+def finish(team: MemoryEmitter, statements: list[Move]) -> None:
     """Wait for all that these statements have started."""
     pending = [s for s in statements if s not in team.plan.deferred]
     if any(transfers.is_load(s) for s in pending):
@@ -42,7 +42,7 @@ def finish(team: Access, statements: list[Move]) -> None:
         team.barrier()
 
 
-def _full_barrier(team: Access, statement: Move) -> Value:
+def _full_barrier(team: MemoryEmitter, statement: Move) -> Value:
     slot = statement.dst.memory
     assert isinstance(slot, ir.Slot)
     return rings.barrier(team, slot.ring, team.position(slot), full=True)
@@ -52,7 +52,7 @@ def _reordered(region: ir.Region, order: list[int]) -> ir.Region:
     return replace(region, shape=tuple(region.shape[d] for d in order), axes=tuple(region.axes[d] for d in order))
 
 
-def by_threads(team: Access, statement: Move, core: Value | None = None) -> bool:
+def by_threads(team: MemoryEmitter, statement: Move, core: Value | None = None) -> bool:
     """Copy to this core or another. Returns whether cp.async was used, so that the data has yet to arrive."""
     src, dst = ex.squeezed(statement.src), ex.squeezed(statement.dst)
     far = next((region for region in (src, dst) if isinstance(region.memory, ir.Tensor)), None)
@@ -90,7 +90,12 @@ def by_threads(team: Access, statement: Move, core: Value | None = None) -> bool
 
 
 def _by_cp_async(
-    team: Access, statement: Move, here: list[Index], there: list[Index], axes: tuple[int | None, ...], width: int
+    team: MemoryEmitter,
+    statement: Move,
+    here: list[Index],
+    there: list[Index],
+    axes: tuple[int | None, ...],
+    width: int,
 ) -> None:
     """One vector. The instruction itself can pad it with zeros."""
     f, tensor, local, itemsize = team.f, statement.src.memory, statement.dst.memory, statement.src.dtype.itemsize
@@ -112,14 +117,14 @@ def _by_cp_async(
     ptx.asm(f, text, target, source, size)
 
 
-def _coordinate(team: Access, index: Index) -> Value:
+def _coordinate(team: MemoryEmitter, index: Index) -> Value:
     if fits32(index.low + index.offset - 1024, index.high + index.offset + 1024):
         return team.whole(index, "i32")
     f = team.f
     return f.convert("trunc", f.intrinsic("smax", f.intrinsic("smin", team.whole(index), _FAR), -_FAR), "i32")
 
 
-def _by_tma(team: Access, statement: Move, boxes: Boxes) -> None:
+def _by_tma(team: MemoryEmitter, statement: Move, boxes: Boxes) -> None:
     pair = transfers.ends(statement)
     assert pair is not None
     f, (far, near), loads = team.f, map(ex.squeezed, pair), transfers.is_load(statement)
@@ -155,19 +160,19 @@ def _by_tma(team: Access, statement: Move, boxes: Boxes) -> None:
             ptx.asm(f, "cp.async.bulk.commit_group;")
 
 
-def _is_my_turn(team: Access, slot: ir.Memory, box: int) -> Value:
+def _is_my_turn(team: MemoryEmitter, slot: ir.Memory, box: int) -> Value:
     """The two cores of a pair take turns to fetch a box for both."""
     f = team.f
     number = f.convert("trunc", f.load("i64", team.place((slot, "number"), "i64")), "i32")
     return f.compare("eq", f.binary("and", f.add(number, box), 1), team.frame.rank)
 
 
-def _is_unobserved(team: Access, statement: Move) -> bool:
+def _is_unobserved(team: MemoryEmitter, statement: Move) -> bool:
     """Whether only this statement's own later stores could tell when a store reaches memory."""
     return not team.plan.communicates and team.plan.writers()[statement.dst.memory] == 1
 
 
-def _store_by_tma(team: Access, statement: Move, boxes: Boxes) -> None:
+def _store_by_tma(team: MemoryEmitter, statement: Move, boxes: Boxes) -> None:
     f, origin = team.f, team.origin(statement.dst)
     signs = (f.compare("sge", team.whole(at), 0) for at in origin if at.low + at.offset < 0)
     positive = team.both(*signs)
@@ -182,19 +187,19 @@ def _store_by_tma(team: Access, statement: Move, boxes: Boxes) -> None:
         assert overlaps is not None
         ptx.asm(f, "cp.async.bulk.wait_group 1; @$0 cp.async.bulk.wait_group 0;", overlaps)
     else:
-        ptx.asm(f, "fence.proxy.async;")  # ordinary stores to the same cells may have come first
+        ptx.asm(f, "fence.proxy.async;")  # ordinary stores to the same elements may have come first
     for by_tma in f.branches(positive) if positive else [True]:  # TMA cannot store at a negative coordinate
         if by_tma:
             _by_tma(team, statement, boxes)
         else:
             ptx.asm(f, "cp.async.bulk.wait_group 0; fence.proxy.async;")
             team.barrier()
-            _cell_by_cell(team, statement)
+            _element_by_element(team, statement)
             ptx.asm(f, "fence.proxy.async;")
             team.barrier()
 
 
-def _cell_by_cell(team: Access, statement: Move) -> None:
+def _element_by_element(team: MemoryEmitter, statement: Move) -> None:
     """A store in very little code."""
     src, dst = statement.src, statement.dst
     with team.f.loop(team.thread, math.prod(src.shape), team.threads, "i32") as number:

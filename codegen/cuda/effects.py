@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from corelane.codegen.cuda import ptx
-from corelane.codegen.cuda.access import Access
+from corelane.codegen.cuda.access import MemoryEmitter
 from corelane.codegen.cuda.arithmetic import Index
 from corelane.codegen.cuda.frame import LOG_BYTES
 from corelane.codegen.cuda.storage import round_up
@@ -15,7 +15,7 @@ from corelane.dataflow import ir
 _ORDER = 'syncscope("device") monotonic'
 
 
-def atomic(team: Access, statement: ir.Atomic, at: list[Index], value: Value) -> Value:
+def atomic(team: MemoryEmitter, statement: ir.Atomic, at: list[Index], value: Value) -> Value:
     """Do it in this thread, and give the old value."""
     f, dtype, op = team.f, statement.memory.dtype, statement.op
     type = register_type(dtype)
@@ -31,7 +31,7 @@ def atomic(team: Access, statement: ir.Atomic, at: list[Index], value: Value) ->
     return f.load(type, old)
 
 
-def _by_swapping(team: Access, statement: ir.Atomic, address: Value, value: Value) -> Value:
+def _by_swapping(team: MemoryEmitter, statement: ir.Atomic, address: Value, value: Value) -> Value:
     f, dtype = team.f, statement.memory.dtype
     bits, again = f"i{dtype.bits}", f.fresh("again")
     guess = f.variable(bits, f.op(bits, f"load volatile {bits}, {address}"))
@@ -54,7 +54,7 @@ def record_sizes(statement: ir.Print) -> list[int]:
     ]
 
 
-def log(team: Access, statement: ir.Print) -> None:
+def log(team: MemoryEmitter, statement: ir.Print) -> None:
     f, frame, sizes = team.f, team.frame, record_sizes(statement)
     values = {n: team.value(part) for n, part in enumerate(statement.parts) if isinstance(part, ir.Expr)}
     origins = {n: team.origin(part) for n, part in enumerate(statement.parts) if isinstance(part, ir.Region)}

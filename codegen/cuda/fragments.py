@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from corelane.codegen.cuda import layouts
-from corelane.codegen.cuda.layouts import Axis, Layout
-from corelane.codegen.cuda.products import Product
+from corelane.codegen.cuda.layouts import LayoutAxis, RegisterLayout
+from corelane.codegen.cuda.products import MatmulPlan
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
 Dimensions = tuple[int | None, ...]  # for each axis of a buffer, the statement's dimension along it
-_MOST_UNROLLED = 256  # cells a thread, in one statement
+_MOST_UNROLLED = 256  # elements a thread, in one statement
 
 
 @dataclass
@@ -32,9 +32,9 @@ class _Site:
 
 @dataclass
 class Fragments:
-    registers: dict[ir.Buffer, Layout] = field(default_factory=dict)
-    layouts: dict[ir.Stmt, Layout] = field(default_factory=dict)
-    products: dict[ir.Matmul, Product] = field(default_factory=dict)
+    registers: dict[ir.Buffer, RegisterLayout] = field(default_factory=dict)
+    layouts: dict[ir.Stmt, RegisterLayout] = field(default_factory=dict)
+    products: dict[ir.Matmul, MatmulPlan] = field(default_factory=dict)
     in_memory: dict[ir.Buffer, str] = field(default_factory=dict)  # with the reason
     peak: int = 0  # the most registers that buffers take at once
 
@@ -44,13 +44,13 @@ class _DemotedError(Exception):
         self.buffer, self.reason = buffer, reason
 
 
-def is_packed(buffer: ir.Buffer, layout: Layout) -> bool:
-    """Whether neighbouring 16-bit cells share a register."""
+def is_packed(buffer: ir.Buffer, layout: RegisterLayout) -> bool:
+    """Whether neighbouring 16-bit elements share a register."""
     last = next((axis for axis in reversed(layout) if axis.size > 1), None)
     return buffer.dtype.bits == 16 and last is not None and layouts.neighbours(last) % 2 == 0
 
 
-def _cost(buffer: ir.Buffer, layout: Layout) -> int:
+def _cost(buffer: ir.Buffer, layout: RegisterLayout) -> int:
     return layouts.count(layout) * max(buffer.dtype.itemsize, 2 if is_packed(buffer, layout) else 4) // 4
 
 
@@ -68,7 +68,7 @@ def region_dimensions(region: ir.Region, dimensions: list[int]) -> Dimensions:
 
 
 class _Survey:
-    """Finds the sites, and the buffers whose cells are reached in ways that registers cannot be."""
+    """Finds the sites, and the buffers whose elements are reached in ways that registers cannot be."""
 
     def __init__(self, body: ir.Body) -> None:
         self.sites: list[_Site] = []
@@ -81,7 +81,7 @@ class _Survey:
             for access in singles + ([statement] if isinstance(statement, ir.Store) else []):
                 if isinstance(buffer := access.memory, ir.Buffer):
                     if math.prod(buffer.shape) != 1 or set(access.indices) - {ex.ZERO}:
-                        self._refuse(buffer, "single cells of it are used")
+                        self._refuse(buffer, "single elements of it are used")
             self._other(statement)
 
     def _refuse(self, memory: ir.Memory, reason: str) -> None:
@@ -137,7 +137,7 @@ def _dimensions(statement: ir.Map, buffer: ir.Buffer, indices: tuple[ir.Expr, ..
 
 
 def assign(
-    body: ir.Body, threads: int, budget: int, run: int, choose: Callable[[ir.Matmul, bool], Product]
+    body: ir.Body, threads: int, budget: int, run: int, choose: Callable[[ir.Matmul, bool], MatmulPlan]
 ) -> Fragments:
     """`budget` is in registers a thread. `choose` is told whether the product's result is in registers."""
     survey = _Survey(body)
@@ -177,13 +177,13 @@ class _Attempt:
     def _is_candidate(self, memory: ir.Memory) -> bool:
         return isinstance(memory, ir.Buffer) and memory not in self.result.in_memory
 
-    def _bind(self, buffer: ir.Memory, dimensions: Dimensions, layout: Layout) -> None:
+    def _bind(self, buffer: ir.Memory, dimensions: Dimensions, layout: RegisterLayout) -> None:
         assert isinstance(buffer, ir.Buffer)
         wanted = tuple(layouts.trivial(self.threads) if d is None else layout[d] for d in dimensions)
         if self.result.registers.setdefault(buffer, wanted) != wanted:
             raise _DemotedError(buffer, "its uses want different layouts")
 
-    def products(self, statements: list[ir.Matmul], choose: Callable[[ir.Matmul, bool], Product]) -> None:
+    def products(self, statements: list[ir.Matmul], choose: Callable[[ir.Matmul, bool], MatmulPlan]) -> None:
         for statement in statements:
             dst = statement.dst
             product = self.result.products[statement] = choose(statement, self._is_candidate(dst.memory))
@@ -218,8 +218,8 @@ class _Attempt:
         fixed = {d for buffer, dimensions in site.uses if buffer in self.result.registers for d in dimensions}
         return all(size == 1 or d in fixed for d, size in enumerate(site.shape))
 
-    def _layout(self, site: _Site) -> Layout:
-        given: list[Axis | None] = [None] * len(site.shape)
+    def _layout(self, site: _Site) -> RegisterLayout:
+        given: list[LayoutAxis | None] = [None] * len(site.shape)
         placed = [use for use in site.uses if use[0] in self.result.registers]
         for buffer, dimensions in sorted(placed, key=lambda use: (use[0] not in self.accumulators, -use[0].nbytes)):
             for d, axis in zip(dimensions, self.result.registers[buffer], strict=True):
@@ -244,7 +244,7 @@ class _Attempt:
     def fit(self, lives: dict[ir.Buffer, range], budget: int) -> None:
         registers = self.result.registers
         for buffer in lives:
-            if buffer not in registers and self._is_candidate(buffer):  # it has one cell, used outside maps
+            if buffer not in registers and self._is_candidate(buffer):  # it has one element, used outside maps
                 self._bind(buffer, (None,) * len(buffer.shape), ())
         costs = {buffer: _cost(buffer, layout) for buffer, layout in registers.items()}
         for moment in sorted({lives[buffer].start for buffer in registers}):

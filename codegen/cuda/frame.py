@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from corelane.codegen.cuda import ptx
-from corelane.codegen.cuda.plan import Plan
+from corelane.codegen.cuda.plan import LaunchPlan
 from corelane.codegen.cuda.storage import round_up
 from corelane.codegen.llvm.builder import Function, Value, register_type
 from corelane.dataflow import ir
@@ -16,7 +16,7 @@ from corelane.dataflow.ir import MAX_CORES, walk
 REPORT_VALUES = 13
 LOG_BYTES = 16 << 20  # a Print appends words: its site, its core, and its values, each padded to a word
 LOG_START = 16  # the workspace's first word counts the bytes of the log
-CELL_BYTES, PAIR_HEADER = 128, 64  # of a pipe's queue between two cores
+ELEMENT_BYTES, PAIR_HEADER = 128, 64  # of a pipe's queue between two cores
 
 
 def sites(kernel: ir.Kernel) -> list[tuple[ir.Launch, ir.Program, ir.Stmt]]:
@@ -38,7 +38,7 @@ class Workspace:
     size: int
 
 
-def workspace(plan: Plan) -> Workspace:
+def workspace(plan: LaunchPlan) -> Workspace:
     prints = any(isinstance(s, ir.Print) for s in plan.statements)
     at, counters, pipes = LOG_START * prints, dict[object, int](), {}
     ends = [
@@ -51,18 +51,18 @@ def workspace(plan: Plan) -> Workspace:
         counters[counter] = at
         at += 32 * plan.cores
     pairs = plan.cores**2
-    queue = max(4, min(64, (32 << 20) // (CELL_BYTES * pairs * max(len(plan.launch.pipes), 1))))
+    queue = max(4, min(64, (32 << 20) // (ELEMENT_BYTES * pairs * max(len(plan.launch.pipes), 1))))
     for pipe in plan.launch.pipes:
         pipes[pipe] = at
-        at += pairs * (PAIR_HEADER + queue * CELL_BYTES)
+        at += pairs * (PAIR_HEADER + queue * ELEMENT_BYTES)
     cores = round_up(at + LOG_BYTES * prints, 256)
     return Workspace(counters, pipes, queue, at, at if prints else 0, cores, cores + plan.core_bytes * plan.cores)
 
 
-class Frame:
+class LaunchFrame:
     """A launch's parameters: the status, the kernel's number, the workspace, tensors, scalars, and tensor maps."""
 
-    def __init__(self, function: Function, plan: Plan) -> None:
+    def __init__(self, function: Function, plan: LaunchPlan) -> None:
         f, kernel = function, plan.context.kernel
         self.layout = workspace(plan)
         self.sites = {statement: n for n, (_, _, statement) in enumerate(sites(kernel))}

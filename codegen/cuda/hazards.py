@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from corelane.codegen.cuda.plan import Plan, Role
+from corelane.codegen.cuda.plan import LaunchPlan, Role
 from corelane.dataflow import ir
 from corelane.dataflow.ir import walk
 
@@ -13,14 +13,14 @@ Pending: TypeAlias = frozenset[tuple[object, bool]]  # what was touched since th
 _NOTHING: Pending = frozenset()
 
 
-def barriers(plan: Plan, role: Role, body: ir.Body) -> set[ir.Stmt]:
+def barriers(plan: LaunchPlan, role: Role, body: ir.Body) -> set[ir.Stmt]:
     finder = _Finder(plan, role)
     finder.body(body, _NOTHING, [])
     return finder.found
 
 
 class _Finder:
-    def __init__(self, plan: Plan, role: Role) -> None:
+    def __init__(self, plan: LaunchPlan, role: Role) -> None:
         self.plan, self.role = plan, role
         self.found: set[ir.Stmt] = set()
         self.rebound = {s.slot.ring for s in walk.statements(role.program.body) if isinstance(s, ir.Rebind)}

@@ -7,9 +7,9 @@ from functools import cache
 from typing import Any
 
 from corelane.codegen.cuda import masks, ptx, rings
-from corelane.codegen.cuda.access import Access
-from corelane.codegen.cuda.frame import Frame
-from corelane.codegen.cuda.plan import Context, Plan, Role
+from corelane.codegen.cuda.access import MemoryEmitter
+from corelane.codegen.cuda.frame import LaunchFrame
+from corelane.codegen.cuda.plan import Context, LaunchPlan, Role
 from corelane.codegen.cuda.program import ProgramEmitter
 from corelane.codegen.llvm import builder as llvm
 from corelane.dataflow import ir
@@ -19,7 +19,7 @@ _CLUSTER_BARRIER = "barrier.cluster.arrive; barrier.cluster.wait;"
 
 
 @dataclass(frozen=True)
-class Code:
+class PtxModule:
     llvm: str
     ptx: str
     launches: list[dict[str, Any]]
@@ -31,7 +31,7 @@ def _machine(name: str) -> Any:
     return llvm.target_machine(TRIPLE, name, "+ptx80")
 
 
-def generate(context: Context) -> Code:
+def generate(context: Context) -> PtxModule:
     module = llvm.Module(TRIPLE)
     machine = _machine(context.architecture.name)
     module.lines.append(f'target datalayout = "{machine.target_data}"')
@@ -39,7 +39,7 @@ def generate(context: Context) -> Code:
     stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in context.kernel.name)
     launches, notes = [], []
     for n, launch in enumerate(context.kernel.launches):
-        plan = Plan(context, masks.simplified(launch))
+        plan = LaunchPlan(context, masks.simplified(launch))
         launches.append(_entry(module, f"corelane_{stem}_{n}", plan))
         roles = ", ".join(f"{role.threads} for `{role.program.name}`" for role in plan.roles)
         heading = (
@@ -49,15 +49,15 @@ def generate(context: Context) -> Code:
     text = str(module)
     with llvm.LOCK:
         assembly = machine.emit_assembly(llvm.optimised(text, machine, level=2))
-    return Code(text, assembly, launches, notes)
+    return PtxModule(text, assembly, launches, notes)
 
 
-def _entry(module: llvm.Module, name: str, plan: Plan) -> dict[str, Any]:
+def _entry(module: llvm.Module, name: str, plan: LaunchPlan) -> dict[str, Any]:
     attributes = f'convergent nounwind "nvvm.maxntid"="{plan.threads}" "nvvm.minctasm"="{plan.blocks}"'
     in_cluster = plan.clustered or plan.pairing is not None
     attributes += f' "nvvm.cluster_dim"="{plan.cores if plan.clustered else 2},1,1"' * in_cluster
     f = module.function(name, [], prefix="ptx_kernel", suffix=attributes)
-    frame = Frame(f, plan)
+    frame = LaunchFrame(f, plan)
     rings.initialise(f, plan, frame)
     end = f.fresh("end")
     if in_cluster:  # a block's memory can be written only after it has started, and until it ends
@@ -66,7 +66,7 @@ def _entry(module: llvm.Module, name: str, plan: Plan) -> dict[str, Any]:
     def run(roles: list[Role]) -> None:
         for role in roles:
             with f.when(f.compare("ult", f.binary("sub", frame.warp, role.first // 32), role.threads // 32)):
-                ProgramEmitter(Access(f, plan, frame, role)).emit()
+                ProgramEmitter(MemoryEmitter(f, plan, frame, role)).emit()
                 f.jump(end)
 
     if plan.registers and plan.compute:
@@ -82,7 +82,7 @@ def _entry(module: llvm.Module, name: str, plan: Plan) -> dict[str, Any]:
     return _facts(name, plan, frame)
 
 
-def _facts(name: str, plan: Plan, frame: Frame) -> dict[str, Any]:
+def _facts(name: str, plan: LaunchPlan, frame: LaunchFrame) -> dict[str, Any]:
     tensors, (computing, moving) = plan.context.kernel.tensors, plan.registers or (0, 0)
     waits = any(isinstance(s, ir.SemaphoreWait | ir.Send | ir.Receive | ir.While) for s in plan.statements)
     # A `while` may be polling a tensor that another core writes.

@@ -1,9 +1,9 @@
-"""How the cells of a block are dealt to threads and their registers.
+"""How the elements of a block are dealt to threads and their registers.
 
-A thread's number is a row of digits: five binary ones for its lane, then those of its warp. Along each axis a cell's
-index is a sum of digits times strides, plus an offset that tells the thread's cells apart. Threads that differ only in
-digits which no axis uses hold copies of the same cells. Dropping an axis therefore gives the layout of a reduction's
-result, and of anything that is broadcast along that axis.
+A thread's number is a row of digits: five binary ones for its lane, then those of its warp. Along each axis an
+element's index is a sum of digits times strides, plus an offset that tells the thread's elements apart. Threads that
+differ only in digits which no axis uses hold copies of the same elements. Dropping an axis therefore gives the layout
+of a reduction's result, and of anything that is broadcast along that axis.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def radices(threads: int) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Axis:
+class LayoutAxis:
     size: int
     strides: tuple[int, ...]  # of each digit; 0 if this axis does not use it
     run: int = 1  # a thread holds this many neighbours together
@@ -42,34 +42,34 @@ class Axis:
         return sum(stride * (base - 1) for stride, base in zip(self.strides, radices(threads), strict=True))
 
 
-Layout: TypeAlias = tuple[Axis, ...]
+RegisterLayout: TypeAlias = tuple[LayoutAxis, ...]
 
 
-def trivial(threads: int) -> Axis:
-    return Axis(1, (0,) * len(radices(threads)))
+def trivial(threads: int) -> LayoutAxis:
+    return LayoutAxis(1, (0,) * len(radices(threads)))
 
 
-def cells(layout: Layout) -> list[tuple[int, ...]]:
-    """The offsets of one thread's cells."""
+def cells(layout: RegisterLayout) -> list[tuple[int, ...]]:
+    """The offsets of one thread's elements."""
     return list(itertools.product(*(axis.offsets for axis in layout)))
 
 
-def count(layout: Layout) -> int:
+def count(layout: RegisterLayout) -> int:
     return math.prod(axis.run * axis.repeats for axis in layout)
 
 
-def used_digits(axes: Sequence[Axis | None]) -> list[int]:
+def used_digits(axes: Sequence[LayoutAxis | None]) -> list[int]:
     return [digit for axis in axes if axis for digit, stride in enumerate(axis.strides) if stride]
 
 
-def spare_digits(layout: Layout, threads: int) -> list[int]:
-    """The digits in which threads that hold the same cells differ."""
+def spare_digits(layout: RegisterLayout, threads: int) -> list[int]:
+    """The digits in which threads that hold the same elements differ."""
     return sorted(set(range(len(radices(threads)))) - set(used_digits(layout)))
 
 
 def blocked(
-    shape: Sequence[int], threads: int, run: int, given: Sequence[Axis | None] = (), square: bool = False
-) -> Layout:
+    shape: Sequence[int], threads: int, run: int, given: Sequence[LayoutAxis | None] = (), square: bool = False
+) -> RegisterLayout:
     """A layout for coalesced access, around the axes that are `given`.
 
     Lanes go along the last axis and warps along the first, which keeps a row's reduction inside one warp. With
@@ -93,11 +93,11 @@ def blocked(
             d = next((d for d in wanting if shape[d] % (covered[d] * bases[digit]) == 0), wanting[-1])
         strides[d][digit] = covered[d]
         covered[d] *= bases[digit]
-    made = {d: Axis(shape[d], tuple(strides[d]), runs[d], covered[d], -(-shape[d] // covered[d])) for d in free}
+    made = {d: LayoutAxis(shape[d], tuple(strides[d]), runs[d], covered[d], -(-shape[d] // covered[d])) for d in free}
     return tuple(given[d] or made.get(d) or trivial(threads) for d in range(len(shape)))
 
 
-def accumulator(rows: int, columns: int, threads: int, unit: int, by_rows: bool) -> Layout:
+def accumulator(rows: int, columns: int, threads: int, unit: int, by_rows: bool) -> RegisterLayout:
     """The layout that tensor cores leave their result in. A warp's columns are a multiple of `unit`.
 
     With `by_rows`, warps share out the rows for as long as there are any, so that each holds whole rows.
@@ -113,11 +113,11 @@ def accumulator(rows: int, columns: int, threads: int, unit: int, by_rows: bool)
             down, across = [*down, 0], [*across, width]
         else:
             down, across = [*down, 0], [*across, 0]
-    return RowPairs(rows, tuple(down), 2, period, rows // period), Axis(columns, tuple(across), 2, 8, width // 8)
+    return RowPairs(rows, tuple(down), 2, period, rows // period), LayoutAxis(columns, tuple(across), 2, 8, width // 8)
 
 
 @dataclass(frozen=True)
-class RowPairs(Axis):
+class RowPairs(LayoutAxis):
     """The rows of a tensor core's fragment: a thread's two are eight apart."""
 
     @cached_property
@@ -125,19 +125,19 @@ class RowPairs(Axis):
         return tuple(n * self.period + e for n in range(self.repeats) for e in (0, 8))
 
 
-def left_operand(rows: Axis, depth: int) -> Layout:
+def left_operand(rows: LayoutAxis, depth: int) -> RegisterLayout:
     """The layout in which tensor cores take a 16-bit left operand from registers."""
-    return rows, Axis(depth, (2, 4) + (0,) * (len(rows.strides) - 2), 2, 8, depth // 8)
+    return rows, LayoutAxis(depth, (2, 4) + (0,) * (len(rows.strides) - 2), 2, 8, depth // 8)
 
 
-def is_fragment(layout: Layout) -> bool:
-    """Whether it is a matrix as tensor cores hold one. Every lane then has cells, and all of those exist."""
+def is_fragment(layout: RegisterLayout) -> bool:
+    """Whether it is a matrix as tensor cores hold one. Every lane then has elements, and all of those exist."""
     if len(layout) != 2 or not isinstance(layout[0], RowPairs):
         return False
     columns = layout[1]
     return (columns.strides[:2], columns.run, columns.period) == ((2, 4), 2, 8) and columns.size % 8 == 0
 
 
-def neighbours(axis: Axis) -> int:
-    """How many of a thread's cells in a row are next to each other."""
+def neighbours(axis: LayoutAxis) -> int:
+    """How many of a thread's elements in a row are next to each other."""
     return 1 if isinstance(axis, RowPairs) else axis.run

@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from corelane.codegen.cuda import layouts, ptx, sweeps
-from corelane.codegen.cuda.access import Access, Element
+from corelane.codegen.cuda.access import MapPoint, MemoryEmitter
 from corelane.codegen.cuda.arithmetic import Index
-from corelane.codegen.cuda.sweeps import Run, Sweep
+from corelane.codegen.cuda.sweeps import Run, ThreadShare
 from corelane.codegen.llvm.builder import Value, literal, register_type
 from corelane.dataflow import ir
 from corelane.dataflow.ir import affine, walk
@@ -20,13 +20,13 @@ from corelane.dataflow.ir.dtypes import int64
 
 class _Group(NamedTuple):
     run: Run
-    elements: list[Element]  # one for each of its cells
+    elements: list[MapPoint]  # one for each of its elements
 
 
 class MapEmitter:
     """`scalar` emits a statement for the team's current element. Its writes to memory need the given condition."""
 
-    def __init__(self, team: Access, statement: ir.Map, scalar: Callable[[ir.Stmt, Value | None], None]) -> None:
+    def __init__(self, team: MemoryEmitter, statement: ir.Map, scalar: Callable[[ir.Stmt, Value | None], None]) -> None:
         self.team, self.statement, self.scalar = team, statement, scalar
         self.layout = team.role.fragments.layouts[statement]
         inner = list(walk.statements(statement.body))
@@ -63,11 +63,11 @@ class MapEmitter:
         steady = not set(walk.find(value, ir.Var)) & set(self.mutable)
         return value.dtype is int64 and steady and not walk.find(value, ir.Load)
 
-    def _elements(self, run: Run) -> list[Element]:
+    def _elements(self, run: Run) -> list[MapPoint]:
         f, indices, result = self.team.f, self.statement.indices, []
         for n, cell in enumerate(run.cells()):
             at = [index.plus(n * (d == run.dimension)) for d, index in enumerate(run.at)]
-            element = Element(dict(zip(indices, at, strict=True)), dict(zip(indices, cell, strict=True)))
+            element = MapPoint(dict(zip(indices, at, strict=True)), dict(zip(indices, cell, strict=True)))
             for var in self.mutable:
                 element.places[var] = f.variable(register_type(var.dtype), literal(register_type(var.dtype), 0))
             result.append(element)
@@ -93,7 +93,7 @@ class MapEmitter:
                     element.loaded.clear()
 
     def _axis(self, access: ir.Load | ir.Store, run: Run) -> int | None:
-        """The memory's axis along which a run's cells are neighbours, if nothing else differs between them."""
+        """The memory's axis along which a run's elements are neighbours, if nothing else differs between them."""
         if run.dimension is None:
             return None
         if id(access) not in self._axes:
@@ -133,12 +133,12 @@ class MapEmitter:
                 for element, value in zip(elements, values, strict=True):
                     element.loaded[id(load)] = value
 
-    def _indices(self, access: ir.Load | ir.Store, element: Element) -> list[Index]:
+    def _indices(self, access: ir.Load | ir.Store, element: MapPoint) -> list[Index]:
         self.team.enter(element)
         return [self.team.index(at) for at in access.indices]
 
     def _quads(self, load: ir.Load, groups: list[_Group]) -> Iterator[list[_Group]]:
-        """In a product's layout four lanes share 32 cells of a row, in pairs. These are such sets of four runs."""
+        """In a product's layout four lanes share 32 elements of a row, in pairs. These are such sets of four runs."""
         if not isinstance(load.memory, ir.Tensor) or load.dtype.bits != 16 or not layouts.is_fragment(self.layout):
             return
         by_corner = {group.run.offsets: group for group in groups}
@@ -159,7 +159,7 @@ class MapEmitter:
             for element, value in zip(elements, team.unpack(words, 16, "i16"), strict=True):
                 element.loaded[id(load)] = value
 
-    def _store(self, store: ir.Store, run: Run, elements: list[Element]) -> bool:
+    def _store(self, store: ir.Store, run: Run, elements: list[MapPoint]) -> bool:
         """Store a whole run, if that can be done."""
         team, axis = self.team, self._axis(store, run)
         if store.memory not in team.registers and axis is None:
@@ -178,7 +178,7 @@ class MapEmitter:
         return True
 
 
-def _batches(share: Sweep) -> Iterator[list[Run]]:
+def _batches(share: ThreadShare) -> Iterator[list[Run]]:
     """Runs that exist together, a few at a time."""
     runs = sorted(share.runs(), key=lambda run: run.doubts)
     for _, group in itertools.groupby(runs, key=lambda run: run.doubts):

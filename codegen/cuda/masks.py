@@ -60,7 +60,7 @@ def _after_product(statement: ir.Stmt, total: ir.Memory) -> list[ir.Stmt] | None
 
 
 def _skipping(statement: ir.Map) -> ir.Stmt:
-    """A map that leaves a cell alone where a condition on its indices holds need not run if that holds for all."""
+    """A map that leaves an element alone where a condition on its indices holds need not run if that holds for all."""
     store = _formula(statement)
     if store is None or not isinstance(choice := store.value, ir.Where) or walk.find(choice.condition, ir.Load):
         return statement

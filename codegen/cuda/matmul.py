@@ -8,12 +8,12 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from corelane.codegen.cuda import layouts, products, ptx, sweeps
-from corelane.codegen.cuda.access import Access, Cell, region_cell
+from corelane.codegen.cuda.access import Cell, MemoryEmitter, region_element
 from corelane.codegen.cuda.arithmetic import Index
-from corelane.codegen.cuda.layouts import LANE_DIGITS, Axis
+from corelane.codegen.cuda.layouts import LANE_DIGITS, LayoutAxis
 from corelane.codegen.cuda.overlap import is_asynchronous
 from corelane.codegen.cuda.reductions import read_run, write_run
-from corelane.codegen.cuda.sweeps import Sweep
+from corelane.codegen.cuda.sweeps import ThreadShare
 from corelane.codegen.llvm.builder import Value, i32, literal, register_type
 from corelane.dataflow import ir
 from corelane.dataflow.ir import dtypes
@@ -37,7 +37,7 @@ class _Instructions(NamedTuple):
     text: str
 
 
-def pin(team: Access, buffer: ir.Memory, text: str = "") -> None:
+def pin(team: MemoryEmitter, buffer: ir.Memory, text: str = "") -> None:
     """Pass a float32 buffer's registers through some PTX, so that LLVM moves no work on them across it."""
     assert isinstance(buffer, ir.Buffer)
     cells = layouts.cells(team.registers[buffer])
@@ -45,13 +45,13 @@ def pin(team: Access, buffer: ir.Memory, text: str = "") -> None:
     team.put(buffer, dict(zip(cells, values, strict=True)))
 
 
-def settle(team: Access, done: Sequence[ir.Matmul], running: int) -> None:
+def settle(team: MemoryEmitter, done: Sequence[ir.Matmul], running: int) -> None:
     """Wait until only the latest `running` products are in flight."""
     for n, buffer in enumerate(dict.fromkeys(statement.dst.memory for statement in done)):
         pin(team, buffer, "" if n else f"wgmma.wait_group.sync.aligned {running};")
 
 
-def hold_back(team: Access, results: Sequence[ir.Memory]) -> None:
+def hold_back(team: MemoryEmitter, results: Sequence[ir.Memory]) -> None:
     """Keep a wait for products from being hoisted above the work on `results` that was meant to overlap them.
 
     ptxas does that within a basic block, so this ends the block with a loop that is never entered.
@@ -63,7 +63,7 @@ def hold_back(team: Access, results: Sequence[ir.Memory]) -> None:
 
 
 class MatmulEmitter:
-    def __init__(self, team: Access, statement: ir.Matmul) -> None:
+    def __init__(self, team: MemoryEmitter, statement: ir.Matmul) -> None:
         self.team, self.f, self.statement = team, team.f, statement
         self.product = team.role.fragments.products[statement]
         self.dtype = statement.dst.dtype.widened
@@ -96,13 +96,13 @@ class MatmulEmitter:
             return team.within(self.statement.a, self.left, [team.sum(self.tile[0], outer), inner])
         return team.within(self.statement.b, self.right, [inner, team.sum(self.tile[1], outer)])
 
-    def _shared_start(self, axis: Axis, digits: int) -> Index:
-        """Where the cells of the threads that differ in their lowest `digits` start."""
+    def _shared_start(self, axis: LayoutAxis, digits: int) -> Index:
+        """Where the elements of the threads that differ in their lowest `digits` start."""
         return self.team.digits([0] * digits + list(axis.strides[digits:]))
 
     def _from_registers(self, row: int, step: int) -> list[Value]:
         a = self.statement.a
-        return [self.team.word(a.memory, region_cell(a, (row + r, step + k))) for k in (0, 8) for r in (0, 8)]
+        return [self.team.word(a.memory, region_element(a, (row + r, step + k))) for k in (0, 8) for r in (0, 8)]
 
     # Hopper's warpgroup instructions, which read their operands from shared memory themselves.
 
@@ -129,7 +129,7 @@ class MatmulEmitter:
             result.append(ptx.one(f, "i64", "mov.b64 $0, {$1, $2};", low, i32(high - (high >> 31 << 32)), pure=True))
         return result, int(transposed)
 
-    def _instructions(self, share: Sweep, row: int, column: int, width: int, adds: bool) -> _Instructions:
+    def _instructions(self, share: ThreadShare, row: int, column: int, width: int, adds: bool) -> _Instructions:
         """For 64 rows and `width` columns of each warpgroup's result."""
         a, b = self.statement.a, self.statement.b
         top, side = (self._shared_start(axis, LANE_DIGITS + 2) for axis in share.layout)
@@ -147,7 +147,7 @@ class MatmulEmitter:
             lines.append(f"{name} {ptx.operands(0, len(cells))}, {operands}, ${len(cells) + (n > 0)}, 1, 1{flags};")
         return _Instructions(cells, args, " ".join(lines))
 
-    def _wgmma(self, share: Sweep, sums: dict[Cell, Value]) -> None:
+    def _wgmma(self, share: ThreadShare, sums: dict[Cell, Value]) -> None:
         f, (rows, columns), adds = self.f, share.layout, self.statement.accumulate
         lossy = self.statement.a.dtype.bits == 8  # its sums keep about 14 bits, so the long ones are made apart
         width, widest = 8 * columns.repeats, 128 if lossy else 256
@@ -209,7 +209,7 @@ class MatmulEmitter:
                 words += team.pack(values)
         return words
 
-    def _mma(self, share: Sweep, sums: dict[Cell, Value]) -> None:
+    def _mma(self, share: ThreadShare, sums: dict[Cell, Value]) -> None:
         f, team, a, (rows, columns) = self.f, self.team, self.statement.a, share.layout
         top, side = (self._shared_start(axis, LANE_DIGITS) for axis in share.layout)
         step, held = products.depth_step(self.statement), a.memory in team.registers
@@ -220,9 +220,9 @@ class MatmulEmitter:
         places = {cell: f.variable(self.type, value) for cell, value in sums.items()}
         quick = a.dtype.bits == 16 and team.storage(self.statement.b.memory).shared
         unrolled = self.depth if held else math.gcd(self.depth, _UNROLLED_DEPTH) if quick else step
-        with team.count(self.depth, unrolled) as turn:
+        with team.count(self.depth, unrolled) as iteration:
             sums.update({cell: f.load(self.type, place) for cell, place in places.items()})
-            for inner in map(turn.plus, range(0, unrolled, step)):
+            for inner in map(iteration.plus, range(0, unrolled, step)):
                 lefts = {
                     row: self._from_registers(row, inner.offset)
                     if held
@@ -245,7 +245,7 @@ class MatmulEmitter:
 
     # Scalar multiply-adds on a tile of registers.
 
-    def _operand(self, left: bool, share: Sweep, turn: Index, steps: int) -> dict[tuple[int, int], Value]:
+    def _operand(self, left: bool, share: ThreadShare, iteration: Index, steps: int) -> dict[tuple[int, int], Value]:
         """This thread's rows of `a` or columns of `b`, by their offset and the step."""
         team, region = self.team, self.statement.a if left else self.statement.b
         axis, start = share.layout[not left], share.starts[not left]
@@ -254,21 +254,21 @@ class MatmulEmitter:
         found: dict[tuple[int, int], Value] = {}
         if team.storage(region.memory).column_axis == inner:
             for offset in axis.offsets:
-                values = team.read(region.memory, self._at(left, start.plus(offset), turn), inner, steps, pad)
+                values = team.read(region.memory, self._at(left, start.plus(offset), iteration), inner, steps, pad)
                 found |= {(offset, step): value for step, value in enumerate(values)}
         else:
             for step in range(steps):
                 for offset in axis.offsets[:: axis.run]:
-                    at = self._at(left, start.plus(offset), turn.plus(step))
+                    at = self._at(left, start.plus(offset), iteration.plus(step))
                     values = team.read(region.memory, at, outer, axis.run, pad)
                     found |= {(offset + n, step): value for n, value in enumerate(values)}
         return {key: team.cast(value, region.dtype, self.dtype) for key, value in found.items()}
 
-    def _fma(self, share: Sweep, sums: dict[Cell, Value]) -> None:
+    def _fma(self, share: ThreadShare, sums: dict[Cell, Value]) -> None:
         f, steps = self.f, math.gcd(self.depth, 4)
         places = {cell: f.variable(self.type, value) for cell, value in sums.items()}
-        with self.team.count(self.depth, steps) as turn:
-            lefts, rights = self._operand(True, share, turn, steps), self._operand(False, share, turn, steps)
+        with self.team.count(self.depth, steps) as iteration:
+            lefts, rights = self._operand(True, share, iteration, steps), self._operand(False, share, iteration, steps)
             for (row, column), place in places.items():
                 total = f.load(self.type, place)
                 for step in range(steps):

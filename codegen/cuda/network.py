@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from corelane.codegen.cuda import copies, ptx
-from corelane.codegen.cuda.access import Access
-from corelane.codegen.cuda.frame import CELL_BYTES, PAIR_HEADER
+from corelane.codegen.cuda.access import MemoryEmitter
+from corelane.codegen.cuda.frame import ELEMENT_BYTES, PAIR_HEADER
 from corelane.codegen.llvm.builder import Value, i64, memory_type
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
@@ -19,19 +19,19 @@ _MOST_AXES = 5
 _POSTING_BYTES = 8 * (2 + _MOST_AXES)  # a block's address, its transfer's counter, and its strides
 
 
-def _counter(team: Access, key: object, core: Value) -> Value:
+def _counter(team: MemoryEmitter, key: object, core: Value) -> Value:
     f = team.f
     return f.offset(
         team.frame.workspace, f.add(f.mul(f.convert("zext", core, "i64"), 32), team.frame.layout.counters[key])
     )
 
 
-def _acquire(team: Access, address: Value) -> Value:
+def _acquire(team: MemoryEmitter, address: Value) -> Value:
     return ptx.one(team.f, "i64", "ld.acquire.gpu.global.b64 $0, [$1];", address)
 
 
 @contextmanager
-def _each_core(team: Access, cores: ir.Cores, shared_out: bool = False) -> Iterator[Value]:
+def _each_core(team: MemoryEmitter, cores: ir.Cores, shared_out: bool = False) -> Iterator[Value]:
     """Loop over the numbers of a rectangle's cores, in every thread or dealt to the threads."""
     f = team.f
     row, column = (f.convert("trunc", team.value(at), "i32") for at in (cores.row, cores.column))
@@ -42,7 +42,7 @@ def _each_core(team: Access, cores: ir.Cores, shared_out: bool = False) -> Itera
         yield f.add(line, f.add(column, f.binary("urem", n, columns)))
 
 
-def signal(team: Access, statement: ir.Signal) -> None:
+def signal(team: MemoryEmitter, statement: ir.Signal) -> None:
     """A counter is kept less its initial value, so that all start as zeros."""
     semaphore, adds = statement.semaphore, statement.op == "add"
     value = team.value(statement.value if adds else ex.sub(statement.value, semaphore.initial))
@@ -53,7 +53,7 @@ def signal(team: Access, statement: ir.Signal) -> None:
     team.barrier()
 
 
-def wait(team: Access, statement: ir.SemaphoreWait) -> None:
+def wait(team: MemoryEmitter, statement: ir.SemaphoreWait) -> None:
     f, semaphore = team.f, statement.semaphore
     wanted, counter = team.value(statement.value), _counter(team, semaphore, team.frame.core)
     test = "eq" if statement.test == "eq" else "sge"
@@ -65,14 +65,14 @@ def wait(team: Access, statement: ir.SemaphoreWait) -> None:
     )
 
 
-def remote_copy(team: Access, statement: ir.Copy, cores: ir.Cores) -> None:
+def remote_copy(team: MemoryEmitter, statement: ir.Copy, cores: ir.Cores) -> None:
     with _each_core(team, cores) as core:
         copies.by_threads(team, statement, core)
     if team.plan.clustered:
         ptx.asm(team.f, "fence.proxy.async;")  # wgmma or TMA may read it there
 
 
-def post(team: Access, statement: ir.Send | ir.Receive) -> None:
+def post(team: MemoryEmitter, statement: ir.Send | ir.Receive) -> None:
     """Each end of a message posts its block in the pair's queue, and whichever comes second makes the copy.
 
     So a message moves as soon as both ends have started, whatever either program waits for next.
@@ -82,7 +82,7 @@ def post(team: Access, statement: ir.Send | ir.Receive) -> None:
         _meet(team, statement, other)
 
 
-def _meet(team: Access, statement: ir.Send | ir.Receive, other: Value) -> None:
+def _meet(team: MemoryEmitter, statement: ir.Send | ir.Receive, other: Value) -> None:
     f, layout, sends = team.f, team.frame.layout, isinstance(statement, ir.Send)
     region = ex.squeezed(statement.src if isinstance(statement, ir.Send) else statement.dst)
     if len(region.shape) > _MOST_AXES:
@@ -94,14 +94,14 @@ def _meet(team: Access, statement: ir.Send | ir.Receive, other: Value) -> None:
     number = f.convert("zext", f.add(f.mul(sender, team.plan.cores), receiver), "i64")
     pair = f.offset(
         team.frame.workspace,
-        f.add(f.mul(number, PAIR_HEADER + layout.queue * CELL_BYTES), layout.pipes[statement.pipe]),
+        f.add(f.mul(number, PAIR_HEADER + layout.queue * ELEMENT_BYTES), layout.pipes[statement.pipe]),
     )
-    turn = team.by_leader(
+    iteration = team.by_leader(
         "i64", lambda: ptx.one(f, "i64", "atom.global.add.u64 $0, [$1], 1;", f.offset(pair, 8 * sends))
     )
-    # A cell's state goes up by three for each message: once for each end, and once when the copy is made.
-    cell = f.offset(pair, f.add(f.mul(f.binary("urem", turn, layout.queue), CELL_BYTES), PAIR_HEADER))
-    free = f.mul(f.binary("udiv", turn, layout.queue), 3)
+    # An element's state goes up by three for each message: once for each end, and once when the copy is made.
+    cell = f.offset(pair, f.add(f.mul(f.binary("urem", iteration, layout.queue), ELEMENT_BYTES), PAIR_HEADER))
+    free = f.mul(f.binary("udiv", iteration, layout.queue), 3)
     team.wait(statement, lambda: f.compare("uge", _acquire(team, cell), free), _PATIENCE, team.leader)
     mine, theirs = (f.offset(cell, 8 + _POSTING_BYTES * side) for side in (sends, not sends))
     home, origin = team.storage(region.memory), team.origin(region)
@@ -131,7 +131,7 @@ def _meet(team: Access, statement: ir.Send | ir.Receive, other: Value) -> None:
                 ptx.asm(f, "red.relaxed.gpu.global.add.u64 [$0], 1;", counter)
 
 
-def await_messages(team: Access, statement: ir.Stmt, key: object) -> None:
+def await_messages(team: MemoryEmitter, statement: ir.Stmt, key: object) -> None:
     if key in team.frame.layout.counters:
         f, done = team.f, _counter(team, key, team.frame.core)
         started = f.load("i64", team.place((key, "started"), "i64"))

@@ -1,8 +1,8 @@
-"""Software pipelining, so that tensor cores work on one turn of a loop while the threads work on the next.
+"""Software pipelining, so that tensor cores work on one iteration of a loop while the threads work on the next.
 
-A loop whose body is `product; other work; product` becomes one that starts this turn's first product together with
-the last turn's second, and does the other work while the second runs. A loop that is only a product starts the next
-before it waits for the last.
+A loop whose body is `product; other work; product` becomes one that starts this iteration's first product together with
+the last iteration's second, and does the other work while the second runs. A loop that is only a product starts the
+next before it waits for the last.
 """
 
 from __future__ import annotations
@@ -11,18 +11,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from corelane.codegen.cuda.plan import WORKING_REGISTERS, Plan, Role
+from corelane.codegen.cuda.plan import WORKING_REGISTERS, LaunchPlan, Role
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
 _RingStep: TypeAlias = ir.Reserve | ir.Push | ir.Wait | ir.Pop | ir.Rebind
 _CHAINED_DEPTH = 4  # with fewer slots, holding one longer starves the loads
-_FEWEST_TURNS = 4  # that repay the longer code
+_FEWEST_ITERATIONS = 4  # that repay the longer code
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Baton(ir.Statement):
+class PingPong(ir.Statement):
     """Warpgroups start their products in turn, so that one's other work falls beside the next one's products."""
 
     takes: bool  # else it passes the baton on
@@ -44,7 +44,7 @@ def is_asynchronous(role: Role, statement: ir.Stmt) -> bool:
     return direct and statement.dst.memory in role.fragments.registers
 
 
-def pipelined(plan: Plan, role: Role, batons: bool) -> ir.Body:
+def pipelined(plan: LaunchPlan, role: Role, ping_pong: bool) -> ir.Body:
     """The program's body. A statement may stand in it twice."""
 
     def within(body: ir.Body) -> ir.Body:
@@ -52,7 +52,7 @@ def pipelined(plan: Plan, role: Role, batons: bool) -> ir.Body:
 
     def improved(statement: ir.Stmt) -> tuple[ir.Stmt | Drain, ...]:
         if isinstance(statement, ir.For) and _is_steady(plan, role, statement):
-            if better := _rotated(plan, role, statement, batons) or _chained(plan, role, statement):
+            if better := _rotated(plan, role, statement, ping_pong) or _chained(plan, role, statement):
                 return better
         has_products = any(isinstance(s, ir.Matmul) for s in walk.statements([statement]))
         return (walk.with_bodies(statement, within) if has_products else statement,)
@@ -65,15 +65,16 @@ def _uses(statement: ir.Stmt, memories: set[ir.Memory], only_writes: bool = Fals
     return any(memories & {*walk.writes(s), *(() if only_writes else walk.reads(s))} for s in inner)
 
 
-def _is_steady(plan: Plan, role: Role, loop: ir.For) -> bool:
-    """Whether a loop may be long, has bounds that can be evaluated again, and can hold its blocks a turn longer."""
+def _is_steady(plan: LaunchPlan, role: Role, loop: ir.For) -> bool:
+    """Whether a loop may be long, has bounds that can be evaluated again, and can hold its blocks an iteration
+    longer."""
     step, reach = ex.constant(loop.step) or 0, role.facts.interval(loop.stop)[1] - role.facts.interval(loop.start)[0]
     bounds = loop.start, loop.stop
     fixed = not walk.find(bounds, ir.Load) and not set(walk.assigned([loop])) & set(walk.find(bounds, ir.Var))
-    return role.computes and 0 < step * _FEWEST_TURNS <= reach and fixed and _in_step(plan, loop)
+    return role.computes and 0 < step * _FEWEST_ITERATIONS <= reach and fixed and _in_step(plan, loop)
 
 
-def _chained(plan: Plan, role: Role, loop: ir.For) -> tuple[ir.Stmt | Drain, ...]:
+def _chained(plan: LaunchPlan, role: Role, loop: ir.For) -> tuple[ir.Stmt | Drain, ...]:
     waits = tuple(s for s in loop.body if isinstance(s, ir.Wait))
     product, *pops = loop.body[len(waits) :]
     if not isinstance(product, ir.Matmul) or not is_asynchronous(role, product) or not product.accumulate:
@@ -82,12 +83,12 @@ def _chained(plan: Plan, role: Role, loop: ir.For) -> tuple[ir.Stmt | Drain, ...
     deep = all(plan.storage[wait.slot.ring].depth >= _CHAINED_DEPTH for wait in waits)
     if not from_slots or not deep or not all(isinstance(s, ir.Pop) for s in pops):
         return ()
-    turn = (*waits, product, Drain(product, False), ir.If(ex.op("ne", loop.var, loop.start), tuple(pops)))
-    longer = replace(loop, body=turn)  # type: ignore[arg-type]
+    iteration = (*waits, product, Drain(product, False), ir.If(ex.op("ne", loop.var, loop.start), tuple(pops)))
+    longer = replace(loop, body=iteration)  # type: ignore[arg-type]
     return longer, Drain(product, True), ir.If(ex.op("lt", loop.start, loop.stop), tuple(pops))
 
 
-def _rotated(plan: Plan, role: Role, loop: ir.For, batons: bool) -> tuple[ir.Stmt, ...]:
+def _rotated(plan: LaunchPlan, role: Role, loop: ir.For, ping_pong: bool) -> tuple[ir.Stmt, ...]:
     body = list(loop.body)
     places = [n for n, s in enumerate(body) if is_asynchronous(role, s)]
     if len(places) < 2:
@@ -118,17 +119,18 @@ def _rotated(plan: Plan, role: Role, loop: ir.For, batons: bool) -> tuple[ir.Stm
     own = [s for s in pops if isinstance(s, ir.Pop) and s.ring in rings]
     middle += [s for s in pops if s not in own]
     busy = next((n for n, s in enumerate(middle) if conflicts(s)), len(middle))
-    take, give = ([Baton(takes)] if batons else [] for takes in (True, False))
-    turn = (*head[:-1], *take, head[-1], *waits, last, *give, *middle[:busy], *own, *middle[busy:])
-    rest = replace(loop, start=ex.op("add", loop.start, loop.step), body=turn)  # type: ignore[arg-type]
+    take, give = ([PingPong(takes)] if ping_pong else [] for takes in (True, False))
+    iteration = (*head[:-1], *take, head[-1], *waits, last, *give, *middle[:busy], *own, *middle[busy:])
+    rest = replace(loop, start=ex.op("add", loop.start, loop.step), body=iteration)  # type: ignore[arg-type]
     first = (ir.Assign(loop.var, loop.start), *head, *middle)
     return (ir.If(ex.op("lt", loop.start, loop.stop), (*first, rest, *waits, last, *own)),)
 
 
-def _in_step(plan: Plan, loop: ir.For) -> bool:
-    """Whether one loop of a data mover fills all this loop's rings, one block of each a turn, and waits for no more.
+def _in_step(plan: LaunchPlan, loop: ir.For) -> bool:
+    """Whether one loop of a data mover fills all this loop's rings, one block of each an iteration, and waits for no
+    more.
 
-    Then a turn's blocks can all come while one block from the turn before is still held, given two slots.
+    Then an iteration's blocks can all come while one block from the iteration before is still held, given two slots.
     """
     simple = (ir.Assign, ir.Store, ir.If, ir.Map, ir.Reduce, ir.Matmul, ir.Wait, ir.Pop)
     if not all(isinstance(s, simple) for s in walk.statements(loop.body)):

@@ -26,7 +26,7 @@ class Pairing(NamedTuple):
     loads: Mapping[Move, ir.Ring]  # with the rings that they fill
 
 
-class _Likeness(IntEnum):
+class _Uniformity(IntEnum):
     """Of a value on the two cores of a pair."""
 
     NONE = 0
@@ -34,13 +34,13 @@ class _Likeness(IntEnum):
     SAME = 2
 
 
-class _Twins:
+class _UniformityAnalysis:
     """What a program does alike on both cores."""
 
     def __init__(self, program: ir.Program, facts: Facts, axis: int) -> None:
         self.facts, self.axis, self.assigned = facts, axis, walk.assigned(program.body)
-        self.known = dict[ir.Var, _Likeness]()
-        self._found: dict[int, _Likeness] = {}
+        self.known = dict[ir.Var, _Uniformity]()
+        self._found: dict[int, _Uniformity] = {}
         self.in_step: set[ir.Stmt] = set()  # the statements that both run, in the same order
         if not any(isinstance(s, ir.Break | ir.Continue) for s in walk.statements(program.body)):
             self._follow(program.body)
@@ -54,16 +54,16 @@ class _Twins:
                 self._follow(s.then + s.otherwise)
             elif isinstance(s, ir.For) and self.same(s.stop, s.step):
                 start = self._likeness(s.start)
-                if start is _Likeness.SAME or (start and self._is_even(s.stop) and self._is_stride(s.step)):
+                if start is _Uniformity.SAME or (start and self._is_even(s.stop) and self._is_stride(s.step)):
                     self._define(s.var, start)
                     self._follow(s.body)
 
-    def _define(self, var: ir.Var, likeness: _Likeness) -> None:
+    def _define(self, var: ir.Var, likeness: _Uniformity) -> None:
         if self.assigned.count(var) == 1:
             self.known[var] = likeness
 
     def same(self, *nodes: ir.Expr) -> bool:
-        return all(self._likeness(node) is _Likeness.SAME for node in nodes)
+        return all(self._likeness(node) is _Uniformity.SAME for node in nodes)
 
     def _is_even(self, node: ir.Expr) -> bool:
         return self.facts.multiple(node) > 1 and self.same(node)
@@ -71,32 +71,32 @@ class _Twins:
     def _is_stride(self, node: ir.Expr) -> bool:
         return self.facts.interval(node)[0] > 0 and self._is_even(node)
 
-    def _likeness(self, node: ir.Expr) -> _Likeness:
+    def _likeness(self, node: ir.Expr) -> _Uniformity:
         if id(node) not in self._found:  # expressions share subtrees
             self._found[id(node)] = self._judge(node)
         return self._found[id(node)]
 
-    def _judge(self, node: ir.Expr) -> _Likeness:
+    def _judge(self, node: ir.Expr) -> _Uniformity:
         match node:
             case ir.Var():
-                return self.known.get(node, _Likeness.NONE if node in self.assigned else _Likeness.SAME)
+                return self.known.get(node, _Uniformity.NONE if node in self.assigned else _Uniformity.SAME)
             case ir.CoreIndex():
-                return _Likeness.NEAR if node.axis == self.axis else _Likeness.SAME
+                return _Uniformity.NEAR if node.axis == self.axis else _Uniformity.SAME
             case ir.Load() | ir.SlotNumber():
-                return _Likeness.NONE
+                return _Uniformity.NONE
             case ir.Op(name="add", args=(a, b)) if self._is_even(a) or self._is_even(b):
                 return min(self._likeness(a), self._likeness(b))
             case ir.Op(name="mod", args=(a, b)) if self._is_stride(b):
                 return self._likeness(a)
             case ir.Op(name="floordiv", args=(a, b)) if self._is_stride(b):
-                return _Likeness.SAME if self._likeness(a) else _Likeness.NONE
+                return _Uniformity.SAME if self._likeness(a) else _Uniformity.NONE
             case ir.Op(name="lt", args=(a, b)) if self._is_even(b):
-                return _Likeness.SAME if self._likeness(a) else _Likeness.NONE
+                return _Uniformity.SAME if self._likeness(a) else _Uniformity.NONE
             case ir.Cast(bitwise=False) if node.dtype.is_integer and node.value.dtype.is_integer:
                 return self._likeness(node.value)
             case ir.Where() if self.same(node.condition):
                 return min(self._likeness(node.then), self._likeness(node.otherwise))
-        return _Likeness.SAME if self.same(*walk.operands(node)) else _Likeness.NONE
+        return _Uniformity.SAME if self.same(*walk.operands(node)) else _Uniformity.NONE
 
 
 def gains(boxes: Boxes) -> bool:
@@ -112,7 +112,7 @@ def best(program: ir.Program, grid: tuple[int, int], facts: Facts, loads: Mappin
     reserves = [s for s in walk.statements(program.body) if isinstance(s, ir.Reserve)]
     choices = []
     for axis in (axis for axis in (1, 0) if grid[axis] % 2 == 0):
-        twins = _Twins(program, facts, axis)
+        twins = _UniformityAnalysis(program, facts, axis)
         apart = {s.slot.ring for s in reserves if s not in twins.in_step}
         alike = (s for s in loads if s in twins.in_step and twins.same(*s.src.origin, *s.dst.origin))
         if common := {s: loads[s] for s in alike if loads[s] not in apart}:

@@ -58,7 +58,7 @@ class Role:
         return self.program.role == "compute"
 
 
-class Plan:
+class LaunchPlan:
     def __init__(self, context: Context, launch: ir.Launch) -> None:
         self.context, self.launch, self.architecture = context, launch, context.architecture
         if len(launch.programs) > _MOST_PROGRAMS:
@@ -72,7 +72,7 @@ class Plan:
         self.movers = [role for role in self.roles if not role.computes]
         self.written = walk.written_tensors(launch)
         self.constant = {t for t in context.kernel.tensors if t not in self.written and t.name not in context.aliased}
-        self.leeway = arithmetic.leeway(launch)
+        self.fast_math = arithmetic.fast_math(launch)
         self.storage: dict[Owner, Storage] = {}
         self.boxes: dict[Move, Boxes] = {}
         self.deferred: set[ir.Stmt] = set()  # loads that complete on their ring's barrier
@@ -216,7 +216,7 @@ class Plan:
                 self.registers = limit, moving
         by_rows = len({s.dst.shape for s in matmuls}) > 1 or any(isinstance(s, ir.Reduce) for s in block_statements)
 
-        def choose(statement: ir.Matmul, in_registers: bool) -> products.Product:
+        def choose(statement: ir.Matmul, in_registers: bool) -> products.MatmulPlan:
             return products.choose(
                 statement,
                 role.threads,
@@ -228,7 +228,7 @@ class Plan:
             )
 
         sizes = [m.dtype.itemsize for s in body for m in _memories(s) if not isinstance(m, ir.Buffer)]
-        run = min(16 // min(sizes, default=4), 8)  # neighbouring cells a thread: a vector of the narrowest type
+        run = min(16 // min(sizes, default=4), 8)  # neighbouring elements a thread: a vector of the narrowest type
         budget = min(limit - WORKING_REGISTERS, _MOST_BUFFER_REGISTERS)
         role.fragments = fragments.assign(body, role.threads, budget, run, choose)
         is_roomy = role.fragments.peak + 2 * WORKING_REGISTERS <= _register_limit(role.threads + _WARPGROUP)
@@ -340,7 +340,7 @@ def _register_limit(threads: int) -> int:
 
 
 def _compute_threads(statements: list[ir.Stmt], hopper: bool) -> int:
-    """Enough that the largest result fits their registers, and so few that each has several cells of it."""
+    """Enough that the largest result fits their registers, and so few that each has several elements of it."""
     matmuls = [s for s in statements if isinstance(s, ir.Matmul)]
     if fast := [s.dst.shape for s in matmuls if not products.tensor_core_obstacle(s)]:
         rows, columns = max(fast, key=math.prod)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from corelane.codegen.cuda import ptx, transfers
-from corelane.codegen.cuda.access import Access
+from corelane.codegen.cuda.access import MemoryEmitter
 from corelane.codegen.cuda.arithmetic import Index
 from corelane.codegen.llvm.builder import Value
 from corelane.dataflow import ir
@@ -19,7 +19,7 @@ from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 
 _LINE_BYTES = 128
-_TURNS = 8  # the loop's last, which each fetch a part, so that its own loads are not held up
+_ITERATIONS = 8  # the loop's last, which each fetch a part, so that its own loads are not held up
 
 
 def wanted(body: ir.Body, constant: set[ir.Tensor]) -> Iterator[tuple[ir.For, list[ir.Region]]]:
@@ -54,13 +54,13 @@ def _tiles(statement: ir.Map, constant: set[ir.Tensor]) -> Iterator[ir.Region]:
             yield tile
 
 
-def fetch(team: Access, tile: ir.Region, turns_left: Value) -> None:
-    """One turn's part of a tile, a line of the cache a thread."""
+def fetch(team: MemoryEmitter, tile: ir.Region, iterations_left: Value) -> None:
+    """One iteration's part of a tile, a line of the cache a thread."""
     f, inner, cells = team.f, transfers.contiguous_dimension(tile), _LINE_BYTES // tile.dtype.itemsize
     lines = [-(-size // cells) if d == inner else size for d, size in enumerate(tile.shape)]
-    each = min(-(-math.prod(lines) // _TURNS), team.threads)
-    with f.when(f.compare("ule", turns_left, _TURNS)):
-        line = f.add(f.mul(f.add(ptx.resized(f, turns_left, "i32"), -1), each), team.thread)
+    each = min(-(-math.prod(lines) // _ITERATIONS), team.threads)
+    with f.when(f.compare("ule", iterations_left, _ITERATIONS)):
+        line = f.add(f.mul(f.add(ptx.resized(f, iterations_left, "i32"), -1), each), team.thread)
         at = [team.sum(Index(), index, cells if d == inner else 1) for d, index in enumerate(team.unravel(line, lines))]
         cell = team.within(tile, team.origin(tile), at)
         with team.only(team.both(f.compare("ult", team.thread, each), team.inside(tile.memory, cell))):

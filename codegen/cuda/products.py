@@ -8,7 +8,7 @@ from typing import Literal
 
 from corelane.codegen.cuda import layouts
 from corelane.codegen.cuda.facts import Facts
-from corelane.codegen.cuda.layouts import Layout
+from corelane.codegen.cuda.layouts import RegisterLayout
 from corelane.codegen.cuda.storage import Storage
 from corelane.dataflow import ir
 from corelane.dataflow.ir import dtypes
@@ -17,9 +17,9 @@ _TILE_REGISTERS = 64  # for an accumulator that lives in memory and is worked on
 
 
 @dataclass(frozen=True)
-class Product:
+class MatmulPlan:
     method: Literal["wgmma", "mma", "fma"]
-    layout: Layout  # of the result, or of one tile of it
+    layout: RegisterLayout  # of the result, or of one tile of it
     why: str = ""  # the next faster method was not used
 
 
@@ -56,7 +56,7 @@ def _wgmma_obstacle(statement: ir.Matmul, storage: Callable[[ir.Memory], Storage
             return f"`{name}` is not a swizzled matrix in shared memory"
         along_inner = region.axes[inner] == home.column_axis
         if itemsize == 1 and not along_inner:
-            return f"`{name}` has 8-bit cells and is not contiguous along the inner dimension"
+            return f"`{name}` has 8-bit elements and is not contiguous along the inner dimension"
         row, column = (facts.multiple(region.origin[axis]) for axis in home.order[-2:])
         if row % 8 or column % (32 // itemsize if along_inner else home.panel):
             return f"the part of `{name}` is not known to be aligned"
@@ -72,18 +72,18 @@ def choose(
     hopper: bool,
     in_registers: bool,
     by_rows: bool,
-) -> Product:
+) -> MatmulPlan:
     """`storage` says how an operand would lie in memory, and `in_registers` whether the result stays out of it."""
     rows, columns = statement.dst.shape
     if why := tensor_core_obstacle(statement):
-        return Product("fma", layouts.blocked((rows, columns), threads, 4, square=True), why)
+        return MatmulPlan("fma", layouts.blocked((rows, columns), threads, 4, square=True), why)
     why = _wgmma_obstacle(statement, storage, facts) if hopper else ""
     wgmma = hopper and not why
     row_unit, unit = (64, 64) if wgmma else (16, 16)
     if wgmma and statement.b.axes[0] == storage(statement.b.memory).column_axis:
         unit = 8
 
-    def layout() -> Layout:
+    def layout() -> RegisterLayout:
         return layouts.accumulator(rows, columns, threads, unit, by_rows or wgmma)
 
     while not in_registers and layouts.count(layout()) > _TILE_REGISTERS:
@@ -96,7 +96,7 @@ def choose(
             wgmma, row_unit, unit, why = False, 16, 8, "its columns cannot be cut into tiles"
         else:
             break
-    return Product("wgmma" if wgmma else "mma", layout(), why)
+    return MatmulPlan("wgmma" if wgmma else "mma", layout(), why)
 
 
 def _part(size: int, unit: int) -> int:

@@ -6,9 +6,9 @@ from itertools import takewhile
 from typing import assert_never
 
 from corelane.codegen.cuda import copies, effects, hazards, matmul, network, prefetches, ptx, reductions, rings
-from corelane.codegen.cuda.access import Access
+from corelane.codegen.cuda.access import MemoryEmitter
 from corelane.codegen.cuda.maps import MapEmitter
-from corelane.codegen.cuda.overlap import Baton, Drain, is_asynchronous, pipelined
+from corelane.codegen.cuda.overlap import Drain, PingPong, is_asynchronous, pipelined
 from corelane.codegen.cuda.storage import Owner, owner
 from corelane.codegen.llvm.builder import Value
 from corelane.dataflow import ir
@@ -18,19 +18,19 @@ from corelane.dataflow.ir.dtypes import float32
 
 _PROXY_FENCE = "fence.proxy.async.shared::cta;"  # between ordinary writes and the reads of TMA or wgmma
 _BARRIERS = 16  # of a block; the batons take the last few
-_TURNS = 256  # how often a loop that might be endless looks for a failure elsewhere
+_ITERATIONS = 256  # how often a loop that might be endless looks for a failure elsewhere
 
 
 class ProgramEmitter:
-    def __init__(self, team: Access) -> None:
+    def __init__(self, team: MemoryEmitter) -> None:
         self.team, self.f, self.plan = team, team.f, team.plan
         self.groups = team.threads // 128
-        batons = self.groups > 1 and not team.leaves and len(self.plan.roles) + self.groups < _BARRIERS
-        for with_batons in (batons, False):
-            self.body = pipelined(team.plan, team.role, with_batons)
+        ping_pong = self.groups > 1 and not team.leaves and len(self.plan.roles) + self.groups < _BARRIERS
+        for with_ping_pong in (ping_pong, False):
+            self.body = pipelined(team.plan, team.role, with_ping_pong)
             self.barriers = hazards.barriers(team.plan, team.role, self.body)
             # A warpgroup must not hold the baton while it waits for the others.
-            if not with_batons or not any(isinstance(s, ir.Matmul) for s in self.barriers):
+            if not with_ping_pong or not any(isinstance(s, ir.Matmul) for s in self.barriers):
                 break
         self.prefetched = dict(prefetches.wanted(self.body, self.plan.constant))
         self.loops: list[tuple[str, str]] = []  # where Continue and Break go
@@ -54,9 +54,9 @@ class ProgramEmitter:
         return {owner(r.memory) for r in regions if not isinstance(r.memory, ir.Tensor)} & set(self.plan.storage)
 
     def emit(self) -> None:
-        if any(isinstance(s, Baton) for s in self.statements):
+        if any(isinstance(s, PingPong) for s in self.statements):
             with self.f.when(self.f.compare("uge", self.team.warp, 4 * (self.groups - 1))):
-                self._baton(takes=False)
+                self._ping_pong(takes=False)
         self._block(self.body)
         self.f.place(self.team.exit)
         if any(s in self.plan.boxes and s not in self.plan.deferred for s in self.statements):
@@ -79,8 +79,8 @@ class ProgramEmitter:
                     self._meet(statement)
                 if is_asynchronous(self.team.role, statement) and not self.running:
                     self._prepare(body[at + 1 :])
-            if isinstance(statement, Baton):
-                self._baton(statement.takes)
+            if isinstance(statement, PingPong):
+                self._ping_pong(statement.takes)
             elif isinstance(statement, Drain):
                 self._drain(statement)
             else:
@@ -101,7 +101,7 @@ class ProgramEmitter:
             self.running.remove(statement.product)
             ptx.asm(self.f, "wgmma.wait_group.sync.aligned 1;")
 
-    def _baton(self, takes: bool) -> None:
+    def _ping_pong(self, takes: bool) -> None:
         f = self.f
         group = f.binary("urem", f.add(f.binary("lshr", self.team.warp, 2), int(not takes)), self.groups)
         ptx.asm(f, f"bar.{'sync' if takes else 'arrive'} $0, 256;", f.add(group, _BARRIERS - self.groups))
@@ -229,7 +229,7 @@ class ProgramEmitter:
         if team.element is None:
             team.leave_if(failed)
 
-    def _turn(self, body: ir.Body, end: str) -> None:
+    def _iteration(self, body: ir.Body, end: str) -> None:
         self.loops.append((self.f.fresh("next"), end))
         self._block(body)
         self.f.place(self.loops.pop()[0])
@@ -245,19 +245,19 @@ class ProgramEmitter:
             f.store(ptx.resized(f, index, f"i{s.var.dtype.bits}", signed=True), team.variable(s.var))
             for tile in self.prefetched.get(s, ()):
                 prefetches.fetch(team, tile, f.binary("sub", stop, index))
-            self._turn(s.body, end)
+            self._iteration(s.body, end)
         f.place(end)
 
     def _while(self, s: ir.While) -> None:
         team, f = self.team, self.f
-        head, end, turns = f.fresh("while"), f.fresh("end"), f.variable("i32", Value("i32", "0"))
+        head, end, iterations = f.fresh("while"), f.fresh("end"), f.variable("i32", Value("i32", "0"))
         f.place(head)
         if team.element is None:
             self._meet(s)
         f.jump_unless(team.value(s.condition), end)
-        self._turn(s.body, end)
-        f.store(count := f.add(f.load("i32", turns), 1), turns)
-        f.jump_unless(f.compare("eq", f.binary("urem", count, _TURNS), 0), head)
+        self._iteration(s.body, end)
+        f.store(count := f.add(f.load("i32", iterations), 1), iterations)
+        f.jump_unless(f.compare("eq", f.binary("urem", count, _ITERATIONS), 0), head)
         if team.element is None:
             team.leave_if(team.any(team.aborted()))
         else:

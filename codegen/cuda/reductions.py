@@ -6,31 +6,36 @@ import math
 from collections.abc import Sequence
 
 from corelane.codegen.cuda import layouts, ptx, sweeps
-from corelane.codegen.cuda.access import Access, Cell, region_cell
+from corelane.codegen.cuda.access import Cell, MemoryEmitter, region_element
 from corelane.codegen.cuda.arithmetic import Index
-from corelane.codegen.cuda.layouts import LANE_DIGITS, Axis
+from corelane.codegen.cuda.layouts import LANE_DIGITS, LayoutAxis
 from corelane.codegen.cuda.plan import EXCHANGE_BYTES
-from corelane.codegen.cuda.sweeps import Run, Sweep
+from corelane.codegen.cuda.sweeps import Run, ThreadShare
 from corelane.codegen.llvm.builder import Value, register_type
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.operations import identity
 
 
-def read_run(team: Access, region: ir.Region, origin: Sequence[Index], run: Run) -> list[Value]:
+def read_run(team: MemoryEmitter, region: ir.Region, origin: Sequence[Index], run: Run) -> list[Value]:
     if region.memory in team.registers:
-        return [team.get(region.memory, region_cell(region, cell)) for cell in run.cells()]
+        return [team.get(region.memory, region_element(region, cell)) for cell in run.cells()]
     axis = None if run.dimension is None else region.axes[run.dimension]
     pad = ex.const(0, region.dtype) if run.doubts else None
     return team.read(region.memory, team.within(region, origin, run.at), axis, run.length, pad)
 
 
 def write_run(
-    team: Access, region: ir.Region, origin: Sequence[Index], run: Run, values: list[Value], condition: Value | None
+    team: MemoryEmitter,
+    region: ir.Region,
+    origin: Sequence[Index],
+    run: Run,
+    values: list[Value],
+    condition: Value | None,
 ) -> None:
-    """`condition` says whether this thread is the one that writes these cells to memory."""
+    """`condition` says whether this thread is the one that writes these elements to memory."""
     if region.memory in team.registers:
-        team.put(region.memory, {region_cell(region, c): v for c, v in zip(run.cells(), values, strict=True)})
+        team.put(region.memory, {region_element(region, c): v for c, v in zip(run.cells(), values, strict=True)})
         return
     axis = None if run.dimension is None else region.axes[run.dimension]
     with team.only(condition):
@@ -38,7 +43,7 @@ def write_run(
 
 
 class _Combiner:
-    def __init__(self, team: Access, statement: ir.Reduce | ir.Scan) -> None:
+    def __init__(self, team: MemoryEmitter, statement: ir.Reduce | ir.Scan) -> None:
         self.team, self.op, self.dtype = team, statement.op, statement.dst.dtype.widened
         self.type = register_type(self.dtype)
         self.identity = team.constant(ex.const(identity(self.op, self.dtype), self.dtype))
@@ -51,7 +56,7 @@ class _Combiner:
         return self.team.operation(self.op, self.dtype, halves)
 
 
-def reduce(team: Access, statement: ir.Reduce) -> None:
+def reduce(team: MemoryEmitter, statement: ir.Reduce) -> None:
     """First within each thread, then across lanes, then across warps through shared memory."""
     f, src, dst, axis = team.f, statement.src, statement.dst, statement.axis
     layout, combine = team.role.fragments.layouts[statement], _Combiner(team, statement)
@@ -67,7 +72,7 @@ def reduce(team: Access, statement: ir.Reduce) -> None:
         looped = in_memory and layouts.count(layout[axis : axis + 1]) > max(most, layout[axis].run)
         sums = {cell: f.variable(combine.type, combine.identity) for cell in cells} if looped else {}
         with sweeps.sweep(team, layout[axis : axis + 1], [0] if looped else [], most) as inner:
-            share = Sweep(
+            share = ThreadShare(
                 outer.layout[:axis] + inner.layout + outer.layout[axis:],
                 outer.starts[:axis] + inner.starts + outer.starts[axis:],
             )
@@ -96,7 +101,9 @@ def reduce(team: Access, statement: ir.Reduce) -> None:
             write_run(team, dst, target, run, values, team.both(first, outer.exists(team, run)))
 
 
-def _across_warps(team: Access, combine: _Combiner, axis: Axis, totals: dict[Cell, Value]) -> dict[Cell, Value]:
+def _across_warps(
+    team: MemoryEmitter, combine: _Combiner, axis: LayoutAxis, totals: dict[Cell, Value]
+) -> dict[Cell, Value]:
     f, bases, digits = team.f, layouts.radices(team.threads), layouts.used_digits([axis])
     lanes, warps = [d for d in digits if d < LANE_DIGITS], [d for d in digits if d >= LANE_DIGITS]
     if not warps:
@@ -124,8 +131,8 @@ def _across_warps(team: Access, combine: _Combiner, axis: Axis, totals: dict[Cel
     return result
 
 
-def scan(team: Access, statement: ir.Scan) -> None:
-    """A thread takes each line, or a warp does if the line's cells are neighbours."""
+def scan(team: MemoryEmitter, statement: ir.Scan) -> None:
+    """A thread takes each line, or a warp does if the line's elements are neighbours."""
     f, src, dst, axis = team.f, statement.src, statement.dst, statement.axis
     combine, length = _Combiner(team, statement), src.shape[axis]
     lanes = 32 if length > 8 and src.axes[axis] == team.storage(src.memory).column_axis else 1

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from corelane.codegen.cuda import ptx
-from corelane.codegen.cuda.access import Access
-from corelane.codegen.cuda.frame import Frame
-from corelane.codegen.cuda.plan import Plan
+from corelane.codegen.cuda.access import MemoryEmitter
+from corelane.codegen.cuda.frame import LaunchFrame
+from corelane.codegen.cuda.plan import LaunchPlan
 from corelane.codegen.llvm.builder import Function, Value, i32
 from corelane.dataflow import ir
 
 _ARRIVE = "@$1 mbarrier.arrive.shared.b64 _, [$0];"
 
 
-def _arrivals(plan: Plan, ring: ir.Ring, kind: type[ir.Push | ir.Pop]) -> int:
+def _arrivals(plan: LaunchPlan, ring: ir.Ring, kind: type[ir.Push | ir.Pop]) -> int:
     """Each warp arrives for itself, unless cores differ in which program does this; then a leader does."""
     users = plan.users(ring, kind)
     return users[0].threads // 32 if len(users) == 1 else 1
 
 
-def initialise(f: Function, plan: Plan, frame: Frame) -> None:
+def initialise(f: Function, plan: LaunchPlan, frame: LaunchFrame) -> None:
     with f.when(f.compare("eq", frame.thread, 0)):
         for ring, offset in plan.barriers.items():
             depth = plan.storage[ring].depth
@@ -31,12 +31,12 @@ def initialise(f: Function, plan: Plan, frame: Frame) -> None:
     ptx.asm(f, "barrier.sync 0;")
 
 
-def barrier(team: Access, ring: ir.Ring, position: Value, full: bool) -> Value:
+def barrier(team: MemoryEmitter, ring: ir.Ring, position: Value, full: bool) -> Value:
     start = team.plan.barriers[ring] + (0 if full else 8 * team.plan.storage[ring].depth)
     return team.f.offset(team.f.offset(team.frame.shared, team.f.mul(position, 8)), i32(start))
 
 
-def _advance(team: Access, ring: ir.Ring, kind: type[ir.Stmt]) -> tuple[Value, Value]:
+def _advance(team: MemoryEmitter, ring: ir.Ring, kind: type[ir.Stmt]) -> tuple[Value, Value]:
     """The position and phase of the cursor that statements of this kind move on."""
     f, depth = team.f, team.plan.storage[ring].depth
     at, lap = team.place((ring, kind, "position"), "i32"), team.place((ring, kind, "phase"), "i32")
@@ -47,7 +47,7 @@ def _advance(team: Access, ring: ir.Ring, kind: type[ir.Stmt]) -> tuple[Value, V
     return position, phase
 
 
-def acquire(team: Access, statement: ir.Reserve | ir.Wait) -> None:
+def acquire(team: MemoryEmitter, statement: ir.Reserve | ir.Wait) -> None:
     f, slot, full = team.f, statement.slot, isinstance(statement, ir.Wait)
     position, phase = _advance(team, slot.ring, type(statement))
     parity = phase if full else f.binary("xor", phase, 1)  # a new barrier counts as having finished an odd phase
@@ -61,7 +61,7 @@ def acquire(team: Access, statement: ir.Reserve | ir.Wait) -> None:
     f.store(f.add(number, 1), count)
 
 
-def release(team: Access, statement: ir.Push | ir.Pop) -> None:
+def release(team: MemoryEmitter, statement: ir.Push | ir.Pop) -> None:
     f, ring, kind = team.f, statement.ring, type(statement)
     position, _ = _advance(team, ring, kind)
     address = barrier(team, ring, position, kind is ir.Push)
@@ -79,7 +79,7 @@ def release(team: Access, statement: ir.Push | ir.Pop) -> None:
         ptx.asm(f, _ARRIVE, address, team.leader)
 
 
-def rebind(team: Access, statement: ir.Rebind) -> None:
+def rebind(team: MemoryEmitter, statement: ir.Rebind) -> None:
     f, slot, number = team.f, statement.slot, team.value(statement.number)
     f.store(number, team.place((slot, "number"), "i64"))
     position = team.operation("mod", statement.number.dtype, [number, Value("i64", str(slot.ring.depth))])

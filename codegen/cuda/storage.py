@@ -1,4 +1,4 @@
-"""How a buffer's or a slot's cells lie in memory."""
+"""How a buffer's or a slot's elements lie in memory."""
 
 from __future__ import annotations
 

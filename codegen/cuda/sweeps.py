@@ -1,4 +1,4 @@
-"""Visiting one thread's share of an index space, a run of neighbouring cells at a time."""
+"""Visiting one thread's share of an index space, a run of neighbouring elements at a time."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 from corelane.codegen.cuda import layouts
 from corelane.codegen.cuda.arithmetic import Index
-from corelane.codegen.cuda.layouts import Layout
+from corelane.codegen.cuda.layouts import RegisterLayout
 from corelane.codegen.cuda.team import Team
 from corelane.codegen.llvm.builder import Value
 
-BATCH = 32  # cells that a thread has in hand at once, if it has a choice
+BATCH = 32  # elements that a thread has in hand at once, if it has a choice
 
 
 class Run(NamedTuple):
-    at: list[Index]  # of its first cell
+    at: list[Index]  # of its first element
     offsets: tuple[int, ...]
     dimension: int | None  # that it goes along
     length: int
@@ -28,8 +28,8 @@ class Run(NamedTuple):
         return [tuple(o + n * (d == self.dimension) for d, o in enumerate(self.offsets)) for n in range(self.length)]
 
 
-class Sweep(NamedTuple):
-    layout: Layout  # of what is unrolled
+class ThreadShare(NamedTuple):
+    layout: RegisterLayout  # of what is unrolled
     starts: list[Index]
 
     def runs(self) -> Iterator[Run]:
@@ -48,8 +48,8 @@ class Sweep(NamedTuple):
 
 
 @contextmanager
-def sweep(team: Team, layout: Layout, loose: Collection[int], most: int = BATCH) -> Iterator[Sweep]:
-    """Loops over the `loose` dimensions, as far as is needed to unroll at most `most` cells."""
+def sweep(team: Team, layout: RegisterLayout, loose: Collection[int], most: int = BATCH) -> Iterator[ThreadShare]:
+    """Loops over the `loose` dimensions, as far as is needed to unroll at most `most` elements."""
     axes, starts = list(layout), [team.start(axis) for axis in layout]
     with ExitStack() as loops:
         for d in sorted(loose):
@@ -59,6 +59,6 @@ def sweep(team: Team, layout: Layout, loose: Collection[int], most: int = BATCH)
                 (n for n in range(1, axis.repeats + 1) if axis.repeats % n == 0 and n * others <= most), default=1
             )
             axes[d] = replace(axis, repeats=unrolled)
-            turn = loops.enter_context(team.count(axis.repeats * axis.period, unrolled * axis.period))
-            starts[d] = team.sum(starts[d], turn)
-        yield Sweep(tuple(axes), starts)
+            iteration = loops.enter_context(team.count(axis.repeats * axis.period, unrolled * axis.period))
+            starts[d] = team.sum(starts[d], iteration)
+        yield ThreadShare(tuple(axes), starts)

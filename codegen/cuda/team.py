@@ -1,6 +1,6 @@
 """The threads that run one program: their numbers, variables, barriers, bounded waits and failures.
 
-They all run the program's scalar code alike, and share out the cells of its block statements.
+They all run the program's scalar code alike, and share out the elements of its block statements.
 """
 
 from __future__ import annotations
@@ -13,17 +13,17 @@ from corelane.codegen.cuda import layouts, ptx
 from corelane.codegen.cuda.arithmetic import Arithmetic, Index
 from corelane.codegen.cuda.facts import alignment
 from corelane.codegen.cuda.fragments import outside_maps
-from corelane.codegen.cuda.frame import REPORT_VALUES, Frame
-from corelane.codegen.cuda.layouts import LANE_DIGITS, Axis
-from corelane.codegen.cuda.plan import BROADCAST_BYTES, Plan, Role
+from corelane.codegen.cuda.frame import REPORT_VALUES, LaunchFrame
+from corelane.codegen.cuda.layouts import LANE_DIGITS, LayoutAxis
+from corelane.codegen.cuda.plan import BROADCAST_BYTES, LaunchPlan, Role
 from corelane.codegen.llvm.builder import Function, Value, i32, i64, literal
 from corelane.dataflow import ir
 from corelane.dataflow.ir import walk
 
 
 class Team(Arithmetic):
-    def __init__(self, function: Function, plan: Plan, frame: Frame, role: Role) -> None:
-        super().__init__(function, role.facts, plan.leeway)
+    def __init__(self, function: Function, plan: LaunchPlan, frame: LaunchFrame, role: Role) -> None:
+        super().__init__(function, role.facts, plan.fast_math)
         self.plan, self.frame, self.role, self.threads = plan, frame, role, role.threads
         self.number = plan.roles.index(role)
         self.lane = frame.lane
@@ -61,8 +61,8 @@ class Team(Arithmetic):
                 result = self.sum(result, Index(value, 0, 0, count - 1, 1), strides[first])
         return result
 
-    def start(self, axis: Axis) -> Index:
-        """Where this thread's first cell lies along an axis."""
+    def start(self, axis: LayoutAxis) -> Index:
+        """Where this thread's first element lies along an axis."""
         return self.digits(axis.strides)
 
     def is_first(self, digits: Sequence[int]) -> Value | None:
@@ -72,13 +72,13 @@ class Team(Arithmetic):
         return self.f.compare("eq", part.value, 0) if part.value else None
 
     def unravel(self, number: Value, shape: Sequence[int]) -> list[Index]:
-        """The indices of the cell with this row-major number."""
+        """The indices of the element with this row-major number."""
         quotients = [self.f.binary("udiv", number, math.prod(shape[d + 1 :])) for d in range(len(shape))]
         return [Index(self.f.binary("urem", q, n), 0, 0, n - 1, 1) for q, n in zip(quotients, shape, strict=True)]
 
     @contextmanager
     def count(self, stop: int, step: int = 1) -> Iterator[Index]:
-        """`for index in range(0, stop, step)`, with no loop if there is one turn."""
+        """`for index in range(0, stop, step)`, with no loop if there is one iteration."""
         if stop <= step:
             yield Index()
             return

@@ -53,7 +53,7 @@ def pads_with_zero(statement: Move) -> bool:
 
 
 def contiguous_dimension(region: ir.Region) -> int | None:
-    """The dimension of a tensor's region along which its cells are neighbours."""
+    """The dimension of a tensor's region along which its elements are neighbours."""
     assert isinstance(region.memory, ir.Tensor)
     strides = region.memory.strides
     return next((d for d, axis in enumerate(region.axes) if strides[axis] == ex.ONE and region.shape[d] > 1), None)
@@ -78,7 +78,7 @@ def boxes(statement: Move, storage: Storage, facts: Facts) -> Boxes | str:
     assert isinstance(tensor, ir.Tensor)
     inner = contiguous_dimension(far)
     if inner is None or near.axes[inner] != storage.column_axis:
-        return "its cells are not contiguous"
+        return "its elements are not contiguous"
     if not storage.shared or not pads_with_zero(statement) or len(tensor.shape) > 5:
         return "it needs shared memory, zero padding and at most five dimensions"
     if why := _tensor_obstacle(tensor, far.axes[inner], facts.multiple(far.origin[far.axes[inner]]), statement):
@@ -130,7 +130,7 @@ def _tensor_obstacle(tensor: ir.Tensor, inner: int, start_multiple: int, stateme
 def deferrable(program: ir.Program, constant: set[ir.Tensor]) -> set[ir.Stmt]:
     """The loads that nobody need wait for but the consumer of their slot.
 
-    Their tensors never change, their program does not touch the ring otherwise, and no two of them fill one cell.
+    Their tensors never change, their program does not touch the ring otherwise, and no two of them fill one element.
     """
     loads = [s for s, far, near in moves(program.body) if is_load(s) and isinstance(near.memory, ir.Slot)]
     loads = [s for s in loads if s.src.memory in constant]
@@ -166,7 +166,7 @@ def _paths(body: ir.Body, outer: Path) -> Iterator[tuple[ir.Stmt, Path]]:
 
 
 def loop_depths(body: ir.Body) -> dict[ir.Stmt, int]:
-    """How many loops stand around each statement. One of a single turn does not count."""
+    """How many loops stand around each statement. One of a single iteration does not count."""
     return {s: sum(_repeats(outer) for outer, _ in path) for s, path in _paths(body, ())}
 
 
@@ -177,7 +177,7 @@ def _repeats(statement: ir.Stmt) -> bool:
 
 
 def _advances(region: ir.Region, loop: ir.Stmt) -> bool:
-    """Whether each turn of a loop has a part of the memory to itself."""
+    """Whether each iteration of a loop has a part of the memory to itself."""
     if not isinstance(loop, ir.For):
         return False
     step = abs(ex.constant(loop.step) or 1)

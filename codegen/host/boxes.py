@@ -48,7 +48,7 @@ def copy_box(core: Core, to: Place, source: Place, shape: Sequence[int], cold: s
     across, down = unit_axis(to.strides, shape), unit_axis(source.strides, shape)
     lanes = core.cpu.lanes(max(to.dtype.itemsize, source.dtype.itemsize))
     if across is None or down is None:
-        _copy_cells(core, to, source, shape)
+        _copy_elements(core, to, source, shape)
         return
     with nest(core, [1 if axis in (across, down) else size for axis, size in enumerate(shape)]) as outer:
         to, source = core.moved(to, outer), core.moved(source, outer)
@@ -66,7 +66,7 @@ def copy_box(core: Core, to: Place, source: Place, shape: Sequence[int], cold: s
             core.write(core.cast(value, source.dtype, to.dtype), core.address(to, [start]), to.dtype)
 
 
-def _copy_cells(core: Core, to: Place, source: Place, shape: Sequence[int]) -> None:
+def _copy_elements(core: Core, to: Place, source: Place, shape: Sequence[int]) -> None:
     with nest(core, shape) as at:
         value = core.read(core.address(source, at), source.dtype)
         core.write(core.cast(value, source.dtype, to.dtype), core.address(to, at), to.dtype)
@@ -93,7 +93,7 @@ def _transpose(core: Core, to: Place, source: Place, rows: int, columns: int, si
     )
     for corner, shape in edges:
         if 0 not in shape:
-            _copy_cells(core, core.moved(to, corner), core.moved(source, corner), shape)
+            _copy_elements(core, core.moved(to, corner), core.moved(source, corner), shape)
 
 
 def fill_box(core: Core, to: Place, shape: Sequence[int], value: ir.Const) -> None:

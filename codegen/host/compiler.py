@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from corelane.codegen.host.cpu import Cpu
-from corelane.codegen.host.layout import Layout, aligned
+from corelane.codegen.host.layout import LaunchLayout, aligned
 from corelane.codegen.host.programs import step_code
 from corelane.codegen.host.scheduler import PYTHON_CALLS, SERVICES, scheduler_module
 from corelane.codegen.llvm import builder as llvm
@@ -33,7 +33,7 @@ def compile_kernel(kernel: ir.Kernel, aliased: frozenset[str], cpu: Cpu, listing
     module, launches = llvm.Module(cpu.triple), []
     notes = [f"Code for {cpu.name}, with {8 * cpu.vector_bytes}-bit vectors."]
     for number in range(len(kernel.launches)):
-        layout = Layout(module, cpu, kernel, number, aliased)
+        layout = LaunchLayout(module, cpu, kernel, number, aliased)
         step, records = step_code(layout)
         sizes = {area: aligned(getattr(layout, area).size) for area in ("frame", "data", "scratch", "marks", "cache")}
         launches.append({"step": step.f.name, "programs": records, "isolated": layout.isolated, **sizes})
@@ -50,7 +50,7 @@ def compile_scheduler(cpu: Cpu) -> dict[str, bytes]:
         return {"o": machine.emit_object(module)}
 
 
-class Code:
+class LoadedCode:
     """An object file in executable memory, which is freed with this."""
 
     def __init__(self, image: bytes, cpu: Cpu, imports: Mapping[str, int]) -> None:
@@ -68,10 +68,10 @@ class Code:
             return int(self._engine.get_function_address(name))
 
 
-def load_scheduler(image: bytes, cpu: Cpu) -> Code:
+def load_scheduler(image: bytes, cpu: Cpu) -> LoadedCode:
     calls = {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in PYTHON_CALLS}
-    return Code(image, cpu, calls)
+    return LoadedCode(image, cpu, calls)
 
 
-def load_kernel(image: bytes, cpu: Cpu, scheduler: Code) -> Code:
-    return Code(image, cpu, {name: scheduler.address(name) for name in SERVICES})
+def load_kernel(image: bytes, cpu: Cpu, scheduler: LoadedCode) -> LoadedCode:
+    return LoadedCode(image, cpu, {name: scheduler.address(name) for name in SERVICES})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from corelane.codegen.host.layout import Layout
+from corelane.codegen.host.layout import LaunchLayout
 from corelane.codegen.host.records import FRAME, STATE, WORKER
 from corelane.codegen.llvm.builder import Value, i32, i64, literal, mangled, memory_type, register_type, vector
 from corelane.codegen.llvm.scalar import Lowering
@@ -37,7 +37,7 @@ def unit_axis(strides: Sequence[Index], shape: Sequence[int]) -> int | None:
 class Core(Lowering):
     """It returns true if the launch is stopping."""
 
-    def __init__(self, layout: Layout, name: str, prefix: str = "internal") -> None:
+    def __init__(self, layout: LaunchLayout, name: str, prefix: str = "internal") -> None:
         suffix = f"noinline {layout.cpu.attributes}"
         super().__init__(layout.module.function(f"launch{layout.number}.{name}", PARAMETERS, "i1", prefix, suffix))
         self.layout, self.cpu, self.native_half = layout, layout.cpu, layout.cpu.native_half
@@ -114,7 +114,7 @@ class Core(Lowering):
     def is_viewed(self, ring: ir.Ring) -> bool:
         reference = self.layout.references.get(ring)
         if reference is None or reference.packed:
-            return ring in self.layout.outlets
+            return ring in self.layout.forwarded_outputs
         axes = reference.source.region.axes
         return not axes or reference.source.tensor.strides[axes[-1]] == ex.ONE
 

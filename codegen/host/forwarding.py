@@ -15,13 +15,13 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
 
-class Outlet(NamedTuple):
+class ForwardedOutput(NamedTuple):
     wait: ir.Wait
     copy: ir.Copy
     destination: ir.Region  # the copy's, in terms of what is known at the wait
 
 
-def _candidates(body: ir.Body) -> Iterator[Outlet]:
+def _candidates(body: ir.Body) -> Iterator[ForwardedOutput]:
     for at, statement in enumerate(body):
         for inner in walk.bodies(statement):
             yield from _candidates(inner)
@@ -30,39 +30,46 @@ def _candidates(body: ir.Body) -> Iterator[Outlet]:
         values: dict[ir.Var, ir.Expr] = {}
         for later in body[at + 1 :]:
             if isinstance(later, ir.Copy) and later.src.memory is statement.slot:
-                yield Outlet(statement, later, walk.substitute(later.dst, values))
+                yield ForwardedOutput(statement, later, walk.substitute(later.dst, values))
             if isinstance(later, ir.Assign):
                 values[later.var] = walk.substitute(later.value, values)
             elif not isinstance(later, ir.Check):
                 break
 
 
-def find_outlets(launch: ir.Launch, aliased: frozenset[str]) -> dict[ir.Ring, Outlet]:
+def find_forwarded_outputs(launch: ir.Launch, aliased: frozenset[str]) -> dict[ir.Ring, ForwardedOutput]:
     statements = list(walk.launch_statements(launch))
     if any(map(walk.communicates, statements)):
         return {}
     read = {memory for s in statements for memory in walk.reads(s)}
-    outlets = {}
+    forwarded_outputs = {}
     for program in launch.programs:
         own = set(walk.statements(program.body))
         others_write = {memory for s in statements if s not in own for memory in walk.writes(s)}
-        for outlet in _candidates(program.body):
-            tensor, axes, ring = outlet.destination.memory, ex.squeezed(outlet.destination).axes, outlet.wait.slot.ring
+        for forwarded in _candidates(program.body):
+            tensor, axes, ring = (
+                forwarded.destination.memory,
+                ex.squeezed(forwarded.destination).axes,
+                forwarded.wait.slot.ring,
+            )
             if not isinstance(tensor, ir.Tensor) or tensor.overlapping or tensor.name in aliased:
                 continue
-            dense = axes and tensor.strides[axes[-1]] == ex.ONE and outlet.copy.src.is_whole
-            fixed = not walk.find(outlet.destination, ir.Load) and not walk.find(outlet.destination, ir.SlotNumber)
-            if dense and fixed and tensor not in read | others_write and _only_stored(ring, outlet, statements):
-                outlets[ring] = outlet
-    return outlets
+            dense = axes and tensor.strides[axes[-1]] == ex.ONE and forwarded.copy.src.is_whole
+            fixed = not walk.find(forwarded.destination, ir.Load) and not walk.find(
+                forwarded.destination, ir.SlotNumber
+            )
+            if dense and fixed and tensor not in read | others_write and _only_stored(ring, forwarded, statements):
+                forwarded_outputs[ring] = forwarded
+    return forwarded_outputs
 
 
-def _only_stored(ring: ir.Ring, outlet: Outlet, statements: list[ir.Stmt]) -> bool:
-    """Whether, apart from the outlet, all that happens to the ring's slots is a store between reserve and push."""
+def _only_stored(ring: ir.Ring, forwarded: ForwardedOutput, statements: list[ir.Stmt]) -> bool:
+    """Whether, apart from the forwarded copy, all that happens to the ring's slots is a store between reserve and
+    push."""
     reserved = {s.slot for s in statements if isinstance(s, ir.Reserve)}
     for s in statements:
         slots = [slot for slot in walk.find(s, ir.Slot, nested=False) if slot.ring is ring]
-        if slots and s not in (outlet.wait, outlet.copy) and not isinstance(s, ir.Reserve):
+        if slots and s not in (forwarded.wait, forwarded.copy) and not isinstance(s, ir.Reserve):
             if (
                 not isinstance(s, ir.Store)
                 or not reserved.issuperset(slots)

@@ -7,9 +7,9 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from corelane.codegen.host.cpu import Cpu
-from corelane.codegen.host.forwarding import find_outlets
+from corelane.codegen.host.forwarding import find_forwarded_outputs
 from corelane.codegen.host.records import FRAME, LINE
-from corelane.codegen.host.references import Source, find_references
+from corelane.codegen.host.references import TensorBlocks, find_references
 from corelane.codegen.host.tiling import Packing
 from corelane.codegen.llvm.builder import Module
 from corelane.dataflow import ir
@@ -51,16 +51,16 @@ def sites(launch: ir.Launch) -> list[ir.Stmt]:
     return list(walk.launch_statements(launch))
 
 
-class Layout:
+class LaunchLayout:
     """One launch's code generation. The areas grow as code asks for room."""
 
     def __init__(self, module: Module, cpu: Cpu, kernel: ir.Kernel, number: int, aliased: frozenset[str]) -> None:
         self.module, self.cpu, self.kernel, self.number = module, cpu, kernel, number
         self.launch = kernel.launches[number]
         self.references, self.notes = find_references(self.launch, aliased, cpu)
-        self.outlets = find_outlets(self.launch, aliased)
-        for ring, outlet in self.outlets.items():
-            self.notes.append(f"`{ring.name}`'s blocks are computed in `{outlet.destination.memory.name}` itself.")
+        self.forwarded_outputs = find_forwarded_outputs(self.launch, aliased)
+        for ring, forwarded in self.forwarded_outputs.items():
+            self.notes.append(f"`{ring.name}`'s blocks are computed in `{forwarded.destination.memory.name}` itself.")
         self.site = {statement: n for n, statement in enumerate(sites(self.launch))}
         self.frame, self.data, self.scratch = Area(8, FRAME.size), Area(LINE), Area(LINE)
         self.marks, self.cache = Area(LINE), Area(LINE)
@@ -70,7 +70,7 @@ class Layout:
         self.shelves = self._shelves()
 
     def _shelves(self) -> dict[Hashable, Shelf]:
-        wanted: dict[tuple[Source, tuple[Packing, tuple[int, ...]]], int] = {}
+        wanted: dict[tuple[TensorBlocks, tuple[Packing, tuple[int, ...]]], int] = {}
         for reference in self.references.values():
             if reference.packed:
                 box = reference.source.region

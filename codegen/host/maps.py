@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 
 from corelane.codegen.host.boxes import chunks, nest
 from corelane.codegen.host.core import Place
-from corelane.codegen.host.layout import Layout
+from corelane.codegen.host.layout import LaunchLayout
 from corelane.codegen.host.records import FAULT_VALUES
 from corelane.codegen.host.statements import Statements
 from corelane.codegen.llvm.builder import Value, i64, literal, mangled, register_type, vector
@@ -48,7 +48,7 @@ def _vector_axis(statement: ir.Map) -> int | None:
 
 
 class MapCode(Statements):
-    def __init__(self, layout: Layout, name: str, statement: ir.Map) -> None:
+    def __init__(self, layout: LaunchLayout, name: str, statement: ir.Map) -> None:
         super().__init__(layout, name)
         self._map, self._private = statement, set(walk.assigned([statement]))
         self._named = _local_definitions(statement.body)
@@ -69,7 +69,7 @@ class MapCode(Statements):
             self._axis, self._varying = None, set()
         self._lanes, self._start = 0, i64(0)
         self._mask: Value | None = None
-        self._cells: dict[Hashable, Value] = {}
+        self._elements: dict[Hashable, Value] = {}
         self._emit()
 
     def _varies(self, node: object) -> bool:
@@ -122,9 +122,9 @@ class MapCode(Statements):
         return vector(register_type(var.dtype), self._lanes if var in self._varying else 0)
 
     def cell(self, key: Hashable, type: str) -> Value:
-        if (key, type) not in self._cells:
-            self._cells[key, type] = self.f.variable(type)
-        return self._cells[key, type]
+        if (key, type) not in self._elements:
+            self._elements[key, type] = self.f.variable(type)
+        return self._elements[key, type]
 
     def leaf(self, node: ir.Var | ir.CoreIndex | ir.SlotNumber) -> Value:
         if isinstance(node, ir.Var) and node in self._private:
@@ -204,7 +204,7 @@ class MapCode(Statements):
         value = self.f.splat(self.value(s.value), self._lanes)
         pointer = self._addresses(self.place(s.memory), s.indices, indices)
         self.write(value, pointer, s.memory.dtype, mask)
-        if isinstance(s.memory, ir.Slot) and s.memory.ring in self.layout.outlets and not pointer.lanes:
+        if isinstance(s.memory, ir.Slot) and s.memory.ring in self.layout.forwarded_outputs and not pointer.lanes:
             self._prefetch(s.memory, indices)
 
     def _prefetch(self, slot: ir.Slot, indices: Sequence[Value]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from corelane.codegen.host.boxes import chunks, copy_box
 from corelane.codegen.host.core import Core, Index, Place
-from corelane.codegen.host.layout import Layout
+from corelane.codegen.host.layout import LaunchLayout
 from corelane.codegen.host.records import LINE
 from corelane.codegen.host.reductions import across_lanes
 from corelane.codegen.host.tiling import Packing, packing, reads_right_once, tiling
@@ -39,7 +39,7 @@ def pack(core: Core, to: Value, source: Place, form: Packing) -> None:
 
 
 class MatmulCode(Core):
-    def __init__(self, layout: Layout, name: str, s: ir.Matmul) -> None:
+    def __init__(self, layout: LaunchLayout, name: str, s: ir.Matmul) -> None:
         super().__init__(layout, name)
         self._s, self._tiling, self._dtype = s, tiling(s, self.cpu), s.dst.dtype.widened
         (m, n), self._depth, width = s.dst.shape, s.a.shape[1], self._tiling.width

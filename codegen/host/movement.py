@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from corelane.codegen.host.boxes import Window, copy_box
 from corelane.codegen.host.core import TRUE, Core, Place
-from corelane.codegen.host.layout import Layout, aligned
+from corelane.codegen.host.layout import LaunchLayout, aligned
 from corelane.codegen.host.records import MESSAGE, STATE
 from corelane.codegen.host.scheduler import NULL, frame_of
 from corelane.codegen.host.slots import slot_address
@@ -32,7 +32,7 @@ def shared_word(core: Core, key: object, frame: Value | None = None) -> Value:
 
 
 class MovementCode(Core):
-    def __init__(self, layout: Layout, name: str, s: Moving) -> None:
+    def __init__(self, layout: LaunchLayout, name: str, s: Moving) -> None:
         super().__init__(layout, name)
         match s:
             case ir.Copy() | ir.SharedLoad():
@@ -64,7 +64,7 @@ class MovementCode(Core):
         f, reference = self.f, self._reference(s.dst)
         if isinstance(s.dst.memory, ir.Tensor):
             window, source, moves = Window(self, s.dst), self.region_place(s.src), TRUE
-            if any(outlet.copy is s for outlet in self.layout.outlets.values()):
+            if any(forwarded.copy is s for forwarded in self.layout.forwarded_outputs.values()):
                 moves = f.compare("ne", source.pointer, window.place.pointer)
             with f.when(moves):
                 window.store(source)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from corelane.codegen.host.core import Core
-from corelane.codegen.host.layout import Layout
+from corelane.codegen.host.layout import LaunchLayout
 from corelane.codegen.host.maps import MapCode
 from corelane.codegen.host.matmul import MatmulCode
 from corelane.codegen.host.movement import MovementCode, shared_word
 from corelane.codegen.host.records import FRAME, PROGRAM
 from corelane.codegen.host.reductions import reduction_code
 from corelane.codegen.host.scheduler import frame_of
-from corelane.codegen.host.slots import Resolution, announce, bind_outlet, slot_address
+from corelane.codegen.host.slots import Resolution, announce, bind_forwarded, slot_address
 from corelane.codegen.host.statements import Statements
 from corelane.codegen.llvm.builder import Value, i64
 from corelane.dataflow import ir
@@ -20,7 +20,7 @@ from corelane.dataflow.ir import walk
 
 
 class ProgramCode(Statements):
-    def __init__(self, layout: Layout, program: ir.Program) -> None:
+    def __init__(self, layout: LaunchLayout, program: ir.Program) -> None:
         super().__init__(layout, f"program{layout.launch.programs.index(program)}")
         f, layout.program = self.f, program
         self.record = layout.frame.offset(program, PROGRAM.size)
@@ -69,7 +69,7 @@ class ProgramCode(Statements):
         FRAME.put(self.f, self.frame, "progress", 1)
 
     def refuelled(self, loop: ir.For | ir.While) -> None:
-        """A `while` that watches a tensor may be waiting for another core, which must then get a turn."""
+        """A `while` that watches a tensor may be waiting for another core, which must then get an iteration."""
         reads = [
             memory
             for s in walk.statements([loop])
@@ -142,9 +142,9 @@ class ProgramCode(Statements):
             with f.when(f.compare("eq", f.add(self._count(ring, own), 1), self._count(ring, other))):
                 self._progressed()
                 self._step_aside(s)
-        if (outlet := self.layout.outlets.get(ring)) and waits:
-            announce(self, outlet)
-        elif outlet:  # and letting the consumer run first shows where the block will go
+        if (forwarded := self.layout.forwarded_outputs.get(ring)) and waits:
+            announce(self, forwarded)
+        elif forwarded:  # and letting the consumer run first shows where the block will go
             with f.when(f.compare("sle", self._count(ring, "announced"), self._count(ring, own))):
                 self._progressed()
                 self._step_aside(s)
@@ -153,8 +153,8 @@ class ProgramCode(Statements):
         self._block_unless(f.compare("slt", number, f.add(released, lead)), released, f.add(number, 1 - lead))
         f.store(f.add(number, 1), self.word((ring, own)))
         self._bind(s.slot, number)
-        if outlet:
-            bind_outlet(self, s.slot, number, reserved=not waits)
+        if forwarded:
+            bind_forwarded(self, s.slot, number, reserved=not waits)
         if reference and s.slot in self._read:
             self._run(Resolution(self.layout, name, s.slot))
 
@@ -168,7 +168,7 @@ class ProgramCode(Statements):
         self._progressed()
 
 
-def step_code(layout: Layout) -> tuple[Core, list[int]]:
+def step_code(layout: LaunchLayout) -> tuple[Core, list[int]]:
     """The function that runs a core's programs in turn until none can go on, and returns whether all have ended.
 
     With it comes the offset of each program's record in the frame.

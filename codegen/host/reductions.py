@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from corelane.codegen.host.boxes import nest
 from corelane.codegen.host.core import Core
-from corelane.codegen.host.layout import Layout
+from corelane.codegen.host.layout import LaunchLayout
 from corelane.codegen.host.maps import MapCode
 from corelane.codegen.llvm.builder import Value
 from corelane.dataflow import ir
@@ -15,7 +15,7 @@ from corelane.dataflow.ir.operations import identity
 _SUMS = 4  # independent vectors, to hide each operation's latency
 
 
-def reduction_code(layout: Layout, name: str, s: ir.Reduce | ir.Scan) -> Core:
+def reduction_code(layout: LaunchLayout, name: str, s: ir.Reduce | ir.Scan) -> Core:
     memory, axis = s.src.memory, s.src.axes[s.axis]
     adjacent = all(size == 1 for size in memory.shape[axis + 1 :])
     if isinstance(s, ir.Scan) or not adjacent or s.src.shape[s.axis] < 8:

@@ -18,7 +18,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
 
-class Source(NamedTuple):
+class TensorBlocks(NamedTuple):
     """The blocks that a ring holds. `axes` has the tensor's axis for each of the slot's that is longer than 1."""
 
     tensor: ir.Tensor
@@ -35,7 +35,7 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Reference:
-    source: Source
+    source: TensorBlocks
     pad: ir.Const
     packed: tuple[Packing, tuple[int, ...]] | None  # the one way in which matmuls read it, and along which axes
     shared: bool  # several cores are sure to want each block
@@ -47,7 +47,7 @@ class _Survey:
 
     def __init__(self, launch: ir.Launch, aliased: frozenset[str], cpu: Cpu) -> None:
         self.family: dict[object, set[object]] = defaultdict(set)  # rings and pipes that pass blocks to each other
-        self.loads: dict[ir.Ring, dict[Source, ir.Const]] = defaultdict(dict)
+        self.loads: dict[ir.Ring, dict[TensorBlocks, ir.Const]] = defaultdict(dict)
         self.uses: dict[ir.Ring, set[tuple[Packing, tuple[int, ...]] | None]] = defaultdict(set)
         self.reasons: dict[object, str] = {}
         self.shared: set[object] = set()
@@ -96,7 +96,7 @@ class _Survey:
         along = dict(zip(s.dst.axes, s.src.axes, strict=True))
         axes = tuple(along[axis] if size > 1 else None for axis, size in enumerate(ring.shape))
         pad = s.pad or ex.const(0, ring.dtype)
-        self.loads[ring][Source(tensor, ring.shape, axes, repr(pad.value))] = pad
+        self.loads[ring][TensorBlocks(tensor, ring.shape, axes, repr(pad.value))] = pad
         if tensor in self._written or tensor.name in self._aliased:
             self.reasons[ring] = f"`{tensor.name}` may be written meanwhile"
         if isinstance(s, ir.SharedLoad) and (s.group.rows, s.group.columns) != (ex.ONE, ex.ONE):

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from corelane.codegen.host.boxes import Window
 from corelane.codegen.host.core import TRUE, Core, Place, unit_axis
-from corelane.codegen.host.forwarding import Outlet
-from corelane.codegen.host.layout import Layout, Shelf, aligned
+from corelane.codegen.host.forwarding import ForwardedOutput
+from corelane.codegen.host.layout import LaunchLayout, Shelf, aligned
 from corelane.codegen.host.matmul import pack
 from corelane.codegen.host.records import STATE
 from corelane.codegen.host.scheduler import NULL
@@ -19,7 +19,7 @@ from corelane.dataflow.ir.expressions import constant_strides
 _UNSEEN, _SEEN, _PACKING, _READY = range(4)  # a cached block's mark
 
 
-def slot_bytes(layout: Layout, ring: ir.Ring) -> int:
+def slot_bytes(layout: LaunchLayout, ring: ir.Ring) -> int:
     """A reference is the block's origin, a word for each axis of the tensor."""
     reference = layout.references.get(ring)
     return 8 * len(reference.source.tensor.shape) if reference else ring.slot_bytes
@@ -38,7 +38,7 @@ def _nth(core: Core, key: object, number: Value, count: int, size: int) -> Value
 class Resolution(Core):
     """Runs after a wait, and leaves the block's address and strides in the slot's handle."""
 
-    def __init__(self, layout: Layout, name: str, slot: ir.Slot) -> None:
+    def __init__(self, layout: LaunchLayout, name: str, slot: ir.Slot) -> None:
         super().__init__(layout, name)
         self._slot, self._reference = slot, layout.references[slot.ring]
         self._number = self.recall((slot, "number"), "i64")
@@ -152,18 +152,18 @@ class Resolution(Core):
         return Place(pointer, tuple(strides[axis] for axis in range(len(shape))), self._slot.dtype)
 
 
-def announce(core: Core, outlet: Outlet) -> None:
+def announce(core: Core, forwarded: ForwardedOutput) -> None:
     """Before the consumer's wait: say where the block will go."""
-    f, ring = core.f, outlet.wait.slot.ring
-    window = Window(core, outlet.destination)
+    f, ring = core.f, forwarded.wait.slot.ring
+    window = Window(core, forwarded.destination)
     f.store(f.add(core.recall((ring, "waited"), "i64"), 1), core.word((ring, "announced")))
     f.store(core.recall((ring, "destination"), "ptr"), core.word((ring, "previous")))
     f.store(f.select(window.inside, window.place.pointer, NULL), core.word((ring, "destination")))
 
 
-def bind_outlet(core: Core, slot: ir.Slot, number: Value, reserved: bool) -> None:
+def bind_forwarded(core: Core, slot: ir.Slot, number: Value, reserved: bool) -> None:
     """Point a handle at the block's announced destination, or at the ring's own memory if there was none in time."""
-    f, ring, outlet = core.f, slot.ring, core.layout.outlets[slot.ring]
+    f, ring, forwarded = core.f, slot.ring, core.layout.forwarded_outputs[slot.ring]
     destination, own = core.recall((ring, "destination"), "ptr"), slot_address(core, ring, number)
     if reserved:
         in_time = f.compare("eq", core.recall((ring, "announced"), "i64"), f.add(number, 1))
@@ -173,8 +173,8 @@ def bind_outlet(core: Core, slot: ir.Slot, number: Value, reserved: bool) -> Non
         direct = f.compare("ne", f.load("i64", _nth(core, (ring, "direct"), number, ring.depth, 8)), 0)
     pointer = f.select(direct, destination, own)
     f.store(pointer, core.word((slot, "pointer")))
-    there = core.place(outlet.destination.memory).along(outlet.destination.axes)
-    for axis, stride in zip(outlet.copy.src.axes, there.strides, strict=True):
+    there = core.place(forwarded.destination.memory).along(forwarded.destination.axes)
+    for axis, stride in zip(forwarded.copy.src.axes, there.strides, strict=True):
         dense = i64(constant_strides(slot.shape)[axis])
         f.store(f.select(direct, stride, dense), core.word((slot, axis)))
     # The next block will probably be as far on as this one was.

@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable
 
 from corelane.codegen.host.core import Core
-from corelane.codegen.host.layout import Layout
+from corelane.codegen.host.layout import LaunchLayout
 from corelane.codegen.host.records import FAULT_VALUES, WORKER
 from corelane.codegen.llvm.builder import Value, literal, memory_type, register_type
 from corelane.dataflow import ir
@@ -28,23 +28,23 @@ def cost(body: ir.Body) -> int:
             case ir.Reduce() | ir.Scan() | ir.Copy() | ir.Send() | ir.SharedLoad():
                 total += statement.src.nbytes // 16
             case ir.For() if not _is_open_ended(statement):
-                total += inner * _turns(statement)
+                total += inner * _iterations(statement)
         total += 1 + inner
     return total
 
 
-def _turns(loop: ir.For) -> int:
+def _iterations(loop: ir.For) -> int:
     bounds = [ex.constant(bound) for bound in (loop.start, loop.stop, loop.step)]
     return 1 << 62 if None in bounds else abs((bounds[1] - bounds[0]) // bounds[2])  # type: ignore[operator]
 
 
 def _is_open_ended(loop: ir.For) -> bool:
     """Whether a loop may run long enough that it has to look out for Ctrl-C itself."""
-    return _turns(loop) > 1024 or not all(isinstance(s, ir.Assign | ir.Store | ir.Check) for s in loop.body)
+    return _iterations(loop) > 1024 or not all(isinstance(s, ir.Assign | ir.Store | ir.Check) for s in loop.body)
 
 
 class Statements(Core):
-    def __init__(self, layout: Layout, name: str) -> None:
+    def __init__(self, layout: LaunchLayout, name: str) -> None:
         super().__init__(layout, name)
         self._loops: list[tuple[str, str]] = []  # where `continue` and `break` go
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import IntEnum
 
 
-class Op(IntEnum):
+class Opcode(IntEnum):
     ZEROACC = 0x10
     MOVA2D = 0x12
     MVMUL = 0x26
@@ -46,7 +46,7 @@ CONFIG = 0xFFEF0000  # the configuration words, which the three streams share
 
 FP32, TF32, BF16, INT32 = 0, 4, 5, 8
 
-# Dst, the register file that results go to, is eight tiles of 32-bit cells. A tile is 64 rows of 16: four faces.
+# Dst, the register file that results go to, is eight tiles of 32-bit elements. A tile is 64 rows of 16: four faces.
 DST_TILES, TILE_ROWS = 8, 64
 
 # What STALLWAIT holds back, and what it waits for.
@@ -61,7 +61,7 @@ ZERO, ONE, MINUS_ONE, TWICE_LANE = 9, 10, 11, 15
 SPARE_CONSTANTS = (12, 13, 14)
 
 
-def word(op: Op, operands: int = 0) -> int:
+def word(op: Opcode, operands: int = 0) -> int:
     return op << 24 | operands
 
 
@@ -72,7 +72,7 @@ def embedded(instruction: int) -> int:
 
 def stallwait(hold: int, until: int) -> int:
     # A stream latches one wait at a time, so each one also holds back the next.
-    return word(Op.STALLWAIT, (hold | HOLD_SYNC) << 15 | until)
+    return word(Opcode.STALLWAIT, (hold | HOLD_SYNC) << 15 | until)
 
 
 SETTLE = stallwait(HOLD_FPU | HOLD_SFPU | HOLD_CONFIG, FPU_IDLE | SFPU_IDLE)
@@ -80,26 +80,26 @@ SETTLE = stallwait(HOLD_FPU | HOLD_SFPU | HOLD_CONFIG, FPU_IDLE | SFPU_IDLE)
 
 
 def setc16(register: int, value: int) -> int:
-    return word(Op.SETC16, register << 16 | value)
+    return word(Opcode.SETC16, register << 16 | value)
 
 
 def reset_counters(release_a: bool = False, release_b: bool = False) -> int:
     """Zero the row and fidelity counters, perhaps handing SrcA and SrcB back to the unpackers."""
-    return word(Op.SETRWC, release_b << 23 | release_a << 22 | 0xF)
+    return word(Opcode.SETRWC, release_b << 23 | release_a << 22 | 0xF)
 
 
 def advance(rows: int) -> list[int]:
     """Add to the counter that every Dst address is relative to."""
-    return [word(Op.INCRWC, min(rows - done, 8) << 14) for done in range(0, rows, 8)]
+    return [word(Opcode.INCRWC, min(rows - done, 8) << 14) for done in range(0, rows, 8)]
 
 
 def address_counters(units: int, last_datum: int) -> list[int]:
     """Make the units (1: unpacker A, 2: unpacker B, 4: the packers) move data 0 to `last_datum`."""
     chosen = units << 21
     return [
-        word(Op.SETADCXY, chosen | 15),
-        word(Op.SETADCZW, chosen | 15),
-        word(Op.SETADCXX, chosen | last_datum << 10),
+        word(Opcode.SETADCXY, chosen | 15),
+        word(Opcode.SETADCZW, chosen | 15),
+        word(Opcode.SETADCXX, chosen | last_datum << 10),
     ]
 
 
@@ -109,45 +109,45 @@ def address_mode(mode: int, a: int = 0, b: int = 0, next_phase: bool = False) ->
 
 
 def unpack(unpacker: int, hand_over: bool) -> int:
-    return word(Op.UNPACR, unpacker << 23 | 1 << 7 | hand_over << 6 | 1)
+    return word(Opcode.UNPACR, unpacker << 23 | 1 << 7 | hand_over << 6 | 1)
 
 
-PACK_TILE = word(Op.PACR, 15 << 8 | 1)  # each of the four packers takes one face
+PACK_TILE = word(Opcode.PACR, 15 << 8 | 1)  # each of the four packers takes one face
 
 
-def sfpu(op: Op, target: int = 0, source: int = 0, mode: int = 0, immediate: int = 0) -> int:
+def sfpu(op: Opcode, target: int = 0, source: int = 0, mode: int = 0, immediate: int = 0) -> int:
     return word(op, (immediate & 0xFFF) << 12 | source << 8 | target << 4 | mode)
 
 
 def mad(target: int, a: int, b: int, c: int) -> int:
-    return word(Op.SFPMAD, a << 16 | b << 12 | c << 8 | target << 4)
+    return word(Opcode.SFPMAD, a << 16 | b << 12 | c << 8 | target << 4)
 
 
 def load(register: int, address: int) -> int:
-    """32 cells of Dst, as they are: four rows from `address & ~3`, in the odd columns if `address & 2`."""
-    return word(Op.SFPLOAD, register << 20 | 4 << 16 | address)
+    """32 elements of Dst, as they are: four rows from `address & ~3`, in the odd columns if `address & 2`."""
+    return word(Opcode.SFPLOAD, register << 20 | 4 << 16 | address)
 
 
 def store(register: int, address: int) -> int:
-    return word(Op.SFPSTORE, register << 20 | 4 << 16 | address)
+    return word(Opcode.SFPSTORE, register << 20 | 4 << 16 | address)
 
 
 def load_half(register: int, upper: bool, half: int = 0) -> int:
     """The lower half clears the upper, so it goes first."""
-    return word(Op.SFPLOADI, register << 20 | (8 if upper else 2) << 16 | half)
+    return word(Opcode.SFPLOADI, register << 20 | (8 if upper else 2) << 16 | half)
 
 
 def load_constant(register: int, bits: int) -> list[int]:
     upper, lower = bits >> 16 & 0xFFFF, bits & 0xFFFF
     if not lower:
-        return [word(Op.SFPLOADI, register << 20 | upper)]
+        return [word(Opcode.SFPLOADI, register << 20 | upper)]
     return [load_half(register, False, lower), *([load_half(register, True, upper)] if upper else [])]
 
 
 def set_constant(register: int, bits: int) -> list[int]:
     """Fill a read-only register, by way of register 0."""
-    return [*load_constant(0, bits), sfpu(Op.SFPCONFIG, register), NOP]
+    return [*load_constant(0, bits), sfpu(Opcode.SFPCONFIG, register), NOP]
 
 
-NOP = word(Op.SFPNOP)
-ALL_LANES = sfpu(Op.SFPENCC, mode=10, immediate=3)
+NOP = word(Opcode.SFPNOP)
+ALL_LANES = sfpu(Opcode.SFPENCC, mode=10, immediate=3)

@@ -1,4 +1,4 @@
-"""How blocks and tensors are cut into pages of 1,024 cells, and where a launch's blocks lie in L1."""
+"""How blocks and tensors are cut into pages of 1,024 elements, and where a launch's blocks lie in L1."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ TILE, FACE, PAGE = 32, 16, 1024
 
 
 def held_as(dtype: DType) -> DType:
-    """The type of a cell on the chip. Those that the vector unit cannot read are widened, which loses nothing."""
+    """The type of an element on the chip. Those that the vector unit cannot read are widened, which loses nothing."""
     if dtype.is_float:
         return float32 if dtype is float16 else dtype
     return dtype if dtype.bits >= 32 else int32
@@ -29,8 +29,8 @@ def page_bytes(dtype: DType) -> int:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """With a `row_axis`, a page is a 32 x 32 tile, stored as four 16 x 16 faces. Without, it is a line of cells."""
+class PageLayout:
+    """With a `row_axis`, a page is a 32 x 32 tile, stored as four 16 x 16 faces. Without, it is a line of elements."""
 
     row_axis: int | None
     column_axis: int | None
@@ -60,13 +60,13 @@ class Layout:
             number = ex.add(ex.mul(number, ex.cdiv(shape[axis], side)), ex.floordiv(at[axis], side))
         return number
 
-    def cell(self, at: Sequence[ir.Expr]) -> ir.Expr:
+    def element(self, at: Sequence[ir.Expr]) -> ir.Expr:
         """The place of an element in its page."""
         if self.column_axis is None:
             return ex.ZERO
         if self.row_axis is None:
             return ex.mod(at[self.column_axis], PAGE)
-        return tile_cell(at[self.row_axis], at[self.column_axis])
+        return tile_element(at[self.row_axis], at[self.column_axis])
 
     def run(self, axis: int, at: ir.Expr) -> ir.Expr:
         """How many elements along `axis` are adjacent, from index `at` on."""
@@ -74,7 +74,7 @@ class Layout:
         return ex.sub(length, ex.mod(at, length))
 
 
-def tile_cell(row: ir.Expr, column: ir.Expr) -> ir.Expr:
+def tile_element(row: ir.Expr, column: ir.Expr) -> ir.Expr:
     def bits(index: ir.Expr, mask: int) -> ir.Expr:
         return ex.op("and", index, ex.index(mask))
 
@@ -82,14 +82,14 @@ def tile_cell(row: ir.Expr, column: ir.Expr) -> ir.Expr:
     return ex.add(face, ex.add(ex.mul(bits(row, FACE - 1), FACE), bits(column, FACE - 1)))
 
 
-def local_layout(shape: Sequence[int]) -> Layout:
+def local_layout(shape: Sequence[int]) -> PageLayout:
     """Tiles over the last two long axes, unless there are so few rows that lines waste less."""
     long = [axis for axis, size in enumerate(shape) if size > 1]
     if len(long) < 2:
-        return Layout(None, long[0] if long else None)
+        return PageLayout(None, long[0] if long else None)
     rows, columns = (shape[axis] for axis in long[-2:])
     in_lines = rows <= 8 and rows * math.ceil(columns / PAGE) < math.ceil(columns / TILE)
-    return Layout(None if in_lines else long[-2], long[-1])
+    return PageLayout(None if in_lines else long[-2], long[-1])
 
 
 def local_bytes(memory: ir.Local | ir.Ring) -> int:
@@ -99,11 +99,11 @@ def local_bytes(memory: ir.Local | ir.Ring) -> int:
 
 @dataclass(frozen=True)
 class Paging:
-    """A tensor in DRAM. Page n is in bank n % 6. The cells past its edges, and one more page, hold `padding`."""
+    """A tensor in DRAM. Page n is in bank n % 6. The elements past its edges, and one more page, hold `padding`."""
 
-    layout: Layout
+    layout: PageLayout
     padding: float
-    keeps_padding: bool  # whether the kernel reads it too, so that a write must leave those cells alone
+    keeps_padding: bool  # whether the kernel reads it too, so that a write must leave those elements alone
 
 
 def pad_of(copy: ir.Copy) -> float:
@@ -120,16 +120,16 @@ def tensor_paging(kernel: ir.Kernel, aliased: frozenset[str]) -> dict[ir.Tensor,
         reads = [copy for copy in copies if copy.src.memory in same]
         ends = [(copy.src, copy.dst) for copy in reads] + [(c.dst, c.src) for c in copies if c.dst.memory in same]
         votes = Counter(layout for far, near in ends if (layout := _matching(far, near)))
-        layout = votes.most_common(1)[0][0] if votes else Layout(None, rank - 1 if rank else None)
+        layout = votes.most_common(1)[0][0] if votes else PageLayout(None, rank - 1 if rank else None)
         result[tensor] = Paging(layout, pad_of(reads[0]) if reads else 0, bool(reads))
     return result
 
 
-def _matching(far: ir.Region, near: ir.Region) -> Layout | None:
+def _matching(far: ir.Region, near: ir.Region) -> PageLayout | None:
     assert not isinstance(near.memory, ir.Tensor)
     layout = local_layout(near.memory.shape)
     axes: dict[int | None, int] = dict(zip(near.axes, far.axes, strict=True))
-    return Layout(axes.get(layout.row_axis), axes[layout.column_axis]) if layout.column_axis in axes else None
+    return PageLayout(axes.get(layout.row_axis), axes[layout.column_axis]) if layout.column_axis in axes else None
 
 
 def is_supported(dtype: DType) -> bool:

@@ -9,9 +9,9 @@ from itertools import product
 
 from corelane.codegen.tensix import isa
 from corelane.codegen.tensix.layout import TILE, local_layout
-from corelane.codegen.tensix.planning import Planner, local, read
+from corelane.codegen.tensix.planning import StepPlanner, local, read
 from corelane.codegen.tensix.ranges import Ranges
-from corelane.codegen.tensix.steps import ZEROS, Close, Multiply, Need, Open, Page, Source, page_of
+from corelane.codegen.tensix.steps import ZEROS, Close, Fence, Multiply, Open, Page, Source, page_of
 from corelane.dataflow import ir
 from corelane.dataflow.errors import Span
 from corelane.dataflow.ir import expressions as ex
@@ -35,7 +35,7 @@ def _part(region: ir.Region, offsets: Sequence[ir.Expr], shape: tuple[int, ...])
     return replace(region, origin=ex.element(region, offsets), shape=shape)
 
 
-class MatmulPlanner(Planner):
+class MatmulPlanner(StepPlanner):
     """`phases` is the matrix unit's fidelity. With none, the vector unit multiplies, in full float32."""
 
     def __init__(self, ranges: Ranges, body: ir.Body, phases: int) -> None:
@@ -99,18 +99,18 @@ class MatmulPlanner(Planner):
             self.rounded = self.rounded or self.span
         a, b = (x if fine else self._padded(x) for x, fine in zip((s.a, s.b), self._takes_operands(s), strict=True))
         if self._resident:
-            return self.emit(Need((local(a), local(b))), Multiply(a, b, self.phases))
+            return self.emit(Fence((local(a), local(b))), Multiply(a, b, self.phases))
         dst = s.dst
         # The packer can round to bfloat16, but not to float16.
         if not self._takes_result(dst) or dst.dtype not in (float32, bfloat16):
             dst = self.scratch(float32, [count * TILE for count in _tiles(dst)])
             if s.accumulate:
                 self.assign(dst, lambda at: read(s.dst, at, float32))
-        self.emit(Need((local(a), local(b), local(dst))))
+        self.emit(Fence((local(a), local(b), local(dst))))
         tiles, inner = _tiles(dst), a.shape[1]
         divisors = ([n for n in range(1, _HALF + 1) if count % n == 0] for count in tiles)
         rows, columns = max((x for x in product(*divisors) if x[0] * x[1] <= _HALF), key=lambda x: x[0] * x[1])
-        with self.turns(tiles[0] // rows) as i, self.turns(tiles[1] // columns) as j:
+        with self.iterations(tiles[0] // rows) as i, self.iterations(tiles[1] // columns) as j:
             top, left, shape = ex.mul(i, rows * TILE), ex.mul(j, columns * TILE), (rows * TILE, columns * TILE)
             pages = _pages(_part(dst, (top, left), shape))
             self.emit(
@@ -131,7 +131,7 @@ class MatmulPlanner(Planner):
         total = s.dst if s.dst.dtype is dtype else self.scratch(dtype, s.dst.shape)
         if total is not s.dst or not s.accumulate:
             self.assign(total, lambda at: read(s.dst, at, dtype) if s.accumulate else ex.const(0, dtype))
-        with self.turns(s.a.shape[1]) as k:
+        with self.iterations(s.a.shape[1]) as k:
 
             def summed(at: Sequence[ir.Expr]) -> ir.Expr:
                 term = ex.op("mul", read(s.a, (at[0], k), dtype), read(s.b, (k, at[1]), dtype))
@@ -162,7 +162,7 @@ class MatmulPlanner(Planner):
         self.span, pages = loop.span, _pages(total)
         self.note(f"`{total.memory.name}` stays in Dst through the loop")
         sources: tuple[Source, ...] = (ZEROS,) * len(pages) if position else pages
-        self.emit(Need((local(total),)), Open(sources, wide=len(pages) > _HALF))
+        self.emit(Fence((local(total),)), Open(sources, wide=len(pages) > _HALF))
         self._resident = total
         self.body(body[bool(position) : position + 1])
 

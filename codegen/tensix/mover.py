@@ -1,6 +1,6 @@
 """A data-movement program: copies as NoC requests, and semaphores.
 
-A copy moves whole pages where both ends allow. Elsewhere it moves runs of adjacent cells, and those whose two
+A copy moves whole pages where both ends allow. Elsewhere it moves runs of adjacent elements, and those whose two
 addresses are not aligned alike go through a small buffer, where the processor shifts them.
 """
 
@@ -12,7 +12,7 @@ from functools import reduce
 
 from corelane.codegen.llvm.builder import Function, Value, i32
 from corelane.codegen.tensix import chip
-from corelane.codegen.tensix.layout import TILE, Layout, held_as, local_bytes, local_layout, pad_of, page_bytes
+from corelane.codegen.tensix.layout import TILE, PageLayout, held_as, local_bytes, local_layout, pad_of, page_bytes
 from corelane.codegen.tensix.noc import ATOMICS, LARGEST_PACKET, READS, WRITES, Noc, Receivers
 from corelane.codegen.tensix.processor import Processor, Shared, Word
 from corelane.dataflow import ir
@@ -67,7 +67,7 @@ class Mover(Processor):
         ordered = s.semaphore in self.shared.declared
         if s.op == "add":  # even on this core it must be atomic, and atomics have no multicast
             cores = s.cores or ir.Cores(ir.CoreIndex(0), ir.CoreIndex(1))
-            with self.turns(cores.rows) as row, self.turns(cores.columns) as column:
+            with self.iterations(cores.rows) as row, self.iterations(cores.columns) as column:
                 self.noc.add(self.noc.core(ex.add(cores.row, row), ex.add(cores.column, column)), address, value)
         else:
             staged = (
@@ -89,16 +89,16 @@ class Mover(Processor):
 
     # Tensors.
 
-    def in_dram(self, tensor: ir.Tensor, page: ir.Expr, cell: ir.Expr = ex.ZERO) -> tuple[Value, Value]:
-        """A cell's bank, and its address there."""
+    def in_dram(self, tensor: ir.Tensor, page: ir.Expr, element: ir.Expr = ex.ZERO) -> tuple[Value, Value]:
+        """An element's bank, and its address there."""
         f, number = self.f, self.word(page)
         start = f.mul(f.binary("udiv", number, len(chip.DRAM_BANKS)), page_bytes(tensor.dtype))
         start = f.add(start, self.argument(2 + self.shared.kernel.tensors.index(tensor)))
-        return self.noc.bank(number), f.add(start, self.word(ex.mul(cell, held_as(tensor.dtype).itemsize)))
+        return self.noc.bank(number), f.add(start, self.word(ex.mul(element, held_as(tensor.dtype).itemsize)))
 
     def element_in_dram(self, tensor: ir.Tensor, at: Sequence[ir.Expr]) -> tuple[Value, Value]:
         layout = self.shared.paging[tensor].layout
-        return self.in_dram(tensor, layout.page(tensor.shape, at), layout.cell(at))
+        return self.in_dram(tensor, layout.page(tensor.shape, at), layout.element(at))
 
     def spare_like(self, address: Value) -> Value:
         """A place in the spare buffer that is aligned as `address` is."""
@@ -110,7 +110,7 @@ class Mover(Processor):
         bank, address = self.element_in_dram(memory, at)
         self.noc.read(bank, address, self.spare_like(address), held_as(memory.dtype).itemsize)
         self.noc.finish(READS)
-        return self.read_cell(self.spare_like(address), memory.dtype)
+        return self.read_element(self.spare_like(address), memory.dtype)
 
     def deposit(self, memory: ir.Memory, at: tuple[ir.Expr, ...], value: Value) -> None:
         if not isinstance(memory, ir.Tensor):
@@ -138,7 +138,7 @@ class _Copying:
         self.receivers = self.noc.receivers(copy.cores) if copy.cores else Receivers(self.noc.here)
         self.item = held_as(copy.src.dtype).itemsize
 
-    def _layout(self, region: ir.Region) -> Layout:
+    def _layout(self, region: ir.Region) -> PageLayout:
         memory = region.memory
         return self.m.shared.paging[memory].layout if isinstance(memory, ir.Tensor) else local_layout(memory.shape)
 
@@ -159,23 +159,27 @@ class _Copying:
         down, across = self._dimensions(self.near)
         with ExitStack() as loops:
             if down is None or across is None or self._dimensions(self.far) != (down, across):
-                offsets = [ex.ZERO if d == across else loops.enter_context(m.turns(n)) for d, n in enumerate(shape)]
+                offsets = [
+                    ex.ZERO if d == across else loops.enter_context(m.iterations(n)) for d, n in enumerate(shape)
+                ]
                 return self._line(offsets, across, ex.ONE if across is None else ex.index(shape[across]))
             sides = [TILE if d in (down, across) else 1 for d in range(len(shape))]
-            offsets = [ex.mul(loops.enter_context(m.turns(-(-n // s))), s) for n, s in zip(shape, sides, strict=True)]
+            offsets = [
+                ex.mul(loops.enter_context(m.iterations(-(-n // s))), s) for n, s in zip(shape, sides, strict=True)
+            ]
             for whole in m.cases(ex.all_of(*(self._moves_whole(d, offsets) for d in (down, across)))):
                 if whole:
                     self._page(offsets)
                     continue
                 rows, columns = (ex.minimum(ex.sub(shape[d], offsets[d]), TILE) for d in (down, across))
-                with m.turns(rows) as row:
+                with m.iterations(rows) as row:
                     self._line([ex.add(x, row) if d == down else x for d, x in enumerate(offsets)], across, columns)
 
     def _whole_block(self) -> None:
         src, dst = self.src.memory, self.dst.memory
         assert not isinstance(src, ir.Tensor) and not isinstance(dst, ir.Tensor)
         size = local_bytes(src)
-        with self.m.turns(-(-size // LARGEST_PACKET)) as packet:
+        with self.m.iterations(-(-size // LARGEST_PACKET)) as packet:
             start = ex.mul(packet, LARGEST_PACKET)
             source, destination = (self.f.add(self.m.base(end), self.m.word(start)) for end in (src, dst))
             length = self.m.word(ex.minimum(ex.sub(size, start), LARGEST_PACKET))
@@ -221,7 +225,7 @@ class _Copying:
                 self.noc.write(near, Receivers(bank), address, size)
 
     def _line(self, start: Sequence[ir.Expr], across: int | None, length: ir.Expr) -> None:
-        """Move `length` cells along one dimension, a run at a time."""
+        """Move `length` elements along one dimension, a run at a time."""
         m, f, position = self.m, self.f, object()
         again = f.fresh("run")
         m.set(position, 0)
@@ -240,7 +244,7 @@ class _Copying:
         f.jump_unless(f.compare("sge", moved, m.word(length)), again)
 
     def _run(self, offsets: Sequence[ir.Expr], across: int, left: ir.Expr) -> ir.Expr:
-        """How many cells are adjacent at both ends, and on one side of the tensor's edges."""
+        """How many elements are adjacent at both ends, and on one side of the tensor's edges."""
         limits = [left]
         for end in (self.src, self.dst):
             axis = end.axes[across]

@@ -31,9 +31,9 @@ def _divide(a: Term, b: Term) -> Term:
     return where(b.differs(b), b, where(refined.differs(refined), rough, refined))
 
 
-def _inverse_root(x: Term, turns: int) -> Term:
+def _inverse_root(x: Term, iterations: int) -> Term:
     y = (0x5F375A86 - (x.bits(uint32) >> 1)).bits(float32)
-    for _ in range(turns):
+    for _ in range(iterations):
         y = (y * 0.5) * (1 - (x * y) * y) + y
     return y
 

@@ -227,7 +227,7 @@ class PipingMover(_Piping):
 
     @contextmanager
     def _each(self, cores: ir.Cores) -> Iterator[tuple[ir.Expr, ir.Expr]]:
-        with self.turns(cores.rows) as row, self.turns(cores.columns) as column:
+        with self.iterations(cores.rows) as row, self.iterations(cores.columns) as column:
             yield ex.add(cores.row, row), ex.add(cores.column, column)
 
     def _start(self, s: End) -> None:

@@ -1,6 +1,7 @@
-"""The compute program, with its Maps and Reduces broken into steps and its single cells fenced off.
+"""The compute program, with its Maps and Reduces broken into steps and its single elements fenced off.
 
-All three processors run the program's control flow. What has no step runs on the unpacker's processor, cell by cell.
+All three processors run the program's control flow. What has no step runs on the unpacker's processor, element by
+element.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import cast
 from corelane.codegen.tensix.lanes import Unsupported
 from corelane.codegen.tensix.layout import TILE, held_as, local_layout
 from corelane.codegen.tensix.ranges import Ranges
-from corelane.codegen.tensix.steps import ON_UNPACKER, Close, Lanes, Meet, Need, Page, Scatter, Sink
+from corelane.codegen.tensix.steps import ON_UNPACKER, Barrier, Close, Fence, Page, PageLanes, Scatter, Sink
 from corelane.codegen.tensix.vectors import VectorStep, fold, matching_page, slope
 from corelane.dataflow import ir
 from corelane.dataflow.errors import NOWHERE
@@ -24,7 +25,7 @@ from corelane.dataflow.ir.dtypes import DType, bool_
 from corelane.dataflow.ir.operations import identity
 
 _PAGES_AT_ONCE = 3  # of a reduction's source: with the running total, they fill half of Dst
-Cell = Callable[[Sequence[ir.Expr]], ir.Expr]
+Element = Callable[[Sequence[ir.Expr]], ir.Expr]
 
 
 def local(region: ir.Region) -> ir.Local:
@@ -36,7 +37,7 @@ def read(region: ir.Region, at: Sequence[ir.Expr], dtype: DType) -> ir.Expr:
     return ex.cast(ir.Load(region.memory, ex.element(region, at)), dtype)
 
 
-class Planner:
+class StepPlanner:
     def __init__(self, ranges: Ranges) -> None:
         self.ranges = ranges
         self.out: list[ir.Statement] = []
@@ -61,7 +62,7 @@ class Planner:
             self.out = outer
 
     @contextmanager
-    def turns(self, count: int) -> Iterator[ir.Expr]:
+    def iterations(self, count: int) -> Iterator[ir.Expr]:
         if count == 1:
             yield ex.ZERO
             return
@@ -75,8 +76,8 @@ class Planner:
     def scratch(self, dtype: DType, shape: Sequence[int]) -> ir.Region:
         return ex.whole(ir.Buffer(f"scratch for line {self.span.line}", dtype, tuple(shape), span=self.span))
 
-    def assign(self, region: ir.Region, value: Cell) -> None:
-        """Give every cell of a region a value."""
+    def assign(self, region: ir.Region, value: Element) -> None:
+        """Give every element of a region a value."""
         indices = tuple(self.ranges.fresh() for _ in region.shape)
         store = ir.Store(region.memory, ex.element(region, indices), ex.cast(value(indices), region.dtype))
         self.map(ir.Map(indices, region.shape, (store,)))
@@ -114,7 +115,7 @@ class Planner:
                     self.other(head, s)
 
     def other(self, head: ir.Stmt, whole: ir.Stmt) -> None:
-        """A statement whose `head` reads no cells, and has lost its bodies."""
+        """A statement whose `head` reads no elements, and has lost its bodies."""
         span, bodies = self.span, iter(walk.bodies(whole))
 
         def inner() -> None:
@@ -129,7 +130,7 @@ class Planner:
             self.ranges.assigned(head.var, head.value)
 
     def _shared_loads(self, node: walk.T, varying: Sequence[ir.Var] = ()) -> walk.T:
-        """Let all three processors read the cells that do not depend on `varying`, while nothing can change them."""
+        """Let all three processors read the elements that do not depend on `varying`, while nothing can change them."""
         reads: dict[ir.Load, ir.Var] = {}
 
         def variable(item: object) -> ir.Var | None:
@@ -139,11 +140,11 @@ class Planner:
 
         node = walk.rewrite(node, variable)
         if reads:
-            self.emit(Meet(), *(ir.Assign(var, load) for load, var in reads.items()), Meet())
+            self.emit(Barrier(), *(ir.Assign(var, load) for load, var in reads.items()), Barrier())
         return node
 
     def _alone(self, body: ir.Body) -> None:
-        self.emit(Meet(), ir.If(ON_UNPACKER, body), Meet())
+        self.emit(Barrier(), ir.If(ON_UNPACKER, body), Barrier())
 
     # Maps.
 
@@ -153,7 +154,7 @@ class Planner:
         try:
             self.out += self.nested(lambda: self._map_in_steps(s))
         except Unsupported as reason:
-            self.note(f"a processor does this cell by cell, since the vector unit cannot handle {reason}")
+            self.note(f"a processor does this element by element, since the vector unit cannot handle {reason}")
             self._alone(walk.as_loops(s))
 
     def _map_in_steps(self, s: ir.Map) -> None:
@@ -167,9 +168,11 @@ class Planner:
         if any(held_as(store.memory.dtype).bits > 32 for store in stores):
             raise Unsupported("64-bit results")
         in_page = self._page_indices(stores[0], list(sizes))
-        self.emit(Need(tuple({cast(ir.Local, load.memory): None for load in walk.find(stores, ir.Load)})))
+        self.emit(Fence(tuple({cast(ir.Local, load.memory): None for load in walk.find(stores, ir.Load)})))
         with ExitStack() as loops:
-            fixed = {index: loops.enter_context(self.turns(n)) for index, n in sizes.items() if index not in in_page}
+            fixed = {
+                index: loops.enter_context(self.iterations(n)) for index, n in sizes.items() if index not in in_page
+            }
             stores = self._shared_loads(walk.substitute(stores, fixed), in_page)
             lanes, at, counts = self._pages(loops, [sizes[index] for index in in_page] or [1])
             stores = walk.substitute(stores, dict(zip(in_page, at, strict=False)))
@@ -187,26 +190,31 @@ class Planner:
 
     def _pages(
         self, loops: ExitStack, extents: Sequence[int], folded: int | None = None
-    ) -> tuple[Lanes, list[ir.Expr], dict[ir.Var, ir.Expr]]:
+    ) -> tuple[PageLanes, list[ir.Expr], dict[ir.Var, ir.Expr]]:
         """Loop over the pages of one or two dimensions, except that number `folded` takes one page, in full.
 
         It gives the lanes, each dimension's index, and how many lanes matter along each.
         """
         variables = [self.ranges.fresh() for _ in extents]
-        side = Lanes(variables[0] if len(extents) > 1 else None, variables[-1], 1, 1).side
+        side = PageLanes(variables[0] if len(extents) > 1 else None, variables[-1], 1, 1).side
         used = [side if d == folded else min(extent, side) for d, extent in enumerate(extents)]
         at, counts = [], {}
         for d, (var, extent) in enumerate(zip(variables, extents, strict=True)):
             self.ranges.known[var] = 0, used[d] - 1
-            start = ex.ZERO if d == folded else ex.mul(loops.enter_context(self.turns(-(-extent // side))), side)
+            start = ex.ZERO if d == folded else ex.mul(loops.enter_context(self.iterations(-(-extent // side))), side)
             at.append(ex.add(start, var))
             counts[var] = ex.minimum(ex.sub(extent, start), side) if extent % side and d != folded else ex.index(side)
         if len(extents) > 1:
-            return Lanes(variables[0], variables[1], *used), at, counts
-        return Lanes(None, variables[0], 1, used[0]), at, counts
+            return PageLanes(variables[0], variables[1], *used), at, counts
+        return PageLanes(None, variables[0], 1, used[0]), at, counts
 
     def _sink(
-        self, store: ir.Store, lanes: Lanes, counts: dict[ir.Var, ir.Expr], extents: dict[ir.Var, int], branches: bool
+        self,
+        store: ir.Store,
+        lanes: PageLanes,
+        counts: dict[ir.Var, ir.Expr],
+        extents: dict[ir.Var, int],
+        branches: bool,
     ) -> Sink:
         memory = cast(ir.Local, store.memory)
         page = matching_page(memory, store.indices, lanes, self.ranges)
@@ -221,15 +229,15 @@ class Planner:
         if branches or walk.find(store.indices, ir.Load):
             raise Unsupported("a store that depends on data or on a condition, and is not of whole tiles")
         if lanes.row:
-            self.note(f"`{memory.name}` is written cell by cell, since the cells are not whole tiles")
-        return Scatter(memory, store.indices, store.guarded, lanes.cell, tuple(counts.items()))
+            self.note(f"`{memory.name}` is written element by element, since the elements are not whole tiles")
+        return Scatter(memory, store.indices, store.guarded, lanes.element, tuple(counts.items()))
 
     def _step(
         self, step: VectorStep, values: Sequence[ir.Expr], then: Sequence[ir.Statement], sinks: Sequence[Sink]
     ) -> None:
         self.emit(*step.statements(values), *then, Close(tuple(sinks)))
         for what in step.slow:
-            self.note(f"a processor prepares {what}, cell by cell")
+            self.note(f"a processor prepares {what}, element by element")
 
     # Reductions and scans.
 
@@ -240,10 +248,10 @@ class Planner:
             self.out += self.nested(lambda: self._fold(s, total))
         except Unsupported:
             self.assign(total, lambda _: ex.const(identity(s.op, dtype), dtype))
-            with self.turns(s.src.shape[s.axis]) as turn:
+            with self.iterations(s.src.shape[s.axis]) as iteration:
                 self.assign(
                     total,
-                    lambda at: ex.op(s.op, read(total, at, dtype), read(s.src, _with(at, s.axis, turn), dtype)),
+                    lambda at: ex.op(s.op, read(total, at, dtype), read(s.src, _with(at, s.axis, iteration), dtype)),
                 )
         if s.accumulate:
             self.assign(s.dst, lambda at: ex.op(s.op, read(s.dst, at, dtype), read(total, at, dtype)))
@@ -251,7 +259,7 @@ class Planner:
             self.assign(s.dst, lambda at: read(total, at, dtype))
 
     def _fold(self, s: ir.Reduce, total: ir.Region) -> None:
-        """Combine the pages along the axis cell for cell, and then the cells of the last one."""
+        """Combine the pages along the axis element for element, and then the elements of the last one."""
         src, dtype, layout = s.src, total.dtype, local_layout(local(s.src).shape)
         in_page = [src.axes.index(axis) for axis in (layout.row_axis, layout.column_axis) if axis in src.axes]
         in_page = [d for d in in_page if src.shape[d] > 1]
@@ -259,9 +267,9 @@ class Planner:
             raise Unsupported("this reduction")
         # Truths are folded as the integers that they are held as.
         work = held_as(dtype) if dtype is bool_ else dtype
-        self.emit(Need((local(src),)))
+        self.emit(Fence((local(src),)))
         with ExitStack() as loops:
-            at = [ex.ZERO if d in in_page else loops.enter_context(self.turns(n)) for d, n in enumerate(src.shape)]
+            at = [ex.ZERO if d in in_page else loops.enter_context(self.iterations(n)) for d, n in enumerate(src.shape)]
             folded = in_page.index(s.axis)
             lanes, inner, counts = self._pages(loops, [src.shape[d] for d in in_page], folded)
             for d, index in zip(in_page, inner, strict=True):
@@ -285,36 +293,36 @@ class Planner:
                 sink = Page(local(running), running.origin)
                 step(last, [], sink)
                 last = [read(running, lanes.variables, dtype)]
-                with self.turns(rounds) as turn:
-                    self.emit(Need((sink.memory,)))
+                with self.iterations(rounds) as iteration:
+                    self.emit(Fence((sink.memory,)))
                     step(
-                        [*last, *(part(ex.add(ex.mul(turn, _PAGES_AT_ONCE), n)) for n in range(_PAGES_AT_ONCE))],
+                        [*last, *(part(ex.add(ex.mul(iteration, _PAGES_AT_ONCE), n)) for n in range(_PAGES_AT_ONCE))],
                         [],
                         sink,
                     )
-                self.emit(Need((sink.memory,)))
+                self.emit(Fence((sink.memory,)))
             ways = (folded == 1,) if lanes.row else (True, False)
             gone = lanes.variables[folded]
             scatter = Scatter(
                 local(total),
                 ex.element(total, [x for d, x in enumerate(at) if d != s.axis]),
                 False,
-                walk.substitute(lanes.cell, {gone: ex.ZERO}),
+                walk.substitute(lanes.element, {gone: ex.ZERO}),
                 tuple((var, count) for var, count in counts.items() if var != gone),
             )
             step(last, [sweep for across in ways for sweep in fold(s.op, work, lanes, across)], scatter)
 
     def _scan(self, s: ir.Scan) -> None:
-        self.note("a processor does the scan cell by cell")
+        self.note("a processor does the scan element by element")
         dtype, length = s.dst.dtype.widened, s.src.shape[s.axis]
 
         def lines() -> None:
             with ExitStack() as loops:
-                others = [loops.enter_context(self.turns(n)) for d, n in enumerate(s.src.shape) if d != s.axis]
+                others = [loops.enter_context(self.iterations(n)) for d, n in enumerate(s.src.shape) if d != s.axis]
                 total = self.ranges.fresh(dtype)
                 self.emit(ir.Assign(total, ex.const(identity(s.op, dtype), dtype)))
-                with self.turns(length) as turn:
-                    at = _with(others, s.axis, ex.sub(length - 1, turn) if s.reverse else turn)
+                with self.iterations(length) as iteration:
+                    at = _with(others, s.axis, ex.sub(length - 1, iteration) if s.reverse else iteration)
                     self.emit(ir.Assign(total, ex.op(s.op, total, read(s.src, at, dtype))))
                     self.emit(ir.Store(s.dst.memory, ex.element(s.dst, at), ex.cast(total, s.dst.dtype)))
 
@@ -326,7 +334,7 @@ def _with(indices: Sequence[ir.Expr], axis: int, index: ir.Expr) -> list[ir.Expr
 
 
 class _Flattening:
-    """A Map's body as one value for each cell that it stores, with branches turned into choices."""
+    """A Map's body as one value for each element that it stores, with branches turned into choices."""
 
     def __init__(self, values: dict[ir.Var, ir.Expr]) -> None:
         self.values = values
@@ -344,7 +352,7 @@ class _Flattening:
     def _earlier(self, memory: ir.Memory, indices: tuple[ir.Expr, ...]) -> ir.Store | None:
         store = self.stores.get(walk.storage(memory))
         if store and (store.memory is not memory or store.indices != indices or store.guarded):
-            raise Unsupported(f"two different cells of `{memory.name}` for one index")
+            raise Unsupported(f"two different elements of `{memory.name}` for one index")
         return store
 
     def body(self, body: ir.Body, reached: ir.Expr) -> None:

@@ -1,4 +1,4 @@
-"""What all five processors do alike: scalars, control flow, single cells of L1, rings, and reports to the host."""
+"""What all five processors do alike: scalars, control flow, single elements of L1, rings, and reports to the host."""
 
 from __future__ import annotations
 
@@ -157,13 +157,13 @@ class Processor(SoftFloat):
     # Control flow.
 
     @contextmanager
-    def turns(self, count: int | ir.Expr) -> Iterator[ir.Expr]:
+    def iterations(self, count: int | ir.Expr) -> Iterator[ir.Expr]:
         count = ex.index(count)
         if count == ex.ONE:
             yield ex.ZERO
             return
-        with self.f.loop(0, self.word(count), type="i32") as turn:
-            yield self.named(turn, (0, max(self.ranges.interval(count)[1] - 1, 0)))
+        with self.f.loop(0, self.word(count), type="i32") as iteration:
+            yield self.named(iteration, (0, max(self.ranges.interval(count)[1] - 1, 0)))
 
     def cases(self, condition: ir.Expr) -> Iterator[bool]:
         """Like `Function.branches`, but a side that cannot be taken is left out."""
@@ -221,25 +221,25 @@ class Processor(SoftFloat):
             self.settle(start + 8 * number)
         return start
 
-    # Cells of L1.
+    # Elements of L1.
 
     def base(self, memory: ir.Local) -> Value:
         return self.get(("address", memory)) if isinstance(memory, ir.Slot) else i32(self.memory.block(memory))
 
     def address(self, memory: ir.Local, at: Sequence[ir.Expr]) -> Value:
         layout = local_layout(memory.shape)
-        cell = ex.add(ex.mul(layout.page(memory.shape, at), PAGE), layout.cell(at))
-        return self.f.add(self.base(memory), self.word(ex.mul(cell, held_as(memory.dtype).itemsize)))
+        element = ex.add(ex.mul(layout.page(memory.shape, at), PAGE), layout.element(at))
+        return self.f.add(self.base(memory), self.word(ex.mul(element, held_as(memory.dtype).itemsize)))
 
     def held(self, value: Value, dtype: DType) -> Value:
-        """A value's bits as its cell holds them."""
+        """A value's bits as its element holds them."""
         f = self.f
         if not dtype.is_float:
             return self.cast(value, dtype, held_as(dtype))
         bits = f.convert("bitcast", value, "i32")
         return f.convert("trunc", f.binary("lshr", bits, 16), "i16") if dtype is bfloat16 else bits
 
-    def read_cell(self, address: Word, dtype: DType) -> Value:
+    def read_element(self, address: Word, dtype: DType) -> Value:
         f, bits = self.f, self.peek(address, f"i{held_as(dtype).bits}")
         if dtype is bfloat16:
             bits = f.binary("shl", f.convert("zext", bits, "i32"), 16)
@@ -247,7 +247,7 @@ class Processor(SoftFloat):
 
     def fetch(self, memory: ir.Memory, at: tuple[ir.Expr, ...]) -> Value:
         assert not isinstance(memory, ir.Tensor)
-        return self.read_cell(self.address(memory, at), memory.dtype)
+        return self.read_element(self.address(memory, at), memory.dtype)
 
     def deposit(self, memory: ir.Memory, at: tuple[ir.Expr, ...], value: Value) -> None:
         assert not isinstance(memory, ir.Tensor)

@@ -7,12 +7,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from corelane.codegen.tensix import isa
-from corelane.codegen.tensix.isa import Op
+from corelane.codegen.tensix.isa import Opcode
 
 _REGISTERS = range(8)
 _WIRED = {0: isa.ZERO, 0x3F800000: isa.ONE, 0xBF800000: isa.MINUS_ONE}
-_OVERWRITING = {"add": Op.SFPIADD, "and": Op.SFPAND, "or": Op.SFPOR, "xor": Op.SFPXOR}
-_UNARY = {"not": (Op.SFPNOT, 0), "negate": (Op.SFPMOV, 1), "magnitude": (Op.SFPABS, 0), "to_float": (Op.SFPCAST, 0)}
+_OVERWRITING = {"add": Opcode.SFPIADD, "and": Opcode.SFPAND, "or": Opcode.SFPOR, "xor": Opcode.SFPXOR}
+_UNARY = {
+    "not": (Opcode.SFPNOT, 0),
+    "negate": (Opcode.SFPMOV, 1),
+    "magnitude": (Opcode.SFPABS, 0),
+    "to_float": (Opcode.SFPCAST, 0),
+}
 _ROTATE, _KEEP_FLAGS = 3, 4  # modes of SFPSHFT2 and SFPIADD
 
 
@@ -91,7 +96,7 @@ def ordered(roots: Iterable[Node]) -> list[Node]:
 
 @dataclass(frozen=True)
 class Routine:
-    """`body` handles 32 cells, at Dst addresses relative to a counter. `setup` runs before the first."""
+    """`body` handles 32 elements, at Dst addresses relative to a counter. `setup` runs before the first."""
 
     setup: tuple[int, ...]
     body: tuple[int, ...]
@@ -142,7 +147,7 @@ class _Assembler:
         for address, register in registers.items():
             if register > isa.MINUS_ONE:  # a store cannot name these
                 register, constant = self._free_register(), register
-                self._emit(isa.sfpu(Op.SFPMOV, register, constant))
+                self._emit(isa.sfpu(Opcode.SFPMOV, register, constant))
             self._emit(isa.store(register, address), register)
         return Routine(tuple(self.setup), (*self.words, *[isa.NOP] * (self.late is not None)), self.tiles)
 
@@ -184,7 +189,7 @@ class _Assembler:
                 self._emit(word, register)
             return
         address = self.in_dst[node]
-        while any(word >> 24 == Op.SFPSTORE and word & 0x3FF == address for word in self.words[-4:]):
+        while any(word >> 24 == Opcode.SFPSTORE and word & 0x3FF == address for word in self.words[-4:]):
             self._emit(isa.NOP)  # a write to Dst takes four cycles
         self._emit(isa.load(register, address), register)
 
@@ -211,7 +216,7 @@ class _Assembler:
         if source is None:
             self._materialise(node, register)
         else:
-            self._emit(isa.sfpu(Op.SFPMOV, register, source), source)
+            self._emit(isa.sfpu(Opcode.SFPMOV, register, source), source)
         return register
 
     def _result_register(self, args: tuple[Node, ...]) -> int:
@@ -229,10 +234,10 @@ class _Assembler:
                 self._emit(isa.mad(target, *sources), *sources)
                 self.late = target
             elif node.op == "rotate":
-                self._emit(isa.sfpu(Op.SFPSHFT2, target, sources[0], _ROTATE), *sources)
+                self._emit(isa.sfpu(Opcode.SFPSHFT2, target, sources[0], _ROTATE), *sources)
                 self._emit(isa.NOP)
             else:
-                op, mode = _UNARY.get(node.op, (Op.SFPIADD, 1 | _KEEP_FLAGS))
+                op, mode = _UNARY.get(node.op, (Opcode.SFPIADD, 1 | _KEEP_FLAGS))
                 self._emit(isa.sfpu(op, target, sources[0], mode, node.number), *sources)
         else:
             target = self._overwrite(node)
@@ -248,17 +253,17 @@ class _Assembler:
         if node.op in ("least", "greatest"):
             low = self._scratch_copy(others[0], [last])
             high = self._scratch_copy(last, others)
-            self._emit(isa.sfpu(Op.SFPSWAP, low, high, 1), low, high)
+            self._emit(isa.sfpu(Opcode.SFPSWAP, low, high, 1), low, high)
             return low if node.op == "least" else high
         sources = [self._operand(arg) for arg in others]
         target = self._scratch_copy(last, others)
         if node.op == "shift":
-            self._emit(isa.sfpu(Op.SFPSHFT, target, 0, 1, node.number), target)
+            self._emit(isa.sfpu(Opcode.SFPSHFT, target, 0, 1, node.number), target)
         elif node.op == "choose":
-            self._emit(isa.sfpu(Op.SFPSETCC, 0, sources[0]), sources[0])
-            self._emit(isa.sfpu(Op.SFPMOV, target, sources[1]), sources[1], target)
-            self._emit(isa.sfpu(Op.SFPENCC))
+            self._emit(isa.sfpu(Opcode.SFPSETCC, 0, sources[0]), sources[0])
+            self._emit(isa.sfpu(Opcode.SFPMOV, target, sources[1]), sources[1], target)
+            self._emit(isa.sfpu(Opcode.SFPENCC))
         else:
             mode = {"add": _KEEP_FLAGS, "subtract": 2 | _KEEP_FLAGS}.get(node.op, 0)
-            self._emit(isa.sfpu(_OVERWRITING.get(node.op, Op.SFPIADD), target, sources[0], mode), target, *sources)
+            self._emit(isa.sfpu(_OVERWRITING.get(node.op, Opcode.SFPIADD), target, sources[0], mode), target, *sources)
         return target

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from corelane.codegen.tensix.layout import FACE, PAGE, TILE, tile_cell
+from corelane.codegen.tensix.layout import FACE, PAGE, TILE, tile_element
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import bool_
@@ -19,8 +19,8 @@ ON_UNPACKER = ir.Var(".on_unpacker", bool_)
 
 
 @dataclass(frozen=True)
-class Lanes:
-    """The cells of a page that matter: `rows` by `columns` of a tile, or without a `row`, the start of a line."""
+class PageLanes:
+    """The elements of a page that matter: `rows` by `columns` of a tile, or without a `row`, the start of a line."""
 
     row: ir.Var | None
     column: ir.Var
@@ -36,11 +36,11 @@ class Lanes:
         return (self.row, self.column) if self.row else (self.column,)
 
     @property
-    def cell(self) -> ir.Expr:
-        return tile_cell(self.row, self.column) if self.row else self.column
+    def element(self) -> ir.Expr:
+        return tile_element(self.row, self.column) if self.row else self.column
 
     def corner(self, address: int) -> tuple[int, int]:
-        """The row and column of the first of the 32 cells at a Dst address."""
+        """The row and column of the first of the 32 elements at a Dst address."""
         odd, line = address >> 1 & 1, address & ~3
         if not self.row:
             return 0, line * FACE + odd
@@ -63,10 +63,10 @@ class Page:
 
 @dataclass(frozen=True)
 class Gather:
-    """A page that the unpacker's processor computes, cell by cell, for the variables in `counts`."""
+    """A page that the unpacker's processor computes, element by element, for the variables in `counts`."""
 
     value: ir.Expr
-    lanes: Lanes
+    lanes: PageLanes
     counts: tuple[tuple[ir.Var, ir.Expr], ...]
 
 
@@ -75,19 +75,19 @@ class Ramp:
     """`start + down * row + across * column` in 32-bit integers, made in Dst. With no slope, `start` is any bits."""
 
     start: ir.Expr
-    lanes: Lanes
+    lanes: PageLanes
     down: int = 0
     across: int = 0
 
 
 @dataclass(frozen=True)
 class Scatter:
-    """Cells that the packer's processor stores one by one, for the variables in `counts`."""
+    """Elements that the packer's processor stores one by one, for the variables in `counts`."""
 
     memory: ir.Local
     indices: tuple[ir.Expr, ...]
     guarded: bool
-    cell: ir.Expr
+    element: ir.Expr
     counts: tuple[tuple[ir.Var, ir.Expr], ...]
 
 
@@ -97,12 +97,12 @@ Sink: TypeAlias = Page | Scatter
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Meet(ir.Statement):
+class Barrier(ir.Statement):
     """The three processors wait for each other, so all earlier steps are complete."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Need(ir.Statement):
+class Fence(ir.Statement):
     """What follows reads these, so the steps that wrote them must be complete."""
 
     memories: tuple[ir.Local, ...]

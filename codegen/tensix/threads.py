@@ -17,11 +17,11 @@ from corelane.codegen.tensix.processor import Processor, Shared, Word, as_word
 from corelane.codegen.tensix.steps import (
     ON_UNPACKER,
     ZEROS,
+    Barrier,
     Close,
+    Fence,
     Gather,
-    Meet,
     Multiply,
-    Need,
     Open,
     Page,
     Ramp,
@@ -47,7 +47,7 @@ def _format(dtype: DType) -> int:
 
 
 def _through_srca(source: Source) -> bool:
-    """The unpacker writes only 32-bit cells straight to Dst, and cannot transpose those."""
+    """The unpacker writes only 32-bit elements straight to Dst, and cannot transpose those."""
     return isinstance(source, Page) and (source.memory.dtype is bfloat16 or source.transposed)
 
 
@@ -55,7 +55,7 @@ def _straight_to_dst(source: Source) -> bool:
     return isinstance(source, Page | Gather) and not _through_srca(source)
 
 
-class Thread(Processor):
+class TensixThread(Processor):
     """Each of the three waits for rings, so none runs ahead of what the program has acquired."""
 
     def __init__(self, shared: Shared, hart: chip.Hart, body: ir.Body) -> None:
@@ -100,7 +100,7 @@ class Thread(Processor):
     def statement(self, s: ir.Statement) -> None:
         f = self.f
         match s:
-            case Meet():
+            case Barrier():
                 meeting = self.count("meetings")
                 self.poke(self._steps_of(self.hart) + _MEETINGS, meeting)
                 for other in _THREADS:
@@ -116,7 +116,7 @@ class Thread(Processor):
                 self.set("was wide", int(s.wide))
                 self.set("first row", 0 if s.wide else f.mul(f.binary("and", step, 1), _HALF_ROWS))
                 self.open(s.sources)
-            case Need() | Sweep() | Multiply() | Close() | ir.Push() | ir.Pop():
+            case Fence() | Sweep() | Multiply() | Close() | ir.Push() | ir.Pop():
                 self.own(s)
             case _:
                 super().statement(s)
@@ -127,17 +127,17 @@ class Thread(Processor):
     def own(self, s: ir.Statement) -> None:
         """This processor's part in a statement, if it has one."""
 
-    def cells(self, loops: ExitStack, counts: Sequence[tuple[ir.Var, ir.Expr]]) -> dict[ir.Var, ir.Expr]:
-        return {var: loops.enter_context(self.turns(count)) for var, count in counts}
+    def elements(self, loops: ExitStack, counts: Sequence[tuple[ir.Var, ir.Expr]]) -> dict[ir.Var, ir.Expr]:
+        return {var: loops.enter_context(self.iterations(count)) for var, count in counts}
 
     def products(self, s: Multiply) -> Iterator[tuple[ir.Expr, ir.Expr, ir.Expr]]:
         """Loop over the pairs of tiles, giving the row, the inner place and the column."""
         rows, inner, columns = (-(-size // TILE) for size in (*s.a.shape, s.b.shape[1]))
-        with self.turns(inner) as k, self.turns(rows) as i, self.turns(columns) as j:
+        with self.iterations(inner) as k, self.iterations(rows) as i, self.iterations(columns) as j:
             yield i, k, j
 
 
-class Unpack(Thread):
+class Unpack(TensixThread):
     _DESCRIPTORS = (52, 92)  # the first configuration word of the unpackers for SrcA and SrcB
 
     def start(self) -> None:
@@ -185,16 +185,16 @@ class Unpack(Thread):
     def _gathered(self, source: Gather) -> Value:
         page = as_word(self.memory.place("gathered", page_bytes(float32)))
         with ExitStack() as loops:
-            at = dict.fromkeys(source.lanes.variables, ex.ZERO) | self.cells(loops, source.counts)
-            value, cell = walk.substitute((source.value, source.lanes.cell), at)
-            self.set("last cell", address := self.f.add(page, self.word(ex.mul(cell, 4))))
+            at = dict.fromkeys(source.lanes.variables, ex.ZERO) | self.elements(loops, source.counts)
+            value, element = walk.substitute((source.value, source.lanes.element), at)
+            self.set("last element", address := self.f.add(page, self.word(ex.mul(element, 4))))
             self.poke(address, self.held(self.value(value), value.dtype))
-        self.settle(self.get("last cell"))
+        self.settle(self.get("last element"))
         return page
 
     def own(self, s: ir.Statement) -> None:
         match s:
-            case Need():
+            case Fence():
                 for storage in dict.fromkeys(map(walk.storage, s.memories)):
                     self._await_writes(storage)
             case Multiply():
@@ -216,7 +216,7 @@ class Unpack(Thread):
             self.wait_for(chip.PACK, self.get(("written", storage)))
 
 
-class Math(Thread):
+class Math(TensixThread):
     def start(self) -> None:
         modes = (*isa.address_mode(0, b=8), *isa.address_mode(2, a=48, b=8), *isa.address_mode(3, next_phase=True))
         self.issue(*modes, isa.reset_counters(), isa.ALL_LANES, *isa.set_constant(isa.MINUS_ONE, 0xBF800000))
@@ -232,12 +232,12 @@ class Math(Thread):
             if source == ZEROS:  # which marks rows as zero, eight at a time, at absolute addresses
                 first = self.f.add(self.f.binary("lshr", self.get("first row"), 3), 8 * tile)
                 for rows in range(8):
-                    self.push(isa.word(isa.Op.ZEROACC, 1 << 19), self.f.add(first, rows))
+                    self.push(isa.word(isa.Opcode.ZEROACC, 1 << 19), self.f.add(first, rows))
             elif isinstance(source, Page) and _through_srca(source):
                 self._point_at(ex.index(tile))
                 faces = (0, 2, 1, 3) if source.transposed else (0, 1, 2, 3)
                 pairs = [(FACE * face + half, FACE * n + half) for n, face in enumerate(faces) for half in (0, 8)]
-                moves = (isa.word(isa.Op.MOVA2D, taken << 17 | 2 << 12 | put) for taken, put in pairs)
+                moves = (isa.word(isa.Opcode.MOVA2D, taken << 17 | 2 << 12 | put) for taken, put in pairs)
                 self.issue(*moves, isa.reset_counters(release_a=True))
         self._point_at(ex.ZERO)
         for tile, source in enumerate(sources):
@@ -263,7 +263,7 @@ class Math(Thread):
         self.issue(isa.SETTLE, *s.setup, *isa.advance(s.addresses[0]))
         gaps = [after - before for before, after in zip(s.addresses, s.addresses[1:], strict=False)]
         for gap, run in groupby([*gaps, gaps[-1] if gaps else 0]):
-            with self.turns(len(list(run))):
+            with self.iterations(len(list(run))):
                 self.issue(*s.words)
                 self.issue(*isa.advance(gap))
         self.issue(isa.reset_counters())
@@ -277,13 +277,13 @@ class Math(Thread):
         for column in range(2):
             modes = [0, 1, 0, back, 0, 1, 0, 3 if column else 3 - back]
             rows = [group // 4 * TILE + column * FACE + group % 2 * 8 for group in range(8)]
-            phase += [isa.word(isa.Op.MVMUL, mode << 15 | row) for mode, row in zip(modes, rows, strict=True)]
+            phase += [isa.word(isa.Opcode.MVMUL, mode << 15 | row) for mode, row in zip(modes, rows, strict=True)]
         for i, _, j in self.products(s):
             self._point_at(ex.add(ex.mul(i, -(-s.b.shape[1] // TILE)), j))
             self.issue(*phase * s.phases, isa.reset_counters(release_a=True, release_b=True))
 
 
-class Pack(Thread):
+class Pack(TensixThread):
     _PACKERS = (56, 84, 96, 124)  # the first configuration word of each; packer n takes face n
 
     def start(self) -> None:
@@ -328,6 +328,6 @@ class Pack(Thread):
         page, dtype = self.memory.place("scattered", page_bytes(float32)), sink.memory.dtype
         self._pack(tile, page, float32 if dtype.is_float else int32)
         with ExitStack() as loops:
-            indices, cell = walk.substitute((sink.indices, sink.cell), self.cells(loops, sink.counts))
-            value = self.read_cell(self.f.add(self.word(ex.mul(cell, 4)), page), dtype.widened)
+            indices, element = walk.substitute((sink.indices, sink.element), self.elements(loops, sink.counts))
+            value = self.read_element(self.f.add(self.word(ex.mul(element, 4)), page), dtype.widened)
             self.store(sink.memory, indices, value, sink.guarded)

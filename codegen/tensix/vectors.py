@@ -12,7 +12,7 @@ from corelane.codegen.tensix.lanes import Operations, Unsupported, fits_a_lane
 from corelane.codegen.tensix.layout import FACE, TILE, held_as, local_layout
 from corelane.codegen.tensix.ranges import Ranges
 from corelane.codegen.tensix.sfpu import Graph, Node
-from corelane.codegen.tensix.steps import Gather, Lanes, Open, Page, Ramp, Source, Sweep
+from corelane.codegen.tensix.steps import Gather, Open, Page, PageLanes, Ramp, Source, Sweep
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
@@ -56,8 +56,8 @@ def slope(node: ir.Expr, variables: Sequence[ir.Var], ranges: Ranges) -> Slope |
     return Slope(ex.op(node.name, *(part.start for part in parts)), {v: n for v, n in factors.items() if n})
 
 
-def matching_page(memory: ir.Local, indices: Sequence[ir.Expr], lanes: Lanes, ranges: Ranges) -> Page | None:
-    """The page whose cells the indices name, lane for lane, or transposed."""
+def matching_page(memory: ir.Local, indices: Sequence[ir.Expr], lanes: PageLanes, ranges: Ranges) -> Page | None:
+    """The page whose elements the indices name, lane for lane, or transposed."""
     slopes = [found for index in indices if (found := slope(index, lanes.variables, ranges))]
     layout = local_layout(memory.shape)
     if len(slopes) < len(indices) or layout.tiled != bool(lanes.row):
@@ -75,7 +75,9 @@ def matching_page(memory: ir.Local, indices: Sequence[ir.Expr], lanes: Lanes, ra
 class VectorStep:
     """`counts` says how many rows and columns matter in this very page. `trusted` loads never leave their pages."""
 
-    def __init__(self, lanes: Lanes, counts: Mapping[ir.Var, ir.Expr], ranges: Ranges, trusted: bool = True) -> None:
+    def __init__(
+        self, lanes: PageLanes, counts: Mapping[ir.Var, ir.Expr], ranges: Ranges, trusted: bool = True
+    ) -> None:
         self.lanes, self.counts, self.ranges, self.trusted = lanes, counts, ranges, trusted
         self.graph = Graph()
         self.operations = Operations(self.graph)
@@ -84,7 +86,7 @@ class VectorStep:
         self._done: dict[int, tuple[ir.Expr, Node]] = {}
 
     def statements(self, values: Sequence[ir.Expr]) -> list[ir.Statement]:
-        """Open a step and leave value n in tile n, as its cells are held."""
+        """Open a step and leave value n in tile n, as its elements are held."""
         if len(values) > isa.DST_TILES // 2:
             raise Unsupported("more than four results")
         results = [self._held(self._value(value), value.dtype) for value in values]
@@ -184,7 +186,7 @@ def _as_word(node: ir.Expr) -> ir.Expr:
 
 def _rows_apart(address: int) -> list[int]:
     """Leave row n of the four at an address in every row of register n."""
-    return [*(isa.load(register, address) for register in range(4)), isa.sfpu(isa.Op.SFPTRANSP)]
+    return [*(isa.load(register, address) for register in range(4)), isa.sfpu(isa.Opcode.SFPTRANSP)]
 
 
 def _across_lanes(g: Graph, x: Node, combine: Callable[[Node, Node], Node]) -> Node:
@@ -193,7 +195,7 @@ def _across_lanes(g: Graph, x: Node, combine: Callable[[Node, Node], Node]) -> N
     return x
 
 
-def fold(op: str, dtype: DType, lanes: Lanes, across: bool) -> list[Sweep]:
+def fold(op: str, dtype: DType, lanes: PageLanes, across: bool) -> list[Sweep]:
     """Combine each row of tile 0 into its first column, or if not `across`, each column into its first row."""
     g = Graph()
 
@@ -227,6 +229,10 @@ def ramp_words(ramp: Ramp, tile: int) -> list[int]:
     for at in lanes.addresses[1:]:
         rows, columns = lanes.corner(at)
         wanted = rows * ramp.down + columns * ramp.across
-        words += [*isa.load_constant(1, wanted - reached), isa.sfpu(isa.Op.SFPIADD, 0, 1, 4), isa.store(0, base + at)]
+        words += [
+            *isa.load_constant(1, wanted - reached),
+            isa.sfpu(isa.Opcode.SFPIADD, 0, 1, 4),
+            isa.store(0, base + at),
+        ]
         reached = wanted
     return words

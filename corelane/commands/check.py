@@ -10,7 +10,7 @@ from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.errors import ArgumentError
 from corelane.progress import progress_bar
 from corelane.runtime.driver.pipeline import Compiled, Invocation, Settings
-from corelane.runtime.driver.verdicts import Guard
+from corelane.runtime.driver.verdicts import LaunchChecker
 
 _SOUND = "has no deadlock or race in any order"
 
@@ -23,12 +23,12 @@ def register(commands: Any) -> None:
 
 
 def _check(options: argparse.Namespace) -> int:
-    guards: dict[Compiled, Guard] = {}
+    guards: dict[Compiled, LaunchChecker] = {}
     verdicts: dict[tuple[Compiled, object], Verdict] = {}
 
     def judge(launch: Invocation) -> None:
         compiled = launch.compiled
-        guard = guards.setdefault(compiled, Guard(compiled.kernel, lambda: compiled.text))
+        guard = guards.setdefault(compiled, LaunchChecker(compiled.kernel, lambda: compiled.text))
         arguments = launch.addresses, launch.scalars, launch.tensors, launch.aliased
         key = compiled, guard.key(*arguments)
         if (verdict := verdicts.get(key)) is None:

@@ -11,7 +11,7 @@ from typing import Any
 from corelane.commands.scripts import add_script_arguments, run_script
 from corelane.dataflow.errors import ArgumentError, Error
 from corelane.runtime.driver.pipeline import Compiled, Invocation, Settings
-from corelane.runtime.driver.verdicts import Guard
+from corelane.runtime.driver.verdicts import LaunchChecker
 
 _MOST_KERNELS = 32
 _IN_FULL = 3  # later kernels have fewer of their events simulated, to bound the time and the memory
@@ -38,13 +38,15 @@ def _view(options: argparse.Namespace) -> None:
     from corelane.viewer.study import Study
 
     write, output = formats.writer_for(options.output), options.output.absolute()
-    guards: dict[Compiled, Guard] = {}
+    guards: dict[Compiled, LaunchChecker] = {}
     studies: dict[object, Study] = {}
     left_out: set[object] = set()
 
     def observe(launch: Invocation) -> None:
         compiled = launch.compiled
-        guard = guards.get(compiled) or guards.setdefault(compiled, Guard(compiled.kernel, lambda: compiled.text))
+        guard = guards.get(compiled) or guards.setdefault(
+            compiled, LaunchChecker(compiled.kernel, lambda: compiled.text)
+        )
         arguments = launch.addresses, launch.scalars, launch.tensors, launch.aliased
         key = compiled.text, compiled.mesh, compiled.settings.options.get("fidelity"), guard.key(*arguments)
         if key not in studies:

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor, Shard
 
 import corelane.tile as T
-from corelane.distributed.ranks import Ring, agree, chunks, distributed, local_part
+from corelane.distributed.ranks import RankRing, agree, chunks, distributed, local_part
 from corelane.ops.flash_attention import attention_kernel, default_tiles
 from corelane.ops.operands import float_type, require, sum_type, target_for
 
@@ -61,7 +61,7 @@ def ring_attention(q: DTensor, k: DTensor, v: DTensor, *, causal: bool = False, 
     mesh, dtype = agree("ring_attention", (q, k, v), causal=bool(causal), scale=scale), float_type(q, k, v)
     _check_shapes(q, k, v, causal)
     (batch, heads, length, dim), past, v_dim = q.shape, k.shape[2], v.shape[3]
-    ring = Ring(mesh)
+    ring = RankRing(mesh)
     queries, *own = (local_part(x, [Shard(2)]) for x in (q, k, v))
     mine = chunks(length, ring.size)[ring.rank]
     factor = dim**-0.5 if scale is None else scale

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 import corelane.tile as T
-from corelane.distributed.ranks import Ring, agree, chunks, distributed, empty, local_part
+from corelane.distributed.ranks import RankRing, agree, chunks, distributed, empty, local_part
 from corelane.ops.operands import float_type, require, target_for
 from corelane.ops.products import default_tiles, product_kernel
 
@@ -46,7 +46,7 @@ def _checked(name: str, a: DTensor, b: DTensor) -> DeviceMesh:
 def all_gather_matmul(a: DTensor, b: DTensor) -> DTensor:
     """`a @ b`, with `a` split by rows, and `b` and the result by columns. The rows of `a` go round the ranks."""
     mesh = _checked("all_gather_matmul", a, b)
-    ring, left, right = Ring(mesh), local_part(a, [Shard(0)]), local_part(b, [Shard(1)])
+    ring, left, right = RankRing(mesh), local_part(a, [Shard(0)]), local_part(b, [Shard(1)])
     out = empty(left, a.shape[0], right.shape[1])
     for rows, (block,) in ring.circulate([left], 0, a.shape[0]):
         _multiply(block, right, out[rows.start : rows.stop])
@@ -59,7 +59,7 @@ def matmul_reduce_scatter(a: DTensor, b: DTensor) -> DTensor:
     The sum for each rank's rows starts at the next rank, and grows on its way round.
     """
     mesh = _checked("matmul_reduce_scatter", a, b)
-    ring, left, right = Ring(mesh), local_part(a, [Shard(1)]), local_part(b, [Shard(0)])
+    ring, left, right = RankRing(mesh), local_part(a, [Shard(1)]), local_part(b, [Shard(0)])
     parts = [left[rows.start : rows.stop] for rows in chunks(a.shape[0], ring.size)]
     total = _multiply(parts[ring.rank - 1], right)
     for step in range(2, ring.size + 1):

@@ -181,7 +181,7 @@ def distributed(
     return DTensor.from_local(local.contiguous(), mesh, placements, shape=torch.Size(shape), stride=strides)
 
 
-class Ring:
+class RankRing:
     """The ranks of a mesh. A block moves to the next one in the background, while kernels run."""
 
     def __init__(self, mesh: DeviceMesh) -> None:

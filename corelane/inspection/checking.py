@@ -9,7 +9,7 @@ from typing import Any
 from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.errors import ArgumentError
 from corelane.runtime.driver import pipeline
-from corelane.runtime.driver.verdicts import Guard
+from corelane.runtime.driver.verdicts import LaunchChecker
 
 
 class _Intercepted(BaseException):
@@ -41,5 +41,5 @@ def first_launch(kernel: Callable[..., object], /, *args: Any, **kwargs: Any) ->
 def check(kernel: Callable[..., object], /, *args: Any, **kwargs: Any) -> Verdict:
     """The full verdict for `kernel(*args, **kwargs)`, in any of the languages. Nothing runs and nothing is written."""
     launch = first_launch(kernel, *args, **kwargs)
-    guard = Guard(launch.compiled.kernel, lambda: launch.compiled.text)
+    guard = LaunchChecker(launch.compiled.kernel, lambda: launch.compiled.text)
     return guard.check_fully(launch.addresses, launch.scalars, launch.tensors, launch.aliased)

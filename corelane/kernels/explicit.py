@@ -25,7 +25,7 @@ from corelane.kernels.pickling import LikeAFunction
 from corelane.runtime.dispatch.arguments import Launcher, common_device
 from corelane.runtime.dispatch.dynamo import opaque, untraced
 from corelane.runtime.dispatch.shard_launcher import launcher_for
-from corelane.runtime.dispatch.shortcuts import MISSED, Call, Shortcut
+from corelane.runtime.dispatch.shortcuts import MISSED, RecordedCall, Shortcut
 from corelane.runtime.driver.pipeline import Compiled, Settings
 from corelane.runtime.memory.tensors import LIBRARIES, adopt, is_tensor, library_of, named_layout
 from corelane.runtime.targets.registry import OPTIONS
@@ -117,7 +117,7 @@ class Kernel(LikeAFunction):
         scalars = [n for n, at_launch in enumerate(self.at_launch) if at_launch]
         tensors = [n for n, value in enumerate(values) if n not in scalars and is_tensor(value)]
         self._shortcut.learn(
-            Call.of(self._names, values, tensors, scalars, args, kwargs),
+            RecordedCall.of(self._names, values, tensors, scalars, args, kwargs),
             lambda values: launcher([values[n] for n in tensors], [values[n] for n in scalars]),
             launcher.flattened(tensors),
             self._snapshot,

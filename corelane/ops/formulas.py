@@ -1,4 +1,4 @@
-"""Elementwise functions as text: statements over `corelane.math` that turn `x` into the result.
+"""Elementwise functions as text: statements over `corelane.math` that iteration `x` into the result.
 
 Text makes a cheap cache key, and lets the torch back end fuse whatever activation a model spells out.
 """

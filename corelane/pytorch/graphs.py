@@ -18,7 +18,7 @@ from corelane.dataflow.errors import ArgumentError, CapacityError
 from corelane.pytorch import reports
 from corelane.pytorch.epilogues import Epilogue, example, find_epilogue, name_of
 from corelane.pytorch.replays import Replayer
-from corelane.pytorch.routes import ROUTES, Declined, Route
+from corelane.pytorch.routes import ROUTES, Declined, Replacement
 from corelane.runtime.targets import host
 
 _FORMULAS = 8  # a scalar in an epilogue is compiled in, so one that takes more values than this ends the fusion
@@ -28,7 +28,7 @@ class _Recomputed(torch.autograd.Function):
     """Our kernels going forward. Going backward, torch does the step again to differentiate it."""
 
     @staticmethod
-    def forward(context: Any, site: Site, *inputs: Any) -> Tensor:
+    def forward(context: Any, site: CallSite, *inputs: Any) -> Tensor:
         context.site, context.inputs = site, [None if isinstance(x, Tensor) else x for x in inputs]
         context.save_for_backward(*(x if isinstance(x, Tensor) else None for x in inputs))
         return site.ours(inputs)
@@ -48,10 +48,10 @@ class _Recomputed(torch.autograd.Function):
 _recomputed: Callable[..., Tensor] = _Recomputed.apply
 
 
-class Site:
+class CallSite:
     """One call of our kernels in a graph, with the nodes that it replaces kept for when it declines."""
 
-    def __init__(self, route: Route, head: fx.Node, epilogue: Epilogue) -> None:
+    def __init__(self, route: Replacement, head: fx.Node, epilogue: Epilogue) -> None:
         nodes = [head, *epilogue.views, *epilogue.steps]
         self.route, self.nodes, self._template = route, nodes, epilogue.template
         self.inputs = list(dict.fromkeys(n for node in nodes for n in node.all_input_nodes if n not in nodes))
@@ -152,7 +152,7 @@ def _reshaped_in_place(graph: fx.Graph) -> set[int]:
     return {id(example(node.args[0])) for node in graph.nodes if node.args and reshapes(node)}
 
 
-def _suits(route: Route, node: fx.Node) -> bool:
+def _suits(route: Replacement, node: fx.Node) -> bool:
     """Whether the node has plain tensors, all floats being of the result's type, and arguments that the route knows."""
     result = example(node)
     tensors = [x for x in (result, *map(example, node.all_input_nodes)) if isinstance(x, Tensor)]
@@ -187,7 +187,7 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[.
         route = ROUTES.get(node.target) if node.op in ("call_function", "call_method") else None
         if route is None or node in taken or not _suits(route, node):
             continue
-        site = Site(route, node, find_epilogue(node) if route.has_epilogue else Epilogue())
+        site = CallSite(route, node, find_epilogue(node) if route.has_epilogue else Epilogue())
         if any(id(example(each)) in stale for each in (*site.nodes, *site.inputs)):
             continue
         last = site.nodes[-1]

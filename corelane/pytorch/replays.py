@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from corelane.runtime.dispatch.shortcuts import MISSED, Call, Launch, Shortcut
+from corelane.runtime.dispatch.shortcuts import MISSED, FlatLaunch, RecordedCall, Shortcut
 from corelane.runtime.driver import pipeline
 from corelane.runtime.driver.pipeline import Invocation
 from corelane.runtime.memory.allocation import torch_allocator
@@ -41,11 +41,11 @@ class Replayer:
             pipeline.observers.remove(note)
         if len(seen) == 1 and (launch := _launch(seen[0], inputs, result)):
             tensors = [n for n, value in enumerate(inputs) if isinstance(value, Tensor)]
-            self._shortcut.learn(Call(inputs, tensors, (), len(inputs), {}), self._function, launch)
+            self._shortcut.learn(RecordedCall(inputs, tensors, (), len(inputs), {}), self._function, launch)
         return result
 
 
-def _launch(seen: Invocation, inputs: Sequence[Any], result: Tensor) -> Launch | None:
+def _launch(seen: Invocation, inputs: Sequence[Any], result: Tensor) -> FlatLaunch | None:
     """The launch, if each of its tensors starts where just one input does, or else is the result. No copy does."""
     starts = [value.data_ptr() if isinstance(value, Tensor) else None for value in (*inputs, result)]
     if not all(address and starts.count(address) == 1 for address in seen.addresses):
@@ -57,4 +57,4 @@ def _launch(seen: Invocation, inputs: Sequence[Any], result: Tensor) -> Launch |
     if any(start is not None and n not in places for n, start in enumerate(starts)):
         return None  # a tensor that the launch does not take may have been read for a constant
     run = compiled.direct(seen.tensors)
-    return run and Launch(run, places, seen.scalars, (), [torch_allocator(layout)], len(inputs))
+    return run and FlatLaunch(run, places, seen.scalars, (), [torch_allocator(layout)], len(inputs))

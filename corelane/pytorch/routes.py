@@ -115,26 +115,26 @@ def _per_element(count: int) -> Callable[[Sequence[Tensor], Tensor], int]:
     return lambda tensors, out: count * out.numel()
 
 
-class Route(NamedTuple):
+class Replacement(NamedTuple):
     name: str
     run: Callable[..., Any]
     work: Callable[[Sequence[Tensor], Tensor], int]  # operations, from the tensor arguments and the result
     has_epilogue: bool = False  # it takes `formula` and `residual`
 
 
-_SPELLINGS: list[tuple[Route, tuple[object, ...]]] = [
-    (Route("linear", _linear, _product_work(0), True), (F.linear,)),
-    (Route("linear", _addmm, _product_work(1), True), (torch.addmm, "addmm")),
+_SPELLINGS: list[tuple[Replacement, tuple[object, ...]]] = [
+    (Replacement("linear", _linear, _product_work(0), True), (F.linear,)),
+    (Replacement("linear", _addmm, _product_work(1), True), (torch.addmm, "addmm")),
     (
-        Route("matmul", _matmul, _product_work(0)),
+        Replacement("matmul", _matmul, _product_work(0)),
         (operator.matmul, torch.matmul, torch.mm, torch.bmm, "matmul", "mm", "bmm"),
     ),
-    (Route("softmax", _softmax, _per_element(5)), (F.softmax, torch.softmax, "softmax")),
-    (Route("layer_norm", _layer_norm, _per_element(7)), (F.layer_norm,)),
-    (Route("rms_norm", _rms_norm, _per_element(4)), (F.rms_norm, torch.rms_norm)),
-    (Route("gelu", _gelu, _per_element(1)), (F.gelu,)),
-    (Route("embedding", _embedding, _per_element(0)), (F.embedding,)),
-    (Route("attention", _attention, _attention_work), (F.scaled_dot_product_attention,)),
+    (Replacement("softmax", _softmax, _per_element(5)), (F.softmax, torch.softmax, "softmax")),
+    (Replacement("layer_norm", _layer_norm, _per_element(7)), (F.layer_norm,)),
+    (Replacement("rms_norm", _rms_norm, _per_element(4)), (F.rms_norm, torch.rms_norm)),
+    (Replacement("gelu", _gelu, _per_element(1)), (F.gelu,)),
+    (Replacement("embedding", _embedding, _per_element(0)), (F.embedding,)),
+    (Replacement("attention", _attention, _attention_work), (F.scaled_dot_product_attention,)),
 ]
 ROUTES = {target: route for route, targets in _SPELLINGS for target in targets}
 """By a graph node's target: a function, or a method's name."""

@@ -23,9 +23,9 @@ from corelane.kernels.pickling import LikeAFunction
 from corelane.runtime.dispatch.dynamo import opaque, untraced
 from corelane.runtime.dispatch.shortcuts import MISSED, Shortcut
 from corelane.runtime.dispatch.sizes import bind_sizes, evaluate
-from corelane.runtime.dispatch.tile import Plan
+from corelane.runtime.dispatch.tile import CallPlan
 from corelane.runtime.driver.distributed_memory import wanted_grid
-from corelane.runtime.memory.tensors import LIBRARIES, Layout, adopt, library_of, named_layout
+from corelane.runtime.memory.tensors import LIBRARIES, TensorLayout, adopt, library_of, named_layout
 from corelane.tile.kernels import PLANS, Binding, JITKernel, Options, blamed
 
 _KERNELS = 256  # compiled variants of one function, before the oldest are dropped
@@ -119,7 +119,7 @@ class _Call:
         self.binding = Binding(executable, names)
         tensors, scalars = self.binding.split(values)
         is_plain = not executable.sizing and all(map(library_of, tensors))
-        self.plan = Plan(executable, tensors, scalars) if is_plain else None
+        self.plan = CallPlan(executable, tensors, scalars) if is_plain else None
 
     def run(self, values: Sequence[Any]) -> Any:
         if self.plan is None:
@@ -201,7 +201,7 @@ class EagerFunction(JITFunction):
                 arguments[name] = Undeclared(name, Actual(*layouts[name][:3]))
             elif isinstance(given, TensorType):  # it stands for a tensor of that type
                 shape, strides = evaluate(given.shape, {}), evaluate(given.strides, {})
-                layouts[name] = Layout(given.dtype.stored, shape, strides, "cpu", True)
+                layouts[name] = TensorLayout(given.dtype.stored, shape, strides, "cpu", True)
                 arguments[name] = Undeclared(name, Actual(*layouts[name][:3]))
             elif given is not None and (
                 at_launch or isinstance(given, ptr) or (given is _ABSENT and name in self._declared)

@@ -14,8 +14,8 @@ from corelane.dataflow.frontend.tile.program import PrimFunc
 from corelane.kernels.explicit import remember, settings_from
 from corelane.kernels.pickling import LikeAFunction
 from corelane.runtime.dispatch.dynamo import opaque, untraced
-from corelane.runtime.dispatch.shortcuts import MISSED, Call, Shortcut
-from corelane.runtime.dispatch.tile import Plan, TileExecutable
+from corelane.runtime.dispatch.shortcuts import MISSED, RecordedCall, Shortcut
+from corelane.runtime.dispatch.tile import CallPlan, TileExecutable
 from corelane.runtime.driver import distributed_memory
 from corelane.runtime.driver.pipeline import Settings
 from corelane.runtime.memory.tensors import LIBRARIES, adopt, library_of
@@ -79,14 +79,14 @@ class Binding:
     def teach(
         self,
         shortcut: Shortcut,
-        plan: Plan,
+        plan: CallPlan,
         values: Sequence[Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         snapshot: Snapshot | None = None,
     ) -> None:
         """Have the shortcut learn a call that this plan has run."""
-        call = Call.of(self._names, values, self.tensors, self._free, args, kwargs)
+        call = RecordedCall.of(self._names, values, self.tensors, self._free, args, kwargs)
         launch = plan.flattened(self.tensors, len(values))
         shortcut.learn(call, lambda values: plan(*self.split(values)), launch, snapshot)
 
@@ -105,7 +105,7 @@ class JITKernel(LikeAFunction):
             raise blamed(error) from None
         self._names = [parameter.name for parameter in self.executable.passed]
         self._is_scalar = [parameter.role == "scalar" for parameter in self.executable.passed]
-        self._plans: dict[object, Plan] = {}
+        self._plans: dict[object, CallPlan] = {}
         self._shortcut = Shortcut()
         self.config: dict[str, Any] | None = None  # these three are set by autotuning
         self.latency: float | None = None
@@ -135,7 +135,7 @@ class JITKernel(LikeAFunction):
             Binding(self.executable, self._names).teach(self._shortcut, plan, values, args, kwargs)
         return result
 
-    def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Plan, list[Any], list[Any]]:
+    def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[CallPlan, list[Any], list[Any]]:
         rest = self._names[len(args) :]
         if len(args) > len(self._names) or kwargs.keys() != set(rest):
             raise ArgumentError(
@@ -155,7 +155,7 @@ class JITKernel(LikeAFunction):
             key += self.executable.sizes_among(scalars).values()
         plan = self._plans.get(exact := tuple(key))
         if plan is None:
-            remember(self._plans, exact, plan := Plan(self.executable, tensors, scalars), PLANS)
+            remember(self._plans, exact, plan := CallPlan(self.executable, tensors, scalars), PLANS)
         return plan, tensors, scalars
 
     def get_kernel_source(self, kernel_only: bool = True) -> str:

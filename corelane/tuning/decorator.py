@@ -17,7 +17,7 @@ from corelane.kernels.pickling import LikeAFunction
 from corelane.runtime.dispatch.dynamo import untraced
 from corelane.runtime.memory.tensors import adopt, layout_of, library_of
 from corelane.runtime.targets.registry import OPTIONS
-from corelane.tuning.search import Config, Rules, Search, Trial
+from corelane.tuning.search import Config, Rules, Trial, Tuner
 
 Configs: TypeAlias = Sequence[Config] | Mapping[str, Sequence[Any]]
 _REMEMBERED = 4096
@@ -153,7 +153,7 @@ class Tuned(LikeAFunction):
             call = [layout_of(x)._replace(writable=True) for x in map(adopt, given.values()) if library_of(x)]
         # The first config's IR, which is in the key too, may not show the code that other configs reach.
         identity = repr([inspect.getsource(self._source), self.mappings, call])
-        search = Search(self._source.__name__, make, inputs, self.rules)
+        search = Tuner(self._source.__name__, make, inputs, self.rules)
         best = search.best(configs, self._variants, identity)
         return Choice(best.config, best.latency, search.trials, *self._split(best.config))
 

@@ -90,7 +90,7 @@ def _values(tensor: Any) -> np.ndarray[Any, Any]:
     return np.asarray(tensor.detach().cpu().double() if hasattr(tensor, "detach") else as_array(tensor), np.float64)
 
 
-class Search:
+class Tuner:
     """`make(config)` gives a function, and `supply` gives arguments for the first. No trial changes those."""
 
     def __init__(

@@ -10,7 +10,7 @@ from corelane.dataflow.machine.description import Position
 from corelane.dataflow.machine.fabric import HUB, Core, Link
 from corelane.dataflow.stepping.events import Event
 from corelane.dataflow.timing.breakdown import STATES, transfer_text
-from corelane.dataflow.timing.network import End, Port
+from corelane.dataflow.timing.network import Attachment, End
 from corelane.dataflow.timing.transfers import Movement
 from corelane.dataflow.timing.units import bytes_text
 from corelane.viewer import svg
@@ -60,7 +60,9 @@ class Chip:
         self.cores = [(row, column) for row in range(scene.launch.grid[0]) for column in range(scene.launch.grid[1])]
         self.on_hub = self.fabric.topology == "crossbar"
         self.links = [] if self.on_hub else list(dict.fromkeys(self.fabric.links()))
-        self.ports = [Port(0, bank, outward) for bank in range(len(self.fabric.banks)) for outward in (False, True)]
+        self.ports = [
+            Attachment(0, bank, outward) for bank in range(len(self.fabric.banks)) for outward in (False, True)
+        ]
         rows, columns = scene.launch.grid if self.on_hub else self.fabric.size
         if self.on_hub and max(rows, columns) > 4 * min(rows, columns):  # positions mean nothing there
             columns = math.ceil(math.sqrt(len(self.cores)))
@@ -104,7 +106,7 @@ class Chip:
         name = f"a link of network {link[0]}" if self.fabric.networks > 1 else "a link"
         return self._wire(number, link, name, self._path([link], 9), head)
 
-    def _wire(self, number: int, key: Link | Port, name: str, line: str, head: str) -> str:
+    def _wire(self, number: int, key: Link | Attachment, name: str, line: str, head: str) -> str:
         wire = self.network.wires.get(key)
         if wire is None or not wire.nbytes:
             return svg.element("path", d=line, stroke=svg.HEAT[0], stroke_width=1)
@@ -133,7 +135,7 @@ class Chip:
                 start, end = ends if outward else ends[::-1]
                 key, head = len(self.links) + 2 * number + side, svg.arrowhead(end, at, end - start, 0, 9)
                 line = f"M{start} {at}H{(start + end) / 2 + (4 if outward else -4)}"
-                parts.append(self._wire(key, Port(0, number, outward), "a port of DRAM", line, head))
+                parts.append(self._wire(key, Attachment(0, number, outward), "a port of DRAM", line, head))
             x = float(_MARGIN)
         left, bottom = x - width / 2, y + height / 2
         parts.append(svg.box(left, y - height / 2, width, height, _BANK, stroke="#b59f6f", rx=3))

@@ -20,7 +20,7 @@ from corelane.dataflow.ir import walk
 from corelane.dataflow.machine.fabric import Link
 from corelane.dataflow.stepping.events import Site
 from corelane.dataflow.timing.breakdown import STATES, Activity, Interval
-from corelane.dataflow.timing.network import Port, Route, Wire
+from corelane.dataflow.timing.network import Attachment, Route, Wire
 from corelane.viewer import diagrams, summary, svg, tracks, wiring
 from corelane.viewer.chip import Chip
 from corelane.viewer.study import Scene, Study
@@ -119,7 +119,7 @@ class _Packer:
         def encoded(load: Any) -> str:
             return base64.b64encode(np.ceil(np.minimum(load, 1) * 255 - 1e-3).astype(np.uint8).tobytes()).decode()
 
-        keys: list[Link | Port] = [*self.chip.links, *self.chip.ports]
+        keys: list[Link | Attachment] = [*self.chip.links, *self.chip.ports]
         wires = {number: network.wires.get(key) for number, key in enumerate(keys)}
         banks = ([(start, end, end - start) for start, end in network.services[bank]] for bank in network.banks)
         return {

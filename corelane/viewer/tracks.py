@@ -9,7 +9,7 @@ import numpy as np
 
 from corelane.dataflow import ir
 from corelane.dataflow.stepping.events import Event
-from corelane.dataflow.timing.schedule import Schedule
+from corelane.dataflow.timing.schedule import Timeline
 
 TICKS = 2_000_000
 """The page counts time in this many parts of the launch."""
@@ -49,7 +49,7 @@ def aggregated(numbers: list[int], most: int) -> list[int]:
     return result + [number for value, length in sums.items() for number in (length, value)]
 
 
-def occupancy(schedule: Schedule, threads: Sequence[Sequence[Event]], scale: float) -> dict[ir.Ring, list[int]]:
+def occupancy(schedule: Timeline, threads: Sequence[Sequence[Event]], scale: float) -> dict[ir.Ring, list[int]]:
     """How many blocks each ring of one core holds: pushed, and not yet popped."""
     changes: dict[ir.Ring, list[tuple[float, int]]] = {ring: [] for ring in schedule.launch.rings}
     for event in (event for events in threads for event in events):

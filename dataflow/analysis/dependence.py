@@ -33,13 +33,13 @@ def controls(statement: ir.Stmt) -> tuple[ir.Expr, ...]:
     return (statement.condition,) if isinstance(statement, ir.If | ir.While) else ()
 
 
-def constant_turns(loop: ir.For) -> range | None:
+def constant_iterations(loop: ir.For) -> range | None:
     """The values that a loop's counter takes, if they are constant."""
     start, stop, step = map(ex.constant, controls(loop))
     return None if start is None or stop is None or not step else range(start, stop, step)
 
 
-def turn_count(values: range) -> int:
+def iteration_count(values: range) -> int:
     """`len`, which fails for a range that is too long for a machine word."""
     return max(-((values.start - values.stop) // values.step), 0)
 

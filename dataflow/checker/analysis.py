@@ -9,7 +9,7 @@ from corelane.dataflow.checker.blocks import LocalMemory
 from corelane.dataflow.checker.findings import Findings, race
 from corelane.dataflow.checker.ordering import Clock, Ordering, Sketch
 from corelane.dataflow.checker.semaphores import Refuted, Semaphores
-from corelane.dataflow.checker.tensors import Coverage, Layout, MainMemory
+from corelane.dataflow.checker.tensors import ByteLayout, Coverage, MainMemory
 from corelane.dataflow.errors import ProtocolError
 from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.deadlock import explain, unmatched
@@ -25,7 +25,7 @@ class Analysis:
         self,
         machine: Machine,
         findings: Findings,
-        layouts: Mapping[ir.Tensor, Layout] | None,
+        layouts: Mapping[ir.Tensor, ByteLayout] | None,
         coverage: Coverage | None,
         refuted: Refuted,
         with_locals: bool = True,

@@ -1,4 +1,4 @@
-"""Checks the cores' own memories: who holds each slot, which transfers are in flight, and which cells are written.
+"""Checks the cores' own memories: who holds each slot, which transfers are in flight, and which elements are written.
 
 A ring orders the accesses of its producer and consumer by itself, so long as each keeps to the slots that it holds.
 Only transfers, and what they might collide with, need a history.
@@ -20,17 +20,17 @@ from corelane.dataflow.checker.history import History, Touch, touch_of
 from corelane.dataflow.checker.ordering import Clock, Ordering, Sketch
 from corelane.dataflow.errors import ProtocolError, RaceError
 from corelane.dataflow.ir import walk
-from corelane.dataflow.stepping.events import Access, Core, Event, Site, Thread
+from corelane.dataflow.stepping.events import BoxAccess, Core, Event, Site, Thread
 from corelane.dataflow.stepping.machine import CONSUMER, PRODUCER, Machine, RingState
 from corelane.dataflow.stepping.wording import count, name_cores, place, quote
 
 
 @dataclass(slots=True, eq=False)
-class _Cells:
+class _Elements:
     """A buffer, or one position of a ring."""
 
     name: str
-    written: Any = False  # all or none of the cells, or a mask of them
+    written: Any = False  # all or none of the elements, or a mask of them
     history: History | None = None
     reserve: Event | None = None  # kept while other cores may write here
 
@@ -42,7 +42,7 @@ class _Cells:
 @dataclass(slots=True, eq=False)
 class _Ring:
     counts: RingState
-    positions: list[_Cells]
+    positions: list[_Elements]
     remote: bool  # other cores copy into it
     pushes: deque[tuple[Event, Clock]] = field(default_factory=deque)
     pops: deque[tuple[Event, Clock]] = field(default_factory=deque)
@@ -55,7 +55,7 @@ class _Rings(dict[tuple[ir.Ring, Core], _Ring]):
         self.machine, self.remote = machine, {slot.ring for slot in remote_slots(machine.launch)}
 
     def __missing__(self, key: tuple[ir.Ring, Core]) -> _Ring:
-        positions = [_Cells(f"`{key[0].name}` of core {key[1]}") for _ in range(key[0].depth)]
+        positions = [_Elements(f"`{key[0].name}` of core {key[1]}") for _ in range(key[0].depth)]
         ring = self[key] = _Ring(self.machine.rings[key], positions, key[0] in self.remote)
         return ring
 
@@ -70,7 +70,7 @@ class LocalMemory:
     def __init__(self, machine: Machine, ordering: Ordering, findings: Findings) -> None:
         self.machine, self.ordering, self.findings = machine, ordering, findings
         self.rings = _Rings(machine)
-        self.buffers: dict[tuple[ir.Buffer, Thread], _Cells] = {}
+        self.buffers: dict[tuple[ir.Buffer, Thread], _Elements] = {}
         self.flights: dict[Event, dict[Touch, History | None]] = {}  # with the history to leave when it ends
 
     # Rings.
@@ -79,26 +79,26 @@ class LocalMemory:
         ring = self.rings[event.statement.slot.ring, event.thread.core]
         if event.after:
             self.ordering.acquire(event.thread, *ring.pops.popleft())
-        cells = ring.positions[event.value % len(ring.positions)]
+        elements = ring.positions[event.value % len(ring.positions)]
         if ring.remote:
-            cells.reserve = event
-        if cells.history is not None:
-            _keep_flights(cells)
+            elements.reserve = event
+        if elements.history is not None:
+            _keep_flights(elements)
 
     def push(self, event: Event) -> None:
         declared = event.statement.ring
         ring = self.rings[declared, event.thread.core]
-        cells = ring.positions[event.value % declared.depth]
-        cells.reserve = None
-        if cells.history is not None:
-            for touch in cells.history.touches():
+        elements = ring.positions[event.value % declared.depth]
+        elements.reserve = None
+        if elements.history is not None:
+            for touch in elements.history.touches():
                 if touch.access.mode == "write":
                     if touch.end is None:
                         raise _handed_on(event, touch)
                     if not self.ordering.knows(event.thread, touch.end):
                         self.findings.unordered(touch.end, event, partial(_handed_on, event, touch))
-            _keep_flights(cells)
-        if cells.written is False and all(declared.shape):
+            _keep_flights(elements)
+        if elements.written is False and all(declared.shape):
             hint = "Write the block, or wait until another core has, between its reserve and its push."
             message = f"a block of `{declared.name}` is pushed, but nothing has written it\nin {place(event.thread)}"
             raise ProtocolError(message, event.statement.span, hint)
@@ -110,10 +110,10 @@ class LocalMemory:
 
     def pop(self, event: Event) -> None:
         ring = self.rings[event.statement.ring, event.thread.core]
-        cells = ring.positions[event.value % len(ring.positions)]
-        cells.written = False
-        if cells.history is not None:
-            for touch in cells.history.touches():
+        elements = ring.positions[event.value % len(ring.positions)]
+        elements.written = False
+        if elements.history is not None:
+            for touch in elements.history.touches():
                 if touch.end is None and touch.start.thread is event.thread:
                     raise _handed_on(event, touch)
         ring.pops.append((event, self.ordering.clocks[event.thread.number]))
@@ -121,7 +121,7 @@ class LocalMemory:
 
     # Accesses.
 
-    def access(self, event: Event, access: Access, lasting: bool) -> None:
+    def access(self, event: Event, access: BoxAccess, lasting: bool) -> None:
         """An access to this core's memory. `lasting` says that its thread goes on while it is under way."""
         memory, thread = access.memory, event.thread
         if isinstance(memory, ir.Slot):
@@ -132,17 +132,17 @@ class LocalMemory:
                     event.kind == "shared_load" and access.mode == "write"
                 ):
                     return self._not_held(event, access, memory.ring, ring)
-            cells = ring.positions[block % len(ring.positions)]
+            elements = ring.positions[block % len(ring.positions)]
         else:
             assert isinstance(memory, ir.Buffer)
             if (found := self.buffers.get((memory, thread))) is None:
-                found = self.buffers[memory, thread] = _Cells(f"`{memory.name}` of core {thread.core}")
-            cells = found
-        if lasting or cells.history is not None or cells.reserve is not None:
+                found = self.buffers[memory, thread] = _Elements(f"`{memory.name}` of core {thread.core}")
+            elements = found
+        if lasting or elements.history is not None or elements.reserve is not None:
             if (touch := touch_of(event, access, event.kind in ("compute", "scalar"))) is not None:
-                self._record(touch, cells, lasting or cells.reserve is not None)
-        if cells.written is not True:
-            self._follow_writes(event, access, cells)
+                self._record(touch, elements, lasting or elements.reserve is not None)
+        if elements.written is not True:
+            self._follow_writes(event, access, elements)
 
     def remote_write(self, event: Event) -> None:
         source, access = event.accesses
@@ -150,19 +150,19 @@ class LocalMemory:
         declared = access.memory.ring
         position, touch = access.block % declared.depth, touch_of(event, access, False)
         for core in event.cores.members():
-            if core == event.thread.core and _same_cells(source, access):
+            if core == event.thread.core and _same_elements(source, access):
                 continue  # a multicast that includes its own source changes nothing there
-            cells = self.rings[declared, core].positions[position]
-            if cells.reserve is None:
+            elements = self.rings[declared, core].positions[position]
+            if elements.reserve is None:
                 raise _unreserved(event, declared, core, None)
-            if not self.ordering.knows(event.thread, cells.reserve):
+            if not self.ordering.knows(event.thread, elements.reserve):
                 self.findings.unordered(
-                    cells.reserve, event, partial(_unreserved, event, declared, core, cells.reserve)
+                    elements.reserve, event, partial(_unreserved, event, declared, core, elements.reserve)
                 )
             if touch is not None:
-                self._record(touch, cells, True)
-            if cells.written is not True:
-                self._follow_writes(event, access, cells)
+                self._record(touch, elements, True)
+            if elements.written is not True:
+                self._follow_writes(event, access, elements)
 
     def complete(self, start: Event, end: Event) -> None:
         for touch, history in self.flights.pop(start, {}).items():
@@ -170,18 +170,18 @@ class LocalMemory:
             if history is not None:
                 history.remove(touch)
 
-    def _record(self, touch: Touch, cells: _Cells, keep: bool) -> None:
-        if cells.history is None:
-            cells.history = History(cells.name)
-        elif (looked := cells.history.compare(touch, self.ordering, self.findings, keep)) > 8:
+    def _record(self, touch: Touch, elements: _Elements, keep: bool) -> None:
+        if elements.history is None:
+            elements.history = History(elements.name)
+        elif (looked := elements.history.compare(touch, self.ordering, self.findings, keep)) > 8:
             self.machine.charge(looked // 8)
         if keep:
-            cells.history.add(touch)
+            elements.history.add(touch)
             if touch.end is None:
                 private = isinstance(touch.access.memory, ir.Buffer)
-                self.flights.setdefault(touch.start, {})[touch] = cells.history if private else None
+                self.flights.setdefault(touch.start, {})[touch] = elements.history if private else None
 
-    def _not_held(self, event: Event, access: Access, declared: ir.Ring, ring: _Ring) -> None:
+    def _not_held(self, event: Event, access: BoxAccess, declared: ir.Ring, ring: _Ring) -> None:
         # A Where does not excuse it, since a target may evaluate both sides. A branch or loop might.
         inner = walk.statements([event.statement])
         if not access.exact and any(isinstance(s, ir.If | ir.For | ir.While) for s in inner):
@@ -202,31 +202,33 @@ class LocalMemory:
             message, event.statement.span, "A block is yours from reserve to push, or from wait to pop."
         )
 
-    def _follow_writes(self, event: Event, access: Access, cells: _Cells) -> None:
+    def _follow_writes(self, event: Event, access: BoxAccess, elements: _Elements) -> None:
         if access.mode == "write" and access.extents == access.bounds and not any(access.origin):
-            if access.cells is None:
-                cells.written = True
+            if access.elements is None:
+                elements.written = True
                 return
         box = tuple(slice(low, max(low, high)) for low, high in zip(*access.box(), strict=True))
-        if cells.written is False:
-            cells.written = np.zeros(access.bounds, bool)
-        mask, at = (cells.written, box) if access.cells is None else (cells.written.reshape(-1), access.cells)
+        if elements.written is False:
+            elements.written = np.zeros(access.bounds, bool)
+        mask, at = (
+            (elements.written, box) if access.elements is None else (elements.written.reshape(-1), access.elements)
+        )
         if access.mode != "write" and access.exact and not mask[at].all():
             self._unwritten(event, access, bool(mask[at].any()))
         if access.mode != "read":
             mask[at] = True
-        self.machine.charge(1 + cells.written.size // 50_000)
-        if (some := bool(cells.written.any())) == cells.written.all():
-            cells.written = some
+        self.machine.charge(1 + elements.written.size // 50_000)
+        if (some := bool(elements.written.any())) == elements.written.all():
+            elements.written = some
 
-    def _unwritten(self, event: Event, access: Access, partly: bool) -> None:
+    def _unwritten(self, event: Event, access: BoxAccess, partly: bool) -> None:
         memory = access.memory
         name = f"a block of `{memory.ring.name}`" if isinstance(memory, ir.Slot) else f"`{memory.name}`"
         if isinstance(memory, ir.Slot) and not partly:
             hint = "A reserved block starts undefined. Store to it before reading it or adding to it."
             message = f"{name} is read before it is written\nin {place(event.thread)}"
             raise ProtocolError(message, event.statement.span, hint)
-        # A transfer may carry padding along, and a statement may read what an earlier turn of its own loop wrote.
+        # A transfer may carry padding along, and a statement may read what an earlier iteration of its own loop wrote.
         writes_too = any(other.memory is memory and other.mode == "write" for other in event.accesses)
         if not partly or (event.kind == "compute" and not (writes_too and isinstance(event.statement, ir.Map))):
             message = f"{name} is read where nothing has written it\nin {place(event.thread)}"
@@ -246,26 +248,26 @@ class LocalMemory:
             self.findings.warn(declared, message, ring.last_push.statement.span)
 
     def sketch(self, sketch: Sketch) -> Hashable:
-        parts: list[Hashable] = [(key, cells.sketch(sketch)) for key, cells in self.buffers.items()]
+        parts: list[Hashable] = [(key, elements.sketch(sketch)) for key, elements in self.buffers.items()]
         for key, ring in self.rings.items():
             first = ring.counts.popped % len(ring.positions)
-            positions = [cells.sketch(sketch) for cells in ring.positions[first:] + ring.positions[:first]]
+            positions = [elements.sketch(sketch) for elements in ring.positions[first:] + ring.positions[:first]]
             releases = [sketch.release(*release) for release in (*ring.pushes, *ring.pops)]
             parts.append((key, *positions, *releases))
         return tuple(parts)
 
 
-def _keep_flights(cells: _Cells) -> None:
+def _keep_flights(elements: _Elements) -> None:
     """Forget the touches that are over. The ring orders them before all that comes next."""
-    assert cells.history is not None
-    flights = [touch for touch in cells.history.touches() if touch.end is None]
-    cells.history = History(cells.name) if flights else None
+    assert elements.history is not None
+    flights = [touch for touch in elements.history.touches() if touch.end is None]
+    elements.history = History(elements.name) if flights else None
     for touch in flights:
-        assert cells.history is not None
-        cells.history.add(touch)
+        assert elements.history is not None
+        elements.history.add(touch)
 
 
-def _same_cells(a: Access, b: Access) -> bool:
+def _same_elements(a: BoxAccess, b: BoxAccess) -> bool:
     if not (isinstance(a.memory, ir.Slot) and isinstance(b.memory, ir.Slot) and a.memory.ring is b.memory.ring):
         return False
     return a.exact and b.exact and (a.block, a.origin, a.extents) == (b.block, b.origin, b.extents)

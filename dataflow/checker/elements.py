@@ -1,4 +1,4 @@
-"""Lists the single cells that one turn of a Map touches, as expressions that hold wherever they are read."""
+"""Lists the single elements that one iteration of a Map touches, as expressions that hold wherever they are read."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from corelane.dataflow import ir
-from corelane.dataflow.analysis.dependence import Dependence, constant_turns, operands
+from corelane.dataflow.analysis.dependence import Dependence, constant_iterations, operands
 from corelane.dataflow.errors import Span
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
@@ -16,7 +16,7 @@ from corelane.dataflow.stepping.events import Mode, Visit
 
 
 @dataclass(frozen=True, eq=False)
-class Element:
+class ElementAccess:
     """A load, store or atomic, which happens if all its conditions hold."""
 
     memory: ir.Memory
@@ -27,11 +27,12 @@ class Element:
 
 
 class Elements:
-    """Each assignment in the Map gets a variable of its own, so a variable has one value in a turn of its loops."""
+    """Each assignment in the Map gets a variable of its own, so a variable has one value in an iteration of its
+    loops."""
 
     def __init__(self, loop: ir.Map) -> None:
         self.loop = loop
-        self.found: list[Element] = []
+        self.found: list[ElementAccess] = []
         # The Map's indices, and the counters of the loops of fixed length in it.
         self.counters = {index: range(size) for index, size in zip(loop.indices, loop.shape, strict=True)}
         self.definitions: dict[ir.Var, ir.Expr | None] = {}  # in order; None is a value that is not followed
@@ -51,11 +52,12 @@ class Elements:
         return result
 
     def varies(self, node: ir.Expr) -> bool:
-        """Whether it may differ between turns. If a load of one cell does, that load is itself in a conflict."""
+        """Whether it may differ between iterations. If a load of one element does, that load is itself in a
+        conflict."""
         return not self._varying.isdisjoint(self._leaves(node))
 
-    def separate_turns(self, indices: Sequence[ir.Expr]) -> bool:
-        """Whether the turn can be read off a cell's indices, as digits can off a number."""
+    def separate_iterations(self, indices: Sequence[ir.Expr]) -> bool:
+        """Whether the iteration can be read off an element's indices, as digits can off a number."""
         known: set[ir.Var] = set()
         for index in indices:
             varying = [(term, factor) for term, factor in self.form(index).terms.items() if self.varies(term)]
@@ -65,7 +67,7 @@ class Elements:
                 known.update(var for var, _ in digits)
         return all(index in known or len(self.counters[index]) < 2 for index in self.loop.indices)
 
-    def variables(self, elements: Iterable[Element]) -> list[ir.Var]:
+    def variables(self, elements: Iterable[ElementAccess]) -> list[ir.Var]:
         """All that decide whether and where these elements touch memory, of the Map and from outside it."""
         found = dict.fromkeys(walk.find([(each.indices, each.conditions) for each in elements], ir.Var))
         for var, value in reversed(self.definitions.items()):
@@ -73,7 +75,7 @@ class Elements:
                 found.update(dict.fromkeys(walk.find(value, ir.Var)))
         return list(found)
 
-    def inputs(self, elements: Iterable[Element]) -> list[ir.Var]:
+    def inputs(self, elements: Iterable[ElementAccess]) -> list[ir.Var]:
         """Those of `variables` that come from outside the Map."""
         return [var for var in self.variables(elements) if var not in self.definitions and var not in self.counters]
 
@@ -103,7 +105,7 @@ class Elements:
                 case ir.Store() | ir.Atomic():
                     *indices, _ = self._read([*s.indices, s.value], conditions, s)
                     mode: Mode = "write" if isinstance(s, ir.Store) else "atomic"
-                    self.found.append(Element(s.memory, mode, tuple(indices), conditions, self._span(s)))
+                    self.found.append(ElementAccess(s.memory, mode, tuple(indices), conditions, self._span(s)))
                     self._forget(walk.assigned([s]))
                 case ir.If():
                     self._branch(s, conditions)
@@ -124,10 +126,10 @@ class Elements:
         if isinstance(s, ir.For):
             self._read([s.start, s.stop, s.step], conditions, s)
         self._forget(walk.assigned([s]))
-        if isinstance(s, ir.For) and (turns := constant_turns(s)):
+        if isinstance(s, ir.For) and (iterations := constant_iterations(s)):
             counter = self._current[s.var]
             del self.definitions[counter]
-            self.counters[counter] = turns
+            self.counters[counter] = iterations
         else:
             conditions += (self._define(None, bool_),)
         if isinstance(s, ir.While):
@@ -156,7 +158,7 @@ class Elements:
             for operand in operands(node):
                 visit(operand, conditions)
             if isinstance(node, ir.Load):
-                self.found.append(Element(node.memory, "read", node.indices, conditions, self._span(s)))
+                self.found.append(ElementAccess(node.memory, "read", node.indices, conditions, self._span(s)))
 
         anyhow = (*conditions, self._define(None, bool_))
         for node in renamed:
@@ -170,15 +172,16 @@ class Elements:
 elements_of = lru_cache(maxsize=1024)(Elements)
 
 
-def by_memory(elements: Iterable[Element], memories: Mapping[ir.Memory, object]) -> list[list[Element]]:
-    """The elements of each memory on which two turns could conflict. `memories` has those that are not their own."""
-    groups: dict[object, list[Element]] = {}
+def by_memory(elements: Iterable[ElementAccess], memories: Mapping[ir.Memory, object]) -> list[list[ElementAccess]]:
+    """The elements of each memory on which two iterations could conflict. `memories` has those that are not their
+    own."""
+    groups: dict[object, list[ElementAccess]] = {}
     for element in elements:
         groups.setdefault(memories.get(element.memory, element.memory), []).append(element)
     return [group for group in groups.values() if may_conflict(group)]
 
 
-def may_conflict(group: Sequence[Element | Visit]) -> bool:
+def may_conflict(group: Sequence[ElementAccess | Visit]) -> bool:
     """Of the accesses to one memory. Tensors that are flagged as overlapping are exempt."""
     changes = (each.memory for each in group if each.mode != "read")
     watched = any(not (isinstance(memory, ir.Tensor) and memory.overlapping) for memory in changes)

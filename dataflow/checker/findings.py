@@ -29,7 +29,7 @@ class Subject:
     streams: Callable[[], list[Stream]]
 
 
-class Doubted(Exception):
+class Inconclusive(Exception):
     """A doubt, for a caller who wants a proof or nothing."""
 
 
@@ -53,7 +53,7 @@ class Findings:
 
     def doubt(self, reason: str) -> None:
         if self.subject is None:
-            raise Doubted(reason)
+            raise Inconclusive(reason)
         self.reason = self.reason or reason
 
     def unordered(self, earlier: Event, later: Event, error: Callable[[], Error]) -> None:

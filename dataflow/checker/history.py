@@ -15,8 +15,8 @@ import numpy as np
 from corelane.dataflow.checker.findings import Findings, race
 from corelane.dataflow.checker.ordering import Ordering, Sketch
 from corelane.dataflow.errors import RaceError
-from corelane.dataflow.stepping.events import Access, Event, Mode, Point
-from corelane.dataflow.stepping.lanes import cells_of, probed_cells
+from corelane.dataflow.stepping.events import BoxAccess, Event, Mode, Point
+from corelane.dataflow.stepping.lanes import elements_of, probed_elements
 
 _CONFLICTS: dict[Mode, tuple[Mode, ...]] = {
     "read": ("write", "atomic"),
@@ -33,7 +33,7 @@ class Touch:
 
     start: Event
     end: Event | None
-    access: Access
+    access: BoxAccess
     low: Point
     high: Point
     # Where the box is only a bound: a function that gives the sorted positions of any touch of the same memory.
@@ -49,13 +49,13 @@ class Touch:
         return positions is None or bool(np.intersect1d(positions(self), positions(other), assume_unique=True).size)
 
     def sharpen(self) -> int:
-        """Make it exact if no data is needed for that. Give the number of cells that this took looking at."""
+        """Make it exact if no data is needed for that. Give the number of elements that this took looking at."""
         access = self.access
         if access.exact or access.probe is None:
             return 0
-        access.cells, access.exact = probed_cells(access), True
-        self.positions = self.positions or cell_positions
-        return len(access.cells)
+        access.elements, access.exact = probed_elements(access), True
+        self.positions = self.positions or element_positions
+        return len(access.elements)
 
     def covers(self, other: Touch) -> bool:
         inside = all(map(le, self.low, other.low)) and all(map(le, other.high, self.high))
@@ -71,13 +71,13 @@ class Touch:
             or same != (other.start.thread, other.low, other.high, b.mode, b.exact)
         ):
             return False
-        return self.positions is None or (a.cells is None and (a.memory, a.box()) == (b.memory, b.box()))
+        return self.positions is None or (a.elements is None and (a.memory, a.box()) == (b.memory, b.box()))
 
     def describe(self) -> str:
         """Such as `starts a copy that writes [0:32, 0:32]`."""
         verb, box = VERBS[self.access.mode], self.access.box()
-        cells = ", ".join(str(a) if b == a + 1 else f"{a}:{b}" for a, b in zip(*box, strict=True))
-        text = f"{verb} {'cells in ' * (self.access.cells is not None)}{self.access.memory.name}[{cells}]"
+        elements = ", ".join(str(a) if b == a + 1 else f"{a}:{b}" for a, b in zip(*box, strict=True))
+        text = f"{verb} {'elements in ' * (self.access.elements is not None)}{self.access.memory.name}[{elements}]"
         if self.start.kind in ("compute", "scalar"):
             return text
         return f"starts a {self.start.kind.replace('_', ' ')} that {text}"
@@ -86,16 +86,18 @@ class Touch:
         return sketch.event(self.start), sketch.event(self.end), self.low, self.high, self.access.exact
 
 
-def cell_positions(touch: Touch) -> Any:
-    return cells_of(touch.access)
+def element_positions(touch: Touch) -> Any:
+    return elements_of(touch.access)
 
 
-def touch_of(event: Event, access: Access, over: bool) -> Touch | None:
-    """None if no cell is touched. `over` says that the access ends with its event."""
+def touch_of(event: Event, access: BoxAccess, over: bool) -> Touch | None:
+    """None if no element is touched. `over` says that the access ends with its event."""
     low, high = access.box()
     if not all(map(lt, low, high)):
         return None
-    return Touch(event, event if over else None, access, low, high, None if access.cells is None else cell_positions)
+    return Touch(
+        event, event if over else None, access, low, high, None if access.elements is None else element_positions
+    )
 
 
 class _Index:
@@ -213,7 +215,7 @@ class History:
                     continue
                 if not (touch.access.exact and other.access.exact):
                     spans = " and ".join(dict.fromkeys(str(each.start.statement.span) for each in (other, touch)))
-                    findings.doubt(f"which cells of {self.what} are touched at {spans} depends on data")
+                    findings.doubt(f"which elements of {self.what} are touched at {spans} depends on data")
                     break  # one doubt is enough, and a touch of unknown place is near all the others
                 if other.end is None:
                     raise self._race(touch, other)
@@ -228,7 +230,9 @@ class History:
         elif other.start.thread is touch.start.thread:
             hint = "That transfer has not been waited for, so it may still be under way. Wait for it first."
         else:
-            hint = "Nothing orders the two. Keep them to different cells, or have one finish (and wait for its copy), "
+            hint = (
+                "Nothing orders the two. Keep them to different elements, or have one finish (and wait for its copy), "
+            )
             hint += "then signal or push, and the other wait for that."
         return race(self.what, touch.start, touch.describe(), other.start, other.describe(), hint)
 

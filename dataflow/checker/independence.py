@@ -1,9 +1,9 @@
-"""Checks that no turn of a Map touches a cell that another of its turns writes.
+"""Checks that no iteration of a Map touches an element that another of its iterations writes.
 
-Most Maps show that by the form of their indices. For the others the cells of all turns are listed in NumPy: once for
-any values of the variables around the Map, and if that fails, for each set of values that the program reaches it with.
-A turn that reads what another writes is a fault. Turns that only overwrite each other are a doubt, since the tile
-language allows that, and they may well write one value.
+Most Maps show that by the form of their indices. For the others the elements of all iterations are listed in NumPy:
+once for any values of the variables around the Map, and if that fails, for each set of values that the program reaches
+it with. An iteration that reads what another writes is a fault. Iterations that only overwrite each other are a doubt,
+since the tile language allows that, and they may well write one value.
 """
 
 from __future__ import annotations
@@ -22,32 +22,32 @@ from corelane.dataflow.analysis.dependence import Leaf
 from corelane.dataflow.checker.arrivals import Inputs, arrivals
 from corelane.dataflow.checker.boxes import MODES, contested
 from corelane.dataflow.checker.budget import Budget
-from corelane.dataflow.checker.elements import Element, Elements, by_memory, elements_of, may_conflict
-from corelane.dataflow.checker.findings import Doubted
+from corelane.dataflow.checker.elements import ElementAccess, Elements, by_memory, elements_of, may_conflict
+from corelane.dataflow.checker.findings import Inconclusive
 from corelane.dataflow.checker.history import VERBS
-from corelane.dataflow.checker.tensors import Layout
-from corelane.dataflow.checker.unrolling import LANES_PER_EVENT, Array, Turns
+from corelane.dataflow.checker.tensors import ByteLayout
+from corelane.dataflow.checker.unrolling import LANES_PER_EVENT, Array, Iterations
 from corelane.dataflow.errors import Error, RaceError
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.sharding import HERE
 from corelane.dataflow.stepping import arithmetic
 from corelane.dataflow.stepping.events import Event, Site, Thread, Visit
-from corelane.dataflow.stepping.machine import TURNS_PER_EVENT, threads_of
-from corelane.dataflow.stepping.translation import TURNS, Scalars, Translation
+from corelane.dataflow.stepping.machine import ITERATIONS_PER_EVENT, threads_of
+from corelane.dataflow.stepping.translation import ITERATIONS, Scalars, Translation
 from corelane.dataflow.stepping.wording import place, quote
 
-_MOST_CELLS = 1 << 22  # that are listed for one memory of one Map
+_MOST_ELEMENTS = 1 << 22  # that are listed for one memory of one Map
 _HINT = (
-    "The turns of a parallel loop run in any order, or all at once. Write to another block than the one that is read, "
-    "or use an ordinary loop, a reduction or an atomic."
+    "The iterations of a parallel loop run in any order, or all at once. Write to another block than the one "
+    "that is read, or use an ordinary loop, a reduction or an atomic."
 )
 
-Suspects: TypeAlias = dict[ir.Map, list[list[Element]]]
-"""Maps whose turns are not plainly independent, with the elements of each memory that is in question."""
+Suspects: TypeAlias = dict[ir.Map, list[list[ElementAccess]]]
+"""Maps whose iterations are not plainly independent, with the elements of each memory that is in question."""
 
 
 def suspects(program: ir.Program, aliased: Collection[ir.Tensor], alike: bool = False) -> Suspects:
-    """`aliased` tensors may share memory. `alike` says that those that do have the same cell at the same indices."""
+    """`aliased` tensors may share memory. `alike` says that those that do have the same element at the same indices."""
     memories: dict[ir.Memory, object] = {**dict.fromkeys(aliased, "aliased"), **_rebound(program)}
     found: Suspects = {}
     for loop in walk.statements(program.body):
@@ -57,7 +57,7 @@ def suspects(program: ir.Program, aliased: Collection[ir.Tensor], alike: bool = 
                 first = group[0]
                 comparable = alike or isinstance(first.memory, ir.Slot) or all(e.memory is first.memory for e in group)
                 same = comparable and all(each.indices == first.indices for each in group)
-                if not (same and elements.separate_turns(first.indices)):
+                if not (same and elements.separate_iterations(first.indices)):
                     found.setdefault(loop, []).append(group)
     return found
 
@@ -81,7 +81,7 @@ def _rebound(program: ir.Program) -> dict[ir.Memory, object]:
 class Independence:
     """Its methods raise RaceError for a fault, and give the reason for a doubt or else nothing."""
 
-    def __init__(self, layouts: Mapping[ir.Tensor, Layout], budget: Budget) -> None:
+    def __init__(self, layouts: Mapping[ir.Tensor, ByteLayout], budget: Budget) -> None:
         self.layouts, self.budget = layouts, budget
         self.memories: dict[ir.Memory, object] = {tensor: view.memory for tensor, view in layouts.items()}
         self.aliased = [tensor for tensor, view in layouts.items() if view.memory is not tensor]
@@ -127,7 +127,7 @@ class Independence:
                     visits = self._visits(elements_of(loop), group, None)
                     if not contested(*self._table(visits)[:3]).any():
                         continue
-                except Doubted:
+                except Inconclusive:
                     pass
                 found.setdefault(loop, []).append(group)
         return found
@@ -135,30 +135,32 @@ class Independence:
     def _run(self, translation: Translation, thread: Thread, scalars: Scalars) -> Iterator[Any]:
         try:
             for arrival in translation.start(thread, scalars, None):
-                self.budget.spend(1 if arrival else TURNS // TURNS_PER_EVENT)
+                self.budget.spend(1 if arrival else ITERATIONS // ITERATIONS_PER_EVENT)
                 if arrival:
                     yield arrival
         except Error:
             return  # the program stops here, and stepping the launch says why
 
     def _compare_listed(
-        self, elements: Elements, group: Sequence[Element], values: Mapping[Leaf, Any], sure: bool, thread: Thread
+        self, elements: Elements, group: Sequence[ElementAccess], values: Mapping[Leaf, Any], sure: bool, thread: Thread
     ) -> str:
         try:
             visits = self._visits(elements, group, values)
-        except Doubted:
-            return f"the parallel loop at {elements.loop.span} has too many turns to compare"
+        except Inconclusive:
+            return f"the parallel loop at {elements.loop.span} has too many iterations to compare"
         return self._compare(elements.loop, visits if sure else [v._replace(sure=False) for v in visits], thread)
 
-    def _visits(self, elements: Elements, group: Sequence[Element], values: Mapping[Leaf, Any] | None) -> list[Visit]:
-        """Without `values` for the variables around the Map, cells are right only relative to each other."""
+    def _visits(
+        self, elements: Elements, group: Sequence[ElementAccess], values: Mapping[Leaf, Any] | None
+    ) -> list[Visit]:
+        """Without `values` for the variables around the Map, elements are right only relative to each other."""
         loop, variables = elements.loop, elements.variables(group)
         counters = [var for var in elements.counters if var in loop.indices or var in variables]
         size = math.prod(len(elements.counters[var]) for var in counters)
-        if size * len(group) > _MOST_CELLS or len(counters) > 32:
-            raise Doubted("there are too many turns")
+        if size * len(group) > _MOST_ELEMENTS or len(counters) > 32:
+            raise Inconclusive("there are too many iterations")
         self.budget.spend(len(group) * (5 + size // LANES_PER_EVENT))
-        lanes = Turns(size)
+        lanes = Iterations(size)
         lanes.values = dict.fromkeys((*variables, *HERE))
         lanes.values.update({leaf: arithmetic.typed(value, leaf.dtype) for leaf, value in (values or {}).items()})
         grids = np.ix_(*(np.array(elements.counters[var], var.dtype.numpy) for var in counters))
@@ -166,7 +168,7 @@ class Independence:
         for var, definition in elements.definitions.items():
             if definition is not None and var in lanes.values:
                 lanes.values[var] = lanes.evaluate(definition)
-        turns = np.arange(math.prod(loop.shape)).reshape(loop.shape + (1,) * (len(counters) - len(loop.shape)))
+        iterations = np.arange(math.prod(loop.shape)).reshape(loop.shape + (1,) * (len(counters) - len(loop.shape)))
         if values is None and not self._by_address(group):
             places = _relative_indices(elements, group, lanes)
         else:
@@ -178,54 +180,57 @@ class Independence:
             if values is not None:
                 shape = self.layouts[each.memory].shape if isinstance(each.memory, ir.Tensor) else each.memory.shape
                 tests += [(at >= 0) & (at < n) for at, n in zip(indices, shape, strict=True) if at is not None]
-            live = np.ones(np.broadcast_shapes(turns.shape, *map(np.shape, (*tests, *indices))), bool)
+            live = np.ones(np.broadcast_shapes(iterations.shape, *map(np.shape, (*tests, *indices))), bool)
             for test in tests:
                 live &= test
-            own, *at = (None if a is None else np.broadcast_to(a, live.shape)[live] for a in (turns, *indices))
+            own, *at = (None if a is None else np.broadcast_to(a, live.shape)[live] for a in (iterations, *indices))
             visits.append(Visit(each.memory, each.mode, at, own, each.span, sure))
         # Handles of one ring may just as well name different blocks.
         handles = {each.memory for each in group if isinstance(each.memory, ir.Slot)}
         return [visit._replace(sure=False) for visit in visits] if len(handles) > 1 else visits
 
-    def _by_address(self, group: Sequence[Element | Visit]) -> bool:
+    def _by_address(self, group: Sequence[ElementAccess | Visit]) -> bool:
         return len({self.layouts[each.memory] for each in group if isinstance(each.memory, ir.Tensor)}) > 1
 
     def _table(self, visits: Sequence[Visit]) -> tuple[Array, Array, Array, Array]:
-        """A row for each cell that a turn touches: a number for the cell, the turn, the mode, and its place in all."""
-        sizes = [len(visit.turns) for visit in visits]
-        turns, rows = np.concatenate([visit.turns for visit in visits]), np.arange(sum(sizes))
-        modes, cells = np.repeat([MODES.index(visit.mode) for visit in visits], sizes), np.zeros(len(rows), np.int64)
+        """A row for each element that an iteration touches: a number for the element, the iteration, the mode, and its
+        place in all."""
+        sizes = [len(visit.iterations) for visit in visits]
+        iterations, rows = np.concatenate([visit.iterations for visit in visits]), np.arange(sum(sizes))
+        modes, elements = np.repeat([MODES.index(visit.mode) for visit in visits], sizes), np.zeros(len(rows), np.int64)
         if not self._by_address(visits):
             for axis in zip(*(visit.indices for visit in visits), strict=True):
-                if all(at is not None for at in axis):  # leaving an axis out only makes more cells seem the same
-                    cells = _ranks(cells * len(rows) + _ranks(np.concatenate(axis)))
+                if all(at is not None for at in axis):  # leaving an axis out only makes more elements seem the same
+                    elements = _ranks(elements * len(rows) + _ranks(np.concatenate(axis)))
         elif all(at is not None for visit in visits for at in visit.indices):
             views = [self.layouts[visit.memory] for visit in visits if isinstance(visit.memory, ir.Tensor)]
             unit = math.gcd(*(n for view in views for n in (view.offset, view.itemsize, *view.strides)))
-            starts = [view.address(v.indices) + 0 * v.turns for view, v in zip(views, visits, strict=True)]
+            starts = [view.address(v.indices) + 0 * v.iterations for view, v in zip(views, visits, strict=True)]
             pieces = np.repeat([view.itemsize // unit for view in views], sizes)
             rows = np.repeat(rows, pieces)
             within = np.arange(len(rows)) - (np.cumsum(pieces) - pieces)[rows]
-            cells = np.concatenate(starts)[rows] // unit + within
-        return cells, turns[rows], modes[rows], rows
+            elements = np.concatenate(starts)[rows] // unit + within
+        return elements, iterations[rows], modes[rows], rows
 
     def _compare(self, loop: ir.Map, visits: Sequence[Visit], thread: Thread) -> str:
         if not contested(*self._table(visits)[:3]).any():
             return ""
         if certain := [visit for visit in visits if visit.sure]:
-            cells, turns, modes, rows = self._table(certain)
-            bad = contested(cells, turns, modes)
+            elements, iterations, modes, rows = self._table(certain)
+            bad = contested(elements, iterations, modes)
             if (reading := bad & (modes != MODES.index("write"))).any():
-                raise _race(loop, certain, rows[cells == cells[reading.argmax()]], thread)
+                raise _race(loop, certain, rows[elements == elements[reading.argmax()]], thread)
             if bad.any():
                 visit, row = _row(certain, rows[bad.argmax()])
-                return f"several turns of the parallel loop at {loop.span} write {_cell(visit, row)}, and any may win"
+                place = _element(visit, row)
+                return f"several iterations of the parallel loop at {loop.span} write {place}, and any may win"
         name = visits[0].memory.name
-        return f"whether the turns of the parallel loop at {loop.span} keep apart in `{name}` depends on data"
+        return f"whether the iterations of the parallel loop at {loop.span} keep apart in `{name}` depends on data"
 
 
-def _may_hold(condition: ir.Expr, elements: Elements, lanes: Turns, done: dict[int, Array]) -> Array:
-    """The turns in which a condition holds for some data. In `i == 0 and x[i] > 0`, the first part still counts."""
+def _may_hold(condition: ir.Expr, elements: Elements, lanes: Iterations, done: dict[int, Array]) -> Array:
+    """The iterations in which a condition holds for some data. In `i == 0 and x[i] > 0`, the first part still
+    counts."""
     if id(condition) not in done:
         inner, value = partial(_may_hold, elements=elements, lanes=lanes, done=done), lanes.evaluate(condition)
         match condition if value is None else None:
@@ -244,8 +249,9 @@ def _ranks(values: Array) -> Array:
     return np.unique(values, return_inverse=True)[1]
 
 
-def _relative_indices(elements: Elements, group: Sequence[Element], lanes: Turns) -> list[list[Array]]:
-    """Each element's indices, less the terms that are the same for all elements in all turns. None is not known."""
+def _relative_indices(elements: Elements, group: Sequence[ElementAccess], lanes: Iterations) -> list[list[Array]]:
+    """Each element's indices, less the terms that are the same for all elements in all iterations. None is not
+    known."""
     places: list[list[Array]] = [[] for _ in group]
     for axis in zip(*(each.indices for each in group), strict=True):
         forms = list(map(elements.form, axis))
@@ -266,27 +272,28 @@ def _relative_indices(elements: Elements, group: Sequence[Element], lanes: Turns
 def _row(visits: Sequence[Visit], row: int) -> tuple[Visit, int]:
     """The visit that a row of their table comes from, and the row within it."""
     for visit in visits:
-        if row < len(visit.turns):
+        if row < len(visit.iterations):
             return visit, row
-        row -= len(visit.turns)
+        row -= len(visit.iterations)
     raise IndexError(row)
 
 
-def _cell(visit: Visit, row: int) -> str:
+def _element(visit: Visit, row: int) -> str:
     return f"{visit.memory.name}[{', '.join(str(at[row]) for at in visit.indices)}]"
 
 
 def _race(loop: ir.Map, visits: Sequence[Visit], rows: Array, thread: Thread) -> RaceError:
-    """`rows` are those of one cell, which some turn reads or updates and another changes."""
-    examples: dict[str, dict[int, tuple[Visit, int]]] = {mode: {} for mode in MODES}  # two turns for each mode
+    """`rows` are those of one element, which some iteration reads or updates and another changes."""
+    examples: dict[str, dict[int, tuple[Visit, int]]] = {mode: {} for mode in MODES}  # two iterations for each mode
     for visit, row in (_row(visits, row) for row in rows):
         if len(examples[visit.mode]) < 2:
-            examples[visit.mode][int(visit.turns[row])] = visit, row
-    parties = [(turn, *found) for by_turn in examples.values() for turn, found in by_turn.items()]
+            examples[visit.mode][int(visit.iterations[row])] = visit, row
+    parties = [(iteration, *found) for by_iteration in examples.values() for iteration, found in by_iteration.items()]
     pair = next((a, b) for a, b in permutations(parties, 2) if a[0] != b[0] and a[1].mode != b[1].mode)
     first, second = (
-        f"turn {', '.join(map(str, np.unravel_index(turn, loop.shape)))} {VERBS[visit.mode]} {_cell(visit, row)}"
-        for turn, visit, row in pair
+        f"iteration {', '.join(map(str, np.unravel_index(iteration, loop.shape)))} "
+        f"{VERBS[visit.mode]} {_element(visit, row)}"
+        for iteration, visit, row in pair
     )
     (_, one, _), (_, other, _) = pair
     names = " and ".join(dict.fromkeys(f"`{visit.memory.name}`" for visit in (one, other)))

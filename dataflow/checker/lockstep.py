@@ -1,11 +1,12 @@
 """Shows, for all sizes and all cores at once, that programs joined only by rings cannot block each other for good.
 
 The programs of a core usually have the same loops and branches. Such a part can be run by all of them together, a
-turn at a time. If a turn leaves every ring as full as it found it, then any number of turns can be run so. Rings
-never give a thread a choice, so one order that ends means that every order does.
+iteration at a time. If an iteration leaves every ring as full as it found it, then any number of iterations can be run
+so. Rings never give a thread a choice, so one order that ends means that every order does.
 
-A turn must also let go of the slots that it takes and wait for the transfers that it starts. Then whatever is wrong
-with a thread's use of its slots already shows in one turn of each loop and one way through each side of each branch.
+An iteration must also let go of the slots that it takes and wait for the transfers that it starts. Then whatever is
+wrong with a thread's use of its slots already shows in one iteration of each loop and one way through each side of each
+branch.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from typing import TypeAlias
 
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.dependence import controls, operands, synchronises
-from corelane.dataflow.checker.findings import Doubted
+from corelane.dataflow.checker.findings import Inconclusive
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
@@ -40,7 +41,7 @@ Levels: TypeAlias = dict[ir.Ring, tuple[int, int]]
 """For each ring: the slots that are not free, and the blocks that are ready to be waited for."""
 
 
-def single_turn(launch: ir.Launch, parameters: Sequence[ir.Var]) -> ir.Launch:
+def single_iteration(launch: ir.Launch, parameters: Sequence[ir.Var]) -> ir.Launch:
     """One core with each loop and branch that synchronises taken once. Raises Doubted unless that stands for all.
 
     Its variables mean nothing, and its shared loads wait for nobody.
@@ -52,7 +53,7 @@ def single_turn(launch: ir.Launch, parameters: Sequence[ir.Var]) -> ir.Launch:
         outlines.append(reader.read(program.body, 0))
         programs.append(replace(program, body=tuple(reader.flat)))
     if _Scheduler().run(outlines, {}) is None:
-        raise Doubted("the programs do not take their turns together")
+        raise Inconclusive("the programs do not take their turns together")
     return replace(launch, grid=(1, 1), programs=tuple(programs))
 
 
@@ -110,7 +111,7 @@ class _Reader:
             elif isinstance(s, ir.SharedLoad):
                 s = replace(s, group=ir.Cores(ex.ZERO, ex.ZERO), sender=None)
             elif synchronises(s):
-                raise Doubted("more than rings joins the programs")
+                raise Inconclusive("more than rings joins the programs")
             else:
                 self.forget(s)
             self.flat.append(s)
@@ -120,12 +121,12 @@ class _Reader:
         taking = isinstance(s, ir.Reserve | ir.Wait)
         self.held[walk.ring_of(s), isinstance(s, ir.Reserve | ir.Push)] += 1 if taking else -1
         if not taking and any(walk.ring_of(s) in rings for rings in self.flying.values()):
-            raise Doubted("a transfer outlasts its slot")
+            raise Inconclusive("a transfer outlasts its slot")
 
     def part(self, s: ir.If | ir.For | ir.While, depth: int) -> _Part:
         repeats, inside = not isinstance(s, ir.If), list(walk.statements([s]))
         if repeats and walk.escapes(walk.bodies(s)[0]):
-            raise Doubted("a loop is left early")
+            raise Inconclusive("a loop is left early")
         key = (type(s), *map(self.value, controls(s))) if not isinstance(s, ir.While) else object()
         self.flat += [
             ir.Assign(ir.Var("<control>", node.dtype), node, span=s.span) for node in controls(s)
@@ -134,11 +135,11 @@ class _Reader:
         handles = {each.transfer for each in inside if isinstance(each, (ir.Await, ir.Copy) if repeats else ir.Await)}
         loaded = {each.dst.memory for each in inside if isinstance(each, ir.SharedLoad)}
         if repeats and not rings.issuperset(slot.ring for slot in loaded if isinstance(slot, ir.Slot)):
-            raise Doubted("a loop makes shared loads into one slot")
+            raise Inconclusive("a loop makes shared loads into one slot")
 
         def at_rest() -> None:
             if any(self.held[ring, end] for ring in rings for end in (True, False)) or handles & self.flying.keys():
-                raise Doubted("slots or transfers carry over between turns")
+                raise Inconclusive("slots or transfers carry over between iterations")
 
         bodies, before = [], dict(self.values)
         for body in walk.bodies(s):
@@ -147,7 +148,7 @@ class _Reader:
             if repeats:
                 self.forget(s)
             if isinstance(s, ir.For):
-                self.values[s.var] = self.number(("turn", depth, s.var.dtype))
+                self.values[s.var] = self.number(("iteration", depth, s.var.dtype))
             bodies.append(self.read(body, depth + 1))
             at_rest()
         self.forget(s)
@@ -164,7 +165,7 @@ class _Scheduler:
         while running := [t for t, outline in enumerate(outlines) if at[t] < len(outline)]:
             self.steps += 1
             if self.steps > _MOST_STEPS:
-                raise Doubted("the programs are too intricate")
+                raise Inconclusive("the programs are too intricate")
             heads = {t: outlines[t][at[t]] for t in running}
             ready = (t for t, head in heads.items() if isinstance(head, tuple) and _step(*head, levels))
             if (thread := next(ready, None)) is not None:

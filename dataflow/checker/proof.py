@@ -11,7 +11,7 @@ from typing import TypeAlias
 from corelane.dataflow import collector, ir, stepping
 from corelane.dataflow.checker.analysis import Analysis
 from corelane.dataflow.checker.budget import Budget
-from corelane.dataflow.checker.findings import Doubted, Findings, Subject
+from corelane.dataflow.checker.findings import Findings, Inconclusive, Subject
 from corelane.dataflow.checker.independence import Independence
 from corelane.dataflow.checker.semaphores import Refuted
 from corelane.dataflow.checker.summary import Summary
@@ -26,7 +26,7 @@ from corelane.dataflow.stepping.translation import Scalars, Stream
 _MOST_PASSES = 8
 _PROGRESS_STEP = 4096
 _LONG = 200_000  # events; without a budget, only a launch longer than this is summarised
-_SKIPPED = "This was found while skipping loop turns that only repeat others, which its counts leave out."
+_SKIPPED = "This was found while skipping loop iterations that only repeat others, which its counts leave out."
 
 Progress: TypeAlias = Callable[[int, int], None]
 """Is told the events done in a launch, and an estimate of all of them."""
@@ -46,11 +46,11 @@ def check(
     """
     proof = _Proof(kernel, scalars or {}, aliases or {}, budget, progress)
     long = long if long is not None else _LONG if budget is None else budget // 4
-    turns = Independence(proof.layouts, Budget(budget))  # a budget of its own, lest either check starve the other
+    iterations = Independence(proof.layouts, Budget(budget))  # a budget of its own, lest either check starve the other
     with nullcontext() if budget is None else collector.paused():
         return proof.conclude(
             (partial(proof.prove, launch, long) for launch in kernel.launches),
-            (turns.of_launch(launch, kernel.scalars, proof.scalars) for launch in kernel.launches),
+            (iterations.of_launch(launch, kernel.scalars, proof.scalars) for launch in kernel.launches),
         )
 
 
@@ -90,7 +90,7 @@ class _Proof:
         self.warnings: list[str] = []
 
     def conclude(self, launches: Iterable[Callable[[], None]], maps: Iterable[str]) -> Verdict:
-        """Prove each launch, and then go through the doubts about the Maps' turns."""
+        """Prove each launch, and then go through the doubts about the Maps' iterations."""
         written = walk.written_tensors(*self.kernel.launches)
         flagged = tuple(tensor.name for tensor in self.kernel.tensors if tensor.overlapping and tensor in written)
         try:
@@ -168,7 +168,7 @@ class _Proof:
         summary = Summary(self.kernel, launch, self.scalars, self.layouts, self.coverage, self.budget)
         try:
             self.warnings += summary.prove()
-        except (Doubted, Incomplete):
+        except (Inconclusive, Incomplete):
             return False
         self.summarised = True
         return True

@@ -1,8 +1,8 @@
-"""Skips the turns of loops that would only repeat what has been checked.
+"""Skips the iterations of loops that would only repeat what has been checked.
 
-The counters of loops that do not steer synchronisation are hidden, as if they were data, so every turn looks the
-same. Threads stop at the top of each such turn. When all have stopped or are blocked, the state of the machine and
-of the analysis is compared with earlier ones. If it is the same but for the turns left, then the steps in between
+The counters of loops that do not steer synchronisation are hidden, as if they were data, so every iteration looks the
+same. Threads stop at the top of each such iteration. When all have stopped or are blocked, the state of the machine and
+of the analysis is compared with earlier ones. If it is the same but for the iterations left, then the steps in between
 can be repeated and lead here again, with nothing new found, so as many repeats as fit are struck off the loops.
 """
 
@@ -15,7 +15,7 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 from corelane.dataflow import ir
-from corelane.dataflow.analysis.dependence import Leaf, turn_count
+from corelane.dataflow.analysis.dependence import Leaf, iteration_count
 from corelane.dataflow.checker.analysis import Analysis
 from corelane.dataflow.checker.blocks import remote_slots
 from corelane.dataflow.checker.findings import Findings
@@ -26,7 +26,7 @@ from corelane.dataflow.stepping.machine import CONSUMER, PRODUCER, Machine, Thre
 from corelane.dataflow.stepping.translation import Scalars, Translation, Translator
 
 _LOOPS = "<loops>"  # where a stream finds its list of running loops, among the scalars
-_SHORTEST = 3  # turns; shorter loops are not worth stopping at
+_SHORTEST = 3  # iterations; shorter loops are not worth stopping at
 _REMEMBERED = 16  # earlier states that look alike at a glance
 
 
@@ -35,9 +35,9 @@ class _Loop:
     """One run of a For."""
 
     values: range | None  # None if the counter is hidden
-    left: int = 0  # turns not yet begun, if it is
-    at_gate: bool = False  # its thread should stop before this turn
-    rested: bool = False  # it has stopped in a loop inside this turn
+    left: int = 0  # iterations not yet begun, if it is
+    at_gate: bool = False  # its thread should stop before this iteration
+    rested: bool = False  # it has stopped in a loop inside this iteration
 
 
 def _running(loops: list[_Loop], values: range, hidden: bool) -> Iterator[int]:
@@ -47,7 +47,7 @@ def _running(loops: list[_Loop], values: range, hidden: bool) -> Iterator[int]:
         if not hidden:
             yield from values
             return
-        loop.left = turn_count(values)
+        loop.left = iteration_count(values)
         gated, loop.rested = loop.left >= _SHORTEST, True
         while loop.left:
             loop.left -= 1
@@ -58,7 +58,7 @@ def _running(loops: list[_Loop], values: range, hidden: bool) -> Iterator[int]:
 
 
 class _GatedTranslator(Translator):
-    def turns(self, loop: ir.For, values: str) -> str:
+    def iterations(self, loop: ir.For, values: str) -> str:
         self.emit(f"loops = scalars[{_LOOPS!r}][thread.number]")
         return f"{self.constant(_running)}(loops, {values}, {loop.var in self.dependence.unknown})"
 
@@ -80,13 +80,13 @@ def _translated(
     return translation, [name for key, name in kept if isinstance(key, ir.Var)], slots
 
 
-TurnsLeft: TypeAlias = list[list[tuple[_Loop, int]]]
-"""For each thread, its running loops from the outermost in, with the turns that they have left."""
+IterationsLeft: TypeAlias = list[list[tuple[_Loop, int]]]
+"""For each thread, its running loops from the outermost in, with the iterations that they have left."""
 
 
 @dataclass(slots=True)
 class _Visit:
-    turns: TurnsLeft
+    iterations: IterationsLeft
     events: int
     detail: Hashable | None  # the full state, if it was worth taking
 
@@ -135,10 +135,10 @@ class SkippingMachine(Machine):
 
     def _visit(self, analysis: Analysis) -> None:
         self.charge(1 + len(self.states) // 2)
-        turns = [[(loop, loop.left) for loop in loops] for loops in self.loops]
-        now = _Visit(turns, self.count + self.skipped, None)
+        iterations = [[(loop, loop.left) for loop in loops] for loops in self.loops]
+        now = _Visit(iterations, self.count + self.skipped, None)
         earlier = self.visits.setdefault(self._glance(), deque(maxlen=_REMEMBERED))
-        options = [(visit, *found) for visit in earlier if (found := _repeats(visit.turns, turns))]
+        options = [(visit, *found) for visit in earlier if (found := _repeats(visit.iterations, iterations))]
         earlier.append(now)
         # Unless an earlier visit was taken in detail, one more repeat goes by before any can be skipped.
         if any(repeats > (visit.detail is None) for visit, repeats, _ in options):
@@ -198,8 +198,8 @@ def _bits(value: Any) -> Hashable:
     return value if isinstance(value, int) else repr(value)  # 0.0 equals -0.0
 
 
-def _repeats(before: TurnsLeft, after: TurnsLeft) -> tuple[int, list[tuple[_Loop, int]]] | None:
-    """How often the steps between two visits fit again, and how many turns of which loops they take.
+def _repeats(before: IterationsLeft, after: IterationsLeft) -> tuple[int, list[tuple[_Loop, int]]] | None:
+    """How often the steps between two visits fit again, and how many iterations of which loops they take.
 
     Each thread may have moved on in one run of one loop. Loops inside that one must stand where they stood.
     """

@@ -12,8 +12,8 @@ from corelane.dataflow import ir
 from corelane.dataflow.analysis.dependence import Dependence, Leaf
 from corelane.dataflow.analysis.slicing import sliced
 from corelane.dataflow.checker.budget import Budget
-from corelane.dataflow.checker.findings import Doubted
-from corelane.dataflow.checker.unrolling import LANES_PER_EVENT, Array, Turns, unroll
+from corelane.dataflow.checker.findings import Inconclusive
+from corelane.dataflow.checker.unrolling import LANES_PER_EVENT, Array, Iterations, unroll
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.sharding import HERE
@@ -29,7 +29,7 @@ def check_shared_loads(
     programs = [program for program in launch.programs if walk.find(program.body, ir.SharedLoad)]
     unsure = tuple(program for program in programs if not _alike_by_form(program.body, launch.grid))
     if in_order and unsure and len(programs) > 1:
-        raise Doubted("several programs make shared loads")
+        raise Inconclusive("several programs make shared loads")
     for program in sliced(replace(launch, programs=unsure), lambda s: isinstance(s, ir.SharedLoad)).programs:
         _compare_all(program.body, launch.grid, parameters, scalars, budget, in_order)
 
@@ -45,15 +45,16 @@ def _check_parties(parties: Sequence[Array], core: Array, grid: tuple[int, int])
         first, size, sender = parties[axis::2]
         low, high = np.minimum(own, sender), np.maximum(own, sender)
         if not ((first >= 0) & (first <= low) & (high < first + size) & (first + size <= grid[axis])).all():
-            raise Doubted("a shared load names a wrong group")
+            raise Inconclusive("a shared load names a wrong group")
 
 
 def _alike_by_form(body: ir.Body, grid: tuple[int, int]) -> bool:
     """Whether the axes that each load's groups lie along decide neither its source nor whether it is reached.
 
-    Then the cores of a group meet at the same statement in the same turns, and source order is an order for them all.
+    Then the cores of a group meet at the same statement in the same iterations, and source order is an order for them
+    all.
     """
-    lanes, core = Turns.of_grid(grid), np.arange(grid[0] * grid[1])
+    lanes, core = Iterations.of_grid(grid), np.arange(grid[0] * grid[1])
     lanes.values.update((var, None) for var in walk.find(body, ir.Var))
     by_axes: dict[tuple[Leaf, ...], list[ir.SharedLoad]] = {}
     for load in walk.find(body, ir.SharedLoad):
@@ -61,7 +62,7 @@ def _alike_by_form(body: ir.Body, grid: tuple[int, int]) -> bool:
         try:
             parties = list(map(lanes.numbers, _parties(load)))
             _check_parties(parties, core, grid)
-        except Doubted:
+        except Inconclusive:
             return False
         named = Counter(zip(*(numbers.tolist() for numbers in parties), strict=True))
         if None in sizes or any(cores != party[2] * party[3] for party, cores in named.items()):
@@ -86,7 +87,7 @@ def _compare_all(
     def wanted(s: ir.Stmt, _: Dependence) -> Sequence[ir.Expr] | None:
         if not isinstance(s, ir.SharedLoad):
             if walk.find(s, ir.SharedLoad):
-                raise Doubted("data decides whether a shared load is made")
+                raise Inconclusive("data decides whether a shared load is made")
             return None
         assert isinstance(s.dst.memory, ir.Slot)
         call = calls.setdefault((s.src.memory, s.src.extents, s.dst.memory.ring, repr(s.pad)), len(calls))
@@ -119,12 +120,12 @@ def _compare_all(
     core = np.repeat(np.arange(grid[0] * grid[1]), counts)
     meeting = _meetings(group, core)
     if (np.bincount(meeting)[meeting] != size).any():
-        raise Doubted("a group does not make the same number of shared loads on all its cores")
+        raise Inconclusive("a group does not make the same number of shared loads on all its cores")
     shared = np.empty(meeting.max() + 1, np.int64)
     for numbers in agreed:
         shared[meeting] = numbers
         if (shared[meeting] != numbers).any():
-            raise Doubted("the cores of a shared load disagree")
+            raise Inconclusive("the cores of a shared load disagree")
     if in_order:
         _find_order(meeting, core, np.arange(total) - starts[core], budget)
 
@@ -152,4 +153,4 @@ def _find_order(meeting: Array, core: Array, place: Array, budget: Budget) -> No
             return
         budget.spend(len(place) // LANES_PER_EVENT // 4)
         earliest = np.maximum.accumulate(own - place + apart) - apart + place
-    raise Doubted("groups may wait for each other in a cycle")
+    raise Inconclusive("groups may wait for each other in a cycle")

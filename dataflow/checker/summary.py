@@ -1,6 +1,6 @@
 """Proves a long launch without stepping all of it, by taking apart what repeats and what does not.
 
-Synchronisation repeats. It is checked for one turn of each loop (see `lockstep`), or else until it recurs (see
+Synchronisation repeats. It is checked for one iteration of each loop (see `lockstep`), or else until it recurs (see
 `recurrence`). Addresses do not repeat. The accesses to written tensors are all listed, and must not need any ordering
 between threads. This can fail where the full check succeeds, but never the other way round.
 """
@@ -13,16 +13,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from corelane.dataflow import ir, stepping
-from corelane.dataflow.analysis.dependence import Dependence, Leaf, constant_turns, turn_count
+from corelane.dataflow.analysis.dependence import Dependence, Leaf, constant_iterations, iteration_count
 from corelane.dataflow.analysis.slicing import sliced
 from corelane.dataflow.checker.analysis import Analysis
 from corelane.dataflow.checker.boxes import MODES, collide
 from corelane.dataflow.checker.budget import Budget
-from corelane.dataflow.checker.findings import Doubted, Findings
-from corelane.dataflow.checker.lockstep import single_turn
+from corelane.dataflow.checker.findings import Findings, Inconclusive
+from corelane.dataflow.checker.lockstep import single_iteration
 from corelane.dataflow.checker.recurrence import SkippingMachine
 from corelane.dataflow.checker.sharing import check_shared_loads
-from corelane.dataflow.checker.tensors import Coverage, Layout, contended
+from corelane.dataflow.checker.tensors import ByteLayout, Coverage, contended
 from corelane.dataflow.checker.unrolling import LANES_PER_EVENT, Array, unroll
 from corelane.dataflow.errors import Error
 from corelane.dataflow.ir import expressions as ex
@@ -40,33 +40,33 @@ class Summary:
     kernel: ir.Kernel
     launch: ir.Launch
     scalars: Scalars
-    layouts: Mapping[ir.Tensor, Layout]
+    layouts: Mapping[ir.Tensor, ByteLayout]
     coverage: Coverage
     budget: Budget
 
     def prove(self) -> list[str]:
-        """Give the warnings. A fault that is raised is a real one, but its counts leave out the skipped turns."""
+        """Give the warnings. A fault that is raised is a real one, but its counts leave out the skipped iterations."""
         everything, tensors = tuple(p.body for p in self.launch.programs), contended(self.launch, self.layouts)
         if any(walk.find(everything, kind) for kind in (ir.SlotNumber, ir.Rebind)):
-            raise Doubted("blocks are chosen by number")
+            raise Inconclusive("blocks are chosen by number")
         if any(load.src.memory in tensors for load in walk.find(everything, ir.SharedLoad)):
-            raise Doubted("a shared load reads what the launch writes")
+            raise Inconclusive("a shared load reads what the launch writes")
         try:
             findings = self.in_lockstep()
-        except (Doubted, Error):
+        except (Inconclusive, Error):
             findings = self.by_recurrence()
         if tensors:
             alone = sliced(self.launch, lambda s: not tensors.isdisjoint(walk.reads(s) + walk.writes(s)))
             try:
                 self.compare_boxes(alone, tensors)
-            except Doubted:
+            except Inconclusive:
                 self.step_accesses(alone, tensors)
         return list(findings.warnings.values())
 
     # Synchronisation.
 
     def in_lockstep(self) -> Findings:
-        once = single_turn(self.launch, self.kernel.scalars)
+        once = single_iteration(self.launch, self.kernel.scalars)
         findings = self.skipping(once, [frozenset((*walk.find(p.body, ir.Var), *HERE)) for p in once.programs])
         check_shared_loads(self.launch, self.kernel.scalars, self.scalars, self.budget, in_order=True)
         return findings
@@ -90,19 +90,19 @@ class Summary:
     # Addresses.
 
     def compare_boxes(self, launch: ir.Launch, tensors: frozenset[ir.Tensor]) -> None:
-        """Show that no cell is written by one thread or transfer and touched by another."""
+        """Show that no element is written by one thread or transfer and touched by another."""
         views = {self.layouts[tensor] for tensor in tensors}
         if len({view.memory for view in views}) < len(views) or not all(v.shape and v.is_injective() for v in views):
-            raise Doubted("tensors overlap")
+            raise Inconclusive("tensors overlap")
         touched: dict[ir.Stmt, list[Footprint]] = {}
 
         def wanted(s: ir.Stmt, dependence: Dependence) -> Sequence[ir.Expr] | None:
             if any(isinstance(each, ir.Copy) and each.transfer for each in walk.statements([s]) if each is not s):
-                raise Doubted("data decides whether a copy is started")
+                raise Inconclusive("data decides whether a copy is started")
             touched[s] = [footprint for footprint in footprints(s, dependence) if footprint.memory in tensors]
             return [n for footprint in touched[s] for n in (*footprint.origin, *footprint.extents)] or None
 
-        parts: dict[Layout, list[tuple[Array, Array, Array]]] = {view: [] for view in views}
+        parts: dict[ByteLayout, list[tuple[Array, Array, Array]]] = {view: [] for view in views}
         cores = launch.grid[0] * launch.grid[1]
         transfers = cores * len(launch.programs)  # the owners below this are threads
         for n, program in enumerate(launch.programs):
@@ -123,7 +123,7 @@ class Summary:
             if any(len(corners) for corners, _, _ in found_parts):
                 corners, owners, modes = map(np.concatenate, zip(*found_parts, strict=True))
                 if collide(corners, view.shape, owners, modes, self.budget):
-                    raise Doubted("accesses need ordering")
+                    raise Inconclusive("accesses need ordering")
 
     def step_accesses(self, launch: ir.Launch, tensors: frozenset[ir.Tensor]) -> None:
         """The slower way, which follows any loop and knows when a transfer has been waited for."""
@@ -134,7 +134,7 @@ class Summary:
             try:
                 analysis.feed(machine.run())
             except Error as error:
-                raise Doubted(error.message) from None  # the orderings that were left out may well rule it out
+                raise Inconclusive(error.message) from None  # the orderings that were left out may well rule it out
 
 
 def _can_hide(body: ir.Body, hidden: Iterable[Leaf]) -> bool:
@@ -170,11 +170,18 @@ def _merged(body: ir.Body, dependence: Dependence) -> ir.Body:
                 isinstance(each, ir.Assign) and each.var in dependence.unknown and not walk.reads(each)
                 for each in s.body[:-1]
             )
-            turns = [
-                turn_count(constant_turns(loop) or range(0)) for loop in (s, inner) if loop.var in dependence.unknown
+            iterations = [
+                iteration_count(constant_iterations(loop) or range(0))
+                for loop in (s, inner)
+                if loop.var in dependence.unknown
             ]
-            if steps and len(turns) == 2 and 0 < turns[0] * turns[1] < 1 << 62 and not walk.escapes(inner.body):
-                stop = ex.index(turns[0] * turns[1])
+            if (
+                steps
+                and len(iterations) == 2
+                and 0 < iterations[0] * iterations[1] < 1 << 62
+                and not walk.escapes(inner.body)
+            ):
+                stop = ex.index(iterations[0] * iterations[1])
                 s = replace(inner, start=ex.ZERO, stop=stop, step=ex.ONE, body=s.body[:-1] + inner.body)
         result.append(s)
     return tuple(result)

@@ -19,8 +19,8 @@ from corelane.dataflow.errors import Span, located
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.sharding import Stacked
-from corelane.dataflow.stepping.events import Access, Event, Point
-from corelane.dataflow.stepping.lanes import cells_of
+from corelane.dataflow.stepping.events import BoxAccess, Event, Point
+from corelane.dataflow.stepping.lanes import elements_of
 from corelane.dataflow.stepping.machine import Machine
 from corelane.dataflow.stepping.translation import Scalars
 
@@ -29,8 +29,8 @@ Aliases: TypeAlias = Mapping[str, tuple[int, int]]
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Where a tensor's cells lie. The offset and the strides are in bytes."""
+class ByteLayout:
+    """Where a tensor's elements lie. The offset and the strides are in bytes."""
 
     memory: object
     offset: int
@@ -39,7 +39,7 @@ class Layout:
     itemsize: int
 
     def is_injective(self) -> bool:
-        """Whether cells surely differ in address."""
+        """Whether elements surely differ in address."""
         reach = self.itemsize
         for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
             if size > 1 and stride < reach:
@@ -48,7 +48,7 @@ class Layout:
         return True
 
     def address(self, indices: Sequence[Any]) -> Any:
-        """Of a cell, or of each cell if the indices are arrays."""
+        """Of an element, or of each element if the indices are arrays."""
         return self.offset + sum(index * stride for index, stride in zip(indices, self.strides, strict=True))
 
     def bytes_spanned(self, low: Point, high: Point) -> tuple[int, int]:
@@ -56,30 +56,30 @@ class Layout:
         return self.offset + sum(map(min, ends)), self.offset + sum(map(max, ends)) + self.itemsize
 
 
-def layout(tensor: ir.Tensor, scalars: Scalars, aliases: Aliases) -> Layout:
+def layout(tensor: ir.Tensor, scalars: Scalars, aliases: Aliases) -> ByteLayout:
     def value(size: ir.Expr) -> int:
         return int(scalars[size.name]) if isinstance(size, ir.Var) else ex.constant(size) or 0
 
     memory, offset = aliases.get(tensor.name, (tensor, 0))
     shape, itemsize = tuple(map(value, tensor.shape)), tensor.dtype.itemsize
     strides = tuple(value(stride) * itemsize * (size > 1) for stride, size in zip(tensor.strides, shape, strict=True))
-    return Layout(memory, offset, shape, strides, itemsize)
+    return ByteLayout(memory, offset, shape, strides, itemsize)
 
 
-def contended(launch: ir.Launch, layouts: Mapping[ir.Tensor, Layout]) -> frozenset[ir.Tensor]:
+def contended(launch: ir.Launch, layouts: Mapping[ir.Tensor, ByteLayout]) -> frozenset[ir.Tensor]:
     """The tensors on which this launch could race."""
     written = {layouts[tensor].memory for tensor in walk.written_tensors(launch) if not tensor.overlapping}
     return frozenset(t for t, found in layouts.items() if found.memory in written)
 
 
-def _sharing(memory: object, layouts: Mapping[ir.Tensor, Layout]) -> list[ir.Tensor]:
+def _sharing(memory: object, layouts: Mapping[ir.Tensor, ByteLayout]) -> list[ir.Tensor]:
     return [tensor for tensor, found in layouts.items() if found.memory == memory]
 
 
 class Coverage:
     """The boxes written in each of a kernel's pure outputs: the tensors that it stores to and never reads."""
 
-    def __init__(self, kernel: ir.Kernel, layouts: Mapping[ir.Tensor, Layout]) -> None:
+    def __init__(self, kernel: ir.Kernel, layouts: Mapping[ir.Tensor, ByteLayout]) -> None:
         statements = (s for launch in kernel.launches for s in walk.launch_statements(launch))
         read = {layouts[m].memory for s in statements for m in walk.reads(s) if isinstance(m, ir.Tensor)}
         outputs = {t for t in walk.written_tensors(*kernel.launches) if layouts[t].memory not in read}
@@ -107,7 +107,7 @@ class Coverage:
                 single = np.array(list(boxes), np.int64).reshape(-1, 2, len(shape))
                 if gap := first_gap(np.concatenate([single, *self.batches[tensor]]), shape):
                     message = f"`{tensor.name}` is written only in part: nothing writes {tensor.name}{list(gap[0])}, "
-                    message += f"and {gap[1]:,} of its {math.prod(shape):,} cells keep what they held"
+                    message += f"and {gap[1]:,} of its {math.prod(shape):,} elements keep what they held"
                     found.append(located(message, self.spans[tensor]))
         return found
 
@@ -118,7 +118,7 @@ class MainMemory:
         machine: Machine,
         ordering: Ordering,
         findings: Findings,
-        layouts: Mapping[ir.Tensor, Layout],
+        layouts: Mapping[ir.Tensor, ByteLayout],
         coverage: Coverage | None,
     ) -> None:
         self.machine, self.ordering, self.findings = machine, ordering, findings
@@ -138,7 +138,7 @@ class MainMemory:
                 self.by_address[tensor] = math.gcd(*(n for v in views for n in (v.offset, v.itemsize, *v.strides)))
         self._addresses = lru_cache(maxsize=64)(self._find_addresses)
 
-    def access(self, event: Event, access: Access) -> None:
+    def access(self, event: Event, access: BoxAccess) -> None:
         """An access to a tensor that is in `histories`."""
         tensor, over = access.memory, event.kind in ("compute", "scalar")
         assert isinstance(tensor, ir.Tensor)
@@ -165,5 +165,5 @@ class MainMemory:
         found, unit = self.layouts[tensor], self.by_address[tensor]
         self.machine.charge(5 + touch.access.nbytes // unit // 50)
         self.machine.enforce_limit()
-        indices = np.unravel_index(cells_of(touch.access), found.shape) if found.shape else ()
+        indices = np.unravel_index(elements_of(touch.access), found.shape) if found.shape else ()
         return np.unique(np.add.outer(found.address(indices), np.arange(0, found.itemsize, unit)))

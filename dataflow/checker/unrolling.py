@@ -1,6 +1,6 @@
-"""Finds every execution of some statements, on every core, with NumPy: one lane for each turn of the loops around.
+"""Finds every execution of some statements, on every core, with NumPy: one lane for each iteration of the loops around.
 
-It is some fifty times quicker than stepping, but cannot follow a value from one turn of a loop into the next.
+It is some fifty times quicker than stepping, but cannot follow a value from one iteration of a loop into the next.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.dependence import Dependence, Leaf, controls, operands
 from corelane.dataflow.checker.budget import Budget
-from corelane.dataflow.checker.findings import Doubted
+from corelane.dataflow.checker.findings import Inconclusive
 from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping import arithmetic
 from corelane.dataflow.stepping.translation import Scalars
@@ -24,15 +24,15 @@ LANES_PER_EVENT = 64  # that cost as much as stepping one event
 _MOST_LANES = 1 << 24
 
 
-class Turns:
+class Iterations:
     """Executions of one place in a program. A variable's value is a scalar, an array over the lanes, or None."""
 
-    def __init__(self, size: int, outer: Turns | None = None, source: Array = None) -> None:
+    def __init__(self, size: int, outer: Iterations | None = None, source: Array = None) -> None:
         self.size, self.outer, self.source = size, outer, source  # `source` has each lane's lane in `outer`
         self.values: dict[Leaf, Array] = {}
 
     @classmethod
-    def of_grid(cls, grid: tuple[int, int]) -> Turns:
+    def of_grid(cls, grid: tuple[int, int]) -> Iterations:
         """One lane for each core, row by row."""
         lanes = cls(grid[0] * grid[1])
         lanes.values[ir.CoreIndex(0)], lanes.values[ir.CoreIndex(1)] = np.divmod(np.arange(lanes.size), grid[1])
@@ -69,7 +69,7 @@ class Turns:
         """An integer or bool expression's value in each lane."""
         value = self.evaluate(node)
         if value is None or np.any(np.abs(value := np.asarray(value, np.int64)) >> 61):
-            raise Doubted("a value depends on data, or on an earlier turn of a loop")
+            raise Inconclusive("a value depends on data, or on an earlier iteration of a loop")
         return np.broadcast_to(value, self.size)
 
 
@@ -92,16 +92,16 @@ def unroll(
     budget: Budget,
 ) -> list[Executions]:
     """`wanted` gives the expressions to evaluate at a statement, or None. It sees Maps and opaque statements whole."""
-    lanes = Turns.of_grid(grid)
+    lanes = Iterations.of_grid(grid)
     lanes.values.update({var: arithmetic.typed(scalars[var.name], var.dtype) for var in parameters})
     return _Unroller(Dependence(body), wanted, budget).body(body, lanes)[0]
 
 
 def spread(counts: Array, budget: Budget) -> tuple[Array, Array]:
-    """For each of `counts[n]` turns of every n: that n, and the turn's number."""
+    """For each of `counts[n]` iterations of every n: that n, and the iteration's number."""
     total = int(counts.sum(dtype=np.float64))
     if total > _MOST_LANES or (budget.left is not None and total // LANES_PER_EVENT > budget.left):
-        raise Doubted("there are too many turns")
+        raise Inconclusive("there are too many iterations")
     budget.spend(total // LANES_PER_EVENT)
     source = np.repeat(np.arange(len(counts)), counts)
     return source, np.arange(total) - (np.cumsum(counts) - counts)[source]
@@ -115,7 +115,7 @@ class _Unroller:
     ) -> None:
         self.dependence, self.wanted, self.budget = dependence, wanted, budget
 
-    def body(self, body: ir.Body, lanes: Turns) -> tuple[list[Executions], Array]:
+    def body(self, body: ir.Body, lanes: Iterations) -> tuple[list[Executions], Array]:
         found, counts = [], np.zeros(lanes.size, np.int64)
         for s in body:
             if isinstance(s, ir.If | ir.For | ir.While) and not self.dependence.is_opaque(s):
@@ -135,11 +135,11 @@ class _Unroller:
                 lanes.forget(s)
         return found, counts
 
-    def branch(self, s: ir.If, lanes: Turns) -> tuple[list[Executions], Array]:
+    def branch(self, s: ir.If, lanes: Iterations) -> tuple[list[Executions], Array]:
         condition, found, counts = lanes.numbers(s.condition), [], np.zeros(lanes.size, np.int64)
         sides = []
         for body, chosen in ((s.then, np.flatnonzero(condition)), (s.otherwise, np.flatnonzero(condition == 0))):
-            sides.append(side := Turns(len(chosen), lanes, chosen))
+            sides.append(side := Iterations(len(chosen), lanes, chosen))
             inner, counts[chosen] = self.body(body, side)
             for each in inner:
                 each.core = chosen[each.core]
@@ -152,21 +152,21 @@ class _Unroller:
             lanes.values[var] = merged
         return found, counts
 
-    def loop(self, s: ir.For | ir.While, lanes: Turns) -> tuple[list[Executions], Array]:
+    def loop(self, s: ir.For | ir.While, lanes: Iterations) -> tuple[list[Executions], Array]:
         if isinstance(s, ir.While) or walk.escapes(s.body):
-            raise Doubted("a loop's turns are not known at its start")
+            raise Inconclusive("a loop's iterations are not known at its start")
         start, stop, step = map(lanes.numbers, controls(s))
         if not isinstance(s.step, ir.Const) and (step <= 0).any():
-            raise Doubted("a loop's step is not positive")
-        turns = np.maximum(-((start - stop) // step), 0)
-        source, turn = spread(turns, self.budget)
-        inside = Turns(len(source), lanes, source)
+            raise Inconclusive("a loop's step is not positive")
+        iterations = np.maximum(-((start - stop) // step), 0)
+        source, iteration = spread(iterations, self.budget)
+        inside = Iterations(len(source), lanes, source)
         inside.forget(s)
-        inside.values[s.var] = (start[source] + turn * step[source]).astype(s.var.dtype.numpy, copy=False)
+        inside.values[s.var] = (start[source] + iteration * step[source]).astype(s.var.dtype.numpy, copy=False)
         found, counts = self.body(s.body, inside)
         before = np.concatenate(([0], np.cumsum(counts)))
-        ends = np.cumsum(turns)
-        first = before[ends - turns]
+        ends = np.cumsum(iterations)
+        first = before[ends - iterations]
         for each in found:
             each.place += before[each.core]
             each.core = source[each.core]

@@ -23,12 +23,12 @@ def full_shard(row_dim: int, col_dim: int) -> Placement:
 
 
 def row_shard(dim: int) -> Placement:
-    """An axis over the grid's rows. The cores of a row hold the same cells."""
+    """An axis over the grid's rows. The cores of a row hold the same elements."""
     return Placement(rows=_axis(dim))
 
 
 def col_shard(dim: int) -> Placement:
-    """An axis over the grid's columns. The cores of a column hold the same cells."""
+    """An axis over the grid's columns. The cores of a column hold the same elements."""
     return Placement(columns=_axis(dim))
 
 

@@ -185,7 +185,7 @@ def whole(memory: ir.Local) -> ir.Region:
 
 
 def squeezed(region: ir.Region) -> ir.Region:
-    """The same cells without the dimensions of size 1."""
+    """The same elements without the dimensions of size 1."""
     kept = [d for d, size in enumerate(region.shape) if size != 1]
     return ir.Region(
         region.memory, region.origin, tuple(region.shape[d] for d in kept), tuple(region.axes[d] for d in kept)

@@ -120,7 +120,7 @@ class Tensor(Named):
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
     placement: Placement | None = None  # None: every core reaches all of it
-    overlapping: bool = False  # several cores may write the same cells, and any of them may win
+    overlapping: bool = False  # several cores may write the same elements, and any of them may win
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -299,7 +299,7 @@ class Break(Statement):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Continue(Statement):
-    """Start the next turn of the innermost For or While."""
+    """Start the next iteration of the innermost For or While."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -326,7 +326,7 @@ class Print(Statement):
 class Map(Statement):
     """Run a scalar body for every index in `shape`, in any order or all at once.
 
-    The body holds Assign, Store, Atomic, Check and control flow. No index reads or writes a cell that another one
+    The body holds Assign, Store, Atomic, Check and control flow. No index reads or writes an element that another one
     writes, except atomically. Variables assigned in the body belong to one index and are dead after it.
     """
 
@@ -415,7 +415,7 @@ class Rebind(Statement):
 class Copy(Statement):
     """Start a DMA between regions of one shape and dtype, at most one of them in a tensor.
 
-    It happens at any time before the Await of `transfer`; without a transfer, it is awaited at once. Cells that
+    It happens at any time before the Await of `transfer`; without a transfer, it is awaited at once. Elements that
     overhang a source tensor read `pad` (zero if None). With `cores`, `src` is local and `dst` is a region of a slot:
     the data lands at that slot's position in the ring on each of those cores.
     """

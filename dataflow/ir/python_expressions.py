@@ -150,7 +150,7 @@ class Expressions:
         elif node.pad is not None:
             plain = ir.Load(node.memory, node.indices)
             return self._spelled(ex.where(ex.inside(node.indices, node.memory.shape), plain, node.pad))
-        return self.cell(node.memory, node.indices), ATOM
+        return self.element(node.memory, node.indices), ATOM
 
     def _may_be_negative(self, indices: Sequence[ir.Expr]) -> bool:
         """Whether an index may be a negative Python number, which a tensor's subscript refuses."""
@@ -161,7 +161,7 @@ class Expressions:
             for at in indices
         )
 
-    def cell(self, memory: ir.Memory, indices: Sequence[ir.Expr]) -> str:
+    def element(self, memory: ir.Memory, indices: Sequence[ir.Expr]) -> str:
         return f"{self.scope[memory]}[{', '.join(map(self, indices)) or '()'}]"
 
     def local(self, region: ir.Region) -> str:
@@ -202,5 +202,5 @@ class Expressions:
 
 
 def _with_last_axis(region: ir.Region) -> ir.Region:
-    """A single cell as a box of size 1, since indexing every axis gives a number and not a view."""
+    """A single element as a box of size 1, since indexing every axis gives a number and not a view."""
     return ir.Region(region.memory, region.origin, (1,), (len(region.origin) - 1,))

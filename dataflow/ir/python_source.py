@@ -141,7 +141,7 @@ class _Program:
             case ir.Store() | ir.Atomic() if any((ex.constant(at) or 0) < 0 for at in s.indices):
                 return f"pass  # a write before the start of {name(s.memory)}"
             case ir.Store():
-                return f"{show.cell(s.memory, s.indices)} = {show(s.value)}"
+                return f"{show.element(s.memory, s.indices)} = {show(s.value)}"
             case ir.Atomic():
                 call = f'cl.atomic("{s.op}", {name(s.memory)}, {listed(map(show, s.indices))}, {show(s.value)})'
                 return f"{name(s.old)} = {call}" if s.old else call
@@ -235,8 +235,8 @@ def _held(body: list[ir.Stmt]) -> tuple[list[ir.Stmt], list[ir.Stmt]] | None:
             while isinstance(s, ir.Pop) and last + 1 < len(body) and _frees_inner(body[last + 1], body[1:end]):
                 last += 1  # the order of neighbouring pops means nothing
             return body[1:end] + body[end + 1 : last + 1], body[last + 1 :]
-        turns = (x for x in walk.statements([s]) if isinstance(x, ir.Reserve | ir.Wait | ir.Push | ir.Pop))
-        if walk.escapes([s]) or ring in map(walk.ring_of, turns):
+        iterations = (x for x in walk.statements([s]) if isinstance(x, ir.Reserve | ir.Wait | ir.Push | ir.Pop))
+        if walk.escapes([s]) or ring in map(walk.ring_of, iterations):
             break
     return None
 

@@ -18,7 +18,7 @@ HERE = (ir.CoreIndex(0), ir.CoreIndex(1))
 
 @dataclass(frozen=True)
 class Sharding:
-    """Shards have one shape, rounded up. Those at the end of an axis may hold fewer cells, or none, and padding."""
+    """Shards have one shape, rounded up. Those at the end of an axis may hold fewer elements, or none, and padding."""
 
     shape: tuple[int, ...]
     placement: ir.Placement
@@ -39,7 +39,7 @@ class Sharding:
         return self.placement.rows, self.placement.columns
 
     def splits(self, mesh_axis: int) -> bool:
-        """Whether cores that differ along this axis of the grid hold different cells."""
+        """Whether cores that differ along this axis of the grid hold different elements."""
         return self.axes[mesh_axis] is not None and self.grid[mesh_axis] > 1
 
     @cached_property
@@ -59,7 +59,7 @@ class Sharding:
         return -(-self.shape[axis] // self.grid[0]) if mesh_axis == 0 else self.local_shape[axis]
 
     def bounds(self, axis: int, core: Sequence[int | ir.Expr] = HERE) -> tuple[ir.Expr, ir.Expr]:
-        """Where a core's cells start and stop along an axis. If it has none, they may stop before they start."""
+        """Where a core's elements start and stop along an axis. If it has none, they may stop before they start."""
         start, stop = ex.index(0), ex.index(self.shape[axis])
         for mesh_axis in (0, 1):
             if self.axes[mesh_axis] == axis and (step := self.step(mesh_axis)):
@@ -78,15 +78,15 @@ class Sharding:
     def is_padded(self) -> bool:
         return not all(map(self.is_even, range(len(self.shape))))
 
-    def owner(self, cell: Sequence[ir.Expr], mesh_axis: int) -> ir.Expr:
-        """The row or column of the core that holds a cell. The tensor must be split along that axis of the grid."""
+    def owner(self, element: Sequence[ir.Expr], mesh_axis: int) -> ir.Expr:
+        """The row or column of the core that holds an element. The tensor must be split along that axis of the grid."""
         axis = self.axes[mesh_axis]
         assert axis is not None
         nested = mesh_axis == 1 and self.axes[0] == axis and self.splits(0)
-        return ex.floordiv(ex.mod(cell[axis], self.step(0)) if nested else cell[axis], self.step(mesh_axis))
+        return ex.floordiv(ex.mod(element[axis], self.step(0)) if nested else element[axis], self.step(mesh_axis))
 
     def box(self, core: Core) -> tuple[slice, ...]:
-        """A core's cells in the whole tensor."""
+        """A core's elements in the whole tensor."""
         axes = range(len(self.shape))
         starts = [ex.constant(self.bounds(axis, core)[0]) or 0 for axis in axes]
         return tuple(slice(starts[axis], starts[axis] + (ex.constant(self.extent(axis, core)) or 0)) for axis in axes)

@@ -9,7 +9,7 @@ from corelane.dataflow import ir
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Pipelined(ir.For):
-    """A For that asks for its loads to run `stages` turns ahead. That never changes its result."""
+    """A For that asks for its loads to run `stages` iterations ahead. That never changes its result."""
 
     stages: int = field(default=0, kw_only=True)
 

@@ -194,7 +194,7 @@ def storage(memory: ir.Local) -> ir.Buffer | ir.Ring: ...
 @overload
 def storage(memory: ir.Memory) -> ir.Tensor | ir.Buffer | ir.Ring: ...
 def storage(memory: ir.Memory) -> ir.Tensor | ir.Buffer | ir.Ring:
-    """What holds a memory's cells: for a slot, its ring."""
+    """What holds a memory's elements: for a slot, its ring."""
     return memory.ring if isinstance(memory, ir.Slot) else memory
 
 
@@ -240,15 +240,15 @@ def communicates(statement: ir.Stmt) -> bool:
     return remote or isinstance(statement, ir.Send | ir.Receive)
 
 
-def _own_cell(statement: ir.Map) -> tuple[ir.Expr, ...]:
+def _own_element(statement: ir.Map) -> tuple[ir.Expr, ...]:
     return tuple(
         ex.ZERO if size == 1 else index for index, size in zip(statement.indices, statement.shape, strict=True)
     )
 
 
 def defining_store(statement: ir.Stmt) -> ir.Store | None:
-    """The final Store of a Map that does nothing but give every cell of one block a value."""
+    """The final Store of a Map that does nothing but give every element of one block a value."""
     if not isinstance(statement, ir.Map) or not statement.body or not isinstance(store := statement.body[-1], ir.Store):
         return None
-    whole = store.memory.shape == statement.shape and store.indices in (statement.indices, _own_cell(statement))
+    whole = store.memory.shape == statement.shape and store.indices in (statement.indices, _own_element(statement))
     return store if whole and all(isinstance(s, ir.Assign) for s in statement.body[:-1]) else None

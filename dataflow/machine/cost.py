@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from corelane.dataflow import ir
-from corelane.dataflow.analysis.dependence import constant_turns, turn_count
+from corelane.dataflow.analysis.dependence import constant_iterations, iteration_count
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.ir import dtypes, walk
 from corelane.dataflow.ir.operations import FUNCTIONS
@@ -46,7 +46,7 @@ def passes_of(fidelity: object, hardware: Hardware) -> int:
     return passes
 
 
-class Processor:
+class CoreCosts:
     """One core's arithmetic units. `assumptions` says what stood in for each unknown rate that was needed."""
 
     def __init__(self, hardware: Hardware, passes: int) -> None:
@@ -76,10 +76,10 @@ class Processor:
             case ir.If():
                 longer = max(self._body(s.then, in_map), self._body(s.otherwise, in_map), key=lambda work: work.cycles)
                 return total([self._scalar(s, in_map), longer])
-            case ir.For() if (turns := constant_turns(s)) is not None:
-                return self._body(s.body, in_map).times(turn_count(turns))
+            case ir.For() if (iterations := constant_iterations(s)) is not None:
+                return self._body(s.body, in_map).times(iteration_count(iterations))
         if isinstance(s, ir.For | ir.While):
-            self.assumptions[f"The loop at {s.span} has no fixed length, and is counted as one turn."] = None
+            self.assumptions[f"The loop at {s.span} has no fixed length, and is counted as one iteration."] = None
             return self._body(s.body, in_map)
         return self._scalar(s, in_map)
 

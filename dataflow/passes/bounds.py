@@ -35,7 +35,7 @@ def _inside(at: ir.Expr, extent: ir.Expr, size: ir.Expr, known: Known) -> ir.Exp
     return ex.all_of(ex.TRUE if low >= 0 else ex.le(0, at), ex.TRUE if fits else ex.le(at, ex.sub(size, extent)))
 
 
-def _cell_inside(memory: ir.Memory, at: tuple[ir.Expr, ...], known: Known, extents: tuple[int, ...] = ()) -> ir.Expr:
+def _element_inside(memory: ir.Memory, at: tuple[ir.Expr, ...], known: Known, extents: tuple[int, ...] = ()) -> ir.Expr:
     axes = zip(at, extents or (1,) * len(at), memory.shape, strict=True)
     return ex.all_of(*(_inside(index, ex.index(extent), ex.index(size), known) for index, extent, size in axes))
 
@@ -57,7 +57,7 @@ class _Guard:
                 if c.condition != ex.TRUE
             ]
             guarded = self._statement(statement, known)
-            if isinstance(guarded, ir.While) and checks:  # its condition is evaluated before every turn
+            if isinstance(guarded, ir.While) and checks:  # its condition is evaluated before every iteration
                 leave = ir.If(ex.op("not", guarded.condition), (ir.Break(span=guarded.span),), span=guarded.span)
                 checks, guarded = (
                     [],
@@ -79,13 +79,13 @@ class _Guard:
         def load(node: object) -> ir.Load | None:
             if not isinstance(node, ir.Load):
                 return None
-            safe = _cell_inside(node.memory, node.indices, known) == ex.TRUE
+            safe = _element_inside(node.memory, node.indices, known) == ex.TRUE
             return replace(node, pad=None if safe else node.pad or ex.const(0, node.dtype))
 
         head = walk.rewrite(walk.head(statement), load)
         match statement, head:
             case ir.Store(), ir.Store():
-                return replace(head, guarded=_cell_inside(head.memory, head.indices, known) != ex.TRUE)
+                return replace(head, guarded=_element_inside(head.memory, head.indices, known) != ex.TRUE)
             case ir.If(), ir.If():
                 then = self.body(statement.then, self._given(statement.condition, True, known))
                 otherwise = self.body(statement.otherwise, self._given(statement.condition, False, known))
@@ -119,11 +119,11 @@ class _Guard:
             yield from self._load_checks(root, ex.TRUE, known)
         if isinstance(head, ir.Store | ir.Atomic) and not isinstance(head.memory, ir.Tensor):
             if not (isinstance(head, ir.Store) and head.guarded):
-                yield self._cell_check(head.memory, head.indices, ex.TRUE, known)
+                yield self._element_check(head.memory, head.indices, ex.TRUE, known)
         for region in walk.find(head, ir.Region):
             if not isinstance(memory := region.memory, ir.Tensor):
                 place = f"a block of shape {region.extents} at {_braces(len(region.origin))}"
-                inside = _cell_inside(memory, region.origin, known, region.extents)
+                inside = _element_inside(memory, region.origin, known, region.extents)
                 yield ir.Check(
                     inside, "bounds", f"{place} leaves `{memory.name}`, of shape {memory.shape}", region.origin
                 )
@@ -138,7 +138,7 @@ class _Guard:
     def _load_checks(self, node: ir.Expr, reached: ir.Expr, known: Known) -> Iterator[ir.Check]:
         """Checks for the doubtful local loads in an expression whose value is used only if `reached` holds."""
         loads = [x for x in walk.find(node, ir.Load) if x.pad is None and not isinstance(x.memory, ir.Tensor)]
-        if all(_cell_inside(load.memory, load.indices, known) == ex.TRUE for load in loads):
+        if all(_element_inside(load.memory, load.indices, known) == ex.TRUE for load in loads):
             return
         paths = [reached] * len(walk.operands(node))
         if isinstance(node, ir.Where):
@@ -146,9 +146,9 @@ class _Guard:
         for part, path in zip(walk.operands(node), paths, strict=True):
             yield from self._load_checks(part, path, known)
         if isinstance(node, ir.Load) and node in loads:
-            yield replace(self._cell_check(node.memory, node.indices, reached, known), span=node.span)
+            yield replace(self._element_check(node.memory, node.indices, reached, known), span=node.span)
 
-    def _cell_check(self, memory: ir.Memory, at: tuple[ir.Expr, ...], reached: ir.Expr, known: Known) -> ir.Check:
-        condition = ex.op("or", ex.op("not", reached), _cell_inside(memory, at, known))
+    def _element_check(self, memory: ir.Memory, at: tuple[ir.Expr, ...], reached: ir.Expr, known: Known) -> ir.Check:
+        condition = ex.op("or", ex.op("not", reached), _element_inside(memory, at, known))
         message = f"index {_braces(len(at))} is outside `{memory.name}`, of shape {memory.shape}"
         return ir.Check(condition, "bounds", message, at)

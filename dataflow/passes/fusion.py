@@ -129,7 +129,7 @@ def _substituted(consumer: ir.Map, producer: ir.Map, store: ir.Store, free: bool
 
 
 def _updates_in_place(statement: ir.Map) -> bool:
-    """Whether a Map reads the block that it writes only at the cell that it is writing."""
+    """Whether a Map reads the block that it writes only at the element that it is writing."""
     store = statement.body[-1]
     if not isinstance(store, ir.Store) or not all(isinstance(s, ir.Assign) for s in statement.body[:-1]):
         return False

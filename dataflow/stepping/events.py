@@ -69,19 +69,21 @@ def _members(cores: Rectangle) -> Sequence[Core]:
 
 
 class Visit(NamedTuple):
-    """The cells that one load, store or atomic of a Map touches, with the turn that touches each, in NumPy arrays."""
+    """The elements that one load, store or atomic of a Map touches, with the iteration that touches each, in NumPy
+    arrays."""
 
     memory: ir.Memory
     mode: Mode
     indices: Sequence[Any]  # None along an axis on which they are not known
-    turns: Any  # by their row-major positions in the Map's shape
+    iterations: Any  # by their row-major positions in the Map's shape
     span: Span
     sure: bool = True  # False: data decides whether or where
 
 
 @dataclass(slots=True, eq=False)
-class Access:
-    """A box of cells that an event touches. It may overhang `bounds`, the memory's shape; the overhang is untouched."""
+class BoxAccess:
+    """A box of elements that an event touches. It may overhang `bounds`, the memory's shape; the overhang is
+    untouched."""
 
     memory: ir.Memory
     mode: Mode
@@ -89,10 +91,11 @@ class Access:
     extents: Point
     bounds: Point
     block: int = -1  # of a slot: its SlotNumber
-    exact: bool = True  # False: some of these cells, perhaps none, depending on data
-    cells: Any = None  # if not the whole box: a sorted NumPy array of the cells' row-major positions in the memory
-    probe: Any = None  # if not exact, but no data decides the cells: what `lanes.probed_cells` takes to find them
-    visit: Visit | None = None  # in a recorded run, for a Map whose turns are followed
+    exact: bool = True  # False: some of these elements, perhaps none, depending on data
+    # If not the whole box: a sorted NumPy array of the elements' row-major positions in the memory.
+    elements: Any = None
+    probe: Any = None  # if not exact, but no data decides the elements: what `lanes.probed_elements` takes to find them
+    visit: Visit | None = None  # in a recorded run, for a Map whose iterations are followed
 
     def box(self) -> tuple[Point, Point]:
         """The first index inside the memory along each axis, and the one past the last."""
@@ -108,8 +111,8 @@ class Access:
     @property
     def nbytes(self) -> int:
         """The bytes touched. If the access is not exact, this is an upper bound."""
-        if self.cells is not None:
-            return len(self.cells) * self.memory.dtype.itemsize
+        if self.elements is not None:
+            return len(self.elements) * self.memory.dtype.itemsize
         return math.prod(max(b - a, 0) for a, b in zip(*self.box(), strict=True)) * self.memory.dtype.itemsize
 
 
@@ -136,7 +139,7 @@ class Event:
     kind: Kind
     statement: Any  # an ir.Stmt, of the class that the kind implies
     thread: Thread
-    accesses: Sequence[Access] = ()
+    accesses: Sequence[BoxAccess] = ()
     value: int = 0
     cores: Rectangle | None = None
     index: int = -1  # its place among its launch's events

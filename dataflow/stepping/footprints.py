@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from corelane.dataflow import ir
-from corelane.dataflow.analysis.dependence import Dependence, constant_turns, controls, operands
+from corelane.dataflow.analysis.dependence import Dependence, constant_iterations, controls, operands
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import DType, int64
@@ -133,16 +133,16 @@ class _Scan:
                     self.touch(region.memory, mode, region.origin, sure, region.extents)
 
     def loop(self, s: ir.For | ir.While, sure: bool) -> None:
-        turns = None
+        iterations = None
         if isinstance(s, ir.For):
             self.loads(controls(s), sure)
-            turns = constant_turns(s)
+            iterations = constant_iterations(s)
         self.bind(walk.assigned([s]))
         if isinstance(s, ir.While):
             self.loads([s.condition], False)
-        elif turns:
-            self.bind([s.var], _counting(s.var, ex.index(turns.start), len(turns), turns.step))
-        self.body(s.body, sure and bool(turns))
+        elif iterations:
+            self.bind([s.var], _counting(s.var, ex.index(iterations.start), len(iterations), iterations.step))
+        self.body(s.body, sure and bool(iterations))
         self.bind(walk.assigned([s]))
 
     def loads(self, nodes: Sequence[ir.Expr], sure: bool) -> None:

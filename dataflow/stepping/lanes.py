@@ -15,7 +15,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.analysis.dependence import controls, operands
 from corelane.dataflow.errors import BoundsError
 from corelane.dataflow.stepping import arithmetic
-from corelane.dataflow.stepping.events import Access, Mode, Point, Thread, Visit
+from corelane.dataflow.stepping.events import BoxAccess, Mode, Point, Thread, Visit
 from corelane.dataflow.stepping.translation import Values, failed
 from corelane.dataflow.stepping.wording import place
 
@@ -25,7 +25,7 @@ ALL, NONE = np.True_, np.False_
 
 @dataclass
 class _Loop:
-    """The lanes that have left the innermost loop, and those that have only left its current turn."""
+    """The lanes that have left the innermost loop, and those that have only left its current iteration."""
 
     broken: Array = NONE
     continued: Array = NONE
@@ -34,7 +34,7 @@ class _Loop:
 class Lanes(ABC):
     """One statement's evaluation on one thread. A subclass says what the memories hold."""
 
-    def __init__(self, thread: Thread, values: Values, statement: ir.Stmt, touched: list[Access] | None) -> None:
+    def __init__(self, thread: Thread, values: Values, statement: ir.Stmt, touched: list[BoxAccess] | None) -> None:
         """If `touched` is a list, the accesses are appended to it."""
         self.thread, self.statement, self.touched = thread, statement, touched
         self.values: Values = {
@@ -43,7 +43,7 @@ class Lanes(ABC):
         }
         self.shape: Point = ()
         self.loop = _Loop()
-        self.follows_turns = False  # whether accesses get a `visit`
+        self.follows_iterations = False  # whether accesses get a `visit`
 
     @abstractmethod
     def array(self, memory: ir.Memory) -> Array:
@@ -109,9 +109,9 @@ class Lanes(ABC):
         if self.touched is not None and np.any(lanes := mask & valid):
             block = self.values[memory] if isinstance(memory, ir.Slot) else -1
             self.touched.append(_recorded(memory, mode, indices, lanes, shape, block))
-            if self.follows_turns:
-                turns, *at = _select(lanes, [np.arange(math.prod(self.shape)).reshape(self.shape), *indices])
-                self.touched[-1].visit = Visit(memory, mode, at, turns, self.statement.span)
+            if self.follows_iterations:
+                iterations, *at = _select(lanes, [np.arange(math.prod(self.shape)).reshape(self.shape), *indices])
+                self.touched[-1].visit = Visit(memory, mode, at, iterations, self.statement.span)
 
     # Statements.
 
@@ -208,9 +208,9 @@ class Lanes(ABC):
             arithmetic.UFUNCS[s.op].at(array, tuple(at), value)
             return old
         found = np.empty_like(value)
-        for n, cell in enumerate(zip(*at, strict=True)):
-            found[n] = array[cell]
-            array[cell] = value[n] if s.op == "exchange" else arithmetic.apply(s.op, found[n], value[n])
+        for n, element in enumerate(zip(*at, strict=True)):
+            found[n] = array[element]
+            array[element] = value[n] if s.op == "exchange" else arithmetic.apply(s.op, found[n], value[n])
         old[lanes] = found if self.shape or len(found) else 0
         return old
 
@@ -225,21 +225,21 @@ class _Probing(Lanes):
         """Only the place is of interest, and that has been recorded."""
 
 
-def probed_cells(access: Access) -> Array:
-    """The sorted positions of all cells that the access's statement touches in its memory and mode."""
+def probed_elements(access: BoxAccess) -> Array:
+    """The sorted positions of all elements that the access's statement touches in its memory and mode."""
     statement, values, thread = access.probe
-    touched: list[Access] = []
+    touched: list[BoxAccess] = []
     lanes = _Probing(thread, values, statement, touched)
     lanes.bounds = access.bounds
     with np.errstate(all="ignore"):
         lanes.run(statement)
-    return np.unique(np.concatenate([np.zeros(0, np.int64), *map(cells_of, touched)]))
+    return np.unique(np.concatenate([np.zeros(0, np.int64), *map(elements_of, touched)]))
 
 
-def cells_of(access: Access) -> Array:
-    """The sorted row-major positions of the cells touched."""
-    if access.cells is not None or not access.bounds:
-        return np.zeros(1, np.int64) if access.cells is None else access.cells
+def elements_of(access: BoxAccess) -> Array:
+    """The sorted row-major positions of the elements touched."""
+    if access.elements is not None or not access.bounds:
+        return np.zeros(1, np.int64) if access.elements is None else access.elements
     return np.ravel_multi_index(np.ix_(*map(np.arange, *access.box())), access.bounds).ravel()
 
 
@@ -265,15 +265,15 @@ def _gather(array: Array, indices: list[Array], valid: Array, node: ir.Load) -> 
     return np.where(valid, array[tuple(near)], pad)
 
 
-def _recorded(memory: ir.Memory, mode: Mode, indices: list[Array], lanes: Array, shape: Point, block: int) -> Access:
+def _recorded(memory: ir.Memory, mode: Mode, indices: list[Array], lanes: Array, shape: Point, block: int) -> BoxAccess:
     at = _select(lanes, indices)
     origin = tuple(int(index.min()) for index in at)
     extents = tuple(int(index.max()) - first + 1 for index, first in zip(at, origin, strict=True))
-    access = Access(memory, mode, origin, extents, shape, block)
+    access = BoxAccess(memory, mode, origin, extents, shape, block)
     if any(extent > 1 for extent in extents):
-        cells = np.ravel_multi_index([index.astype(np.int64) for index in at], shape)
-        if not (cells[1:] > cells[:-1]).all():
-            cells = np.unique(cells)
-        if len(cells) < np.prod(extents):
-            access.cells = cells
+        elements = np.ravel_multi_index([index.astype(np.int64) for index in at], shape)
+        if not (elements[1:] > elements[:-1]).all():
+            elements = np.unique(elements)
+        if len(elements) < np.prod(extents):
+            access.elements = elements
     return access

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from corelane.dataflow import ir
 from corelane.dataflow.errors import BoundsError, ProtocolError
 from corelane.dataflow.stepping.events import Core, Event, Rectangle, Thread, TooManyEvents
-from corelane.dataflow.stepping.translation import TURNS, Stream
+from corelane.dataflow.stepping.translation import ITERATIONS, Stream
 from corelane.dataflow.stepping.wording import place
 
 PRODUCER, CONSUMER = 0, 1
-TURNS_PER_EVENT = 4  # idle turns of a loop that cost as much as an event
+ITERATIONS_PER_EVENT = 4  # idle iterations of a loop that cost as much as an event
 
 
 @dataclass(slots=True, eq=False)
@@ -77,12 +77,12 @@ class Machine:
         limit: int | None = None,
         groups_wait: bool = True,
     ) -> None:
-        """`limit` bounds the events, and idle loop turns. `groups_wait` makes a shared load wait for its group."""
+        """`limit` bounds the events, and idle loop iterations. `groups_wait` makes a shared load wait for its group."""
         self.launch, self.limit, self.groups_wait = launch, limit, groups_wait
         self.states = {thread: ThreadState(thread, stream) for thread, stream in zip(threads, streams, strict=True)}
         self.ready = deque(self.states.values())
         self.count = 0
-        self.turns = 0
+        self.iterations = 0
         self.charged = 0
         self.rings: defaultdict[tuple[ir.Ring, Core], RingState] = defaultdict(RingState)
         self.counters: dict[tuple[ir.Semaphore, Core], Counter] = {}
@@ -127,7 +127,7 @@ class Machine:
 
     def pause(self, state: ThreadState) -> None:
         """A thread has had its turn."""
-        self.turns += TURNS
+        self.iterations += ITERATIONS
         self.ready.append(state)
 
     def charge(self, events: int) -> None:
@@ -135,7 +135,7 @@ class Machine:
         self.charged += events
 
     def spent(self) -> int:
-        return max(self.count, self.turns // TURNS_PER_EVENT) + self.charged
+        return max(self.count, self.iterations // ITERATIONS_PER_EVENT) + self.charged
 
     def enforce_limit(self) -> None:
         if self.limit is not None and self.spent() > self.limit:

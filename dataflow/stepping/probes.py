@@ -1,4 +1,4 @@
-"""The very cells of a tensor that a Map touches, where its footprint is only a bound but no data decides them."""
+"""The very elements of a tensor that a Map touches, where its footprint is only a bound but no data decides them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from corelane.dataflow.stepping.events import Mode
 
 
 def probe(s: ir.Map, tensor: ir.Tensor, mode: Mode, outside: Dependence) -> ir.Map | None:
-    """A Map without loads that stores to the cells that `s` touches in this mode. None if there is no such Map."""
+    """A Map without loads that stores to the elements that `s` touches in this mode. None if there is no such Map."""
     marks: set[ir.Stmt] = set()
 
     def marked(body: ir.Body) -> ir.Body:

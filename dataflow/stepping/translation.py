@@ -16,14 +16,14 @@ from corelane.dataflow.analysis.dependence import Dependence, Leaf, controls
 from corelane.dataflow.errors import BoundsError, CompileError, DeviceError, ProtocolError
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
-from corelane.dataflow.stepping.events import Access, DependsOnData, Event, Mode, Rectangle, Thread
+from corelane.dataflow.stepping.events import BoxAccess, DependsOnData, Event, Mode, Rectangle, Thread
 from corelane.dataflow.stepping.footprints import Footprint, footprints, load_footprints, region_footprint, regions
 from corelane.dataflow.stepping.probes import probe
 from corelane.dataflow.stepping.scalars import ScalarSource, floating
 from corelane.dataflow.stepping.wording import place
 
-TURNS = 64
-"""A stream yields None after this many turns of its loops, so that one without events cannot keep the machine."""
+ITERATIONS = 64
+"""A stream yields None after this many iterations of its loops, so that one without events cannot keep the machine."""
 
 Stream: TypeAlias = Iterator[Event | None]
 Scalars: TypeAlias = Mapping[str, Any]
@@ -33,7 +33,8 @@ Values: TypeAlias = dict[ir.Var | ir.Slot, Any]  # a slot's value is its block n
 class Data(Protocol):
     """One thread's view of memory."""
 
-    touched: list[Access]  # the elements accessed since the stream last emptied this list, if they are being recorded
+    # The elements accessed since the stream last emptied this list, if they are being recorded.
+    touched: list[BoxAccess]
 
     def evaluate(self, node: ir.Expr, values: Values, statement: ir.Stmt) -> Any: ...
 
@@ -64,7 +65,7 @@ def failed(statement: ir.Check, thread: Thread, *values: int) -> Exception:
     return error(f"{statement.message.format(*values)}\nin {place(thread)}", statement.span)
 
 
-def outside(statement: ir.Stmt, thread: Thread, access: Access) -> Exception:
+def outside(statement: ir.Stmt, thread: Thread, access: BoxAccess) -> Exception:
     box = ", ".join(f"{at}:{at + n}" for at, n in zip(access.origin, access.extents, strict=True))
     message = f"[{box}] leaves `{access.memory.name}`, whose shape is {access.bounds}\nin {place(thread)}"
     return BoundsError(message, statement.span)
@@ -86,7 +87,7 @@ class Translator:
         self.lines: list[str] = []
         self.depth = 1
         self.globals: dict[str, Any] = {
-            **{"Access": Access, "Event": Event, "Rectangle": Rectangle, "DependsOnData": DependsOnData},
+            **{"Access": BoxAccess, "Event": Event, "Rectangle": Rectangle, "DependsOnData": DependsOnData},
             **{"floating": floating, "failed": failed, "outside": outside, "unbound": unbound},
         }
         self.scalars = ScalarSource(self.emit, self.constant)
@@ -101,7 +102,7 @@ class Translator:
         self.scalars.forget()
         for tensor, name in self.shapes.items():
             self.emit(f"{name} = {self.point(tensor.shape)}")
-        head = ["def stream(thread, scalars, data):", "    row, column = thread.core", f"    turns = {TURNS}"]
+        head = ["def stream(thread, scalars, data):", "    row, column = thread.core", f"    iterations = {ITERATIONS}"]
         for variable, name in self.scalars.names.items():
             zero = "-1" if isinstance(variable, ir.Slot) else "0"
             head.append(f"    {name} = {f'scalars[{variable.name!r}]' if variable in parameters else zero}")
@@ -315,7 +316,7 @@ class Translator:
                 message = "a loop's step must be positive, and this one is {}"
                 check = self.constant(ir.Check(ex.FALSE, "bounds", message, span=s.span))
                 self.emit(f"if {step} <= 0: raise failed({check}, thread, {step})")
-            header = f"for {self.scalars.name(s.var)} in {self.turns(s, f'range({start}, {stop}, {step})')}:"
+            header = f"for {self.scalars.name(s.var)} in {self.iterations(s, f'range({start}, {stop}, {step})')}:"
         with self.block(header):
             self.begin_turn(s)
             if isinstance(s, ir.While):
@@ -324,13 +325,13 @@ class Translator:
                 self.emit(f"if not {condition}: break")
             self.body(s.body)
 
-    def turns(self, loop: ir.For, values: str) -> str:
+    def iterations(self, loop: ir.For, values: str) -> str:
         """What a loop iterates over."""
         return values
 
     def begin_turn(self, loop: ir.For | ir.While) -> None:
-        self.emit("turns -= 1")
-        self.emit(f"if not turns: turns = {TURNS}; yield None")
+        self.emit("iterations -= 1")
+        self.emit(f"if not iterations: iterations = {ITERATIONS}; yield None")
 
     def transfer(self, s: ir.Copy | ir.Send | ir.Receive | ir.SharedLoad) -> None:
         shown = [end for end in regions(s) if isinstance(s, ir.SharedLoad) or self.shows(end[0].memory)]

@@ -16,7 +16,7 @@ from corelane.dataflow.stepping.translation import Scalars
 from corelane.dataflow.timing.breakdown import Breakdown
 from corelane.dataflow.timing.extrapolation import Census
 from corelane.dataflow.timing.prediction import Prediction, predict
-from corelane.dataflow.timing.schedule import Schedule
+from corelane.dataflow.timing.schedule import Timeline
 
 _EVENTS = 200_000  # for all the trials together
 _LEAST_EVENTS = 25_000  # for one
@@ -148,7 +148,7 @@ def _deepened(kernel: ir.Kernel, rings: Sequence[ir.Ring]) -> ir.Kernel:
     return replace(kernel, launches=tuple(launches))
 
 
-def _repeated_loads(schedule: Schedule) -> dict[ir.Copy, int]:
+def _repeated_loads(schedule: Timeline) -> dict[ir.Copy, int]:
     """The loads for which all cores of each row (0) or column (1) fetch the same blocks in the same order."""
     origins: defaultdict[ir.Copy, defaultdict[Core, list[object]]] = defaultdict(lambda: defaultdict(list))
     for event in schedule.events:

@@ -11,7 +11,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import Span
 from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.events import Event, Thread
-from corelane.dataflow.timing.schedule import Schedule
+from corelane.dataflow.timing.schedule import Timeline
 
 State: TypeAlias = Literal["compute", "issue", "transfer", "input", "space", "peer"]
 STATES: dict[State, str] = {
@@ -82,7 +82,7 @@ def _stalled(event: Event) -> Activity:
 
 
 class Breakdown:
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Timeline) -> None:
         self.schedule = schedule
         self._activities: dict[tuple[ir.Stmt, bool], Activity] = {}
 

@@ -12,8 +12,8 @@ from corelane.dataflow import ir, stepping
 from corelane.dataflow.machine.cost import Work, total
 from corelane.dataflow.stepping.events import Event, TooManyEvents
 from corelane.dataflow.stepping.machine import threads_of
-from corelane.dataflow.stepping.translation import TURNS, Scalars
-from corelane.dataflow.timing.schedule import Schedule
+from corelane.dataflow.stepping.translation import ITERATIONS, Scalars
+from corelane.dataflow.timing.schedule import Timeline
 
 _MOST_EVENTS = 3_000_000  # of one core
 _ENOUGH = 300_000  # events, after which no further core is counted
@@ -48,7 +48,7 @@ def take_census(kernel: ir.Kernel, launch: ir.Launch, scalars: Scalars) -> Censu
         for thread, stream in zip(own, stepping.streams(kernel, own, scalars, tensors=frozenset()), strict=True):
             length = 0
             for event in stream:
-                steps += TURNS if event is None else 1
+                steps += ITERATIONS if event is None else 1
                 if steps > 2 * _MOST_EVENTS:
                     raise TooManyEvents(_MOST_EVENTS * rows * columns)
                 if event is not None:
@@ -64,7 +64,7 @@ def take_census(kernel: ir.Kernel, launch: ir.Launch, scalars: Scalars) -> Censu
     return census
 
 
-def counted(schedule: Schedule) -> Totals:
+def counted(schedule: Timeline) -> Totals:
     """The totals of a launch that was scheduled to its end."""
     programs, work = len(schedule.launch.programs), schedule.processor.work
     cores = []
@@ -76,7 +76,7 @@ def counted(schedule: Schedule) -> Totals:
     return Totals(schedule.cycles, total(cores), busiest, schedule.transfers.read, schedule.transfers.written)
 
 
-def extrapolated(schedule: Schedule, census: Census, multicast: bool) -> Totals:
+def extrapolated(schedule: Timeline, census: Census, multicast: bool) -> Totals:
     """The totals of a launch of which only the first events were scheduled."""
     ends = [_end(schedule, schedule.threads[number], length) for number, length in census.lengths.items()]
     cores, read, written = [], 0.0, 0.0
@@ -98,10 +98,11 @@ def extrapolated(schedule: Schedule, census: Census, multicast: bool) -> Totals:
     return Totals(cycles, total(cores).times(scale), busiest, read * scale, written * scale)
 
 
-def _end(schedule: Schedule, events: list[Event], length: int) -> float:
+def _end(schedule: Timeline, events: list[Event], length: int) -> float:
     if len(events) < _STEADY:
         return 0.0
-    # The pipeline fills at the start, and the others' traffic dies away at the end. Measure between two turns of the
+    # The pipeline fills at the start, and the others' traffic dies away at the end. Measure between two iterations of
+    # the
     # same statement, since most of a loop's time may go to one of its events.
     last = len(events) * 4 // 5
     first = next(n for n in range(len(events) // 5, last + 1) if events[n].statement is events[last].statement)

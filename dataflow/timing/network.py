@@ -26,7 +26,7 @@ _BURSTS = 4
 _SHORT_WRITE = 128
 
 
-class Port(NamedTuple):
+class Attachment(NamedTuple):
     """Where a core or a bank joins a network."""
 
     network: int
@@ -97,10 +97,10 @@ class Network:
         # Private memories come with their cores, so a smaller grid has less of the chip's rate.
         sharers = hardware.cores if hardware.private_dram else len(self.banks)
         self.bank_rate = hardware.dram_rate / sharers if hardware.dram_rate else math.inf
-        self.wires: defaultdict[Link | Port, Wire] = defaultdict(Wire)
+        self.wires: defaultdict[Link | Attachment, Wire] = defaultdict(Wire)
         self.passages: list[tuple[Route, float, float, float]] = []  # each burst's start, end and cycles on a wire
         self.services: defaultdict[Wire, list[tuple[float, float]]] = defaultdict(list)  # when each bank is busy
-        self._lanes: defaultdict[tuple[Link | Port, int], _Lane] = defaultdict(_Lane)
+        self._lanes: defaultdict[tuple[Link | Attachment, int], _Lane] = defaultdict(_Lane)
         self._routes: dict[tuple[End, tuple[End, ...], int], Route] = {}
         self._agenda: list[tuple[float, int, Callable[[float, Any], None], Any]] = []
         self._order = itertools.count()
@@ -265,15 +265,15 @@ class Network:
 @lru_cache(maxsize=1 << 14)
 def _plan(
     fabric: Fabric, source: End, targets: tuple[End, ...], network: int
-) -> tuple[list[Link], list[tuple[Link | Port, int]], int, int]:
+) -> tuple[list[Link], list[tuple[Link | Attachment, int]], int, int]:
     """A route's links, its lanes in the order of taking, its hops and those of its round trip."""
     start, *ends = (fabric.banks[end] if isinstance(end, int) else fabric.place[end] for end in (source, *targets))
     if fabric.private and (isinstance(source, int) or isinstance(targets[0], int)) and ends == [start]:
         return [], [], 0, 0
     ways = {end: fabric.route(start, end, network) for end in ends}
     links = list(dict.fromkeys(link for way in ways.values() for link in way))
-    exits = [Port(network, target, False) for target, end in zip(targets, ends, strict=True) if end != HUB]
-    lanes: list[tuple[Link | Port, int]] = [(Port(network, source, True), 0)] if start != HUB else []
+    exits = [Attachment(network, target, False) for target, end in zip(targets, ends, strict=True) if end != HUB]
+    lanes: list[tuple[Link | Attachment, int]] = [(Attachment(network, source, True), 0)] if start != HUB else []
     if len(targets) == 1:
         lanes += [*_dateline_lanes(links), *((port, 0) for port in exits)]
     else:  # multicasts have lanes of their own, and take them in one global order so that none waits in a circle

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from corelane.dataflow import collector, ir, stepping
 from corelane.dataflow.errors import Error
-from corelane.dataflow.machine.cost import Processor, Work, passes_of, total
+from corelane.dataflow.machine.cost import CoreCosts, Work, passes_of, total
 from corelane.dataflow.machine.description import Timing
 from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.stepping.events import Event, Incomplete, TooManyEvents, Trace
 from corelane.dataflow.stepping.translation import Scalars
 from corelane.dataflow.timing.extrapolation import Census, Totals, counted, extrapolated, take_census
-from corelane.dataflow.timing.schedule import Schedule
+from corelane.dataflow.timing.schedule import Timeline
 
 EVENTS = 200_000
 """How many events of a kernel are scheduled. The rest are extrapolated."""
@@ -26,7 +26,7 @@ _LEAST_PER_THREAD = 50
 class Stage:
     """One launch of the kernel."""
 
-    schedule: Schedule
+    schedule: Timeline
     totals: Totals
     census: Census | None  # if the schedule has only the first events
 
@@ -45,7 +45,7 @@ class Prediction:
     kernel: ir.Kernel
     mesh: Mesh
     stages: tuple[Stage, ...]
-    processor: Processor
+    processor: CoreCosts
 
     @property
     def cycles(self) -> float:
@@ -115,7 +115,7 @@ def _first_events(
     events: list[Event] = []
     limit = max(limit, _LEAST_PER_THREAD * launch.grid[0] * launch.grid[1] * len(launch.programs))
     try:
-        # The stepper's own limit counts loop turns too. It is there for loops that never have an event.
+        # The stepper's own limit counts loop iterations too. It is there for loops that never have an event.
         for event in stepping.steps(kernel, launch, scalars, 20 * limit):
             if len(events) == limit:
                 return events, faulty
@@ -144,14 +144,14 @@ def predict(
     A kernel that synchronises by its data needs the `trace` of a run. `censuses` saves counting a launch again.
     One that is known to be `faulty` is timed as far as it gets.
     """
-    processor, stages = Processor(mesh.hardware, passes_of(fidelity, mesh.hardware)), []
+    processor, stages = CoreCosts(mesh.hardware, passes_of(fidelity, mesh.hardware)), []
     with collector.paused():
         for number, launch in enumerate(kernel.launches):
             if trace is not None:
                 found, complete = trace.launches[number], True
             else:
                 found, complete = _first_events(kernel, launch, scalars or {}, events // len(kernel.launches), faulty)
-            schedule = Schedule(launch, found, mesh, processor)
+            schedule = Timeline(launch, found, mesh, processor)
             if complete:
                 stages.append(Stage(schedule, counted(schedule), None))
             else:

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from corelane.dataflow import ir
-from corelane.dataflow.machine.cost import Processor
+from corelane.dataflow.machine.cost import CoreCosts
 from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.stepping.events import Event
-from corelane.dataflow.timing.transfers import Transfers
+from corelane.dataflow.timing.transfers import TransferModel
 
 _NOT_YET = -1.0
 
@@ -19,15 +19,15 @@ _Runner = Iterator[int]
 """A thread. It yields what it waits for: an event's index, or its complement for that event's transfer."""
 
 
-class Schedule:
+class Timeline:
     """Times, by event index. An event is stalled from the end of its thread's previous one until `start`.
 
     `events` may be any prefix of a launch's. `cause` is the event that decided each start, and -1 if none did.
     """
 
-    def __init__(self, launch: ir.Launch, events: Sequence[Event], mesh: Mesh, processor: Processor) -> None:
+    def __init__(self, launch: ir.Launch, events: Sequence[Event], mesh: Mesh, processor: CoreCosts) -> None:
         self.launch, self.events, self.processor = launch, events, processor
-        self.transfers = Transfers(launch, mesh)
+        self.transfers = TransferModel(launch, mesh)
         self.start, self.end, self.cause = [0.0] * len(events), [_NOT_YET] * len(events), [-1] * len(events)
         self.awaited: dict[int, Event] = {}  # the transfer that an event was stalled on
         self.threads: list[list[Event]] = [[] for _ in range(launch.grid[0] * launch.grid[1] * len(launch.programs))]

@@ -11,7 +11,7 @@ from functools import lru_cache
 from corelane.dataflow import ir
 from corelane.dataflow.ir import walk
 from corelane.dataflow.machine.mesh import Mesh
-from corelane.dataflow.stepping.events import Access, Core, Event
+from corelane.dataflow.stepping.events import BoxAccess, Core, Event
 from corelane.dataflow.timing.network import End, Flight, Network
 
 _TILE = 32  # a tensor lies in pages of 32 x 32 elements, dealt to the banks in turn
@@ -42,7 +42,7 @@ def _dealt(first: int, stride: int, rows: int, columns: int, banks: int) -> tupl
     return tuple(counts.items())
 
 
-def pages(access: Access, nbytes: int, banks: int) -> tuple[tuple[End, int], ...]:
+def pages(access: BoxAccess, nbytes: int, banks: int) -> tuple[tuple[End, int], ...]:
     """How many of a block's pages each bank has."""
     *_, top, left = 0, 0, *access.origin
     *_, width = 1, *access.bounds
@@ -63,7 +63,7 @@ def _networks(launch: ir.Launch, count: int) -> dict[ir.Program, int]:
     return {program: number % count for number, program in enumerate(ranked)}
 
 
-class Transfers:
+class TransferModel:
     """Each method starts a transfer, calls `done` with its end, and returns when the processor is free again."""
 
     def __init__(self, launch: ir.Launch, mesh: Mesh) -> None:
@@ -84,7 +84,7 @@ class Transfers:
         self.movements.append(movement)
         return Flight(landed)
 
-    def dram(self, time: float, event: Event, access: Access, nbytes: int, reading: bool, done: Done) -> float:
+    def dram(self, time: float, event: Event, access: BoxAccess, nbytes: int, reading: bool, done: Done) -> float:
         if not nbytes:  # all overhang
             done(time)
             return time
@@ -104,7 +104,7 @@ class Transfers:
         size, gap = -(-nbytes // sum(count for _, count in legs)), self.timing.issue + self.timing.interleave
         return self.network.unicast(time, flight, core, legs, size, network, reading=reading, gap=gap, cached=cached)
 
-    def _was_cached(self, access: Access, nbytes: int) -> bool:
+    def _was_cached(self, access: BoxAccess, nbytes: int) -> bool:
         """Touch a block in the shared cache, which keeps the most recently used."""
         key = (access.memory, access.origin, access.extents) if access.exact else object()
         if key in self._cache:

@@ -17,22 +17,24 @@ from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.passes.dead_code import remove_dead_code
 from corelane.polyhedral.lowering.rounds import Rounds, loaded_ring
-from corelane.polyhedral.mapping.reuse import Plan
-from corelane.polyhedral.staging.address_slice import Foresight, inputs_of, place_inputs, serial, sliced
+from corelane.polyhedral.mapping.reuse import MappingPlan
+from corelane.polyhedral.staging.address_slice import AddressSlice, inputs_of, place_inputs, serial, sliced
 
 Steps: TypeAlias = Callable[[ir.Body], Iterator[ir.Stmt]]
 _ON_RINGS = (ir.Copy, ir.Reserve, ir.Pop)
 
 
 class _Split:
-    def __init__(self, plan: Plan, names: Names) -> None:
+    def __init__(self, plan: MappingPlan, names: Names) -> None:
         self.plan, self.names = plan, names
         rounds = Rounds(plan, names)
-        self.body, self.feeds = rounds.body, rounds.feeds
-        self.direct = {ring for ring, feed in self.feeds.items() if feed.ring in plan.space.prepared.slots.direct}
+        self.body, self.prefetches = rounds.body, rounds.prefetches
+        self.direct = {
+            ring for ring, prefetch in self.prefetches.items() if prefetch.ring in plan.space.prepared.slots.direct
+        }
         named = {ring: replace(ring, name=self._ring_name(ring)) for ring in dict.fromkeys(plan.rings.values())}
         self.rings = {ring: named[final] for ring, final in plan.rings.items()}
-        self.rings |= {ring: self.rings[feed.ring] for ring, feed in self.feeds.items()}
+        self.rings |= {ring: self.rings[prefetch.ring] for ring, prefetch in self.prefetches.items()}
 
     def _ring_name(self, ring: ir.Ring) -> str:
         return self.names.fresh(f"{ring.name.removesuffix('_shared').removesuffix('_tile')}_ring")
@@ -54,7 +56,7 @@ class _Split:
     def _load(self, copy: ir.Copy) -> ir.Copy | ir.SharedLoad:
         assert isinstance(copy.dst.memory, ir.Slot)
         schedule = self.plan.schedule
-        shape = self.plan.reuses[self.feeds[copy.dst.memory.ring]].group(schedule)
+        shape = self.plan.reuses[self.prefetches[copy.dst.memory.ring]].group(schedule)
         if shape == (1, 1):
             return copy
         # The groups' places in the grid of groups. Senders lie on a diagonal, so that their reads take different links.
@@ -105,7 +107,7 @@ class _Split:
         if any(isinstance(s, ir.Print | ir.Wait | ir.Reserve) for s in statements):
             return False
         writes = any(isinstance(memory, ir.Tensor) for s in statements for memory in walk.writes(s))
-        return not writes and Foresight(body, self.plan.space.prepared.changing).hidden.isdisjoint(checks)
+        return not writes and AddressSlice(body, self.plan.space.prepared.changing).hidden.isdisjoint(checks)
 
     def program(
         self, name: str, role: Literal["compute", "datamovement"], steps: Steps, checks: bool = False
@@ -141,7 +143,7 @@ def _checked_inputs(s: ir.Stmt) -> set[object] | None:
     return inputs_of(s) if isinstance(s, ir.Check) else _movement_inputs(s)
 
 
-def split(plan: Plan, names: Names) -> ir.Launch:
+def split(plan: MappingPlan, names: Names) -> ir.Launch:
     parts = _Split(plan, names)
     only_checks = parts.only_checks()
     made = (

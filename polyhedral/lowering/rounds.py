@@ -14,9 +14,9 @@ from corelane.dataflow import ir
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.names import Names
-from corelane.polyhedral.mapping.reuse import Plan, hull
-from corelane.polyhedral.mapping.schedule import Deal
-from corelane.polyhedral.mapping.space import Feed
+from corelane.polyhedral.mapping.reuse import MappingPlan, hull
+from corelane.polyhedral.mapping.schedule import Distribution
+from corelane.polyhedral.mapping.space import Prefetch
 from corelane.polyhedral.model.indices import simplified
 
 
@@ -27,60 +27,74 @@ def loaded_ring(statement: ir.Stmt) -> ir.Ring | None:
 
 
 class Rounds:
-    def __init__(self, plan: Plan, names: Names) -> None:
+    def __init__(self, plan: MappingPlan, names: Names) -> None:
         self.plan, self.space, self.schedule, self.names = plan, plan.space, plan.schedule, names
         self.span = self.space.block.launch.span
-        self._resident: dict[Feed, ir.Slot] = {}
-        for feed, reuse in plan.reuses.items():
+        self._resident: dict[Prefetch, ir.Slot] = {}
+        for prefetch, reuse in plan.reuses.items():
             if reuse.level is not None:
-                shape = plan.rings[feed.ring].shape
-                self._resident[feed] = ir.Slot(feed.ring.name, replace(feed.ring, shape=shape), span=feed.ring.span)
-        self.feeds = {self._ring(feed): feed for feed in plan.reuses}
+                shape = plan.rings[prefetch.ring].shape
+                self._resident[prefetch] = ir.Slot(
+                    prefetch.ring.name, replace(prefetch.ring, shape=shape), span=prefetch.ring.span
+                )
+        self.prefetches = {self._ring(prefetch): prefetch for prefetch in plan.reuses}
         self.body = self._level(0)
 
-    def _ring(self, feed: Feed) -> ir.Ring:
-        return self._resident[feed].ring if feed in self._resident else feed.ring
+    def _ring(self, prefetch: Prefetch) -> ir.Ring:
+        return self._resident[prefetch].ring if prefetch in self._resident else prefetch.ring
 
     def _assign(self, var: ir.Var, value: ir.Expr) -> ir.Body:
         return () if var == value else (ir.Assign(var, value, span=self.span),)
 
     def _level(self, level: int) -> ir.Body:
         """What happens inside this many deals' loops."""
-        deals = self.schedule.deals
-        inner = self._block() if level == len(deals) else self._deal(level, deals[level], self._level(level + 1))
-        held = [feed for feed in self._resident if self.plan.reuses[feed].level == level]
-        loads = (self._loading(feed, level) for feed in held)
-        return (*loads, *inner, *(ir.Pop(self._ring(feed), span=feed.ring.span) for feed in reversed(held)))
+        distributions = self.schedule.distributions
+        inner = (
+            self._block()
+            if level == len(distributions)
+            else self._distribution(level, distributions[level], self._level(level + 1))
+        )
+        held = [prefetch for prefetch in self._resident if self.plan.reuses[prefetch].level == level]
+        loads = (self._loading(prefetch, level) for prefetch in held)
+        return (*loads, *inner, *(ir.Pop(self._ring(prefetch), span=prefetch.ring.span) for prefetch in reversed(held)))
 
-    def _deal(self, level: int, deal: Deal, inner: ir.Body) -> ir.Body:
+    def _distribution(self, level: int, distribution: Distribution, inner: ir.Body) -> ir.Body:
         axes, grid, span = self.space.axes, self.schedule.grid, self.span
-        cores, count = deal.cores(grid), deal.count(axes)
+        cores, count = distribution.cores(grid), distribution.count(axes)
         rounds = ex.cdiv(count, cores)
         ragged = cores > 1 and ex.mod(count, cores) != ex.ZERO
-        shared = [self._ring(feed) for feed, reuse in self.plan.reuses.items() if reuse.widths[level] == cores]
+        shared = [self._ring(prefetch) for prefetch, reuse in self.plan.reuses.items() if reuse.widths[level] == cores]
         idle = self._relayed(inner, shared) if ragged else ()
-        stem = {"rows": "row_", "columns": "column_"}.get(deal.over, "")
-        number = axes[deal.axes[0]].var if len(deal.axes) == 1 else ir.Var(self.names.fresh(f"{stem}block"))
+        stem = {"rows": "row_", "columns": "column_"}.get(distribution.over, "")
+        number = (
+            axes[distribution.axes[0]].var if len(distribution.axes) == 1 else ir.Var(self.names.fresh(f"{stem}block"))
+        )
 
         def indices(of: ir.Expr) -> ir.Body:
-            digits = zip(deal.axes, deal.digits(of, axes), strict=True)
+            digits = zip(distribution.axes, distribution.digits(of, axes), strict=True)
             return tuple(s for axis, digit in digits for s in self._assign(axes[axis].var, digit))
 
-        if rounds != ex.ONE and not idle and (cores == 1 or (ragged and deal.style == "cyclic")):
-            return (ir.For(number, deal.place(grid), count, ex.index(cores), (*indices(number), *inner), span=span),)
-        turn = ex.ZERO if rounds == ex.ONE else ir.Var(self.names.fresh(f"{stem}round"))
+        if rounds != ex.ONE and not idle and (cores == 1 or (ragged and distribution.style == "cyclic")):
+            return (
+                ir.For(number, distribution.place(grid), count, ex.index(cores), (*indices(number), *inner), span=span),
+            )
+        iteration = ex.ZERO if rounds == ex.ONE else ir.Var(self.names.fresh(f"{stem}round"))
         if rounds == ex.ONE and not ragged:
-            return (*indices(deal.place(grid)), *inner)
+            return (*indices(distribution.place(grid)), *inner)
         if idle:  # an idle core follows the last block
             wanted, body = number, list[ir.Stmt]()
-            number = ir.Var(self.names.fresh(f"{stem}turn"))
+            number = ir.Var(self.names.fresh(f"{stem}iteration"))
             body += self._assign(wanted, ex.minimum(number, simplified(ex.sub(count, 1))))
             body += [*indices(wanted), ir.If(ex.lt(number, count), inner, idle, span=span)]
         else:
             body = [*indices(number), *inner]
             body = [ir.If(ex.lt(number, count), tuple(body), span=span)] if ragged else body
-        turns = (*self._assign(number, deal.number(turn, rounds, grid)), *body)
-        return (ir.For(turn, ex.ZERO, rounds, ex.ONE, turns, span=span),) if isinstance(turn, ir.Var) else turns
+        iterations = (*self._assign(number, distribution.number(iteration, rounds, grid)), *body)
+        return (
+            (ir.For(iteration, ex.ZERO, rounds, ex.ONE, iterations, span=span),)
+            if isinstance(iteration, ir.Var)
+            else iterations
+        )
 
     def _block(self) -> ir.Body:
         blocks = self.space.blocks
@@ -91,13 +105,13 @@ class Rounds:
     def _statements(self, body: ir.Body) -> ir.Body:
         result: list[ir.Stmt] = []
         rest = list(body)
-        resident = {feed.ring: feed for feed in self._resident}
+        resident = {prefetch.ring: prefetch for prefetch in self._resident}
         while rest:
             s = rest.pop(0)
             if isinstance(s, ir.Copy) and isinstance(slot := s.dst.memory, ir.Slot) and slot.ring in resident:
-                feed = resident[slot.ring]
-                assert feed.panel
-                rest = [feed.panel.redirected(later, slot, self._resident[feed]) for later in rest]
+                prefetch = resident[slot.ring]
+                assert prefetch.panel
+                rest = [prefetch.panel.redirected(later, slot, self._resident[prefetch]) for later in rest]
             elif isinstance(s, ir.For):
                 plain = ir.For(s.var, s.start, s.stop, s.step, self._statements(s.body), span=s.span)
                 result += self._in_step(plain)
@@ -106,19 +120,19 @@ class Rounds:
         return tuple(result)
 
     def _in_step(self, loop: ir.For) -> ir.Body:
-        """The loop, between the turns that only its neighbours in a group take."""
+        """The loop, between the iterations that only its neighbours in a group take."""
         paced = [
-            (feed, reuse.lockstep, level)
-            for feed, reuse in self.plan.reuses.items()
+            (prefetch, reuse.lockstep, level)
+            for prefetch, reuse in self.plan.reuses.items()
             if reuse.lockstep
-            for level in feed.trends[reuse.lockstep.axis]
-            if level.var == loop.var and self._holds(loop, feed)
+            for level in prefetch.trends[reuse.lockstep.axis]
+            if level.var == loop.var and self._holds(loop, prefetch)
         ]
         if not paced:
             return (loop,)
-        feed, lockstep, own = paced[0]
-        start, stop = hull(self.space, feed, lockstep, own)
-        rings = [feed.ring for feed, _, _ in paced]
+        prefetch, lockstep, own = paced[0]
+        start, stop = hull(self.space, prefetch, lockstep, own)
+        rings = [prefetch.ring for prefetch, _, _ in paced]
         known: dict[ir.Expr, affine.Interval] = {axis.var: (0, (axis.size or 1 << 30) - 1) for axis in self.space.axes}
         forward = affine.interval(ex.sub(own.stop, own.start), known)[0] >= 0
         before = replace(loop, start=start, stop=loop.start if forward else ex.minimum(loop.start, stop))
@@ -130,8 +144,8 @@ class Rounds:
         )
 
     @staticmethod
-    def _holds(loop: ir.For, feed: Feed) -> bool:
-        return any(slot.ring is feed.ring for slot in walk.find(loop, ir.Slot))
+    def _holds(loop: ir.For, prefetch: Prefetch) -> bool:
+        return any(slot.ring is prefetch.ring for slot in walk.find(loop, ir.Slot))
 
     def _relayed(self, body: ir.Body, rings: Collection[ir.Ring]) -> ir.Body:
         """The body with nothing but its loads into these rings, each dropped at once, and with names of its own."""
@@ -158,12 +172,16 @@ class Rounds:
         fresh |= {slot: replace(slot) for slot in walk.find(relay, ir.Slot)}
         return walk.substitute(relay, fresh)
 
-    def _loading(self, feed: Feed, level: int) -> ir.Copy:
+    def _loading(self, prefetch: Prefetch, level: int) -> ir.Copy:
         """Load a feed's panel, for any block of the deals from `level` on."""
-        copy, panel = feed.access.statement, feed.panel
+        copy, panel = prefetch.access.statement, prefetch.panel
         assert isinstance(copy, ir.Copy) and panel
-        anywhere = {self.space.axes[n].var: ex.ZERO for deal in self.schedule.deals[level:] for n in deal.axes}
+        anywhere = {
+            self.space.axes[n].var: ex.ZERO
+            for distribution in self.schedule.distributions[level:]
+            for n in distribution.axes
+        }
         origin = tuple(map(simplified, walk.substitute(panel.source.origin, anywhere)))
         return replace(
-            copy, src=replace(panel.source, origin=origin), dst=panel.destination(copy, self._resident[feed])
+            copy, src=replace(panel.source, origin=origin), dst=panel.destination(copy, self._resident[prefetch])
         )

@@ -10,11 +10,11 @@ from corelane.dataflow import ir
 from corelane.dataflow.ir import printer
 from corelane.dataflow.stepping import wording
 from corelane.polyhedral.mapping.costs import CostModel
-from corelane.polyhedral.mapping.reuse import Plan
-from corelane.polyhedral.mapping.schedule import Deal
-from corelane.polyhedral.mapping.space import Feed
+from corelane.polyhedral.mapping.reuse import MappingPlan
+from corelane.polyhedral.mapping.schedule import Distribution
+from corelane.polyhedral.mapping.space import Prefetch
 
-_STYLES = {"cyclic": "in turn", "snaking": "back and forth", "blocked": "in runs"}
+_STYLES = {"cyclic": "in turn", "boustrophedon": "back and forth", "blocked": "in runs"}
 
 
 def _size(nbytes: float) -> str:
@@ -24,56 +24,60 @@ def _size(nbytes: float) -> str:
     return f"{nbytes:.0f} B"
 
 
-def _axes(plan: Plan, deal: Deal) -> str:
-    return ", ".join(plan.space.axes[number].var.name for number in deal.axes)
+def _axes(plan: MappingPlan, distribution: Distribution) -> str:
+    return ", ".join(plan.space.axes[number].var.name for number in distribution.axes)
 
 
-def summary(plan: Plan) -> str:
+def summary(plan: MappingPlan) -> str:
     """A plan in one line."""
     schedule = plan.schedule
     parts = [
-        f"{deal.over}: {_axes(plan, deal)}"
-        + f" {deal.style}" * (deal.style != "cyclic")
-        + f" in bands of {deal.band}" * bool(deal.band)
-        for deal in schedule.deals
+        f"{distribution.over}: {_axes(plan, distribution)}"
+        + f" {distribution.style}" * (distribution.style != "cyclic")
+        + f" in bands of {distribution.band}" * bool(distribution.band)
+        for distribution in schedule.distributions
     ]
     parts += ["in lockstep"] * any(reuse.lockstep is not None for reuse in plan.reuses.values())
     return "; ".join([f"{schedule.grid[0]} x {schedule.grid[1]}", *parts])
 
 
-def _placement(plan: Plan, model: CostModel) -> Iterator[str]:
+def _placement(plan: MappingPlan, model: CostModel) -> Iterator[str]:
     space, grid = plan.space, plan.schedule.grid
     for var, index in space.blocks.items():
         if index != var and not isinstance(index, ir.Const):
             yield f"{var.name} = {printer.expression(index)}"
-    for deal in plan.schedule.deals:
-        cores, count = deal.cores(grid), deal.size(model.sizes)
-        where = "one after another" if deal.over == "time" else f"over {cores} {deal.over}, {_STYLES[deal.style]}"
-        band = f", in bands of {deal.band}" * bool(deal.band)
-        yield f"{_axes(plan, deal)}: {count:,} {where}{band}: {wording.count(-(-count // cores), 'round')}"
+    for distribution in plan.schedule.distributions:
+        cores, count = distribution.cores(grid), distribution.size(model.sizes)
+        where = (
+            "one after another"
+            if distribution.over == "time"
+            else f"over {cores} {distribution.over}, {_STYLES[distribution.style]}"
+        )
+        band = f", in bands of {distribution.band}" * bool(distribution.band)
+        yield f"{_axes(plan, distribution)}: {count:,} {where}{band}: {wording.count(-(-count // cores), 'round')}"
     if space.uneven is not None:
         yield f"Work varies along {space.axes[space.uneven].var.name}, so the heaviest blocks go first."
 
 
-def _load(plan: Plan, feed: Feed, model: CostModel) -> Iterator[str]:
-    reuse, ring, access = plan.reuses[feed], plan.rings[feed.ring], feed.access
+def _load(plan: MappingPlan, prefetch: Prefetch, model: CostModel) -> Iterator[str]:
+    reuse, ring, access = plan.reuses[prefetch], plan.rings[prefetch.ring], prefetch.access
     assert isinstance(access.node, ir.Region)
     rows, columns = reuse.group(plan.schedule)
-    free = [plan.space.axes[number].var.name for number in sorted({*feed.fixed, *feed.trends})]
+    free = [plan.space.axes[number].var.name for number in sorted({*prefetch.fixed, *prefetch.trends})]
     facts = [f"the same tiles for every {' and '.join(free)}"] if free else []
     facts.append(f"shared by {rows} x {columns} cores" if rows * columns > 1 else "read by each core")
     facts += ["which all load for as long as their longest loop"] * bool(reuse.lockstep)
     facts.append(
         f"{wording.count(ring.depth, 'slot')} of {list(ring.shape)}" + " kept while reused" * (reuse.level is not None)
     )
-    read, alone = model.traffic.read(feed, reuse, plan.schedule), model.traffic.unshared(feed)
+    read, alone = model.traffic.read(prefetch, reuse, plan.schedule), model.traffic.unshared(prefetch)
     saving = f" in place of {_size(alone)}" if round(alone) != round(read) else ""
     box = replace(access.node, origin=plan.space.block.accesses[access.position].origin)
     yield f"{printer.region(box)} (line {access.statement.span.line}): {_size(read)}{saving}"
     yield f"  {', '.join(facts)}"
 
 
-def _busiest_link(plan: Plan, model: CostModel) -> Iterator[str]:
+def _busiest_link(plan: MappingPlan, model: CostModel) -> Iterator[str]:
     mesh = plan.space.machine.mesh
     if not mesh.multicast or not (loads := model.link_loads(plan)):
         return
@@ -81,7 +85,7 @@ def _busiest_link(plan: Plan, model: CostModel) -> Iterator[str]:
     yield f"The busiest link, from router {start} to {end}, carries {_size(nbytes)}."
 
 
-def _ranking(ranking: Sequence[Plan], model: CostModel) -> Iterator[str]:
+def _ranking(ranking: Sequence[MappingPlan], model: CostModel) -> Iterator[str]:
     yield f" {'time':>10} {'compute':>10} {'DRAM':>10} {'link':>10} {'balance':>8}  mapping"
     for place, plan in enumerate(ranking, 1):
         cost = model.cost(plan, routed=True)
@@ -89,7 +93,7 @@ def _ranking(ranking: Sequence[Plan], model: CostModel) -> Iterator[str]:
         yield f"{place}{times} {cost.balance:>8.0%}  {summary(plan)}"
 
 
-def account(name: str, plan: Plan, ranking: Sequence[Plan]) -> str:
+def account(name: str, plan: MappingPlan, ranking: Sequence[MappingPlan]) -> str:
     """For one launch, given the plan that it got and its best plans in order."""
     space, mesh, grid = plan.space, plan.space.machine.mesh, plan.schedule.grid
     model = CostModel(space, space.scenarios[0])
@@ -108,7 +112,7 @@ def account(name: str, plan: Plan, ranking: Sequence[Plan]) -> str:
     cost = model.cost(plan)
     sections = {
         "Blocks, from the outer loop in": list(_placement(plan, model)),
-        "Loads": [line for feed in space.feeds for line in _load(plan, feed, model)],
+        "Loads": [line for prefetch in space.prefetches for line in _load(plan, prefetch, model)],
         "Left to the compute program": in_compute,
         "Predicted traffic": [
             f"Main memory: {_size(cost.read)} read, {_size(model.traffic.written)} written.",

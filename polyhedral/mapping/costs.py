@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from corelane.dataflow.machine.fabric import Link
-from corelane.polyhedral.mapping.reuse import Plan
-from corelane.polyhedral.mapping.schedule import Deal
-from corelane.polyhedral.mapping.space import Feed, Space
-from corelane.polyhedral.mapping.traffic import Traffic
+from corelane.polyhedral.mapping.reuse import MappingPlan
+from corelane.polyhedral.mapping.schedule import Distribution
+from corelane.polyhedral.mapping.space import Prefetch, Space
+from corelane.polyhedral.mapping.traffic import TrafficModel
 from corelane.polyhedral.model import counting
 
-_LONGEST_DEAL = 1 << 13  # with more blocks than this to deal, uneven work evens out
+_LONGEST_DISTRIBUTION = 1 << 13  # with more blocks than this to deal, uneven work evens out
 _SECONDARY = 0.1  # the weight of the limits that do not bind, since they never overlap perfectly
 
 
@@ -39,26 +39,26 @@ class CostModel:
     """For one set of values of the scalars."""
 
     def __init__(self, space: Space, values: counting.Values) -> None:
-        self.space, self.machine, self.traffic = space, space.machine, Traffic(space, values)
+        self.space, self.machine, self.traffic = space, space.machine, TrafficModel(space, values)
         self.sizes = self.traffic.sizes
         self._work = space.work(values)
         self._profile = None if space.uneven is None else space.profile(space.uneven, values)
         self._lengths: dict[object, float] = {}
 
-    def cost(self, plan: Plan, routed: bool = False) -> Cost:
+    def cost(self, plan: MappingPlan, routed: bool = False) -> Cost:
         """Unless `routed`, the busiest link is taken to be the one into a core."""
         schedule, traffic, machine = plan.schedule, self.traffic, self.machine
         paced = {reuse.lockstep for reuse in plan.reuses.values() if reuse.lockstep}
         blocks = 1.0  # on the busiest core, in units of the mean block
-        for deal in schedule.deals:
-            width = max((step.width for step in paced if step.axis in deal.axes), default=1)
-            blocks *= self._length(deal, deal.cores(schedule.grid), width)
+        for distribution in schedule.distributions:
+            width = max((step.width for step in paced if step.axis in distribution.axes), default=1)
+            blocks *= self._length(distribution, distribution.cores(schedule.grid), width)
         groups = Counter[tuple[int, int]]()
         read = traffic.direct_reads
-        for feed, reuse in plan.reuses.items():
-            nbytes = traffic.read(feed, reuse, schedule)
+        for prefetch, reuse in plan.reuses.items():
+            nbytes = traffic.read(prefetch, reuse, schedule)
             groups[reuse.group(schedule)] += nbytes  # type: ignore[assignment]
-            read += nbytes * (self._misses(feed, plan) if machine.shares_by_cache else 1)
+            read += nbytes * (self._misses(prefetch, plan) if machine.shares_by_cache else 1)
         cores = schedule.grid[0] * schedule.grid[1]
         link = (sum(nbytes * h * w for (h, w), nbytes in groups.items()) + traffic.written) / cores
         if routed and not machine.shares_by_cache:
@@ -67,11 +67,12 @@ class CostModel:
         dram = (read + traffic.written) / machine.dram_rate
         return Cost(blocks * self._work, dram, link / machine.link_rate, read, balance)
 
-    def link_loads(self, plan: Plan) -> dict[Link, float]:
+    def link_loads(self, plan: MappingPlan) -> dict[Link, float]:
         """The bytes that cross each link."""
         schedule, traffic = plan.schedule, self.traffic
         flows = [
-            (reuse.group(schedule), False, traffic.read(feed, reuse, schedule)) for feed, reuse in plan.reuses.items()
+            (reuse.group(schedule), False, traffic.read(prefetch, reuse, schedule))
+            for prefetch, reuse in plan.reuses.items()
         ]
         flows += [((1, 1), False, traffic.direct_reads), ((1, 1), True, traffic.written)]
         loads: dict[Link, float] = {}
@@ -80,36 +81,41 @@ class CostModel:
                 loads[link] = loads.get(link, 0.0) + share * nbytes
         return loads
 
-    def _length(self, deal: Deal, cores: int, width: int) -> float:
+    def _length(self, distribution: Distribution, cores: int, width: int) -> float:
         """The work of a deal's busiest core, when runs of `width` cores wait for each other in every round."""
-        count, uneven = deal.size(self.sizes), self.space.uneven
+        count, uneven = distribution.size(self.sizes), self.space.uneven
         rounds = -(-count // cores)
-        if self._profile is None or uneven is None or uneven not in deal.axes or not 0 < count <= _LONGEST_DEAL:
+        if (
+            self._profile is None
+            or uneven is None
+            or uneven not in distribution.axes
+            or not 0 < count <= _LONGEST_DISTRIBUTION
+        ):
             return rounds
-        key = deal, cores, width
+        key = distribution, cores, width
         if key not in self._lengths:
             number = self.space.axes[uneven].var
-            digit = deal.digits(number, self.space.axes)[deal.axes.index(uneven)]
+            digit = distribution.digits(number, self.space.axes)[distribution.axes.index(uneven)]
             places = counting.evaluate(digit, {**self.traffic.values, number: np.arange(count)})
             work = np.zeros(rounds * cores)
             work[:count] = np.interp(places, np.linspace(0, self.sizes[uneven] - 1, len(self._profile)), self._profile)
-            table = work.reshape(cores, rounds).T if deal.style == "blocked" else work.reshape(rounds, cores)
-            if deal.style == "snaking":
+            table = work.reshape(cores, rounds).T if distribution.style == "blocked" else work.reshape(rounds, cores)
+            if distribution.style == "boustrophedon":
                 table[1::2] = table[1::2, ::-1].copy()
             self._lengths[key] = float(table.reshape(rounds, -1, width).max(axis=2).sum(axis=0).max())
         return self._lengths[key]
 
-    def _misses(self, feed: Feed, plan: Plan) -> float:
+    def _misses(self, prefetch: Prefetch, plan: MappingPlan) -> float:
         """The share of a load's bytes that reach main memory, if the blocks that run together share a cache."""
         share = 1.0
-        for deal in plan.schedule.deals:
-            digits = [(number, self.sizes[number]) for number in deal.axes]
-            if deal.band:
+        for distribution in plan.schedule.distributions:
+            digits = [(number, self.sizes[number]) for number in distribution.axes]
+            if distribution.band:
                 (across, size), along = digits[-2:]
-                digits[-2:] = [(across, -(-size // deal.band)), along, (across, min(deal.band, size))]
-            together = 1.0 if deal.style == "blocked" else float(deal.cores(plan.schedule.grid))
+                digits[-2:] = [(across, -(-size // distribution.band)), along, (across, min(distribution.band, size))]
+            together = 1.0 if distribution.style == "blocked" else float(distribution.cores(plan.schedule.grid))
             for number, size in reversed(digits):
                 spanned = min(together, max(size, 1))
                 together /= spanned
-                share /= spanned if number in feed.fixed or number in feed.trends else 1
+                share /= spanned if number in prefetch.fixed or number in prefetch.trends else 1
         return share

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from corelane.dataflow import ir
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
-from corelane.polyhedral.model.accesses import Access, Loop
+from corelane.polyhedral.model.accesses import Access, NestLoop
 from corelane.polyhedral.model.indices import simplified, variables
 
 
 @dataclass(frozen=True)
 class Panel:
-    loops: tuple[Loop, ...]  # those that choose the tile; the others around the load only repeat it
+    loops: tuple[NestLoop, ...]  # those that choose the tile; the others around the load only repeat it
     source: ir.Region
     shape: tuple[int, ...]  # of its slot
     offset: tuple[ir.Expr, ...]  # of the present tile in that slot

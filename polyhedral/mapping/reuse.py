@@ -10,9 +10,9 @@ from typing import NamedTuple
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
-from corelane.polyhedral.mapping.schedule import Deal, Schedule
-from corelane.polyhedral.mapping.space import Feed, Space
-from corelane.polyhedral.model.accesses import Loop
+from corelane.polyhedral.mapping.schedule import Distribution, Schedule
+from corelane.polyhedral.mapping.space import Prefetch, Space
+from corelane.polyhedral.model.accesses import NestLoop
 from corelane.polyhedral.model.indices import simplified
 
 _PANEL_SHARE = 0.5  # of local memory, beyond which no panel is added: a target may pad or widen what it holds
@@ -33,74 +33,79 @@ class Reuse:
 
     def group(self, schedule: Schedule) -> tuple[int, int]:
         """The rows and columns of a group of cores."""
-        width = {deal.over: width for deal, width in zip(schedule.deals, self.widths, strict=True)}
+        width = {
+            distribution.over: width for distribution, width in zip(schedule.distributions, self.widths, strict=True)
+        }
         line = width.get("cores", 1)
         columns = min(line, schedule.grid[1])
         return width.get("rows", line // columns), width.get("columns", columns)
 
 
-def _width(space: Space, feed: Feed, deal: Deal, schedule: Schedule, lockstep: bool) -> tuple[int, Lockstep | None]:
+def _width(
+    space: Space, prefetch: Prefetch, distribution: Distribution, schedule: Schedule, lockstep: bool
+) -> tuple[int, Lockstep | None]:
     """How many neighbouring cores of a deal hold blocks that read the same tiles."""
-    cores = deal.cores(schedule.grid)
-    if cores == 1 or feed.fixed.issuperset(deal.axes):
+    cores = distribution.cores(schedule.grid)
+    if cores == 1 or prefetch.fixed.issuperset(distribution.axes):
         return cores, None
-    if deal.style == "blocked" or deal.band:
+    if distribution.style == "blocked" or distribution.band:
         return 1, None
 
     def rectangle(run: int) -> int:
         width, columns = math.gcd(run, cores), schedule.grid[1]
-        return width if deal.over != "cores" or width % columns == 0 else math.gcd(width, columns)
+        return width if distribution.over != "cores" or width % columns == 0 else math.gcd(width, columns)
 
-    last = deal.axes[-1]
-    if lockstep and last in feed.trends:
-        width = cores if len(deal.axes) == 1 else rectangle(space.axes[last].size or 1)
+    last = distribution.axes[-1]
+    if lockstep and last in prefetch.trends:
+        width = cores if len(distribution.axes) == 1 else rectangle(space.axes[last].size or 1)
         return width, Lockstep(last, width) if width > 1 else None
     run = 1
-    for number in reversed(deal.axes):
-        if number not in feed.fixed or not (size := space.axes[number].size):
+    for number in reversed(distribution.axes):
+        if number not in prefetch.fixed or not (size := space.axes[number].size):
             break
         run *= size
     return rectangle(run), None
 
 
-def reuses(space: Space, schedule: Schedule) -> dict[Feed, Reuse]:
+def reuses(space: Space, schedule: Schedule) -> dict[Prefetch, Reuse]:
     """Each load's sharing, with none of them resident."""
-    found: dict[Feed, Reuse] = {}
+    found: dict[Prefetch, Reuse] = {}
     paced: dict[ir.Stmt, Lockstep] = {}  # a loop can keep step with only one group
-    for feed in space.feeds:
+    for prefetch in space.prefetches:
         widths, chosen = [], None
-        for deal in schedule.deals:
+        for distribution in schedule.distributions:
             width, lockstep = 1, None
             if schedule.share:
-                width, lockstep = _width(space, feed, deal, schedule, schedule.lockstep and chosen is None)
+                width, lockstep = _width(space, prefetch, distribution, schedule, schedule.lockstep and chosen is None)
             if lockstep:
-                loops = [loop.statement for loop in feed.trends[lockstep.axis]]
+                loops = [loop.statement for loop in prefetch.trends[lockstep.axis]]
                 if all(paced.get(loop, lockstep) == lockstep for loop in loops):
                     paced |= dict.fromkeys(loops, chosen := lockstep)
                 else:
                     width = 1
             widths.append(width)
-        found[feed] = Reuse(tuple(widths), chosen)
+        found[prefetch] = Reuse(tuple(widths), chosen)
     return found
 
 
-def residence(space: Space, feed: Feed, schedule: Schedule) -> int | None:
-    """The outermost level at which a load's tiles could be loaded for all the rounds and turns inside it, if any."""
-    if feed.panel is None:
+def residence(space: Space, prefetch: Prefetch, schedule: Schedule) -> int | None:
+    """The outermost level at which a load's tiles could be loaded for all the rounds and iterations inside it, if
+    any."""
+    if prefetch.panel is None:
         return None
-    level = len(schedule.deals)
-    repeats = any(len(loop.values or ()) > 1 for loop in feed.access.loops if loop not in feed.panel.loops)
-    while level and feed.fixed.issuperset((deal := schedule.deals[level - 1]).axes):
-        sizes = [space.axes[number].size for number in deal.axes]
-        repeats |= None in sizes or math.prod(filter(None, sizes)) > deal.cores(schedule.grid)
+    level = len(schedule.distributions)
+    repeats = any(len(loop.values or ()) > 1 for loop in prefetch.access.loops if loop not in prefetch.panel.loops)
+    while level and prefetch.fixed.issuperset((distribution := schedule.distributions[level - 1]).axes):
+        sizes = [space.axes[number].size for number in distribution.axes]
+        repeats |= None in sizes or math.prod(filter(None, sizes)) > distribution.cores(schedule.grid)
         level -= 1
     return level if repeats else None
 
 
-def hull(space: Space, feed: Feed, lockstep: Lockstep, loop: Loop) -> tuple[ir.Expr, ir.Expr]:
+def hull(space: Space, prefetch: Prefetch, lockstep: Lockstep, loop: NestLoop) -> tuple[ir.Expr, ir.Expr]:
     """The earliest start and the latest stop of a loop among the blocks that keep step with this one."""
     axis = space.axes[lockstep.axis]
-    start_rises, stop_rises = feed.trends[lockstep.axis][loop]
+    start_rises, stop_rises = prefetch.trends[lockstep.axis][loop]
     first: ir.Expr = ex.mul(ex.floordiv(axis.var, lockstep.width), lockstep.width)
     if axis.size is not None and axis.size <= lockstep.width:
         first = ex.ZERO
@@ -112,12 +117,12 @@ def hull(space: Space, feed: Feed, lockstep: Lockstep, loop: Loop) -> tuple[ir.E
 
 
 @dataclass(frozen=True)
-class Plan:
+class MappingPlan:
     """A schedule, and all that follows from it."""
 
     space: Space
     schedule: Schedule
-    reuses: dict[Feed, Reuse]
+    reuses: dict[Prefetch, Reuse]
     rings: dict[ir.Ring, ir.Ring]  # the ring that each copy ends up with; copies of one buffer may have the same
     nbytes: int  # of the first local memory
 
@@ -151,22 +156,22 @@ class Planner:
     def _bytes(self, memory: ir.Buffer | ir.Ring) -> int:
         return memory.nbytes if self._counted is None or memory.space in self._counted else 0
 
-    def plan(self, schedule: Schedule) -> Plan:
+    def plan(self, schedule: Schedule) -> MappingPlan:
         space, machine = self.space, self.space.machine
         chosen = reuses(space, schedule)
         plan = self._fitted(schedule, chosen)
-        panels = {feed: feed.panel for feed in space.feeds if feed.panel and schedule.resident}
-        for feed, panel in sorted(panels.items(), key=lambda item: math.prod(item[1].shape)):
-            level = residence(space, feed, schedule)
+        panels = {prefetch: prefetch.panel for prefetch in space.prefetches if prefetch.panel and schedule.resident}
+        for prefetch, panel in sorted(panels.items(), key=lambda item: math.prod(item[1].shape)):
+            level = residence(space, prefetch, schedule)
             if level is None or (panel.loops and not self._keeps_panels):
                 continue
-            needs = math.prod(panel.shape) * feed.ring.dtype.itemsize - plan.rings[feed.ring].nbytes
+            needs = math.prod(panel.shape) * prefetch.ring.dtype.itemsize - plan.rings[prefetch.ring].nbytes
             if needs <= 0 or plan.nbytes + needs <= _PANEL_SHARE * machine.ring_capacity:
-                trial = self._fitted(schedule, {**plan.reuses, feed: replace(chosen[feed], level=level)})
+                trial = self._fitted(schedule, {**plan.reuses, prefetch: replace(chosen[prefetch], level=level)})
                 plan = trial if trial.nbytes <= machine.capacity else plan
         return plan
 
-    def _fitted(self, schedule: Schedule, chosen: dict[Feed, Reuse]) -> Plan:
+    def _fitted(self, schedule: Schedule, chosen: dict[Prefetch, Reuse]) -> MappingPlan:
         sizes = [axis.size for axis in self.space.axes]
         again = None in sizes or math.prod(filter(None, sizes)) > schedule.grid[0] * schedule.grid[1]
         # Rings depend only on which loads have the same group, and which are resident. Most schedules agree on that.
@@ -174,20 +179,20 @@ class Planner:
         key = again, *((groups.index(reuse.widths), reuse.level is None) for reuse in chosen.values())
         if key not in self._known:
             self._known[key] = self._rings(list(self._wishes(chosen, again)))
-        return Plan(self.space, schedule, chosen, *self._known[key])
+        return MappingPlan(self.space, schedule, chosen, *self._known[key])
 
-    def _wishes(self, chosen: dict[Feed, Reuse], again: bool) -> Iterator[_Wish]:
+    def _wishes(self, chosen: dict[Prefetch, Reuse], again: bool) -> Iterator[_Wish]:
         """A ring gets two slots if its copy repeats at short intervals. `again`: a core runs several blocks."""
         space, slots = self.space, self.space.prepared.slots
-        short_blocks = again and not any(feed.access.loops for feed in space.feeds)
-        for feed, reuse in chosen.items():
-            ring = feed.ring
-            if reuse.level is None or feed.panel is None:
+        short_blocks = again and not any(prefetch.access.loops for prefetch in space.prefetches)
+        for prefetch, reuse in chosen.items():
+            ring = prefetch.ring
+            if reuse.level is None or prefetch.panel is None:
                 kind = slots.buffers[ring], reuse.widths, ring in slots.direct
-                depth = feed.stages or (2 if feed.access.loops or short_blocks else 1)
-                yield _Wish(ring, (kind, ring.shape), depth, asked=bool(feed.stages))
+                depth = prefetch.stages or (2 if prefetch.access.loops or short_blocks else 1)
+                yield _Wish(ring, (kind, ring.shape), depth, asked=bool(prefetch.stages))
             else:
-                yield _Wish(ring, (ring, feed.panel.shape), 1)
+                yield _Wish(ring, (ring, prefetch.panel.shape), 1)
         for ring, in_loop in self._drains.items():
             yield _Wish(ring, (slots.buffers[ring], ring.shape), 2 if in_loop or short_blocks else 1)
 

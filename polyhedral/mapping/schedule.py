@@ -12,15 +12,15 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.polyhedral.mapping.space import Axis
 
 Over: TypeAlias = Literal["rows", "columns", "cores", "time"]
-Style: TypeAlias = Literal["cyclic", "snaking", "blocked"]
+Style: TypeAlias = Literal["cyclic", "boustrophedon", "blocked"]
 
 
 @dataclass(frozen=True)
-class Deal:
+class Distribution:
     """Some axes, counted through as one number with the last fastest, and dealt out like cards.
 
     They go over the grid's rows, its columns, all its cores as one line, or none, and take a loop of rounds to do so.
-    "cyclic" gives a core every n-th number, "snaking" turns round at the end of the line, and "blocked" gives it
+    "cyclic" gives a core every n-th number, "boustrophedon" turns round at the end of the line, and "blocked" gives it
     neighbouring ones. With a `band`, the last two axes are walked in bands, that many of the last but one at a time.
     """
 
@@ -44,14 +44,14 @@ class Deal:
     def size(self, sizes: Sequence[int]) -> int:
         return math.prod(sizes[number] for number in self.axes)
 
-    def number(self, turn: ir.Expr, rounds: ir.Expr, grid: tuple[int, int]) -> ir.Expr:
+    def number(self, iteration: ir.Expr, rounds: ir.Expr, grid: tuple[int, int]) -> ir.Expr:
         """The number that this core takes in a round."""
         cores, place = self.cores(grid), self.place(grid)
         if self.style == "blocked":
-            return ex.add(ex.mul(place, rounds), turn)
-        if self.style == "snaking" and cores > 1:
-            place = ex.where(ex.eq(ex.mod(turn, 2), 0), place, ex.sub(cores - 1, place))
-        return ex.add(ex.mul(turn, cores), place)
+            return ex.add(ex.mul(place, rounds), iteration)
+        if self.style == "boustrophedon" and cores > 1:
+            place = ex.where(ex.eq(ex.mod(iteration, 2), 0), place, ex.sub(cores - 1, place))
+        return ex.add(ex.mul(iteration, cores), place)
 
     def digits(self, number: ir.Expr, axes: Sequence[Axis]) -> list[ir.Expr]:
         """The index along each of its axes."""
@@ -77,10 +77,10 @@ class Deal:
 
 @dataclass(frozen=True)
 class Schedule:
-    """`deals` cover every axis once, and their loops nest in this order."""
+    """`distributions` cover every axis once, and their loops nest in this order."""
 
     grid: tuple[int, int]
-    deals: tuple[Deal, ...]
+    distributions: tuple[Distribution, ...]
     share: bool = True
     lockstep: bool = True  # cores whose loops differ in length share too, and all load for as long as the longest
     resident: bool = True

@@ -15,8 +15,8 @@ from corelane.dataflow.errors import ArgumentError, CapacityError
 from corelane.dataflow.ir import walk
 from corelane.polyhedral.mapping.choices import Mapping
 from corelane.polyhedral.mapping.costs import CostModel
-from corelane.polyhedral.mapping.reuse import Plan, Planner
-from corelane.polyhedral.mapping.schedule import Deal, Over, Schedule, Style
+from corelane.polyhedral.mapping.reuse import MappingPlan, Planner
+from corelane.polyhedral.mapping.schedule import Distribution, Over, Schedule, Style
 from corelane.polyhedral.mapping.space import Space
 
 _VARIED, _FINALISTS = 5, 4
@@ -51,23 +51,25 @@ class Search:
     def models(self) -> list[CostModel]:
         return [CostModel(self.space, values) for values in self.space.scenarios]
 
-    def ranked(self, memo: MutableMapping[str, Any], key: str) -> list[Plan]:
+    def ranked(self, memo: MutableMapping[str, Any], key: str) -> list[MappingPlan]:
         """The best plans, best first. `memo` keeps their schedules under `key`, as JSON."""
         if key not in memo:
             memo[key] = json.dumps([astuple(plan.schedule) for plan in self._ranked()])
         return [
-            self.planner.plan(Schedule(tuple(grid), tuple(Deal(tuple(axes), *how) for axes, *how in deals), *flags))
-            for grid, deals, *flags in json.loads(memo[key])
+            self.planner.plan(
+                Schedule(tuple(grid), tuple(Distribution(tuple(axes), *how) for axes, *how in distributions), *flags)
+            )
+            for grid, distributions, *flags in json.loads(memo[key])
         ]
 
-    def _ranked(self) -> list[Plan]:
+    def _ranked(self) -> list[MappingPlan]:
         """Of equals, the plainer one wins."""
         best = self._best(self._assignments(), _VARIED)
         finalists = self._best((self._improved(schedule) for schedule in best), _FINALISTS)
         plans = [self.planner.plan(schedule) for schedule in finalists]
         return sorted(plans, key=lambda plan: self._score(plan, routed=True)) if len(plans) > 1 else plans
 
-    def _score(self, plan: Plan, routed: bool = False) -> float:
+    def _score(self, plan: MappingPlan, routed: bool = False) -> float:
         return round(sum(math.log(model.cost(plan, routed).cycles) for model in self.models), 3)
 
     def _best(self, schedules: Iterable[Schedule], count: int) -> list[Schedule]:
@@ -120,28 +122,28 @@ class Search:
     def _schedule(self, assigned: dict[Over, tuple[int, ...]]) -> Schedule:
         mapping = self.mapping
         taken = {n for axes in assigned.values() for n in axes}
-        deals = [Deal((n,), "time") for n in range(len(self.space.axes)) if n not in taken]
+        distributions = [Distribution((n,), "time") for n in range(len(self.space.axes)) if n not in taken]
         for over in sorted(assigned, key=lambda over: over != (mapping.order or "rows")):
             style: Style = (
-                "blocked" if mapping.blocked else "snaking" if self.space.uneven in assigned[over] else "cyclic"
+                "blocked" if mapping.blocked else "boustrophedon" if self.space.uneven in assigned[over] else "cyclic"
             )
-            deals += [Deal(assigned[over], over, style)] if assigned[over] else []
+            distributions += [Distribution(assigned[over], over, style)] if assigned[over] else []
         share = mapping.share is not False and (bool(mapping.share) or not self.machine.shares_by_cache)
-        return self._trimmed(Schedule(self._grid, tuple(deals), share, True, mapping.resident is not False))
+        return self._trimmed(Schedule(self._grid, tuple(distributions), share, True, mapping.resident is not False))
 
     def _trimmed(self, schedule: Schedule, evenly: bool = False) -> Schedule:
         """Without the cores that would never have a block; if `evenly`, with as few as need no more rounds."""
         grid = [1, 1]
-        for deal in schedule.deals:
-            sizes = [self.space.axes[n].size for n in deal.axes]
-            cores = deal.cores(self._grid)
+        for distribution in schedule.distributions:
+            sizes = [self.space.axes[n].size for n in distribution.axes]
+            cores = distribution.cores(self._grid)
             if None not in sizes and (self.mapping.grid is None or not evenly):
                 count = max(math.prod(max(size or 0, 0) for size in sizes), 1)
                 cores = -(-count // -(-count // cores)) if evenly else min(cores, count)
-            if deal.over == "cores":
+            if distribution.over == "cores":
                 grid = [-(-cores // self._grid[1]), min(cores, self._grid[1])]
-            elif deal.over != "time":
-                grid[deal.over == "columns"] = cores
+            elif distribution.over != "time":
+                grid[distribution.over == "columns"] = cores
         return replace(schedule, grid=(grid[0], grid[1]))
 
     def _improved(self, schedule: Schedule) -> Schedule:
@@ -154,22 +156,31 @@ class Search:
         return schedule
 
     def _variants(self, schedule: Schedule) -> Iterator[Schedule]:
-        mapping, deals = self.mapping, schedule.deals
+        mapping, distributions = self.mapping, schedule.distributions
         yield self._trimmed(schedule, evenly=True)
         if self.space.uneven is not None and not mapping.share:
             yield replace(schedule, lockstep=not schedule.lockstep)
-        for order in permutations(deals) if len(deals) <= 3 else (deals[n:] + deals[:n] for n in range(len(deals))):
-            spatial = [deal.over for deal in order if deal.over in ("rows", "columns")]
+        for order in (
+            permutations(distributions)
+            if len(distributions) <= 3
+            else (distributions[n:] + distributions[:n] for n in range(len(distributions)))
+        ):
+            spatial = [distribution.over for distribution in order if distribution.over in ("rows", "columns")]
             if mapping.order is None or len(spatial) < 2 or spatial[0] == mapping.order:
-                yield replace(schedule, deals=order)
-        for n, deal in enumerate(deals):
-            if deal.over == "time":
+                yield replace(schedule, distributions=order)
+        for n, distribution in enumerate(distributions):
+            if distribution.over == "time":
                 continue
-            named = mapping.columns if deal.over == "columns" else mapping.rows
-            changed = [replace(deal, axes=axes) for axes in self._orders(deal.axes)] if named is None else []
+            named = mapping.columns if distribution.over == "columns" else mapping.rows
+            changed = (
+                [replace(distribution, axes=axes) for axes in self._orders(distribution.axes)] if named is None else []
+            )
             styles: list[Style] = ["blocked"] if mapping.blocked is not False else []
-            styles += ["cyclic", "snaking"] if not mapping.blocked else []
-            changed += [replace(deal, style=style) for style in styles]
-            if self.machine.shares_by_cache and len(deal.axes) > 1:
-                changed += [replace(deal, band=band) for band in _BANDS]
-            yield from (replace(schedule, deals=(*deals[:n], other, *deals[n + 1 :])) for other in changed)
+            styles += ["cyclic", "boustrophedon"] if not mapping.blocked else []
+            changed += [replace(distribution, style=style) for style in styles]
+            if self.machine.shares_by_cache and len(distribution.axes) > 1:
+                changed += [replace(distribution, band=band) for band in _BANDS]
+            yield from (
+                replace(schedule, distributions=(*distributions[:n], other, *distributions[n + 1 :]))
+                for other in changed
+            )

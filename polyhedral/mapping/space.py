@@ -17,9 +17,9 @@ from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.tile import Pipelined
 from corelane.polyhedral.mapping.panels import Panel, find_panel
 from corelane.polyhedral.model import counting
-from corelane.polyhedral.model.accesses import Access, Block, Guard, Loop, Nest, control
+from corelane.polyhedral.model.accesses import Access, BlockProgram, Guard, Nest, NestLoop, control
 from corelane.polyhedral.model.indices import simplified, variables
-from corelane.polyhedral.model.rates import Machine
+from corelane.polyhedral.model.rates import Rates
 from corelane.polyhedral.model.relations import Instance, Solver, System
 from corelane.polyhedral.staging.preparation import Prepared
 
@@ -42,13 +42,14 @@ class Axis:
 
 
 @dataclass(frozen=True, eq=False)
-class Feed:
+class Prefetch:
     """A load that the reader does. Its `access` is in terms of the axes."""
 
     ring: ir.Ring
     access: Access
     fixed: frozenset[int]  # along these axes, blocks read the same tiles at the same steps
-    trends: dict[int, dict[Loop, tuple[bool, bool]]]  # or do so for as long as they loop: whether start and stop rise
+    # Or do so for as long as they loop: whether start and stop rise.
+    trends: dict[int, dict[NestLoop, tuple[bool, bool]]]
     panel: Panel | None
 
     @property
@@ -58,7 +59,7 @@ class Feed:
 
 
 class Space:
-    def __init__(self, prepared: Prepared, machine: Machine, solver: Solver, names: Names) -> None:
+    def __init__(self, prepared: Prepared, machine: Rates, solver: Solver, names: Names) -> None:
         self.prepared, self.block, self.machine, self._solver = prepared, prepared.block, machine, solver
         self.axes: list[Axis] = []
         self.blocks: dict[ir.Var, ir.Expr] = {}  # each index of a block, in terms of the axes
@@ -67,7 +68,7 @@ class Space:
         self._work = self._weigh()
         self.uneven = self._heaviest_first(names)  # the axis along which blocks differ most in their work
         self.copies = [self.in_axes(access) for access in self.block.accesses if access.is_copy]
-        self.feeds = [self._feed(access) for access in self.copies if access.mode == "read"]
+        self.prefetches = [self._prefetch(access) for access in self.copies if access.mode == "read"]
 
     @property
     def domain(self) -> Nest:
@@ -125,14 +126,14 @@ class Space:
         return tuple(max(int(counting.evaluate(axis.extent, values, _LARGE)), 0) for axis in self.axes)
 
     def _weigh(self) -> dict[Nest, float]:
-        """The cycles that one turn of each nest takes. Maps count as part of the nest around them."""
+        """The cycles that one iteration of each nest takes. Maps count as part of the nest around them."""
         work: dict[Nest, float] = defaultdict(float)
         for statement, nest in self.block.statements:
             maps = (
-                n for n, level in enumerate(nest) if isinstance(level, Loop) and isinstance(level.statement, ir.Map)
+                n for n, level in enumerate(nest) if isinstance(level, NestLoop) and isinstance(level.statement, ir.Map)
             )
             cut = next(maps, len(nest))
-            lanes = math.prod(len(level.values) for level in nest[cut:] if isinstance(level, Loop) and level.values)
+            lanes = math.prod(len(level.values) for level in nest[cut:] if isinstance(level, NestLoop) and level.values)
             work[nest[:cut]] += lanes * self.machine.cycles(statement)
         return {self._nest(nest): cycles for nest, cycles in work.items() if cycles}
 
@@ -167,13 +168,13 @@ class Space:
             self._work = self._weigh()
         return number
 
-    def _feed(self, access: Access) -> Feed:
+    def _prefetch(self, access: Access) -> Prefetch:
         copy = access.statement
         assert isinstance(copy, ir.Copy) and isinstance(copy.dst.memory, ir.Slot)
         ring = copy.dst.memory.ring
         original = self.block.accesses[access.position]
         if access.tensor in self.prepared.changing or not self.block.is_static(original):
-            return Feed(ring, access, frozenset(), {}, None)
+            return Prefetch(ring, access, frozenset(), {}, None)
         guards = [level.condition for level in access.nest if isinstance(level, Guard)]
         fixed, trends = set(), {}
         for number in range(len(self.axes)):
@@ -186,7 +187,7 @@ class Space:
             elif all(slopes.values()):
                 trends[number] = {loop: slope for loop, slope in slopes.items() if slope}
         panel = find_panel(access, copy.dst.memory in self._overrun) if fixed or access.loops else None
-        return Feed(ring, access, frozenset(fixed), trends, panel)
+        return Prefetch(ring, access, frozenset(fixed), trends, panel)
 
     @cached_property
     def _overrun(self) -> set[ir.Memory]:
@@ -196,7 +197,7 @@ class Space:
             known: dict[ir.Expr, affine.Interval] = {
                 loop.var: (min(values[0], values[-1]), max(values[0], values[-1]))
                 for loop in nest
-                if isinstance(loop, Loop) and (values := loop.values)
+                if isinstance(loop, NestLoop) and (values := loop.values)
             }
             boxes = [(r.memory, r.origin, r.extents) for r in walk.find(statement, ir.Region)]
             boxes += [(x.memory, x.indices, (1,) * len(x.indices)) for x in walk.find(statement, ir.Load)]
@@ -207,7 +208,7 @@ class Space:
         return found
 
     def _neighbours(self, access: Access, number: int) -> tuple[System, Instance, Instance]:
-        """Two blocks that are next to each other on one axis, at the same turn of every loop."""
+        """Two blocks that are next to each other on one axis, at the same iteration of every loop."""
         var = self.axes[number].var
         shared = (*self.block.scalars, *(axis.var for axis in self.axes), *(loop.var for loop in access.loops))
         system, here, there = System(), Instance("", (var,), shared), Instance("'", (var,), shared)
@@ -224,7 +225,7 @@ class Space:
         system.differ(nodes, here, there)
         return not self._solver.is_empty(system)
 
-    def _trend(self, access: Access, number: int, loop: Loop) -> tuple[bool, bool] | None:
+    def _trend(self, access: Access, number: int, loop: NestLoop) -> tuple[bool, bool] | None:
         """Whether a loop's start and its stop rise or fall along an axis, if each does only one of those."""
 
         def rises(bound: ir.Expr) -> bool | None:
@@ -239,7 +240,7 @@ class Space:
         return None if start is None or stop is None or loop.step != ex.ONE else (start, stop)
 
 
-def _cuts(block: Block) -> dict[ir.Var, set[int]]:
+def _cuts(block: BlockProgram) -> dict[ir.Var, set[int]]:
     """For each index of a block, the constants by which the places of loads and the bounds of loops divide it."""
     cuts: dict[ir.Var, set[int]] = defaultdict(set)
 

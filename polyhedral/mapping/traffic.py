@@ -8,13 +8,13 @@ from dataclasses import replace
 from corelane.dataflow.ir import expressions as ex
 from corelane.polyhedral.mapping.reuse import Lockstep, Reuse, hull
 from corelane.polyhedral.mapping.schedule import Schedule
-from corelane.polyhedral.mapping.space import Feed, Space
+from corelane.polyhedral.mapping.space import Prefetch, Space
 from corelane.polyhedral.model import counting
-from corelane.polyhedral.model.accesses import Access, Guard, Loop, Nest
+from corelane.polyhedral.model.accesses import Access, Guard, Nest, NestLoop
 from corelane.polyhedral.model.counting import Values
 
 
-class Traffic:
+class TrafficModel:
     """For one set of values of the scalars. Unless `exact`, very long loops are sampled."""
 
     def __init__(self, space: Space, values: Values, exact: bool = False) -> None:
@@ -28,42 +28,42 @@ class Traffic:
         self.written = sum(nbytes for mode, nbytes in moved if mode != "read")
 
     def _bytes(self, access: Access, nest: Nest) -> float:
-        factors = list(zip(counting.cells(access), access.extents, strict=True))
+        factors = list(zip(counting.elements(access), access.extents, strict=True))
         return float(counting.total(nest, factors, self.values, self.exact)) * access.tensor.dtype.itemsize
 
-    def distinct(self, feed: Feed, lockstep: Lockstep | None = None, resident: bool = False) -> float:
+    def distinct(self, prefetch: Prefetch, lockstep: Lockstep | None = None, resident: bool = False) -> float:
         """The bytes that a load reads in the blocks at index zero of the axes that it does not depend on."""
-        key = feed, lockstep, resident
+        key = prefetch, lockstep, resident
         if key not in self._distinct:
             domain = tuple(
-                counting.span(axis.var, ex.ONE if number in feed.fixed else axis.extent)
+                counting.span(axis.var, ex.ONE if number in prefetch.fixed else axis.extent)
                 for number, axis in enumerate(self.space.axes)
             )
-            nest = feed.panel.loops if resident and feed.panel else feed.access.nest
+            nest = prefetch.panel.loops if resident and prefetch.panel else prefetch.access.nest
             if lockstep:
-                nest = tuple(self._widened(feed, lockstep, level) for level in nest)
+                nest = tuple(self._widened(prefetch, lockstep, level) for level in nest)
                 leaders = replace(domain[lockstep.axis], step=ex.index(lockstep.width))
                 domain = (*domain[: lockstep.axis], leaders, *domain[lockstep.axis + 1 :])
-            self._distinct[key] = self._bytes(feed.access, domain + nest)
+            self._distinct[key] = self._bytes(prefetch.access, domain + nest)
         return self._distinct[key]
 
-    def _widened(self, feed: Feed, lockstep: Lockstep, level: Loop | Guard) -> Loop | Guard:
-        if isinstance(level, Guard) or level not in feed.trends[lockstep.axis]:
+    def _widened(self, prefetch: Prefetch, lockstep: Lockstep, level: NestLoop | Guard) -> NestLoop | Guard:
+        if isinstance(level, Guard) or level not in prefetch.trends[lockstep.axis]:
             return level
-        start, stop = hull(self.space, feed, lockstep, level)
+        start, stop = hull(self.space, prefetch, lockstep, level)
         return replace(level, start=start, stop=stop)
 
-    def unshared(self, feed: Feed) -> float:
-        return self.distinct(feed) * math.prod(self.sizes[number] for number in feed.fixed)
+    def unshared(self, prefetch: Prefetch) -> float:
+        return self.distinct(prefetch) * math.prod(self.sizes[number] for number in prefetch.fixed)
 
-    def read(self, feed: Feed, reuse: Reuse, schedule: Schedule) -> float:
-        nbytes = self.distinct(feed, reuse.lockstep, reuse.level is not None)
-        for level, (deal, width) in enumerate(zip(schedule.deals, reuse.widths, strict=True)):
-            cores = deal.cores(schedule.grid)
-            repeats = math.prod(self.sizes[number] for number in deal.axes if number in feed.fixed)
+    def read(self, prefetch: Prefetch, reuse: Reuse, schedule: Schedule) -> float:
+        nbytes = self.distinct(prefetch, reuse.lockstep, reuse.level is not None)
+        for level, (distribution, width) in enumerate(zip(schedule.distributions, reuse.widths, strict=True)):
+            cores = distribution.cores(schedule.grid)
+            repeats = math.prod(self.sizes[number] for number in distribution.axes if number in prefetch.fixed)
             if reuse.level is not None and level >= reuse.level:
                 nbytes *= cores // width
-            elif reuse.lockstep and reuse.lockstep.axis in deal.axes:
+            elif reuse.lockstep and reuse.lockstep.axis in distribution.axes:
                 nbytes *= repeats
             else:
                 nbytes *= -(-repeats // width)

@@ -17,8 +17,8 @@ Mode: TypeAlias = Literal["read", "write", "atomic"]
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
-    """A For, one index of a Map, or a While, which counts its turns up to a bound that nobody knows."""
+class NestLoop:
+    """A For, one index of a Map, or a While, which counts its iterations up to a bound that nobody knows."""
 
     statement: ir.For | ir.Map | ir.While
     var: ir.Var
@@ -38,7 +38,7 @@ class Guard:
     condition: ir.Expr
 
 
-Nest: TypeAlias = tuple[Loop | Guard, ...]
+Nest: TypeAlias = tuple[NestLoop | Guard, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,14 +59,14 @@ class Access:
         return isinstance(self.node, ir.Region)
 
     @property
-    def loops(self) -> list[Loop]:
-        return [level for level in self.nest if isinstance(level, Loop)]
+    def loops(self) -> list[NestLoop]:
+        return [level for level in self.nest if isinstance(level, NestLoop)]
 
 
 def control(nest: Nest) -> Iterator[ir.Expr]:
     """The expressions that decide how often the inside of a nest runs."""
     for level in nest:
-        yield from (level.start, level.stop, level.step) if isinstance(level, Loop) else (level.condition,)
+        yield from (level.start, level.stop, level.step) if isinstance(level, NestLoop) else (level.condition,)
 
 
 def _count(extent: ir.Expr, sizes: Collection[ir.Expr]) -> ir.Expr:
@@ -74,7 +74,7 @@ def _count(extent: ir.Expr, sizes: Collection[ir.Expr]) -> ir.Expr:
     return extent if affine.interval(extent, dict.fromkeys(sizes, (0, 1 << 30)))[0] >= 0 else ex.maximum(extent, 0)
 
 
-class Block:
+class BlockProgram:
     """The program of one block of a launch, as the analyses see it. `sizes` are the scalars that size tensors."""
 
     def __init__(self, launch: TileLaunch, scalars: Sequence[ir.Var], sizes: Collection[ir.Expr] = ()) -> None:
@@ -93,8 +93,8 @@ class Block:
         self._visit(launch.body, (), {})
 
     def is_known(self, node: object, nest: Nest) -> bool:
-        """Whether expressions depend on nothing but the block, the scalars and the turns of these loops."""
-        known = {*self.launch.blocks, *self.scalars, *(level.var for level in nest if isinstance(level, Loop))}
+        """Whether expressions depend on nothing but the block, the scalars and the iterations of these loops."""
+        known = {*self.launch.blocks, *self.scalars, *(level.var for level in nest if isinstance(level, NestLoop))}
         return variables(node) <= known and not walk.find(node, ir.Load)
 
     def is_static(self, access: Access) -> bool:
@@ -120,8 +120,8 @@ class Block:
         for s in body:
             inner = nest
             if isinstance(s, ir.While):
-                turn = ir.Var(f"<turn {len(nest)}>")
-                inner = (*nest, Loop(s, turn, ex.ZERO, ir.Var("<data>"), ex.ONE, jumps=True))
+                iteration = ir.Var(f"<iteration {len(nest)}>")
+                inner = (*nest, NestLoop(s, iteration, ex.ZERO, ir.Var("<data>"), ex.ONE, jumps=True))
             for load in walk.find(s, ir.Load, nested=False):
                 note(s, load, load.memory, "read", inner)
             match s:
@@ -131,10 +131,10 @@ class Block:
                     self._visit(s.otherwise, (*nest, Guard(ex.op("not", condition))), defined)
                 case ir.For():
                     start, stop, step = map(written_out, (s.start, s.stop, s.step))
-                    self._enter(s.body, nest, [Loop(s, s.var, start, stop, step, walk.escapes(s.body))], defined)
+                    self._enter(s.body, nest, [NestLoop(s, s.var, start, stop, step, walk.escapes(s.body))], defined)
                 case ir.Map():
                     sizes = zip(s.indices, s.shape, strict=True)
-                    self._enter(s.body, nest, [Loop(s, i, ex.ZERO, ex.index(n), ex.ONE) for i, n in sizes], defined)
+                    self._enter(s.body, nest, [NestLoop(s, i, ex.ZERO, ex.index(n), ex.ONE) for i, n in sizes], defined)
                 case ir.While():
                     self._visit(s.body, inner, defined)
                 case ir.Copy():
@@ -149,7 +149,7 @@ class Block:
                         self.definitions.add(s)
             self.statements.append((walk.head(s), nest))
 
-    def _enter(self, body: ir.Body, nest: Nest, loops: list[Loop], defined: dict[ir.Var, ir.Expr]) -> None:
+    def _enter(self, body: ir.Body, nest: Nest, loops: list[NestLoop], defined: dict[ir.Var, ir.Expr]) -> None:
         for loop in loops:
             self._ranges.pop(loop.var, None)
             if values := loop.values:

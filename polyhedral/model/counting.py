@@ -14,11 +14,11 @@ import numpy as np
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import bool_
-from corelane.polyhedral.model.accesses import Access, Guard, Loop, Nest, control
+from corelane.polyhedral.model.accesses import Access, Guard, Nest, NestLoop, control
 from corelane.polyhedral.model.indices import variables
 
 Values: TypeAlias = Mapping[ir.Var, Any]
-_UNKNOWN_TURNS = 8  # taken for a loop whose bounds are data
+_UNKNOWN_ITERATIONS = 8  # taken for a loop whose bounds are data
 _MOST_SAMPLES = 1 << 12
 _UFUNCS: dict[str, Any] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs},
@@ -57,12 +57,12 @@ def evaluate(node: ir.Expr, values: Values, unknown: Any = 1) -> Any:
         return unknown
 
 
-def span(var: ir.Var, extent: ir.Expr) -> Loop:
+def span(var: ir.Var, extent: ir.Expr) -> NestLoop:
     """A loop over an axis of the grid of blocks."""
-    return Loop(ir.Map((var,), (), ()), var, ex.ZERO, extent, ex.ONE)
+    return NestLoop(ir.Map((var,), (), ()), var, ex.ZERO, extent, ex.ONE)
 
 
-def cells(access: Access) -> list[ir.Expr]:
+def elements(access: Access) -> list[ir.Expr]:
     """For each axis, how much of the box is inside the tensor."""
     axes = zip(access.origin, access.extents, access.tensor.shape, strict=True)
     return [ex.maximum(ex.sub(ex.minimum(ex.add(at, n), size), ex.maximum(at, 0)), 0) for at, n, size in axes]
@@ -73,7 +73,7 @@ def total(nest: Nest, factors: Sequence[tuple[ir.Expr, int]], values: Values, ex
 
     If one of `values` is an array, so is the result. Unless `exact`, long loops are sampled evenly.
     """
-    loops = [level for level in nest if isinstance(level, Loop)]
+    loops = [level for level in nest if isinstance(level, NestLoop)]
     weights = [*factors, *((level.condition, 1) for level in nest if isinstance(level, Guard))]
     varying = {loop.var for loop in loops} | {var for var, value in values.items() if np.ndim(value)}
     groups: list[set[ir.Var]] = []
@@ -89,22 +89,22 @@ def total(nest: Nest, factors: Sequence[tuple[ir.Expr, int]], values: Values, ex
     return result
 
 
-def _sum(loops: Sequence[Loop], factors: Sequence[tuple[ir.Expr, int]], given: Values, exact: bool) -> Any:
+def _sum(loops: Sequence[NestLoop], factors: Sequence[tuple[ir.Expr, int]], given: Values, exact: bool) -> Any:
     results = max((len(value) for value in given.values() if np.ndim(value)), default=0)
     values, owner = dict(given), np.arange(results or 1)
     weight = np.ones(len(owner))
     for n, loop in enumerate(loops):
         start, step = evaluate(loop.start, values, 0), evaluate(loop.step, values)
-        stop = evaluate(loop.stop, values, start + step * _UNKNOWN_TURNS)
-        turns = np.broadcast_to(np.maximum(-((start - stop) // np.where(step, step, 1)), 0), owner.shape)
+        stop = evaluate(loop.stop, values, start + step * _UNKNOWN_ITERATIONS)
+        iterations = np.broadcast_to(np.maximum(-((start - stop) // np.where(step, step, 1)), 0), owner.shape)
         if loop.var not in variables((*control(tuple(loops[n + 1 :])), *(node for node, _ in factors))):
-            weight = weight * turns
+            weight = weight * iterations
             continue
         share = (_MOST_SAMPLES / max(len(owner), 1)) ** (1 / (len(loops) - n))
-        samples = turns if exact else np.minimum(turns, max(int(share), 3))
+        samples = iterations if exact else np.minimum(iterations, max(int(share), 3))
         parent = np.repeat(np.arange(len(owner)), samples)
         nth = np.arange(len(parent)) - (np.cumsum(samples) - samples)[parent]
-        stride = turns[parent] / samples[parent]
+        stride = iterations[parent] / samples[parent]
         start, step = (np.broadcast_to(part, owner.shape)[parent] for part in (start, step))
         values = {var: value[parent] if np.ndim(value) else value for var, value in values.items()}
         values[loop.var] = start + step * ((nth + 0.5) * stride).astype(np.int64)

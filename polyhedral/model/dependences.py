@@ -8,7 +8,7 @@ from itertools import combinations_with_replacement, takewhile
 
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
-from corelane.polyhedral.model.accesses import Access, Block, Loop
+from corelane.polyhedral.model.accesses import Access, BlockProgram, NestLoop
 from corelane.polyhedral.model.relations import Formula, Solver, System, instance
 
 
@@ -21,16 +21,16 @@ class Aliases:
     def meet(self, a: ir.Tensor, b: ir.Tensor) -> bool:
         return a is b or (a.name in self.names and b.name in self.names)
 
-    def changing(self, block: Block) -> set[ir.Tensor]:
-        """The tensors whose cells the launch may change."""
+    def changing(self, block: BlockProgram) -> set[ir.Tensor]:
+        """The tensors whose elements the launch may change."""
         written = {access.tensor for access in block.accesses if access.mode != "read"}
         return {a.tensor for a in block.accesses if any(self.meet(a.tensor, tensor) for tensor in written)}
 
 
-def follows(block: Block, first: Access, second: Access, solver: Solver) -> bool:
-    """Whether, in one block, `second` may touch a cell after `first` did."""
+def follows(block: BlockProgram, first: Access, second: Access, solver: Solver) -> bool:
+    """Whether, in one block, `second` may touch an element after `first` did."""
     pairs = takewhile(lambda pair: pair[0] is pair[1], zip(first.nest, second.nest, strict=False))
-    common = [level for level, _ in pairs if isinstance(level, Loop)]
+    common = [level for level, _ in pairs if isinstance(level, NestLoop)]
     if not common and first.position >= second.position:
         return False
     system = System()
@@ -48,11 +48,11 @@ def follows(block: Block, first: Access, second: Access, solver: Solver) -> bool
     return not solver.is_empty(system)
 
 
-def ordered_copies(block: Block, pinned: Collection[ir.Stmt], aliases: Aliases, solver: Solver) -> set[ir.Stmt]:
+def ordered_copies(block: BlockProgram, pinned: Collection[ir.Stmt], aliases: Aliases, solver: Solver) -> set[ir.Stmt]:
     """The copies that must keep their place in the compute program, given that those in `pinned` do.
 
     The reader runs ahead of the compute program, and the writer behind it. So a load cannot move to the reader if it
-    follows a write to its cells, nor a store to the writer if the compute program touches its cells later.
+    follows a write to its elements, nor a store to the writer if the compute program touches its elements later.
     """
 
     def depends(first: Access, second: Access) -> bool:
@@ -72,14 +72,14 @@ def ordered_copies(block: Block, pinned: Collection[ir.Stmt], aliases: Aliases, 
 
 @dataclass(frozen=True)
 class Overlap:
-    """Two blocks may touch one cell, and `write` changes it."""
+    """Two blocks may touch one element, and `write` changes it."""
 
     write: Access
     other: Access
     certain: bool  # for some sizes it does happen
 
 
-def overlaps(block: Block, solver: Solver) -> dict[ir.Tensor, Overlap]:
+def overlaps(block: BlockProgram, solver: Solver) -> dict[ir.Tensor, Overlap]:
     """For each tensor on which blocks may collide, one such collision. Atomics do not collide with each other."""
     found: dict[ir.Tensor, Overlap] = {}
     if all(extent == ex.ONE for extent in block.extents):

@@ -19,7 +19,7 @@ _CROWDED_SHARE, _MOST_CROWDED = 0.885, 8  # several blocks on a multiprocessor l
 _PRECISIONS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int8": "int8"}
 
 
-class Machine:
+class Rates:
     """Rates are for a cycle. Where the description lacks one, a round figure stands in."""
 
     def __init__(self, mesh: Mesh) -> None:

@@ -15,7 +15,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import bool_, int64
-from corelane.polyhedral.model.accesses import Access, Block, Guard, Loop, Nest
+from corelane.polyhedral.model.accesses import Access, BlockProgram, Guard, Nest, NestLoop
 from corelane.polyhedral.model.indices import variables
 
 if TYPE_CHECKING:
@@ -155,13 +155,13 @@ class System:
             self.exact &= step is not None and not level.jumps
 
     def touches(self, access: Access, at: Instance) -> list[str]:
-        """Require that the access touches the cell whose coordinates this returns."""
-        cell = [self.symbol(("cell", axis), f"x{axis}") for axis in range(len(access.origin))]
-        for x, origin, extent, size in zip(cell, access.origin, access.extents, access.tensor.shape, strict=True):
+        """Require that the access touches the element whose coordinates this returns."""
+        element = [self.symbol(("element", axis), f"x{axis}") for axis in range(len(access.origin))]
+        for x, origin, extent, size in zip(element, access.origin, access.extents, access.tensor.shape, strict=True):
             first = self.value(origin, at)
             self.require(f"{x} = {first}" if extent == 1 else f"{first} <= {x} < {first} + {extent}")
             self.require(f"0 <= {x} < {self.value(size, at)}")
-        return cell
+        return element
 
     def question(self) -> str:
         """The set, or a larger one without the constraints that would split it into too many cases."""
@@ -183,13 +183,13 @@ def _key(node: ir.Expr, at: Instance) -> tuple[ir.Expr, str] | None:
     return node, at.mark if any(var in at.own for var in used) else ""
 
 
-def instance(block: Block, nest: Nest, mark: str = "", *, same_block: bool = False) -> Instance:
+def instance(block: BlockProgram, nest: Nest, mark: str = "", *, same_block: bool = False) -> Instance:
     """An execution in some block, or in the one block that a question is about."""
-    turns = [level.var for level in nest if isinstance(level, Loop)]
+    iterations = [level.var for level in nest if isinstance(level, NestLoop)]
     blocks = block.launch.blocks
     if same_block:
-        return Instance(mark, turns, (*blocks, *block.scalars))
-    return Instance(mark, (*blocks, *turns), block.scalars)
+        return Instance(mark, iterations, (*blocks, *block.scalars))
+    return Instance(mark, (*blocks, *iterations), block.scalars)
 
 
 class Solver:

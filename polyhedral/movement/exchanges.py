@@ -20,7 +20,7 @@ from corelane.dataflow.ir import groups, walk
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.ports import Channel
 from corelane.dataflow.ir.sharding import Shard, Sharding
-from corelane.polyhedral.model.accesses import Access, Block, Guard, Loop
+from corelane.polyhedral.model.accesses import Access, BlockProgram, Guard, NestLoop
 from corelane.polyhedral.model.indices import simplified, variables
 from corelane.polyhedral.model.relations import Solver, System, instance
 from corelane.polyhedral.staging.boxes import elementwise
@@ -42,7 +42,7 @@ class Exchanges:
 
     def __init__(
         self,
-        block: Block,
+        block: BlockProgram,
         shards: dict[ir.Tensor, Shard],
         grid: tuple[int, int],
         dealt: tuple[bool, bool],
@@ -65,7 +65,7 @@ class Exchanges:
     # Questions for isl.
 
     def _never(self, access: Access, fault: Callable[[Sequence[ir.Expr]], ir.Expr]) -> bool:
-        """Whether no cell of any of the access's tiles has the fault."""
+        """Whether no element of any of the access's tiles has the fault."""
         offsets = [ir.Var(f"<offset {axis}>") for axis in range(len(access.origin))]
         condition = fault([ex.add(*pair) for pair in zip(access.origin, offsets, strict=True)])
         if isinstance(condition, ir.Const):
@@ -81,15 +81,15 @@ class Exchanges:
         """Whether a copy from or to one core's shard does all that the access does."""
         sharding = self.shards[access.tensor].sharding
 
-        def fault(cell: Sequence[ir.Expr]) -> ir.Expr:
+        def fault(element: Sequence[ir.Expr]) -> ir.Expr:
             cases: list[ir.Expr] = [ex.FALSE]
             for n in filter(sharding.splits, mesh_axes):
                 axis = sharding.axes[n] or 0
-                inside = ex.all_of(ex.le(0, cell[axis]), ex.lt(cell[axis], sharding.shape[axis]))
-                cases.append(ex.all_of(inside, ex.op("ne", sharding.owner(cell, n), holder[n])))
+                inside = ex.all_of(ex.le(0, element[axis]), ex.lt(element[axis], sharding.shape[axis]))
+                cases.append(ex.all_of(inside, ex.op("ne", sharding.owner(element, n), holder[n])))
                 if access.mode == "read" and not sharding.is_even(axis):  # padding is not the tensor's pad value
                     end = ex.add(sharding.bounds(axis, holder)[0], sharding.local_shape[axis])
-                    cases.append(ex.all_of(ex.le(sharding.shape[axis], cell[axis]), ex.lt(cell[axis], end)))
+                    cases.append(ex.all_of(ex.le(sharding.shape[axis], element[axis]), ex.lt(element[axis], end)))
             return reduce(lambda a, b: ex.op("or", a, b), cases)
 
         return self._never(access, fault)
@@ -148,7 +148,7 @@ class Exchanges:
     def _loop(self, s: ir.For, depth: int, active: Conditions) -> ir.Body:
         access = self._first_remote([s])
         loop = access and access.nest[depth]
-        assert isinstance(loop, Loop)
+        assert isinstance(loop, NestLoop)
         start, stop, hull = loop.start, loop.stop, list[ir.Stmt]()
         if self._differs((start, stop, loop.step)):
             if (ex.constant(loop.step) or 0) < 1:
@@ -167,7 +167,7 @@ class Exchanges:
         """The least or greatest that a value is on any core, once these statements have run."""
         if not self._differs(value):
             return value
-        found = ir.Var(self.names.fresh(f"{op}_turn"))
+        found = ir.Var(self.names.fresh(f"{op}_iteration"))
 
         def compare(core: Place) -> ir.Body:
             return (ir.Assign(found, ex.op(op, found, self._on(core, value)), span=span),)
@@ -241,7 +241,7 @@ class Exchanges:
         return copy.dst.is_whole and all(s in later for s in users)
 
     def _assembled(self, copy: ir.Copy, tile: ir.Region, spans: Sequence[bool], active: Conditions) -> ir.Body:
-        """For one group of cores after another, each owner sends a whole tile, of which its own cells are kept."""
+        """For one group of cores after another, each owner sends a whole tile, of which its own elements are kept."""
         span, sharding = copy.span, self.shards[tile.memory].sharding  # type: ignore[index]
         split = [n for n in (0, 1) if sharding.splits(n)]
         channel, outgoing, piece = self._channel(tile, span), *(self._buffer(tile, r, span) for r in ("part", "piece"))
@@ -262,7 +262,7 @@ class Exchanges:
             steps = [channel.receive(piece, owner), *fill(merged)]
             return _when(_overlaps(sharding, owner, tile.origin, tile.extents), steps, span)
 
-        def turn(user: Place) -> ir.Body:
+        def iteration(user: Place) -> ir.Body:
             theirs = self._on(user, tile)
             serve = [
                 ir.Copy(self._localized(theirs), outgoing, pad=copy.pad, span=span),
@@ -273,7 +273,7 @@ class Exchanges:
             return _when(self._on(user, ex.all_of(*shared)), [*served, *taken], span)
 
         padded = fill(lambda _: copy.pad or ex.const(0, tile.dtype))
-        return (*padded, *self._over([n for n in split if not spans[n]], turn, span))
+        return (*padded, *self._over([n for n in split if not spans[n]], iteration, span))
 
     def _store(self, copy: ir.Copy, active: Conditions) -> ir.Body:
         """One core after another sends its tile to all that hold a part of it. Each one's shard clips the write."""
@@ -287,18 +287,18 @@ class Exchanges:
             holds = _overlaps(sharding, owner, tile.origin, tile.extents)
             return _when(holds, [channel.send(copy.src, ir.Cores(*owner))], span)
 
-        def turn(writer: Place) -> ir.Body:
+        def iteration(writer: Place) -> ir.Body:
             theirs = self._on(writer, tile)
             given = _when(groups.is_here(writer, self.here), self._over(differing, give, span), span)
             keep = [channel.receive(arrival, writer), ir.Copy(arrival, self._localized(theirs), span=span)]
             kept = _when(_overlaps(sharding, self.here, theirs.origin, tile.extents), keep, span)
             return _when(self._on(writer, ex.all_of(*active)), [*given, *kept], span)
 
-        return self._over(differing, turn, span)
+        return self._over(differing, iteration, span)
 
 
 def _overlaps(sharding: Sharding, core: Place, origin: Sequence[ir.Expr], extents: Sequence[int]) -> ir.Expr:
-    """Whether a box has cells in a core's shard, judging by the axes that are split."""
+    """Whether a box has elements in a core's shard, judging by the axes that are split."""
     tests: list[ir.Expr] = []
     for axis in sorted({sharding.axes[n] or 0 for n in (0, 1) if sharding.splits(n)}):
         start, stop = sharding.bounds(axis, core)

@@ -39,7 +39,7 @@ def _far_end(copy: ir.Copy) -> ir.Region:
     return copy.src if isinstance(copy.src.memory, ir.Tensor) else copy.dst
 
 
-class Foresight:
+class AddressSlice:
     """Sorts a block's statements into those that can be foreseen and those that are `hidden` in the compute program."""
 
     def __init__(self, body: ir.Body, changing: Collection[ir.Tensor]) -> None:

@@ -12,12 +12,12 @@ from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.tile import Pipelined
-from corelane.polyhedral.model.accesses import Access, Block, Loop
+from corelane.polyhedral.model.accesses import Access, BlockProgram, NestLoop
 from corelane.polyhedral.model.dependences import Aliases
 from corelane.polyhedral.model.indices import simplified, variables
-from corelane.polyhedral.staging.address_slice import Foresight
+from corelane.polyhedral.staging.address_slice import AddressSlice
 
-_FEWEST_CELLS = 8  # a ring costs more than this many loads do
+_FEWEST_ELEMENTS = 8  # a ring costs more than this many loads do
 _LARGEST_BOX = 256 << 10
 _LARGEST_SERIAL_BOX = 32 << 10
 
@@ -43,7 +43,7 @@ def unstaged(body: ir.Body, copies: Collection[ir.Stmt], names: Names) -> ir.Bod
 
 @dataclass
 class _Box:
-    """The cells from `base + low` to `base + high` that accesses sweep while the statement `unit` runs."""
+    """The elements from `base + low` to `base + high` that accesses sweep while the statement `unit` runs."""
 
     unit: ir.Stmt
     base: tuple[affine.Linear, ...]
@@ -80,7 +80,7 @@ def _pad(access: Access) -> str:
     return repr(access.node.pad) if isinstance(access.node, ir.Load) else ""  # as text, so that NaN equals NaN
 
 
-def _sweep(access: Access, unit: ir.Stmt, loops: Sequence[Loop]) -> _Box | None:
+def _sweep(access: Access, unit: ir.Stmt, loops: Sequence[NestLoop]) -> _Box | None:
     """The box of an access over these loops, if it is affine in them and uses at least half of that box."""
     ranges = {loop.var: loop.values for loop in loops}
     changing = set(walk.assigned([unit] if loops else []))
@@ -98,12 +98,12 @@ def _sweep(access: Access, unit: ir.Stmt, loops: Sequence[Loop]) -> _Box | None:
         offsets.append(affine.Linear(dict(moving.items()), form.offset))
         swept |= moving.keys()
     box.offsets[access] = offsets
-    cells = math.prod(box.extents)
-    return box if cells <= 2 * math.prod(len(ranges[var] or ()) for var in swept) else None
+    elements = math.prod(box.extents)
+    return box if elements <= 2 * math.prod(len(ranges[var] or ()) for var in swept) else None
 
 
-def _is_one_to_one(box: _Box, loops: Sequence[Loop]) -> bool:
-    """Whether each turn of the loops has a cell of its own, and those fill the box."""
+def _is_one_to_one(box: _Box, loops: Sequence[NestLoop]) -> bool:
+    """Whether each iteration of the loops has an element of its own, and those fill the box."""
     sizes: dict[ir.Expr, int] = {loop.var: len(loop.values or ()) for loop in loops}
     for offset in box.offsets[box.first]:
         covered = 1
@@ -116,12 +116,12 @@ def _is_one_to_one(box: _Box, loops: Sequence[Loop]) -> bool:
 
 
 class _Stager:
-    def __init__(self, block: Block, aliases: Aliases, names: Names, thorough: bool) -> None:
+    def __init__(self, block: BlockProgram, aliases: Aliases, names: Names, thorough: bool) -> None:
         self.block, self.aliases, self.names, self.thorough = block, aliases, names, thorough
         self.changing = aliases.changing(block)
-        self.foresight = Foresight(block.launch.body, self.changing)
+        self.address_slice = AddressSlice(block.launch.body, self.changing)
         self.around: dict[ir.Stmt, tuple[list[ir.Stmt], list[ir.Stmt]]] = defaultdict(lambda: ([], []))
-        self.cells: dict[ir.Stmt, dict[object, ir.Load]] = defaultdict(dict)
+        self.elements: dict[ir.Stmt, dict[object, ir.Load]] = defaultdict(dict)
 
     def box(self, access: Access) -> _Box | None:
         """The box over as many of the loops around an access as it can be staged for."""
@@ -129,13 +129,13 @@ class _Stager:
         for start, outer in enumerate(loops):
             inner, unit = loops[start:], outer.statement
             in_map = any(isinstance(loop.statement, ir.Map) for loop in loops[:start])
-            if in_map or unit in self.foresight.hidden or not all(loop.values for loop in inner):
+            if in_map or unit in self.address_slice.hidden or not all(loop.values for loop in inner):
                 continue
             if not isinstance(unit, ir.Map) and not self._is_plain_loop(access, unit):
                 continue
             box = _sweep(access, unit, inner)
             limit = _LARGEST_BOX if isinstance(unit, ir.Map) else _LARGEST_SERIAL_BOX
-            if box and box.nbytes <= limit and (self.thorough or math.prod(box.extents) >= _FEWEST_CELLS):
+            if box and box.nbytes <= limit and (self.thorough or math.prod(box.extents) >= _FEWEST_ELEMENTS):
                 if self._is_foreseen(box) and (access.tensor not in self.changing or self._keeps_order(box, inner)):
                     return box
         alone = not isinstance(access.statement, ir.While) and not any(
@@ -145,14 +145,14 @@ class _Stager:
         return box if box and self._is_foreseen(box) else None
 
     def _is_foreseen(self, box: _Box) -> bool:
-        return self.foresight.sees(tuple(term for base in box.base for term in base.terms))
+        return self.address_slice.sees(tuple(term for base in box.base for term in base.terms))
 
     def _is_plain_loop(self, access: Access, unit: ir.Stmt) -> bool:
         """Whether to load ahead of a serial loop. One over integers often searches a table, and steers other copies."""
         tiled = isinstance(unit, Pipelined) or any(isinstance(s, ir.Copy) for s in walk.statements([unit]))
         return access.tensor not in self.changing and access.tensor.dtype.is_float and not tiled
 
-    def _keeps_order(self, box: _Box, loops: Sequence[Loop]) -> bool:
+    def _keeps_order(self, box: _Box, loops: Sequence[NestLoop]) -> bool:
         """Whether an access to a tensor that changes can move to just before or just after its Map."""
         access = box.first
         unit = box.unit
@@ -182,8 +182,8 @@ class _Stager:
         else:
             after.append(ir.Copy(ex.whole(buffer), region, span=span))
         for access, offsets in box.offsets.items():
-            cell = tuple(simplified(ex.sub(offsets[axis].expression(), box.low[axis])) for axis in axes)
-            self.cells[access.statement][access.node] = ir.Load(buffer, cell)
+            element = tuple(simplified(ex.sub(offsets[axis].expression(), box.low[axis])) for axis in axes)
+            self.elements[access.statement][access.node] = ir.Load(buffer, element)
 
     def rewritten(self, body: ir.Body) -> ir.Body:
         result: list[ir.Stmt] = []
@@ -193,20 +193,20 @@ class _Stager:
         return tuple(result)
 
     def _statement(self, s: ir.Stmt) -> ir.Stmt:
-        cells = self.cells.get(s)
-        if not cells:
+        elements = self.elements.get(s)
+        if not elements:
             return walk.with_bodies(s, self.rewritten)
-        head = walk.rewrite(walk.head(s), lambda x: cells.get(x) if type(x) is ir.Load else None)
-        if isinstance(head, ir.Store) and None in cells:
-            return ir.Store(cells[None].memory, cells[None].indices, head.value, span=s.span)
+        head = walk.rewrite(walk.head(s), lambda x: elements.get(x) if type(x) is ir.Load else None)
+        if isinstance(head, ir.Store) and None in elements:
+            return ir.Store(elements[None].memory, elements[None].indices, head.value, span=s.span)
         bodies = iter(walk.bodies(s))
         return walk.with_bodies(head, lambda _: self.rewritten(next(bodies)))
 
 
-def staged(block: Block, aliases: Aliases, names: Names, room: int, thorough: bool = False) -> ir.Body:
+def staged(block: BlockProgram, aliases: Aliases, names: Names, room: int, thorough: bool = False) -> ir.Body:
     """The block's body with copies for the element accesses that allow it, in at most `room` more bytes.
 
-    If `thorough`, even for single cells, since not every machine's compute program can reach main memory.
+    If `thorough`, even for single elements, since not every machine's compute program can reach main memory.
     """
     accesses = [access for access in block.accesses if not access.is_copy and access.mode != "atomic" and access.origin]
     if not accesses:

@@ -7,12 +7,12 @@ from dataclasses import replace
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
-from corelane.polyhedral.model.accesses import Access, Block, Guard
+from corelane.polyhedral.model.accesses import Access, BlockProgram, Guard
 from corelane.polyhedral.model.relations import Solver, System, instance
 
 
-def _only_bounds(block: Block, store: Access, solver: Solver) -> bool:
-    """Whether the condition around a store holds wherever its cell is inside the tensor."""
+def _only_bounds(block: BlockProgram, store: Access, solver: Solver) -> bool:
+    """Whether the condition around a store holds wherever its element is inside the tensor."""
     *outer, guard = store.nest
     assert isinstance(guard, Guard)
     system, at = System(), instance(block, store.nest)
@@ -22,8 +22,9 @@ def _only_bounds(block: Block, store: Access, solver: Solver) -> bool:
     return solver.is_empty(system)
 
 
-def unconditional(block: Block, solver: Solver) -> ir.Body:
-    """The body with a choice of values for each choice of stores to one cell, and for each test of a store's bounds."""
+def unconditional(block: BlockProgram, solver: Solver) -> ir.Body:
+    """The body with a choice of values for each choice of stores to one element, and for each test of a store's
+    bounds."""
     stores = {access.statement: access for access in block.accesses if access.node is None}
 
     def merged(s: ir.Stmt) -> ir.Body:

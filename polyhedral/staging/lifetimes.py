@@ -29,7 +29,7 @@ class Slotted:
 
 
 def _filling_store(statement: ir.Stmt, buffer: ir.Buffer) -> ir.Store | None:
-    """The one Store by which a Map gives every cell of the buffer a value that it does not then read."""
+    """The one Store by which a Map gives every element of the buffer a value that it does not then read."""
     if not isinstance(statement, ir.Map) or walk.escapes(statement.body):
         return None
     writers = [s for s in walk.statements(statement.body) if buffer in walk.writes(s)]

@@ -9,11 +9,11 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.tile import TileKernel, TileLaunch
-from corelane.polyhedral.model.accesses import Access, Block
+from corelane.polyhedral.model.accesses import Access, BlockProgram
 from corelane.polyhedral.model.dependences import Aliases, Overlap, ordered_copies, overlaps
-from corelane.polyhedral.model.rates import Machine
+from corelane.polyhedral.model.rates import Rates
 from corelane.polyhedral.model.relations import Solver
-from corelane.polyhedral.staging.address_slice import Foresight, tables
+from corelane.polyhedral.staging.address_slice import AddressSlice, tables
 from corelane.polyhedral.staging.boxes import staged, unstaged
 from corelane.polyhedral.staging.guards import unconditional
 from corelane.polyhedral.staging.lifetimes import Slotted, slotted
@@ -21,7 +21,7 @@ from corelane.polyhedral.staging.lifetimes import Slotted, slotted
 
 @dataclass(frozen=True)
 class Prepared:
-    block: Block
+    block: BlockProgram
     slots: Slotted
     changing: set[ir.Tensor]
     overlaps: dict[ir.Tensor, Overlap]
@@ -29,12 +29,14 @@ class Prepared:
 
 
 def prepare(
-    kernel: TileKernel, launch: TileLaunch, aliases: Aliases, solver: Solver, names: Names, machine: Machine
+    kernel: TileKernel, launch: TileLaunch, aliases: Aliases, solver: Solver, names: Names, machine: Rates
 ) -> Prepared:
     scalars, sizes = kernel.scalars, [size for tensor in kernel.tensors for size in tensor.shape]
 
-    def analysed(body: ir.Body, known: Block | None = None) -> Block:
-        return known if known and known.launch.body == body else Block(replace(launch, body=body), scalars, sizes)
+    def analysed(body: ir.Body, known: BlockProgram | None = None) -> BlockProgram:
+        return (
+            known if known and known.launch.body == body else BlockProgram(replace(launch, body=body), scalars, sizes)
+        )
 
     block = analysed(_with_resets(launch, scalars))
     room = machine.staging_room(launch.body)
@@ -42,11 +44,11 @@ def prepare(
     block = analysed(staged(block, aliases, names, room, thorough=not machine.has_caches), block)
     body, changing = block.launch.body, aliases.changing(block)
 
-    hidden = Foresight(body, changing).hidden
+    hidden = AddressSlice(body, changing).hidden
     reasons = dict.fromkeys(hidden, "computed values decide where or whether it happens")
     reasons |= dict.fromkeys(tables(body, hidden), "its data steers other copies")
     ordered = ordered_copies(block, reasons, aliases, solver)
-    reasons |= dict.fromkeys(ordered, "it must keep its order with another access of the block to the same cells")
+    reasons |= dict.fromkeys(ordered, "it must keep its order with another access of the block to the same elements")
     kept = [
         (access, reasons[access.statement])
         for access in block.accesses

@@ -12,14 +12,14 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import printer
-from corelane.runtime.dispatch.shortcuts import Launch
+from corelane.runtime.dispatch.shortcuts import FlatLaunch
 from corelane.runtime.driver import pipeline
 from corelane.runtime.driver.pipeline import APART, Compiled
-from corelane.runtime.memory.tensors import LIBRARIES, Layout, named_layout, no_memory
+from corelane.runtime.memory.tensors import LIBRARIES, TensorLayout, named_layout, no_memory
 from corelane.runtime.targets.registry import Direct
 
 
-def common_device(layouts: dict[str, Layout]) -> str:
+def common_device(layouts: dict[str, TensorLayout]) -> str:
     devices = {layout.device for layout in layouts.values()}
     if len(devices) > 1:
         places = ", ".join(f"`{name}` on {layout.device}" for name, layout in layouts.items())
@@ -88,14 +88,14 @@ class Launcher:
         if not aliased and not self._direct:
             self._direct = self.compiled.direct(tensors)
 
-    def flattened(self, places: Sequence[int]) -> Launch | None:
+    def flattened(self, places: Sequence[int]) -> FlatLaunch | None:
         """What it does for a call with the tensors at these places, if it has run and will always do the same."""
         if not self._direct or self._given:
             return None
-        return Launch(self._direct, places, self._scalars, self._pairs, written=[places[n] for n in self._counted])
+        return FlatLaunch(self._direct, places, self._scalars, self._pairs, written=[places[n] for n in self._counted])
 
 
-def _match(tensor: ir.Tensor, layout: Layout, sizes: dict[ir.Expr, tuple[int, str]]) -> None:
+def _match(tensor: ir.Tensor, layout: TensorLayout, sizes: dict[ir.Expr, tuple[int, str]]) -> None:
     """Check one argument, and note the values that it gives to dynamic sizes and strides."""
     name = tensor.name
     if layout.dtype is not tensor.dtype:
@@ -119,7 +119,7 @@ def _mismatch(name: str, what: str, wanted: Sequence[ir.Expr], actual: Sequence[
     return ArgumentError(f"`{name}` must have {what} ({', '.join(map(printer.expression, wanted))}), not {actual}{why}")
 
 
-def check_output(name: str, layout: Layout) -> None:
+def check_output(name: str, layout: TensorLayout) -> None:
     if not layout.writable:
         raise ArgumentError(f"the kernel writes to `{name}`, which is read-only")
     covered = 1

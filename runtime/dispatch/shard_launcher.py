@@ -14,10 +14,10 @@ from corelane.dataflow.ir.sharding import Sharding, Stacked
 from corelane.runtime.dispatch.arguments import Launcher, check_output
 from corelane.runtime.driver.pipeline import Compiled
 from corelane.runtime.memory.shards import Shards, indexable
-from corelane.runtime.memory.tensors import LIBRARIES, Layout, named_layout
+from corelane.runtime.memory.tensors import LIBRARIES, TensorLayout, named_layout
 
 
-def _view(sharding: Sharding, layout: Layout, written: bool) -> Callable[[Any], Any] | None:
+def _view(sharding: Sharding, layout: TensorLayout, written: bool) -> Callable[[Any], Any] | None:
     """A way to see a whole tensor as its shards with no copy, if they have no padding and no replica is written."""
     repeated = any(size > 1 and not sharding.splits(axis) for axis, size in enumerate(sharding.grid))
     if (written and repeated) or layout.strides[-1] != 1 or sharding.is_padded:
@@ -35,7 +35,7 @@ def _view(sharding: Sharding, layout: Layout, written: bool) -> Callable[[Any], 
     return view
 
 
-def _footprint(address: int, layout: Layout) -> np.ndarray[Any, Any]:
+def _footprint(address: int, layout: TensorLayout) -> np.ndarray[Any, Any]:
     """An array with a tensor's addresses, on whichever device they are. It must not be read."""
     item = layout.dtype.itemsize
     described = {"shape": layout.shape, "strides": tuple(stride * item for stride in layout.strides)}

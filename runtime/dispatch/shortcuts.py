@@ -35,7 +35,7 @@ MISSED = object()
 _LONGEST_PAUSE = 32  # calls
 
 
-class Launch(NamedTuple):
+class FlatLaunch(NamedTuple):
     """The one launch that a call comes down to. Places count the call's values, and then the tensors it allocates."""
 
     run: Direct
@@ -47,7 +47,7 @@ class Launch(NamedTuple):
     written: Sequence[int] = ()  # the places of the tensors that the kernel writes
 
 
-class Call(NamedTuple):
+class RecordedCall(NamedTuple):
     """A call that has been made."""
 
     values: Sequence[Any]  # one for each parameter
@@ -65,7 +65,7 @@ class Call(NamedTuple):
         free: Collection[int],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-    ) -> Call:
+    ) -> RecordedCall:
         return cls(values, tensors, free, len(args), {name: names.index(name) for name in kwargs})
 
 
@@ -86,9 +86,9 @@ class Shortcut:
 
     def learn(
         self,
-        call: Call,
+        call: RecordedCall,
         general: Callable[[tuple[Any, ...]], Any],
-        launch: Launch | None,
+        launch: FlatLaunch | None,
         snapshot: Snapshot | None = None,
     ) -> None:
         """`general` makes such a call from its values, whatever its addresses. It lasts while the snapshot is true."""
@@ -122,7 +122,7 @@ class Shortcut:
         self.attempt = opaque(names.pop("attempt"))
 
 
-def _launching(launch: Launch, first_fresh: int, generally: str, names: dict[str, Any]) -> list[str]:
+def _launching(launch: FlatLaunch, first_fresh: int, generally: str, names: dict[str, Any]) -> list[str]:
     torch = sys.modules["torch"]
     names |= {"run": launch.run, "scalars": launch.scalars, "pipeline": pipeline, "cleared": None}
     names |= {"address": torch.Tensor.data_ptr, "mark_written": torch._C._increment_version}

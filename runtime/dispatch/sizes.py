@@ -11,7 +11,7 @@ from corelane.dataflow.frontend.tile.signature import Parameter, TensorType, sol
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import int64
-from corelane.runtime.memory.tensors import Layout
+from corelane.runtime.memory.tensors import TensorLayout
 
 Sizes = dict[ir.Var, int]
 
@@ -45,14 +45,14 @@ def fits(value: int, var: ir.Var) -> bool:
     return low <= value <= high
 
 
-def _equations(kind: TensorType, layout: Layout) -> list[tuple[ir.Expr, int]]:
+def _equations(kind: TensorType, layout: TensorLayout) -> list[tuple[ir.Expr, int]]:
     """What a tensor says about sizes. A stride says nothing where it is never used."""
     strides = zip(kind.strides, layout.strides, layout.shape, strict=True)
     used = [(formula, stride) for formula, stride, size in strides if size > 1 and 0 not in layout.shape]
     return [*zip(kind.shape, layout.shape, strict=True), *used]
 
 
-def bind_sizes(inputs: Sequence[tuple[Parameter, Layout]], given: Sizes) -> Sizes:
+def bind_sizes(inputs: Sequence[tuple[Parameter, TensorLayout]], given: Sizes) -> Sizes:
     """The dynamic sizes, once every argument is seen to fit its declaration."""
     typed = [(parameter.name, parameter.type, layout) for parameter, layout in inputs if parameter.type]
     for name, kind, layout in typed:
@@ -87,9 +87,9 @@ def bind_sizes(inputs: Sequence[tuple[Parameter, Layout]], given: Sizes) -> Size
     return sizes
 
 
-def sized_layout(name: str, kind: TensorType, sizes: Sizes, device: str) -> Layout:
+def sized_layout(name: str, kind: TensorType, sizes: Sizes, device: str) -> TensorLayout:
     """The layout of a tensor that is to be allocated."""
     shape, strides = evaluate(kind.shape, sizes), evaluate(kind.strides, sizes)
     if min(shape + strides, default=0) < 0:
         raise ArgumentError(f"these arguments would give `{name}` the shape {shape}")
-    return Layout(kind.dtype.stored, shape, strides, device, True)
+    return TensorLayout(kind.dtype.stored, shape, strides, device, True)

@@ -20,13 +20,13 @@ from corelane.dataflow.ir.dtypes import DType
 from corelane.dataflow.ir.expressions import constant_strides
 from corelane.runtime.dispatch.arguments import Launcher, common_device
 from corelane.runtime.dispatch.shard_launcher import launcher_for
-from corelane.runtime.dispatch.shortcuts import Launch
+from corelane.runtime.dispatch.shortcuts import FlatLaunch
 from corelane.runtime.dispatch.sizes import Sizes, bind_sizes, evaluate, fits, sized_layout
 from corelane.runtime.driver import distributed_memory
 from corelane.runtime.driver.derived import Derived
 from corelane.runtime.driver.pipeline import Settings
 from corelane.runtime.memory.allocation import allocator_for
-from corelane.runtime.memory.tensors import Layout, as_array, named_layout
+from corelane.runtime.memory.tensors import TensorLayout, as_array, named_layout
 
 
 def _viewed(dtype: DType, shape: Sequence[int], strides: Sequence[int], tensor: Any) -> Any:
@@ -37,7 +37,7 @@ def _viewed(dtype: DType, shape: Sequence[int], strides: Sequence[int], tensor: 
     return np.ndarray(shape, dtype.numpy, flat, 0, [stride * dtype.itemsize for stride in strides])
 
 
-def _viewer(name: str, kind: TensorType, sizes: Sizes, base: Layout) -> Callable[[Any], Any]:
+def _viewer(name: str, kind: TensorType, sizes: Sizes, base: TensorLayout) -> Callable[[Any], Any]:
     """Makes the view of a parameter that the kernel takes in its place."""
     view = base._replace(
         dtype=kind.dtype.stored, shape=evaluate(kind.shape, sizes), strides=evaluate(kind.strides, sizes)
@@ -51,7 +51,7 @@ def _viewer(name: str, kind: TensorType, sizes: Sizes, base: Layout) -> Callable
     return partial(_viewed, view.dtype, view.shape, view.strides)
 
 
-class Plan:
+class CallPlan:
     """A call, worked out for tensors of one set of layouts. It takes the tensors and the scalars apart."""
 
     def __init__(self, kernel: TileExecutable, tensors: Sequence[Any], scalars: Sequence[Any]) -> None:
@@ -89,7 +89,7 @@ class Plan:
             return tensors[result]
         return self._collect([tensors[n] for n in result]) if isinstance(result, list) else None
 
-    def flattened(self, places: Sequence[int], count: int) -> Launch | None:
+    def flattened(self, places: Sequence[int], count: int) -> FlatLaunch | None:
         """What it does for a call of `count` values with the tensors at these places, if that is just one launch."""
         if self._launcher is None or not self._as_given or not isinstance(self._result, int | None):
             return None
@@ -147,7 +147,7 @@ class TileExecutable:
         on_gpu = settings.target == "cuda" and not settings.on_host and torch and torch.cuda.is_available()
         return f"cuda:{torch.cuda.current_device()}" if torch and on_gpu else "cpu"
 
-    def placed(self, device: str, sizes: Sizes, layouts: dict[str, Layout]) -> Derived | None:
+    def placed(self, device: str, sizes: Sizes, layouts: dict[str, TensorLayout]) -> Derived | None:
         """Shards have static shapes, so a program with dynamic ones is compiled for each set of them."""
         if not sizes or not distributed_memory.is_private(
             self.program, self.settings.resolved(device).mesh_for(None), self.mapping

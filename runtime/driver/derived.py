@@ -12,7 +12,7 @@ from corelane.dataflow.frontend.tile.serial import serial_kernel
 from corelane.runtime.driver import distributed_memory
 from corelane.runtime.driver.derivations import derive
 from corelane.runtime.driver.pipeline import Compiled, Settings
-from corelane.runtime.driver.verdicts import GLANCE, Guard
+from corelane.runtime.driver.verdicts import QUICK, LaunchChecker
 
 
 class Derived(Compiled):
@@ -37,7 +37,7 @@ class Derived(Compiled):
             warn(warning, span)
         super().__init__(derivation.kernel, settings, derivation.mesh, derivation.sources)
         if settings.check is True and chosen.check is None:
-            self._guard = Guard(self.kernel, lambda: self.text, policy=GLANCE)
+            self._guard = LaunchChecker(self.kernel, lambda: self.text, policy=QUICK)
 
     def launch(
         self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]

@@ -21,7 +21,7 @@ from corelane.dataflow.machine.mesh import Mesh, find_mesh
 from corelane.dataflow.passes.legality import check_grid
 from corelane.runtime import cache
 from corelane.runtime.driver.pipeline import Settings
-from corelane.runtime.memory.tensors import Layout
+from corelane.runtime.memory.tensors import TensorLayout
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def fitted(program: PrimFunc, settings: Settings) -> PrimFunc:
         return program.again()
 
 
-def with_sizes(program: PrimFunc, sizes: Mapping[ir.Var, int], layouts: Mapping[str, Layout]) -> PrimFunc:
+def with_sizes(program: PrimFunc, sizes: Mapping[ir.Var, int], layouts: Mapping[str, TensorLayout]) -> PrimFunc:
     """The program for one call's tensors. It keeps the scalars that a launcher does not read from those."""
     kernel = program.kernel
     known: dict[object, object] = {var: ex.const(value, var.dtype) for var, value in sizes.items()}

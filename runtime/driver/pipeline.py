@@ -17,7 +17,7 @@ from corelane.dataflow.passes.legality import check_capacity, check_roles
 from corelane.dataflow.passes.scopes import assign_scopes, check_ownership, check_scopes
 from corelane.runtime import cache
 from corelane.runtime.cache import Artifact
-from corelane.runtime.driver.verdicts import Guard
+from corelane.runtime.driver.verdicts import LaunchChecker
 from corelane.runtime.targets.registry import Direct, Executable, Job, Native, get_target
 
 
@@ -85,7 +85,7 @@ class Compiled:
         self.runs_on = "host" if settings.on_host else self.target
         self.sources = sources or {}  # earlier stages, for `corelane build`, by the ending of their file's name
         self.written = walk.written_tensors(*self.kernel.launches)
-        self._guard = Guard(self.kernel, lambda: self.text, settings.check) if settings.check else None
+        self._guard = LaunchChecker(self.kernel, lambda: self.text, settings.check) if settings.check else None
         self._executables: dict[frozenset[str], Executable] = {}
 
     @cached_property

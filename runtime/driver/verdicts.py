@@ -43,11 +43,11 @@ class Policy:
 
 
 DEFAULT = Policy()
-GLANCE = Policy(budget=3000, verdicts=2, quiet=True)
+QUICK = Policy(budget=3000, verdicts=2, quiet=True)
 """For programs whose synchronisation the compiler wrote: it can find blocks that race, but holds up no new size."""
 
 
-class Guard:
+class LaunchChecker:
     """The verdicts of one compiled kernel. They differ with its sizes, control scalars and aliasing."""
 
     def __init__(

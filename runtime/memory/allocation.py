@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from corelane.dataflow.ir.expressions import constant_strides
-from corelane.runtime.memory.tensors import Layout
+from corelane.runtime.memory.tensors import TensorLayout
 
 
-def allocator_for(tensors: Sequence[Any], device: str) -> Callable[[Layout], Callable[[], Any]]:
+def allocator_for(tensors: Sequence[Any], device: str) -> Callable[[TensorLayout], Callable[[], Any]]:
     """Results are NumPy's if they lie in main memory and torch is not in use, or has no part in a call's tensors."""
     torch = sys.modules.get("torch")
     in_use = torch and (not tensors or any(isinstance(tensor, torch.Tensor) for tensor in tensors))
     return torch_allocator if in_use or device != "cpu" else numpy_allocator
 
 
-def numpy_allocator(layout: Layout) -> Callable[[], Any]:
+def numpy_allocator(layout: TensorLayout) -> Callable[[], Any]:
     """Makes arrays with undefined contents."""
     dtype, shape, strides = layout[:3]
     if strides == constant_strides(shape):
@@ -29,7 +29,7 @@ def numpy_allocator(layout: Layout) -> Callable[[], Any]:
     return lambda: np.ndarray(shape, dtype.numpy, np.empty(nbytes, np.uint8), 0, steps)
 
 
-def torch_allocator(layout: Layout) -> Callable[[], Any]:
+def torch_allocator(layout: TensorLayout) -> Callable[[], Any]:
     """Makes tensors with undefined contents, by torch.compile's own allocator if it can: that takes half the time."""
     import torch
 

@@ -15,7 +15,7 @@ from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.frontend.explicit.functions import as_grid
 from corelane.dataflow.ir.expressions import constant_strides
 from corelane.dataflow.ir.sharding import Core, Sharding
-from corelane.runtime.memory.tensors import LIBRARIES, Layout, Library, adopt, as_array, layout_of, named_layout
+from corelane.runtime.memory.tensors import LIBRARIES, Library, TensorLayout, adopt, as_array, layout_of, named_layout
 
 
 def indexable(tensor: Any) -> Any:
@@ -50,14 +50,14 @@ class Shards:
         return f"<shards of {self._sharding}>"
 
     def __getitem__(self, core: Core) -> Any:
-        """A view of one core's cells, without its padding."""
+        """A view of one core's elements, without its padding."""
         if not isinstance(core, tuple) or not all(isinstance(n, Integral) for n in core) or core not in self._boxes:
             rows, columns = self._sharding.grid
             raise ArgumentError(f"expected a (row, column) on the {rows} x {columns} grid, not {core!r}", caller_span())
         return self._stacked[(*core, *(slice(part.stop - part.start) for part in self._boxes[core]))]
 
     def gather(self, out: Any = None) -> Any:
-        """The whole tensor. Of the cores that hold a cell, the first gives its value."""
+        """The whole tensor. Of the cores that hold an element, the first gives its value."""
         out = zeros_like(self._stacked, self.shape) if out is None else out
         layout, dtype = named_layout("out", adopt(out)), layout_of(self._stacked).dtype
         if layout.shape != self.shape:
@@ -75,7 +75,7 @@ class Shards:
         return out
 
 
-def _as_if_whole(shards: Shards) -> Layout:
+def _as_if_whole(shards: Shards) -> TensorLayout:
     strides = constant_strides(shards.shape)
     return layout_of(shards._stacked)._replace(shape=shards.shape, strides=strides)
 

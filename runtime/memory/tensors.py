@@ -17,7 +17,7 @@ from corelane.runtime.memory.dlpack import Imported
 _HEADER, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
@@ -38,15 +38,15 @@ class Library(NamedTuple):
     """How to read one library's tensors. `key` is quick, and differs whenever `layout` would."""
 
     key: Callable[[Any], object]
-    layout: Callable[[Any], Layout]
+    layout: Callable[[Any], TensorLayout]
     address: Callable[[Any], int]
 
 
-def _numpy_layout(array: np.ndarray[Any, Any]) -> Layout:
+def _numpy_layout(array: np.ndarray[Any, Any]) -> TensorLayout:
     if not array.dtype.isnative or not array.flags.aligned or any(step % array.itemsize for step in array.strides):
         raise ArgumentError("its elements are unaligned or byte-swapped", hint="Pass a copy made with astype().")
     strides = tuple(step // array.itemsize for step in array.strides)
-    return Layout(as_dtype(array.dtype), array.shape, strides, "cpu", array.flags.writeable)
+    return TensorLayout(as_dtype(array.dtype), array.shape, strides, "cpu", array.flags.writeable)
 
 
 def _numpy_address(array: np.ndarray[Any, Any]) -> int:
@@ -61,10 +61,10 @@ def _torch_key(tensor: Any) -> object:
         return tensor.layout
 
 
-def _torch_layout(tensor: Any) -> Layout:
+def _torch_layout(tensor: Any) -> TensorLayout:
     if str(tensor.layout) != "torch.strided" or tensor.is_nested or tensor.is_neg():
         raise ArgumentError("it is not a plain strided tensor", hint="Pass a dense copy.")
-    layout = Layout(as_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride(), str(tensor.device), True)
+    layout = TensorLayout(as_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride(), str(tensor.device), True)
     if 0 not in layout.shape and not tensor.is_meta and not _has_memory(tensor):
         raise no_memory()
     return layout
@@ -85,8 +85,8 @@ def no_memory(subject: str = "it") -> ArgumentError:
     )
 
 
-def _imported_layout(tensor: Imported) -> Layout:
-    return Layout(tensor.dtype, tensor.shape, tensor.strides, tensor.device, tensor.writable)
+def _imported_layout(tensor: Imported) -> TensorLayout:
+    return TensorLayout(tensor.dtype, tensor.shape, tensor.strides, tensor.device, tensor.writable)
 
 
 NUMPY = Library(attrgetter("dtype", "shape", "strides", "flags.num"), _numpy_layout, _numpy_address)
@@ -117,7 +117,7 @@ def adopt(value: Any) -> Any:
     return Imported(value) if library_of(value) is None and hasattr(value, "__dlpack__") else value
 
 
-def layout_of(tensor: object) -> Layout:
+def layout_of(tensor: object) -> TensorLayout:
     library = library_of(tensor)
     if library is None:
         raise ArgumentError(f"a {type(tensor).__name__} is not a NumPy, torch or DLPack tensor")
@@ -141,7 +141,7 @@ def as_array(tensor: Any) -> np.ndarray[Any, Any]:
     return np.ndarray(layout.shape, layout.dtype.numpy, memory, -start, strides)
 
 
-def named_layout(name: str, tensor: object) -> Layout:
+def named_layout(name: str, tensor: object) -> TensorLayout:
     try:
         return layout_of(tensor)
     except ArgumentError as error:

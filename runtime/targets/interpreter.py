@@ -13,7 +13,7 @@ from corelane.dataflow.ir.dtypes import DType
 from corelane.dataflow.ir.operations import identity
 from corelane.dataflow.machine.mesh import Mesh, generic_mesh
 from corelane.dataflow.stepping import arithmetic
-from corelane.dataflow.stepping.events import Access, Core, Event, Thread, Trace
+from corelane.dataflow.stepping.events import BoxAccess, Core, Event, Thread, Trace
 from corelane.dataflow.stepping.footprints import regions
 from corelane.dataflow.stepping.lanes import Array, Lanes
 from corelane.dataflow.stepping.translation import Scalars, Values, outside, unbound
@@ -57,9 +57,9 @@ def record(
     silent: bool = False,
     followed: Collection[ir.Stmt] = (),
 ) -> Trace:
-    """Like `interpret`, but keep the events, with the very cells that each touched. `silent` drops prints.
+    """Like `interpret`, but keep the events, with the very elements that each touched. `silent` drops prints.
 
-    For the `followed` Maps, it also keeps which turn touched which cell.
+    For the `followed` Maps, it also keeps which iteration touched which element.
     """
     with np.errstate(all="ignore"):
         runs = (
@@ -116,7 +116,7 @@ class _Run:
             self.locals[key] = np.full(memory.shape, _poison(memory.dtype))
         return self.locals[key]
 
-    def view(self, access: Access, core: Core) -> Array:
+    def view(self, access: BoxAccess, core: Core) -> Array:
         """The part of a box that lies inside its memory."""
         box = (slice(low, max(low, high)) for low, high in zip(*access.box(), strict=True))
         return self.array(access.memory, core, access.block)[(*box, ...)]
@@ -139,20 +139,20 @@ class _Run:
         for core in start.cores.members() if remote and start.cores else [start.core]:
             self.write(destination, core, block)
 
-    def write(self, access: Access, core: Core, block: Array) -> None:
+    def write(self, access: BoxAccess, core: Core, block: Array) -> None:
         inside = self.view(access, core)
         inside[...] = block.reshape(access.extents)[_part(access, inside)]
 
 
-def _part(access: Access, inside: Array) -> tuple[slice, ...]:
-    """Where, in a box, the cells inside its memory are."""
+def _part(access: BoxAccess, inside: Array) -> tuple[slice, ...]:
+    """Where, in a box, the elements inside its memory are."""
     return tuple(slice(max(-at, 0), max(-at, 0) + size) for at, size in zip(access.origin, inside.shape, strict=True))
 
 
 class _ThreadLanes(Lanes):
     def __init__(self, data: _ThreadData, values: Values, statement: ir.Stmt) -> None:
         super().__init__(data.thread, values, statement, data.touched if data.run.recording else None)
-        self.memories, self.follows_turns = data.run, statement in data.run.followed
+        self.memories, self.follows_iterations = data.run, statement in data.run.followed
 
     def array(self, memory: ir.Memory) -> Array:
         block = self.values[memory] if isinstance(memory, ir.Slot) else 0
@@ -166,7 +166,7 @@ class _ThreadData:
 
     def __init__(self, run: _Run, thread: Thread) -> None:
         self.run, self.thread = run, thread
-        self.touched: list[Access] = []
+        self.touched: list[BoxAccess] = []
 
     def evaluate(self, node: ir.Expr, values: Values, statement: ir.Stmt) -> Any:
         return _scalar(_ThreadLanes(self, values, statement).evaluate(node), node.dtype)
@@ -192,23 +192,23 @@ class _ThreadData:
             return format_value(np.asarray(lanes.evaluate(part))[()])
         origin = tuple(int(lanes.evaluate(at)) for at in part.origin)
         block = lanes.values[part.memory] if isinstance(part.memory, ir.Slot) else -1
-        access = Access(part.memory, "read", origin, part.extents, lanes.array(part.memory).shape, block)
-        cells = self.run.view(access, self.thread.core)
-        if cells.shape != part.extents:
+        access = BoxAccess(part.memory, "read", origin, part.extents, lanes.array(part.memory).shape, block)
+        elements = self.run.view(access, self.thread.core)
+        if elements.shape != part.extents:
             raise outside(lanes.statement, self.thread, access)
         if lanes.touched is not None:
             lanes.touched.append(access)
-        return format_value(cells.reshape(part.shape))
+        return format_value(elements.reshape(part.shape))
 
     def compute(self, event: Event) -> None:
         s = event.statement
         wide = s.dst.dtype.widened
         sources = []
         for (region, _), access in zip(regions(s)[:-1], event.accesses, strict=False):
-            cells = self.run.view(access, event.core)
+            elements = self.run.view(access, event.core)
             transposed = list(region.axes) != sorted(region.axes)
-            cells = cells.reshape(region.shape[::-1]).T if transposed else cells.reshape(region.shape)
-            sources.append(arithmetic.cast(cells, region.dtype, wide))
+            elements = elements.reshape(region.shape[::-1]).T if transposed else elements.reshape(region.shape)
+            sources.append(arithmetic.cast(elements, region.dtype, wide))
         if isinstance(s, ir.Matmul):
             result = sources[0] @ sources[1]
             result = result + sources[2] if s.accumulate else result

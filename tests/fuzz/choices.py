@@ -84,13 +84,13 @@ class Choices:
             self._parts.append(inner)
 
     def repeats(self, probability, most, least=0):
-        """Count the turns of a loop, any of which can be taken out."""
+        """Count the iterations of a loop, any of which can be taken out."""
         with self.part():
-            for turn in range(most):
+            for iteration in range(most):
                 with self.part():
-                    if not self.chance(1 if turn < least else probability) and turn >= least:
+                    if not self.chance(1 if iteration < least else probability) and iteration >= least:
                         return
-                    yield turn
+                    yield iteration
 
 
 def part(method):

@@ -116,7 +116,7 @@ class Ring:
         self._popped += 1
 
     def on(self, core, block):
-        """The cells of another core that match a block of this one's."""
+        """The elements of another core that match a block of this one's."""
         offset = block.ctypes.data - self.memory[self._core].ctypes.data
         return np.ndarray(block.shape, block.dtype, self.memory[core].view(np.uint8), offset, block.strides)
 
@@ -216,8 +216,8 @@ class Core:
         if isinstance(source, tuple):
             tensor, box = source
             source = read_box(tensor.array, *box(destination.shape), pad)
-        for cells in [destination.ring.on(core, destination) for core in self.cores(to)] if to else [destination]:
-            cells[...] = source.reshape(cells.shape)
+        for elements in [destination.ring.on(core, destination) for core in self.cores(to)] if to else [destination]:
+            elements[...] = source.reshape(elements.shape)
         return _DONE
 
     def shared_load(self, source, slot, across, pad=0):

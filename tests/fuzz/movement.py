@@ -74,7 +74,7 @@ class Source:
         self.pad = draw.pick("", "", ", pad=3", ", pad=-1", *[", pad=nan", ", pad=-inf"] * floats)
 
     @part
-    def box(self, varying, turn, shape=None):
+    def box(self, varying, iteration, shape=None):
         """`varying` names the core's coordinates that the position may depend on."""
         draw, shape, sizes = self.draw, shape or self.shape, self.array.shape
         form = draw.pick("block", "block", "at", "slice")
@@ -83,7 +83,7 @@ class Source:
         for axis, size in enumerate(sizes):
             extent = extents.get(axis, 1)
             count = max(-(-size // extent), 1) + draw.chance(0.1)
-            terms = [name for name in (turn, *varying) if draw.chance(0.5)]
+            terms = [name for name in (iteration, *varying) if draw.chance(0.5)]
             index = f"({' + '.join(terms)}) % {count}" if terms else str(draw.below(count))
             if form != "block":
                 index = f"{index} * {extent} + {draw.pick(0, 0, 1, *[-1, -extent] * (form == 'at'))}"
@@ -123,8 +123,8 @@ class Stream:
     def _produce(self):
         ring, launch = self.ring, self.launch
 
-        def one(turn):
-            return indented(f"with {ring}.reserve() as slot:", self.route("slot", turn))
+        def one(iteration):
+            return indented(f"with {ring}.reserve() as slot:", self.route("slot", iteration))
 
         def emit(phase, lines):
             launch.movers[self.mover][phase] += lines
@@ -151,55 +151,55 @@ class Stream:
 
     # Routes. Each gives the lines that fill a reserved slot.
 
-    def load(self, slot, turn, source=None, varying=("row", "column"), shape=None):
+    def load(self, slot, iteration, source=None, varying=("row", "column"), shape=None):
         source = source or self.source
-        return [f"cl.copy({source.box(varying, turn, shape)}, {slot}{source.pad}).wait()"]
+        return [f"cl.copy({source.box(varying, iteration, shape)}, {slot}{source.pad}).wait()"]
 
-    def parts(self, slot, turn):
+    def parts(self, slot, iteration):
         (a, a_shape, _), (b, b_shape, _) = halves(self.draw, self.shape)
-        first = self.load(slot + a, turn, shape=a_shape)[0].removesuffix(".wait()")
-        return [f"started = {first}", *self.load(slot + b, turn, shape=b_shape), "started.wait()"]
+        first = self.load(slot + a, iteration, shape=a_shape)[0].removesuffix(".wait()")
+        return [f"started = {first}", *self.load(slot + b, iteration, shape=b_shape), "started.wait()"]
 
-    def shared(self, slot, turn):
+    def shared(self, slot, iteration):
         across = self.draw.pick("row", "column", "all")
-        box = self.source.box([across] * (across != "all"), turn)
+        box = self.source.box([across] * (across != "all"), iteration)
         return [f"cl.shared_load({box}, {slot}, {across!r}{self.source.pad})"]
 
-    def either(self, slot, turn):
+    def either(self, slot, iteration):
         other = Source(self.launch, self.shape, self.finite) if self.draw.chance(0.5) else None
         return [
-            *indented(f"if ({turn} + me) % 2 == 0:", self.load(slot, turn)),
-            *indented("else:", self.load(slot, turn, other)),
+            *indented(f"if ({iteration} + me) % 2 == 0:", self.load(slot, iteration)),
+            *indented("else:", self.load(slot, iteration, other)),
         ]
 
-    def patched(self, slot, turn):
-        cell = listed(f"({turn} + me) % {size}" for size in self.shape)
-        element = listed(self.draw.pick(turn, "0", "me") for _ in self.source.array.shape)
+    def patched(self, slot, iteration):
+        cell = listed(f"({iteration} + me) % {size}" for size in self.shape)
+        element = listed(self.draw.pick(iteration, "0", "me") for _ in self.source.array.shape)
         value = self.draw.pick("5", f"{self.source.array.name}.get({element})")
-        return [*self.load(slot, turn), f"{slot}[{cell}] = {value}"]
+        return [*self.load(slot, iteration), f"{slot}[{cell}] = {value}"]
 
-    def _scratch(self, turn, varying=("row", "column")):
+    def _scratch(self, iteration, varying=("row", "column")):
         name = self.launch.name("held")
-        return name, [f"{name} = cl.empty({self.shape}, D)", *self.load(name, turn, varying=varying)]
+        return name, [f"{name} = cl.empty({self.shape}, D)", *self.load(name, iteration, varying=varying)]
 
-    def buffered(self, slot, turn):
-        name, lines = self._scratch(turn)
+    def buffered(self, slot, iteration):
+        name, lines = self._scratch(iteration)
         return [*lines, f"cl.copy({name}, {slot}).wait()"]
 
     @part
-    def _staged(self, turn, use):
+    def _staged(self, iteration, use):
         """Lines that use a loaded block, which the other mover may have put in a ring."""
         if self.draw.chance(0.3):
-            name, lines = self._scratch(turn)
+            name, lines = self._scratch(iteration)
             return lines + use(name)
         ring = self.launch.ring(self.shape, 1)
-        self._other += indented(f"with {ring}.reserve() as staged:", self.load("staged", turn))
+        self._other += indented(f"with {ring}.reserve() as staged:", self.load("staged", iteration))
         return indented(f"with {ring}.wait() as staged:", use("staged"))
 
-    def relayed(self, slot, turn):
-        return self._staged(turn, lambda block: [f"cl.copy({block}, {slot}).wait()"])
+    def relayed(self, slot, iteration):
+        return self._staged(iteration, lambda block: [f"cl.copy({block}, {slot}).wait()"])
 
-    def shifted(self, slot, turn):
+    def shifted(self, slot, iteration):
         """Every core passes a block on round a torus."""
         draw, pipe = self.draw, self.launch.declare("pipe", "cl.Pipe()")
         down, right = draw.below(2), 1 - draw.below(2)
@@ -213,7 +213,7 @@ class Stream:
                 lines += [*draw.shuffled(starts), *draw.shuffled(["sent.wait()", "got.wait()"])]
             return lines
 
-        return self._staged(turn, use)
+        return self._staged(iteration, use)
 
     def _line(self):
         """A test for the first core of a row or column, that core, the others, and their number."""
@@ -221,21 +221,21 @@ class Stream:
             return "row == 0", "(0, column)", f"(range(1, {self.rows}), column)", self.rows - 1
         return "column == 0", "(row, 0)", f"(row, range(1, {self.columns}))", self.columns - 1
 
-    def broadcast(self, slot, turn):
+    def broadcast(self, slot, iteration):
         (leads, first, others, _), pipe = self._line(), self.launch.declare("pipe", "cl.Pipe()")
         return [
-            *indented(f"if {leads}:", [*self.load(slot, turn), f"{pipe}.send({slot}, {others}).wait()"]),
+            *indented(f"if {leads}:", [*self.load(slot, iteration), f"{pipe}.send({slot}, {others}).wait()"]),
             *indented("else:", [f"{pipe}.receive({slot}, {first}).wait()"]),
         ]
 
-    def multicast(self, slot, turn):
+    def multicast(self, slot, iteration):
         leads, first, others, count = self._line()
         if not count:
-            return self.load(slot, turn)
+            return self.load(slot, iteration)
         ready, arrived = (self.launch.declare(name, "cl.Semaphore()") for name in ("ready", "arrived"))
         split = math.prod(self.shape) > 1 and self.draw.chance(0.3)
         keys = [key for key, *_ in halves(self.draw, self.shape)] if split else [""]
-        send = [*self.load(slot, turn), f"{ready}.wait({count}, reset=0)"]
+        send = [*self.load(slot, iteration), f"{ready}.wait({count}, reset=0)"]
         send += [f"cl.copy({slot}{key}, {slot}{key}, to={others}).wait()" for key in keys]
         send += [f"{arrived}.{self.draw.pick('set', 'increment')}(1, to={others})"]
         receive = [f"{ready}.increment(to={first})", f"{arrived}.wait(1, reset=0)"]
@@ -336,7 +336,7 @@ class LaunchWriter:
         reserve, early = [f"result = {results}.reserve()"], draw.chance(0.3)
         if draw.chance(0.3):
             work = [f"result.store({' + '.join(terms)})"]
-            turn = [*phases["take"], *reserve, *work, f"{results}.push()", *phases["release"]]
+            iteration = [*phases["take"], *reserve, *work, f"{results}.push()", *phases["release"]]
         else:
             work = [draw.pick("total = {} + 0", "total += {}").format(terms[0])]
             work += [f"total += {term}" for term in terms[1:]] + self._work(terms, values)
@@ -345,10 +345,10 @@ class LaunchWriter:
             for _ in draw.repeats(0.2, 2):
                 key = self._half()
                 stores.append(draw.pick(f"result{key} = total{key}", "result.store(result.astype(W) + total)"))
-            turn = [*reserve * early, *phases["take"], *work, *phases["release"], *later, *reserve * (not early)]
-            turn += [*stores, f"{results}.push()"]
+            iteration = [*reserve * early, *phases["take"], *work, *phases["release"], *later, *reserve * (not early)]
+            iteration += [*stores, f"{results}.push()"]
         start = [f"total = cl.zeros({self.shape}, W)", *phases["before"]]
-        return [*start, *indented(self.loop, turn), *phases["after"]]
+        return [*start, *indented(self.loop, iteration), *phases["after"]]
 
     @part
     def _output(self):
@@ -356,15 +356,15 @@ class LaunchWriter:
         draw, shape, kernel = self.draw, self.shape, self.kernel
         cores, rounds = math.prod(kernel.grid), kernel.rounds
         rank = len(shape) + sum(1 for _ in draw.repeats(0.3, 4 - len(shape)))
-        turn, turns = draw.pick(("t", rounds), (f"({rounds - 1} - t)", rounds), ("t // 2", -(-rounds // 2)))
+        iteration, iterations = draw.pick(("t", rounds), (f"({rounds - 1} - t)", rounds), ("t // 2", -(-rounds // 2)))
         counts, index = [1] * rank, ["0"] * rank
-        for name, count in draw.shuffled([("me", cores), (turn, turns)]):
+        for name, count in draw.shuffled([("me", cores), (iteration, iterations)]):
             axis = draw.below(rank)
             index[axis] = name if counts[axis] == 1 else f"({index[axis]} * {count} + {name})"
             counts[axis] *= count
         extents = (1,) * (rank - len(shape)) + shape
         sizes = [n * size - draw.pick(0, 0, size // 2, size - 1, -1) for n, size in zip(counts, extents, strict=True)]
-        return kernel.tensor("out", sizes), index, extents, "//" not in turn
+        return kernel.tensor("out", sizes), index, extents, "//" not in iteration
 
     def _in_place(self, out, index):
         """A term that is the block's old contents, read under the output's own name or another."""

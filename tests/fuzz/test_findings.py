@@ -72,8 +72,8 @@ def test_optimising_a_module_leaks_nothing():
 from corelane.codegen import llvm
 from corelane.codegen.host.cpu import find_cpu
 machine = find_cpu().machine()
-for turns in (20, 200):
-    for _ in range(turns):
+for iterations in (20, 200):
+    for _ in range(iterations):
         llvm.optimised("define void @f() {{ ret void }}", machine, level=1).close()
     print(open({str(statm)!r}).read().split()[1])
 """
@@ -100,8 +100,8 @@ def test_variants_that_are_dropped_are_freed(language, monkeypatch):
     monkeypatch.setattr("corelane.kernels.explicit._REMEMBERED", 4)
     monkeypatch.setattr("corelane.tile.functions._KERNELS", 4)
     monkeypatch.setattr("corelane.runtime.driver.pipeline.observers", [lambda launch: alive.add(launch.compiled)])
-    for turn in range(1, 13):
-        size, value = (turn, 5) if language == "tile sizes" else (1, turn)
+    for iteration in range(1, 13):
+        size, value = (iteration, 5) if language == "tile sizes" else (1, iteration)
         out = np.zeros(size, np.int32)
         (explicit if language == "explicit" else tile)(out, value)
         assert out[0] == value

@@ -148,7 +148,7 @@ class LaunchWriter:
     def condition(self):
         return self.draw.pick("{} < 2", "{} % 2 == 0", "{} != bx", "{} + 1 >= n").format(self.index())
 
-    def cells(self, *lines):
+    def elements(self, *lines):
         return indented(f"for i, j in T.Parallel{self.shape}:", lines)
 
     @part
@@ -175,10 +175,10 @@ class LaunchWriter:
 
     def combine(self, tile):
         held = self.buffer(self.shape, "D")
-        update = self.cells(f"{tile}[i, j] {self.draw.pick('+=', '-=')} T.cast({held}[i, j], W)")
+        update = self.elements(f"{tile}[i, j] {self.draw.pick('+=', '-=')} T.cast({held}[i, j], W)")
         first = [f"T.copy({self.tile(self.shape)}, {held})"]
         again = indented(f"if {self.condition()}:", self.load(held)) if self.draw.chance(0.2) else []
-        changed = self.cells(f"{held}[i, j] = T.abs({held}[i, j])") if self.draw.chance(0.15) else []
+        changed = self.elements(f"{held}[i, j] = T.abs({held}[i, j])") if self.draw.chance(0.15) else []
         return first + again + changed + update
 
     def gemm(self, tile):
@@ -194,12 +194,12 @@ class LaunchWriter:
 
     def elementwise(self, tile):
         store = [f"{tile}[i, j] = {self.value(tile)}"]
-        return self.cells(*(indented("if (i + j + bx) % 3 != 0:", store) if self.draw.chance(0.2) else store))
+        return self.elements(*(indented("if (i + j + bx) % 3 != 0:", store) if self.draw.chance(0.2) else store))
 
     def reduce(self, tile):
         draw, other = self.draw, self.b if tile == self.a else self.a
         reduction = f"T.reduce_{draw.pick('sum', 'max', 'min')}({tile}, {self.v}, dim=1, clear={draw.chance(0.5)})"
-        options = [[reduction], self.cells(f"{self.v}[i] += {tile}[i, j]"), [f"T.cumsum({tile}, {other}, dim=0)"]]
+        options = [[reduction], self.elements(f"{self.v}[i] += {tile}[i, j]"), [f"T.cumsum({tile}, {other}, dim=0)"]]
         options += [[f"T.transpose({tile}, {other})"]] * (self.shape[0] == self.shape[1])
         return draw.pick([reduction], *options)
 
@@ -209,8 +209,8 @@ class LaunchWriter:
     def store(self, tile):
         array, corner = self.own_tile()
         if self.draw.chance(0.25):
-            cell = [*corner[:-2], f"{corner[-2]} + i", f"{corner[-1]} + j"]
-            return self.cells(f"{array.name}[{listed(cell)}] {self.draw.pick('=', '=', '+=')} {tile}[i, j]")
+            element = [*corner[:-2], f"{corner[-2]} + i", f"{corner[-1]} + j"]
+            return self.elements(f"{array.name}[{listed(element)}] {self.draw.pick('=', '=', '+=')} {tile}[i, j]")
         return [f"T.copy({tile}, {array.name}[{listed(corner)}])"]
 
     def read_back(self, tile):
@@ -223,8 +223,8 @@ class LaunchWriter:
         rows, columns = self.shape
         self._sums = self._sums or self.program.tensor("sums", (2 * rows - 1, 2 * columns), self.program.wide)
         name, start = self._sums.name, f"{self.index()} % 2 * {rows}"
-        by_cell = self.cells(f"T.atomic_add({name}[{start} + i, j // 2], {tile}[i, j])")
-        return self.draw.pick([f"T.atomic_add({name}[{start}, 1], {tile})"], by_cell)
+        by_element = self.elements(f"T.atomic_add({name}[{start} + i, j // 2], {tile}[i, j])")
+        return self.draw.pick([f"T.atomic_add({name}[{start}, 1], {tile})"], by_element)
 
     @part
     def loop(self, body):
@@ -259,7 +259,7 @@ class LaunchWriter:
         a, b, v = self.a, self.b, self.v
         body = [f"{self.s} = T.alloc_var('int32')", f"T.fill({a}, 0)", f"T.fill({b}, 1)", f"T.fill({v}, 2)"]
         body += self.statements(2)
-        body += self.cells(f"{a}[i, j] += {b}[i, j] - {v}[i]") + self.store(a)
+        body += self.elements(f"{a}[i, j] += {b}[i, j] - {v}[i]") + self.store(a)
         self.program.results += [array for array, _ in self.outputs if array.dtype == self.program.dtype]
         extents = ["n" if size == self.program.n and self.draw.chance(0.5) else size for size in self.extents]
         return indented(f"with T.Kernel({listed(extents)}) as ({listed(self.blocks)}):", self.head + body)

@@ -80,9 +80,9 @@ def all_to_all_in_loops(pipe, mine, inbox):
 
 def each_broadcasts_in_turn(pipe, mine, inbox):
     row, column = cl.core()
-    for turn in range(cl.grid_shape()[1]):
-        received = pipe.receive(inbox[turn], sender=(row, turn))
-        if column == turn:
+    for iteration in range(cl.grid_shape()[1]):
+        received = pipe.receive(inbox[iteration], sender=(row, iteration))
+        if column == iteration:
             pipe.send(mine, to=(row, slice(None))).wait()
         received.wait()
 
@@ -158,7 +158,7 @@ def broadcast_to_different_places(pipe, mine, inbox):
 
 
 def sharing(grid, load):
-    """`load(x, slot, turn)` fills a slot three times on each core, and `out` gets the sum."""
+    """`load(x, slot, iteration)` fills a slot three times on each core, and `out` gets the sum."""
 
     @cl.kernel(grid=grid)
     def share(x, out):
@@ -167,9 +167,9 @@ def sharing(grid, load):
 
         @cl.datamovement
         def read():
-            for turn in range(3):
+            for iteration in range(3):
                 with blocks.reserve() as slot:
-                    load(x, slot, turn)
+                    load(x, slot, iteration)
             with totals.wait() as total:
                 cl.copy(total, out.block(row, column)).wait()
 
@@ -185,19 +185,19 @@ def sharing(grid, load):
     return share, grid
 
 
-def along_rows(x, slot, turn):
-    cl.shared_load(x.block(cl.core()[0], turn), slot, across="row")
+def along_rows(x, slot, iteration):
+    cl.shared_load(x.block(cl.core()[0], iteration), slot, across="row")
 
 
-def from_a_moving_sender(x, slot, turn):
-    cl.shared_load(x.block(turn, turn), slot, across="all", sender=(turn, 1))
+def from_a_moving_sender(x, slot, iteration):
+    cl.shared_load(x.block(iteration, iteration), slot, across="all", sender=(iteration, 1))
 
 
-def rows_then_columns(x, slot, turn):
-    if turn == 1:
-        cl.shared_load(x.block(turn, cl.core()[1]), slot, across="column")
+def rows_then_columns(x, slot, iteration):
+    if iteration == 1:
+        cl.shared_load(x.block(iteration, cl.core()[1]), slot, across="column")
     else:
-        along_rows(x, slot, turn)
+        along_rows(x, slot, iteration)
 
 
 PIPING = {

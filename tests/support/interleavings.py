@@ -1,8 +1,8 @@
 """Small random programs, and a search of all their interleavings that shares no code with the checker.
 
-A program is a list of operations for each thread (core, number) of one row of cores. A place is a tensor's cell
-("tensor", n), a thread's own ("buffer",), or a cell of the slot last bound ("reserve" or "wait", ring, n). Cores are
-(first, count). A transfer's handle is None if it is awaited at once.
+A program is a list of operations for each thread (core, number) of one row of cores. A place is a tensor's element
+("tensor", n), a thread's own ("buffer",), or an element of the slot last bound ("reserve" or "wait", ring, n). Cores
+are (first, count). A transfer's handle is None if it is awaited at once.
 """
 
 import random
@@ -17,12 +17,12 @@ from corelane.dataflow.errors import Span
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import float32
 
-CELLS, SEMAPHORES, RINGS = 3, 3, 2
+ELEMENTS, SEMAPHORES, RINGS = 3, 3, 2
 BUFFER = ("buffer",)
 
 
 class Program:
-    """Idioms that are right on their own, sharing a few semaphores, rings and cells, and then perhaps mutated."""
+    """Idioms that are right on their own, sharing a few semaphores, rings and elements, and then perhaps mutated."""
 
     def __init__(self, seed, most_idioms=3):
         rng = self.rng = random.Random(seed)
@@ -43,8 +43,8 @@ class Program:
         for _ in range(rng.choice([0, 0, 1, 1, 2])):
             self.mutate()
 
-    def cell(self):
-        return "tensor", self.rng.randrange(CELLS)
+    def element(self):
+        return "tensor", self.rng.randrange(ELEMENTS)
 
     def pair(self):
         return self.rng.sample(list(self.threads), 2)
@@ -67,29 +67,29 @@ class Program:
         self.threads[sender].append(("signal", semaphore, *change, (receiver[0], 1)))
         self.wait_for(receiver, semaphore, 1)
 
-    def use(self, thread, mode, cell):
+    def use(self, thread, mode, element):
         if self.rng.random() < 0.6:
-            self.threads[thread].append((mode, cell))
+            self.threads[thread].append((mode, element))
         else:
-            ends = (cell, BUFFER) if mode == "read" else (BUFFER, cell)
+            ends = (element, BUFFER) if mode == "read" else (BUFFER, element)
             self.threads[thread] += [("copy", *ends, None, 0), ("await", 0)]
 
     def consume(self, core, ring):
         block = "wait", ring, 0
-        out = [("read", block)] if self.rng.random() < 0.7 else [("copy", block, self.cell(), None, 0), ("await", 0)]
+        out = [("read", block)] if self.rng.random() < 0.7 else [("copy", block, self.element(), None, 0), ("await", 0)]
         self.threads[core, 1] += [("wait", ring), *out, ("pop", ring)]
 
     def ring(self):
         core, ring = self.rng.randrange(self.width), self.rng.randrange(RINGS)
-        load = [("copy", self.cell(), ("reserve", ring, 0), None, 1), ("await", 1)]
+        load = [("copy", self.element(), ("reserve", ring, 0), None, 1), ("await", 1)]
         self.threads[core, 0] += [("reserve", ring), *load, ("push", ring)]
         self.consume(core, ring)
 
     def message(self):
-        (writer, reader), cell = self.pair(), self.cell()
-        self.use(writer, "write", cell)
+        (writer, reader), element = self.pair(), self.element()
+        self.use(writer, "write", element)
         self.tell(writer, reader)
-        self.use(reader, self.rng.choice(["read", "read", "write"]), cell)
+        self.use(reader, self.rng.choice(["read", "read", "write"]), element)
         if self.rng.random() < 0.6:
             self.tell(reader, writer)
 
@@ -106,12 +106,12 @@ class Program:
         self.tell(*self.pair())
 
     def barrier(self):
-        semaphore, n, turn = self.rng.randrange(SEMAPHORES), self.rng.randrange(2), self.rng.randrange(self.width)
-        self.use((turn, n), "write", cell := self.cell())
+        semaphore, n, iteration = self.rng.randrange(SEMAPHORES), self.rng.randrange(2), self.rng.randrange(self.width)
+        self.use((iteration, n), "write", element := self.element())
         for core in range(self.width):
             self.threads[core, n].append(("signal", semaphore, "add", 1, (0, self.width)))
             self.wait_for((core, n), semaphore, self.width)
-        self.use(((turn + 1) % self.width, n), "read", cell)
+        self.use(((iteration + 1) % self.width, n), "read", element)
 
     def multicast(self):
         ring, (ready, sent) = self.rng.randrange(RINGS), self.rng.sample(range(SEMAPHORES), 2)
@@ -128,17 +128,17 @@ class Program:
             self.consume(core, ring)
 
     def pipe(self):
-        (sender, receiver), cell, handle = self.pair(), self.cell(), self.rng.choice([None, 2])
+        (sender, receiver), element, handle = self.pair(), self.element(), self.rng.choice([None, 2])
         ending = [("await", 2)] * (handle is not None)
-        self.use(sender, "write", cell)
+        self.use(sender, "write", element)
         self.threads[sender] += [("send", BUFFER, (receiver[0], 1), handle), *ending]
         self.threads[receiver] += [("receive", BUFFER, sender[0], handle), *ending]
-        self.use(receiver, "read", cell)
+        self.use(receiver, "read", element)
 
     def shared_load(self):
-        ring, cell = self.rng.randrange(RINGS), self.cell()
+        ring, element = self.rng.randrange(RINGS), self.element()
         for core in range(self.width):
-            self.threads[core, 0] += [("reserve", ring), ("share", cell, ("reserve", ring, 0)), ("push", ring)]
+            self.threads[core, 0] += [("reserve", ring), ("share", element, ("reserve", ring, 0)), ("push", ring)]
             self.consume(core, ring)
 
     def tangle(self):
@@ -182,7 +182,7 @@ class Program:
 
     def kernel(self, arrange=lambda thread, body: body):
         """The program as IR. `arrange` may put each thread's statements in loops."""
-        x = tensor("x", (CELLS,))
+        x = tensor("x", (ELEMENTS,))
         rings = [ir.Ring(f"ring{n}", float32, (1,), depth) for n, depth in enumerate(self.depths)]
         semaphores, pipe = [ir.Semaphore(f"semaphore{n}") for n in range(SEMAPHORES)], ir.Pipe("pipe")
         bodies = []
@@ -382,11 +382,11 @@ class Search:
                     grown[op[0], *pair] = (*grown.get((op[0], *pair), ()), (t, pc))
                 queues = frozenset(grown.items())
             case ("share", *_):
-                turn = sum(each[0] == "share" for each in self.code[t][:pc])
+                iteration = sum(each[0] == "share" for each in self.code[t][:pc])
                 for u in range(t % 2, len(pcs), 2):
                     calls = [each for each in self.code[u][: pcs[u] + 1] if each[0] == "share"]
-                    sure = sure and len(calls) > turn
-                    if len(calls) > turn and calls[turn] != op:
+                    sure = sure and len(calls) > iteration
+                    if len(calls) > iteration and calls[iteration] != op:
                         raise Fault("protocol")
         if pc in self.flights[t][pc + 1]:  # when a transfer moves its data matters only if `inspect` finds a race
             self.perform(t, pc, memory, ["read"])

@@ -74,7 +74,7 @@ def mutants(kernel):
 
 
 def results(kernel, arrays, scalars, seed):
-    """The bytes of the tensors after a run in which threads take random turns."""
+    """The bytes of the tensors after a run in which threads take random iterations."""
     rng = random.Random(seed)
 
     def stuttering(stream):

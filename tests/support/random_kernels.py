@@ -125,7 +125,7 @@ class Writer:
     def statement(self, depth, in_loop):
         rng, (rows, columns), name = self.rng, self.shape, self.name()
         kind = rng.choice(
-            ["set"] * 3 + ["update", "part", "swap", "scalar", "cells"] + ["if", "for", "while"] * (depth > 0)
+            ["set"] * 3 + ["update", "part", "swap", "scalar", "elements"] + ["if", "for", "while"] * (depth > 0)
         )
         if in_loop and rng.random() < 0.15:
             return [f"if {self.condition()}:", "    " + rng.choice(["break", "continue"])]
@@ -138,7 +138,7 @@ class Writer:
             return [rng.choice(["a, b = b, a", "a, b, c = b, c, a"])]
         if kind == "scalar":
             return [f"s = {self.scalar(2)} % 7"]
-        if kind == "cells":
+        if kind == "elements":
             source = rng.choice([other for other in "abc" if other != name])
             return [
                 "for i, j in cl.parallel(*S):",

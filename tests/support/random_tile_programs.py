@@ -1,4 +1,4 @@
-"""Random tile programs, meshes and mappings. Each block writes only its own cells, so any order gives one result."""
+"""Random tile programs, meshes and mappings. Each block writes only its own elements, so any order gives one result."""
 
 import random
 from dataclasses import dataclass, replace
@@ -69,30 +69,38 @@ class _Writer:
         self.picks = buffer("picks", 4, dtype=int32)
         self.counter = var("counter")
 
-    def index(self, turns):
+    def index(self, iterations):
         rng = self.rng
         block = rng.choice(self.blocks)
-        forms = [block, block, ex.floordiv(block, 2), ex.mod(block, 2), ex.index(rng.randint(0, 2)), *turns, *turns]
-        forms += [ex.add(block, turn) for turn in turns[-1:]]
+        forms = [
+            block,
+            block,
+            ex.floordiv(block, 2),
+            ex.mod(block, 2),
+            ex.index(rng.randint(0, 2)),
+            *iterations,
+            *iterations,
+        ]
+        forms += [ex.add(block, iteration) for iteration in iterations[-1:]]
         if not self.regular and rng.random() < 0.3:
             computed = ex.cast(at(rng.choice(self.buffers), 1, 2), int32)
             forms = [at(self.table, block), at(self.picks, rng.randrange(4)), ex.mod(computed, 3), self.counter]
         return ex.index(rng.choice(forms))
 
-    def place(self, turns):
-        return [ex.add(ex.mul(self.index(turns), SIDE), self.rng.choice([0, 0, 0, -1, 2])) for _ in range(2)]
+    def place(self, iterations):
+        return [ex.add(ex.mul(self.index(iterations), SIDE), self.rng.choice([0, 0, 0, -1, 2])) for _ in range(2)]
 
-    def own(self, turns):
-        row = self.rng.choice([0, 1, 2, *turns, *([] if self.regular else [self.index(turns)])])
+    def own(self, iterations):
+        row = self.rng.choice([0, 1, 2, *iterations, *([] if self.regular else [self.index(iterations)])])
         return *self.blocks, ex.mul(row, SIDE), self.rng.choice([0, 0, 3])
 
-    def condition(self, turns):
-        return self.rng.choice([ex.lt, ex.le, ex.eq])(self.index(turns), self.index(turns))
+    def condition(self, iterations):
+        return self.rng.choice([ex.lt, ex.le, ex.eq])(self.index(iterations), self.index(iterations))
 
-    def body(self, turns, depth, in_loop):
-        return [s for _ in range(self.rng.randint(1, 4)) for s in self.statement(turns, depth, in_loop)]
+    def body(self, iterations, depth, in_loop):
+        return [s for _ in range(self.rng.randint(1, 4)) for s in self.statement(iterations, depth, in_loop)]
 
-    def statement(self, turns, depth, in_loop):
+    def statement(self, iterations, depth, in_loop):
         rng = self.rng
         kinds = ["load"] * 4 + ["store"] * 2 + ["map", "map", "matmul", "partial", "relay"]
         kinds += ["loop"] * 4 + ["branch"] if depth else []
@@ -100,13 +108,17 @@ class _Writer:
             kinds += ["reload", "gather", "scatter", "picks", "count", "atomic", "element"]
             kinds += ["while"] * bool(depth) + ["jump"] * 2 * in_loop
         a, b, c = rng.sample(self.buffers, 3)
-        source, place, own = rng.choice(self.inputs), self.place(turns), self.own(turns)
+        source, place, own = rng.choice(self.inputs), self.place(iterations), self.own(iterations)
         match rng.choice(kinds):
             case "load":
                 return [load(source, place, a), fill(b, lambda *i: _bounded(plus(at(a, *i), at(b, *i))))]
             case "relay":
                 first = load(source, place, a) if self.regular or rng.random() < 0.7 else load(self.out, own, a)
-                return [first, store(a, rng.choice([self.out, self.copy]), own), load(source, self.place(turns), a)]
+                return [
+                    first,
+                    store(a, rng.choice([self.out, self.copy]), own),
+                    load(source, self.place(iterations), a),
+                ]
             case "partial":
                 half = ir.Region(a, (ex.index(rng.randint(0, 2)), ex.ZERO), (2, SIDE), (0, 1))
                 pad = ex.const(rng.randint(0, 2), float32)
@@ -119,10 +131,10 @@ class _Writer:
             case "matmul":
                 return [matmul(a, b, c, rng.random() < 0.5), fill(a, lambda *i: _bounded(at(a, *i)))]
             case "loop":
-                return [self.loop(turns, depth)]
+                return [self.loop(iterations, depth)]
             case "branch":
-                bodies = [tuple(self.body(turns, depth - 1, in_loop)) for _ in range(rng.randint(1, 2))]
-                return [ir.If(self.condition(turns), *bodies)]
+                bodies = [tuple(self.body(iterations, depth - 1, in_loop)) for _ in range(rng.randint(1, 2))]
+                return [ir.If(self.condition(iterations), *bodies)]
             case "reload":
                 return [load(self.out, own, a)]
             case "gather":
@@ -136,35 +148,35 @@ class _Writer:
             case "scatter":
 
                 def update(i, j):
-                    cell = (*own[:-2], ex.add(own[-2], i), ex.add(own[-1], j))
-                    write = put(self.out, cell, _bounded(plus(at(a, j, i), at(self.out, *cell))))
+                    element = (*own[:-2], ex.add(own[-2], i), ex.add(own[-1], j))
+                    write = put(self.out, element, _bounded(plus(at(a, j, i), at(self.out, *element))))
                     limit = rng.choice([None, None, 5, 3 * SIDE - 1])
-                    return [write if limit is None else ir.If(ex.lt(cell[-2], limit), (write,))]
+                    return [write if limit is None else ir.If(ex.lt(element[-2], limit), (write,))]
 
                 return [parallel(TILE, update)]
             case "picks":
-                first = self.index(turns)
+                first = self.index(iterations)
                 by_element = fill(self.picks, lambda i: at(self.table, ex.add(first, i)))
                 return [rng.choice([load(self.table, [first], self.picks), by_element])]
             case "count":
-                return [ir.Assign(self.counter, ex.mod(ex.add(self.counter, self.index(turns)), 4))]
+                return [ir.Assign(self.counter, ex.mod(ex.add(self.counter, self.index(iterations)), 4))]
             case "atomic":
                 return [ir.Atomic("add", self.out, tuple(map(ex.index, own)), at(a, 0, 1))]
             case "element":
-                return [put(a, (0, 1), at(self.out, *own)), put(self.out, self.own(turns), at(source, *place))][
+                return [put(a, (0, 1), at(self.out, *own)), put(self.out, self.own(iterations), at(source, *place))][
                     rng.randint(0, 1) :
                 ]
             case "while":
                 left = var("left")
-                body = (ir.Assign(left, ex.sub(left, 1)), *self.body(turns, depth - 1, True))
-                return [ir.Assign(left, ex.minimum(self.index(turns), 3)), ir.While(ex.lt(0, left), body)]
-        return [ir.If(self.condition(turns), (rng.choice([ir.Break, ir.Continue])(),))]
+                body = (ir.Assign(left, ex.sub(left, 1)), *self.body(iterations, depth - 1, True))
+                return [ir.Assign(left, ex.minimum(self.index(iterations), 3)), ir.While(ex.lt(0, left), body)]
+        return [ir.If(self.condition(iterations), (rng.choice([ir.Break, ir.Continue])(),))]
 
-    def loop(self, turns, depth):
-        rng, edge = self.rng, ex.minimum(self.index(turns), 5)
+    def loop(self, iterations, depth):
+        rng, edge = self.rng, ex.minimum(self.index(iterations), 5)
         bounds = [(0, 2, 1), (0, 3, 1), (1, 5, 2), (2, -1, -1), (0, ex.add(edge, 1), 1), (0, edge, 1), (edge, 3, 1)]
         start, stop, step = rng.choice([*bounds, (ex.sub(edge, 1), ex.add(edge, 1), 1)])
-        return loop(start, stop, lambda k: self.body([*turns, k], depth - 1, True), rng.randint(0, 3), step)
+        return loop(start, stop, lambda k: self.body([*iterations, k], depth - 1, True), rng.randint(0, 3), step)
 
     def program(self):
         body = [fill(each, lambda i, j: ex.cast(ex.sub(i, j), float32)) for each in self.buffers]

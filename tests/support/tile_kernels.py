@@ -132,11 +132,11 @@ def attention(batch, heads, length, dim=4, bm=4, bn=4, group=1, causal=False, wi
 def elementwise(m, n, bm=4, bn=4):
     a, b, c = (tensor(name, m, n) for name in "ABC")
 
-    def cell(i, j):
+    def element(i, j):
         place = ex.add(ex.mul(by, bm), i), ex.add(ex.mul(bx, bn), j)
         return [put(c, place, plus(at(a, *place), at(b, *place)))]
 
-    return kernel((a, b, c), [ex.cdiv(n, bn), ex.cdiv(m, bm)], [parallel((bm, bn), cell)], scalars_in(m, n))
+    return kernel((a, b, c), [ex.cdiv(n, bn), ex.cdiv(m, bm)], [parallel((bm, bn), element)], scalars_in(m, n))
 
 
 def convolution(height, width, filters, bm=4, bn=4):

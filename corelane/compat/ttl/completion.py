@@ -39,7 +39,7 @@ def _mentions(body: Sequence[ir.Stmt]) -> Counter[ir.Slot]:
 
 
 def _escaping(body: ir.Body, slots: Collection[ir.Slot]) -> set[_Side]:
-    """The sides on which one of these slots is used outside the branch or turn that acquired it."""
+    """The sides on which one of these slots is used outside the branch or iteration that acquired it."""
     everywhere = _mentions(body)
     passed_on = {number.slot for number in walk.find(body, ir.SlotNumber)}
     found = set()
@@ -84,7 +84,7 @@ def add_releases(body: ir.Body, released: Collection[ir.Slot], names: Names) -> 
         return tuple(result)
 
     body = after_last_uses(body)
-    # A block that outlives its branch or turn is left to the thread, if that releases any of the ring's blocks.
+    # A block that outlives its branch or iteration is left to the thread, if that releases any of the ring's blocks.
     escaping -= {_side(s) for s in statements if isinstance(s, ir.Push | ir.Pop)}
     return _at_next_acquire(body, {_side(s): Held.flagged(s, names) for s in acquires if _side(s) in escaping})
 

@@ -150,10 +150,10 @@ class PipeNet:
         met: dict[Core, int] = {}
         for number, route in enumerate(routes):
             for core in side(route):
-                turn = met[core] = met.get(core, -1) + 1
-                if turn == len(rounds):
+                iteration = met[core] = met.get(core, -1) + 1
+                if iteration == len(rounds):
                     rounds.append({})
-                rounds[turn][core] = number
+                rounds[iteration][core] = number
         try:
             with builder.nested() as body:
                 for chosen in rounds:

@@ -34,9 +34,9 @@ class Held:
 
 
 def release_at_loop_ends(body: ir.Body, names: Names, skipped: ir.Ring | None) -> ir.Body:
-    """`if True` marks one turn of an unrolled loop. The slots of `skipped` have their releases already."""
+    """`if True` marks one iteration of an unrolled loop. The slots of `skipped` have their releases already."""
 
-    def turn(statements: ir.Body, outer: list[Held]) -> ir.Body:
+    def iteration(statements: ir.Body, outer: list[Held]) -> ir.Body:
         held: list[Held] = []
         return (*block(statements, held, outer, always=True), *(each.release() for each in held))
 
@@ -55,16 +55,16 @@ def release_at_loop_ends(body: ir.Body, names: Names, skipped: ir.Ring | None) -
                 case ir.Break() | ir.Continue():
                     result += [*(each.release() for each in held), statement]
                 case ir.If(condition=ex.TRUE):
-                    result += turn(statement.then, outer + held)
+                    result += iteration(statement.then, outer + held)
                 case ir.If():
                     result.append(walk.with_bodies(statement, lambda inner: block(inner, held, outer, always=False)))
                 case ir.For() | ir.While():
-                    result.append(walk.with_bodies(statement, lambda inner: turn(inner, outer + held)))
+                    result.append(walk.with_bodies(statement, lambda inner: iteration(inner, outer + held)))
                 case _:
                     result.append(statement)
         return tuple(result)
 
-    return turn(body, [])
+    return iteration(body, [])
 
 
 def _reserves(held: Held, ring: ir.Ring) -> bool:

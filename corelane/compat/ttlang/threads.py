@@ -81,7 +81,7 @@ class Resident:
         if self.ring.depth == 1:
             yield 0
             return
-        with Range(0, self.ring.depth).turns("block") as number:
+        with Range(0, self.ring.depth).iterations("block") as number:
             yield number
 
     @contextmanager
@@ -113,7 +113,7 @@ class Resident:
 
 
 class ThreadEngine(Engine):
-    """Marks the turns of unrolled loops, and makes the store of a product into the resident output accumulate."""
+    """Marks the iterations of unrolled loops, and makes the store of a product into the resident output accumulate."""
 
     def __init__(self, builder: Builder) -> None:
         super().__init__(builder)
@@ -131,7 +131,7 @@ class ThreadEngine(Engine):
             return super().run(statements)
         with self.builder.nested() as body:
             ending = super().run(statements)
-        if self._calls[-1].loops[-1].homes is None:
+        if self._calls[-1].loops[-1].phis is None:
             self.builder.emit(ir.If(ex.TRUE, tuple(body)))
         else:
             self.builder.hole().extend(body)

@@ -208,7 +208,7 @@ class Lazy(Block):
 
 
 class View(Block):
-    """Cells of a buffer or slot. It is like `ir.Region`, but an axis of None repeats, and the order is free."""
+    """Elements of a buffer or slot. It is like `ir.Region`, but an axis of None repeats, and the order is free."""
 
     def __init__(
         self, memory: ir.Local, origin: Sequence[ir.Expr], shape: Sequence[int], axes: Sequence[int | None]
@@ -216,12 +216,12 @@ class View(Block):
         self.memory, self.origin, self.shape, self.axes = memory, tuple(origin), tuple(shape), tuple(axes)
         self.dtype, self.span = memory.dtype, caller_span()
 
-    def _cell(self, indices: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
+    def _element(self, indices: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
         offsets = dict(zip(self.axes, indices, strict=True))
         return tuple(ex.add(at, offsets.get(axis, ex.ZERO)) for axis, at in enumerate(self.origin))
 
     def element(self, indices: Sequence[ir.Expr]) -> ir.Expr:
-        return ir.Load(self.memory, self._cell(indices), span=self.span)
+        return ir.Load(self.memory, self._element(indices), span=self.span)
 
     def bound(self, name: str) -> View:
         origin = tuple(current().define(at, "origin") for at in self.origin)
@@ -240,7 +240,7 @@ class View(Block):
         return self if len(axes) == self.ndim and in_order else self.copied()
 
     def region(self) -> ir.Region:
-        """The cells, leaving out dimensions of size 1 that the memory does not have."""
+        """The elements, leaving out dimensions of size 1 that the memory does not have."""
         kept = [(size, axis) for size, axis in zip(self.shape, self.axes, strict=True) if axis is not None]
         return ir.Region(self.memory, self.origin, tuple(size for size, _ in kept), tuple(axis for _, axis in kept))
 
@@ -260,7 +260,7 @@ class View(Block):
                 check_in_slice(pick.start, pick.size, size, self.memory.name)
         kept = [(pick.size, pick.axis) for pick in picks if pick.size is not None]
         axes = [None if axis is None else self.axes[axis] for _, axis in kept]
-        return View(self.memory, self._cell(starts), [size for size, _ in kept], axes)
+        return View(self.memory, self._element(starts), [size for size, _ in kept], axes)
 
     def rearranged(self, shape: tuple[int, ...], sources: Sequence[int | None]) -> View:
         return View(self.memory, self.origin, shape, [None if d is None else self.axes[d] for d in sources])
@@ -269,7 +269,7 @@ class View(Block):
         self.picked(parse_key(key, self.shape)).store(value)
 
     def store(self, value: object) -> None:
-        """Overwrite the cells with a number or a block, which is broadcast and cast."""
+        """Overwrite the elements with a number or a block, which is broadcast and cast."""
         if self.repeats:
             raise CompileError("cannot write to a broadcast view")
         if any(may_alias(load.memory, self.memory) for load in walk.find(self.origin, ir.Load)):
@@ -286,12 +286,13 @@ class View(Block):
         builder = current()
         indices = [ir.Var(builder.names.fresh("ijk"[min(d, 2)])) for d in range(self.ndim)]
         at = [ex.ZERO if size == 1 else index for size, index in zip(self.shape, indices, strict=True)]
-        cell, element = self._cell(at), broadcast_element(source, at)
+        cell, element = self._element(at), broadcast_element(source, at)
         if element == ir.Load(self.memory, cell):
             return
         loads = [load for load in walk.find(element, ir.Load) if may_alias(load.memory, self.memory)]
         if self.shape and any(load.indices != cell for load in loads):
-            self.store(Lazy(source.shape, source.dtype, source.element).stored())  # it reads cells that it overwrites
+            # It reads elements that it overwrites.
+            self.store(Lazy(source.shape, source.dtype, source.element).stored())
             return
         write = ir.Store(self.memory, cell, element, span=builder.span)
         builder.emit(ir.Map(tuple(indices), self.shape, (write,)) if self.shape else write)
@@ -380,7 +381,7 @@ def emit_matmul(dst: View, a: View, b: View, accumulate: bool, tf32: bool) -> No
     """One Matmul for each index of the leading dimensions."""
     batch = dst.shape[:-2]
     with ExitStack() as loops:
-        at = tuple(0 if size == 1 else loops.enter_context(Range(0, size).turns("batch")) for size in batch)
+        at = tuple(0 if size == 1 else loops.enter_context(Range(0, size).iterations("batch")) for size in batch)
         left, right = (x.broadcast_to(batch + x.shape[-2:])[at].plain(transposable=True).region() for x in (a, b))
         current().emit(ir.Matmul(dst[at].region(), left, right, accumulate, tf32))
 

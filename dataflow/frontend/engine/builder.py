@@ -45,7 +45,7 @@ class Builder:
         self.engine: Any = None
         self._bodies: list[list[ir.Stmt]] = [[]]
         self._stand_ins: set[ir.Memory] = set()
-        self._copies: dict[ir.Stmt, Source] = {}  # the writes that fill a home
+        self._copies: dict[ir.Stmt, Source] = {}  # the writes that fill a phi
         self._united: dict[ir.Transfer, ir.Transfer] = {}
 
     def fresh(self, default: str) -> str:
@@ -104,14 +104,14 @@ class Builder:
         self._bodies[-1] += body
 
     @contextmanager
-    def copying(self, home: ir.Memory, source: Source) -> Iterator[None]:
-        """Emit the copy of a block into a name's home. If Python would alias it, nothing else may write there."""
+    def copying(self, phi: ir.Memory, source: Source) -> Iterator[None]:
+        """Emit the copy of a block into a name's phi. If Python would alias it, nothing else may write there."""
         with self.nested() as body:
             yield
         self._bodies[-1] += body
-        self._copies |= {s: source for s in walk.statements(body) if home in walk.writes(s)}
+        self._copies |= {s: source for s in walk.statements(body) if phi in walk.writes(s)}
         if source.shared:
-            self._stand_ins.add(home)
+            self._stand_ins.add(phi)
 
     def unite(self, a: ir.Transfer, b: ir.Transfer) -> None:
         """Make two handles one, so that waiting on either waits for the copies of both."""

@@ -21,7 +21,7 @@ from corelane.dataflow.frontend.engine.dependencies import fingerprint, is_plain
 from corelane.dataflow.frontend.engine.frames import Closure, Frame
 from corelane.dataflow.frontend.engine.intrinsics import Text, is_symbolic
 from corelane.dataflow.frontend.engine.loops import Range
-from corelane.dataflow.frontend.engine.merging import Unusable, home_for, move_all
+from corelane.dataflow.frontend.engine.merging import Unusable, move_all, phi_for
 from corelane.dataflow.frontend.engine.values import (
     Operand,
     Scalar,
@@ -102,11 +102,11 @@ class Evaluator(ABC):
         return value.bound(name) if isinstance(value, Symbol) else value
 
     def sequence(self, items: Any) -> Any:
-        """What an unrolled loop runs over, read before its first turn."""
+        """What an unrolled loop runs over, read before its first iteration."""
         return self.settle(items, "item") if self.reads_in_order else items
 
     def take(self, target: ast.expr, item: Any) -> None:
-        """Begin a turn of an unrolled loop."""
+        """Begin an iteration of an unrolled loop."""
         self.assign(target, item)
 
     def in_order(self, steps: Iterable[Callable[[], Any]]) -> list[Any]:
@@ -169,21 +169,21 @@ class Evaluator(ABC):
         self.scope = outer
         if not any(bodies) and all(isinstance(v, Scalar) or as_number(v) is not None for v in values):
             return where(Scalar(condition), *values)
-        home = home_for(values, "choice")
-        if isinstance(home, Unusable):
-            raise NeedsConstant(f"the result {home.reason}", hint=home.hint)
+        phi = phi_for(values, "choice")
+        if isinstance(phi, Unusable):
+            raise NeedsConstant(f"the result {phi.reason}", hint=phi.hint)
         for body, value in zip(bodies, values, strict=True):
             with builder.nested(body):
-                move_all([(home, value)], self.values_besides(()))
+                move_all([(phi, value)], self.values_besides(()))
         builder.emit(ir.If(condition, tuple(bodies[0]), tuple(bodies[1])))
-        return home
+        return phi
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         symbolic = is_symbolic(args) or is_symbolic(kwargs)
         if isinstance(function, partial):
             return self.call(function.func, [*function.args, *args], {**function.keywords, **kwargs})
         if _draws(function) and not self.is_unconditional:
-            message = "this draws once, while the kernel is compiled, and would give every turn the same number"
+            message = "this draws once, while the kernel is compiled, and would give every iteration the same number"
             raise NeedsConstant(message, hint="Pass random numbers in a tensor.")
         if isinstance(function, MethodType):
             return self.call(function.__func__, [function.__self__, *args], kwargs)
@@ -399,19 +399,19 @@ class Evaluator(ABC):
         return self.settle(value, "shown")
 
     def _comprehend(self, generators: Sequence[ast.comprehension], result: Callable[[], Any]) -> list[Any]:
-        def turns(level: int) -> Iterator[Any]:
+        def iterations(level: int) -> Iterator[Any]:
             if level == len(generators):
                 yield self.settle(result(), "item")
                 return
             for item in first if level == 0 else self.sequence(self.visit(generators[level].iter)):
                 self.take(generators[level].target, item)
                 if all(self.visit(condition) for condition in generators[level].ifs):
-                    yield from turns(level + 1)
+                    yield from iterations(level + 1)
 
         outer, first = self.frame, self.sequence(self.visit(generators[0].iter))
         self.frame = Frame(outer.file, set(source.bound_names(g.target for g in generators)), outer.look_up)
         try:
-            return list(turns(0))
+            return list(iterations(0))
         finally:
             self.frame = outer
 

@@ -91,11 +91,11 @@ class Exit(Enum):
 
 @dataclass(eq=False)
 class OpenLoop:
-    """A loop that is being compiled. One that is being unrolled has no `homes`."""
+    """A loop that is being compiled. One that is being unrolled has no `phis`."""
 
     scope: object
     managers: int  # how many `with` items were open when it began
-    homes: dict[str, Any] | None = None
+    phis: dict[str, Any] | None = None
     initial: dict[str, Any] = field(default_factory=dict)
     others: list[Any] = field(default_factory=list)  # the values of the names that it leaves alone
     misfits: dict[str, Any] = field(default_factory=dict)

@@ -20,11 +20,11 @@ from corelane.dataflow.ir.sharding import HERE
 class Loop(Symbol, ABC):
     """An iterable that becomes one loop of the IR."""
 
-    independent = False  # its turns cannot pass values on, nor `break`
+    independent = False  # its iterations cannot pass values on, nor `break`
     is_nest = False  # it is several loops of the IR, of which a `break` leaves only the innermost
 
     @abstractmethod
-    def turns(self, *names: str) -> AbstractContextManager[Any]:
+    def iterations(self, *names: str) -> AbstractContextManager[Any]:
         """Give the loop's value, and wrap what is emitted meanwhile in the loop. `names` are the user's for it."""
 
     def __iter__(self) -> Iterator[Any]:
@@ -61,7 +61,7 @@ class Range(Loop):
         return Range(Scalar(last), Scalar(self.start) - 1, -Scalar(self.step))
 
     @contextmanager
-    def turns(self, *names: str) -> Iterator[Scalar]:
+    def iterations(self, *names: str) -> Iterator[Scalar]:
         builder = current()
         span, var = builder.span, ir.Var(builder.names.fresh(names[0] if names else "i"))
         if ex.constant(self.step) is None:
@@ -83,11 +83,11 @@ class Enumerated(Loop):
         self.loop, self.start = loop, as_index(start)
 
     @contextmanager
-    def turns(self, *names: str) -> Iterator[tuple[Scalar, Any]]:
+    def iterations(self, *names: str) -> Iterator[tuple[Scalar, Any]]:
         builder = current()
         counter = ir.Var(builder.names.fresh("count"))
         builder.emit(ir.Assign(counter, ex.sub(self.start, 1)))
-        with self.loop.turns(*names[1:]) as value:
+        with self.loop.iterations(*names[1:]) as value:
             builder.emit(ir.Assign(counter, ex.add(counter, 1)))
             yield Scalar(counter), value
 
@@ -101,7 +101,7 @@ class Parallel(Loop):
         self.shape = as_shape(shape)
 
     @contextmanager
-    def turns(self, *names: str) -> Iterator[Any]:
+    def iterations(self, *names: str) -> Iterator[Any]:
         builder = current()
         wishes = index_names(names, len(self.shape), "i")
         span, indices = builder.span, tuple(ir.Var(builder.names.fresh(wish)) for wish in wishes)
@@ -112,7 +112,7 @@ class Parallel(Loop):
 
 
 class Distribution(Loop):
-    """This core's blocks of an array, dealt out like cards. Every core takes the same number of turns."""
+    """This core's blocks of an array, dealt out like cards. Every core takes the same number of iterations."""
 
     def __init__(self, counts: Sequence[ir.Expr], grid: tuple[int, int], single: bool) -> None:
         row, column = HERE
@@ -123,8 +123,8 @@ class Distribution(Loop):
         self._rounds = [ex.cdiv(count, cores) for count, (_, cores) in zip(counts, places, strict=True)]
 
     @contextmanager
-    def turns(self, *names: str) -> Iterator[Any]:
-        with Range(0, Scalar(ex.product(self._rounds))).turns("round") as turn:
-            rounds = zip(ex.unflattened(turn.expr, self._rounds), self._places, strict=True)
+    def iterations(self, *names: str) -> Iterator[Any]:
+        with Range(0, Scalar(ex.product(self._rounds))).iterations("round") as iteration:
+            rounds = zip(ex.unflattened(iteration.expr, self._rounds), self._places, strict=True)
             indices = tuple(Scalar(ex.add(ex.mul(at, cores), place)) for at, (place, cores) in rounds)
             yield indices[0] if self._single else indices

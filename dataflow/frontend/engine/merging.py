@@ -1,4 +1,4 @@
-"""Giving a Python name one home where paths of run-time control flow meet."""
+"""Giving a Python name one phi where paths of run-time control flow meet."""
 
 from __future__ import annotations
 
@@ -58,11 +58,11 @@ def _is_value(value: object) -> bool:
 
 
 def _is_record(value: object) -> bool:
-    """Whether it is a list, a tuple or a named tuple, whose parts each get a home."""
+    """Whether it is a list, a tuple or a named tuple, whose parts each get a phi."""
     return type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make"))
 
 
-def home_for(values: Sequence[Any], name: str) -> Any:
+def phi_for(values: Sequence[Any], name: str) -> Any:
     """Something that can hold any of the values: the value itself if they are all one, else new storage."""
     first, builder = values[0], current()
     if all(_same(first, value) for value in values):
@@ -72,9 +72,9 @@ def home_for(values: Sequence[Any], name: str) -> Any:
     if all(isinstance(value, Handle) for value in values):
         return first
     if _is_record(first) and all(type(v) is type(first) and len(v) == len(first) for v in values):
-        homes = [home_for(parts, name) for parts in zip(*values, strict=True)]
-        record = getattr(first, "_make", type(first))(homes)
-        return next((home for home in homes if isinstance(home, Unusable)), record)
+        phis = [phi_for(parts, name) for parts in zip(*values, strict=True)]
+        record = getattr(first, "_make", type(first))(phis)
+        return next((phi for phi in phis if isinstance(phi, Unusable)), record)
     if all(isinstance(value, SlotView) and _same_side(value, first) for value in values):
         slot = ir.Slot(builder.names.fresh(name), first.slot.ring, span=builder.span)
         builder.rebound.add(slot)
@@ -96,40 +96,40 @@ def _same_side(a: SlotView, b: SlotView) -> bool:
     return a.slot.ring is b.slot.ring and a.reserved == b.reserved
 
 
-def holds(home: Any, initial: Any, value: Any) -> bool:
-    """Whether a loop can pass `value` on in `home`. A part of it that is still `initial` is not storage."""
-    if _same(home, value) or isinstance(home, Unusable) or (isinstance(home, Handle) and isinstance(value, Handle)):
+def holds(phi: Any, initial: Any, value: Any) -> bool:
+    """Whether a loop can pass `value` on in `phi`. A part of it that is still `initial` is not storage."""
+    if _same(phi, value) or isinstance(phi, Unusable) or (isinstance(phi, Handle) and isinstance(value, Handle)):
         return True
-    if _is_record(home):
-        return type(value) is type(home) and len(value) == len(home) and all(map(holds, home, initial, value))
-    if home is initial:
+    if _is_record(phi):
+        return type(value) is type(phi) and len(value) == len(phi) and all(map(holds, phi, initial, value))
+    if phi is initial:
         return False
-    if isinstance(home, SlotView):
-        return isinstance(value, SlotView) and _same_side(home, value)
-    if not _is_value(value) or getattr(value, "shape", ()) not in ((), home.shape):
+    if isinstance(phi, SlotView):
+        return isinstance(value, SlotView) and _same_side(phi, value)
+    if not _is_value(value) or getattr(value, "shape", ()) not in ((), phi.shape):
         return False
-    return meeting_type([home, value]) is home.dtype
+    return meeting_type([phi, value]) is phi.dtype
 
 
 def move_all(moves: Sequence[tuple[Any, Any]], others: Sequence[Any] = ()) -> None:
-    """Put each value in its home, as if all at once. `others` are the values of the names that stay as they are."""
+    """Put each value in its phi, as if all at once. `others` are the values of the names that stay as they are."""
     flat = _flattened(moves)
     changing: set[object] = {
         h.expr if isinstance(h, Scalar) else h.memory for h, _ in flat if isinstance(h, Scalar | View)
     }
-    sources = [_source(home, value, changing if n else set()) for n, (home, value) in enumerate(flat)]
-    for n, ((home, value), source) in enumerate(zip(flat, sources, strict=True)):
-        if isinstance(home, Handle):
-            current().unite(home.transfer, source.transfer)
-        elif isinstance(home, SlotView):
-            current().emit(ir.Rebind(home.slot, source.expr))
-        elif isinstance(home, View):
+    sources = [_source(phi, value, changing if n else set()) for n, (phi, value) in enumerate(flat)]
+    for n, ((phi, value), source) in enumerate(zip(flat, sources, strict=True)):
+        if isinstance(phi, Handle):
+            current().unite(phi.transfer, source.transfer)
+        elif isinstance(phi, SlotView):
+            current().emit(ir.Rebind(phi.slot, source.expr))
+        elif isinstance(phi, View):
             rest = [*others, *(other for _, other in flat[:n] + flat[n + 1 :])]
             shared = isinstance(value, View) and (isinstance(value.memory, ir.Slot) or _reaches(rest, value.memory))
-            with current().copying(home.memory, Source(value.memory if isinstance(value, View) else None, shared)):
-                home.store(source)
+            with current().copying(phi.memory, Source(value.memory if isinstance(value, View) else None, shared)):
+                phi.store(source)
         else:
-            current().emit(ir.Assign(home.expr, as_scalar(source, home.dtype)))
+            current().emit(ir.Assign(phi.expr, as_scalar(source, phi.dtype)))
 
 
 def _reaches(value: object, memory: ir.Local) -> bool:
@@ -140,17 +140,17 @@ def _reaches(value: object, memory: ir.Local) -> bool:
 
 def _flattened(moves: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
     flat: list[tuple[Any, Any]] = []
-    for home, value in moves:
-        if _is_record(home):
-            flat += _flattened(list(zip(home, value, strict=True)))
-        elif isinstance(home, Symbol) and home is not value:
-            flat.append((home, value))
+    for phi, value in moves:
+        if _is_record(phi):
+            flat += _flattened(list(zip(phi, value, strict=True)))
+        elif isinstance(phi, Symbol) and phi is not value:
+            flat.append((phi, value))
     return flat
 
 
-def _source(home: Any, value: Any, changing: set[object]) -> Any:
-    """The value, set aside first if it reads a home that an earlier move overwrites."""
-    if isinstance(home, SlotView):
+def _source(phi: Any, value: Any, changing: set[object]) -> Any:
+    """The value, set aside first if it reads a phi that an earlier move overwrites."""
+    if isinstance(phi, SlotView):
         value = Scalar(ir.SlotNumber(value.slot))
     if not isinstance(value, Operand):
         return value

@@ -12,14 +12,14 @@ from corelane.dataflow.ir import walk
 
 
 class Source(NamedTuple):
-    """What a home is filled from."""
+    """What a phi is filled from."""
 
     memory: ir.Memory | None  # that the value is a view of
     shared: bool  # it is a slot, or another name reaches it
 
 
 class _Copy(NamedTuple):
-    home: ir.Memory
+    phi: ir.Memory
     original: ir.Memory
     changed_at: Span | None = None
 
@@ -28,7 +28,7 @@ _State: TypeAlias = frozenset[_Copy]  # what may hold at one point of a program
 
 
 def warn_of_stale_copies(body: ir.Body, copies: Mapping[ir.Stmt, Source]) -> None:
-    """`copies` are the statements that fill a name's home."""
+    """`copies` are the statements that fill a name's phi."""
     if any(source.shared for source in copies.values()):
         search = _Search(body, copies)
         search.run(body, frozenset(), [])
@@ -44,7 +44,7 @@ class _Search:
     def __init__(self, body: ir.Body, copies: Mapping[ir.Stmt, Source]) -> None:
         self.copies = copies
         self.found: dict[Span, Span] = {}
-        # A buffer's first write makes a new block, as far as Python can tell, on every turn of a loop around it.
+        # A buffer's first write makes a new block, as far as Python can tell, on every iteration of a loop around it.
         statements = reversed(list(walk.statements(body)))
         self.births = {memory: s for s in statements for memory in walk.writes(s) if isinstance(memory, ir.Buffer)}
 
@@ -61,11 +61,13 @@ class _Search:
                 case ir.Map():
                     state = self.run(statement.body, state, [])
                 case ir.For() | ir.While():
-                    first = self._turn(statement.body, state)
-                    state = first | self._turn(statement.body, first) | (frozenset() if _runs(statement) else state)
+                    first = self._iteration(statement.body, state)
+                    state = (
+                        first | self._iteration(statement.body, first) | (frozenset() if _runs(statement) else state)
+                    )
         return state
 
-    def _turn(self, body: ir.Body, state: _State) -> _State:
+    def _iteration(self, body: ir.Body, state: _State) -> _State:
         jumps: list[_State] = []
         return self.run(body, state, jumps).union(*jumps)
 
@@ -73,12 +75,12 @@ class _Search:
         if isinstance(statement, ir.Reserve | ir.Wait | ir.Rebind):
             return _without(state, statement.slot)
         if statement in self.copies:
-            (home,), source = walk.writes(statement), self.copies[statement]
-            made = [copy._replace(home=home) for copy in state if copy.home is source.memory]
-            made += [_Copy(home, source.memory)] if source.shared and source.memory else []
-            return _without(state, home).union(copy for copy in made if copy.original is not home)
+            (phi,), source = walk.writes(statement), self.copies[statement]
+            made = [copy._replace(phi=phi) for copy in state if copy.phi is source.memory]
+            made += [_Copy(phi, source.memory)] if source.shared and source.memory else []
+            return _without(state, phi).union(copy for copy in made if copy.original is not phi)
         for copy in state:
-            if copy.changed_at and copy.home in walk.reads(statement):
+            if copy.changed_at and copy.phi in walk.reads(statement):
                 self.found.setdefault(statement.span, copy.changed_at)
         for memory in walk.writes(statement):
             if isinstance(memory, ir.Buffer) and self.births[memory] is statement:
@@ -89,11 +91,11 @@ class _Search:
 
 def _without(state: _State, memory: ir.Memory) -> _State:
     """The state once the memory holds another block. A copy that is out of date stays so."""
-    return frozenset(c for c in state if c.home is not memory and (c.changed_at or c.original is not memory))
+    return frozenset(c for c in state if c.phi is not memory and (c.changed_at or c.original is not memory))
 
 
 def _runs(loop: ir.For | ir.While) -> bool:
-    """Whether a loop is sure to take a turn."""
+    """Whether a loop is sure to take an iteration."""
     if isinstance(loop, ir.While):
         return loop.condition == ex.TRUE
     start, stop, step = map(ex.constant, (loop.start, loop.stop, loop.step))

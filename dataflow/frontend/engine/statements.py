@@ -22,13 +22,13 @@ from corelane.dataflow.frontend.engine.evaluator import BINARY, CONTAINERS, Eval
 from corelane.dataflow.frontend.engine.frames import Call, Closure, Exit, Frame, OpenLoop
 from corelane.dataflow.frontend.engine.intrinsics import Text, assertion
 from corelane.dataflow.frontend.engine.loops import Loop, Range
-from corelane.dataflow.frontend.engine.merging import Unusable, holds, home_for, move_all
+from corelane.dataflow.frontend.engine.merging import Unusable, holds, move_all, phi_for
 from corelane.dataflow.frontend.engine.values import Symbol
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import bool_
 
 UNROLL_LIMIT = 256  # the longest range that is unrolled, unasked, for a body that needs its index as a constant
-ASKED_UNROLL_LIMIT = 4096  # the most turns of a loop over a Python sequence
+ASKED_UNROLL_LIMIT = 4096  # the most iterations of a loop over a Python sequence
 CALL_LIMIT = 40
 _RETRACES = 8  # how often a name's type may widen in one loop
 
@@ -80,13 +80,13 @@ class Engine(Evaluator):
             body[:] = [ir.Assign(call.returned, ex.FALSE, span=span), once]
         if not call.results:
             return None
-        home = home_for([value for _, value in call.results], "result")
-        if isinstance(home, Unusable):
-            raise NeedsConstant(f"the result {home.reason}", hint=home.hint)
+        phi = phi_for([value for _, value in call.results], "result")
+        if isinstance(phi, Unusable):
+            raise NeedsConstant(f"the result {phi.reason}", hint=phi.hint)
         for hole, value in call.results:
             with self.builder.nested(hole):
-                move_all([(home, value)], self.values_besides(self.frame.own))
-        return home
+                move_all([(phi, value)], self.values_besides(self.frame.own))
+        return phi
 
     def run(self, statements: Sequence[ast.stmt]) -> Exit | None:
         for n, statement in enumerate(statements):
@@ -273,13 +273,13 @@ class Engine(Evaluator):
     def _merged(self, arrivals: Sequence[tuple[list[ir.Stmt], dict[str, Any]]]) -> dict[str, Any]:
         missing = Unusable("is assigned in only one branch of a run-time `if`", "Give it a value before the `if`.")
         names = dict.fromkeys(name for _, values in arrivals for name in values)
-        homes = {name: home_for([values.get(name, missing) for _, values in arrivals], name) for name in names}
+        phis = {name: phi_for([values.get(name, missing) for _, values in arrivals], name) for name in names}
         for body, values in arrivals:
             self.frame.locals = values
-            others = self.values_besides([name for name, home in homes.items() if home is not values.get(name)])
+            others = self.values_besides([name for name, phi in phis.items() if phi is not values.get(name)])
             with self.builder.nested(body):
-                move_all([(home, values.get(name)) for name, home in homes.items()], others)
-        return homes
+                move_all([(phi, values.get(name)) for name, phi in phis.items()], others)
+        return phis
 
     def on_Return(self, node: ast.Return) -> Exit:
         call = self._calls[-1]
@@ -299,15 +299,15 @@ class Engine(Evaluator):
 
     def _break_out(self) -> None:
         """Leave the innermost loop of the IR, on the way out of the function."""
-        loops = [loop for loop in self._calls[-1].loops if loop.homes is not None]
+        loops = [loop for loop in self._calls[-1].loops if loop.phis is not None]
         self._close(loops[-1].managers if loops else 0)
         self.builder.emit(ir.Break())
 
     def on_Break(self, node: ast.Break | ast.Continue) -> Exit:
         loop, leaves = self._calls[-1].loops[-1], isinstance(node, ast.Break)
-        if loop.homes is None and self.scope is loop.scope:
+        if loop.phis is None and self.scope is loop.scope:
             return Exit.BREAK if leaves else Exit.CONTINUE
-        if loop.homes is None or loop.independent:
+        if loop.phis is None or loop.independent:
             kind = "a parallel" if loop.independent else "an unrolled"
             raise CompileError(f"{kind} loop cannot be cut short at run time", hint="Put the rest under an `if`.")
         loop.broken |= leaves
@@ -353,12 +353,12 @@ class Engine(Evaluator):
             loop = self._loop(node, None)
         except NeedsConstant as error:
             undo()
-            return self._unroll_while(node, self._constant_turns(node.test, error))
+            return self._unroll_while(node, self._constant_iterations(node.test, error))
         endless = isinstance(node.test, ast.Constant) and node.test.value and not loop.broken
         return Exit.JUMPED if endless else None
 
-    def _constant_turns(self, test: ast.expr, otherwise: CompileError) -> Iterator[None]:
-        """An item for each turn of a `while`, as long as its test is a constant."""
+    def _constant_iterations(self, test: ast.expr, otherwise: CompileError) -> Iterator[None]:
+        """An item for each iteration of a `while`, as long as its test is a constant."""
         for _ in range(UNROLL_LIMIT + 1):
             truth = self.truth(self.visit(test))
             if truth is False:
@@ -368,9 +368,9 @@ class Engine(Evaluator):
             yield None
         raise otherwise
 
-    def _unroll_while(self, node: ast.While, turns: Iterable[object]) -> Exit | None:
+    def _unroll_while(self, node: ast.While, iterations: Iterable[object]) -> Exit | None:
         loop = ast.For(ast.Tuple([], ast.Store()), node.test, node.body, [], None)
-        return self._unroll(ast.copy_location(loop, node), (() for _ in turns))
+        return self._unroll(ast.copy_location(loop, node), (() for _ in iterations))
 
     def _checkpoint(self) -> Callable[[], None]:
         """A function that forgets the assignments and returns compiled since now."""
@@ -387,9 +387,11 @@ class Engine(Evaluator):
         call = self._calls[-1]
         call.loops.append(OpenLoop(self.scope, len(call.managers)))
         try:
-            for turn, item in enumerate(items):
-                if turn == ASKED_UNROLL_LIMIT:
-                    raise CompileError(f"this loop would be unrolled more than {turn} times", hint="Loop over a range.")
+            for iteration, item in enumerate(items):
+                if iteration == ASKED_UNROLL_LIMIT:
+                    raise CompileError(
+                        f"this loop would be unrolled more than {iteration} times", hint="Loop over a range."
+                    )
                 self.take(node.target, item)
                 ending = self.run(node.body)
                 if ending is Exit.BREAK:
@@ -411,23 +413,23 @@ class Engine(Evaluator):
         ]
 
     def _loop(self, node: ast.For | ast.While, items: Loop | None) -> OpenLoop:
-        """Compile the body until every name that it passes on has a home that fits."""
+        """Compile the body until every name that it passes on has a phi that fits."""
         call, builder, undo = self._calls[-1], self.builder, self._checkpoint()
         initial = {name: self.frame.locals[name] for name in self.carried(node)}
         independent, jumps = bool(items and items.independent), call.jumps
         if independent:
-            reason = "changes inside a parallel loop, whose turns cannot pass values on"
+            reason = "changes inside a parallel loop, whose iterations cannot pass values on"
             initial = dict.fromkeys(initial, Unusable(reason, "Use range(), or a reduction."))
         others = self.values_besides(source.bound_names([node]))
         seen = {name: [value] for name, value in initial.items()}
         while True:
-            homes = {name: home_for(values, name) for name, values in seen.items()}
-            loop = OpenLoop(self.scope, len(call.managers), homes, initial, others, independent=independent)
+            phis = {name: phi_for(values, name) for name, values in seen.items()}
+            loop = OpenLoop(self.scope, len(call.managers), phis, initial, others, independent=independent)
             loop.is_nest = bool(items and items.is_nest)
             with builder.nested() as statements:
-                move_all([(homes[name], value) for name, value in initial.items()], loop.others)
-                self.frame.locals.update(homes)
-                self._turns(node, items, loop)
+                move_all([(phis[name], value) for name, value in initial.items()], loop.others)
+                self.frame.locals.update(phis)
+                self._iterations(node, items, loop)
             undo()
             if not loop.misfits:
                 break
@@ -442,13 +444,13 @@ class Engine(Evaluator):
         if isinstance(node, ast.For):
             index = Unusable("is a loop's index, and has no value after it", "Assign it to another name in the loop.")
             self.frame.locals.update(dict.fromkeys(source.bound_names([node.target]), index))
-        self.frame.locals.update(homes)
+        self.frame.locals.update(phis)
         if call.returned and call.jumps > jumps:
             with builder.when(call.returned):
                 self._break_out()
         return loop
 
-    def _turns(self, node: ast.For | ast.While, items: Loop | None, loop: OpenLoop) -> None:
+    def _iterations(self, node: ast.For | ast.While, items: Loop | None, loop: OpenLoop) -> None:
         call = self._calls[-1]
         results = len(call.results)
         call.loops.append(loop)
@@ -465,7 +467,7 @@ class Engine(Evaluator):
         builder = self.builder
         if isinstance(node, ast.For):
             assert items is not None
-            with items.turns(*source.bound_names([node.target])) as value:
+            with items.iterations(*source.bound_names([node.target])) as value:
                 self.assign(node.target, value)
                 yield
             return
@@ -479,12 +481,12 @@ class Engine(Evaluator):
         builder.emit(ir.While(condition, tuple(body)))
 
     def _pass_on(self, loop: OpenLoop) -> None:
-        """At the end of a turn, put the names' values where the next turn will look for them."""
-        assert loop.homes is not None
-        values = {name: self.frame.locals[name] for name in loop.homes}
-        loop.misfits |= {n: v for n, v in values.items() if not holds(loop.homes[n], loop.initial[n], v)}
+        """At the end of an iteration, put the names' values where the next iteration will look for them."""
+        assert loop.phis is not None
+        values = {name: self.frame.locals[name] for name in loop.phis}
+        loop.misfits |= {n: v for n, v in values.items() if not holds(loop.phis[n], loop.initial[n], v)}
         if not loop.misfits:
-            move_all([(loop.homes[name], value) for name, value in values.items()], loop.others)
+            move_all([(loop.phis[name], value) for name, value in values.items()], loop.others)
 
 
 def _name(target: ast.expr | None) -> str | None:

@@ -22,7 +22,7 @@ from corelane.dataflow.ir.sharding import HERE, Stacked, shard_of, stacked
 
 
 class ShardView(TensorView):
-    """This core's shard. `extent` is how much of its shape holds cells, and `start` where those lie in the whole."""
+    """This core's shard. `extent` is how much of its shape holds elements, and `start` where those lie in the whole."""
 
     def __init__(self, tensor: Stacked) -> None:
         sharding, axes = tensor.sharding, range(len(tensor.sharding.shape))
@@ -117,7 +117,7 @@ class Group(Symbol):
         if rest or (axis is None and width != 1):
             raise ProtocolError(f"axis {along} of {describe(destination)} does not hold {self.size} members' blocks")
         source = _apart(source, destination)  # an earlier member's block could land on it
-        with Range(0, self.size).turns("member") as root:
+        with Range(0, self.size).iterations("member") as root:
             part = root if axis is None and destination.ndim > 1 else slice(root * width, root * width + width)
             self.broadcast(source, destination[(*[slice(None)] * along, part, ...)], root)
 

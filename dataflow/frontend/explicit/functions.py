@@ -79,7 +79,7 @@ def distribute(shape: Any, block: Any) -> Distribution:
     """This core's share of the blocks of a tensor or a shape, as indices for `block()`.
 
     The last two axes go over the grid's rows and columns; a single axis goes over all cores. Every core takes the same
-    number of turns, so some blocks may lie outside the tensor.
+    number of iterations, so some blocks may lie outside the tensor.
     """
     sizes = shape.shape if isinstance(shape, TensorView) else shape
     single = not isinstance(sizes, tuple | list)
@@ -91,7 +91,7 @@ def distribute(shape: Any, block: Any) -> Distribution:
 
 
 def parallel(*shape: object) -> Parallel:
-    """Every index of a shape, for a loop whose turns are independent and work on single elements."""
+    """Every index of a shape, for a loop whose iterations are independent and work on single elements."""
     return Parallel(shape)
 
 
@@ -200,7 +200,7 @@ def atomic(op: Any, target: object, index: object, value: object) -> Scalar:
     """Combine `value` into `target[index]` in one indivisible step, and give the old value."""
     if isinstance(target, TensorView):
         memory: ir.Memory = target.tensor
-        cell = target.cell(index)
+        cell = target.locate(index)
     elif isinstance(target, View) and isinstance(element := target[index], Scalar):
         assert isinstance(element.expr, ir.Load)
         memory, cell = target.memory, element.expr.indices

@@ -150,7 +150,7 @@ def local_region(block: object) -> ir.Region:
     if not isinstance(block, View):
         raise CompileError(
             f"expected a slot or a part of one, not {describe(block)}",
-            hint="A copy moves cells as they are. Store a computed block in a slot first.",
+            hint="A copy moves elements as they are. Store a computed block in a slot first.",
         )
     region = block.region()
     long = ex.squeezed(region).axes

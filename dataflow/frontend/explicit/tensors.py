@@ -70,7 +70,7 @@ class TensorView(Symbol):
         view = self._picked(key)
         return view if view.sizes or key is Ellipsis else Scalar(ex.load(self.tensor, view.origin))
 
-    def cell(self, key: object) -> tuple[ir.Expr, ...]:
+    def locate(self, key: object) -> tuple[ir.Expr, ...]:
         view = self._picked(key)
         if view.sizes:
             raise CompileError(
@@ -80,7 +80,7 @@ class TensorView(Symbol):
         return view.origin
 
     def __setitem__(self, key: object, value: object) -> None:
-        current().emit(ir.Store(self.tensor, self.cell(key), as_scalar(value, self.dtype), guarded=True))
+        current().emit(ir.Store(self.tensor, self.locate(key), as_scalar(value, self.dtype), guarded=True))
 
     def get(self, *indices: object, pad: Any = 0) -> Scalar:
         """One element, or `pad` if the indices are outside the tensor."""

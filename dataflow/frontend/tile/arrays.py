@@ -75,7 +75,7 @@ class Array(Symbol):
         element = as_scalar(value, self.dtype.stored)
         program().emit(ir.Store(self.memory, tuple(indices), element, guarded=self.is_global))
 
-    def cell(self, indices: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
+    def locate(self, indices: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
         """The memory's indices for an element."""
         return tuple(indices)
 
@@ -135,7 +135,7 @@ def _dim(item: object, size: ir.Expr) -> Dim:
 
 @dataclass(frozen=True, eq=False)
 class Region(Symbol):
-    """Some cells of an array. Its dimensions are the axes that were sliced."""
+    """Some elements of an array. Its dimensions are the axes that were sliced."""
 
     array: Array
     dims: tuple[Dim, ...]
@@ -192,9 +192,9 @@ class Region(Symbol):
             first = start or 0
             last = first + (extent - 1) * dim.step
             if first < 0 or last >= constant(size, "a buffer's size"):
-                cells = f"index {first}" if extent == 1 else f"[{first}:{last + 1}]"
+                elements = f"index {first}" if extent == 1 else f"[{first}:{last + 1}]"
                 raise BoundsError(
-                    f"{f'a slice of {extent}' if start is None else cells} is outside axis {axis} of "
+                    f"{f'a slice of {extent}' if start is None else elements} is outside axis {axis} of "
                     f"`{self.array.name}`, of shape {spelled(self.array.sizes)}"
                 )
         return self
@@ -246,7 +246,7 @@ class Element(Scalar):
 
 
 class Variable(Scalar):
-    """A scalar that keeps what is assigned to it across turns and branches. `v` and `v[0]` both mean it."""
+    """A scalar that keeps what is assigned to it across iterations and branches. `v` and `v[0]` both mean it."""
 
     def __init__(self, var: ir.Var) -> None:
         super().__init__(var)

@@ -55,10 +55,10 @@ class _Link:
                 f"a link cannot convert `{source.array.name}`, of {source.dtype}, to {destination.dtype}",
                 hint="Cast it with T.copy into another buffer first.",
             )
-        cells = math.prod(source.shape)
-        if not -1 <= size <= cells:
-            raise CompileError(f"`size` is {size}, and `{source.array.name}` has {cells} elements here")
-        self._source, self._size = source, None if size in (-1, cells) else size
+        elements = math.prod(source.shape)
+        if not -1 <= size <= elements:
+            raise CompileError(f"`size` is {size}, and `{source.array.name}` has {elements} elements here")
+        self._source, self._size = source, None if size in (-1, elements) else size
         self._channel = Channel(source.array.name, source.dtype.stored, source.shape, program().names, program().span)
 
     def send(self, receivers: ir.Cores) -> None:
@@ -107,7 +107,7 @@ def put(src: object, dst: object, src_core: object, dst_core: object, size: int 
 def _from_each(link: _Link, spans: Sequence[bool]) -> Iterator[tuple[ir.Expr, Sequence[ir.Expr]]]:
     """Loop over the ranks and places of this core's group. Each member sends to it when its turn comes."""
     group = groups.group_of(HERE, spans, meshes.grid())
-    with Range(0, groups.size_of(group)).turns("member") as rank:
+    with Range(0, groups.size_of(group)).iterations("member") as rank:
         sender = groups.member(group, rank.expr)
         with program().when(groups.is_here(sender)):
             link.send(group)

@@ -20,7 +20,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.operations import OPERATIONS, identity
 
 _COMBINERS = {"sum": "add", "max": "max", "min": "min", "bitand": "and", "bitor": "or", "bitxor": "xor"}
-_SPELLED_OUT = 16  # any_of and all_of over this many cells are one expression
+_SPELLED_OUT = 16  # any_of and all_of over this many elements are one expression
 
 
 def _matrix(value: object, role: str) -> Region:
@@ -148,17 +148,17 @@ def _truth(op: str, buffer: object) -> Scalar:
     region = as_region(buffer, "what is tested")
     count = ex.product(region.long_extents)
 
-    def cell(position: ir.Expr) -> ir.Expr:
+    def element(position: ir.Expr) -> ir.Expr:
         return as_scalar(region.load(ex.unflattened(position, region.long_extents)), dtypes.bool_)
 
     result: ir.Expr = ex.const(op == "and", dtypes.bool_)
     if (known := ex.constant(count)) is not None and known <= _SPELLED_OUT:
         for position in range(known):
-            result = ex.op(op, result, cell(ex.index(position)))
+            result = ex.op(op, result, element(ex.index(position)))
         return Scalar(result)
     found = alloc_var("bool", init=Scalar(result))
-    with Range(0, Scalar(count)).turns("cell") as turn:
-        found.store(Scalar(ex.op(op, found.expr, cell(turn.expr))))
+    with Range(0, Scalar(count)).iterations("element") as iteration:
+        found.store(Scalar(ex.op(op, found.expr, element(iteration.expr))))
     return Scalar(found.expr)
 
 
@@ -170,7 +170,7 @@ def all_of(buffer: object) -> Scalar:
     return _truth("and", buffer)
 
 
-# A reducer is a plain buffer: a parallel loop that updates one cell from several indices runs those in order.
+# A reducer is a plain buffer: a parallel loop that updates one element from several indices runs those in order.
 
 
 def alloc_reducer(shape: object, dtype: object, op: str = "sum", replication: object = None) -> Array:
@@ -203,7 +203,7 @@ def _atomic(op: Any, dst: object, value: object, return_prev: bool) -> Scalar | 
     def emit(array: Array, at: Any, operand: object, old: ir.Var | None = None) -> None:
         if op != "exchange" and not OPERATIONS[op].accepts(array.dtype.stored):
             raise CompileError(f"there is no atomic {op} on {array.dtype}")
-        builder.emit(ir.Atomic(op, array.memory, array.cell(at), as_scalar(operand, array.dtype.stored), old))
+        builder.emit(ir.Atomic(op, array.memory, array.locate(at), as_scalar(operand, array.dtype.stored), old))
 
     if isinstance(dst, Element) and not isinstance(value, Array | Region):
         old = ir.Var(builder.fresh("old"), dst.dtype) if return_prev else None
@@ -213,11 +213,11 @@ def _atomic(op: Any, dst: object, value: object, return_prev: bool) -> Scalar | 
         raise CompileError("only an atomic on one element has an old value to return")
     if isinstance(value, Array | Region | Element):
         source, target = copies.paired(value, dst)
-        with copies.cells(target) as at:
+        with copies.elements(target) as at:
             emit(target.array, target.at(at), source.load(at))
     else:
         target = as_region(dst, "an atomic's destination")
-        with copies.cells(target) as at:
+        with copies.elements(target) as at:
             emit(target.array, target.at(at), value)
     return None
 
@@ -231,7 +231,8 @@ def atomic(op: str) -> Any:
         use_tma: bool = False,
         annotations: object = None,
     ) -> Scalar | None:
-        """Combine a value or a region into `dst`, one indivisible step a cell. What is outside a tensor is dropped."""
+        """Combine a value or a region into `dst`, one indivisible step an element. What is outside a tensor is
+        dropped."""
         if memory_order not in (None, "relaxed"):
             raise CompileError(
                 f"atomics are relaxed, and cannot be {memory_order!r}",

@@ -19,15 +19,15 @@ from corelane.dataflow.ir import expressions as ex
 
 
 @contextmanager
-def cells(region: Region) -> Iterator[list[ir.Expr]]:
-    """Run what is emitted for every cell of a region, with an index for each of its `long_extents`."""
+def elements(region: Region) -> Iterator[list[ir.Expr]]:
+    """Run what is emitted for every element of a region, with an index for each of its `long_extents`."""
     extents = region.extents if region.long_extents else ()
     with every(extents) as at:
         yield [each for each, extent in zip(at, extents, strict=True) if extent != ex.ONE]
 
 
 def compute(dst: Region, value: Callable[[Sequence[ir.Expr]], object]) -> None:
-    with cells(dst) as at:
+    with elements(dst) as at:
         dst.array.store(dst.at(at), value(at))
 
 
@@ -47,7 +47,7 @@ def _between(src: Region, dst: Region) -> Region | None:
 
 
 def _may_overlap(src: Region, dst: Region) -> bool:
-    """Whether a copy within one tensor may read a cell that another element of it writes."""
+    """Whether a copy within one tensor may read an element that another element of it writes."""
     pairs = list(zip(src.dims, dst.dims, strict=True))
     in_step = all(a == b for a, b in pairs if a.extent or b.extent)
     return not (in_step or any(_apart(a, b) or _apart(b, a) for a, b in pairs))
@@ -71,8 +71,8 @@ def _shift(src: Region, dst: Region) -> None:
     with builder.when(apart):
         compute(dst, src.load)
     with builder.when(ex.op("not", apart)), ExitStack() as loops:
-        turns = [(loops.enter_context(Range(0, Scalar(n)).turns()).expr, n) for n in src.long_extents]
-        at = [ex.where(backwards, ex.sub(ex.sub(n, 1), turn), turn) for turn, n in turns]
+        iterations = [(loops.enter_context(Range(0, Scalar(n)).iterations()).expr, n) for n in src.long_extents]
+        at = [ex.where(backwards, ex.sub(ex.sub(n, 1), iteration), iteration) for iteration, n in iterations]
         dst.array.store(dst.at(at), src.load(at))
 
 

@@ -71,7 +71,8 @@ def _may_write(closure: Closure) -> bool:
 
 @dataclass
 class _Watch:
-    """Finds the plain names that a serial loop both reads and assigns, as if they passed from turn to turn."""
+    """Finds the plain names that a serial loop both reads and assigns, as if they passed from iteration to
+    iteration."""
 
     frame: Frame
     old: dict[str, list[Any]]  # for each name, the values that may be the one from before the loop
@@ -85,7 +86,8 @@ class _Watch:
         for name, span in self.assigned.items():
             if name in self.read:
                 message = (
-                    f"`{name}` is a plain name, so every turn starts with its value from before the loop, as it does "
+                    f"`{name}` is a plain name, so every iteration starts with its value from before the loop, "
+                    "as it does "
                     "in TileLang. To carry a value, use T.alloc_var or a buffer; otherwise assign to a new name."
                 )
                 warn(message, span)
@@ -197,12 +199,12 @@ class TileEngine(Engine):
             super()._set_item(container, key, value)
 
     def _merged(self, arrivals: Sequence[tuple[list[ir.Stmt], dict[str, Any]]]) -> dict[str, Any]:
-        homes = super()._merged(arrivals)
+        phis = super()._merged(arrivals)
         for watch in self._watches:
             for name, old in watch.old.items():
                 if any(watch.holds_old(self.frame, name, values.get(name)) for _, values in arrivals):
-                    old.append(homes.get(name))
-        return homes
+                    old.append(phis.get(name))
+        return phis
 
     def updated(self, name: str, old: Any, value: Any) -> Any:
         return super().updated(name, old, value) if isinstance(old, CONTAINERS) else scalars.binary(name, old, value)
@@ -227,7 +229,7 @@ class TileEngine(Engine):
         if self._calls[-1].loops:
             return self.on_Break(ast.Break())
         around = [loop for call in self._calls for loop in call.loops]
-        if not around or around[-1].homes is None or around[-1].independent:
+        if not around or around[-1].phis is None or around[-1].independent:
             raise CompileError("T.loop_break() needs a serial loop around it")
         around[-1].broken = True
         self._breaking.update(takewhile(lambda call: not call.loops, reversed(self._calls)))
@@ -287,8 +289,8 @@ class TileEngine(Engine):
         if self.builder.in_launch:
             self._check_progress(node)
             return super().on_While(node)
-        turns = iter(lambda: bool(self.visit(node.test)), False)  # outside a kernel, a loop is Python's
-        return self._unroll_while(node, turns)
+        iterations = iter(lambda: bool(self.visit(node.test)), False)  # outside a kernel, a loop is Python's
+        return self._unroll_while(node, iterations)
 
     def _check_progress(self, node: ast.While) -> None:
         tested = {part.id for part in ast.walk(node.test) if isinstance(part, ast.Name)}

@@ -1,7 +1,7 @@
 """Making traced statements keep the IR's promises, which the tile language does not make.
 
-A `T.Parallel` may nest, hold whole-region operations, or update one cell from many indices. A Map may do none of that,
-so the indices that are not independent become serial loops.
+A `T.Parallel` may nest, hold whole-region operations, or update one element from many indices. A Map may do none of
+that, so the indices that are not independent become serial loops.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def legalized(body: ir.Body, names: Names) -> ir.Body:
 
 
 def _with_variables(body: ir.Body) -> ir.Body:
-    """Turn buffers of one element into variables, so that control flow that reads them needs no memory."""
+    """Iteration buffers of one element into variables, so that control flow that reads them needs no memory."""
     boxed = {region.memory for region in walk.find(body, ir.Region)} | {a.memory for a in walk.find(body, ir.Atomic)}
     boxed |= {store.memory for each in walk.find(body, ir.Map) for store in walk.find(each, ir.Store)}
     accesses: list[ir.Load | ir.Store] = [*walk.find(body, ir.Load), *walk.find(body, ir.Store)]
@@ -109,7 +109,7 @@ class _Places:
         counts = Counter(walk.assigned(loop.body))
         for s in map(walk.head, walk.statements(loop.body)):
             for var in walk.assigned([s]):
-                # An atomic's old value differs from turn to turn, whatever its operands.
+                # An atomic's old value differs from iteration to iteration, whatever its operands.
                 used = loop.indices if isinstance(s, ir.Atomic) else walk.find(s, ir.Var)
                 self.inputs.setdefault(var, set()).update(used)
             if isinstance(s, ir.Assign) and counts[s.var] == 1 and s.var.dtype is int64:
@@ -118,10 +118,10 @@ class _Places:
                 self.spans[s.var] = max(abs(int(s.stop.value - s.start.value)) - 1, 0)
 
     def separating(self) -> set[ir.Var]:
-        """The indices whose turns store to different cells.
+        """The indices whose iterations store to different elements.
 
-        For a cell that is only overwritten, an index need only occur in its place: if the turns collide anyway, any of
-        them may win. A cell that is updated would lose contributions, so there it has to be certain.
+        For an element that is only overwritten, an index need only occur in its place: if the iterations collide
+        anyway, any of them may win. An element that is updated would lose contributions, so there it has to be certain.
         """
         read = {load.memory for load in walk.find(self.loop, ir.Load)}
         result = set(self.loop.indices)

@@ -98,10 +98,10 @@ def every(extents: Sequence[ir.Expr], names: Sequence[str] = ()) -> Iterator[lis
                 lanes[var := ir.Var(builder.names.fresh(wish))] = size
                 at.append(var)
             elif size is not None or axis < len(extents) - 1:
-                at.append(loops.enter_context(Range(0, Scalar(extent)).turns(wish)).expr)
+                at.append(loops.enter_context(Range(0, Scalar(extent)).iterations(wish)).expr)
             else:
                 extent = builder.define(extent, "count")
-                chunk = loops.enter_context(Range(0, Scalar(extent), _CHUNK).turns("chunk")).expr
+                chunk = loops.enter_context(Range(0, Scalar(extent), _CHUNK).iterations("chunk")).expr
                 lanes[var := ir.Var(builder.names.fresh(wish))] = _CHUNK
                 at.append(ex.add(chunk, var))
                 inside = ex.lt(at[-1], extent)
@@ -132,7 +132,7 @@ class Parallel(Loop):
         self.extents = tuple(map(index, extents))
 
     @contextmanager
-    def turns(self, *names: str) -> Iterator[Any]:
+    def iterations(self, *names: str) -> Iterator[Any]:
         with every(self.extents, names) as at:
             yield _bindable(at)
 
@@ -170,10 +170,10 @@ class grid(Loop):
         self.extents = tuple(map(index, extents))
 
     @contextmanager
-    def turns(self, *names: str) -> Iterator[Any]:
+    def iterations(self, *names: str) -> Iterator[Any]:
         wishes = index_names(names, len(self.extents), "i")
         with ExitStack() as loops:
-            ranges = (Range(0, Scalar(n)).turns(wish) for n, wish in zip(self.extents, wishes, strict=True))
+            ranges = (Range(0, Scalar(n)).iterations(wish) for n, wish in zip(self.extents, wishes, strict=True))
             yield _bindable([loops.enter_context(each).expr for each in ranges])
 
 
@@ -185,10 +185,10 @@ class Persistent(Loop):
         self.width = ex.maximum(1, ex.minimum(indices.index(group_size or 1), self.domain[-1]))
 
     @contextmanager
-    def turns(self, *names: str) -> Iterator[Any]:
+    def iterations(self, *names: str) -> Iterator[Any]:
         builder, (*leading, last) = program(), self.domain
         strips = [ex.cdiv(last, self.width), *leading, self.width]
-        with Range(0, Scalar(ex.cdiv(ex.product(strips), self.workers))).turns("wave") as wave:
+        with Range(0, Scalar(ex.cdiv(ex.product(strips), self.workers))).iterations("wave") as wave:
             position = builder.define(ex.add(ex.mul(wave.expr, self.workers), self.worker), "tile")
             strip, *middle, offset = ex.unflattened(position, strips)
             column = ex.add(ex.mul(strip, self.width), offset)
@@ -220,7 +220,7 @@ class Pipelined(Loop):
         self._by_statement = bool(self.stage) and not group and min(self.order + self.stage) >= 0
 
     @contextmanager
-    def turns(self, *names: str) -> Iterator[Scalar]:
+    def iterations(self, *names: str) -> Iterator[Scalar]:
         builder = program()
         span, var = builder.span, ir.Var(builder.names.fresh(names[0] if names else "k"))
         with builder.nested() as body:

@@ -89,7 +89,7 @@ class MeshArray(Array):
         self.global_shape, self.local_shape = shard.sharding.shape, shard.sharding.local_shape
 
     def get_local_extent(self, core: Any = None) -> tuple[Any, ...]:
-        """How much of `local_shape` holds cells, on this core or the one given."""
+        """How much of `local_shape` holds elements, on this core or the one given."""
         at = HERE if core is None else core_of(core)
         return tuple(from_index(self._sharding.extent(axis, at)) for axis in range(self.ndim))
 

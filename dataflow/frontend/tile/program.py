@@ -20,7 +20,7 @@ from corelane.dataflow.frontend.tile import types
 from corelane.dataflow.frontend.tile.arrays import Array, spelled
 from corelane.dataflow.frontend.tile.engine import TileEngine, macro
 from corelane.dataflow.frontend.tile.independence import legalized
-from corelane.dataflow.frontend.tile.signature import Learned, Parameter, Signature, Source, Undeclared
+from corelane.dataflow.frontend.tile.signature import Learned, Parameter, Signature, TensorSource, Undeclared
 from corelane.dataflow.frontend.tile.tracing import TileBuilder
 from corelane.dataflow.ir import printer, walk
 from corelane.dataflow.ir.names import Names
@@ -33,7 +33,7 @@ class PrimFunc:
 
     kernel: TileKernel
     parameters: tuple[Parameter, ...]  # the function's own in order, then the tensors that it allocates
-    sources: tuple[Source, ...]  # one for each of the kernel's tensors
+    sources: tuple[TensorSource, ...]  # one for each of the kernel's tensors
     returns: str | tuple[str, ...] | None = None
     peeked: bool = False  # it holds only for arguments just like those that it was traced with
     grid: tuple[int, int] | None = None  # of the mesh that it holds for, if it depends on one

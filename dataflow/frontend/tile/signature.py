@@ -125,7 +125,7 @@ class Parameter:
     var: ir.Var | None = None  # of a scalar
 
 
-class Source(NamedTuple):
+class TensorSource(NamedTuple):
     """Where an IR tensor's memory comes from. With `view`, it is not the parameter as that was declared."""
 
     parameter: str
@@ -152,7 +152,7 @@ class Signature:
     builder: TileBuilder
     constants: dict[str, int]
     parameters: dict[str, Parameter] = field(default_factory=dict)
-    sources: dict[ir.Tensor, Source] = field(default_factory=dict)
+    sources: dict[ir.Tensor, TensorSource] = field(default_factory=dict)
     symbols: dict[ir.Var, ir.Var] = field(default_factory=dict)
     scalars: list[ir.Var] = field(default_factory=list)
     asked: list[str] = field(default_factory=list)  # the names given to `T.const`
@@ -191,7 +191,7 @@ class Signature:
         array, adopted = self._tensor(name, kind)
         array = kind.seen_as(array)
         assert isinstance(array.memory, ir.Tensor)
-        self.parameters[name], self.sources[array.memory] = Parameter(name, role, adopted), Source(name, None)
+        self.parameters[name], self.sources[array.memory] = Parameter(name, role, adopted), TensorSource(name, None)
         return array
 
     def declare(self, name: str, annotation: object, actual: Actual | None) -> Any:
@@ -226,7 +226,7 @@ class Signature:
         kind = TensorType(dtype, tuple(shape), strides or ex.dense_strides(shape))
         array, adopted = self._tensor(self.builder.fresh(f"{parameter}_view"), kind)
         assert isinstance(array.memory, ir.Tensor)
-        self.sources[array.memory] = Source(parameter, adopted)
+        self.sources[array.memory] = TensorSource(parameter, adopted)
         return array
 
     def _learn(self, name: str, kind: TensorType, actual: Actual) -> None:

@@ -48,25 +48,25 @@ class BufferView(Array):
             result += ex.unflattened(ex.flattened([*at, ex.ZERO][ours], own[ours]), base[theirs])
         return result[:-1], ex.mul(result[-1], unit)
 
-    def cell(self, at: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
+    def locate(self, at: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
         if self._own is not self._stored:
             raise CompileError("an atomic cannot go through a view of another type")
         return tuple(self._bytewise(at)[0])
 
     def _pieces(self, at: Sequence[ir.Expr]) -> Iterator[tuple[tuple[ir.Expr, ...], int]]:
         """The memory's elements that make up one of ours, each with its first bit."""
-        cell = self._bytewise(at)[0]
+        element = self._bytewise(at)[0]
         for n in range(self._own.bits // self._stored.bits):
-            yield (*cell[:-1], ex.add(cell[-1], n)), n * self._stored.bits
+            yield (*element[:-1], ex.add(element[-1], n)), n * self._stored.bits
 
     def load(self, at: Sequence[ir.Expr]) -> ir.Expr:
-        cell, offset = self._bytewise(at)
+        element, offset = self._bytewise(at)
         if self._own.bits == self._stored.bits:
-            value = ex.load(self.memory, cell)
+            value = ex.load(self.memory, element)
             return value if self._own is self._stored else ex.bitcast(value, self._own)
         ours, theirs = dtypes.integer(self._own.bits, False), dtypes.integer(self._stored.bits, False)
         if ours.bits < theirs.bits:
-            word = ex.op("shr", ex.bitcast(ex.load(self.memory, cell), theirs), ex.cast(ex.mul(offset, 8), theirs))
+            word = ex.op("shr", ex.bitcast(ex.load(self.memory, element), theirs), ex.cast(ex.mul(offset, 8), theirs))
             return ex.bitcast(ex.cast(word, ours), self._own)
         bits: ir.Expr = ex.const(0, ours)
         for piece, shift in self._pieces(at):

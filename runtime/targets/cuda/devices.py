@@ -23,7 +23,7 @@ _RELAXED_CAPTURE, _PORTABLE_AND_MAPPED = 2, 3
 _REMEMBERED = 4096  # kernels whose failures can still be explained
 
 _lock = threading.RLock()
-_opened: dict[int, Device] = {}
+_opened: dict[int, Gpu] = {}
 _kernels: dict[int, tuple[ir.Kernel, float]] = {}
 _numbers = itertools.count(1)
 os.register_at_fork(after_in_child=_opened.clear)  # a child inherits neither contexts nor the memory of reports
@@ -59,10 +59,10 @@ def enrol(kernel: ir.Kernel, timeout: float) -> int:
     return number
 
 
-def device(ordinal: int) -> Device:
+def device(ordinal: int) -> Gpu:
     with _lock:
         if ordinal not in _opened:
-            _opened[ordinal] = Device(ordinal)
+            _opened[ordinal] = Gpu(ordinal)
         return _opened[ordinal]
 
 
@@ -80,7 +80,7 @@ def _tell_unseen_failures() -> None:
             print(f"A GPU kernel failed, and nothing ran after it.\n{type(error).__name__}: {error}", file=sys.stderr)
 
 
-class Device:
+class Gpu:
     def __init__(self, ordinal: int) -> None:
         self.ordinal, self.properties = ordinal, properties(ordinal)
         if self.properties.capability < (8, 0):

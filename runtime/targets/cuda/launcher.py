@@ -24,7 +24,7 @@ from corelane.runtime.cache import Artifact
 from corelane.runtime.memory.dlpack import Imported
 from corelane.runtime.memory.tensors import layout_of
 from corelane.runtime.targets.cuda import building, devices, driver, reports, staging
-from corelane.runtime.targets.cuda.devices import Device
+from corelane.runtime.targets.cuda.devices import Gpu
 from corelane.runtime.targets.registry import Direct, Job, Native, packer
 
 _REMEMBERED = 1024
@@ -48,9 +48,7 @@ class _Configuration(ctypes.Structure):
 class _Entry:
     """The loaded code of one launch."""
 
-    def __init__(
-        self, device: Device, module: c_void_p, facts: Mapping[str, Any], kernel: ir.Kernel, launch: ir.Launch
-    ):
+    def __init__(self, device: Gpu, module: c_void_p, facts: Mapping[str, Any], kernel: ir.Kernel, launch: ir.Launch):
         self.facts, self._configurations = facts, dict[int, Any]()
         self.function = c_void_p(driver.fetch(c_void_p, "cuModuleGetFunction", module, facts["name"].encode()))
         driver.call("cuFuncSetAttribute", self.function, _MOST_DYNAMIC_SHARED, facts["shared"])
@@ -81,7 +79,7 @@ class _Entry:
 class _Step:
     """An entry with its parameters packed."""
 
-    def __init__(self, device: Device, kernel: ir.Kernel, entry: _Entry, words: bytes, maps: list[Any]) -> None:
+    def __init__(self, device: Gpu, kernel: ir.Kernel, entry: _Entry, words: bytes, maps: list[Any]) -> None:
         self.device, self.kernel, self.entry, self._maps = device, kernel, entry, maps
         self._words = ctypes.create_string_buffer(words)
         start = ctypes.addressof(self._words)
@@ -126,7 +124,7 @@ class _Step:
         reports.show_log(self.kernel, log.raw, wanted)
 
 
-def _device_of(tensors: Sequence[Any]) -> Device | None:
+def _device_of(tensors: Sequence[Any]) -> Gpu | None:
     place = layout_of(tensors[0]).device if tensors else "cpu"
     return None if place == "cpu" else devices.device(int(place.partition(":")[2] or 0))
 
@@ -168,7 +166,7 @@ class Loaded(Native):
         written = walk.written_tensors(*job.kernel.launches)
         self._written = [tensor in written for tensor in job.kernel.tensors]
         self._key = packer(job.kernel)
-        self._calls: dict[Device, dict[bytes, list[Callable[[int], None]]]] = {}
+        self._calls: dict[Gpu, dict[bytes, list[Callable[[int], None]]]] = {}
         self._variants: dict[object, list[_Entry]] = {}
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any]) -> None:
@@ -184,7 +182,7 @@ class Loaded(Native):
             return None
         return self._on(device, _torchs_stream(device.ordinal))
 
-    def _on(self, device: Device, stream: Callable[[], int]) -> Direct:
+    def _on(self, device: Gpu, stream: Callable[[], int]) -> Direct:
         calls, pack, report = self._calls.setdefault(device, {}), self._key, device.report
 
         def launch(addresses: Sequence[int], scalars: Sequence[int | float]) -> None:
@@ -209,7 +207,7 @@ class Loaded(Native):
                 step.run(0)
             device.synchronize()
 
-    def _steps(self, device: Device, addresses: Sequence[int], scalars: Sequence[int | float]) -> list[_Step]:
+    def _steps(self, device: Gpu, addresses: Sequence[int], scalars: Sequence[int | float]) -> list[_Step]:
         kernel, sizes = self._kernel, dict[ir.Expr, int | float](zip(self._kernel.scalars, scalars, strict=True))
         faults = [_fault(*each, sizes) for each in zip(kernel.tensors, addresses, self._written, strict=True)]
         if (entries := self._variants.get(key := (device, *faults))) is None:
@@ -222,7 +220,7 @@ class Loaded(Native):
             steps.append(_Step(device, kernel, entry, words, maps))
         return steps
 
-    def _load(self, device: Device, faults: Sequence[str]) -> list[_Entry]:
+    def _load(self, device: Gpu, faults: Sequence[str]) -> list[_Entry]:
         """The kernel was built on hopes about its tensors and its device. Where they fail, it is built again."""
         artifact, context = self._artifact, building.context(self._job, device.properties)
         if any(faults) or artifact.facts["architecture"] != repr(context.architecture):
@@ -258,7 +256,7 @@ def _fault(tensor: ir.Tensor, address: int, written: bool, sizes: Sizes) -> str:
 
 
 def _map(
-    device: Device,
+    device: Gpu,
     tensor: ir.Tensor,
     address: int,
     sizes: Sizes,

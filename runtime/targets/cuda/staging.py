@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from ctypes import c_size_t, c_uint64, c_void_p
 
-from corelane.runtime.memory.tensors import Layout
+from corelane.runtime.memory.tensors import TensorLayout
 from corelane.runtime.targets.cuda import driver
 
 
 @contextmanager
-def on_device(addresses: Sequence[int], layouts: Sequence[Layout], written: Sequence[bool]) -> Iterator[list[int]]:
+def on_device(
+    addresses: Sequence[int], layouts: Sequence[TensorLayout], written: Sequence[bool]
+) -> Iterator[list[int]]:
     """The addresses of copies, which overlap as the tensors do. The context must be current."""
     spans = [
         (address + layout.reach[0], address + layout.reach[1])
@@ -27,7 +29,7 @@ def on_device(addresses: Sequence[int], layouts: Sequence[Layout], written: Sequ
         for group in groups:
             start, end = spans[group[0]][0], max(spans[n][1] for n in group)
             skew = start % 16 if len(group) > 1 else 0  # which keeps every one of them aligned
-            # Whole words, since an atomic on a narrow cell works on the word around it.
+            # Whole words, since an atomic on a narrow element works on the word around it.
             memory = driver.fetch(c_uint64, "cuMemAlloc_v2", c_size_t(-(-(skew + end - start) // 4) * 4))
             allocations.callback(driver.library().cuMemFree_v2, c_uint64(memory))
             driver.call("cuMemcpyHtoD_v2", c_uint64(memory + skew), c_void_p(start), c_size_t(end - start))

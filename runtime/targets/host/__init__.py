@@ -55,7 +55,7 @@ def build(job: Job, listings: bool) -> Artifact:
 
 
 @cache
-def _scheduler() -> compiler.Code:
+def _scheduler() -> compiler.LoadedCode:
     key = disk.key("host scheduler", fingerprint())
     artifact = disk.fetch(key)
     if artifact is None:

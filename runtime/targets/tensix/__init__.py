@@ -6,7 +6,7 @@ from corelane.codegen.tensix.compiler import compile_kernel
 from corelane.dataflow.machine.mesh import Mesh, find_mesh
 from corelane.runtime.cache import Artifact
 from corelane.runtime.targets.registry import Executable, Job
-from corelane.runtime.targets.tensix.launcher import Launcher
+from corelane.runtime.targets.tensix.launcher import TensixExecutable
 
 
 def default_mesh(grid: tuple[int, int] | None) -> Mesh:
@@ -23,4 +23,4 @@ def build(job: Job, listings: bool) -> Artifact:
 
 
 def load(job: Job, artifact: Artifact) -> Executable:
-    return Launcher(job, artifact)
+    return TensixExecutable(job, artifact)

@@ -11,7 +11,7 @@ import numpy as np
 
 from corelane.codegen.tensix import chip, elf
 from corelane.codegen.tensix.compiler import spans
-from corelane.codegen.tensix.layout import PAGE, Layout, held_as, page_bytes
+from corelane.codegen.tensix.layout import PAGE, PageLayout, held_as, page_bytes
 from corelane.codegen.tensix.ranges import LARGEST_SIZE
 from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CapacityError, Span, warn
@@ -43,11 +43,11 @@ def _warn_of_rounding(span: Span) -> None:
         warn(text, span)
 
 
-class Launcher:
+class TensixExecutable:
     def __init__(self, job: Job, artifact: Artifact) -> None:
         self.kernel, self.aliased, self.artifact = job.kernel, job.aliased, artifact
         self.spans = spans(job.kernel)
-        self.paging = [(Layout(*axes), padding) for axes, padding, _ in artifact.facts["tensors"]]
+        self.paging = [(PageLayout(*axes), padding) for axes, padding, _ in artifact.facts["tensors"]]
         self.written = walk.written_tensors(*job.kernel.launches)
         if (place := artifact.facts["rounded"]) is not None:
             _warn_of_rounding(self.spans[place])
@@ -79,7 +79,7 @@ class Launcher:
 
     def _each(
         self, arrays: Sequence[Array], starts: Sequence[int]
-    ) -> list[tuple[ir.Tensor, Array, int, tuple[Layout, float]]]:
+    ) -> list[tuple[ir.Tensor, Array, int, tuple[PageLayout, float]]]:
         return list(zip(self.kernel.tensors, arrays, starts, self.paging, strict=True))
 
     def _allocate(self, arrays: Sequence[Array]) -> list[int]:

@@ -107,8 +107,8 @@ class Monitor:
         record = self._read(core, site["record"], 8 * site["count"])
         if site["kind"] == "print":
             self.progress.clear()
-            cells = (record[at : at + 8] for at in range(0, len(record), 8))
-            sys.stdout.write("".join(self._shown(core, part, cells) for part in site["parts"]))
+            elements = (record[at : at + 8] for at in range(0, len(record), 8))
+            sys.stdout.write("".join(self._shown(core, part, elements) for part in site["parts"]))
             self.device([("write", chip.worker(*core), chip.STATUS + 4 * hart, struct.pack("<I", chip.RUNNING))])
             return True
         message = site["message"].format(*struct.unpack(f"<{site['count']}q", record))
@@ -117,15 +117,15 @@ class Monitor:
     def _read(self, core: Core, address: int, size: int) -> bytes:
         return bytes(self.device([("read", chip.worker(*core), address, size)])[0]) if size else b""
 
-    def _shown(self, core: Core, part: str | dict[str, Any], cells: Iterator[bytes]) -> str:
+    def _shown(self, core: Core, part: str | dict[str, Any], elements: Iterator[bytes]) -> str:
         if isinstance(part, str):
             return part
         dtype = as_dtype(part["dtype"])
         held = held_as(dtype).numpy
         if "in" not in part:
-            return format_value(np.frombuffer(next(cells), held)[0].astype(dtype.numpy))
+            return format_value(np.frombuffer(next(elements), held)[0].astype(dtype.numpy))
         shape, layout = part["in"], local_layout(part["in"])
-        address, *origin = (struct.unpack_from("<i", next(cells))[0] for _ in range(1 + len(shape)))
+        address, *origin = (struct.unpack_from("<i", next(elements))[0] for _ in range(1 + len(shape)))
         pages = np.frombuffer(self._read(core, address, page_count(shape, layout) * page_bytes(dtype)), held)
         box = tuple(slice(at, at + size) for at, size in zip(origin, part["box"], strict=True))
         return format_value(unpaged(pages, shape, dtype, layout)[box].reshape(part["as"]))

@@ -8,30 +8,30 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from corelane.codegen.tensix.layout import FACE, PAGE, Layout, held_as
+from corelane.codegen.tensix.layout import FACE, PAGE, PageLayout, held_as
 from corelane.dataflow.ir.dtypes import DType
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
 
-def _padded_shape(shape: Sequence[int], layout: Layout) -> list[int]:
-    """In the order of the pages. Without an axis for a page to run along, each cell has its own."""
+def _padded_shape(shape: Sequence[int], layout: PageLayout) -> list[int]:
+    """In the order of the pages. Without an axis for a page to run along, each element has its own."""
     sizes = [-(-shape[axis] // layout.side(axis)) * layout.side(axis) for axis in layout.order(len(shape))]
     return sizes if layout.column_axis is not None else [*sizes, PAGE]
 
 
-def _valid_part(padded: Array, shape: Sequence[int], layout: Layout) -> Array:
+def _valid_part(padded: Array, shape: Sequence[int], layout: PageLayout) -> Array:
     order = layout.order(len(shape))
-    cells = padded if layout.column_axis is not None else padded[..., 0]
+    elements = padded if layout.column_axis is not None else padded[..., 0]
     box: Any = (*(slice(shape[axis]) for axis in order), ...)
-    return np.transpose(cells[box], np.argsort(order))
+    return np.transpose(elements[box], np.argsort(order))
 
 
-def page_count(shape: Sequence[int], layout: Layout) -> int:
+def page_count(shape: Sequence[int], layout: PageLayout) -> int:
     return math.prod(_padded_shape(shape, layout)) // PAGE
 
 
-def paged(array: Array, dtype: DType, layout: Layout, padding: float) -> Array:
+def paged(array: Array, dtype: DType, layout: PageLayout, padding: float) -> Array:
     """One row for each page, and one more that is all padding."""
     held = held_as(dtype).numpy
     padded = np.full(_padded_shape(array.shape, layout), padding, held)
@@ -41,7 +41,7 @@ def paged(array: Array, dtype: DType, layout: Layout, padding: float) -> Array:
     return np.concatenate([padded.reshape(-1, PAGE), np.full((1, PAGE), padding, held)])
 
 
-def unpaged(pages: Array, shape: Sequence[int], dtype: DType, layout: Layout) -> Array:
+def unpaged(pages: Array, shape: Sequence[int], dtype: DType, layout: PageLayout) -> Array:
     sizes = _padded_shape(shape, layout)
     if layout.tiled and pages.size:
         pages = pages.reshape(-1, sizes[-1] // (2 * FACE), 2, 2, FACE, FACE).transpose(0, 2, 4, 1, 3, 5)

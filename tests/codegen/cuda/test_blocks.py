@@ -28,7 +28,7 @@ def test_random_kernels(gpu, seed):
 
 
 @pytest.mark.parametrize("threads", [32, 128, 384])
-def test_a_layout_gives_every_cell_one_owner(threads):
+def test_a_layout_gives_every_element_one_owner(threads):
     bases = layouts.radices(threads)
     made = [layouts.blocked(shape, threads, run) for shape in [(7,), (3, 1, 50), (40, 96), (2, 4096)] for run in (1, 8)]
     made += [layouts.blocked((33, 64), threads, 4, square=True)]

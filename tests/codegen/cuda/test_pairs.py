@@ -16,7 +16,7 @@ def whole_numbers(*shape):
     return np.random.default_rng(0).choice(np.arange(-3, 4, dtype=np.float16), shape)
 
 
-def summing(grid, turns, block_of):
+def summing(grid, iterations, block_of):
     """Each core adds up the squares of the blocks that it picks."""
 
     @cl.kernel(grid=grid, check=False, timeout=0.2)
@@ -26,14 +26,14 @@ def summing(grid, turns, block_of):
 
         @cl.datamovement
         def read():
-            for n in range(*turns(me)):
+            for n in range(*iterations(me)):
                 with ring.reserve() as slot:
                     cl.copy(x.block(block_of(n, row, column), 0), slot).wait()
 
         @cl.compute
         def compute():
             total = cl.zeros((16, 16))
-            start, stop, step = turns(me)
+            start, stop, step = iterations(me)
             for _ in range(start, stop - me * shortfall, step):
                 with ring.wait() as block:
                     total += block @ block
@@ -52,7 +52,7 @@ CASES = {
     "down columns": (True, (4, 3), thirty, lambda n, row, column: n + column + row // 2),
     "in bands": (True, (1, 4), lambda me: (me, 90, 4), lambda n, row, column: n % 24 // 4),
     "in odd bands": (False, (1, 4), lambda me: (me, 90, 4), lambda n, row, column: n % 9 // 4),
-    "one has a turn more": (False, (1, 4), lambda me: (me, 89, 4), lambda n, row, column: n // 4),
+    "one has an iteration more": (False, (1, 4), lambda me: (me, 89, 4), lambda n, row, column: n // 4),
     "by odd steps": (False, (1, 2), lambda me: (me, 90, 3), lambda n, row, column: n // 4),
     "out of step": (False, (1, 4), thirty, lambda n, row, column: (n + column) // 2),
     "one is left over": (False, (3, 3), thirty, lambda n, row, column: n),
@@ -61,13 +61,13 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_cores_pair_up_only_if_they_load_the_same_blocks(name):
-    paired, grid, turns, block_of = CASES[name]
+    paired, grid, iterations, block_of = CASES[name]
     x, out = whole_numbers(ROWS, 24), poisoned((grid[0] * grid[1], 16, 16), "f4")
     with on_gpu() as gpu:
-        summing(grid, turns, block_of)(x, out, 0)
+        summing(grid, iterations, block_of)(x, out, 0)
     blocks = x[:640, :16].astype("f4").reshape(-1, 16, 16)
     for me, got in enumerate(out):
-        picked = blocks[[block_of(n, *divmod(me, grid[1])) for n in range(*turns(me))]]
+        picked = blocks[[block_of(n, *divmod(me, grid[1])) for n in range(*iterations(me))]]
         np.testing.assert_array_equal(got, (picked @ picked).sum(0))
     assert ("by multicast" in gpu.notes) == (paired and gpu.hopper)
 

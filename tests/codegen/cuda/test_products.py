@@ -201,7 +201,7 @@ def centred(scores, n):
 @pytest.mark.parametrize("rows", cases([128], 64, 192))
 def test_a_pipelined_loop_of_any_length(gpu, rows, chained):
     @cl.kernel(grid=(1, 1))
-    def stream(q, k, v, out, turns: cl.int64):
+    def stream(q, k, v, out, iterations: cl.int64):
         queries = cl.CircularBuffer((rows, 64), q.dtype, depth=1)
         keys, values = cl.CircularBuffer((64, 64), q.dtype, depth=1), cl.CircularBuffer((64, 64), q.dtype)
 
@@ -210,7 +210,7 @@ def test_a_pipelined_loop_of_any_length(gpu, rows, chained):
             for repeat in range(2):
                 with queries.reserve() as slot:
                     cl.copy(q, slot).wait()
-                for n in range(repeat, turns):
+                for n in range(repeat, iterations):
                     with values.reserve() as second, keys.reserve() as first:
                         cl.copy(v.block(n, 0), second).wait()
                         cl.copy(k.block(n, 0), first).wait()
@@ -220,7 +220,7 @@ def test_a_pipelined_loop_of_any_length(gpu, rows, chained):
             total, wider = cl.zeros((rows, 64)), cl.empty((rows, 128), q.dtype)
             for repeat in range(2):
                 with queries.wait() as left:
-                    for n in range(repeat, turns):
+                    for n in range(repeat, iterations):
                         with keys.wait() as first, values.wait() as second:
                             if chained == "through memory":
                                 wider[:, 64:] = centred(left @ first, n)
@@ -232,9 +232,9 @@ def test_a_pipelined_loop_of_any_length(gpu, rows, chained):
 
     q, k, v = (whole_numbers((n, 64), np.float16, seed) for seed, n in enumerate((rows, 64 * 20, 64 * 20)))
     first, second = k.astype("f4").reshape(20, 64, 64), v.astype("f4").reshape(20, 64, 64)
-    for turns in (0, 1, 2, 3, 20):
-        out, steps = poisoned((rows, 64), "f4"), [*range(turns), *range(1, turns)]
-        stream(q, k, v, out, turns)
+    for iterations in (0, 1, 2, 3, 20):
+        out, steps = poisoned((rows, 64), "f4"), [*range(iterations), *range(1, iterations)]
+        stream(q, k, v, out, iterations)
         want = sum(((centred(q @ first[n], n) if chained else q) @ second[n] for n in steps), np.zeros_like(out))
         np.testing.assert_array_equal(out, want)
     overlaps = b"wgmma.wait_group.sync.aligned 1" in gpu.last.files["ptx"]

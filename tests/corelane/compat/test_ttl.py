@@ -25,7 +25,7 @@ def test_the_manual_lists_only_names_that_exist():
     rows = re.findall(r"^\| `?([\w.]+)`? \| (`.*)", (ROOT / "docs/ttlang.md").read_text(), re.MULTILINE)
     owners = {"ttl.block": ttl.block, "ttl.math": ttl.math, "ttl.utils": utils}
     owners |= dict.fromkeys(("devices", "tensors", "types", "arithmetic", "memory", "cores", "meshes"), ttnn)
-    listed = [(group, name) for group, cell in rows if group in owners for name in " ".join(quoted(cell)).split()]
+    listed = [(group, name) for group, element in rows if group in owners for name in " ".join(quoted(element)).split()]
     assert {group for group, _ in listed} == set(owners)
     assert [name for group, name in listed if not hasattr(owners[group], name)] == []
 

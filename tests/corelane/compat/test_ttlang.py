@@ -111,7 +111,7 @@ def a_product_on_one_core_only(block, p, q):
 def carried_round_a_loop(block, p, q):
     value = block * 1
     for _ in range(core_index(0) + 1):
-        block.store(value)  # the first turn changes nothing
+        block.store(value)  # the first iteration changes nothing
         value = p @ q
 
 
@@ -151,7 +151,7 @@ def test_a_named_product_is_computed_straight_into_the_output():
     assert product.accumulate and isinstance(product.dst.memory, ir.Slot)
 
 
-def test_slots_taken_under_a_branch_are_released_at_the_end_of_the_turn(target):
+def test_slots_taken_under_a_branch_are_released_at_the_end_of_the_iteration(target):
     @pykernel_gen(grid=(1, 1), block_factors=[(8, 1), (8, 1)])
     def square_odd(a, out):
         source, sink = TensorAccessor(a), TensorAccessor(out)

@@ -150,7 +150,7 @@ def test_a_scatter_is_not_proved_but_each_run_of_it_can_be_checked():
 
 
 @pytest.mark.parametrize(("stride", "status"), [(3, "proved"), (2, "faulty")])
-def test_interleaved_stores_are_compared_cell_by_cell(stride, status):
+def test_interleaved_stores_are_compared_element_by_element(stride, status):
     y = tensor("y", (12,))
     store = ir.Store(y, (ex.add(ex.mul(i, stride), COLUMN),), ONE)
     assert check(kernel((y,), [ir.Map((i,), (4,), (store,))], grid=(1, 3))).status == status
@@ -159,8 +159,8 @@ def test_interleaved_stores_are_compared_cell_by_cell(stride, status):
 def test_a_rising_barrier_orders_each_round():
     y, arrived, everyone = tensor("y", (6,)), ir.Semaphore("arrived"), cores(0, 0, 1, 6)
 
-    def meet(turn):
-        return ir.Signal(arrived, "add", ex.ONE, everyone), ir.SemaphoreWait(arrived, "ge", ex.mul(turn, 6))
+    def meet(iteration):
+        return ir.Signal(arrived, "add", ex.ONE, everyone), ir.SemaphoreWait(arrived, "ge", ex.mul(iteration, 6))
 
     def status(*second):
         write = ir.Store(y, (ex.mod(ex.add(COLUMN, i), 6),), ONE)

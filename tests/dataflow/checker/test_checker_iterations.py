@@ -1,4 +1,4 @@
-"""The turns of a parallel loop must not depend on each other."""
+"""The iterations of a parallel loop must not depend on each other."""
 
 import random
 import warnings
@@ -29,7 +29,7 @@ def shifts(x, y, n):
         x[i + 1] = x[i]
 
 
-def sums_into_one_cell(x, y, n):
+def sums_into_one_element(x, y, n):
     total = cl.zeros((1,))
     for i in cl.parallel(16):
         total[0] += x[i]
@@ -41,7 +41,7 @@ def reads_what_is_updated(x, y, n):
         cl.atomic("add", x, (0,), x[i])
 
 
-def goes_wrong_in_a_late_turn(x, y, n):
+def goes_wrong_in_a_late_iteration(x, y, n):
     for step in range(8, 2, -1):
         for i in cl.parallel(4):
             x[i] += x[i + step]
@@ -63,7 +63,7 @@ def swaps_at_a_loaded_place(x, y, n):
         x[at], x[at + 1] = x[at + 1], x[at]
 
 
-def lets_one_turn_write(x, y, n):
+def lets_one_iteration_write(x, y, n):
     for i, j in cl.parallel(16, 4):
         if j == 0 and y[i] > 0:
             x[i] = 1
@@ -97,13 +97,13 @@ def moves(x, y, n):
 @pytest.mark.parametrize(
     ("body", "status", "words"),
     [
-        (shifts, "faulty", "turn 1 reads x[1], and turn 0 writes x[1]"),
-        (sums_into_one_cell, "faulty", "race on `total`"),
-        (reads_what_is_updated, "faulty", "turn 0 reads x[0], and turn 1 atomically updates x[0]"),
-        (goes_wrong_in_a_late_turn, "faulty", "turn 0 reads x[3], and turn 3 writes x[3]"),
+        (shifts, "faulty", "iteration 1 reads x[1], and iteration 0 writes x[1]"),
+        (sums_into_one_element, "faulty", "race on `total`"),
+        (reads_what_is_updated, "faulty", "iteration 0 reads x[0], and iteration 1 atomically updates x[0]"),
+        (goes_wrong_in_a_late_iteration, "faulty", "iteration 0 reads x[3], and iteration 3 writes x[3]"),
         (halves, "proved", ""),
         (swaps_at_a_loaded_place, "proved", ""),
-        (lets_one_turn_write, "proved", ""),
+        (lets_one_iteration_write, "proved", ""),
         (is_never_reached, "proved", ""),
         (is_reached_by_data, "not proved", "depends on data"),
         (overwrites, "not proved", "write x[0], and any may win"),
@@ -130,7 +130,7 @@ def test_a_scalar_that_decides_it_gets_a_verdict_of_its_own():
     assert x[0] == 1
 
 
-def test_turns_meet_through_arguments_that_share_memory():
+def test_iterations_meet_through_arguments_that_share_memory():
     kernel, memory = kernel_of(moves), np.zeros(16, np.float32)
     for x, y, n in ((memory, memory, 0), (memory, memory, 4), (memory[1:], memory, 1), (memory[::2], memory[1::2], 0)):
         assert cl.check(kernel, x, y, n).status == "proved"
@@ -138,7 +138,7 @@ def test_turns_meet_through_arguments_that_share_memory():
         assert "race on `y` and `x`" in str(cl.check(kernel, x, y, n).error)
 
 
-def test_a_checked_run_follows_the_turns():
+def test_a_checked_run_follows_the_iterations():
     x = np.zeros(16, np.float32)
     with warnings.catch_warnings(action="error"):
         kernel_of(scatters, check="run")(x, np.arange(16))
@@ -150,7 +150,7 @@ def test_a_checked_run_follows_the_turns():
 
 
 def random_loop(rng):
-    """A kernel, and its verdict from following every turn in plain Python."""
+    """A kernel, and its verdict from following every iteration in plain Python."""
     i, j, k, outer, at = map(ir.Var, ("i", "j", "k", "outer", "at"))
     size, shape = 40, (rng.randint(1, 4), rng.randint(1, 3))
     x = ir.Tensor("x", float32, (ex.index(size),), (ex.ONE,))
@@ -169,7 +169,7 @@ def random_loop(rng):
             total = ex.add(total, ex.mul(var, weight))
         return ex.mod(total, modulus) if modulus else total
 
-    def cell(weights, offset, modulus, *values):
+    def element(weights, offset, modulus, *values):
         total = offset + sum(weight * value for weight, value in zip(weights, values, strict=True))
         return total % modulus if modulus else total
 
@@ -184,10 +184,10 @@ def random_loop(rng):
     kernel, status = ir.Kernel("random", (x,), (), (ir.Launch((1, 1), (program,)),)), "proved"
     for n in range(2):
         steps = [step for step in np.ndindex(*shape, inner) if not skipped or step[0] + n < limit]
-        for a, b in ((a, b) for a in steps for b in steps if a[:2] != b[:2] and 0 <= cell(*written, *a, n) < size):
-            if cell(*written, *a, n) == cell(*read, *b, n):
+        for a, b in ((a, b) for a in steps for b in steps if a[:2] != b[:2] and 0 <= element(*written, *a, n) < size):
+            if element(*written, *a, n) == element(*read, *b, n):
                 return kernel, "faulty"
-            if cell(*written, *a, n) == cell(*written, *b, n):
+            if element(*written, *a, n) == element(*written, *b, n):
                 status = "not proved"
     return kernel, status
 

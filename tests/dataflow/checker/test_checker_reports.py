@@ -148,7 +148,7 @@ def test_a_product_larger_than_its_reservation():
         through(compute)(*tensors(BLOCK))
 
 
-def test_a_broadcast_of_cells_that_hold_no_result():
+def test_a_broadcast_of_elements_that_hold_no_result():
     def compute(block, result):
         total = cl.empty(BLOCK)
         total[0, 0] = block.sum()
@@ -427,4 +427,4 @@ def test_a_tail_that_is_skipped_and_a_block_that_is_left():
         short(*tensors((15, 4)))
     left, tail = (str(warning.message) for warning in caught)
     assert "1 block pushed to `blocks` on core (0, 0) will never be popped" in left
-    assert "`out` is written only in part: nothing writes out[12, 0], and 12 of its 60 cells" in tail
+    assert "`out` is written only in part: nothing writes out[12, 0], and 12 of its 60 elements" in tail

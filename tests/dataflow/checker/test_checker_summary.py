@@ -99,7 +99,7 @@ def compare(make, seeds):
     for seed in seeds:
         case = make(seed)
         full, summary = check(case), check(case, long=0)
-        # Only stepping every turn shows that a block's one write lies in a loop or branch that is passed by.
+        # Only stepping every iteration shows that a block's one write lies in a loop or branch that is passed by.
         unwritten = full.error is not None and "written" in full.error.message.partition("\n")[0]
         assert summary.status == full.status or (unwritten and summary.summarised), (seed, str(full), str(summary))
         outcomes[full.status, summary.summarised] += 1
@@ -134,7 +134,7 @@ def test_a_miscount_at_the_far_end_of_a_long_loop_is_found_within_the_budget():
     a, b = ir.Slot("a", ring), ir.Slot("b", ring)
     producer, consumer = (ir.Reserve(a), fill(a, 0), ir.Push(ring)), (ir.Wait(b), ir.Pop(ring))
     verdict = check(kernel((), [loop(i, 10**12, *producer)], [loop(i, 10**12 + 1, *consumer)]), budget=2000)
-    assert isinstance(verdict.error, DeadlockError) and "skipping loop turns" in str(verdict)
+    assert isinstance(verdict.error, DeadlockError) and "skipping loop iterations" in str(verdict)
 
 
 def test_a_collision_among_many_blocks_is_not_proved_away():

@@ -42,7 +42,7 @@ def test_constants_keep_their_types(dtype):
     x, out = tk.tensor("x", 4, dtype=dtype), tk.tensor("out", 6, 4, dtype=float64)
     a, b, held = ex.const(100.1, dtype), ex.const(-7.3, dtype), ir.Var("lambda", dtype)
 
-    def cell(i):
+    def element(i):
         values = [
             ex.op("mul", a, b),
             ex.op("mul", held, held),
@@ -53,11 +53,11 @@ def test_constants_keep_their_types(dtype):
         ]
         return [tk.put(out, (n, i), ex.cast(value, float64)) for n, value in enumerate(values)]
 
-    kernel = one_core((x, out), [ir.Assign(held, a), tk.parallel([4], cell)])
+    kernel = one_core((x, out), [ir.Assign(held, a), tk.parallel([4], element)])
     assert_same_when_printed(kernel, tk.arrays_for(kernel))
 
 
-def test_regions_guards_and_reductions_to_one_cell():
+def test_regions_guards_and_reductions_to_one_element():
     x, out = tk.tensor("x", 3, 4), tk.tensor("range", 3)
     n, tile, sums = ir.Var("n"), tk.buffer("tile", 3, 4), tk.buffer("sums", 3)
     row = ir.Region(tile, (n, ex.ONE), (3,), (1,))

@@ -8,7 +8,7 @@ from corelane.dataflow import ir, stepping
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import float32, int8, int64
 from corelane.dataflow.stepping.events import DependsOnData, TooManyEvents
-from corelane.dataflow.stepping.lanes import probed_cells
+from corelane.dataflow.stepping.lanes import probed_elements
 from corelane.dataflow.stepping.machine import threads_of
 from corelane.dataflow.stepping.wording import name_cores
 from corelane.runtime.targets.interpreter import record
@@ -75,11 +75,11 @@ def random_index(rng, depth):
             return ex.op(name, a, ex.index(rng.randint(1, 4)))
 
 
-def cells_of(trace):
+def elements_of(trace):
     touched = np.zeros((24, 24), bool)
     for access in (access for event in trace for access in event.accesses):
-        if access.cells is not None:
-            touched.flat[access.cells] = True
+        if access.elements is not None:
+            touched.flat[access.elements] = True
         else:
             touched[tuple(slice(a, max(a, b)) for a, b in zip(*access.box(), strict=True))] = True
     return touched
@@ -92,14 +92,14 @@ def test_footprints_found_without_data_cover_those_of_a_run():
         store = ir.Store(y, indices, ex.const(1, float32), guarded=True)
         case, scalars = kernel((y,), [ir.Map((i, j), (3, 4), (store,))], scalars=(n,)), {"n": rng.randint(-2, 9)}
         out = np.zeros((24, 24), np.float32)
-        assert (cells_of(record(case, [out], scalars)) == (out == 1)).all()
+        assert (elements_of(record(case, [out], scalars)) == (out == 1)).all()
         trace = stepping.trace(case, scalars)
-        assert (cells_of(trace) >= (out == 1)).all()
+        assert (elements_of(trace) >= (out == 1)).all()
         (stream,) = stepping.streams(case, threads_of(case.launches[0]), scalars, tensors=frozenset([y]))
         for access in next(stream).accesses:
-            assert access.exact or probed_cells(access).tolist() == np.flatnonzero(out).tolist()
+            assert access.exact or probed_elements(access).tolist() == np.flatnonzero(out).tolist()
         if all(access.exact for event in trace for access in event.accesses):
-            assert (cells_of(trace) == (out == 1)).all()
+            assert (elements_of(trace) == (out == 1)).all()
             exact += 1
     assert exact > 100
 

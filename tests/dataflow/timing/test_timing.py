@@ -156,7 +156,7 @@ def test_every_kind_of_channel_is_timed_consistently(mesh):
 def test_a_receiver_need_not_wait_for_the_other_receivers():
     @cl.kernel(grid=(1, 3), mesh="n150")
     def relay(x):
-        pipe, turn = cl.Pipe(), cl.Semaphore()
+        pipe, iteration = cl.Pipe(), cl.Semaphore()
 
         @cl.datamovement
         def move():
@@ -166,9 +166,9 @@ def test_a_receiver_need_not_wait_for_the_other_receivers():
                 pipe.send(block, to=(0, range(1, 3))).wait()
             elif cl.core()[1] == 1:
                 pipe.receive(block, sender=(0, 0)).wait()
-                turn.increment(to=(0, 2))
+                iteration.increment(to=(0, 2))
             else:
-                turn.wait(1)
+                iteration.wait(1)
                 pipe.receive(block, sender=(0, 0)).wait()
 
     prediction = predicted(relay, np.empty((32, 32), np.float32))

@@ -18,7 +18,7 @@ from corelane.dataflow.ir.tile import TileLaunch
 from corelane.dataflow.machine.mesh import find_mesh, generic_mesh
 from corelane.ops.products import product_kernel
 from corelane.polyhedral import derive
-from corelane.polyhedral.model.accesses import Block
+from corelane.polyhedral.model.accesses import BlockProgram
 from corelane.polyhedral.model.relations import System, instance
 from examples.tile_gemm import gemm
 
@@ -26,35 +26,35 @@ ROW, COLUMN = ir.Var("core_row"), ir.Var("core_column")
 
 
 def marking(rng, sizes, extents):
-    """Each block writes its own cell. Its loads give the search reasons to split, reverse and band its axes."""
+    """Each block writes its own element. Its loads give the search reasons to split, reverse and band its axes."""
     blocks = tk.BLOCKS[: len(sizes)]
     source, out, tile = tk.tensor("source", 99, 99), tk.tensor("out", *sizes, 1), tk.buffer("tile", 1)
-    turns = rng.choice([2, ex.add(rng.choice(blocks), 1)])
+    iterations = rng.choice([2, ex.add(rng.choice(blocks), 1)])
     places = [ex.floordiv(block, rng.choice([1, 1, 2, 3])) for block in blocks]
-    loads = tk.loop(0, turns, lambda k: [tk.load(source, (place, k), tk.buffer("unused", 8)) for place in places])
+    loads = tk.loop(0, iterations, lambda k: [tk.load(source, (place, k), tk.buffer("unused", 8)) for place in places])
     body = [loads, tk.clear(tile), tk.store(tile, out, (*blocks, 0))]
     return tk.kernel((source, out), extents, body, tk.scalars_in(*extents))
 
 
 def relation(block, access):
-    """From a block's indices and its loops' turns to the cells of an access."""
+    """From a block's indices and its loops' iterations to the elements of an access."""
     system, at = System(), instance(block, access.nest)
-    turns = [system.value(var, at) for var in at.own]
+    iterations = [system.value(var, at) for var in at.own]
     system.within(block.launch.blocks, block.extents, at)
     system.reaches(access.nest, at)
-    cell = system.touches(access, at)
-    hidden = [name for name in system.symbols.values() if name not in (*turns, *cell)]
+    element = system.touches(access, at)
+    hidden = [name for name in system.symbols.values() if name not in (*iterations, *element)]
     formula = " and ".join(part.text for part in (*system.constraints, *system.definitions))
     formula = f"exists ({', '.join(hidden)} : {formula})" if hidden else formula
-    return islpy.Map(f"{{ [{', '.join(turns)}] -> [{', '.join(cell)}] : {formula} }}")
+    return islpy.Map(f"{{ [{', '.join(iterations)}] -> [{', '.join(element)}] : {formula} }}")
 
 
-def written_cells(derived, scalars):
-    """isl's relation from each core and turn of the derived writer to the cell that it writes."""
+def written_elements(derived, scalars):
+    """isl's relation from each core and iteration of the derived writer to the element that it writes."""
     (launch,) = derived.launches
     values = {ir.CoreIndex(0): ROW, ir.CoreIndex(1): COLUMN} | {ir.Var(k): ex.index(v) for k, v in scalars.items()}
     body = walk.substitute(launch.programs[-1].body, values)
-    block = Block(TileLaunch((ROW, COLUMN), tuple(map(ex.index, launch.grid)), body), ())
+    block = BlockProgram(TileLaunch((ROW, COLUMN), tuple(map(ex.index, launch.grid)), body), ())
     (store,) = (access for access in block.accesses if access.mode == "write")
     # Without the tensor's bounds, so that a block outside the grid would show.
     unbounded = replace(store.tensor, shape=(ex.index(1 << 20),) * len(store.origin))
@@ -68,20 +68,20 @@ def test_isl_confirms_that_every_block_runs_exactly_once(seed):
     scalars = {"n": sizes[0]} if rng.random() < 0.3 else {}
     mesh = random_mesh(rng)
     tiled = marking(rng, sizes, [ir.Var("n") if scalars else sizes[0], *sizes[1:]])
-    cells = written_cells(derive(tiled, mesh, random_mapping(rng, mesh, len(sizes))).kernel, scalars)
+    elements = written_elements(derive(tiled, mesh, random_mapping(rng, mesh, len(sizes))).kernel, scalars)
     names = [f"x{axis}" for axis in range(len(sizes) + 1)]
     bounds = " and ".join(f"1000 <= {x} < {1000 + size}" for x, size in zip(names, [*sizes, 1], strict=True))
-    assert cells.is_bijective()
-    assert cells.range().is_equal(islpy.Set(f"{{ [{', '.join(names)}] : {bounds} }}"))
+    assert elements.is_bijective()
+    assert elements.range().is_equal(islpy.Set(f"{{ [{', '.join(names)}] : {bounds} }}"))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_bands_cover_a_grid_that_they_do_not_divide(dynamic):
     gpu = replace(generic_mesh((11, 12)), multicast=False)
     derivation = derive(tk.gemm(ir.Var("m") if dynamic else 37 * 4, 41 * 4, 400), gpu)
-    assert derivation.plans[0].schedule.deals[0].band
-    cells = written_cells(derivation.kernel, {"m": 37 * 4})
-    assert cells.is_injective() and cells.range().is_equal(
+    assert derivation.plans[0].schedule.distributions[0].band
+    elements = written_elements(derivation.kernel, {"m": 37 * 4})
+    assert elements.is_injective() and elements.range().is_equal(
         islpy.Set("{ [i, j] : 1000 <= i < 1148 and 1000 <= j < 1164 }")
     )
 

@@ -123,4 +123,4 @@ def test_a_gpu_keeps_its_rings_in_shared_memory(kibibytes, depths):
 def test_a_gpu_shares_through_its_cache():
     derivation = verified(tk.gemm(44, 80, 8), GPU, reprint=False)
     assert groups(derivation) == {} and derivation.kernel.launches[0].grid == (3, 4)
-    assert derivation.plans[0].schedule.deals[0].band == 4  # twelve blocks at once lie 4 x 3
+    assert derivation.plans[0].schedule.distributions[0].band == 4  # twelve blocks at once lie 4 x 3

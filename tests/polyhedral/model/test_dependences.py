@@ -34,7 +34,7 @@ def increment(tile):
 
 
 def recurrence(distance):
-    """Each turn reads a row, and writes the one that is `distance` further on."""
+    """Each iteration reads a row, and writes the one that is `distance` further on."""
     x, tile = tensor("x", 3, 9, 4), buffer("tile", 4)
     steps = loop(
         2, 7, lambda k: [load(x, (bx, k, 0), tile), increment(tile), store(tile, x, (bx, ex.add(k, distance), 0))], 3
@@ -129,15 +129,15 @@ def test_variables_start_at_zero_in_every_block():
 def test_a_store_whose_condition_only_tests_its_bounds_is_staged(limit, staged):
     x, out = tensor("x", 30), tensor("y", 30)
 
-    def cell(i):
+    def element(i):
         place = ex.add(ex.mul(bx, 8), i)
         return [ir.If(ex.lt(place, limit), (put(out, [place], at(x, place)),))]
 
-    derivation = verified(kernel((x, out), [4], [tk.parallel([8], cell)]), regular=staged)
+    derivation = verified(kernel((x, out), [4], [tk.parallel([8], element)]), regular=staged)
     assert touched_by(derivation, "compute") == ("", "" if staged else "y")
 
 
-def test_single_cells_are_staged_only_for_a_machine_without_caches():
+def test_single_elements_are_staged_only_for_a_machine_without_caches():
     x, out = tensor("x", 5), tensor("y", 5)
     tiled = kernel((x, out), [5], [put(out, [bx], tk.plus(at(x, bx), ONE))])
     assert touched_by(verified(tiled, LINKED), "compute") == ("", "")
@@ -156,11 +156,11 @@ def writing(place):
     return kernel((out,), (4, 2), [tk.clear(tile), store(tile, out, place)])
 
 
-def test_blocks_that_write_the_same_cells_get_a_warning_and_a_flag():
+def test_blocks_that_write_the_same_elements_get_a_warning_and_a_flag():
     for place in ((bx, 0), (by, ex.mul(bx, 3))):
         derivation = verified(writing(place))
         assert derivation.kernel.tensors[0].overlapping
-        assert len(derivation.warnings) == 1 and "the same cells of `y`" in derivation.warnings[0]
+        assert len(derivation.warnings) == 1 and "the same elements of `y`" in derivation.warnings[0]
     apart = verified(writing((by, ex.mul(bx, 4))))
     assert not apart.kernel.tensors[0].overlapping and not apart.warnings
 

@@ -79,16 +79,16 @@ def test_ctrl_c_stops_an_endless_kernel(inside_a_map):
 
 def test_a_core_that_spins_on_a_tensor_lets_the_others_run():
     @cl.kernel(grid=(1, 4), check=False, threads=1)
-    def relay(turn):
+    def relay(iteration):
         @cl.datamovement
         def wait_for_my_turn():
-            while cl.atomic("add", turn, 0, 0) != 3 - cl.core()[1]:
+            while cl.atomic("add", iteration, 0, 0) != 3 - cl.core()[1]:
                 pass
-            cl.atomic("add", turn, 0, 1)
+            cl.atomic("add", iteration, 0, 1)
 
-    turn = np.zeros(1, np.int32)
-    relay(turn)
-    assert turn[0] == 4
+    iteration = np.zeros(1, np.int32)
+    relay(iteration)
+    assert iteration[0] == 4
 
 
 def test_launches_from_several_threads():

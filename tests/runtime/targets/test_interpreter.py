@@ -59,13 +59,13 @@ def test_overhang_on_both_sides_reads_the_pad():
 
 def test_lanes_of_a_map_leave_loops_on_their_own():
     x, y = tensor("x", (30,), int64), tensor("y", (30,), int64)
-    turn = (
+    iteration = (
         ir.If(ex.eq(v, 1), (ir.Break(),)),
         ir.Assign(j, ex.add(j, 1)),
         ir.If(ex.eq(ex.mod(v, 2), 0), (ir.Assign(v, ex.floordiv(v, 2)), ir.Continue())),
         ir.Assign(v, ex.add(ex.mul(v, 3), 1)),
     )
-    body = (ir.Assign(v, ex.load(x, (i,))), ir.Assign(j, ex.ZERO), ir.While(ex.TRUE, turn), ir.Store(y, (i,), j))
+    body = (ir.Assign(v, ex.load(x, (i,))), ir.Assign(j, ex.ZERO), ir.While(ex.TRUE, iteration), ir.Store(y, (i,), j))
     out = np.zeros(30, np.int64)
     interpret(kernel((x, y), [ir.Map((i,), (30,), body)]), [np.arange(1, 31), out])
 

@@ -81,7 +81,7 @@ def a_changing_array(x, n):
     return total
 
 
-def a_draw_each_turn(x, n):
+def a_draw_each_iteration(x, n):
     total, generator = x * 0, np.random.default_rng(0)
     for _ in range(3):
         total += x * generator.random()
@@ -96,7 +96,7 @@ def asks_for_its_type(x, n):
 @pytest.mark.parametrize(
     "function",
     [
-        a_draw_each_turn,
+        a_draw_each_iteration,
         asks_for_its_type,
         accumulators_in_a_list,
         a_changing_array,
@@ -180,7 +180,7 @@ def changed_afterwards(x, n):
     return chosen
 
 
-def changed_in_a_later_turn(x, n):
+def changed_in_a_later_iteration(x, n):
     scratch, best, total = x * 0, x * 0, x * 0
     for i in range(n):
         scratch[...] = x * i
@@ -190,7 +190,7 @@ def changed_in_a_later_turn(x, n):
     return total
 
 
-def made_again_each_turn(x, n):
+def made_again_each_iteration(x, n):
     best, total = x * 0, x * 0
     for i in range(n):
         fresh = x * i
@@ -209,7 +209,9 @@ def written_back(x, n):
     return y + start
 
 
-@pytest.mark.parametrize("function", [changed_afterwards, changed_in_a_later_turn, made_again_each_turn, written_back])
+@pytest.mark.parametrize(
+    "function", [changed_afterwards, changed_in_a_later_iteration, made_again_each_iteration, written_back]
+)
 def test_a_copy_draws_a_warning_just_where_it_differs_from_an_alias(function):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

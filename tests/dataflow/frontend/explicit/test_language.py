@@ -315,13 +315,13 @@ def test_reductions_and_scans(target):
 def test_print(target, capsys):
     def talk(x, n):
         for i in range(n):
-            print("turn", i, f"of {n}:", x[i] * 0.5, (x[i, 0] > 0, "!"))
+            print("iteration", i, f"of {n}:", x[i] * 0.5, (x[i, 0] > 0, "!"))
         return x
 
     blockwise(talk, X, n=2, target=target)
     assert (
         capsys.readouterr().out
-        == "turn 0 of 2: [-1.5 -1.  -0.5  0. ] (False, !)\nturn 1 of 2: [0.5 1.  1.5 2. ] (True, !)\n"
+        == "iteration 0 of 2: [-1.5 -1.  -0.5  0. ] (False, !)\niteration 1 of 2: [0.5 1.  1.5 2. ] (True, !)\n"
     )
 
 

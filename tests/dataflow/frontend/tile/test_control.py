@@ -73,9 +73,9 @@ def test_a_variable_changes_and_a_name_does_not(jit):
             if a[1] > 0:
                 total[0] = total + 1
             out[0], out[1], out[2], out[3] = before, first, total, other
-            cell = T.alloc_local((1,), T.int32)
-            cell[0] = 2.9
-            out[4] = cell[0]
+            element = T.alloc_local((1,), T.int32)
+            element[0] = 2.9
+            out[4] = element[0]
         return out
 
     with pytest.warns(cl.KernelWarning, match="`plain` is a plain name"):
@@ -267,10 +267,10 @@ def test_python_outside_a_kernel_runs_as_python(plainly, capsys):
         while block * block < n:
             block *= 2
         print("block", block)
-        for turn in range(2):
+        for iteration in range(2):
             with T.Kernel(T.ceildiv(n, block)) as bx:
                 for i in T.Parallel(block):
-                    out[bx * block + i] += a[bx * block + i] * m.pow(10, turn)
+                    out[bx * block + i] += a[bx * block + i] * m.pow(10, iteration)
 
     for dtype in (np.float32, np.float64):
         a, out = np.arange(10, dtype=dtype), np.zeros(10, dtype)

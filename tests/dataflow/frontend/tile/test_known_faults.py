@@ -37,21 +37,21 @@ def test_a_fill_that_passes_the_end_at_run_time_is_stopped(jit):
         kernel(out, 6)
 
 
-def test_a_pipelined_read_stays_after_an_atomic_to_its_cell(jit):
+def test_a_pipelined_read_stays_after_an_atomic_to_its_element(jit):
     @jit
-    def kernel(cells: T.Tensor((6, 8))):
+    def kernel(elements: T.Tensor((6, 8))):
         out = T.empty((6, 8))
         with T.Kernel(1):
             row = T.alloc_shared((8,), T.float32)
             for k in T.Pipelined(6, num_stages=3):
                 for i in T.Parallel(8):
-                    T.atomic_add(cells[k, i], 10)
-                T.copy(cells[k, :], row)
+                    T.atomic_add(elements[k, i], 10)
+                T.copy(elements[k, :], row)
                 T.copy(row, out[k, :])
         return out
 
-    cells = np.arange(48, dtype=np.float32).reshape(6, 8)
-    np.testing.assert_array_equal(kernel(cells.copy()), cells + 10)
+    elements = np.arange(48, dtype=np.float32).reshape(6, 8)
+    np.testing.assert_array_equal(kernel(elements.copy()), elements + 10)
 
 
 def test_an_uneven_copy_through_a_buffer_is_exact(jit):

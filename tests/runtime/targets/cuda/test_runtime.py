@@ -104,10 +104,10 @@ def test_cupy_arrays_on_their_own_stream_and_beside_torchs(torch):
 
 @needs_gpu
 def test_a_repeated_call_follows_the_stream_and_the_addresses(torch):
-    for turn, stream in enumerate([torch.cuda.current_stream(), torch.cuda.Stream()] * 3):
+    for iteration, stream in enumerate([torch.cuda.current_stream(), torch.cuda.Stream()] * 3):
         with torch.cuda.stream(stream):
             torch.cuda._sleep(20_000_000)
-            a, b = torch.randint(5, (2, 128, 128), device="cuda").half() + turn
+            a, b = torch.randint(5, (2, 128, 128), device="cuda").half() + iteration
             assert torch.equal(gemm(a, b, 64, 64, 32, "float16"), (a.float() @ b.float()).half())
 
 
@@ -188,7 +188,7 @@ def test_a_communicating_grid_that_cannot_run_at_once_is_refused():
 
 @needs_gpu
 @pytest.mark.parametrize("path", ["native", "sm_80"])
-def test_a_tensor_of_more_than_two_to_the_31_cells(torch, path):
+def test_a_tensor_of_more_than_two_to_the_31_elements(torch, path):
     x = torch.randint(-5, 6, (33000, 66000), device="cuda", dtype=torch.int8)
     out = torch.full_like(x, 99)
     multiply_add.using(grid=(12, 11), gpu=path, check=False)(x, x, x, out, (64, 256))
