@@ -57,7 +57,7 @@ def _one_block(
     launch: TileLaunch, grid: tuple[int, int], core: tuple[ir.Var, ir.Var], mesh: Mesh, names: Names
 ) -> TileLaunch:
     body = launch.body
-    scopes.check_scopes(body, mesh)
+    scopes.check_paths(body, mesh)
     if isinstance(launch, CoreLaunch):
         body = walk.substitute(body, dict.fromkeys(launch.blocks, ex.add(ex.mul(HERE[0], grid[1]), HERE[1])))
     else:  # every core runs every block

@@ -19,6 +19,7 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["CORELANE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["CORELANE_VERIFY"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

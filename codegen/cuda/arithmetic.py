@@ -246,10 +246,10 @@ class Arithmetic(Lowering):
             if not moderate:
                 f.store(super().operation(name, float64, [x]), result)
                 continue
-            iterations, rest = f.intrinsic("roundeven", f.intrinsic("fma", x, 1 / math.pi, half)), x
+            half_turns, rest = f.intrinsic("roundeven", f.intrinsic("fma", x, 1 / math.pi, half)), x
             for piece in _PI_PIECES:
-                rest = f.intrinsic("fma", f.binary("fsub", half, iterations), piece, rest)
-            odd = f.convert("trunc", f.convert("fptosi", iterations, "i64"), "i1")
+                rest = f.intrinsic("fma", f.binary("fsub", half, half_turns), piece, rest)
+            odd = f.convert("trunc", f.convert("fptosi", half_turns, "i64"), "i1")
             f.store(super().operation("sin", float64, [f.select(odd, f.op("double", f"fneg {rest}"), rest)]), result)
         return f.load("double", result)
 

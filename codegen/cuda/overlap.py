@@ -22,14 +22,14 @@ _FEWEST_ITERATIONS = 4  # that repay the longer code
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class PingPong(ir.Statement):
+class PingPong(ir.TargetStatement):
     """Warpgroups start their products in turn, so that one's other work falls beside the next one's products."""
 
-    takes: bool  # else it passes the baton on
+    takes: bool  # else it lets the next warpgroup through
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Drain(ir.Statement):
+class Drain(ir.TargetStatement):
     """Wait for the runs of a product, which is not waited for otherwise: for all, or for all but the latest."""
 
     product: ir.Matmul
@@ -48,9 +48,9 @@ def pipelined(plan: LaunchPlan, role: Role, ping_pong: bool) -> ir.Body:
     """The program's body. A statement may stand in it twice."""
 
     def within(body: ir.Body) -> ir.Body:
-        return tuple(part for statement in body for part in improved(statement))  # type: ignore[misc]
+        return tuple(part for statement in body for part in improved(statement))
 
-    def improved(statement: ir.Stmt) -> tuple[ir.Stmt | Drain, ...]:
+    def improved(statement: ir.Stmt) -> tuple[ir.Stmt, ...]:
         if isinstance(statement, ir.For) and _is_steady(plan, role, statement):
             if better := _rotated(plan, role, statement, ping_pong) or _chained(plan, role, statement):
                 return better
@@ -66,15 +66,14 @@ def _uses(statement: ir.Stmt, memories: set[ir.Memory], only_writes: bool = Fals
 
 
 def _is_steady(plan: LaunchPlan, role: Role, loop: ir.For) -> bool:
-    """Whether a loop may be long, has bounds that can be evaluated again, and can hold its blocks an iteration
-    longer."""
+    """Whether a loop may be long, has bounds that can be evaluated again, and can hold its blocks for longer."""
     step, reach = ex.constant(loop.step) or 0, role.facts.interval(loop.stop)[1] - role.facts.interval(loop.start)[0]
     bounds = loop.start, loop.stop
     fixed = not walk.find(bounds, ir.Load) and not set(walk.assigned([loop])) & set(walk.find(bounds, ir.Var))
     return role.computes and 0 < step * _FEWEST_ITERATIONS <= reach and fixed and _in_step(plan, loop)
 
 
-def _chained(plan: LaunchPlan, role: Role, loop: ir.For) -> tuple[ir.Stmt | Drain, ...]:
+def _chained(plan: LaunchPlan, role: Role, loop: ir.For) -> tuple[ir.Stmt, ...]:
     waits = tuple(s for s in loop.body if isinstance(s, ir.Wait))
     product, *pops = loop.body[len(waits) :]
     if not isinstance(product, ir.Matmul) or not is_asynchronous(role, product) or not product.accumulate:
@@ -83,8 +82,8 @@ def _chained(plan: LaunchPlan, role: Role, loop: ir.For) -> tuple[ir.Stmt | Drai
     deep = all(plan.storage[wait.slot.ring].depth >= _CHAINED_DEPTH for wait in waits)
     if not from_slots or not deep or not all(isinstance(s, ir.Pop) for s in pops):
         return ()
-    iteration = (*waits, product, Drain(product, False), ir.If(ex.op("ne", loop.var, loop.start), tuple(pops)))
-    longer = replace(loop, body=iteration)  # type: ignore[arg-type]
+    iteration: ir.Body = (*waits, product, Drain(product, False), ir.If(ex.op("ne", loop.var, loop.start), tuple(pops)))
+    longer = replace(loop, body=iteration)
     return longer, Drain(product, True), ir.If(ex.op("lt", loop.start, loop.stop), tuple(pops))
 
 
@@ -121,7 +120,7 @@ def _rotated(plan: LaunchPlan, role: Role, loop: ir.For, ping_pong: bool) -> tup
     busy = next((n for n, s in enumerate(middle) if conflicts(s)), len(middle))
     take, give = ([PingPong(takes)] if ping_pong else [] for takes in (True, False))
     iteration = (*head[:-1], *take, head[-1], *waits, last, *give, *middle[:busy], *own, *middle[busy:])
-    rest = replace(loop, start=ex.op("add", loop.start, loop.step), body=iteration)  # type: ignore[arg-type]
+    rest = replace(loop, start=ex.op("add", loop.start, loop.step), body=iteration)
     first = (ir.Assign(loop.var, loop.start), *head, *middle)
     return (ir.If(ex.op("lt", loop.start, loop.stop), (*first, rest, *waits, last, *own)),)
 

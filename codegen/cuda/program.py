@@ -17,7 +17,7 @@ from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import float32
 
 _PROXY_FENCE = "fence.proxy.async.shared::cta;"  # between ordinary writes and the reads of TMA or wgmma
-_BARRIERS = 16  # of a block; the batons take the last few
+_BARRIERS = 16  # of a block; the ping-pong barriers are the last few
 _ITERATIONS = 256  # how often a loop that might be endless looks for a failure elsewhere
 
 
@@ -29,7 +29,7 @@ class ProgramEmitter:
         for with_ping_pong in (ping_pong, False):
             self.body = pipelined(team.plan, team.role, with_ping_pong)
             self.barriers = hazards.barriers(team.plan, team.role, self.body)
-            # A warpgroup must not hold the baton while it waits for the others.
+            # A warpgroup must not hold a ping-pong barrier while it waits for the others.
             if not with_ping_pong or not any(isinstance(s, ir.Matmul) for s in self.barriers):
                 break
         self.prefetched = dict(prefetches.wanted(self.body, self.plan.constant))
@@ -79,12 +79,7 @@ class ProgramEmitter:
                     self._meet(statement)
                 if is_asynchronous(self.team.role, statement) and not self.running:
                     self._prepare(body[at + 1 :])
-            if isinstance(statement, PingPong):
-                self._ping_pong(statement.takes)
-            elif isinstance(statement, Drain):
-                self._drain(statement)
-            else:
-                self._statement(statement)
+            self._statement(statement)
         self._settle(len(self.running))
         self.running = outer
 
@@ -197,6 +192,11 @@ class ProgramEmitter:
                 network.post(team, s)
                 if s.transfer is None:
                     network.await_messages(team, s, team.role.program)
+            case PingPong():
+                self._ping_pong(s.takes)
+            case ir.TargetStatement():
+                assert isinstance(s, Drain)
+                self._drain(s)
             case _:
                 assert_never(s)
 

@@ -64,8 +64,7 @@ def find_forwarded_outputs(launch: ir.Launch, aliased: frozenset[str]) -> dict[i
 
 
 def _only_stored(ring: ir.Ring, forwarded: ForwardedOutput, statements: list[ir.Stmt]) -> bool:
-    """Whether, apart from the forwarded copy, all that happens to the ring's slots is a store between reserve and
-    push."""
+    """Whether, apart from the forwarded copy, the ring's slots see only a store between reserve and push."""
     reserved = {s.slot for s in statements if isinstance(s, ir.Reserve)}
     for s in statements:
         slots = [slot for slot in walk.find(s, ir.Slot, nested=False) if slot.ring is ring]

@@ -103,19 +103,18 @@ def _inverse_two_pi(width: int, count: int) -> list[float]:
 
 
 def _sine(x: Term, quarter: float) -> Term:
-    """The sine of x plus `quarter` iterations. Each product is exact, so whole iterations drop out however large x
-    is."""
+    """The sine of x plus `quarter` turns. Each product is exact, so whole turns drop out however large x is."""
     wide = x.to(float64)
     parts, pieces = [wide], _inverse_two_pi(28, 7)
     if x.dtype is float64:
         high = (wide.bits(integer(64)) & -(1 << 27)).bits(float64)
         parts, pieces = [high, wide - high], _inverse_two_pi(26, 40)
-    iterations = wide * 0 + quarter
+    turns = wide * 0 + quarter
     for piece in pieces:
         for part in parts:
-            iterations = iterations + (part * piece - call("round", part * piece))
-            iterations = iterations - call("round", iterations)
-    folded = where(abs(iterations) > 0.25, call("copysign", 0.5, iterations) - iterations, iterations)
+            turns = turns + (part * piece - call("round", part * piece))
+            turns = turns - call("round", turns)
+    folded = where(abs(turns) > 0.25, call("copysign", 0.5, turns) - turns, turns)
     r = (folded * math.tau).to(x.dtype)
     return r * _series(lambda k: (-1) ** k / math.factorial(2 * k + 1), r * r, 0, 2.47)
 

@@ -97,19 +97,19 @@ Sink: TypeAlias = Page | Scatter
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Barrier(ir.Statement):
+class Barrier(ir.TargetStatement):
     """The three processors wait for each other, so all earlier steps are complete."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Fence(ir.Statement):
+class Fence(ir.TargetStatement):
     """What follows reads these, so the steps that wrote them must be complete."""
 
     memories: tuple[ir.Local, ...]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Open(ir.Statement):
+class Open(ir.TargetStatement):
     """Start a step, with source n in tile n."""
 
     sources: tuple[Source, ...]
@@ -117,7 +117,7 @@ class Open(ir.Statement):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Sweep(ir.Statement):
+class Sweep(ir.TargetStatement):
     """Run the vector unit's `body` at each of some Dst addresses, which rise."""
 
     setup: tuple[int, ...]
@@ -126,7 +126,7 @@ class Sweep(ir.Statement):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Multiply(ir.Statement):
+class Multiply(ir.TargetStatement):
     """Add `a @ b` to the step's tiles, in row-major order. The regions are whole tiles, and only `b` may be turned."""
 
     a: ir.Region
@@ -135,7 +135,7 @@ class Multiply(ir.Statement):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Close(ir.Statement):
+class Close(ir.TargetStatement):
     """End a step, with tile n going to sink n."""
 
     sinks: tuple[Sink, ...]

@@ -10,13 +10,15 @@ from corelane.dataflow import ir
 from corelane.dataflow.checker.proof import check
 from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.errors import ArgumentError, Error
+from corelane.dataflow.passes.lists import TIDY
+from corelane.dataflow.passes.manager import PassContext, run_passes
 from corelane.dataflow.stepping import named_scalars
 from corelane.dataflow.stepping.events import DependsOnData, Site, TooManyEvents, Trace
 from corelane.dataflow.timing.advice import Advice, advise
 from corelane.dataflow.timing.breakdown import Breakdown
 from corelane.dataflow.timing.prediction import EVENTS, Prediction, Stage, predict
 from corelane.runtime.driver import verdicts
-from corelane.runtime.driver.pipeline import Invocation, tidy
+from corelane.runtime.driver.pipeline import Invocation
 
 _CHECKED_EVENTS = 400_000
 _SUMMARISED_FROM = 20_000
@@ -71,7 +73,8 @@ class Study:
             return
         self.ranking = []
         for number, one in enumerate(derivation.candidates(), 1):
-            timed = predict(tidy(one.kernel), one.mesh, self.scalars, fidelity=self.fidelity, events=EVENTS // 2)
+            kernel = run_passes(one.kernel, TIDY, PassContext())
+            timed = predict(kernel, one.mesh, self.scalars, fidelity=self.fidelity, events=EVENTS // 2)
             self.ranking.append((f'{one.summary}; mapping={{"candidate": {number}}}', timed.cycles))
 
     @cached_property

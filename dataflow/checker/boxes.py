@@ -44,8 +44,7 @@ def cut(corners: Array, shape: Point, budget: Budget) -> tuple[list[Array], Arra
 
 
 def first_gap(corners: Array, shape: Point) -> tuple[Point, int] | None:
-    """The first element that no box covers, and how many there are. None if there is none, or the boxes are too
-    many."""
+    """The first element that no box covers, and how many there are. None if there is none, or too many boxes."""
     try:
         cuts, _, pieces = cut(corners, shape, Budget(100_000))
     except Inconclusive:
@@ -66,8 +65,7 @@ def collide(corners: Array, shape: Point, owners: Array, modes: Array, budget: B
 
 
 def contested(elements: Array, owners: Array, modes: Array) -> Array:
-    """Which accesses are to an element that different owners touch in conflicting modes. A mode is an index of
-    MODES."""
+    """Which accesses are to an element that different owners touch in conflicting modes (indices of MODES)."""
     order = np.argsort(elements, kind="stable")
     is_first = _opens_run(elements[order])
     starts, owners = np.flatnonzero(is_first), owners[order]

@@ -27,8 +27,7 @@ class ElementAccess:
 
 
 class Elements:
-    """Each assignment in the Map gets a variable of its own, so a variable has one value in an iteration of its
-    loops."""
+    """SSA form for a Map: each assignment gets a variable, which has one value in an iteration of its loops."""
 
     def __init__(self, loop: ir.Map) -> None:
         self.loop = loop
@@ -52,8 +51,7 @@ class Elements:
         return result
 
     def varies(self, node: ir.Expr) -> bool:
-        """Whether it may differ between iterations. If a load of one element does, that load is itself in a
-        conflict."""
+        """Whether it may differ between iterations. If a load of one element does, the load is in a conflict."""
         return not self._varying.isdisjoint(self._leaves(node))
 
     def separate_iterations(self, indices: Sequence[ir.Expr]) -> bool:
@@ -173,8 +171,7 @@ elements_of = lru_cache(maxsize=1024)(Elements)
 
 
 def by_memory(elements: Iterable[ElementAccess], memories: Mapping[ir.Memory, object]) -> list[list[ElementAccess]]:
-    """The elements of each memory on which two iterations could conflict. `memories` has those that are not their
-    own."""
+    """The elements of each memory on which two iterations could conflict. `memories` has the aliases."""
     groups: dict[object, list[ElementAccess]] = {}
     for element in elements:
         groups.setdefault(memories.get(element.memory, element.memory), []).append(element)

@@ -42,7 +42,7 @@ def race(what: str, later: Event, does: str, earlier: Event, did: str, hint: str
 
 class Findings:
     def __init__(self, subject: Subject | None, limit: int | None) -> None:
-        """Without a subject to run again, the first doubt or suspicion raises Doubted."""
+        """Without a subject to run again, the first doubt or suspicion raises Inconclusive."""
         self.subject, self.limit = subject, limit
         self.reason = ""  # the first doubt
         self.warnings: dict[Hashable, str] = {}

@@ -193,8 +193,7 @@ class Independence:
         return len({self.layouts[each.memory] for each in group if isinstance(each.memory, ir.Tensor)}) > 1
 
     def _table(self, visits: Sequence[Visit]) -> tuple[Array, Array, Array, Array]:
-        """A row for each element that an iteration touches: a number for the element, the iteration, the mode, and its
-        place in all."""
+        """A row for each element that an iteration touches: its number, the iteration, the mode, and its place."""
         sizes = [len(visit.iterations) for visit in visits]
         iterations, rows = np.concatenate([visit.iterations for visit in visits]), np.arange(sum(sizes))
         modes, elements = np.repeat([MODES.index(visit.mode) for visit in visits], sizes), np.zeros(len(rows), np.int64)
@@ -229,8 +228,7 @@ class Independence:
 
 
 def _may_hold(condition: ir.Expr, elements: Elements, lanes: Iterations, done: dict[int, Array]) -> Array:
-    """The iterations in which a condition holds for some data. In `i == 0 and x[i] > 0`, the first part still
-    counts."""
+    """The iterations in which a condition holds for some data. In `i == 0 and x[i] > 0`, `i == 0` counts."""
     if id(condition) not in done:
         inner, value = partial(_may_hold, elements=elements, lanes=lanes, done=done), lanes.evaluate(condition)
         match condition if value is None else None:
@@ -250,8 +248,7 @@ def _ranks(values: Array) -> Array:
 
 
 def _relative_indices(elements: Elements, group: Sequence[ElementAccess], lanes: Iterations) -> list[list[Array]]:
-    """Each element's indices, less the terms that are the same for all elements in all iterations. None is not
-    known."""
+    """Each access's indices, less the terms that all of them share in all iterations. None is not known."""
     places: list[list[Array]] = [[] for _ in group]
     for axis in zip(*(each.indices for each in group), strict=True):
         forms = list(map(elements.form, axis))

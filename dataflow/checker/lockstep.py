@@ -1,6 +1,6 @@
 """Shows, for all sizes and all cores at once, that programs joined only by rings cannot block each other for good.
 
-The programs of a core usually have the same loops and branches. Such a part can be run by all of them together, a
+The programs of a core usually have the same loops and branches. Such a part can be run by all of them together, an
 iteration at a time. If an iteration leaves every ring as full as it found it, then any number of iterations can be run
 so. Rings never give a thread a choice, so one order that ends means that every order does.
 
@@ -42,7 +42,7 @@ Levels: TypeAlias = dict[ir.Ring, tuple[int, int]]
 
 
 def single_iteration(launch: ir.Launch, parameters: Sequence[ir.Var]) -> ir.Launch:
-    """One core with each loop and branch that synchronises taken once. Raises Doubted unless that stands for all.
+    """One core with each loop and branch that synchronises taken once. Raises Inconclusive unless that stands for all.
 
     Its variables mean nothing, and its shared loads wait for nobody.
     """

@@ -25,7 +25,7 @@ _MOST_ROUNDS = 8
 def check_shared_loads(
     launch: ir.Launch, parameters: Sequence[ir.Var], scalars: Scalars, budget: Budget, in_order: bool
 ) -> None:
-    """Raise Doubted unless they agree. `in_order` also asks that no cycle of groups can wait for each other."""
+    """Raise Inconclusive unless they agree. `in_order` also asks that no cycle of groups can wait for each other."""
     programs = [program for program in launch.programs if walk.find(program.body, ir.SharedLoad)]
     unsure = tuple(program for program in programs if not _alike_by_form(program.body, launch.grid))
     if in_order and unsure and len(programs) > 1:

@@ -35,7 +35,7 @@ from corelane.dataflow.stepping.translation import Scalars
 
 @dataclass
 class Summary:
-    """Its methods raise Doubted where there is no proof this way."""
+    """Its methods raise Inconclusive where there is no proof this way."""
 
     kernel: ir.Kernel
     launch: ir.Launch

@@ -488,6 +488,11 @@ class SharedLoad(Statement):
     sender: Cores | None = None
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class TargetStatement(Statement):
+    """The base of a back end's own statements, which only its passes make. They have no bodies, and print by field."""
+
+
 ScalarStmt: TypeAlias = Assign | Store | Atomic | If | For | While | Break | Continue | Check  # what a Map may hold
 Stmt: TypeAlias = (
     ScalarStmt
@@ -495,6 +500,7 @@ Stmt: TypeAlias = (
     | (Reserve | Push | Wait | Pop | Rebind)
     | (Copy | Await | SemaphoreWait | Signal)
     | (Send | Receive | SharedLoad)
+    | TargetStatement
 )
 Body: TypeAlias = tuple[Stmt, ...]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import fields, is_dataclass
 from typing import assert_never
 
 from corelane.dataflow import ir
@@ -125,8 +126,25 @@ def headline(s: ir.Stmt) -> str:
         case ir.SharedLoad():
             cores = _cores("among", s.group) + _cores("from", s.sender)
             return f"shared load {region(s.src)}{_pad(s.pad)} -> {region(s.dst)}{cores}"
+        case ir.TargetStatement():
+            return _by_field(s)
         case _:
             assert_never(s)
+
+
+def _by_field(value: object) -> str:
+    if isinstance(value, ir.Expr | ir.Region):
+        return region(value) if isinstance(value, ir.Region) else expression(value)
+    if isinstance(value, ir.Named):
+        return value.name
+    if isinstance(value, ir.Stmt) and not isinstance(value, ir.TargetStatement):
+        return f"<{headline(value)}>"
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_by_field, value))}]"
+    if not is_dataclass(value):
+        return repr(value)
+    parts = (f"{f.name}={_by_field(getattr(value, f.name))}" for f in fields(value) if f.name != "span")
+    return f"{type(value).__name__}({', '.join(parts)})"
 
 
 def body(statements: ir.Body, depth: int = 0) -> Iterator[str]:

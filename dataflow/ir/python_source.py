@@ -179,7 +179,7 @@ class _Program:
                     across=group, pad=_pad(s), sender=None if usual else s.sender and self._cores(s.sender)
                 )
                 return f"cl.shared_load({show.end(s.src)}, {show.end(s.dst)}{rest})"
-            case ir.Rebind() | ir.If() | ir.For() | ir.While() | ir.Map():
+            case ir.Rebind() | ir.If() | ir.For() | ir.While() | ir.Map() | ir.TargetStatement():
                 raise CompileError(f"the explicit language has no spelling for this {type(s).__name__}", s.span)
             case _:
                 assert_never(s)

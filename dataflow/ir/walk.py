@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
 from functools import cache
 from operator import is_
-from typing import Any, TypeVar, overload
+from typing import Any, TypeAlias, TypeVar, overload
 
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 
 T = TypeVar("T")
+Path: TypeAlias = tuple[tuple[ir.Stmt, int], ...]
 _COMPOSITE = (ir.Op, ir.Where, ir.Cast, ir.Load, ir.SlotNumber, ir.Region, ir.Cores, ir.Statement)
 
 
@@ -57,14 +58,26 @@ def statements(body: Iterable[ir.Stmt]) -> Iterator[ir.Stmt]:
             yield from statements(inner)
 
 
+def nested(body: Iterable[ir.Stmt], around: Path = ()) -> Iterator[tuple[ir.Stmt, Path]]:
+    """Every statement, with those around it and which of their bodies it is in."""
+    for statement in body:
+        yield statement, around
+        for side, inner in enumerate(bodies(statement)):
+            yield from nested(inner, (*around, (statement, side)))
+
+
 def launch_statements(launch: ir.Launch) -> Iterator[ir.Stmt]:
     for program in launch.programs:
         yield from statements(program.body)
 
 
-def find(node: object, kind: type[T], *, nested: bool = True) -> list[T]:
-    """The distinct nodes of one class in a node or a tuple, in order. `nested=False` skips a statement's bodies."""
-    found: dict[T, None] = {}
+@overload
+def find(node: object, kind: type[T], *, nested: bool = True) -> list[T]: ...
+@overload
+def find(node: object, kind: tuple[Any, ...], *, nested: bool = True) -> list[Any]: ...
+def find(node: object, kind: Any, *, nested: bool = True) -> list[Any]:
+    """The distinct nodes of some classes in a node or a tuple, in order. `nested=False` skips a statement's bodies."""
+    found: dict[Any, None] = {}
     seen: set[int] = set()  # expressions share subtrees
 
     def visit(item: object) -> None:
@@ -147,16 +160,17 @@ def with_programs(kernel: ir.Kernel, change: Callable[[ir.Launch, ir.Program], i
     return replace(kernel, launches=launches)
 
 
+def defined(statement: ir.Stmt) -> tuple[ir.Var, ...]:
+    """The variables that the statement itself gives values to."""
+    match statement:
+        case ir.Assign(var=var) | ir.For(var=var) | ir.Atomic(old=ir.Var() as var):
+            return (var,)
+    return statement.indices if isinstance(statement, ir.Map) else ()
+
+
 def assigned(body: Iterable[ir.Stmt]) -> list[ir.Var]:
     """The variables that a body gives values to, once for each statement that does."""
-    result: list[ir.Var] = []
-    for statement in statements(body):
-        match statement:
-            case ir.Assign(var=var) | ir.For(var=var) | ir.Atomic(old=ir.Var() as var):
-                result.append(var)
-            case ir.Map():
-                result.extend(statement.indices)
-    return result
+    return [var for statement in statements(body) for var in defined(statement)]
 
 
 def read_unassigned(body: Iterable[ir.Stmt], given: Iterable[ir.Var] = ()) -> list[ir.Var]:
@@ -166,7 +180,7 @@ def read_unassigned(body: Iterable[ir.Stmt], given: Iterable[ir.Var] = ()) -> li
     def visit(inner: Iterable[ir.Stmt], outer: set[ir.Var]) -> set[ir.Var]:
         known = set(outer)
         for statement in inner:
-            own, values = assigned([head(statement)]), operands(statement)
+            own, values = defined(statement), operands(statement)
             for var in own:
                 values.remove(var)
             early.update(dict.fromkeys(var for var in find(values, ir.Var) if var not in known))

@@ -11,12 +11,13 @@ from corelane.dataflow.errors import NOWHERE
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.affine import Interval
+from corelane.dataflow.passes.manager import PassContext
 
 Known = Mapping[ir.Expr, Interval]
 _LARGEST_SIZE = 1 << 48
 
 
-def guard_bounds(kernel: ir.Kernel) -> ir.Kernel:
+def guard_bounds(kernel: ir.Kernel, context: PassContext) -> ir.Kernel:
     """After this, no access leaves its memory and no core lies off the grid, unless a Check has failed first."""
     sizes: Known = {size: (0, _LARGEST_SIZE) for t in kernel.tensors for size in t.shape if isinstance(size, ir.Var)}
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from corelane.dataflow import ir
 from corelane.dataflow.ir import walk
+from corelane.dataflow.passes.manager import PassContext
 
 
 def _needed(body: ir.Body) -> set[object]:
@@ -39,7 +40,11 @@ def _product(statement: ir.Stmt) -> object:
     return None
 
 
-def remove_dead_code(body: ir.Body) -> ir.Body:
+def remove_dead_code(kernel: ir.Kernel, context: PassContext) -> ir.Kernel:
+    return walk.with_programs(kernel, lambda _, program: without_dead_code(program.body))
+
+
+def without_dead_code(body: ir.Body) -> ir.Body:
     needed = _needed(body)
     read = {var for s in walk.statements(body) for var in walk.find(_operands(s), ir.Var, nested=False)}
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
+from corelane.dataflow.passes.manager import PassContext
 
 
 class Effects(NamedTuple):
@@ -48,7 +49,11 @@ def _mentions(body: Iterable[ir.Stmt]) -> Counter[ir.Buffer]:
     return Counter(buffer for s in walk.statements(body) for buffer in walk.find(s, ir.Buffer, nested=False))
 
 
-def fuse(body: ir.Body) -> ir.Body:
+def fuse_maps(kernel: ir.Kernel, context: PassContext) -> ir.Kernel:
+    return walk.with_programs(kernel, lambda _, program: _fuse(program.body))
+
+
+def _fuse(body: ir.Body) -> ir.Body:
     """Compute elementwise temporaries where they are used, and build a result where it will end up."""
     mentions = _mentions(body)
     # A copy in flight touches its ends after its statement.

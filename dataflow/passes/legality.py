@@ -8,7 +8,8 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import CapacityError, CompileError, Span
 from corelane.dataflow.ir import MAX_CORES, walk
 from corelane.dataflow.machine.mesh import Mesh
-from corelane.dataflow.passes.dead_code import remove_dead_code
+from corelane.dataflow.passes.dead_code import without_dead_code
+from corelane.dataflow.passes.manager import MeshContext, PassContext
 
 _MOVEMENT = (ir.Copy, ir.Await, ir.SemaphoreWait, ir.Signal, ir.Send, ir.Receive, ir.SharedLoad)
 _ARITHMETIC = (ir.Map, ir.Matmul, ir.Reduce, ir.Scan)
@@ -23,7 +24,7 @@ def check_grid(grid: tuple[int, int], span: Span | None) -> None:
         )
 
 
-def check_roles(kernel: ir.Kernel) -> None:
+def check_roles(kernel: ir.Kernel, context: PassContext) -> None:
     for launch in kernel.launches:
         computing = [program for program in launch.programs if program.role == "compute"]
         if len(computing) > 1:
@@ -33,7 +34,7 @@ def check_roles(kernel: ir.Kernel) -> None:
                 _check_statement(program, statement)
             if program.role == "datamovement" and _arithmetic(program.body):
                 # A name that is reused for another ring's slot in a loop or branch leaves a copy that nothing reads.
-                if found := _arithmetic(remove_dead_code(program.body)):
+                if found := _arithmetic(without_dead_code(program.body)):
                     raise CompileError(
                         f"the data-movement program `{program.name}` cannot do arithmetic on blocks",
                         found.span,
@@ -58,7 +59,8 @@ def _check_statement(program: ir.Program, statement: ir.Stmt) -> None:
                 raise CompileError("a parallel loop works on single elements, and cannot do this", inner.span)
 
 
-def check_capacity(kernel: ir.Kernel, mesh: Mesh) -> None:
+def check_capacity(kernel: ir.Kernel, context: MeshContext) -> None:
+    mesh = context.mesh
     for launch in kernel.launches:
         check_grid(launch.grid, kernel.span)
         if launch.grid[0] > mesh.grid[0] or launch.grid[1] > mesh.grid[1]:

@@ -17,6 +17,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.sharding import HERE, Stacked
 from corelane.dataflow.machine.mesh import Mesh
+from corelane.dataflow.passes.manager import MeshContext
 
 LEFT, RIGHT, GENERAL = "asram", "wsram", "rsram"
 Storage: TypeAlias = ir.Buffer | ir.Ring
@@ -33,8 +34,9 @@ def has_operand_memories(mesh: Mesh) -> bool:
     return {LEFT, RIGHT, GENERAL} <= dict(mesh.memories).keys()
 
 
-def check_ownership(kernel: ir.Kernel, mesh: Mesh) -> None:
+def check_ownership(kernel: ir.Kernel, context: MeshContext) -> None:
     """Every access to a placed tensor names this core's shard. With private main memory, every tensor is placed."""
+    mesh = context.mesh
     if not mesh.private_dram and not any(tensor.placement for tensor in kernel.tensors):
         return
     for launch in kernel.launches:
@@ -84,7 +86,11 @@ def _writing(s: ir.Stmt) -> Use:
     return "cast" if is_cast else "computed"
 
 
-def check_scopes(body: Iterable[ir.Stmt], mesh: Mesh) -> None:
+def check_scopes(kernel: ir.Kernel, context: MeshContext) -> None:
+    check_paths((s for launch in kernel.launches for p in launch.programs for s in p.body), context.mesh)
+
+
+def check_paths(body: Iterable[ir.Stmt], mesh: Mesh) -> None:
     """Refuse the paths that the memories named by the user do not have. A cast is not one: it is staged."""
     for storage, use, statement in _uses(walk.statements(body)) if has_operand_memories(mesh) else ():
         if storage.space in (LEFT, RIGHT) and use in _FAULTS and use != storage.space:
@@ -95,9 +101,9 @@ def check_scopes(body: Iterable[ir.Stmt], mesh: Mesh) -> None:
             )
 
 
-def assign_scopes(kernel: ir.Kernel, mesh: Mesh) -> ir.Kernel:
+def assign_scopes(kernel: ir.Kernel, context: MeshContext) -> ir.Kernel:
     """Put each buffer where its uses allow. An operand that has to be in RSRAM is copied over before its matmul."""
-    if not has_operand_memories(mesh):
+    if not has_operand_memories(context.mesh):
         return kernel
     return replace(kernel, launches=tuple(map(_assigned, kernel.launches)))
 

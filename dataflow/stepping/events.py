@@ -69,8 +69,7 @@ def _members(cores: Rectangle) -> Sequence[Core]:
 
 
 class Visit(NamedTuple):
-    """The elements that one load, store or atomic of a Map touches, with the iteration that touches each, in NumPy
-    arrays."""
+    """The elements that one load, store or atomic of a Map touches, and in which iterations, as NumPy arrays."""
 
     memory: ir.Memory
     mode: Mode
@@ -82,8 +81,7 @@ class Visit(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class BoxAccess:
-    """A box of elements that an event touches. It may overhang `bounds`, the memory's shape; the overhang is
-    untouched."""
+    """A box that an event touches. It may overhang `bounds`, the memory's shape; the overhang is untouched."""
 
     memory: ir.Memory
     mode: Mode

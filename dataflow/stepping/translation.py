@@ -301,6 +301,8 @@ class Translator:
                 value = self.value(s.value, s)
                 self.touch_loads(s)
                 self.emit(f"yield {self.event('semaphore_wait', s, value=value)}")
+            case ir.TargetStatement():
+                raise TypeError("a back end's IR cannot be stepped")
             case _:
                 assert_never(s)
 

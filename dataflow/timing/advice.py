@@ -11,6 +11,7 @@ from corelane.dataflow.errors import Error, Span
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.passes.legality import check_capacity
+from corelane.dataflow.passes.manager import MeshContext
 from corelane.dataflow.stepping.events import Core, Incomplete
 from corelane.dataflow.stepping.translation import Scalars
 from corelane.dataflow.timing.breakdown import Breakdown
@@ -71,7 +72,7 @@ def advise(prediction: Prediction, scalars: Scalars) -> tuple[list[Advice], int]
 
 def _fits(kernel: ir.Kernel, prediction: Prediction) -> bool:
     try:
-        check_capacity(kernel, prediction.mesh)
+        check_capacity(kernel, MeshContext(prediction.mesh))
     except Error:
         return False
     return True

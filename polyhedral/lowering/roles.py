@@ -15,7 +15,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.names import Names
-from corelane.dataflow.passes.dead_code import remove_dead_code
+from corelane.dataflow.passes.dead_code import without_dead_code
 from corelane.polyhedral.lowering.rounds import Rounds, loaded_ring
 from corelane.polyhedral.mapping.reuse import MappingPlan
 from corelane.polyhedral.staging.address_slice import AddressSlice, inputs_of, place_inputs, serial, sliced
@@ -101,7 +101,7 @@ class _Split:
         """Whether the compute program would do nothing but test assertions that the reader can test as well."""
         if not any(isinstance(s, ir.Check) for s in walk.statements(self.body)):
             return False
-        body = remove_dead_code(tuple(self.compute(self.body)))
+        body = without_dead_code(tuple(self.compute(self.body)))
         statements = list(walk.statements(body))
         checks = [s for s in statements if isinstance(s, ir.Check)]
         if any(isinstance(s, ir.Print | ir.Wait | ir.Reserve) for s in statements):
@@ -115,7 +115,7 @@ class _Split:
         body = tuple(steps(self.body))
         fresh: dict[object, object] = dict(self.rings.items())
         if role == "compute":
-            body = remove_dead_code(body)
+            body = without_dead_code(body)
         else:
             body = serial(sliced(body, _checked_inputs if checks else _movement_inputs))
             fresh |= {b: replace(b, name=self.names.fresh(b.name)) for b in walk.find(body, ir.Buffer)}

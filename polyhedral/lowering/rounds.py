@@ -47,7 +47,7 @@ class Rounds:
         return () if var == value else (ir.Assign(var, value, span=self.span),)
 
     def _level(self, level: int) -> ir.Body:
-        """What happens inside this many deals' loops."""
+        """What happens inside this many distributions' loops."""
         distributions = self.schedule.distributions
         inner = (
             self._block()
@@ -173,7 +173,7 @@ class Rounds:
         return walk.substitute(relay, fresh)
 
     def _loading(self, prefetch: Prefetch, level: int) -> ir.Copy:
-        """Load a feed's panel, for any block of the deals from `level` on."""
+        """Load a prefetch's panel, for any block of the distributions from `level` on."""
         copy, panel = prefetch.access.statement, prefetch.panel
         assert isinstance(copy, ir.Copy) and panel
         anywhere = {

@@ -29,7 +29,7 @@ class Lockstep(NamedTuple):
 class Reuse:
     widths: tuple[int, ...]  # for each deal, how many neighbouring cores share the load
     lockstep: Lockstep | None = None
-    level: int | None = None  # if its tiles are resident, how many deals' loops are around their loading
+    level: int | None = None  # if its tiles are resident, how many distributions' loops surround their loading
 
     def group(self, schedule: Schedule) -> tuple[int, int]:
         """The rows and columns of a group of cores."""
@@ -89,8 +89,7 @@ def reuses(space: Space, schedule: Schedule) -> dict[Prefetch, Reuse]:
 
 
 def residence(space: Space, prefetch: Prefetch, schedule: Schedule) -> int | None:
-    """The outermost level at which a load's tiles could be loaded for all the rounds and iterations inside it, if
-    any."""
+    """The outermost level at which a load's tiles could be loaded for all the loops inside it, if any."""
     if prefetch.panel is None:
         return None
     level = len(schedule.distributions)

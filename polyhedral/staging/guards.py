@@ -23,8 +23,7 @@ def _only_bounds(block: BlockProgram, store: Access, solver: Solver) -> bool:
 
 
 def unconditional(block: BlockProgram, solver: Solver) -> ir.Body:
-    """The body with a choice of values for each choice of stores to one element, and for each test of a store's
-    bounds."""
+    """If-conversion: a choice of values for each choice of stores to one element, and for each bounds test."""
     stores = {access.statement: access for access in block.accesses if access.node is None}
 
     def merged(s: ir.Stmt) -> ir.Body:

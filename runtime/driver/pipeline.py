@@ -10,11 +10,8 @@ from typing import Any
 from corelane.dataflow import ir
 from corelane.dataflow.ir import printer, walk
 from corelane.dataflow.machine.mesh import Mesh, find_mesh
-from corelane.dataflow.passes.bounds import guard_bounds
-from corelane.dataflow.passes.dead_code import remove_dead_code
-from corelane.dataflow.passes.fusion import fuse
-from corelane.dataflow.passes.legality import check_capacity, check_roles
-from corelane.dataflow.passes.scopes import assign_scopes, check_ownership, check_scopes
+from corelane.dataflow.passes.lists import LEGALISE, PREPARE
+from corelane.dataflow.passes.manager import MeshContext, run_passes
 from corelane.runtime import cache
 from corelane.runtime.cache import Artifact
 from corelane.runtime.driver.verdicts import LaunchChecker
@@ -67,20 +64,11 @@ observers: list[Callable[[Invocation], None]] = []
 """Called before every launch. The commands that report on a script's kernels add themselves here."""
 
 
-def tidy(kernel: ir.Kernel) -> ir.Kernel:
-    """The kernel without dead code and needless temporaries."""
-    return walk.with_programs(kernel, lambda _, program: fuse(remove_dead_code(program.body)))
-
-
 class Compiled:
     """A kernel for one target and mesh. Code is made when it is first needed, once for each way its tensors alias."""
 
     def __init__(self, traced: ir.Kernel, settings: Settings, mesh: Mesh, sources: Mapping[str, str] | None = None):
-        check_roles(traced)
-        check_scopes((s for launch in traced.launches for p in launch.programs for s in p.body), mesh)
-        self.kernel = assign_scopes(tidy(traced), mesh)
-        check_ownership(self.kernel, mesh)
-        check_capacity(self.kernel, mesh)
+        self.traced, self.kernel = traced, run_passes(traced, LEGALISE, MeshContext(mesh))
         self.settings, self.mesh, self.target = settings, mesh, settings.target or "host"
         self.runs_on = "host" if settings.on_host else self.target
         self.sources = sources or {}  # earlier stages, for `corelane build`, by the ending of their file's name
@@ -90,7 +78,7 @@ class Compiled:
 
     @cached_property
     def _guarded(self) -> ir.Kernel:
-        return guard_bounds(self.kernel)
+        return run_passes(self.kernel, PREPARE, MeshContext(self.mesh))
 
     @cached_property
     def text(self) -> str:

@@ -50,7 +50,7 @@ class OperationCase(Case):
         wanted = self.scope(self.source, ops=MODEL)["kernel"](*wide).numpy()
         with ExitStack() as patches:  # the operations take no settings, and keep the kernels that they first compiled
             patches.enter_context(mock.patch.object(pipeline, "defaults", replace(pipeline.defaults, target=target)))
-            for module in (ops.attending, ops.pointwise, ops.products, ops.rows):
+            for module in (ops.flash_attention, ops.pointwise, ops.products, ops.rows):
                 for name, kernel in vars(module).items():
                     if isinstance(kernel, JITFunction):
                         patches.enter_context(mock.patch.object(module, name, kernel.using(**settings)))

@@ -69,7 +69,7 @@ def test_optimising_a_module_leaks_nothing():
         pytest.skip("this system does not say how much memory is in use")
     # A fresh process has no freed memory for a leak to hide in.
     program = f"""
-from corelane.codegen import llvm
+from corelane.codegen.llvm import builder as llvm
 from corelane.codegen.host.cpu import find_cpu
 machine = find_cpu().machine()
 for iterations in (20, 200):

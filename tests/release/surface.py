@@ -66,9 +66,7 @@ def surface(docs):
     from corelane.cli import make_parser
 
     api = (docs / "api.md").read_text()
-    mentioned = set(
-        re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", "".join(map(Path.read_text, docs.glob("*.md"))))))
-    )
+    mentioned = set(re.findall(r"[`.](\w+)", "".join(map(Path.read_text, docs.glob("*.md")))))
     found = {}
 
     def add(name, value, depth):

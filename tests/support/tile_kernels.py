@@ -12,9 +12,10 @@ from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import float32, int32
 from corelane.dataflow.ir.tile import Pipelined, TileKernel, TileLaunch
 from corelane.dataflow.machine.mesh import generic_mesh
-from corelane.dataflow.passes.legality import check_capacity, check_roles
+from corelane.dataflow.passes.lists import LEGALISE
+from corelane.dataflow.passes.manager import MeshContext, run_passes
 from corelane.polyhedral import derive
-from corelane.runtime.driver.pipeline import Compiled, Settings, tidy
+from corelane.runtime.driver.pipeline import Compiled, Settings
 from corelane.runtime.targets.interpreter import interpret, record
 
 bx, by, bz = BLOCKS = ir.Var("bx"), ir.Var("by"), ir.Var("bz")
@@ -201,9 +202,7 @@ def verified(tiled, mesh=None, mapping=None, scalars=None, *, regular=True, arra
     """Derive a kernel, and require the serial results. If it is `regular`, also a proof and the predicted traffic."""
     mesh = mesh or generic_mesh((4, 4))
     derivation = derive(tiled, mesh, mapping)
-    derived = tidy(derivation.kernel)
-    check_roles(derived)
-    check_capacity(derived, derivation.mesh)
+    derived = run_passes(derivation.kernel, LEGALISE, MeshContext(derivation.mesh))
     expected = arrays or arrays_for(tiled, scalars)
     found, printed = ([array.copy() for array in expected] for _ in range(2))
     run_serially(tiled, expected, scalars)

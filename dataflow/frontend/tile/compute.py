@@ -231,8 +231,7 @@ def atomic(op: str) -> Any:
         use_tma: bool = False,
         annotations: object = None,
     ) -> Scalar | None:
-        """Combine a value or a region into `dst`, one indivisible step an element. What is outside a tensor is
-        dropped."""
+        """Combine a value or a region into `dst`, atomically for each element. What is outside a tensor is dropped."""
         if memory_order not in (None, "relaxed"):
             raise CompileError(
                 f"atomics are relaxed, and cannot be {memory_order!r}",

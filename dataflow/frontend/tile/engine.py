@@ -71,8 +71,7 @@ def _may_write(closure: Closure) -> bool:
 
 @dataclass
 class _Watch:
-    """Finds the plain names that a serial loop both reads and assigns, as if they passed from iteration to
-    iteration."""
+    """Finds the plain names that a serial loop both reads and assigns, as if they were loop-carried."""
 
     frame: Frame
     old: dict[str, list[Any]]  # for each name, the values that may be the one from before the loop

@@ -5,6 +5,7 @@ import pytest
 
 import corelane as cl
 import corelane.tile as T
+from corelane.inspection.checking import first_launch
 from corelane.runtime.driver import pipeline
 from corelane.tuning import stopwatch
 
@@ -15,7 +16,7 @@ def timed(monkeypatch, tmp_path):
     seen = []
 
     def clock(function, *args, **kwargs):
-        seen.append(cl.checking.first_launch(function).compiled)
+        seen.append(first_launch(function).compiled)
         return 100 - len(seen)
 
     monkeypatch.setattr(stopwatch, "do_bench", clock)

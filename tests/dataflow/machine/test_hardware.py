@@ -130,6 +130,6 @@ def test_cores_on_a_crossbar_form_any_grid_that_there_are_enough_for():
 
 
 def test_the_generic_mesh_needs_no_heavy_import():
-    code = "import sys, corelane.dataflow.mesh as m; m.find_mesh('generic')\n"
+    code = "import sys, corelane.dataflow.machine.mesh as m; m.find_mesh('generic')\n"
     code += "print({'networkx', 'tomllib'} & {*sys.modules})"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -96,7 +96,7 @@ def test_the_check_can_be_switched_off(checks):
 
 
 def test_running_out_of_budget_is_said_once(checks, monkeypatch):
-    monkeypatch.setattr(pipeline, "Guard", partial(verdicts.LaunchChecker, policy=verdicts.Policy(budget=3)))
+    monkeypatch.setattr(pipeline, "LaunchChecker", partial(verdicts.LaunchChecker, policy=verdicts.Policy(budget=3)))
     shift, (x, out) = shifter(), vectors()
     with pytest.warns(cl.KernelWarning, match="more than the budget of 3 events. `corelane check`") as caught:
         shift(x, out, 1, 1.0)

@@ -1,0 +1,25 @@
+"""The passes that every kernel goes through, in order. Each back end's own list is its `passes.PASSES`."""
+
+from __future__ import annotations
+
+from corelane.dataflow.passes.bounds import guard_bounds
+from corelane.dataflow.passes.dead_code import remove_dead_code
+from corelane.dataflow.passes.fusion import fuse_maps
+from corelane.dataflow.passes.legality import check_capacity, check_roles
+from corelane.dataflow.passes.manager import MeshContext, Pass, PassContext
+from corelane.dataflow.passes.scopes import assign_scopes, check_ownership, check_scopes
+
+TIDY: tuple[Pass[PassContext], ...] = (remove_dead_code, fuse_maps)
+
+LEGALISE: tuple[Pass[MeshContext], ...] = (
+    check_roles,
+    check_scopes,
+    *TIDY,
+    assign_scopes,
+    check_ownership,
+    check_capacity,
+)
+"""From a front end's IR to the kernel that is checked, timed and drawn, and that keys the cache."""
+
+PREPARE: tuple[Pass[MeshContext], ...] = (guard_bounds,)
+"""From there to the kernel that a target is given."""

@@ -1,0 +1,44 @@
+"""The pass manager: it runs a list of passes, and can verify and keep the IR after each."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TypeAlias, TypeVar
+
+from corelane.dataflow import ir
+from corelane.dataflow.ir import printer
+from corelane.dataflow.machine.mesh import Mesh
+
+
+@dataclass(kw_only=True)
+class PassContext:
+    """What the passes of one compilation share. A back end subclasses it to carry its own decisions."""
+
+    notes: list[str] = field(default_factory=list)  # the build report: what a pass did, or why it declined
+    listings: bool = False
+    stages: dict[str, bytes] = field(default_factory=dict)  # with `listings`, the IR after each pass, as files
+
+
+@dataclass
+class MeshContext(PassContext):
+    mesh: Mesh
+
+
+Context = TypeVar("Context", bound=PassContext)
+Pass: TypeAlias = Callable[[ir.Kernel, Context], ir.Kernel | None]
+"""It goes by its function's name. One that only checks or plans returns None."""
+
+
+def run_passes(kernel: ir.Kernel, passes: Iterable[Pass[Context]], context: Context) -> ir.Kernel:
+    for each in passes:
+        if (changed := each(kernel, context)) is not None:
+            kernel = changed
+            if os.environ.get("CORELANE_VERIFY"):
+                from corelane.dataflow.ir.verify import verify
+
+                verify(kernel, f"after {each.__name__}")
+            if context.listings:
+                context.stages[f"{each.__name__}.pass.ir"] = printer.kernel(kernel).encode()
+    return kernel
