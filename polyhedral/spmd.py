@@ -7,12 +7,12 @@ its own core from receiving, and collectives that all cores call in one order ca
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import product
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.definitions import Definitions
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
@@ -63,29 +63,19 @@ def _one_block(
     else:  # every core runs every block
         for block, extent in zip(launch.blocks, launch.extents, strict=True):
             body = (ir.For(block, ex.ZERO, extent, ex.ONE, body, span=launch.span),)
-    body = without_panels(_decided(body, grid, Counter(walk.assigned(body)), {}))
+    body = without_panels(_decided(body, grid, Definitions(body)))
     inferred = {b: replace(b, space=None) for b in walk.find(body, ir.Buffer) if b.space in (scopes.LEFT, scopes.RIGHT)}
     body = walk.substitute(body, {**inferred, **dict(zip(HERE, core, strict=True))})
     return TileLaunch((ir.Var(names.fresh("block")),), (ex.ONE,), body, span=launch.span)
 
 
-def _decided(
-    body: ir.Body, grid: tuple[int, int], assignments: Counter[ir.Var], outer: dict[ir.Var, ir.Expr]
-) -> ir.Body:
+def _decided(body: ir.Body, grid: tuple[int, int], definitions: Definitions) -> ir.Body:
     """Without the branches that every core takes alike, such as those that ask whether a core is in its own row."""
     result: list[ir.Stmt] = []
-    known = dict(outer)
-
-    def of_core(node: ir.Expr) -> ir.Expr | None:
-        value = walk.substitute(node, known)
-        return None if any(walk.find(value, kind) for kind in (ir.Var, ir.Load)) else value
-
     for s in body:
-        if isinstance(s, ir.Assign) and assignments[s.var] == 1 and (value := of_core(s.value)):
-            known[s.var] = value
         if not isinstance(s, ir.Map):
-            s = walk.with_bodies(s, lambda inner: _decided(inner, grid, assignments, known))
-        if isinstance(s, ir.If) and (condition := of_core(s.condition)):
+            s = walk.with_bodies(s, lambda inner: _decided(inner, grid, definitions))
+        if isinstance(s, ir.If) and not walk.find(condition := definitions.expanded(s.condition), (ir.Var, ir.Load)):
             cores = product(*(map(ex.index, range(size)) for size in grid))
             answers = {walk.substitute(condition, dict(zip(HERE, at, strict=True))) for at in cores}
             if answers in ({ex.TRUE}, {ex.FALSE}):

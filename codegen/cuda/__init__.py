@@ -1,1 +1,1 @@
-"""Dataflow IR to PTX. `plan` decides where everything lives, and `kernel` emits the code."""
+"""Dataflow IR to PTX. `compiler` lists the passes, and `plan` decides where everything lives."""

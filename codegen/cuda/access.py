@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from corelane.codegen.cuda import fragments, ptx
 from corelane.codegen.cuda.arithmetic import Index
-from corelane.codegen.cuda.facts import ANY_POWER, alignment
 from corelane.codegen.cuda.frame import LaunchFrame
 from corelane.codegen.cuda.plan import LaunchPlan, Role
 from corelane.codegen.cuda.storage import Storage, owner
 from corelane.codegen.cuda.team import Team
 from corelane.codegen.llvm.builder import Function, Value, i32, memory_type, register_type
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.ranges import ANY_POWER, alignment
 from corelane.dataflow.ir import expressions as ex
 
 Cell = tuple[int, ...]  # a register of a buffer, named by its offsets in the buffer's layout

@@ -1,4 +1,4 @@
-"""What the code generator must know of a GPU."""
+"""GPU architectures as data: what the code generator must know of each."""
 
 from __future__ import annotations
 
@@ -10,14 +10,19 @@ MOST_THREADS = 1024
 
 @dataclass(frozen=True)
 class Architecture:
-    hopper: bool  # it has TMA and wgmma; any other GPU from sm_80 on gets cp.async and mma.sync
+    name: str  # PTX's
     shared_bytes: int  # the most that one block may use
     multiprocessors: int
+    tma: bool = False  # else copies use cp.async
+    wgmma: bool = False  # else products use mma.sync
+    clusters: bool = False  # blocks can reach each other's shared memory
+    trades_registers: bool = False  # between warpgroups
+    sleeps_at_barriers: bool = False  # else a thread polls an mbarrier
 
-    @property
-    def name(self) -> str:
-        return "sm_90a" if self.hopper else "sm_80"
 
-
-H100 = Architecture(True, 227 * 1024, 132)
-A100 = Architecture(False, 163 * 1024, 108)
+SM_80 = Architecture("sm_80", 163 * 1024, 108)
+SM_90A = Architecture(
+    "sm_90a", 227 * 1024, 132, tma=True, wgmma=True, clusters=True, trades_registers=True, sleeps_at_barriers=True
+)
+ARCHITECTURES = {(8, 0): SM_80, (9, 0): SM_90A}
+"""By compute capability, with the sizes of an A100 and an H100. Code for sm_80 runs on any later GPU."""

@@ -8,11 +8,12 @@ from functools import cache
 from typing import NamedTuple
 
 from corelane.codegen.cuda import ptx
-from corelane.codegen.cuda.facts import ANY_POWER, Facts, alignment
 from corelane.codegen.llvm.builder import Function, Value, literal
 from corelane.codegen.llvm.formulas import Term, call, where
 from corelane.codegen.llvm.scalar import Lowering
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.facts import Facts
+from corelane.dataflow.analysis.ranges import ANY_POWER, alignment
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir.dtypes import DType, bfloat16, float16, float32, float64, int32, int64, uint32
 from corelane.dataflow.ir.operations import ROUNDINGS
@@ -114,7 +115,7 @@ class Arithmetic(Lowering):
             return self.bound[term]
         low, high = self.facts.interval(term)
         value = ptx.resized(self.f, self.value(term), "i32" if fits32(low, high) else "i64", signed=True)
-        return Index(value, 0, low, high, self.facts.multiple(term))
+        return Index(value, 0, low, high, self.facts.alignment(term))
 
     def sum(self, a: Index, b: Index, weight: int = 1) -> Index:
         """`a + weight * b`."""

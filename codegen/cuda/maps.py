@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,6 +13,9 @@ from corelane.codegen.cuda.arithmetic import Index
 from corelane.codegen.cuda.sweeps import Run, ThreadShare
 from corelane.codegen.llvm.builder import Value, literal, register_type
 from corelane.dataflow import ir
+from corelane.dataflow.analysis import effects
+from corelane.dataflow.analysis.definitions import Definitions
+from corelane.dataflow.analysis.dependence import Dependence
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir.dtypes import int64
 
@@ -30,11 +32,11 @@ class MapEmitter:
         self.team, self.statement, self.scalar = team, statement, scalar
         self.layout = team.role.fragments.layouts[statement]
         inner = list(walk.statements(statement.body))
-        counts = Counter(walk.assigned(statement.body))
-        self.single = {s.var: s.value for s in statement.body if isinstance(s, ir.Assign) and counts[s.var] == 1}
-        self.mutable = [var for var in counts if var not in self.single]
-        self.local = set(counts)
-        self.written = {memory for s in inner for memory in walk.writes(s)}
+        self.definitions = definitions = Definitions(statement.body)
+        self.single = {s.var for s in statement.body if isinstance(s, ir.Assign) and definitions.is_single(s.var)}
+        self.mutable = [var for var in definitions.counts if var not in self.single]
+        self.written = effects.written(inner)
+        self._varying: dict[ir.Var, Dependence] = {}
         self.accesses: list[ir.Load | ir.Store] = [*walk.find(statement.body, ir.Load)]
         self.accesses += [s for s in inner if isinstance(s, ir.Store)]
         self.branches = any(not isinstance(s, ir.Assign | ir.Store) for s in inner)
@@ -49,7 +51,7 @@ class MapEmitter:
         first = team.is_first(layouts.spare_digits(self.layout, team.threads))
         everyone = any(memory in team.registers for memory in self.written)
         self.owner = first if everyone else None
-        team.define({var: value for var, value in self.single.items() if self._is_index(value)})
+        team.define({var: x for var, x in self.definitions.formulas.items() if self._is_index(var, x)})
         size = len(walk.find(statement.body, ir.Op))  # the longer the body, the fewer copies of it
         most = 4 if self.branches else 8 if size > 40 else sweeps.BATCH
         with team.only(None if everyone else first), sweeps.sweep(team, self.layout, loose, most) as share:
@@ -59,9 +61,8 @@ class MapEmitter:
         team.enter(None)
         team.define({})
 
-    def _is_index(self, value: ir.Expr) -> bool:
-        steady = not set(walk.find(value, ir.Var)) & set(self.mutable)
-        return value.dtype is int64 and steady and not walk.find(value, ir.Load)
+    def _is_index(self, var: ir.Var, value: ir.Expr) -> bool:
+        return var in self.single and var.dtype is int64 and walk.variables(value).isdisjoint(self.mutable)
 
     def _elements(self, run: Run) -> list[MapPoint]:
         f, indices, result = self.team.f, self.statement.indices, []
@@ -107,20 +108,14 @@ class MapEmitter:
             self._axes[id(access)] = axes[0] if len(axes) == 1 else None
         return self._axes[id(access)]
 
-    def _varies(self, term: ir.Expr, index: ir.Var) -> bool:
-        if any(load.memory in self.written for load in walk.find(term, ir.Load)):
-            return True
-        for var in walk.find(term, ir.Var):
-            if var == index or (var in self.local and (var not in self.single or self._varies_with(var, index))):
-                return True
-        return False
+    def _is_overwritten(self, node: ir.Expr) -> bool:
+        return any(load.memory in self.written for load in walk.find(node, ir.Load))
 
-    def _varies_with(self, var: ir.Var, index: ir.Var) -> bool:
-        value = self.single.pop(var)  # while it is out, a definition that names itself varies
-        try:
-            return self._varies(value, index)
-        finally:
-            self.single[var] = value
+    def _varies(self, term: ir.Expr, index: ir.Var) -> bool:
+        if index not in self._varying:
+            unsteady = [var for var, value in self.definitions.values.items() if self._is_overwritten(value)]
+            self._varying[index] = Dependence(self.statement.body, [index, *self.mutable, *unsteady], loads=False)
+        return self._is_overwritten(term) or self._varying[index].on_data(term)
 
     def _load(self, load: ir.Load, groups: list[_Group]) -> None:
         if load.memory in self.team.registers or (axis := self._axis(load, groups[0].run)) is None:

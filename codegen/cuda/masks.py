@@ -1,4 +1,9 @@
-"""Sparing blocks the work of masks that hide nothing in them, and of zeros that a product can supply itself."""
+"""Mask folding: blocks are spared masks that hide nothing in them, and zeros that a product can supply itself.
+
+map (i, j): s[i, j] = where(j <= i + n, 0, -inf)        s = q @ k
+s += q @ k                                        ->    if ~(63 <= n):
+                                                          map (i, j): s[i, j] = where(j <= i + n, s[i, j], ...)
+"""
 
 from __future__ import annotations
 
@@ -6,14 +11,16 @@ import math
 from dataclasses import replace
 
 from corelane.dataflow import ir
-from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.analysis.accesses import strided
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import float32, int64
+from corelane.dataflow.passes.manager import PassContext
 
 
-def simplified(launch: ir.Launch) -> ir.Launch:
+def fold_masks(kernel: ir.Kernel, context: PassContext) -> ir.Kernel:
     """Only maps, products and the statements around them change their identity."""
-    return replace(launch, programs=tuple(replace(p, body=_body(p.body)) for p in launch.programs))
+    return walk.with_programs(kernel, lambda _, program: _body(program.body))
 
 
 def _body(body: ir.Body) -> ir.Body:
@@ -83,11 +90,10 @@ def _throughout(condition: ir.Expr, truth: bool, statement: ir.Map) -> ir.Expr |
             known = [part for part in parts if part is not None]
             return ex.op(name if truth else {"and": "or", "or": "and"}[name], *known) if len(known) == 2 else None
         case ir.Op(name="lt" | "le" as name, args=(a, b)) if a.dtype is int64:
-            gap = affine.linear(a).plus(affine.linear(b), -1)
-            if set(walk.find([t for t in gap.terms if t not in statement.indices], ir.Var)) & set(statement.indices):
+            if (gap := strided(ex.sub(a, b), statement.indices)) is None:
                 return None
             sizes = zip(statement.indices, statement.shape, strict=True)
-            worst = {index: ex.index((size - 1) * ((gap.terms.get(index, 0) > 0) == truth)) for index, size in sizes}
+            worst = {index: ex.index((size - 1) * ((gap.strides.get(index, 0) > 0) == truth)) for index, size in sizes}
             corner = walk.substitute(ex.op(name, a, b), worst)
             return corner if truth else ex.op("not", corner)
     return None

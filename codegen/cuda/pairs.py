@@ -11,9 +11,10 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
-from corelane.codegen.cuda.facts import Facts
 from corelane.codegen.cuda.transfers import Boxes, Move
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.definitions import Definitions
+from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
@@ -35,10 +36,10 @@ class _Uniformity(IntEnum):
 
 
 class _UniformityAnalysis:
-    """What a program does alike on both cores."""
+    """Uniformity analysis: what a program does alike on both cores."""
 
     def __init__(self, program: ir.Program, facts: Facts, axis: int) -> None:
-        self.facts, self.axis, self.assigned = facts, axis, walk.assigned(program.body)
+        self.facts, self.axis, self.definitions = facts, axis, Definitions(program.body)
         self.known = dict[ir.Var, _Uniformity]()
         self._found: dict[int, _Uniformity] = {}
         self.in_step: set[ir.Stmt] = set()  # the statements that both run, in the same order
@@ -49,29 +50,29 @@ class _UniformityAnalysis:
         for s in body:
             self.in_step.add(s)
             if isinstance(s, ir.Assign):
-                self._define(s.var, self._likeness(s.value))
+                self._define(s.var, self._uniformity(s.value))
             elif isinstance(s, ir.If) and self.same(s.condition):
                 self._follow(s.then + s.otherwise)
             elif isinstance(s, ir.For) and self.same(s.stop, s.step):
-                start = self._likeness(s.start)
+                start = self._uniformity(s.start)
                 if start is _Uniformity.SAME or (start and self._is_even(s.stop) and self._is_stride(s.step)):
                     self._define(s.var, start)
                     self._follow(s.body)
 
-    def _define(self, var: ir.Var, likeness: _Uniformity) -> None:
-        if self.assigned.count(var) == 1:
-            self.known[var] = likeness
+    def _define(self, var: ir.Var, uniformity: _Uniformity) -> None:
+        if self.definitions.is_single(var):
+            self.known[var] = uniformity
 
     def same(self, *nodes: ir.Expr) -> bool:
-        return all(self._likeness(node) is _Uniformity.SAME for node in nodes)
+        return all(self._uniformity(node) is _Uniformity.SAME for node in nodes)
 
     def _is_even(self, node: ir.Expr) -> bool:
-        return self.facts.multiple(node) > 1 and self.same(node)
+        return self.facts.alignment(node) > 1 and self.same(node)
 
     def _is_stride(self, node: ir.Expr) -> bool:
         return self.facts.interval(node)[0] > 0 and self._is_even(node)
 
-    def _likeness(self, node: ir.Expr) -> _Uniformity:
+    def _uniformity(self, node: ir.Expr) -> _Uniformity:
         if id(node) not in self._found:  # expressions share subtrees
             self._found[id(node)] = self._judge(node)
         return self._found[id(node)]
@@ -79,23 +80,23 @@ class _UniformityAnalysis:
     def _judge(self, node: ir.Expr) -> _Uniformity:
         match node:
             case ir.Var():
-                return self.known.get(node, _Uniformity.NONE if node in self.assigned else _Uniformity.SAME)
+                return self.known.get(node, _Uniformity.NONE if self.definitions.counts[node] else _Uniformity.SAME)
             case ir.CoreIndex():
                 return _Uniformity.NEAR if node.axis == self.axis else _Uniformity.SAME
             case ir.Load() | ir.SlotNumber():
                 return _Uniformity.NONE
             case ir.Op(name="add", args=(a, b)) if self._is_even(a) or self._is_even(b):
-                return min(self._likeness(a), self._likeness(b))
+                return min(self._uniformity(a), self._uniformity(b))
             case ir.Op(name="mod", args=(a, b)) if self._is_stride(b):
-                return self._likeness(a)
+                return self._uniformity(a)
             case ir.Op(name="floordiv", args=(a, b)) if self._is_stride(b):
-                return _Uniformity.SAME if self._likeness(a) else _Uniformity.NONE
+                return _Uniformity.SAME if self._uniformity(a) else _Uniformity.NONE
             case ir.Op(name="lt", args=(a, b)) if self._is_even(b):
-                return _Uniformity.SAME if self._likeness(a) else _Uniformity.NONE
+                return _Uniformity.SAME if self._uniformity(a) else _Uniformity.NONE
             case ir.Cast(bitwise=False) if node.dtype.is_integer and node.value.dtype.is_integer:
-                return self._likeness(node.value)
+                return self._uniformity(node.value)
             case ir.Where() if self.same(node.condition):
-                return min(self._likeness(node.then), self._likeness(node.otherwise))
+                return min(self._uniformity(node.then), self._uniformity(node.otherwise))
         return _Uniformity.SAME if self.same(*walk.operands(node)) else _Uniformity.NONE
 
 

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field, replace
 
 from corelane.codegen.cuda import arithmetic, depths, fragments, layouts, pairs, products, storage, transfers
 from corelane.codegen.cuda.architecture import MOST_THREADS, REGISTER_FILE, Architecture
-from corelane.codegen.cuda.facts import Facts
 from corelane.codegen.cuda.fragments import Fragments
 from corelane.codegen.cuda.storage import Owner, Storage, owner, round_up
 from corelane.codegen.cuda.transfers import Boxes, Move
 from corelane.dataflow import ir
+from corelane.dataflow.analysis import effects
+from corelane.dataflow.analysis.facts import Facts
+from corelane.dataflow.analysis.rings import RingUse
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.ir import walk
 
@@ -52,10 +54,17 @@ class Role:
     threads: int = 32
     first: int = 0
     fragments: Fragments = field(default_factory=Fragments)
+    body: ir.Body = ()  # the program's, once its loops are pipelined
+    barriers: set[ir.Stmt] = field(default_factory=set)  # those of its statements before which the threads meet
 
     @property
     def computes(self) -> bool:
         return self.program.role == "compute"
+
+    @property
+    def leaves(self) -> bool:
+        """Whether its threads stop at a failed wait. Else they run on, over garbage."""
+        return not self.computes or _steered_by_data(self.program)
 
 
 class LaunchPlan:
@@ -65,9 +74,12 @@ class LaunchPlan:
             raise CompileError(f"a GPU runs at most {_MOST_PROGRAMS} programs on a core", launch.programs[-1].span)
         self.cores = math.prod(launch.grid)
         self.statements = list(walk.launch_statements(launch))
+        self.ring_use = RingUse(launch)
         self.communicates = any(map(walk.communicates, self.statements))
         programs = sorted(launch.programs, key=lambda program: program.role != "compute")
-        self.roles = [Role(program, Facts(context.kernel, launch, program)) for program in programs]
+        self.roles = [
+            Role(program, Facts.throughout(context.kernel, launch.grid, program.body)) for program in programs
+        ]
         self.compute = next((role for role in self.roles if role.computes), None)
         self.movers = [role for role in self.roles if not role.computes]
         self.written = walk.written_tensors(launch)
@@ -81,7 +93,7 @@ class LaunchPlan:
         self.notes: list[str] = []
         copies_across = any(isinstance(s, ir.Copy) and s.cores is not None for s in self.statements)
         # The blocks of a cluster can write each other's shared memory.
-        self.clustered = self.architecture.hopper and copies_across and self.cores <= _LARGEST_CLUSTER
+        self.clustered = self.architecture.clusters and copies_across and self.cores <= _LARGEST_CLUSTER
         self._column_axes = transfers.column_axes(launch)
         self._global = self._reached_by_others()
         self._settle()
@@ -106,11 +118,11 @@ class LaunchPlan:
             return replace(storage.plain(memory), shared=False)
         result = storage.plain(memory, self._column_axes.get(memory))
         result = result.with_swizzle() if swizzle else result
-        return result.in_boxes() if self.architecture.hopper and memory in self._column_axes else result
+        return result.in_boxes() if self.architecture.tma and memory in self._column_axes else result
 
     def _settle(self) -> None:
         """Registers, layouts and copies depend on what fits in shared memory, and the other way round."""
-        light = self.architecture.hopper
+        light = self.architecture.tma
         while True:
             self.notes = []
             self._place_compute(light)
@@ -130,12 +142,12 @@ class LaunchPlan:
         fragmented = set()
         for statement, layout in placed.layouts.items():
             if any(isinstance(axis, layouts.RowPairs) for axis in layout) and len(layout) > 1:
-                fragmented |= {owner(m) for m in _memories(statement) if not isinstance(m, ir.Tensor)}
+                fragmented |= {owner(m) for m in effects.touched([statement]) if not isinstance(m, ir.Tensor)}
         buffers = [b for role in self.roles for b in walk.find(role.program.body, ir.Buffer)]
         memories: list[Owner] = [*self.launch.rings, *(b for b in buffers if b not in placed.registers)]
         self.storage = {memory: self._storage(memory, memory in fragmented) for memory in memories}
         if self._shared_bytes() > self.architecture.shared_bytes:  # a slot fewer costs far less than global memory
-            rings = depths.may_shrink(self.context.kernel, self.launch, self.constant)
+            rings = depths.may_shrink(self.ring_use, self.constant)
             for depth in reversed(range(2, max((ring.depth for ring in rings), default=0))):
                 if self._shared_bytes() > self.architecture.shared_bytes:
                     self.storage |= {r: replace(self.storage[r], depth=min(r.depth, depth)) for r in rings}
@@ -178,16 +190,12 @@ class LaunchPlan:
 
     def users(self, ring: ir.Ring, kind: type[ir.Push | ir.Pop]) -> list[Role]:
         """The programs that push to a ring, or those that pop from it."""
-        return [
-            role
-            for role in self.roles
-            if any(isinstance(s, kind) and s.ring is ring for s in walk.statements(role.program.body))
-        ]
+        return [role for role in self.roles if role.program in self.ring_use.users(kind, ring)]
 
     def _deepen(self) -> None:
         """Give spare shared memory to the rings, those of the innermost loops first."""
         room = (self.architecture.shared_bytes + _RESERVED_BYTES) // self.blocks - _RESERVED_BYTES
-        inner, *outer = depths.may_grow(self.launch, self.constant) or [[]]
+        inner, *outer = depths.may_grow(self.ring_use, self.constant) or [[]]
         wishes = [(inner, depth) for depth in range(2, _DEEPEST + 1)]
         wishes[_AMPLE - 1 : _AMPLE - 1] = [([ring], 2) for rings in outer for ring in rings]
         for wanted, depth in wishes:
@@ -200,16 +208,20 @@ class LaunchPlan:
     # Threads.
 
     def _place_compute(self, light_movers: bool) -> None:
-        role, hopper = self.compute, self.architecture.hopper
+        role, wgmma = self.compute, self.architecture.wgmma
         if role is None:
             return
         body = role.program.body
         block_statements = list(fragments.outside_maps(body))
         matmuls = [s for s in block_statements if isinstance(s, ir.Matmul)]
-        role.threads = _compute_threads(block_statements, hopper)
+        role.threads = _compute_threads(block_statements, wgmma)
         limit = _register_limit(role.threads + _WARPGROUP * bool(self.movers))
         self.registers = None
-        if hopper and 0 < 32 * len(self.movers) <= _WARPGROUP and role.threads in _LIGHT_MOVER:
+        if (
+            self.architecture.trades_registers
+            and 0 < 32 * len(self.movers) <= _WARPGROUP
+            and role.threads in _LIGHT_MOVER
+        ):
             if any(not products.tensor_core_obstacle(s) for s in matmuls):  # the movers give up registers for them
                 moving = (_LIGHT_MOVER if light_movers else _HEAVY_MOVER)[role.threads]
                 limit += (limit - moving) * _WARPGROUP // role.threads
@@ -222,12 +234,12 @@ class LaunchPlan:
                 role.threads,
                 self._as_operand,
                 role.facts,
-                hopper=hopper,
+                has_wgmma=wgmma,
                 in_registers=in_registers,
                 by_rows=by_rows,
             )
 
-        sizes = [m.dtype.itemsize for s in body for m in _memories(s) if not isinstance(m, ir.Buffer)]
+        sizes = [m.dtype.itemsize for m in effects.touched(body) if not isinstance(m, ir.Buffer)]
         run = min(16 // min(sizes, default=4), 8)  # neighbouring elements a thread: a vector of the narrowest type
         budget = min(limit - WORKING_REGISTERS, _MOST_BUFFER_REGISTERS)
         role.fragments = fragments.assign(body, role.threads, budget, run, choose)
@@ -256,7 +268,7 @@ class LaunchPlan:
         for role in self.movers:
             body = role.program.body
             self.deferred |= transfers.deferrable(role.program, self.constant)
-            for statement, far, near in transfers.moves(body) if self.architecture.hopper else ():
+            for statement, far, near in transfers.moves(body) if self.architecture.tma else ():
                 name = far.memory.name
                 if name in self.context.irregular | self.context.unmapped:
                     found: Boxes | str = "the tensor's address or strides are not multiples of 16 bytes"
@@ -290,6 +302,7 @@ class LaunchPlan:
                 names = ", ".join(f"`{ring.name}`" for ring in rings if ring in pairing.loads.values())
                 self.notes.append(f"pairs of cores fill {names} by multicast")
                 return pairing
+        self.notes += ["no load is multicast, since no two neighbouring cores make one alike"] * bool(candidates)
         return None
 
     def _has_two_ends(self, ring: ir.Ring) -> bool:
@@ -330,21 +343,17 @@ class LaunchPlan:
         return Counter(memory for s in self.statements for memory in walk.writes(s))
 
 
-def _memories(statement: ir.Stmt) -> set[ir.Memory]:
-    return {memory for s in walk.statements([statement]) for memory in (*walk.reads(s), *walk.writes(s))}
-
-
 def _register_limit(threads: int) -> int:
     """Registers are dealt out by quarters of a multiprocessor, eight at a time."""
     return min(REGISTER_FILE // round_up(threads, 128) // 8 * 8, 248)
 
 
-def _compute_threads(statements: list[ir.Stmt], hopper: bool) -> int:
+def _compute_threads(statements: list[ir.Stmt], wgmma: bool) -> int:
     """Enough that the largest result fits their registers, and so few that each has several elements of it."""
     matmuls = [s for s in statements if isinstance(s, ir.Matmul)]
     if fast := [s.dst.shape for s in matmuls if not products.tensor_core_obstacle(s)]:
         rows, columns = max(fast, key=math.prod)
-        if hopper and rows % 192 == 0 and rows % 128:
+        if wgmma and rows % 192 == 0 and rows % 128:
             return 384
         return 256 if rows * columns >= (8192 if rows % 128 == 0 else 16384) else 128
     shapes = [
@@ -356,3 +365,14 @@ def _compute_threads(statements: list[ir.Stmt], hopper: bool) -> int:
     if matmuls:
         return 256 if largest >= 4096 else 128
     return next((threads for threads, cells in ((32, 4), (128, 32), (256, 32)) if largest <= threads * cells), 512)
+
+
+def _steered_by_data(program: ir.Program) -> bool:
+    """Whether garbage in a slot could send threads different ways, or round a loop for ever."""
+    uniform = set(fragments.outside_maps(program.body))
+    for s in walk.statements(program.body):
+        scalar = isinstance(s, ir.For | ir.If | ir.Check | ir.Rebind | ir.Assign)
+        loads = walk.find(s, ir.Load, nested=False) if scalar else []
+        if isinstance(s, ir.While) or any(s in uniform or not load.dtype.is_float for load in loads):
+            return True
+    return False

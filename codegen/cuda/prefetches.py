@@ -6,7 +6,6 @@ Such a tile, as of a residual, has no room in shared memory. Without this, all c
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from itertools import takewhile
 
@@ -15,8 +14,10 @@ from corelane.codegen.cuda.access import MemoryEmitter
 from corelane.codegen.cuda.arithmetic import Index
 from corelane.codegen.llvm.builder import Value
 from corelane.dataflow import ir
-from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.analysis.accesses import strided
+from corelane.dataflow.analysis.definitions import Definitions
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 
 _LINE_BYTES = 128
 _ITERATIONS = 8  # the loop's last, which each fetch a part, so that its own loads are not held up
@@ -36,20 +37,14 @@ def wanted(body: ir.Body, constant: set[ir.Tensor]) -> Iterator[tuple[ir.For, li
 
 def _tiles(statement: ir.Map, constant: set[ir.Tensor]) -> Iterator[ir.Region]:
     """The boxes that its loads sweep along a tensor's rows."""
-    sizes = dict[ir.Expr, int](zip(statement.indices, statement.shape, strict=True))
-    counts = Counter(walk.assigned(statement.body))
-    definitions = {s.var: s.value for s in statement.body if isinstance(s, ir.Assign) and counts[s.var] == 1}
+    sizes, definitions = dict(zip(statement.indices, statement.shape, strict=True)), Definitions(statement.body)
     for load in walk.find(statement.body, ir.Load):
-        if load.memory not in constant:
+        forms = [form for index in load.indices if (form := strided(definitions.expanded(index), sizes))]
+        extents = {axis: sizes[var] for axis, form in enumerate(forms) for var in form.strides}
+        unit_steps = all(list(form.strides.values()) in ([], [1]) for form in forms)
+        if load.memory not in constant or len(forms) < len(load.indices) or not unit_steps:
             continue
-        origin, extents = [], {}
-        for axis, index in enumerate(load.indices):
-            form = affine.linear(index, definitions)
-            swept = next((term for term, weight in form.terms.items() if term in sizes and weight == 1), None)
-            origin.append(affine.Linear({t: w for t, w in form.terms.items() if t != swept}, form.offset).expression())
-            if swept is not None:
-                extents[axis] = sizes[swept]
-        tile = ir.Region(load.memory, tuple(origin), tuple(extents.values()), tuple(extents))
+        tile = ir.Region(load.memory, tuple(form.start for form in forms), tuple(extents.values()), tuple(extents))
         if transfers.contiguous_dimension(tile) is not None and not walk.find(tile.origin, ir.Load):
             yield tile
 

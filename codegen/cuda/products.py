@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from corelane.codegen.cuda import layouts
-from corelane.codegen.cuda.facts import Facts
 from corelane.codegen.cuda.layouts import RegisterLayout
 from corelane.codegen.cuda.storage import Storage
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.ir import dtypes
 
 _TILE_REGISTERS = 64  # for an accumulator that lives in memory and is worked on a tile at a time
@@ -57,7 +57,7 @@ def _wgmma_obstacle(statement: ir.Matmul, storage: Callable[[ir.Memory], Storage
         along_inner = region.axes[inner] == home.column_axis
         if itemsize == 1 and not along_inner:
             return f"`{name}` has 8-bit elements and is not contiguous along the inner dimension"
-        row, column = (facts.multiple(region.origin[axis]) for axis in home.order[-2:])
+        row, column = (facts.alignment(region.origin[axis]) for axis in home.order[-2:])
         if row % 8 or column % (32 // itemsize if along_inner else home.panel):
             return f"the part of `{name}` is not known to be aligned"
     return ""
@@ -69,7 +69,7 @@ def choose(
     storage: Callable[[ir.Memory], Storage],
     facts: Facts,
     *,
-    hopper: bool,
+    has_wgmma: bool,
     in_registers: bool,
     by_rows: bool,
 ) -> MatmulPlan:
@@ -77,8 +77,8 @@ def choose(
     rows, columns = statement.dst.shape
     if why := tensor_core_obstacle(statement):
         return MatmulPlan("fma", layouts.blocked((rows, columns), threads, 4, square=True), why)
-    why = _wgmma_obstacle(statement, storage, facts) if hopper else ""
-    wgmma = hopper and not why
+    why = _wgmma_obstacle(statement, storage, facts) if has_wgmma else ""
+    wgmma = has_wgmma and not why
     row_unit, unit = (64, 64) if wgmma else (16, 16)
     if wgmma and statement.b.axes[0] == storage(statement.b.memory).column_axis:
         unit = 8

@@ -5,10 +5,10 @@ from __future__ import annotations
 from itertools import takewhile
 from typing import assert_never
 
-from corelane.codegen.cuda import copies, effects, hazards, matmul, network, prefetches, ptx, reductions, rings
+from corelane.codegen.cuda import copies, effects, matmul, network, prefetches, ptx, reductions, rings
 from corelane.codegen.cuda.access import MemoryEmitter
 from corelane.codegen.cuda.maps import MapEmitter
-from corelane.codegen.cuda.overlap import Drain, PingPong, is_asynchronous, pipelined
+from corelane.codegen.cuda.overlap import BARRIERS, Drain, PingPong, is_asynchronous
 from corelane.codegen.cuda.storage import Owner, owner
 from corelane.codegen.llvm.builder import Value
 from corelane.dataflow import ir
@@ -17,7 +17,6 @@ from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import float32
 
 _PROXY_FENCE = "fence.proxy.async.shared::cta;"  # between ordinary writes and the reads of TMA or wgmma
-_BARRIERS = 16  # of a block; the ping-pong barriers are the last few
 _ITERATIONS = 256  # how often a loop that might be endless looks for a failure elsewhere
 
 
@@ -25,13 +24,7 @@ class ProgramEmitter:
     def __init__(self, team: MemoryEmitter) -> None:
         self.team, self.f, self.plan = team, team.f, team.plan
         self.groups = team.threads // 128
-        ping_pong = self.groups > 1 and not team.leaves and len(self.plan.roles) + self.groups < _BARRIERS
-        for with_ping_pong in (ping_pong, False):
-            self.body = pipelined(team.plan, team.role, with_ping_pong)
-            self.barriers = hazards.barriers(team.plan, team.role, self.body)
-            # A warpgroup must not hold a ping-pong barrier while it waits for the others.
-            if not with_ping_pong or not any(isinstance(s, ir.Matmul) for s in self.barriers):
-                break
+        self.body, self.barriers = team.role.body, team.role.barriers
         self.prefetched = dict(prefetches.wanted(self.body, self.plan.constant))
         self.loops: list[tuple[str, str]] = []  # where Continue and Break go
         self.running: list[ir.Matmul] = []  # products in flight, oldest first
@@ -99,7 +92,7 @@ class ProgramEmitter:
     def _ping_pong(self, takes: bool) -> None:
         f = self.f
         group = f.binary("urem", f.add(f.binary("lshr", self.team.warp, 2), int(not takes)), self.groups)
-        ptx.asm(f, f"bar.{'sync' if takes else 'arrive'} $0, 256;", f.add(group, _BARRIERS - self.groups))
+        ptx.asm(f, f"bar.{'sync' if takes else 'arrive'} $0, 256;", f.add(group, BARRIERS - self.groups))
 
     def _settle(self, count: int) -> None:
         done, self.running = self.running[:count], self.running[count:]

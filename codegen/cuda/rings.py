@@ -51,10 +51,10 @@ def acquire(team: MemoryEmitter, statement: ir.Reserve | ir.Wait) -> None:
     f, slot, full = team.f, statement.slot, isinstance(statement, ir.Wait)
     position, phase = _advance(team, slot.ring, type(statement))
     parity = phase if full else f.binary("xor", phase, 1)  # a new barrier counts as having finished an odd phase
-    hopper = team.plan.architecture.hopper
-    text = f"mbarrier.{'try' if hopper else 'test'}_wait.parity.shared.b64 $0, [$1], $2;"
+    sleeps = team.plan.architecture.sleeps_at_barriers
+    text = f"mbarrier.{'try' if sleeps else 'test'}_wait.parity.shared.b64 $0, [$1], $2;"
     address = barrier(team, slot.ring, position, full)
-    team.wait(statement, lambda: ptx.one(f, "i1", text, address, parity), 32 if hopper else 1024)
+    team.wait(statement, lambda: ptx.one(f, "i1", text, address, parity), 32 if sleeps else 1024)
     f.store(position, team.place((slot, "position"), "i32"))
     count = team.place((slot.ring, type(statement), "count"), "i64")
     f.store(number := f.load("i64", count), team.place((slot, "number"), "i64"))

@@ -11,14 +11,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from corelane.codegen.cuda import layouts, ptx
 from corelane.codegen.cuda.arithmetic import Arithmetic, Index
-from corelane.codegen.cuda.facts import alignment
-from corelane.codegen.cuda.fragments import outside_maps
 from corelane.codegen.cuda.frame import REPORT_VALUES, LaunchFrame
 from corelane.codegen.cuda.layouts import LANE_DIGITS, LayoutAxis
 from corelane.codegen.cuda.plan import BROADCAST_BYTES, LaunchPlan, Role
 from corelane.codegen.llvm.builder import Function, Value, i32, i64, literal
 from corelane.dataflow import ir
-from corelane.dataflow.ir import walk
+from corelane.dataflow.analysis.ranges import alignment
 
 
 class Team(Arithmetic):
@@ -32,7 +30,7 @@ class Team(Arithmetic):
         self.leader = function.compare("eq", self.thread, 0)
         self.exit = function.fresh("exit")
         self._places: dict[object, Value] = {}
-        self.leaves = not role.computes or _steered_by_data(role.program)
+        self.leaves = role.leaves
 
     def place(self, key: object, type: str, zeroed: bool = True) -> Value:
         """A variable of each thread, made when it is first named."""
@@ -173,14 +171,3 @@ class Team(Arithmetic):
         with self.f.when(condition):
             ptx.asm(self.f, "nanosleep.u32 1000000;")  # copies in flight must land before their memory goes
             self.f.jump(self.exit)
-
-
-def _steered_by_data(program: ir.Program) -> bool:
-    """Whether garbage in a slot could send threads different ways, or round a loop for ever."""
-    uniform = set(outside_maps(program.body))
-    for s in walk.statements(program.body):
-        scalar = isinstance(s, ir.For | ir.If | ir.Check | ir.Rebind | ir.Assign)
-        loads = walk.find(s, ir.Load, nested=False) if scalar else []
-        if isinstance(s, ir.While) or any(s in uniform or not load.dtype.is_float for load in loads):
-            return True
-    return False

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from corelane.codegen.cuda.facts import Facts
 from corelane.codegen.cuda.storage import BOX_LIMIT, Owner, Storage, owner
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 
@@ -81,7 +81,7 @@ def boxes(statement: Move, storage: Storage, facts: Facts) -> Boxes | str:
         return "its elements are not contiguous"
     if not storage.shared or not pads_with_zero(statement) or len(tensor.shape) > 5:
         return "it needs shared memory, zero padding and at most five dimensions"
-    if why := _tensor_obstacle(tensor, far.axes[inner], facts.multiple(far.origin[far.axes[inner]]), statement):
+    if why := _tensor_obstacle(tensor, far.axes[inner], facts.alignment(far.origin[far.axes[inner]]), statement):
         return why
     rows = sorted((d for d in range(len(near.axes)) if d != inner), key=lambda d: -storage.order.index(near.axes[d]))
     heights = [near.shape[d] for d in rows]
@@ -92,10 +92,10 @@ def boxes(statement: Move, storage: Storage, facts: Facts) -> Boxes | str:
         heights[-1] = math.gcd(heights[-1], BOX_LIMIT)
     panels, uneven = divmod(near.shape[inner], storage.panel)
     pieces = math.prod(near.shape[d] for d in rows) // math.prod(heights)
-    starts = [facts.multiple(near.origin[axis]) * storage.row_stride(axis) for axis in storage.order[:-1]]
+    starts = [facts.alignment(near.origin[axis]) * storage.row_stride(axis) for axis in storage.order[:-1]]
     starts += [math.prod(heights)] * (pieces > 1) + [storage.rows] * (storage.columns > storage.panel)
     whole_panels = (
-        near.origin[near.axes[inner]] == ex.ZERO or not facts.multiple(near.origin[near.axes[inner]]) % storage.panel
+        near.origin[near.axes[inner]] == ex.ZERO or not facts.alignment(near.origin[near.axes[inner]]) % storage.panel
     )
     if uneven or not whole_panels or storage.pitch % 16 or any(start % unit for start in starts):
         return "its local part is not aligned"
@@ -103,7 +103,7 @@ def boxes(statement: Move, storage: Storage, facts: Facts) -> Boxes | str:
     axes += [axis for axis in reversed(range(len(tensor.shape))) if axis not in axes]
     box = (storage.panel, *heights, *[1] * (len(axes) - len(heights) - 1))
     width = ex.constant(tensor.shape[axes[0]]) or 1
-    on_panels = width % storage.panel == 0 and facts.multiple(far.origin[axes[0]]) % storage.panel == 0
+    on_panels = width % storage.panel == 0 and facts.alignment(far.origin[axes[0]]) % storage.panel == 0
     folds = 1 < panels <= BOX_LIMIT and len(axes) < 5 and on_panels and math.prod(heights) == storage.rows
     if max(box) > BOX_LIMIT or pieces * (1 if folds else panels) > _MOST_BOXES:
         return "its sides are too long"
@@ -140,7 +140,7 @@ def deferrable(program: ir.Program, constant: set[ir.Tensor]) -> set[ir.Stmt]:
         touched += [] if s in loads else [*walk.reads(s), *walk.writes(s)]
         touched += [s.slot] if isinstance(s, ir.Rebind | ir.Wait) else []
         spoilt.update(owner(memory) for memory in touched if isinstance(memory, ir.Slot))
-    paths = dict(_paths(program.body, ()))
+    paths = dict(walk.nested(program.body))
     reserves = [s for s in paths if isinstance(s, ir.Reserve)]
     for load in loads:
         own = [s for s in reserves if s.slot is load.dst.memory]
@@ -152,28 +152,6 @@ def deferrable(program: ir.Program, constant: set[ir.Tensor]) -> set[ir.Stmt]:
         if a.dst.memory is b.dst.memory and not exclusive and not _apart(a.dst, b.dst):
             spoilt.add(owner(a.dst.memory))
     return {load for load in loads if owner(load.dst.memory) not in spoilt}
-
-
-Path: TypeAlias = tuple[tuple[ir.Stmt, int], ...]
-
-
-def _paths(body: ir.Body, outer: Path) -> Iterator[tuple[ir.Stmt, Path]]:
-    """Every statement, with those around it and which of their bodies it is in."""
-    for statement in body:
-        yield statement, outer
-        for side, inner in enumerate(walk.bodies(statement)):
-            yield from _paths(inner, (*outer, (statement, side)))
-
-
-def loop_depths(body: ir.Body) -> dict[ir.Stmt, int]:
-    """How many loops stand around each statement. One of a single iteration does not count."""
-    return {s: sum(_repeats(outer) for outer, _ in path) for s, path in _paths(body, ())}
-
-
-def _repeats(statement: ir.Stmt) -> bool:
-    if isinstance(statement, ir.For):
-        return ex.sub(statement.stop, statement.start) != statement.step
-    return isinstance(statement, ir.While)
 
 
 def _advances(region: ir.Region, loop: ir.Stmt) -> bool:

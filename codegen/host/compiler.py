@@ -4,21 +4,39 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from corelane.codegen.host.cpu import Cpu
+from corelane.codegen.host.forwarding import ForwardedOutput, find_forwarded_outputs
 from corelane.codegen.host.layout import LaunchLayout, aligned
 from corelane.codegen.host.programs import step_code
+from corelane.codegen.host.references import Reference, find_references
 from corelane.codegen.host.scheduler import PYTHON_CALLS, SERVICES, scheduler_module
 from corelane.codegen.llvm import builder as llvm
 from corelane.codegen.llvm.spaces import lay_out_spaces, space_metadata, space_notes
 from corelane.dataflow import ir
+from corelane.dataflow.passes.manager import Pass, PassContext, run_passes
 
 
-class Built(NamedTuple):
-    files: dict[str, bytes]
-    launches: list[dict[str, Any]]  # what each needs of the workspace
-    notes: list[str]
+@dataclass
+class Built(PassContext):
+    aliased: frozenset[str]
+    cpu: Cpu
+    references: list[dict[ir.Ring, Reference]] = field(default_factory=list)  # each list has an entry for each launch
+    forwarded: list[dict[ir.Ring, ForwardedOutput]] = field(default_factory=list)
+    launches: list[dict[str, Any]] = field(default_factory=list)  # what each needs of the workspace
+
+
+def elide_copies(kernel: ir.Kernel, built: Built) -> None:
+    built.references = [find_references(launch, built.aliased, built.cpu, built.notes) for launch in kernel.launches]
+
+
+def forward_outputs(kernel: ir.Kernel, built: Built) -> None:
+    built.forwarded = [find_forwarded_outputs(launch, built.aliased, built.notes) for launch in kernel.launches]
+
+
+PASSES: tuple[Pass[Built], ...] = (elide_copies, forward_outputs)
 
 
 def _files(module: llvm.Module, cpu: Cpu, listings: bool) -> dict[str, bytes]:
@@ -30,18 +48,19 @@ def _files(module: llvm.Module, cpu: Cpu, listings: bool) -> dict[str, bytes]:
 
 
 def compile_kernel(kernel: ir.Kernel, aliased: frozenset[str], cpu: Cpu, listings: bool) -> Built:
-    module, launches = llvm.Module(cpu.triple), []
-    notes = [f"Code for {cpu.name}, with {8 * cpu.vector_bytes}-bit vectors."]
-    for number in range(len(kernel.launches)):
-        layout = LaunchLayout(module, cpu, kernel, number, aliased)
+    module, notes = llvm.Module(cpu.triple), [f"Code for {cpu.name}, with {8 * cpu.vector_bytes}-bit vectors."]
+    kernel = run_passes(kernel, PASSES, built := Built(aliased, cpu, notes=notes, listings=listings))
+    for number, rings in enumerate(zip(built.references, built.forwarded, strict=True)):
+        layout = LaunchLayout(module, cpu, kernel, number, rings)
         step, records = step_code(layout)
         sizes = {area: aligned(getattr(layout, area).size) for area in ("frame", "data", "scratch", "marks", "cache")}
-        launches.append({"step": step.f.name, "programs": records, "isolated": layout.isolated, **sizes})
+        built.launches.append({"step": step.f.name, "programs": records, "isolated": layout.isolated, **sizes})
         notes += layout.notes
     spaces = lay_out_spaces(kernel)
     module.lines += space_metadata(spaces)
     notes += space_notes(spaces)
-    return Built(_files(module, cpu, listings), launches, notes)
+    built.files |= _files(module, cpu, listings)
+    return built
 
 
 def compile_scheduler(cpu: Cpu) -> dict[str, bytes]:

@@ -1,4 +1,4 @@
-"""Finding the rings whose blocks can be computed straight into the tensor that they are bound for.
+"""Output forwarding: finding the rings whose blocks can be computed straight into the tensor that they are bound for.
 
 While the consumer waits for a block whose copy is its next step, it says where that copy will go. If the producer
 reserves the block only then, it gets the tensor's own memory for a slot, and the copy has nothing left to do. Nobody
@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis import effects
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
@@ -37,42 +38,40 @@ def _candidates(body: ir.Body) -> Iterator[ForwardedOutput]:
                 break
 
 
-def find_forwarded_outputs(launch: ir.Launch, aliased: frozenset[str]) -> dict[ir.Ring, ForwardedOutput]:
-    statements = list(walk.launch_statements(launch))
-    if any(map(walk.communicates, statements)):
-        return {}
-    read = {memory for s in statements for memory in walk.reads(s)}
-    forwarded_outputs = {}
+def find_forwarded_outputs(
+    launch: ir.Launch, aliased: frozenset[str], notes: list[str]
+) -> dict[ir.Ring, ForwardedOutput]:
+    found = {}
     for program in launch.programs:
-        own = set(walk.statements(program.body))
-        others_write = {memory for s in statements if s not in own for memory in walk.writes(s)}
-        for forwarded in _candidates(program.body):
-            tensor, axes, ring = (
-                forwarded.destination.memory,
-                ex.squeezed(forwarded.destination).axes,
-                forwarded.wait.slot.ring,
-            )
-            if not isinstance(tensor, ir.Tensor) or tensor.overlapping or tensor.name in aliased:
+        for candidate in _candidates(program.body):
+            ring, tensor = candidate.wait.slot.ring, candidate.destination.memory
+            if not isinstance(tensor, ir.Tensor):
                 continue
-            dense = axes and tensor.strides[axes[-1]] == ex.ONE and forwarded.copy.src.is_whole
-            fixed = not walk.find(forwarded.destination, ir.Load) and not walk.find(
-                forwarded.destination, ir.SlotNumber
-            )
-            if dense and fixed and tensor not in read | others_write and _only_stored(ring, forwarded, statements):
-                forwarded_outputs[ring] = forwarded
-    return forwarded_outputs
+            if why := _obstacle(launch, program, candidate, tensor, aliased):
+                notes.append(f"`{ring.name}`'s blocks are copied to `{tensor.name}`, because {why}.")
+            else:
+                notes.append(f"`{ring.name}`'s blocks are computed in `{tensor.name}` itself.")
+                found[ring] = candidate
+    return found
 
 
-def _only_stored(ring: ir.Ring, forwarded: ForwardedOutput, statements: list[ir.Stmt]) -> bool:
-    """Whether, apart from the forwarded copy, the ring's slots see only a store between reserve and push."""
+def _obstacle(
+    launch: ir.Launch, program: ir.Program, output: ForwardedOutput, tensor: ir.Tensor, aliased: frozenset[str]
+) -> str:
+    statements, axes = list(walk.launch_statements(launch)), ex.squeezed(output.destination).axes
+    if any(map(walk.communicates, statements)):
+        return "the cores communicate"
+    others = (s for other in launch.programs if other is not program for s in other.body)
+    if tensor.overlapping or tensor.name in aliased or tensor in effects.written(others) | effects.read(statements):
+        return "something else reads or writes that"
+    if not axes or tensor.strides[axes[-1]] != ex.ONE or not output.copy.src.is_whole:
+        return "they do not go there whole, in contiguous rows"
+    if walk.find(output.destination, (ir.Load, ir.SlotNumber)):
+        return "their place there is known too late"
     reserved = {s.slot for s in statements if isinstance(s, ir.Reserve)}
     for s in statements:
-        slots = [slot for slot in walk.find(s, ir.Slot, nested=False) if slot.ring is ring]
-        if slots and s not in (forwarded.wait, forwarded.copy) and not isinstance(s, ir.Reserve):
-            if (
-                not isinstance(s, ir.Store)
-                or not reserved.issuperset(slots)
-                or not set(slots).isdisjoint(walk.reads(s))
-            ):
-                return False
-    return True
+        slots = {slot for slot in walk.find(s, ir.Slot, nested=False) if slot.ring is output.wait.slot.ring}
+        only_stored = isinstance(s, ir.Store) and slots <= reserved and slots.isdisjoint(walk.reads(s))
+        if slots and s not in (output.wait, output.copy) and not isinstance(s, ir.Reserve) and not only_stored:
+            return f"{s.span} does more than store to them"
+    return ""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from corelane.codegen.host.cpu import Cpu
-from corelane.codegen.host.forwarding import find_forwarded_outputs
+from corelane.codegen.host.forwarding import ForwardedOutput
 from corelane.codegen.host.records import FRAME, LINE
-from corelane.codegen.host.references import TensorBlocks, find_references
+from corelane.codegen.host.references import Reference, TensorBlocks
 from corelane.codegen.host.tiling import Packing
 from corelane.codegen.llvm.builder import Module
 from corelane.dataflow import ir
@@ -46,6 +46,9 @@ class Shelf(NamedTuple):
     capacity: int
 
 
+RingPlan: TypeAlias = tuple[dict[ir.Ring, Reference], dict[ir.Ring, ForwardedOutput]]
+
+
 def sites(launch: ir.Launch) -> list[ir.Stmt]:
     """Native code names a statement by its place in this list."""
     return list(walk.launch_statements(launch))
@@ -54,13 +57,11 @@ def sites(launch: ir.Launch) -> list[ir.Stmt]:
 class LaunchLayout:
     """One launch's code generation. The areas grow as code asks for room."""
 
-    def __init__(self, module: Module, cpu: Cpu, kernel: ir.Kernel, number: int, aliased: frozenset[str]) -> None:
+    def __init__(self, module: Module, cpu: Cpu, kernel: ir.Kernel, number: int, rings: RingPlan) -> None:
         self.module, self.cpu, self.kernel, self.number = module, cpu, kernel, number
         self.launch = kernel.launches[number]
-        self.references, self.notes = find_references(self.launch, aliased, cpu)
-        self.forwarded_outputs = find_forwarded_outputs(self.launch, aliased)
-        for ring, forwarded in self.forwarded_outputs.items():
-            self.notes.append(f"`{ring.name}`'s blocks are computed in `{forwarded.destination.memory.name}` itself.")
+        self.references, self.forwarded_outputs = rings
+        self.notes: list[str] = []
         self.site = {statement: n for n, statement in enumerate(sites(self.launch))}
         self.frame, self.data, self.scratch = Area(8, FRAME.size), Area(LINE), Area(LINE)
         self.marks, self.cache = Area(LINE), Area(LINE)

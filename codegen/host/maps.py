@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from corelane.codegen.host.boxes import chunks, nest
 from corelane.codegen.host.core import Place
@@ -12,31 +12,18 @@ from corelane.codegen.host.records import FAULT_VALUES
 from corelane.codegen.host.statements import Statements
 from corelane.codegen.llvm.builder import Value, i64, literal, mangled, register_type, vector
 from corelane.dataflow import ir
+from corelane.dataflow.analysis import effects
+from corelane.dataflow.analysis.definitions import Definitions
+from corelane.dataflow.analysis.dependence import Dependence, controls
 from corelane.dataflow.ir import affine, walk
 
 _ROWS_AHEAD, _BYTES_AHEAD = 8, 8 << 10  # more rows of a wide tensor would evict each other
 
 
-def _local_definitions(body: ir.Body) -> dict[ir.Var, ir.Expr]:
-    """The variables that are assigned once, and read only later in the body where that happens."""
-    assignments = Counter(walk.assigned(body))
-    mentions = Counter(var for s in walk.statements(body) for var in walk.find(s, ir.Var, nested=False))
-    found: dict[ir.Var, ir.Expr] = {}
-    for inner in (body, *(each for s in walk.statements(body) for each in walk.bodies(s))):
-        later = Counter[ir.Var]()
-        for s in reversed(inner):
-            if isinstance(s, ir.Assign) and assignments[s.var] == 1 and later[s.var] + 1 == mentions[s.var]:
-                if s.var not in walk.find(s.value, ir.Var):
-                    found[s.var] = s.value
-            later.update(var for each in walk.statements([s]) for var in walk.find(each, ir.Var, nested=False))
-    return found
-
-
-def _vector_axis(statement: ir.Map) -> int | None:
+def _vector_axis(statement: ir.Map, definitions: Mapping[ir.Var, ir.Expr]) -> int | None:
     """The long axis along which the most accesses are adjacent. Stores count double."""
     votes = Counter[ir.Expr]()
     stores = [s for s in walk.statements(statement.body) if isinstance(s, ir.Store)]
-    definitions = _local_definitions(statement.body)
     accesses: list[ir.Store | ir.Load] = [*stores, *stores, *walk.find(statement, ir.Load)]
     for access in accesses:
         long = [index for index, size in zip(access.indices, access.memory.shape, strict=True) if size != 1]
@@ -51,56 +38,38 @@ class MapCode(Statements):
     def __init__(self, layout: LaunchLayout, name: str, statement: ir.Map) -> None:
         super().__init__(layout, name)
         self._map, self._private = statement, set(walk.assigned([statement]))
-        self._named = _local_definitions(statement.body)
-        changing = {var for var in walk.assigned(statement.body) if var not in self._named}
-        changing -= {s.var for s in walk.statements(statement.body) if isinstance(s, ir.For)}
-        self._changing = changing
-        self._formulas = {
-            v: e
-            for v, e in self._named.items()
-            if not walk.find(e, ir.Load) and changing.isdisjoint(walk.find(e, ir.Var))
-        }
-        written = [memory for s in walk.statements(statement.body) for memory in walk.writes(s)]
-        self._written = {walk.storage(memory) for memory in written}
-        self._axis = _vector_axis(statement)
-        self._varying: set[ir.Var] = set()
-        if self._axis is not None and (reason := self._find_varying(statement.indices[self._axis])):
+        definitions = Definitions(statement.body)
+        self._changing, self._formulas = definitions.mutable, definitions.formulas
+        self._written = set(map(walk.storage, effects.written([statement])))
+        self._axis = _vector_axis(statement, self._formulas)
+        index = statement.indices[self._axis : self._axis + 1] if self._axis is not None else ()
+        self._varying = Dependence(statement.body, index, loads=False, scoped=self._private - self._changing)
+        if self._axis is not None and (reason := self._obstacle()):
             layout.notes.append(f"{statement.span}: this runs one element at a time, because {reason}.")
-            self._axis, self._varying = None, set()
+            self._axis = None
+        self._vectors = self._varying.unknown if self._axis is not None else set()
         self._lanes, self._start = 0, i64(0)
         self._mask: Value | None = None
         self._elements: dict[Hashable, Value] = {}
         self._emit()
 
-    def _varies(self, node: object) -> bool:
-        return not self._varying.isdisjoint(walk.find(node, ir.Var))
+    def _varies(self, *nodes: ir.Expr) -> bool:
+        return self._axis is not None and self._varying.on_data(*nodes)
 
-    def _find_varying(self, index: ir.Var) -> str | None:
-        """Find the variables that differ between lanes. If lanes cannot run together, say why."""
-
-        def spread(body: ir.Body, masked: bool) -> None:
-            for s in body:
-                if isinstance(s, ir.Assign) and (self._varies(s.value) or (masked and s.var not in self._named)):
-                    self._varying.add(s.var)
-                for inner in walk.bodies(s):
-                    spread(inner, masked or (isinstance(s, ir.If) and self._varies(s.condition)))
-
-        self._varying, known = {index}, 0
-        while known < len(self._varying):
-            known = len(self._varying)
-            spread(self._map.body, False)
+    def _obstacle(self) -> str | None:
+        """Why lanes cannot run together."""
         for s in walk.statements(self._map.body):
             if isinstance(s, ir.Atomic):
                 return "it has an atomic"
             if isinstance(s, ir.While | ir.Break | ir.Continue) or (
-                isinstance(s, ir.For) and self._varies((s.start, s.stop, s.step))
+                isinstance(s, ir.For) and self._varies(*controls(s))
             ):
                 return "its elements may loop different numbers of times"
         return None
 
     def _emit(self) -> None:
         f, statement, axis = self.f, self._map, self._axis
-        accessed = [m for s in walk.statements(statement.body) for m in (*walk.reads(s), *walk.writes(s))]
+        accessed = effects.touched([statement])
         width = max((4 if m.dtype.is_float else min(m.dtype.itemsize, 4) for m in accessed), default=4)
         with nest(self, [1 if n == axis else size for n, size in enumerate(statement.shape)]) as outer:
             spans = [(0, 0)] if axis is None else chunks(self, statement.shape[axis], self.cpu.lanes(width))
@@ -119,7 +88,7 @@ class MapCode(Statements):
         )
 
     def _type(self, var: ir.Var) -> str:
-        return vector(register_type(var.dtype), self._lanes if var in self._varying else 0)
+        return vector(register_type(var.dtype), self._lanes if var in self._vectors else 0)
 
     def cell(self, key: Hashable, type: str) -> Value:
         if (key, type) not in self._elements:
@@ -132,9 +101,9 @@ class MapCode(Statements):
         return super().leaf(node)
 
     def assign(self, var: ir.Var, value: Value) -> None:
-        if var in self._varying:
+        if var in self._vectors:
             value = self.f.splat(value, self._lanes)
-            if self._mask and var not in self._named:
+            if self._mask and var in self._changing:
                 value = self.f.select(self._mask, value, self.leaf(var))
         super().assign(var, value)
 
@@ -173,7 +142,7 @@ class MapCode(Statements):
             form = affine.linear(index, self._formulas)
             rest = affine.Linear({term: n for term, n in form.terms.items() if term != own}, form.offset)
             factor = form.terms.get(own, 0)
-            if self._varies(tuple(rest.terms)) or (factor and not isinstance(stride, int)):
+            if self._varies(*rest.terms) or (factor and not isinstance(stride, int)):
                 break
             step += factor * stride if isinstance(stride, int) else 0
             firsts.append(self.f.add(self.value(rest.expression()), self.f.mul(self._start, factor)))

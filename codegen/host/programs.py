@@ -16,6 +16,7 @@ from corelane.codegen.host.slots import Resolution, announce, bind_forwarded, sl
 from corelane.codegen.host.statements import Statements
 from corelane.codegen.llvm.builder import Value, i64
 from corelane.dataflow import ir
+from corelane.dataflow.analysis import effects
 from corelane.dataflow.ir import walk
 
 
@@ -25,7 +26,7 @@ class ProgramCode(Statements):
         f, layout.program = self.f, program
         self.record = layout.frame.offset(program, PROGRAM.size)
         self._resumes: list[int] = []
-        self._read = {memory for s in walk.statements(program.body) for memory in walk.reads(s)}
+        self._read = effects.read(program.body)
         self._piped = {s.transfer for s in walk.statements(program.body) if isinstance(s, ir.Send | ir.Receive)}
         f.jump("resume")
         f.place("start")

@@ -1,4 +1,4 @@
-"""Finding the rings whose slots need only say which block of a tensor they stand for.
+"""Copy elision: finding the rings whose slots need only say which block of a tensor they stand for.
 
 If a ring is only ever filled with whole blocks of a tensor that the launch does not write, and is only read after its
 wait, then nothing can tell when the tensor is read. Its loads, multicasts and sends pass on the block's origin, and
@@ -14,6 +14,7 @@ from typing import NamedTuple
 from corelane.codegen.host.cpu import Cpu
 from corelane.codegen.host.tiling import Packing, packing, reads_right_once
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.rings import RingUse
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
@@ -107,34 +108,10 @@ def _whole_ring(region: ir.Region) -> ir.Ring | None:
     return region.memory.ring if isinstance(region.memory, ir.Slot) and region.is_whole else None
 
 
-def _held_singly(launch: ir.Launch, ring: ir.Ring) -> bool:
-    """Whether, in every body, the ring's waits and pops alternate with none of them nested in between."""
-
-    def pairs_up(body: ir.Body) -> bool:
-        held = False
-        for statement in body:
-            inner = list(walk.statements([statement]))
-            if isinstance(statement, ir.Pop) and statement.ring is ring:
-                held = False
-            elif held and any(isinstance(s, ir.Break | ir.Continue) or _waits_on(s, ring) for s in inner):
-                return False
-            elif _waits_on(statement, ring):
-                held = True
-            elif not all(map(pairs_up, walk.bodies(statement))):
-                return False
-        return not held
-
-    return all(pairs_up(program.body) for program in launch.programs)
-
-
-def _waits_on(statement: ir.Stmt, ring: ir.Ring) -> bool:
-    return isinstance(statement, ir.Wait) and statement.slot.ring is ring
-
-
-def find_references(launch: ir.Launch, aliased: frozenset[str], cpu: Cpu) -> tuple[dict[ir.Ring, Reference], list[str]]:
-    """The rings that hold references, and a note on each ring that is loaded from a tensor."""
+def find_references(launch: ir.Launch, aliased: frozenset[str], cpu: Cpu, notes: list[str]) -> dict[ir.Ring, Reference]:
+    """The rings that hold references. Each ring that is loaded from a tensor gets a note."""
     survey = _Survey(launch, aliased, cpu)
-    references, notes = {}, []
+    references = {}
     for ring in launch.rings:
         family = [
             member for member in (*launch.rings, *launch.pipes) if member is ring or member in survey.family[ring]
@@ -150,7 +127,7 @@ def find_references(launch: ir.Launch, aliased: frozenset[str], cpu: Cpu) -> tup
             ((source, pad),) = sources.items()
             packed = next(iter(survey.uses[ring])) if len(survey.uses[ring]) == 1 else None
             shared = any(member in survey.shared for member in family)
-            references[ring] = Reference(source, pad, packed, shared, _held_singly(launch, ring))
+            references[ring] = Reference(source, pad, packed, shared, RingUse(launch).holds_one(ir.Wait, ring))
             how = "packed for the matmul once for all cores" if packed else "read in place where they can be"
             notes.append(f"`{ring.name}` holds references to blocks of `{source.tensor.name}`, which are {how}.")
-    return references, notes
+    return references

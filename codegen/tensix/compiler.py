@@ -8,18 +8,20 @@ from functools import cache
 from typing import Any
 
 from corelane.codegen.llvm import builder as llvm
-from corelane.codegen.tensix import chip, softfloat
+from corelane.codegen.tensix import chips, softfloat
 from corelane.codegen.tensix.elf import Relocatable
 from corelane.codegen.tensix.layout import Memory, is_supported, tensor_paging
 from corelane.codegen.tensix.matmuls import MatmulPlanner
 from corelane.codegen.tensix.mover import Mover
 from corelane.codegen.tensix.pipes import Pipework, PipingMover, uses_pipes
 from corelane.codegen.tensix.processor import TRIPLE, Processor, Shared
-from corelane.codegen.tensix.ranges import Ranges
 from corelane.codegen.tensix.threads import Math, Pack, Unpack
 from corelane.dataflow import ir
+from corelane.dataflow.analysis import effects
+from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.errors import ArgumentError, CapacityError, CompileError, Span
 from corelane.dataflow.ir import walk
+from corelane.dataflow.passes.manager import Pass, PassContext, run_passes
 from corelane.dataflow.passes.shared_loads import expand_shared_loads
 
 _FIDELITIES = {"lofi": 1, "hifi2": 2, "hifi3": 3, "hifi4": 4, "float32": 0, **{str(n): n for n in range(1, 5)}}
@@ -27,10 +29,11 @@ _DEFAULT_FIDELITY = 3  # a fourth pass adds little, and sets off the matrix unit
 
 
 @dataclass
-class Binaries:
-    files: dict[str, bytes] = field(default_factory=dict)
+class Binaries(PassContext):
+    chip: chips.Chip
+    phases: int  # the matrix unit's fidelity
+    rounded: Span | None = None  # the first product whose float32 operands lose bits unasked
     facts: dict[str, Any] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
 
 
 def spans(kernel: ir.Kernel) -> list[Span]:
@@ -38,30 +41,80 @@ def spans(kernel: ir.Kernel) -> list[Span]:
     return [kernel.span, *(s.span for launch in kernel.launches for s in walk.launch_statements(launch))]
 
 
-def compile_kernel(kernel: ir.Kernel, aliased: frozenset[str], options: Mapping[str, Any], listings: bool) -> Binaries:
+def check_support(kernel: ir.Kernel, context: Binaries) -> None:
+    chip = context.chip
+    for launch in kernel.launches:
+        if launch.grid[0] > chip.grid[0] or launch.grid[1] > chip.grid[1]:
+            raise CapacityError(
+                f"a {launch.grid[0]} x {launch.grid[1]} grid does not fit a {chip.title}, "
+                f"which has {chip.grid[0]} x {chip.grid[1]} cores",
+                kernel.span,
+            )
+        movers = [program for program in launch.programs if program.role == "datamovement"]
+        if len(movers) > 2:
+            raise CompileError(
+                f"a {chip.title} core has two data movers, and `{movers[2].name}` is a third",
+                movers[2].span,
+                "Merge two of the data-movement programs.",
+            )
+        for program in launch.programs:
+            for statement in walk.statements(program.body):
+                _check_statement(chip, program, walk.head(statement))
+
+
+def _check_statement(chip: chips.Chip, program: ir.Program, s: ir.Stmt) -> None:
+    for dtype in [node.dtype for node in walk.find(s, (ir.Var, ir.Const, ir.Cast, ir.Load, ir.Region))]:
+        if not is_supported(dtype):
+            raise CompileError(f"{chip.title} has no {dtype}", s.span, "Its floats are float32, bfloat16 and float16.")
+    if any(cast.bitwise and (cast.dtype.is_narrow or cast.value.dtype.is_narrow) for cast in walk.find(s, ir.Cast)):
+        raise CompileError(f"on {chip.title}, the bits of a 16-bit float cannot be reinterpreted", s.span)
+    if isinstance(s, ir.Atomic) and isinstance(s.memory, ir.Tensor):
+        raise CompileError(f"{chip.title} has no atomics in DRAM, where `{s.memory.name}` is", s.span)
+    if program.role == "compute" and (tensors := walk.find(s, ir.Tensor)):
+        raise CompileError(
+            f"on {chip.title} the compute program cannot reach DRAM, where `{tensors[0].name}` is",
+            s.span,
+            "Let a data-movement program bring the values in a circular buffer.",
+        )
+
+
+def plan_steps(kernel: ir.Kernel, context: Binaries) -> ir.Kernel:
+    """Tiling and instruction selection for the compute program: its arithmetic on blocks becomes `steps`."""
+
+    def planned(launch: ir.Launch, program: ir.Program) -> ir.Body:
+        if program.role != "compute":
+            return program.body
+        facts = Facts.at_start(kernel, launch.grid, program.body, chips.LARGEST_SIZE)
+        planner = MatmulPlanner(facts, program.body, context.phases)
+        body = planner.planned(program.body)
+        context.notes += planner.notes
+        context.rounded = context.rounded or planner.rounded
+        return body
+
+    return walk.with_programs(kernel, planned)
+
+
+PASSES: tuple[Pass[Binaries], ...] = (check_support, expand_shared_loads, plan_steps)
+
+
+def compile_kernel(
+    kernel: ir.Kernel, chip: chips.Chip, aliased: frozenset[str], options: Mapping[str, Any], listings: bool
+) -> Binaries:
     fidelity = options.get("fidelity", _DEFAULT_FIDELITY)
     if str(fidelity).lower() not in _FIDELITIES:
         raise ArgumentError(f"there is no fidelity {fidelity!r}", kernel.span, 'Use 1, 2, 3, 4 or "float32".')
-    _check_kernel(kernel)
     places = {span: number for number, span in reversed(list(enumerate(spans(kernel))))}
-    result = Binaries()
     declared = frozenset(semaphore for launch in kernel.launches for semaphore in launch.semaphores)
-    kernel = expand_shared_loads(kernel, result.notes)
-    paging = tensor_paging(kernel, aliased)
-    result.facts = {"tensors": [astuple(paging[tensor]) for tensor in kernel.tensors], "launches": [], "rounded": None}
+    result = Binaries(chip, _FIDELITIES[str(fidelity).lower()], listings=listings)
+    kernel = run_passes(kernel, PASSES, result)
+    paging, rounded = tensor_paging(kernel, aliased), result.rounded and places.get(result.rounded, 0)
+    result.facts = {"tensors": [astuple(paging[t]) for t in kernel.tensors], "launches": [], "rounded": rounded}
     for number, launch in enumerate(kernel.launches):
-        shared = Shared(kernel, launch, paging, Memory(kernel, launch, Pipework(launch).nbytes), declared)
+        shared = Shared(kernel, launch, paging, Memory(kernel, launch, chip, Pipework(launch).nbytes), declared)
         processors = list(_movers(shared))
-        for program in launch.programs:
-            if program.role == "compute":
-                ranges = Ranges(kernel, launch, program.body, "lane")
-                planner = MatmulPlanner(ranges, program.body, _FIDELITIES[str(fidelity).lower()])
-                body = planner.planned(program.body)
-                threads = ((Unpack, chip.UNPACK), (Math, chip.MATH), (Pack, chip.PACK))
-                processors += [(program, kind(shared, hart, body)) for kind, hart in threads]
-                result.notes += planner.notes
-                if planner.rounded:
-                    result.facts["rounded"] = places.get(planner.rounded, 0)
+        for program in (program for program in launch.programs if program.role == "compute"):
+            threads = ((Unpack, chips.UNPACK), (Math, chips.MATH), (Pack, chips.PACK))
+            processors += [(program, kind(shared, chip.harts[hart], program.body)) for kind, hart in threads]
         stem = f"{number}." if len(kernel.launches) > 1 else ""
         modules = [processor.generate() for _, processor in processors]
         for (program, processor), module in zip(processors, modules, strict=True):
@@ -69,7 +122,7 @@ def compile_kernel(kernel: ir.Kernel, aliased: frozenset[str], options: Mapping[
             size = _emit(module, processor.hart, shared.memory, name, result.files, listings)
             result.notes.append(f"{name} runs `{program.name}`: {size:,} bytes of code")
         shared.memory.check_capacity()
-        result.notes.append(f"{shared.memory.end:,} of {chip.L1_BYTES:,} bytes of L1 are in use")
+        result.notes.append(f"{shared.memory.end:,} of {chip.l1_bytes:,} bytes of L1 are in use")
         result.facts["launches"].append(
             {
                 "harts": [(p.hart.number, program.name, f"{stem}{p.hart.name}.elf") for program, p in processors],
@@ -83,14 +136,15 @@ def compile_kernel(kernel: ir.Kernel, aliased: frozenset[str], options: Mapping[
 
 def _movers(shared: Shared) -> Iterator[tuple[ir.Program, Processor]]:
     """Each has a NoC to itself. Reads do best on NoC 0, and writes on NoC 1."""
-
-    def reads_dram(program: ir.Program) -> bool:
-        return any(isinstance(m, ir.Tensor) for s in walk.statements(program.body) for m in walk.reads(s))
-
     programs = [program for program in shared.launch.programs if program.role == "datamovement"]
-    for network, program in enumerate(sorted(programs, key=reads_dram, reverse=True)):
+    for network, program in enumerate(
+        sorted(programs, key=lambda p: bool(effects.tensors(effects.read(p.body))), reverse=True)
+    ):
         kind = PipingMover if uses_pipes(program) else Mover
-        yield program, kind(shared, (chip.BRISC, chip.NCRISC)[network], program.body, network)
+        yield (
+            program,
+            kind(shared, shared.memory.chip.harts[(chips.BRISC, chips.NCRISC)[network]], program.body, network),
+        )
 
 
 @cache
@@ -101,7 +155,7 @@ def _machine() -> Any:
 
 
 def _emit(
-    module: llvm.Module, hart: chip.Hart, memory: Memory, name: str, files: dict[str, bytes], listings: bool
+    module: llvm.Module, hart: chips.Hart, memory: Memory, name: str, files: dict[str, bytes], listings: bool
 ) -> int:
     with llvm.LOCK:
         optimised = llvm.optimised(str(module), _machine(), level=2)
@@ -120,40 +174,3 @@ def _emit(
     stack = None if depth < hart.private_bytes else memory.place(("stack", hart), depth) + depth
     files[f"{name}.elf"] = code.link(hart, base, stack)
     return len(code.image)
-
-
-def _check_kernel(kernel: ir.Kernel) -> None:
-    for launch in kernel.launches:
-        if launch.grid[0] > chip.GRID[0] or launch.grid[1] > chip.GRID[1]:
-            raise CapacityError(
-                f"a {launch.grid[0]} x {launch.grid[1]} grid does not fit a Wormhole, "
-                f"which has {chip.GRID[0]} x {chip.GRID[1]} cores",
-                kernel.span,
-            )
-        movers = [program for program in launch.programs if program.role == "datamovement"]
-        if len(movers) > 2:
-            raise CompileError(
-                f"a Wormhole core has two data movers, and `{movers[2].name}` is a third",
-                movers[2].span,
-                "Merge two of the data-movement programs.",
-            )
-        for program in launch.programs:
-            for statement in walk.statements(program.body):
-                _check_statement(program, walk.head(statement))
-
-
-def _check_statement(program: ir.Program, s: ir.Stmt) -> None:
-    kinds = (ir.Var, ir.Const, ir.Cast, ir.Load, ir.Region)
-    for dtype in [node.dtype for kind in kinds for node in walk.find(s, kind)]:  # type: ignore[attr-defined]
-        if not is_supported(dtype):
-            raise CompileError(f"Wormhole has no {dtype}", s.span, "Its floats are float32, bfloat16 and float16.")
-    if any(cast.bitwise and (cast.dtype.is_narrow or cast.value.dtype.is_narrow) for cast in walk.find(s, ir.Cast)):
-        raise CompileError("on Wormhole, the bits of a 16-bit float cannot be reinterpreted", s.span)
-    if isinstance(s, ir.Atomic) and isinstance(s.memory, ir.Tensor):
-        raise CompileError(f"Wormhole has no atomics in DRAM, where `{s.memory.name}` is", s.span)
-    if program.role == "compute" and (tensors := walk.find(s, ir.Tensor)):
-        raise CompileError(
-            f"on Wormhole the compute program cannot reach DRAM, where `{tensors[0].name}` is",
-            s.span,
-            "Let a data-movement program bring the values in a circular buffer.",
-        )

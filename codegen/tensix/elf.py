@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from typing import NamedTuple
 
-from corelane.codegen.tensix.chip import PRIVATE_RAM, Hart
+from corelane.codegen.tensix.chips import PRIVATE_RAM, Hart
 
 _HEADER, _SEGMENT = struct.Struct("<16sHHIIIIIHHHHHH"), struct.Struct("<8I")
 _SYMBOLS, _RELOCATIONS, _ZEROS, _ALLOCATED, _EXECUTABLE = 2, 4, 8, 2, 4

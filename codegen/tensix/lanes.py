@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 
 from corelane.codegen.tensix import numerics
 from corelane.codegen.tensix.numerics import EXPONENT, MANTISSA, SIGN
-from corelane.codegen.tensix.ranges import Ranges
 from corelane.codegen.tensix.sfpu import Graph, Node
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.ir.dtypes import DType, bool_, float32, int32, uint32
 
 
@@ -226,5 +226,5 @@ class Operations:
         return g("add", g("shift", g("xor", x, g.constant(SIGN)), number=-count), g.constant(-(SIGN >> count)))
 
 
-def fits_a_lane(node: ir.Expr, ranges: Ranges) -> bool:
-    return node.dtype.bits <= 32 or ranges.fits(node, int32)
+def fits_a_lane(node: ir.Expr, facts: Facts) -> bool:
+    return node.dtype.bits <= 32 or facts.fits(node, int32)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from corelane.codegen.tensix import chip
+from corelane.codegen.tensix import chips, mailbox
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CapacityError
 from corelane.dataflow.ir import expressions as ex
@@ -139,12 +139,9 @@ def is_supported(dtype: DType) -> bool:
 class Memory:
     """One launch's use of L1. Every core has the same plan."""
 
-    # A page that is read from the middle of a line may reach this far past the last block.
-    _LIMIT = chip.L1_BYTES - 4 * PAGE
-
-    def __init__(self, kernel: ir.Kernel, launch: ir.Launch, pipe_bytes: int = 0) -> None:
-        self.kernel = kernel
-        self.end = chip.ARGUMENTS + 8 * (2 + len(kernel.tensors) + len(kernel.scalars))
+    def __init__(self, kernel: ir.Kernel, launch: ir.Launch, chip: chips.Chip, pipe_bytes: int = 0) -> None:
+        self.kernel, self.chip = kernel, chip
+        self.end = mailbox.ARGUMENTS + 8 * (2 + len(kernel.tensors) + len(kernel.scalars))
         self._places: dict[object, int] = {}
         self._blocks: dict[ir.Buffer | ir.Ring, int] = {}
         # The host writes these words before a launch. Any that the NoC touches needs 16 bytes to itself.
@@ -167,11 +164,13 @@ class Memory:
         return self.place(memory, self._blocks[memory])
 
     def check_capacity(self) -> None:
-        if self.end <= self._LIMIT:
+        limit = self.chip.l1_bytes - 4 * PAGE  # a page that is read from the middle of a line may reach this far on
+        if self.end <= limit:
             return
         largest = sorted(self._blocks, key=lambda memory: -self._blocks[memory])[:6]
         raise CapacityError(
-            f"the kernel needs {self.end:,} bytes of L1 on each core, with its code, and Wormhole has {self._LIMIT:,}\n"
+            f"the kernel needs {self.end:,} bytes of L1 on each core, with its code, "
+            f"and {self.chip.title} has {limit:,}\n"
             + "\n".join(f"  {memory.name}: {self._blocks[memory]:,} ({memory.span})" for memory in largest),
             largest[0].span if largest else self.kernel.span,
             "Blocks are padded to 32 x 32 tiles, and types other than bfloat16 take at least 32 bits. "

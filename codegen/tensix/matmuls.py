@@ -10,9 +10,9 @@ from itertools import product
 from corelane.codegen.tensix import isa
 from corelane.codegen.tensix.layout import TILE, local_layout
 from corelane.codegen.tensix.planning import StepPlanner, local, read
-from corelane.codegen.tensix.ranges import Ranges
 from corelane.codegen.tensix.steps import ZEROS, Close, Fence, Multiply, Open, Page, Source, page_of
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.errors import Span
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
@@ -38,8 +38,8 @@ def _part(region: ir.Region, offsets: Sequence[ir.Expr], shape: tuple[int, ...])
 class MatmulPlanner(StepPlanner):
     """`phases` is the matrix unit's fidelity. With none, the vector unit multiplies, in full float32."""
 
-    def __init__(self, ranges: Ranges, body: ir.Body, phases: int) -> None:
-        super().__init__(ranges)
+    def __init__(self, facts: Facts, body: ir.Body, phases: int) -> None:
+        super().__init__(facts)
         self.phases = phases
         self.rounded: Span | None = None  # the first product whose float32 operands lose bits unasked
         self._resident: ir.Region | None = None
@@ -67,7 +67,7 @@ class MatmulPlanner(StepPlanner):
     def _is_tiled(self, region: ir.Region, may_turn: bool = False) -> bool:
         layout = local_layout(local(region).shape)
         axes = tuple(sorted(region.axes)) if may_turn else region.axes
-        aligned = all(self.ranges.divides(TILE, region.origin[axis]) for axis in axes)
+        aligned = all(self.facts.divides(TILE, region.origin[axis]) for axis in axes)
         return aligned and axes == (layout.row_axis, layout.column_axis)
 
     def _takes_result(self, region: ir.Region) -> bool:
@@ -153,8 +153,13 @@ class MatmulPlanner(StepPlanner):
         while position and position < len(body) and isinstance(body[position], ir.Assign | ir.Wait | ir.Reserve):
             position += 1
         loop = body[position] if position < len(body) else None
-        products = self._products(loop) if isinstance(loop, ir.For) else []
-        if loop is None or not products:
+        products = [s for s in walk.statements([loop]) if isinstance(s, ir.Matmul)] if isinstance(loop, ir.For) else []
+        if not isinstance(loop, ir.For) or not products:
+            return 0
+        if why := self._obstacle(loop, products):
+            if set(products) & set(loop.body):
+                self.span = loop.span
+                self.note(f"`{products[0].dst.memory.name}` cannot stay in Dst through the loop: {why}")
             return 0
         total = products[0].dst
         if position and not (start and start.memory is total.memory and self._ignores(body[1:position], total.memory)):
@@ -180,25 +185,22 @@ class MatmulPlanner(StepPlanner):
         named: list[ir.Local] = [*walk.find(body, ir.Buffer), *walk.find(body, ir.Slot)]
         return all(walk.storage(found) is not walk.storage(memory) for found in named)
 
-    def _products(self, loop: ir.For) -> list[ir.Matmul]:
-        """The loop's matmuls, if they are all that it does with Dst, and add to one small block."""
-        statements = list(walk.statements([loop]))
-        products = [s for s in statements if isinstance(s, ir.Matmul)]
-        if not products or not all(isinstance(s, (*_LEAVES_DST_ALONE, ir.Matmul)) for s in statements):
-            return []
+    def _obstacle(self, loop: ir.For, products: list[ir.Matmul]) -> str:
+        """Why a loop's matmuls are not all that it does with Dst, or do not add to one small block."""
+        others = tuple(walk.head(s) for s in walk.statements([loop]) if s not in products)
         total = products[0].dst
-        others = [walk.head(s) for s in statements if not isinstance(s, ir.Matmul)]
-        fine = (
-            total.is_whole
-            and total.dtype is float32
-            and self._takes_result(total)
-            and len(_pages(total)) <= isa.DST_TILES
-            and self._ignores(tuple(others), total.memory)
-            and not any(walk.find((s.a, s.b), ir.Load) for s in products)
-            and all(s.dst == total and s.accumulate and self._on_matrix_unit(s) for s in products)
-            and all(all(self._takes_operands(s)) for s in products)
-        )
-        return products if fine else []
+        if not all(s.dst == total and s.accumulate for s in products):
+            return "the products do not all add to it"
+        if not all(isinstance(s, _LEAVES_DST_ALONE) for s in others) or not self._ignores(others, total.memory):
+            return "the loop does other work that needs Dst"
+        if not (total.is_whole and total.dtype is float32 and self._takes_result(total)):
+            return "it is not a whole float32 block"
+        if len(_pages(total)) > isa.DST_TILES:
+            return f"it has more than {isa.DST_TILES} tiles"
+        direct = all(self._on_matrix_unit(s) and all(self._takes_operands(s)) for s in products)
+        if not direct or walk.find([(s.a, s.b) for s in products], ir.Load):
+            return "the matrix unit cannot take the operands as they lie"
+        return ""
 
     @staticmethod
     def _copy_of(s: ir.Stmt, total: ir.Region) -> ir.Region | None:

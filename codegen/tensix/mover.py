@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from functools import reduce
 
 from corelane.codegen.llvm.builder import Function, Value, i32
-from corelane.codegen.tensix import chip
+from corelane.codegen.tensix import chips
 from corelane.codegen.tensix.layout import TILE, PageLayout, held_as, local_bytes, local_layout, pad_of, page_bytes
 from corelane.codegen.tensix.noc import ATOMICS, LARGEST_PACKET, READS, WRITES, Noc, Receivers
 from corelane.codegen.tensix.processor import Processor, Shared, Word
@@ -28,7 +28,7 @@ def _counter(copy: ir.Copy) -> int:
 
 class Mover(Processor):
     def __init__(
-        self, shared: Shared, hart: chip.Hart, body: ir.Body, network: int, function: Function | None = None
+        self, shared: Shared, hart: chips.Hart, body: ir.Body, network: int, function: Function | None = None
     ) -> None:
         super().__init__(shared, hart, body, function)
         self.noc = Noc(self, network)
@@ -59,7 +59,7 @@ class Mover(Processor):
                 super().statement(s)
 
     def _anyone(self, cores: ir.Cores | None) -> ir.Expr:
-        return ex.all_of(self.ranges.le(1, cores.rows), self.ranges.le(1, cores.columns)) if cores else ex.TRUE
+        return ex.all_of(self.facts.le(1, cores.rows), self.facts.le(1, cores.columns)) if cores else ex.TRUE
 
     def _signal(self, s: ir.Signal) -> None:
         """The NoC keeps no order between requests, so a program's own signal lands before the program goes on."""
@@ -92,7 +92,7 @@ class Mover(Processor):
     def in_dram(self, tensor: ir.Tensor, page: ir.Expr, element: ir.Expr = ex.ZERO) -> tuple[Value, Value]:
         """An element's bank, and its address there."""
         f, number = self.f, self.word(page)
-        start = f.mul(f.binary("udiv", number, len(chip.DRAM_BANKS)), page_bytes(tensor.dtype))
+        start = f.mul(f.binary("udiv", number, len(self.chip.dram_banks)), page_bytes(tensor.dtype))
         start = f.add(start, self.argument(2 + self.shared.kernel.tensors.index(tensor)))
         return self.noc.bank(number), f.add(start, self.word(ex.mul(element, held_as(tensor.dtype).itemsize)))
 
@@ -127,7 +127,7 @@ class _Copying:
     """The code of one Copy. `offsets` are places in the regions, one for each dimension."""
 
     def __init__(self, mover: Mover, copy: ir.Copy) -> None:
-        self.m, self.f, self.noc, self.ranges, self.copy = mover, mover.f, mover.noc, mover.ranges, copy
+        self.m, self.f, self.noc, self.facts, self.copy = mover, mover.f, mover.noc, mover.facts, copy
         self.src, self.dst = (
             ir.Region(end.memory, tuple(map(mover.once, end.origin)), end.shape, end.axes)
             for end in (copy.src, copy.dst)
@@ -188,18 +188,18 @@ class _Copying:
 
     def _moves_whole(self, dimension: int, offsets: Sequence[ir.Expr]) -> ir.Expr:
         """Whether, along one dimension, moving the whole tile changes only what should change, or does not matter."""
-        ranges, length = self.ranges, self.src.shape[dimension]
+        facts, length = self.facts, self.src.shape[dimension]
         starts = [end.origin[end.axes[dimension]] for end in (self.src, self.dst)]
-        full = ex.TRUE if length % TILE == 0 else ranges.le(ex.add(offsets[dimension], TILE), length)
-        to_the_edge = ranges.le(self.dst.memory.shape[self.dst.axes[dimension]], ex.add(starts[1], length))
-        conditions = [ex.op("or", full, to_the_edge), *(ranges.is_multiple(start, TILE) for start in starts)]
+        full = ex.TRUE if length % TILE == 0 else facts.le(ex.add(offsets[dimension], TILE), length)
+        to_the_edge = facts.le(self.dst.memory.shape[self.dst.axes[dimension]], ex.add(starts[1], length))
+        conditions = [ex.op("or", full, to_the_edge), *(facts.is_multiple(start, TILE) for start in starts)]
         if self.tensor:
             paging, axis = self.m.shared.paging[self.tensor], self.far.axes[dimension]
             size, at = self.tensor.shape[axis], ex.element(self.far, offsets)[axis]
             if self._pads_differently if self.reading else paging.keeps_padding:
-                conditions.append(ex.op("or", ranges.is_multiple(size, TILE), ranges.le(ex.add(at, TILE), size)))
+                conditions.append(ex.op("or", facts.is_multiple(size, TILE), facts.le(ex.add(at, TILE), size)))
             if self._pads_differently:
-                conditions.append(ranges.inside(ex.element(self.far, offsets), self.tensor.shape))
+                conditions.append(facts.inside(ex.element(self.far, offsets), self.tensor.shape))
         return ex.all_of(*conditions)
 
     @property
@@ -216,7 +216,7 @@ class _Copying:
         if tensor is None:
             return self.noc.write(self._local(self.src, offsets), self.receivers, near, size)
         layout, at = self._layout(self.far), ex.element(self.far, offsets)
-        inside, page = self.ranges.inside(at, tensor.shape), layout.page(tensor.shape, at)
+        inside, page = self.facts.inside(at, tensor.shape), layout.page(tensor.shape, at)
         if self.reading:
             return self.noc.read(*m.in_dram(tensor, ex.where(inside, page, layout.pages(tensor.shape))), near, size)
         for taken in m.cases(inside):
@@ -230,11 +230,11 @@ class _Copying:
         again = f.fresh("run")
         m.set(position, 0)
         f.place(again)
-        done = m.named(m.get(position), (0, max(self.ranges.interval(length)[1] - 1, 0)))
+        done = m.named(m.get(position), (0, max(self.facts.interval(length)[1] - 1, 0)))
         offsets = [ex.add(at, done) if d == across else at for d, at in enumerate(start)]
         count = m.once(ex.ONE if across is None else self._run(offsets, across, ex.sub(length, done)))
         m.set("moved", m.word(ex.mul(count, self.item)))
-        inside = self.ranges.inside(ex.element(self.far, offsets), self.tensor.shape) if self.tensor else ex.TRUE
+        inside = self.facts.inside(ex.element(self.far, offsets), self.tensor.shape) if self.tensor else ex.TRUE
         for taken in m.cases(inside):
             if taken:
                 self._move(offsets)
@@ -252,7 +252,7 @@ class _Copying:
             limits.append(self._layout(end).run(axis, at))  # which also ends a run where the tensor starts
             if isinstance(end.memory, ir.Tensor):
                 size = end.memory.shape[axis]
-                limits.append(ex.where(self.ranges.le(size, at), left, ex.sub(size, at)))
+                limits.append(ex.where(self.facts.le(size, at), left, ex.sub(size, at)))
         return reduce(ex.minimum, limits)
 
     def _fill(self, address: Value) -> None:

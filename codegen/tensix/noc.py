@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from corelane.codegen.llvm.builder import Value, i32
-from corelane.codegen.tensix import chip
 from corelane.codegen.tensix.processor import Processor, Word, as_word
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
@@ -40,16 +39,18 @@ class Noc:
         processor.poke(self.base + _TAG, 0)
         for counter in (ATOMICS, WRITES, READS):  # they survive a reset of the processor
             processor.set(("expected", counter), processor.peek(self.base + counter))
-        banks = [(9 - x, 11 - y) if number else (x, y) for x, y in chip.DRAM_BANKS]
+        right, bottom = processor.chip.last_router
+        banks = [(right - x, bottom - y) if number else (x, y) for x, y in self.p.chip.dram_banks]
         table = ", ".join(f"i32 {x | y << 6}" for x, y in banks)
         processor.module.lines.append(f"@banks = internal constant [{len(banks)} x i32] [{table}]")
 
     def bank(self, page: Value) -> Value:
-        which = self.f.binary("urem", page, len(chip.DRAM_BANKS))
+        which = self.f.binary("urem", page, len(self.p.chip.dram_banks))
         return self.f.load("i32", self.f.offset(Value("ptr", "@banks"), which, "i32"))
 
     def core(self, row: ir.Expr, column: ir.Expr) -> Value:
-        return self.p.word(ex.add(ex.add(column, ex.mul(row, 64)), chip.FIRST_WORKER * 65))
+        x, y = self.p.chip.first_worker
+        return self.p.word(ex.add(ex.add(column, ex.mul(row, 64)), x | y << 6))
 
     def receivers(self, cores: ir.Cores) -> Receivers:
         first = self.core(cores.row, cores.column)

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
 from corelane.codegen.llvm.builder import Function, Value, i32
-from corelane.codegen.tensix import chip
+from corelane.codegen.tensix import chips, mailbox
 from corelane.codegen.tensix.mover import Mover
 from corelane.codegen.tensix.noc import EXPECTED, WRITES, Receivers
 from corelane.codegen.tensix.processor import Shared, Word
@@ -87,12 +87,12 @@ class _Piping(Mover):
     """What a program's own code shares with the function that serves its table."""
 
     def __init__(
-        self, shared: Shared, hart: chip.Hart, body: ir.Body, network: int, function: Function | None = None
+        self, shared: Shared, hart: chips.Hart, body: ir.Body, network: int, function: Function | None = None
     ) -> None:
         super().__init__(shared, hart, body, network, function)
         self.work = Pipework(shared.launch)
         self.table = self.memory.place(("transfers", hart), MOST_IN_FLIGHT * self.work.entry_bytes)
-        self.in_flight = chip.IN_FLIGHT + 4 * network
+        self.in_flight = mailbox.IN_FLIGHT + 4 * network
 
     def entry(self, number: Value) -> Value:
         return self.f.add(self.f.mul(number, self.work.entry_bytes), self.table)
@@ -121,7 +121,7 @@ class _Piping(Mover):
 
     def deliver(self, source: ir.Region, destination: _Form, offer: Value, cores: ir.Cores) -> None:
         """If the offer is of this form, copy to it."""
-        with self.f.when(self.is_form(offer, destination)), self.ranges.scope():
+        with self.f.when(self.is_form(offer, destination)), self.facts.scope():
             if (source.dtype, source.shape) == (destination.dtype, destination.shape):
                 self.statement(ir.Copy(source, self.region_at(offer, destination), cores=cores))
             else:
@@ -186,7 +186,7 @@ class _Server(_Piping):
 class PipingMover(_Piping):
     """A data-movement program that sends or receives."""
 
-    def __init__(self, shared: Shared, hart: chip.Hart, body: ir.Body, network: int) -> None:
+    def __init__(self, shared: Shared, hart: chips.Hart, body: ir.Body, network: int) -> None:
         super().__init__(shared, hart, body, network)
         self._serve = _Server(self, body).f.name
         handles = dict.fromkeys(end.transfer for end in _ends(body))  # None stands for those that are awaited at once
@@ -234,7 +234,7 @@ class PipingMover(_Piping):
         peers = ir.Cores(*map(self.once, walk.operands(s.cores if isinstance(s, ir.Send) else s.sender)))
         done = self.f.fresh("started")
         if isinstance(s, ir.Send) and (peers.rows, peers.columns) != (ex.ONE, ex.ONE):
-            with self.ranges.scope():
+            with self.facts.scope():
                 self._try_multicast(s, peers, done)
         with self._each(peers) as (row, column):
             self._enter(s, row, column)

@@ -9,15 +9,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
+from itertools import count
 from typing import cast
 
 from corelane.codegen.tensix.lanes import Unsupported
 from corelane.codegen.tensix.layout import TILE, held_as, local_layout
-from corelane.codegen.tensix.ranges import Ranges
 from corelane.codegen.tensix.steps import ON_UNPACKER, Barrier, Close, Fence, Page, PageLanes, Scatter, Sink
-from corelane.codegen.tensix.vectors import VectorStep, fold, matching_page, slope
+from corelane.codegen.tensix.vectors import VectorStep, fold, matching_page
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.accesses import strided
+from corelane.dataflow.analysis.facts import Facts
+from corelane.dataflow.analysis.ranges import Values
 from corelane.dataflow.errors import NOWHERE
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
@@ -38,15 +41,16 @@ def read(region: ir.Region, at: Sequence[ir.Expr], dtype: DType) -> ir.Expr:
 
 
 class StepPlanner:
-    def __init__(self, ranges: Ranges) -> None:
-        self.ranges = ranges
-        self.out: list[ir.Statement] = []
+    def __init__(self, facts: Facts) -> None:
+        self.facts, self.fresh = facts, partial(facts.fresh, "lane")
+        self._scratches = count(1)
+        self.out: list[ir.Stmt] = []
         self.notes: dict[str, None] = {}
         self.span = NOWHERE
 
     # Building the new program.
 
-    def emit(self, *statements: ir.Statement) -> None:
+    def emit(self, *statements: ir.Stmt) -> None:
         self.out += [replace(statement, span=self.span) for statement in statements]
 
     def note(self, text: str) -> None:
@@ -55,9 +59,9 @@ class StepPlanner:
     def nested(self, fill: Callable[[], None]) -> ir.Body:
         outer, self.out = self.out, []
         try:
-            with self.ranges.scope():
+            with self.facts.scope():
                 fill()
-            return cast(ir.Body, tuple(self.out))
+            return tuple(self.out)
         finally:
             self.out = outer
 
@@ -66,19 +70,20 @@ class StepPlanner:
         if count == 1:
             yield ex.ZERO
             return
-        var, outer, self.out = self.ranges.fresh(interval=(0, count - 1)), self.out, []
+        var, outer, self.out = self.fresh(interval=(0, count - 1)), self.out, []
         try:
             yield var
         finally:
-            body, self.out = cast(ir.Body, tuple(self.out)), outer
+            body, self.out = tuple(self.out), outer
         self.emit(ir.For(var, ex.ZERO, ex.index(count), ex.ONE, body))
 
     def scratch(self, dtype: DType, shape: Sequence[int]) -> ir.Region:
-        return ex.whole(ir.Buffer(f"scratch for line {self.span.line}", dtype, tuple(shape), span=self.span))
+        name = f"scratch {next(self._scratches)} for line {self.span.line}"
+        return ex.whole(ir.Buffer(name, dtype, tuple(shape), span=self.span))
 
     def assign(self, region: ir.Region, value: Element) -> None:
         """Give every element of a region a value."""
-        indices = tuple(self.ranges.fresh() for _ in region.shape)
+        indices = tuple(self.fresh() for _ in region.shape)
         store = ir.Store(region.memory, ex.element(region, indices), ex.cast(value(indices), region.dtype))
         self.map(ir.Map(indices, region.shape, (store,)))
 
@@ -117,17 +122,10 @@ class StepPlanner:
     def other(self, head: ir.Stmt, whole: ir.Stmt) -> None:
         """A statement whose `head` reads no elements, and has lost its bodies."""
         span, bodies = self.span, iter(walk.bodies(whole))
-
-        def inner() -> None:
-            if isinstance(head, ir.For):
-                self.ranges.entered(head)
-            self.body(next(bodies))
-
-        planned = walk.with_bodies(head, lambda _: self.nested(inner))
+        planned = self.facts.with_bodies(head, lambda _: self.planned(next(bodies)))
         self.span = span
         self.emit(planned)
-        if isinstance(head, ir.Assign):
-            self.ranges.assigned(head.var, head.value)
+        self.facts.passed(head)
 
     def _shared_loads(self, node: walk.T, varying: Sequence[ir.Var] = ()) -> walk.T:
         """Let all three processors read the elements that do not depend on `varying`, while nothing can change them."""
@@ -136,7 +134,7 @@ class StepPlanner:
         def variable(item: object) -> ir.Var | None:
             if not isinstance(item, ir.Load) or set(walk.find(item, ir.Var)) & set(varying):
                 return None
-            return reads.setdefault(item, self.ranges.fresh(item.dtype))
+            return reads.setdefault(item, self.fresh(item.dtype))
 
         node = walk.rewrite(node, variable)
         if reads:
@@ -159,7 +157,7 @@ class StepPlanner:
 
     def _map_in_steps(self, s: ir.Map) -> None:
         sizes = {index: size for index, size in zip(s.indices, s.shape, strict=True) if size > 1}
-        self.ranges.known |= {index: (0, size - 1) for index, size in sizes.items()}
+        self.facts.enter(s)
         flat = _Flattening({index: ex.ZERO for index in s.indices if index not in sizes})
         flat.body(s.body, ex.TRUE)
         stores = tuple(flat.stores.values())
@@ -178,14 +176,14 @@ class StepPlanner:
             stores = walk.substitute(stores, dict(zip(in_page, at, strict=False)))
             extents = dict(zip(lanes.variables, [sizes[index] for index in in_page] or [1], strict=True))
             sinks = [self._sink(store, lanes, counts, extents, flat.branches) for store in stores]
-            self._step(VectorStep(lanes, counts, self.ranges, not flat.branches), [x.value for x in stores], [], sinks)
+            self._step(VectorStep(lanes, counts, self.facts, not flat.branches), [x.value for x in stores], [], sinks)
 
     def _page_indices(self, store: ir.Store, indices: list[ir.Var]) -> list[ir.Var]:
         """The one or two indices to spread over lanes: those that walk along the pages of the result, if any do."""
         layout = local_layout(cast(ir.Local, store.memory).shape)
         axes = [axis for axis in (layout.row_axis, layout.column_axis) if axis is not None]
-        slopes = [slope(store.indices[axis], indices, self.ranges) for axis in axes]
-        chosen = [var for each in slopes if each and list(each.factors.values()) == [1] for var in each.factors]
+        slopes = [strided(store.indices[axis], indices, self.facts) for axis in axes]
+        chosen = [var for each in slopes if each and list(each.strides.values()) == [1] for var in each.strides]
         return chosen if axes and len(set(chosen)) == len(axes) else indices[-2:]
 
     def _pages(
@@ -195,12 +193,12 @@ class StepPlanner:
 
         It gives the lanes, each dimension's index, and how many lanes matter along each.
         """
-        variables = [self.ranges.fresh() for _ in extents]
+        variables = [self.fresh() for _ in extents]
         side = PageLanes(variables[0] if len(extents) > 1 else None, variables[-1], 1, 1).side
         used = [side if d == folded else min(extent, side) for d, extent in enumerate(extents)]
         at, counts = [], {}
         for d, (var, extent) in enumerate(zip(variables, extents, strict=True)):
-            self.ranges.known[var] = 0, used[d] - 1
+            self.facts.assume(var, Values(0, used[d] - 1))
             start = ex.ZERO if d == folded else ex.mul(loops.enter_context(self.iterations(-(-extent // side))), side)
             at.append(ex.add(start, var))
             counts[var] = ex.minimum(ex.sub(extent, start), side) if extent % side and d != folded else ex.index(side)
@@ -217,14 +215,14 @@ class StepPlanner:
         branches: bool,
     ) -> Sink:
         memory = cast(ir.Local, store.memory)
-        page = matching_page(memory, store.indices, lanes, self.ranges)
+        page = matching_page(memory, store.indices, lanes, self.facts)
         if page and not page.transposed and not store.guarded:
             layout = local_layout(memory.shape)
             axes = (layout.row_axis, layout.column_axis)[-len(extents) :]
             # The rest of a last page may be overwritten only if it is padding.
             ends = zip(cast(tuple[int, ...], axes), extents.values(), strict=True)
             if all(n % lanes.side == 0 or n == memory.shape[axis] for axis, n in ends):
-                if not branches or self.ranges.inside(page.at, memory.shape) == ex.TRUE:
+                if not branches or self.facts.inside(page.at, memory.shape) == ex.TRUE:
                     return page
         if branches or walk.find(store.indices, ir.Load):
             raise Unsupported("a store that depends on data or on a condition, and is not of whole tiles")
@@ -233,7 +231,7 @@ class StepPlanner:
         return Scatter(memory, store.indices, store.guarded, lanes.element, tuple(counts.items()))
 
     def _step(
-        self, step: VectorStep, values: Sequence[ir.Expr], then: Sequence[ir.Statement], sinks: Sequence[Sink]
+        self, step: VectorStep, values: Sequence[ir.Expr], then: Sequence[ir.Stmt], sinks: Sequence[Sink]
     ) -> None:
         self.emit(*step.statements(values), *then, Close(tuple(sinks)))
         for what in step.slow:
@@ -279,11 +277,11 @@ class StepPlanner:
             def part(page: int | ir.Expr) -> ir.Expr:
                 index = ex.add(ex.mul(page, side), at[s.axis])
                 value = read(src, [index if d == s.axis else x for d, x in enumerate(at)], dtype)
-                return ex.where(self.ranges.le(index, length - 1), value, ex.const(identity(s.op, dtype), dtype))
+                return ex.where(self.facts.le(index, length - 1), value, ex.const(identity(s.op, dtype), dtype))
 
-            def step(parts: list[ir.Expr], then: Sequence[ir.Statement], sink: Sink) -> None:
+            def step(parts: list[ir.Expr], then: Sequence[ir.Stmt], sink: Sink) -> None:
                 value = ex.cast(reduce(lambda a, b: ex.op(s.op, a, b), parts), work)
-                self._step(VectorStep(lanes, counts, self.ranges), [value], then, [sink])
+                self._step(VectorStep(lanes, counts, self.facts), [value], then, [sink])
 
             pages = -(-length // side)
             rounds = (pages - 1) // _PAGES_AT_ONCE
@@ -319,7 +317,7 @@ class StepPlanner:
         def lines() -> None:
             with ExitStack() as loops:
                 others = [loops.enter_context(self.iterations(n)) for d, n in enumerate(s.src.shape) if d != s.axis]
-                total = self.ranges.fresh(dtype)
+                total = self.fresh(dtype)
                 self.emit(ir.Assign(total, ex.const(identity(s.op, dtype), dtype)))
                 with self.iterations(length) as iteration:
                     at = _with(others, s.axis, ex.sub(length - 1, iteration) if s.reverse else iteration)

@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from corelane.codegen.llvm import builder as llvm
 from corelane.codegen.llvm.builder import Value, i32
-from corelane.codegen.tensix import chip
+from corelane.codegen.tensix import chips, mailbox
 from corelane.codegen.tensix.layout import PAGE, Memory, Paging, held_as, local_bytes, local_layout
-from corelane.codegen.tensix.ranges import Ranges
 from corelane.codegen.tensix.softfloat import SoftFloat
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.facts import Facts
+from corelane.dataflow.analysis.ranges import Interval
 from corelane.dataflow.errors import NOWHERE, Span
 from corelane.dataflow.ir import expressions as ex
-from corelane.dataflow.ir.affine import Interval
 from corelane.dataflow.ir.dtypes import DType, bfloat16, bool_, int32, int64, uint32
 
 TRIPLE = "riscv32-unknown-elf"
@@ -38,23 +39,24 @@ class Shared:
 class Processor(SoftFloat):
     """The code of one processor. Every access to memory is volatile, since it is a device's or is shared."""
 
-    def __init__(self, shared: Shared, hart: chip.Hart, body: ir.Body, function: llvm.Function | None = None) -> None:
+    def __init__(self, shared: Shared, hart: chips.Hart, body: ir.Body, function: llvm.Function | None = None) -> None:
         """With a `function`, it writes that one, for the processor's `main` to call."""
         super().__init__(function or llvm.Module(TRIPLE).function("main", [], suffix="nounwind noreturn"))
         self.module = self.f.module
-        self.shared, self.memory, self.hart = shared, shared.memory, hart
-        self.ranges = Ranges(shared.kernel, shared.launch, body, "scalar")
+        self.shared, self.memory, self.chip, self.hart = shared, shared.memory, shared.memory.chip, hart
+        self.facts = Facts.at_start(shared.kernel, shared.launch.grid, body, chips.LARGEST_SIZE)
+        self.fresh = partial(self.facts.fresh, "scalar")
         self.span = NOWHERE
         self.variables: dict[object, Value] = {}
         self._loops: list[tuple[str, str]] = []
-        self._status = chip.STATUS + 4 * hart.number
+        self._status = mailbox.STATUS + 4 * hart.number
         self._body = body
 
     def generate(self) -> llvm.Module:
         self.start()
         self.body(self._body)
         self.finish()
-        self.poke(self._status, chip.DONE)
+        self.poke(self._status, mailbox.DONE)
         self._park()
         self.f.emit("unreachable")
         return self.module
@@ -86,7 +88,7 @@ class Processor(SoftFloat):
 
     def settle(self, address: Word) -> None:
         """Let a store land, by loading it back and using the value. The chip's `fence` does nothing."""
-        self.poke(chip.PRIVATE_RAM, self.peek(self.f.binary("and", as_word(address), -4)))
+        self.poke(chips.PRIVATE_RAM, self.peek(self.f.binary("and", as_word(address), -4)))
 
     # Variables, the program's and our own.
 
@@ -112,7 +114,7 @@ class Processor(SoftFloat):
         if ("argument", number) not in self.variables:
             type = llvm.register_type(held_as(dtype.widened))
             with self.f.at_entry():  # not volatile, so that an unused one costs nothing
-                value = self.f.load(type, self._pointer(chip.ARGUMENTS + 8 * number))
+                value = self.f.load(type, self._pointer(mailbox.ARGUMENTS + 8 * number))
                 self.variables["argument", number] = self.f.convert("trunc", value, llvm.register_type(dtype.widened))
         return self.variables["argument", number]
 
@@ -129,9 +131,9 @@ class Processor(SoftFloat):
     def _evaluate(self, node: ir.Expr, done: dict[int, Value]) -> Value:
         """Indices are 64 bits wide and registers 32, so use the ranges to do without the upper halves."""
         if id(node) not in done and isinstance(node, ir.Op) and node.args[0].dtype is int64:
-            if all(map(self.ranges.fits, (node, *node.args))) and node.name not in ("shl", "shr"):
+            if all(map(self.facts.fits, (node, *node.args))) and node.name not in ("shl", "shr"):
                 args = [self.f.convert("trunc", self._evaluate(arg, done), "i32") for arg in node.args]
-                unsigned = all(self.ranges.interval(arg)[0] >= 0 for arg in node.args)
+                unsigned = all(self.facts.interval(arg)[0] >= 0 for arg in node.args)
                 result = self.operation(node.name, uint32 if unsigned else int32, args)
                 done[id(node)] = result if node.dtype is bool_ else self.f.convert("sext", result, "i64")
         return super()._evaluate(node, done)
@@ -142,7 +144,7 @@ class Processor(SoftFloat):
 
     def named(self, value: Value, interval: Interval) -> ir.Var:
         """A word as an index, for use in expressions."""
-        var = self.ranges.fresh(int64, interval)
+        var = self.fresh(int64, interval)
         self.set(var, self.f.convert("sext", value, "i64"))
         return var
 
@@ -150,7 +152,7 @@ class Processor(SoftFloat):
         """Evaluate now, for several uses."""
         if isinstance(node, ir.Const):
             return node
-        var = self.ranges.fresh(node.dtype)
+        var = self.fresh(node.dtype)
         self.statement(ir.Assign(var, node))
         return var
 
@@ -163,7 +165,7 @@ class Processor(SoftFloat):
             yield ex.ZERO
             return
         with self.f.loop(0, self.word(count), type="i32") as iteration:
-            yield self.named(iteration, (0, max(self.ranges.interval(count)[1] - 1, 0)))
+            yield self.named(iteration, (0, max(self.facts.interval(count)[1] - 1, 0)))
 
     def cases(self, condition: ir.Expr) -> Iterator[bool]:
         """Like `Function.branches`, but a side that cannot be taken is left out."""
@@ -171,7 +173,7 @@ class Processor(SoftFloat):
             yield bool(condition.value)
             return
         for taken in self.f.branches(self.value(condition)):
-            with self.ranges.scope():
+            with self.facts.scope():
                 yield taken
 
     def spin(self, ready: Callable[[], Value]) -> None:
@@ -195,7 +197,7 @@ class Processor(SoftFloat):
     def busy(self) -> Iterator[None]:
         """Work in the middle of a wait, which the host must not take for a hang."""
         waiting = self.peek(self._status)
-        self.poke(self._status, chip.RUNNING)
+        self.poke(self._status, mailbox.RUNNING)
         yield
         self.poke(self._status, self.f.add(waiting, 1 << 24))  # a change, should the host look only before and after
 
@@ -210,7 +212,7 @@ class Processor(SoftFloat):
 
     def _report(self, **site: Any) -> None:
         self.shared.sites.append((self.span, site))
-        number = chip.FIRST_SITE + len(self.shared.sites) - 1
+        number = mailbox.FIRST_SITE + len(self.shared.sites) - 1
         self.poke(self._status, self.f.binary("or", self.count("waits", 1 << 16), number))
 
     def _record(self, values: Sequence[Value]) -> int:
@@ -259,14 +261,14 @@ class Processor(SoftFloat):
         # Even without a pad: both sides of a choice are evaluated, and so are lanes that nothing uses.
         pad = self.constant(node.pad or ex.const(0, node.dtype))
         result, at = self.f.variable(pad.type, pad), tuple(map(self.once, node.indices))
-        for inside in self.cases(self.ranges.inside(at, node.memory.shape)):
+        for inside in self.cases(self.facts.inside(at, node.memory.shape)):
             if inside:
                 self.f.store(self.fetch(node.memory, at), result)
         return self.f.load(pad.type, result)
 
     def store(self, memory: ir.Memory, indices: tuple[ir.Expr, ...], value: Value, guarded: bool) -> None:
         at = tuple(map(self.once, indices))
-        for inside in self.cases(self.ranges.inside(at, memory.shape) if guarded else ex.TRUE):
+        for inside in self.cases(self.facts.inside(at, memory.shape) if guarded else ex.TRUE):
             if inside:
                 self.deposit(memory, at, value)
 
@@ -304,13 +306,14 @@ class Processor(SoftFloat):
         match s:
             case ir.Assign():
                 self.set(s.var, self.value(s.value))
-                self.ranges.assigned(s.var, s.value)
+                self.facts.passed(s)
             case ir.Store():
                 self.store(s.memory, s.indices, self.value(s.value), s.guarded)
             case ir.Atomic():
                 self._atomic(s)
             case ir.If():
                 for taken in self.cases(s.condition):
+                    self.facts.enter(s, not taken)
                     self.body(s.then if taken else s.otherwise)
             case ir.For():
                 self._for(s)
@@ -342,7 +345,7 @@ class Processor(SoftFloat):
 
     def _for(self, s: ir.For) -> None:
         f, falling = self.f, (ex.constant(s.step) or 1) < 0
-        small = all(map(self.ranges.fits, (s.start, s.stop, s.step, ex.add(s.stop, s.step))))
+        small = all(map(self.facts.fits, (s.start, s.stop, s.step, ex.add(s.stop, s.step))))
         start, stop, step = (self.word(x) if small else self.value(x) for x in (s.start, s.stop, s.step))
         counter = f.variable(start.type, start)
 
@@ -351,7 +354,7 @@ class Processor(SoftFloat):
             onward = f.compare("sgt" if falling else "slt", at, stop)
             with f.when(onward):
                 self.set(s.var, f.convert("sext", at, "i64"))
-            self.ranges.entered(s)
+            self.facts.enter(s)
             return onward
 
         def advance() -> None:
@@ -363,7 +366,7 @@ class Processor(SoftFloat):
     def _loop(self, enter: Callable[[], Value], body: ir.Body, advance: Callable[[], None]) -> None:
         head, onward, end = map(self.f.fresh, ("loop", "next", "end"))
         self.f.place(head)
-        with self.ranges.scope():
+        with self.facts.scope():
             self.f.jump_unless(enter(), end)
             self._loops.append((onward, end))
             self.body(body)
@@ -387,7 +390,7 @@ class Processor(SoftFloat):
                 values.append(self.held(self.value(part), part.dtype))
                 parts.append({"dtype": part.dtype.name})
         self._report(kind="print", parts=parts, record=self._record(values), count=len(values))
-        self.spin(lambda: self.f.compare("eq", self.peek(self._status), chip.RUNNING))  # the host has printed
+        self.spin(lambda: self.f.compare("eq", self.peek(self._status), mailbox.RUNNING))  # the host has printed
 
 
 def as_word(value: Word) -> Value:

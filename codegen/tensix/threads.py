@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from itertools import groupby
 
 from corelane.codegen.llvm.builder import Value
-from corelane.codegen.tensix import chip, isa
+from corelane.codegen.tensix import chips, isa
 from corelane.codegen.tensix.layout import FACE, PAGE, TILE, page_bytes
 from corelane.codegen.tensix.processor import Processor, Shared, Word, as_word
 from corelane.codegen.tensix.steps import (
@@ -38,7 +38,7 @@ from corelane.dataflow.ir.dtypes import DType, bfloat16, float32, int32
 
 _RETURN = 0x00008067
 _HALF_ROWS = isa.DST_TILES // 2 * isa.TILE_ROWS
-_THREADS = (chip.UNPACK, chip.MATH, chip.PACK)
+_THREADS = (chips.UNPACK, chips.MATH, chips.PACK)
 _CONFIGURED, _MEETINGS = 12, 16  # offsets among the counters, which start with each processor's steps
 
 
@@ -58,7 +58,7 @@ def _straight_to_dst(source: Source) -> bool:
 class TensixThread(Processor):
     """Each of the three waits for rings, so none runs ahead of what the program has acquired."""
 
-    def __init__(self, shared: Shared, hart: chip.Hart, body: ir.Body) -> None:
+    def __init__(self, shared: Shared, hart: chips.Hart, body: ir.Body) -> None:
         super().__init__(shared, hart, body)
         self.configured = self.memory.counters + _CONFIGURED  # set once the packer's processor has chosen the formats
         self._routines: dict[tuple[int, ...], str] = {}
@@ -85,30 +85,32 @@ class TensixThread(Processor):
 
     # Counters: for each processor, the steps that it has finished and the meetings that it has come to.
 
-    def _steps_of(self, hart: chip.Hart) -> int:
+    def _steps_of(self, hart: int) -> int:
         return self.memory.counters + 4 * _THREADS.index(hart)
 
     def finish_step(self) -> None:
-        self.poke(self._steps_of(self.hart), self.get("step"))
+        self.poke(self._steps_of(self.hart.number), self.get("step"))
 
-    def wait_for(self, hart: chip.Hart, step: Value) -> None:
-        self.wait_for_count(self._steps_of(hart), step, f"the {hart.name} processor")
+    def wait_for(self, hart: int, step: Value) -> None:
+        self.wait_for_count(self._steps_of(hart), step, f"the {self.chip.harts[hart].name} processor")
 
     def wait_for_dst(self) -> None:
-        self.wait_for(chip.PACK, self.get("last user"))
+        self.wait_for(chips.PACK, self.get("last user"))
 
     def statement(self, s: ir.Statement) -> None:
         f = self.f
         match s:
             case Barrier():
                 meeting = self.count("meetings")
-                self.poke(self._steps_of(self.hart) + _MEETINGS, meeting)
+                self.poke(self._steps_of(self.hart.number) + _MEETINGS, meeting)
                 for other in _THREADS:
-                    if other != self.hart:
-                        self.wait_for_count(self._steps_of(other) + _MEETINGS, meeting, f"the {other.name} processor")
+                    if other != self.hart.number:
+                        self.wait_for_count(
+                            self._steps_of(other) + _MEETINGS, meeting, f"the {self.chip.harts[other].name} processor"
+                        )
             case ir.If() if s.condition == ON_UNPACKER:
-                if self.hart == chip.UNPACK:
-                    with self.ranges.scope():
+                if self.hart.number == chips.UNPACK:
+                    with self.facts.scope():
                         self.body(s.then)
             case Open():
                 step = self.count("step")
@@ -213,7 +215,7 @@ class Unpack(TensixThread):
     def _await_writes(self, storage: object) -> None:
         closes = walk.find(self._body, Close)
         if any(walk.storage(sink.memory) is storage for close in closes for sink in close.sinks):
-            self.wait_for(chip.PACK, self.get(("written", storage)))
+            self.wait_for(chips.PACK, self.get(("written", storage)))
 
 
 class Math(TensixThread):
@@ -247,7 +249,7 @@ class Math(TensixThread):
                 self.push(isa.load_half(0, upper=True), self.f.binary("lshr", start, 16))
                 self.issue(isa.SETTLE, *ramp_words(source, tile))
         if any(map(_straight_to_dst, sources)):
-            self.wait_for(chip.UNPACK, self.get("step"))
+            self.wait_for(chips.UNPACK, self.get("step"))
 
     def own(self, s: ir.Statement) -> None:
         match s:
@@ -316,7 +318,7 @@ class Pack(TensixThread):
         if isinstance(s, ir.Push):
             self.release(s.ring, popped=False)
         elif isinstance(s, Close):
-            self.wait_for(chip.MATH, self.get("step"))
+            self.wait_for(chips.MATH, self.get("step"))
             for tile, sink in enumerate(s.sinks):
                 if isinstance(sink, Page):
                     self._pack(tile, self.address(sink.memory, sink.at), sink.memory.dtype)

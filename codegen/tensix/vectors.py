@@ -5,65 +5,32 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import NamedTuple
 
 from corelane.codegen.tensix import isa, sfpu
 from corelane.codegen.tensix.lanes import Operations, Unsupported, fits_a_lane
 from corelane.codegen.tensix.layout import FACE, TILE, held_as, local_layout
-from corelane.codegen.tensix.ranges import Ranges
 from corelane.codegen.tensix.sfpu import Graph, Node
 from corelane.codegen.tensix.steps import Gather, Open, Page, PageLanes, Ramp, Source, Sweep
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.accesses import Strided, strided
+from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
-from corelane.dataflow.ir.dtypes import DType, bool_, int32, int64
+from corelane.dataflow.ir.dtypes import DType, bool_, int32
 
 _FAR = 1 << 29  # further from zero than any lane's offset, and too near to overflow
 _COLUMN_GROUPS = (0, 2, FACE, FACE + 2)  # the Dst addresses that together hold a tile's first four rows
 _ROW_GROUPS = tuple(half + row for half in (0, TILE) for row in range(0, FACE, 4))  # and its first even columns
 
 
-class Slope(NamedTuple):
-    """An integer as `start + sum(factor * variable)`, where `start` has none of the variables."""
-
-    start: ir.Expr
-    factors: Mapping[ir.Var, int]
-
-
-def slope(node: ir.Expr, variables: Sequence[ir.Var], ranges: Ranges) -> Slope | None:
-    if not node.dtype.is_integer:
-        return None
-    if not set(walk.find(node, ir.Var)) & set(variables):
-        return Slope(ex.index(node), {})
-    if isinstance(node, ir.Var):
-        return Slope(ex.ZERO, {node: 1})
-    if node.dtype is not int64 and ranges.interval(node) == node.dtype.limits:  # it may wrap
-        return None
-    if isinstance(node, ir.Cast) and not node.bitwise:
-        return slope(node.value, variables, ranges)
-    if not isinstance(node, ir.Op) or node.name not in ("add", "sub", "neg", "mul"):
-        return None
-    parts = [part for arg in node.args if (part := slope(arg, variables, ranges))]
-    if len(parts) < len(node.args):
-        return None
-    weights = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}.get(node.name)
-    if weights is None:
-        left, right = (ex.constant(arg) for arg in node.args)
-        if left is None and right is None:
-            return None
-        weights = (right or 0, left or 0)
-    factors = {v: sum(w * p.factors.get(v, 0) for w, p in zip(weights, parts, strict=True)) for v in variables}
-    return Slope(ex.op(node.name, *(part.start for part in parts)), {v: n for v, n in factors.items() if n})
-
-
-def matching_page(memory: ir.Local, indices: Sequence[ir.Expr], lanes: PageLanes, ranges: Ranges) -> Page | None:
+def matching_page(memory: ir.Local, indices: Sequence[ir.Expr], lanes: PageLanes, facts: Facts) -> Page | None:
     """The page whose elements the indices name, lane for lane, or transposed."""
-    slopes = [found for index in indices if (found := slope(index, lanes.variables, ranges))]
+    slopes = [found for index in indices if (found := strided(index, lanes.variables, facts))]
     layout = local_layout(memory.shape)
     if len(slopes) < len(indices) or layout.tiled != bool(lanes.row):
         return None
-    moving = {axis: each.factors for axis, each in enumerate(slopes) if each.factors}
-    if not all(ranges.divides(layout.side(axis), slopes[axis].start) for axis in moving):
+    moving = {axis: each.strides for axis, each in enumerate(slopes) if each.strides}
+    if not all(facts.divides(layout.side(axis), slopes[axis].start) for axis in moving):
         return None
     axes = (layout.row_axis, layout.column_axis)[-len(lanes.variables) :]
     for transposed in (False, True):
@@ -75,17 +42,15 @@ def matching_page(memory: ir.Local, indices: Sequence[ir.Expr], lanes: PageLanes
 class VectorStep:
     """`counts` says how many rows and columns matter in this very page. `trusted` loads never leave their pages."""
 
-    def __init__(
-        self, lanes: PageLanes, counts: Mapping[ir.Var, ir.Expr], ranges: Ranges, trusted: bool = True
-    ) -> None:
-        self.lanes, self.counts, self.ranges, self.trusted = lanes, counts, ranges, trusted
+    def __init__(self, lanes: PageLanes, counts: Mapping[ir.Var, ir.Expr], facts: Facts, trusted: bool = True) -> None:
+        self.lanes, self.counts, self.facts, self.trusted = lanes, counts, facts, trusted
         self.graph = Graph()
         self.operations = Operations(self.graph)
         self.slow: list[str] = []  # what a processor has to compute
         self._sources: dict[Source, int] = {}
         self._done: dict[int, tuple[ir.Expr, Node]] = {}
 
-    def statements(self, values: Sequence[ir.Expr]) -> list[ir.Statement]:
+    def statements(self, values: Sequence[ir.Expr]) -> list[ir.Stmt]:
         """Open a step and leave value n in tile n, as its elements are held."""
         if len(values) > isa.DST_TILES // 2:
             raise Unsupported("more than four results")
@@ -111,7 +76,7 @@ class VectorStep:
 
     def _value(self, node: ir.Expr) -> Node:
         if id(node) not in self._done:
-            if not fits_a_lane(node, self.ranges):
+            if not fits_a_lane(node, self.facts):
                 raise Unsupported(f"{node.dtype} values that may need more than 32 bits")
             self._done[id(node)] = node, self._computed(node)
         return self._done[id(node)][1]
@@ -122,7 +87,7 @@ class VectorStep:
         varying = [var for var in self.lanes.variables if var in walk.find(node, ir.Var)]
         if not varying:
             return self._input(Ramp(_as_word(node), self.lanes), node.dtype)
-        if line := slope(node, self.lanes.variables, self.ranges):
+        if line := strided(node, self.lanes.variables, self.facts):
             return self._ramp(line)
         if isinstance(node, ir.Load):
             return self._input(self._page(node) or self._gather(node, varying), node.dtype)
@@ -132,31 +97,31 @@ class VectorStep:
             self.slow.append(str(reason))
             return self._input(self._gather(node, varying), node.dtype)
 
-    def _ramp(self, line: Slope) -> Node:
-        down = line.factors.get(self.lanes.row, 0) if self.lanes.row else 0
+    def _ramp(self, line: Strided) -> Node:
+        down = line.strides.get(self.lanes.row, 0) if self.lanes.row else 0
         return self._input(
-            Ramp(ex.cast(line.start, int32), self.lanes, down, line.factors.get(self.lanes.column, 0)), int32
+            Ramp(ex.cast(line.start, int32), self.lanes, down, line.strides.get(self.lanes.column, 0)), int32
         )
 
     def _compared(self, node: ir.Expr) -> Node | None:
         """A mask from indices, as one ramp. Its start is clamped, so the indices may be of any size."""
         if not isinstance(node, ir.Op) or node.dtype is not bool_ or node.args[0].dtype.kind != "int":
             return None
-        gap = slope(ex.sub(*node.args), self.lanes.variables, self.ranges)
-        if gap is None or sum(map(abs, gap.factors.values())) * self.lanes.side >= _FAR:
+        gap = strided(ex.sub(*node.args), self.lanes.variables, self.facts)
+        if gap is None or sum(map(abs, gap.strides.values())) * self.lanes.side >= _FAR:
             return None
         start = ex.minimum(ex.maximum(ex.sub(gap.start, int(node.name == "le")), -_FAR), _FAR)
-        ramp = self._ramp(Slope(start, gap.factors))
+        ramp = self._ramp(Strided(start, gap.strides))
         if node.name in ("lt", "le"):
             return ramp
         return self.operations.apply(node.name, int32, [ramp, self.graph.constant(0)])
 
     def _page(self, load: ir.Load) -> Page | None:
         assert not isinstance(load.memory, ir.Tensor)
-        page = matching_page(load.memory, load.indices, self.lanes, self.ranges)
+        page = matching_page(load.memory, load.indices, self.lanes, self.facts)
         if page is None or held_as(load.dtype).bits > 32 or (page.transposed and not load.dtype.is_narrow):
             return None  # a transpose passes through registers of 19 bits
-        if load.pad is None and (self.trusted or self.ranges.inside(page.at, load.memory.shape) == ex.TRUE):
+        if load.pad is None and (self.trusted or self.facts.inside(page.at, load.memory.shape) == ex.TRUE):
             return page
         return None
 

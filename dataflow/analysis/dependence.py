@@ -1,11 +1,12 @@
-"""Which parts of a program depend on the contents of memory, and so cannot be stepped without data."""
+"""Taint analysis: the values and the control flow that depend on some sources, such as the contents of memory."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import TypeAlias
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.effects import synchronises
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
@@ -44,21 +45,18 @@ def iteration_count(values: range) -> int:
     return max(-((values.start - values.stop) // values.step), 0)
 
 
-def synchronises(statement: ir.Stmt) -> bool:
-    """Whether the statement itself does more than compute or move data within its own thread, there and then."""
-    if isinstance(statement, ir.Copy):
-        return statement.transfer is not None or statement.cores is not None
-    ring = isinstance(statement, ir.Reserve | ir.Push | ir.Wait | ir.Pop | ir.Rebind)
-    channel = isinstance(statement, ir.Send | ir.Receive | ir.SharedLoad)
-    return ring or channel or isinstance(statement, ir.Await | ir.SemaphoreWait | ir.Signal)
-
-
 class Dependence:
     """The variables of one program that may hold data. A variable that does so anywhere counts everywhere."""
 
-    def __init__(self, body: ir.Body, hidden: Iterable[Leaf] = ()) -> None:
-        """`hidden` values count as data, so whatever is found without data holds whatever they are."""
+    def __init__(
+        self, body: ir.Body, hidden: Iterable[Leaf] = (), *, loads: bool = True, scoped: Container[ir.Var] = ()
+    ) -> None:
+        """`hidden` values count as data, so whatever is found without data holds whatever they are.
+
+        Without `loads`, memory is not data. Control does not taint `scoped` variables, read only under it.
+        """
         self.unknown: set[Leaf] = set(hidden)
+        self._loads, self._scoped = loads, scoped
         self._leaves: dict[int, tuple[ir.Expr, frozenset[Leaf | None]]] = {}
         while not (found := set(self._unknown_in(body))) <= self.unknown:
             self.unknown |= found
@@ -71,7 +69,7 @@ class Dependence:
         return self._leaves[id(node)][1]
 
     def on_data(self, *nodes: ir.Expr) -> bool:
-        return any(leaf is None or leaf in self.unknown for node in nodes for leaf in self.leaves(node))
+        return any(leaf in self.unknown if leaf else self._loads for node in nodes for leaf in self.leaves(node))
 
     def is_opaque(self, statement: ir.Stmt) -> bool:
         """Whether data decides the way through this branch or loop."""
@@ -107,7 +105,7 @@ class Dependence:
             if isinstance(s, ir.Map):
                 continue  # its variables are dead after it
             if isinstance(s, ir.Atomic) or self.is_opaque(s) or (isinstance(s, ir.Assign) and self.on_data(s.value)):
-                yield from walk.assigned([s])
-            else:
-                for inner in walk.bodies(s):
-                    yield from self._unknown_in(inner)
+                yield from walk.defined(s)
+                yield from (var for var in walk.assigned([s]) if var not in self._scoped)
+            for inner in walk.bodies(s):
+                yield from self._unknown_in(inner)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.dependence import Leaf
-from corelane.dataflow.analysis.slicing import sliced_body
+from corelane.dataflow.analysis.slices import control_slice
 from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.footprints import Footprint
 from corelane.dataflow.stepping.translation import Translation, Translator
@@ -51,5 +51,5 @@ def arrivals(program: ir.Program, parameters: Sequence[ir.Var], inputs: Inputs) 
     # The rings are left out, so what a slot's number is must count as data.
     unknown = ir.Load(ir.Buffer("<slot number>", ir.SlotNumber.dtype, ()), ())
     body = walk.rewrite(body, lambda node: unknown if isinstance(node, ir.SlotNumber) else None)
-    program = replace(program, body=sliced_body(body, marks.__contains__))
+    program = replace(program, body=control_slice(body, marks.__contains__))
     return _ArrivalTranslator(program, marks).finish(parameters)

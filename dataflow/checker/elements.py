@@ -12,7 +12,8 @@ from corelane.dataflow.errors import Span
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import DType, bool_
-from corelane.dataflow.stepping.events import Mode, Visit
+from corelane.dataflow.ir.walk import Mode
+from corelane.dataflow.stepping.events import Visit
 
 
 @dataclass(frozen=True, eq=False)

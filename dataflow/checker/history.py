@@ -15,7 +15,8 @@ import numpy as np
 from corelane.dataflow.checker.findings import Findings, race
 from corelane.dataflow.checker.ordering import Ordering, Sketch
 from corelane.dataflow.errors import RaceError
-from corelane.dataflow.stepping.events import BoxAccess, Event, Mode, Point
+from corelane.dataflow.ir.walk import Mode
+from corelane.dataflow.stepping.events import BoxAccess, Event, Point
 from corelane.dataflow.stepping.lanes import elements_of, probed_elements
 
 _CONFLICTS: dict[Mode, tuple[Mode, ...]] = {

@@ -18,7 +18,8 @@ from itertools import combinations
 from typing import TypeAlias
 
 from corelane.dataflow import ir
-from corelane.dataflow.analysis.dependence import controls, operands, synchronises
+from corelane.dataflow.analysis.dependence import controls, operands
+from corelane.dataflow.analysis.effects import synchronises
 from corelane.dataflow.checker.findings import Inconclusive
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk

@@ -10,7 +10,7 @@ import numpy as np
 
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.dependence import Dependence, Leaf
-from corelane.dataflow.analysis.slicing import sliced
+from corelane.dataflow.analysis.slices import sliced
 from corelane.dataflow.checker.budget import Budget
 from corelane.dataflow.checker.findings import Inconclusive
 from corelane.dataflow.checker.unrolling import LANES_PER_EVENT, Array, Iterations, unroll

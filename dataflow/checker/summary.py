@@ -14,7 +14,7 @@ import numpy as np
 
 from corelane.dataflow import ir, stepping
 from corelane.dataflow.analysis.dependence import Dependence, Leaf, constant_iterations, iteration_count
-from corelane.dataflow.analysis.slicing import sliced
+from corelane.dataflow.analysis.slices import sliced
 from corelane.dataflow.checker.analysis import Analysis
 from corelane.dataflow.checker.boxes import MODES, collide
 from corelane.dataflow.checker.budget import Budget
@@ -28,7 +28,7 @@ from corelane.dataflow.errors import Error
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.sharding import HERE
-from corelane.dataflow.stepping.footprints import Footprint, footprints, regions
+from corelane.dataflow.stepping.footprints import Footprint, footprints
 from corelane.dataflow.stepping.machine import Machine, threads_of
 from corelane.dataflow.stepping.translation import Scalars
 
@@ -145,7 +145,7 @@ def _can_hide(body: ir.Body, hidden: Iterable[Leaf]) -> bool:
             return False
         if isinstance(s, ir.Copy | ir.Send | ir.Receive | ir.SharedLoad):
             places = (
-                at for region, _ in regions(s) if not isinstance(region.memory, ir.Tensor) for at in region.origin
+                at for region, _ in walk.regions(s) if not isinstance(region.memory, ir.Tensor) for at in region.origin
             )
             if any(dependence.on_data(at) and not Dependence(body).on_data(at) for at in places):
                 return False

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
 from functools import cache
 from operator import is_
-from typing import Any, TypeAlias, TypeVar, overload
+from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 
 T = TypeVar("T")
+Mode: TypeAlias = Literal["read", "write", "atomic"]
+LARGEST_TREE = 256  # nodes of an expression that may be walked as a tree, although it shares subtrees
 Path: TypeAlias = tuple[tuple[ir.Stmt, int], ...]
 _COMPOSITE = (ir.Op, ir.Where, ir.Cast, ir.Load, ir.SlotNumber, ir.Region, ir.Cores, ir.Statement)
 
@@ -96,6 +98,20 @@ def find(node: object, kind: Any, *, nested: bool = True) -> list[Any]:
     return list(found)
 
 
+def variables(node: object) -> set[ir.Var]:
+    return set(find(node, ir.Var))
+
+
+def tree_size(node: ir.Expr, sizes: Mapping[ir.Var, int] | None = None) -> int:
+    """Its nodes when written out, counted to just past LARGEST_TREE. A variable counts as its entry in `sizes`."""
+    size, pending = 0, [node]
+    while pending and size <= LARGEST_TREE:
+        part = pending.pop()
+        size += sizes.get(part, 1) if sizes and isinstance(part, ir.Var) else 1
+        pending += operands(part)
+    return size
+
+
 def operands(node: ir.Stmt | ir.Expr | ir.Region | ir.Cores) -> list[ir.Expr]:
     """The expressions directly in a node, or in its regions and rectangles of cores."""
     result: list[ir.Expr] = []
@@ -109,10 +125,11 @@ def operands(node: ir.Stmt | ir.Expr | ir.Region | ir.Cores) -> list[ir.Expr]:
     return result
 
 
-def rewrite(node: T, change: Callable[[Any], Any]) -> T:
+def rewrite(node: T, change: Callable[[Any], Any], *, nested: bool = True) -> T:
     """Rebuild a node or a tuple from the leaves up, folding constants. `change` gives a node's replacement, or None.
 
     It sees expressions, regions, statements, and declarations where they are used. Unchanged nodes keep their identity.
+    `nested=False` skips a statement's bodies.
     """
     done: dict[int, Any] = {}
 
@@ -120,7 +137,8 @@ def rewrite(node: T, change: Callable[[Any], Any]) -> T:
         if isinstance(item, tuple):
             parts = tuple(visit(part) for part in item)
             return item if all(map(is_, parts, item)) else parts
-        if item is None or isinstance(item, str | int):
+        is_skipped = not nested and item is not node and isinstance(item, ir.Statement)
+        if item is None or isinstance(item, str | int) or is_skipped:
             return item
         if id(item) not in done:
             new = item
@@ -168,6 +186,14 @@ def defined(statement: ir.Stmt) -> tuple[ir.Var, ...]:
     return statement.indices if isinstance(statement, ir.Map) else ()
 
 
+def variables_read(statement: ir.Stmt) -> list[ir.Var]:
+    """By the statement itself, not counting its bodies."""
+    values = operands(statement)
+    for var in defined(statement):
+        values.remove(var)
+    return find(values, ir.Var)
+
+
 def assigned(body: Iterable[ir.Stmt]) -> list[ir.Var]:
     """The variables that a body gives values to, once for each statement that does."""
     return [var for statement in statements(body) for var in defined(statement)]
@@ -180,10 +206,8 @@ def read_unassigned(body: Iterable[ir.Stmt], given: Iterable[ir.Var] = ()) -> li
     def visit(inner: Iterable[ir.Stmt], outer: set[ir.Var]) -> set[ir.Var]:
         known = set(outer)
         for statement in inner:
-            own, values = defined(statement), operands(statement)
-            for var in own:
-                values.remove(var)
-            early.update(dict.fromkeys(var for var in find(values, ir.Var) if var not in known))
+            own = defined(statement)
+            early.update(dict.fromkeys(var for var in variables_read(statement) if var not in known))
             if isinstance(statement, ir.If):
                 known = visit(statement.then, known) & visit(statement.otherwise, known)
             elif bodies(statement):
@@ -216,31 +240,38 @@ def ring_of(statement: ir.Reserve | ir.Wait | ir.Rebind | ir.Push | ir.Pop) -> i
     return statement.ring if isinstance(statement, ir.Push | ir.Pop) else statement.slot.ring
 
 
+def regions(s: ir.Stmt) -> list[tuple[ir.Region, Mode]]:
+    """The regions that a statement reads, and then those that it writes."""
+    match s:
+        case ir.Matmul():
+            sources = [s.a, s.b] + [s.dst] * s.accumulate
+        case ir.Reduce():
+            sources = [s.src] + [s.dst] * s.accumulate
+        case ir.Scan() | ir.Copy() | ir.SharedLoad():
+            sources = [s.src]
+        case ir.Send():
+            return [(s.src, "read")]
+        case ir.Receive():
+            sources = []
+        case ir.Print():
+            return [(part, "read") for part in s.parts if isinstance(part, ir.Region)]
+        case _:
+            return []
+    return [*((source, "read") for source in sources), (s.dst, "write")]
+
+
 def writes(statement: ir.Stmt) -> list[ir.Memory]:
     """What the statement itself writes, not counting its bodies. For a remote Copy, that is on other cores."""
-    match statement:
-        case ir.Store() | ir.Atomic():
-            return [statement.memory]
-        case ir.Matmul() | ir.Reduce() | ir.Scan() | ir.Copy() | ir.Receive() | ir.SharedLoad():
-            return [statement.dst.memory]
-    return []
+    if isinstance(statement, ir.Store | ir.Atomic):
+        return [statement.memory]
+    return [region.memory for region, mode in regions(statement) if mode == "write"]
 
 
 def reads(statement: ir.Stmt) -> list[ir.Memory]:
     """What the statement itself reads, not counting its bodies."""
     result = [load.memory for load in find(statement, ir.Load, nested=False)]
-    match statement:
-        case ir.Matmul():
-            result += [statement.a.memory, statement.b.memory]
-        case ir.Reduce() | ir.Scan() | ir.Copy() | ir.Send() | ir.SharedLoad():
-            result.append(statement.src.memory)
-        case ir.Print():
-            result += [part.memory for part in statement.parts if isinstance(part, ir.Region)]
-        case ir.Atomic():
-            result.append(statement.memory)
-    if isinstance(statement, ir.Matmul | ir.Reduce) and statement.accumulate:
-        result.append(statement.dst.memory)
-    return result
+    result += [region.memory for region, mode in regions(statement) if mode == "read"]
+    return [*result, statement.memory] if isinstance(statement, ir.Atomic) else result
 
 
 def written_tensors(*launches: ir.Launch) -> set[ir.Tensor]:

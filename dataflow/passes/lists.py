@@ -1,10 +1,11 @@
-"""The passes that every kernel goes through, in order. Each back end's own list is its `passes.PASSES`."""
+"""The passes that every kernel goes through, in order. A back end's own follow, in its `compiler.PASSES`."""
 
 from __future__ import annotations
 
 from corelane.dataflow.passes.bounds import guard_bounds
 from corelane.dataflow.passes.dead_code import remove_dead_code
 from corelane.dataflow.passes.fusion import fuse_maps
+from corelane.dataflow.passes.indices import simplify_indices
 from corelane.dataflow.passes.legality import check_capacity, check_roles
 from corelane.dataflow.passes.manager import MeshContext, Pass, PassContext
 from corelane.dataflow.passes.scopes import assign_scopes, check_ownership, check_scopes
@@ -21,5 +22,5 @@ LEGALISE: tuple[Pass[MeshContext], ...] = (
 )
 """From a front end's IR to the kernel that is checked, timed and drawn, and that keys the cache."""
 
-PREPARE: tuple[Pass[MeshContext], ...] = (guard_bounds,)
+PREPARE: tuple[Pass[MeshContext], ...] = (guard_bounds, simplify_indices)
 """From there to the kernel that a target is given."""

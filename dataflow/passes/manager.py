@@ -18,7 +18,7 @@ class PassContext:
 
     notes: list[str] = field(default_factory=list)  # the build report: what a pass did, or why it declined
     listings: bool = False
-    stages: dict[str, bytes] = field(default_factory=dict)  # with `listings`, the IR after each pass, as files
+    files: dict[str, bytes] = field(default_factory=dict)  # by their names' endings; `listings` adds each pass's IR
 
 
 @dataclass
@@ -40,5 +40,5 @@ def run_passes(kernel: ir.Kernel, passes: Iterable[Pass[Context]], context: Cont
 
                 verify(kernel, f"after {each.__name__}")
             if context.listings:
-                context.stages[f"{each.__name__}.pass.ir"] = printer.kernel(kernel).encode()
+                context.files[f"{each.__name__}.pass.ir"] = printer.kernel(kernel).encode()
     return kernel

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.accesses import accesses
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
@@ -41,7 +42,9 @@ def check_ownership(kernel: ir.Kernel, context: MeshContext) -> None:
         return
     for launch in kernel.launches:
         for statement in walk.launch_statements(launch):
-            for tensor, origin in _tensor_accesses(statement):
+            for tensor, _, origin, *_ in accesses(statement):
+                if not isinstance(tensor, ir.Tensor):
+                    continue
                 if isinstance(tensor, Stacked) and tensor.sharding.grid != launch.grid:
                     raise CompileError(f"`{tensor.name}` is placed on another grid than this launch's", statement.span)
                 if tensor.placement and (origin[:2] != HERE or isinstance(statement, ir.SharedLoad)):
@@ -56,13 +59,6 @@ def check_ownership(kernel: ir.Kernel, context: MeshContext) -> None:
                         statement.span,
                         "Annotate the parameter with Tensor(placement=...). See docs/sunmmio.md.",
                     )
-
-
-def _tensor_accesses(statement: ir.Stmt) -> Iterator[tuple[ir.Tensor, tuple[ir.Expr, ...]]]:
-    places = [(region.memory, region.origin) for region in walk.find(statement, ir.Region, nested=False)]
-    places += [(load.memory, load.indices) for load in walk.find(statement, ir.Load, nested=False)]
-    places += [(statement.memory, statement.indices)] if isinstance(statement, ir.Store | ir.Atomic) else []
-    return ((memory, origin) for memory, origin in places if isinstance(memory, ir.Tensor))
 
 
 def _uses(statements: Iterable[ir.Stmt]) -> Iterator[tuple[Storage, Use, ir.Stmt]]:

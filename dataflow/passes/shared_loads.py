@@ -6,29 +6,31 @@ a remote signal to one of them lands, so a target need not wait for that. A remo
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import TypeAlias
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.definitions import Definitions
+from corelane.dataflow.analysis.dependence import Dependence, controls
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.passes.manager import PassContext
 
 _ROW, _COLUMN = ir.CoreIndex(0), ir.CoreIndex(1)
 _HERE = ir.Cores(_ROW, _COLUMN)
 Code: TypeAlias = list[ir.Stmt]
 
 
-def expand_shared_loads(kernel: ir.Kernel, notes: list[str] | None = None) -> ir.Kernel:
-    """The kernel without shared loads. `notes` gets a line for each one that every core has to read for itself."""
+def expand_shared_loads(kernel: ir.Kernel, context: PassContext) -> ir.Kernel:
+    """The kernel without shared loads. The report gets a line for each one that every core has to read for itself."""
     numbers, launches = count(), []
     for launch in kernel.launches:
         if any(isinstance(s, ir.SharedLoad) for s in walk.launch_statements(launch)):
             launch = replace(launch, programs=tuple(_with_own_variables(p, numbers) for p in launch.programs))
-            scope = _Scope(kernel, launch, numbers)
-            loads = _SharedLoads(scope, [] if notes is None else notes)
+            scope = _Scope(launch, numbers)
+            loads = _SharedLoads(scope, context.notes)
             programs = tuple(replace(p, body=loads.body(p.body, p)) for p in launch.programs)
             launch = replace(launch, programs=programs, semaphores=(*launch.semaphores, *scope.semaphores.values()))
         launches.append(launch)
@@ -57,7 +59,7 @@ def _has_cores(cores: ir.Cores) -> ir.Expr:
 
 
 def _gap(start: ir.Expr, stop: ir.Expr) -> ir.Expr:
-    return affine.linear(ex.sub(stop, start)).expression()
+    return affine.collected(ex.sub(stop, start))
 
 
 def _overlap(a: ir.Cores, b: ir.Cores) -> ir.Expr:
@@ -75,15 +77,11 @@ def _at(statements: Sequence[ir.Stmt], origin: ir.Stmt) -> Code:
 class _Scope:
     """What is known of a launch, and what is added to it."""
 
-    def __init__(self, kernel: ir.Kernel, launch: ir.Launch, numbers: Iterator[int]) -> None:
-        self.kernel, self._numbers = kernel, numbers
+    def __init__(self, launch: ir.Launch, numbers: Iterator[int]) -> None:
+        self._numbers = numbers
         self.statements = list(walk.launch_statements(launch))
         self.semaphores: dict[str, ir.Semaphore] = {}
-        self.definitions: dict[ir.Var, ir.Expr] = {}
-        times = Counter(var for program in launch.programs for var in walk.assigned(program.body))
-        for s in self.statements:
-            if isinstance(s, ir.Assign) and times[s.var] == 1:
-                self.definitions[s.var] = self.resolved(s.value)
+        self.definitions = Definitions(tuple(s for program in launch.programs for s in program.body))
 
     def name(self, stem: str) -> str:
         return f"{stem}__{next(self._numbers)}"
@@ -92,15 +90,6 @@ class _Scope:
         if stem not in self.semaphores:
             self.semaphores[stem] = ir.Semaphore(self.name(stem))
         return self.semaphores[stem]
-
-    def resolved(self, node: walk.T) -> walk.T:
-        return walk.substitute(node, self.definitions)
-
-    def is_fixed(self, node: object) -> bool:
-        """Whether it has one value on each core for the whole launch."""
-        node = self.resolved(node)
-        changing = any(walk.find(node, kind) for kind in (ir.Load, ir.SlotNumber))
-        return not changing and set(walk.find(node, ir.Var)) <= set(self.kernel.scalars)
 
 
 class _SharedLoads:
@@ -126,7 +115,7 @@ class _SharedLoads:
                 result += start
                 continue
             # A variable that is assigned only here cannot be one that the loads have used.
-            harmless = isinstance(s, ir.Check) or (isinstance(s, ir.Assign) and s.var in self.scope.definitions)
+            harmless = isinstance(s, ir.Check) or (isinstance(s, ir.Assign) and self.scope.definitions.is_single(s.var))
             if not harmless:
                 finish()
             result.append(walk.with_bodies(s, lambda inner: self.body(inner, program)))
@@ -167,7 +156,7 @@ class _SharedLoads:
             yield body, together
             for s in body:
                 for inner in walk.bodies(s):
-                    yield from bodies(inner, together and alike(walk.operands(s)))
+                    yield from bodies(inner, together and alike(controls(s)))
 
         # Either each Reserve has one load beside it, or all cores make every Reserve.
         paired = called_together = True
@@ -180,8 +169,8 @@ class _SharedLoads:
         return (
             (paired or uniform)
             and own.issuperset([*loads, *reserves])
-            and len({scope.resolved(s.group) for s in loads}) == 1
-            and all(scope.is_fixed(s.group) and alike(s.dst.origin) for s in loads)
+            and len({scope.definitions.expanded(s.group) for s in loads}) == 1
+            and all(scope.definitions.depends_only_on(s.group, set()) and alike(s.dst.origin) for s in loads)
             and (called_together or len({s.dst.origin for s in loads}) == 1)
             and not any(isinstance(s, ir.Rebind) and s.slot in slots for s in own)
         )
@@ -205,18 +194,8 @@ def _around(core: ir.Cores, group: ir.Cores) -> list[ir.Cores]:
     ]
 
 
-def _alike_on_all_cores(body: ir.Body) -> Callable[[object], bool]:
+def _alike_on_all_cores(body: ir.Body) -> Callable[[Iterable[ir.Expr]], bool]:
     """A test of whether expressions have the same values, in the same order, on every core."""
-    differing: set[ir.Var] = set()
-
-    def alike(node: object) -> bool:
-        sources = any(walk.find(node, kind) for kind in (ir.CoreIndex, ir.Load, ir.SlotNumber))
-        return not sources and not differing.intersection(walk.find(node, ir.Var))
-
-    before = -1
-    while before != len(differing):
-        before = len(differing)
-        for s in walk.statements(body):
-            if isinstance(s, ir.Atomic) or not alike(walk.operands(s)):
-                differing.update(walk.assigned([s]))
-    return alike
+    numbered = (s for s in walk.statements(body) if walk.find(s, ir.SlotNumber, nested=False))
+    differing = Dependence(body, [ir.CoreIndex(0), ir.CoreIndex(1), *walk.assigned(numbered)])
+    return lambda nodes: not any(differing.on_data(node) or walk.find(node, ir.SlotNumber) for node in nodes)

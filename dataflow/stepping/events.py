@@ -12,10 +12,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import Span
+from corelane.dataflow.ir.walk import Mode
 
 Core: TypeAlias = tuple[int, int]
 Point: TypeAlias = tuple[int, ...]
-Mode: TypeAlias = Literal["read", "write", "atomic"]
 Kind: TypeAlias = Literal[
     "compute",  # a Map, Matmul, Reduce or Scan
     "scalar",  # any other statement that touches memory by itself

@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.accesses import is_dense
 from corelane.dataflow.analysis.dependence import Dependence, constant_iterations, controls, operands
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import DType, int64
-from corelane.dataflow.stepping.events import Mode
+from corelane.dataflow.ir.walk import Mode
 
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
-    """An `events.Access` whose numbers are expressions that need no data."""
+    """An `events.BoxAccess` whose numbers are expressions that need no data."""
 
     memory: ir.Memory
     mode: Mode
@@ -39,15 +40,6 @@ class _Values:
     @property
     def high(self) -> int:
         return sum(max(stride * (count - 1), 0) for _, stride, count in self.terms)
-
-    def is_dense(self) -> bool:
-        """Whether every value between the least and the greatest is taken, if the terms vary freely."""
-        reach = 0
-        for stride, count in sorted((abs(stride), count) for _, stride, count in self.terms):
-            if stride > reach + 1:
-                return False
-            reach += stride * (count - 1)
-        return True
 
     def scaled(self, factor: int) -> _Values:
         terms = tuple((index, stride * factor, count) for index, stride, count in self.terms)
@@ -129,7 +121,7 @@ class _Scan:
                 self.loads([s.condition, *s.values], sure)
             case _:
                 self.loads(walk.find(s, ir.Load), sure)
-                for region, mode in regions(s):
+                for region, mode in walk.regions(s):
                     self.touch(region.memory, mode, region.origin, sure, region.extents)
 
     def loop(self, s: ir.For | ir.While, sure: bool) -> None:
@@ -176,7 +168,7 @@ class _Scan:
             extents.append(ex.where(values.valid, ex.index(extent), whole))
             conditions.append(values.valid)
             followed += [term[0] for term in values.terms]
-            sure = sure and values.is_dense()
+            sure = sure and is_dense(term[1:] for term in values.terms)
         sure = sure and None not in followed and len(set(followed)) == len(followed)
         exact = ex.all_of(*conditions) if sure else ex.FALSE
         footprint = Footprint(memory, mode, tuple(origin), tuple(extents), exact)
@@ -221,23 +213,3 @@ class _Scan:
                 count = (a.high - a.low + (0 if aligned else right - 1)) // right + 1
                 return _Values(first, ((None, 1, count),), a.fitting(node.dtype).valid)
         return None
-
-
-def regions(s: ir.Stmt) -> list[tuple[ir.Region, Mode]]:
-    """The regions that a statement reads, and then those that it writes."""
-    match s:
-        case ir.Matmul():
-            sources = [s.a, s.b] + [s.dst] * s.accumulate
-        case ir.Reduce():
-            sources = [s.src] + [s.dst] * s.accumulate
-        case ir.Scan() | ir.Copy() | ir.SharedLoad():
-            sources = [s.src]
-        case ir.Send():
-            return [(s.src, "read")]
-        case ir.Receive():
-            sources = []
-        case ir.Print():
-            return [(part, "read") for part in s.parts if isinstance(part, ir.Region)]
-        case _:
-            return []
-    return [*((source, "read") for source in sources), (s.dst, "write")]

@@ -14,8 +14,9 @@ import numpy as np
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.dependence import controls, operands
 from corelane.dataflow.errors import BoundsError
+from corelane.dataflow.ir.walk import Mode
 from corelane.dataflow.stepping import arithmetic
-from corelane.dataflow.stepping.events import BoxAccess, Mode, Point, Thread, Visit
+from corelane.dataflow.stepping.events import BoxAccess, Point, Thread, Visit
 from corelane.dataflow.stepping.translation import Values, failed
 from corelane.dataflow.stepping.wording import place
 

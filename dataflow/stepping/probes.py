@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.dependence import Dependence
-from corelane.dataflow.analysis.slicing import sliced_body
+from corelane.dataflow.analysis.slices import control_slice
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
-from corelane.dataflow.stepping.events import Mode
+from corelane.dataflow.ir.walk import Mode
 
 
 def probe(s: ir.Map, tensor: ir.Tensor, mode: Mode, outside: Dependence) -> ir.Map | None:
@@ -32,7 +32,7 @@ def probe(s: ir.Map, tensor: ir.Tensor, mode: Mode, outside: Dependence) -> ir.M
     guarded = [*walk.find(s, ir.Where), *(loop.condition for loop in walk.find(s, ir.While))]
     if mode == "read" and any(load.memory is tensor for load in walk.find(guarded, ir.Load)):
         return None
-    body = sliced_body(marked(s.body), marks.__contains__)
+    body = control_slice(marked(s.body), marks.__contains__)
     if any(walk.find(body, kind) for kind in (ir.Load, ir.Atomic, ir.While)):
         return None
     return None if outside.on_data(*walk.find(body, ir.Var)) else replace(s, body=body)

@@ -16,8 +16,9 @@ from corelane.dataflow.analysis.dependence import Dependence, Leaf, controls
 from corelane.dataflow.errors import BoundsError, CompileError, DeviceError, ProtocolError
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
-from corelane.dataflow.stepping.events import BoxAccess, DependsOnData, Event, Mode, Rectangle, Thread
-from corelane.dataflow.stepping.footprints import Footprint, footprints, load_footprints, region_footprint, regions
+from corelane.dataflow.ir.walk import Mode
+from corelane.dataflow.stepping.events import BoxAccess, DependsOnData, Event, Rectangle, Thread
+from corelane.dataflow.stepping.footprints import Footprint, footprints, load_footprints, region_footprint
 from corelane.dataflow.stepping.probes import probe
 from corelane.dataflow.stepping.scalars import ScalarSource, floating
 from corelane.dataflow.stepping.wording import place
@@ -273,7 +274,7 @@ class Translator:
                 self.emit(f"{old}data.execute({self.constant(s)}, {self.values(s)})")
                 self.touch(s, ())
             case ir.Matmul() | ir.Reduce() | ir.Scan():
-                accesses = [self.region(region, mode, s) for region, mode in regions(s)]
+                accesses = [self.region(region, mode, s) for region, mode in walk.regions(s)]
                 event = self.scalars.temporary(self.event("compute", s, accesses))
                 self.touch_loads(s)
                 if self.with_data:
@@ -336,7 +337,7 @@ class Translator:
         self.emit(f"if not iterations: iterations = {ITERATIONS}; yield None")
 
     def transfer(self, s: ir.Copy | ir.Send | ir.Receive | ir.SharedLoad) -> None:
-        shown = [end for end in regions(s) if isinstance(s, ir.SharedLoad) or self.shows(end[0].memory)]
+        shown = [end for end in walk.regions(s) if isinstance(s, ir.SharedLoad) or self.shows(end[0].memory)]
         accesses = [self.region(region, mode, s) for region, mode in shown]
         value = "0"
         if isinstance(s, ir.SharedLoad):

@@ -12,13 +12,15 @@ from itertools import groupby
 from typing import Literal, TypeAlias
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis import effects
+from corelane.dataflow.analysis.slices import backward_slice
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.passes.dead_code import without_dead_code
 from corelane.polyhedral.lowering.rounds import Rounds, loaded_ring
 from corelane.polyhedral.mapping.reuse import MappingPlan
-from corelane.polyhedral.staging.address_slice import AddressSlice, inputs_of, place_inputs, serial, sliced
+from corelane.polyhedral.staging.address_slice import AddressSlice, place_inputs, serial
 
 Steps: TypeAlias = Callable[[ir.Body], Iterator[ir.Stmt]]
 _ON_RINGS = (ir.Copy, ir.Reserve, ir.Pop)
@@ -106,8 +108,8 @@ class _Split:
         checks = [s for s in statements if isinstance(s, ir.Check)]
         if any(isinstance(s, ir.Print | ir.Wait | ir.Reserve) for s in statements):
             return False
-        writes = any(isinstance(memory, ir.Tensor) for s in statements for memory in walk.writes(s))
-        return not writes and AddressSlice(body, self.plan.space.prepared.changing).hidden.isdisjoint(checks)
+        writes = effects.tensors(effects.written(body))
+        return not writes and AddressSlice(body, self.plan.space.prepared.changing).execute_only.isdisjoint(checks)
 
     def program(
         self, name: str, role: Literal["compute", "datamovement"], steps: Steps, checks: bool = False
@@ -117,7 +119,7 @@ class _Split:
         if role == "compute":
             body = without_dead_code(body)
         else:
-            body = serial(sliced(body, _checked_inputs if checks else _movement_inputs))
+            body = serial(backward_slice(body, _checked_inputs if checks else _movement_inputs))
             fresh |= {b: replace(b, name=self.names.fresh(b.name)) for b in walk.find(body, ir.Buffer)}
         if all(walk.bodies(s) or isinstance(s, ir.Assign | ir.Break | ir.Continue) for s in walk.statements(body)):
             return None
@@ -140,7 +142,7 @@ def _movement_inputs(s: ir.Stmt) -> set[object] | None:
 
 
 def _checked_inputs(s: ir.Stmt) -> set[object] | None:
-    return inputs_of(s) if isinstance(s, ir.Check) else _movement_inputs(s)
+    return effects.inputs(s) if isinstance(s, ir.Check) else _movement_inputs(s)
 
 
 def split(plan: MappingPlan, names: Names) -> ir.Launch:

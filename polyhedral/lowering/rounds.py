@@ -11,13 +11,13 @@ from dataclasses import replace
 from itertools import groupby
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.names import Names
 from corelane.polyhedral.mapping.reuse import MappingPlan, hull
 from corelane.polyhedral.mapping.schedule import Distribution
 from corelane.polyhedral.mapping.space import Prefetch
-from corelane.polyhedral.model.indices import simplified
 
 
 def loaded_ring(statement: ir.Stmt) -> ir.Ring | None:
@@ -84,7 +84,7 @@ class Rounds:
         if idle:  # an idle core follows the last block
             wanted, body = number, list[ir.Stmt]()
             number = ir.Var(self.names.fresh(f"{stem}iteration"))
-            body += self._assign(wanted, ex.minimum(number, simplified(ex.sub(count, 1))))
+            body += self._assign(wanted, ex.minimum(number, affine.collected(ex.sub(count, 1))))
             body += [*indices(wanted), ir.If(ex.lt(number, count), inner, idle, span=span)]
         else:
             body = [*indices(number), *inner]
@@ -133,8 +133,8 @@ class Rounds:
         prefetch, lockstep, own = paced[0]
         start, stop = hull(self.space, prefetch, lockstep, own)
         rings = [prefetch.ring for prefetch, _, _ in paced]
-        known: dict[ir.Expr, affine.Interval] = {axis.var: (0, (axis.size or 1 << 30) - 1) for axis in self.space.axes}
-        forward = affine.interval(ex.sub(own.stop, own.start), known)[0] >= 0
+        facts = Facts({axis.var: (0, (axis.size or 1 << 30) - 1) for axis in self.space.axes})
+        forward = facts.interval(ex.sub(own.stop, own.start))[0] >= 0
         before = replace(loop, start=start, stop=loop.start if forward else ex.minimum(loop.start, stop))
         after = replace(loop, start=loop.stop if forward else ex.maximum(loop.stop, loop.start), stop=stop)
         return (
@@ -181,7 +181,7 @@ class Rounds:
             for distribution in self.schedule.distributions[level:]
             for n in distribution.axes
         }
-        origin = tuple(map(simplified, walk.substitute(panel.source.origin, anywhere)))
+        origin = tuple(map(affine.collected, walk.substitute(panel.source.origin, anywhere)))
         return replace(
             copy, src=replace(panel.source, origin=origin), dst=panel.destination(copy, self._resident[prefetch])
         )

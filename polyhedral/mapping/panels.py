@@ -8,7 +8,6 @@ from corelane.dataflow import ir
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.polyhedral.model.accesses import Access, NestLoop
-from corelane.polyhedral.model.indices import simplified, variables
 
 
 @dataclass(frozen=True)
@@ -44,22 +43,26 @@ def find_panel(access: Access, edges_matter: bool) -> Panel | None:
     slot = copy.dst.memory
     if len(access.loops) < len(access.nest) or not all(loop.values for loop in access.loops):
         return None
-    loops = tuple(loop for loop in access.loops if loop.var in variables(access.origin))
+    loops = tuple(loop for loop in access.loops if loop.var in walk.variables(access.origin))
     if loops and edges_matter:
         return None
     box, shape, offset = list(copy.src.shape), list(slot.shape), list[ir.Expr]([ex.ZERO] * len(slot.shape))
     for loop in loops:
         values = loop.values or range(1)
-        axis, *others = (axis for axis, at in enumerate(access.origin) if loop.var in variables(at))
+        axis, *others = (axis for axis, at in enumerate(access.origin) if loop.var in walk.variables(at))
         if others or axis not in copy.src.axes:
             return None
         dimension, terms = copy.src.axes.index(axis), dict(affine.linear(access.origin[axis]).terms)
         weight, local = terms.pop(loop.var, 0), copy.dst.axes[dimension]
         # An inner loop over the same axis would have to step by the whole of this one's span.
-        if weight * values.step != box[dimension] or loop.var in variables(tuple(terms)) or offset[local] != ex.ZERO:
+        if (
+            weight * values.step != box[dimension]
+            or loop.var in walk.variables(tuple(terms))
+            or offset[local] != ex.ZERO
+        ):
             return None
         box[dimension] *= len(values)
         shape[local] = box[dimension]
-        offset[local] = simplified(ex.mul(ex.sub(loop.var, values.start), weight))
+        offset[local] = affine.collected(ex.mul(ex.sub(loop.var, values.start), weight))
     origin = walk.substitute(access.origin, {loop.var: loop.start for loop in loops})
     return Panel(loops, replace(copy.src, origin=origin, shape=tuple(box)), tuple(shape), tuple(offset))

@@ -8,12 +8,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from corelane.dataflow import ir
+from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
-from corelane.dataflow.ir import walk
 from corelane.polyhedral.mapping.schedule import Distribution, Schedule
 from corelane.polyhedral.mapping.space import Prefetch, Space
 from corelane.polyhedral.model.accesses import NestLoop
-from corelane.polyhedral.model.indices import simplified
 
 _PANEL_SHARE = 0.5  # of local memory, beyond which no panel is added: a target may pad or widen what it holds
 
@@ -110,7 +109,7 @@ def hull(space: Space, prefetch: Prefetch, lockstep: Lockstep, loop: NestLoop) -
         first = ex.ZERO
     last = ex.add(first, lockstep.width - 1)
     if axis.size is None or axis.size % lockstep.width:
-        last = ex.minimum(last, simplified(ex.sub(axis.extent, 1)))
+        last = ex.minimum(last, affine.collected(ex.sub(axis.extent, 1)))
     start = walk.substitute(loop.start, {axis.var: first if start_rises else last})
     return start, walk.substitute(loop.stop, {axis.var: last if stop_rises else first})
 

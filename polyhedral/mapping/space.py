@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,6 @@ from corelane.dataflow.ir.tile import Pipelined
 from corelane.polyhedral.mapping.panels import Panel, find_panel
 from corelane.polyhedral.model import counting
 from corelane.polyhedral.model.accesses import Access, BlockProgram, Guard, Nest, NestLoop, control
-from corelane.polyhedral.model.indices import simplified, variables
 from corelane.polyhedral.model.rates import Rates
 from corelane.polyhedral.model.relations import Instance, Solver, System
 from corelane.polyhedral.staging.preparation import Prepared
@@ -154,7 +152,7 @@ class Space:
         return work / work.mean() if work.any() else work + 1
 
     def _heaviest_first(self, names: Names) -> int | None:
-        steering = variables(tuple(node for nest in self._work for node in control(nest)))
+        steering = walk.variables(tuple(node for nest in self._work for node in control(nest)))
         profiles = {n: self.profile(n, self.scenarios[0]) for n, axis in enumerate(self.axes) if axis.var in steering}
         number = max(profiles, key=lambda n: profiles[n].std(), default=None)
         if number is None or profiles[number].std() < 0.1:
@@ -163,7 +161,7 @@ class Space:
         if work[: len(work) // 2].sum() < work[(len(work) + 1) // 2 :].sum():
             var = ir.Var(names.fresh(f"{axis.var.name}_from_end"))
             self.axes[number] = replace(axis, var=var)
-            flipped = {axis.var: ex.sub(simplified(ex.sub(axis.extent, 1)), var)}
+            flipped = {axis.var: ex.sub(affine.collected(ex.sub(axis.extent, 1)), var)}
             self.blocks = {block: walk.substitute(index, flipped) for block, index in self.blocks.items()}
             self._work = self._weigh()
         return number
@@ -186,26 +184,8 @@ class Space:
                 fixed.add(number)
             elif all(slopes.values()):
                 trends[number] = {loop: slope for loop, slope in slopes.items() if slope}
-        panel = find_panel(access, copy.dst.memory in self._overrun) if fixed or access.loops else None
+        panel = find_panel(access, copy.dst.memory in self.block.overrun) if fixed or access.loops else None
         return Prefetch(ring, access, frozenset(fixed), trends, panel)
-
-    @cached_property
-    def _overrun(self) -> set[ir.Memory]:
-        """The slots with an index that cannot be proved to stay inside them."""
-        found: set[ir.Memory] = set()
-        for statement, nest in self.block.statements:
-            known: dict[ir.Expr, affine.Interval] = {
-                loop.var: (min(values[0], values[-1]), max(values[0], values[-1]))
-                for loop in nest
-                if isinstance(loop, NestLoop) and (values := loop.values)
-            }
-            boxes = [(r.memory, r.origin, r.extents) for r in walk.find(statement, ir.Region)]
-            boxes += [(x.memory, x.indices, (1,) * len(x.indices)) for x in walk.find(statement, ir.Load)]
-            for memory, origin, extents in boxes:
-                if isinstance(memory, ir.Slot):
-                    ends = zip((affine.interval(at, known) for at in origin), extents, memory.shape, strict=True)
-                    found |= {memory for (low, high), extent, size in ends if low < 0 or high + extent > size}
-        return found
 
     def _neighbours(self, access: Access, number: int) -> tuple[System, Instance, Instance]:
         """Two blocks that are next to each other on one axis, at the same iteration of every loop."""
@@ -218,7 +198,7 @@ class Space:
         return system, here, there
 
     def _varies(self, access: Access, number: int, nodes: list[ir.Expr]) -> bool:
-        nodes = [node for node in nodes if self.axes[number].var in variables(node)]
+        nodes = [node for node in nodes if self.axes[number].var in walk.variables(node)]
         if not nodes:
             return False
         system, here, there = self._neighbours(access, number)
@@ -232,7 +212,7 @@ class Space:
             for relation, answer in ((">", True), ("<", False)):
                 system, here, there = self._neighbours(access, number)
                 system.require(f"{system.value(bound, here)} {relation} {system.value(bound, there)}")
-                if self.axes[number].var not in variables(bound) or self._solver.is_empty(system):
+                if self.axes[number].var not in walk.variables(bound) or self._solver.is_empty(system):
                     return answer
             return None
 

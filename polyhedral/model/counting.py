@@ -12,21 +12,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.dependence import operands
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import bool_
+from corelane.dataflow.stepping import arithmetic
 from corelane.polyhedral.model.accesses import Access, Guard, Nest, NestLoop, control
-from corelane.polyhedral.model.indices import variables
 
 Values: TypeAlias = Mapping[ir.Var, Any]
 _UNKNOWN_ITERATIONS = 8  # taken for a loop whose bounds are data
 _MOST_SAMPLES = 1 << 12
-_UFUNCS: dict[str, Any] = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs},
-    **{"floordiv": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum},
-    **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
-    **{"shl": np.left_shift, "shr": np.right_shift},
-}
 
 
 class _Unknown(Exception):
@@ -34,18 +29,13 @@ class _Unknown(Exception):
 
 
 def _evaluate(node: ir.Expr, values: Values) -> Any:
-    match node:
-        case ir.Const() if not node.dtype.is_float:
-            return node.dtype.numpy.type(node.value)
-        case ir.Var() if node in values and not node.dtype.is_float:
-            return values[node]
-        case ir.Op() if node.name in _UFUNCS:
-            return _UFUNCS[node.name](*(_evaluate(arg, values) for arg in node.args))
-        case ir.Where():
-            return np.where(*(_evaluate(part, values) for part in (node.condition, node.then, node.otherwise)))
-        case ir.Cast() if not node.dtype.is_float:
-            return np.asarray(_evaluate(node.value, values)).astype(node.dtype.numpy)
-    raise _Unknown
+    if node.dtype.is_float or isinstance(node, ir.Load | ir.SlotNumber | ir.CoreIndex):
+        raise _Unknown
+    if not isinstance(node, ir.Var):
+        return arithmetic.compute(node, [_evaluate(operand, values) for operand in operands(node)])
+    if node not in values:
+        raise _Unknown
+    return values[node]
 
 
 def evaluate(node: ir.Expr, values: Values, unknown: Any = 1) -> Any:
@@ -77,8 +67,8 @@ def total(nest: Nest, factors: Sequence[tuple[ir.Expr, int]], values: Values, ex
     weights = [*factors, *((level.condition, 1) for level in nest if isinstance(level, Guard))]
     varying = {loop.var for loop in loops} | {var for var, value in values.items() if np.ndim(value)}
     groups: list[set[ir.Var]] = []
-    uses = [variables(node) & varying for node, _ in weights]
-    for tied in (*uses, *(variables((loop.var, *control((loop,)))) & varying for loop in loops)):
+    uses = [walk.variables(node) & varying for node, _ in weights]
+    for tied in (*uses, *(walk.variables((loop.var, *control((loop,)))) & varying for loop in loops)):
         if tied:
             groups = [g for g in groups if not g & tied] + [tied.union(*(g for g in groups if g & tied))]
     result: Any = 1.0
@@ -97,7 +87,7 @@ def _sum(loops: Sequence[NestLoop], factors: Sequence[tuple[ir.Expr, int]], give
         start, step = evaluate(loop.start, values, 0), evaluate(loop.step, values)
         stop = evaluate(loop.stop, values, start + step * _UNKNOWN_ITERATIONS)
         iterations = np.broadcast_to(np.maximum(-((start - stop) // np.where(step, step, 1)), 0), owner.shape)
-        if loop.var not in variables((*control(tuple(loops[n + 1 :])), *(node for node, _ in factors))):
+        if loop.var not in walk.variables((*control(tuple(loops[n + 1 :])), *(node for node, _ in factors))):
             weight = weight * iterations
             continue
         share = (_MOST_SAMPLES / max(len(owner), 1)) ** (1 / (len(loops) - n))

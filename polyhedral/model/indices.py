@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from corelane.dataflow import ir
-from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import bool_, int32, int64
 
 _ARITHMETIC = ("add", "sub", "mul", "neg", "floordiv", "mod", "min", "max")
@@ -14,11 +13,11 @@ _COMPARISONS = ("eq", "ne", "lt", "le")
 _MODEST = (0, 1024)
 
 
-def canonical(node: ir.Expr, ranges: Mapping[ir.Expr, affine.Interval]) -> ir.Expr:
+def canonical(node: ir.Expr, facts: Facts) -> ir.Expr:
     """An integer as an int64, or a condition, with the same value.
 
-    int32 arithmetic is taken not to overflow, unless it does so on `ranges` even for modest values of the other
-    variables, as a hash does.
+    int32 arithmetic is taken not to overflow, unless it does so even for modest values of the variables that have no
+    known range, as a hash does.
     """
 
     def visit(item: ir.Expr) -> ir.Expr:
@@ -41,40 +40,10 @@ def canonical(node: ir.Expr, ranges: Mapping[ir.Expr, affine.Interval]) -> ir.Ex
         return item if item.dtype is bool_ else ex.index(item)
 
     def kept(item: ir.Expr, wide: ir.Expr) -> ir.Expr:
-        if item.dtype is int32:
-            known = {var: ranges.get(var, _MODEST) for var in variables(wide)}
-            low, high = affine.interval(wide, known)  # type: ignore[arg-type]
-            if low < int32.limits[0] or high > int32.limits[1]:
-                return ex.index(item)
-        return wide
+        if item.dtype is not int32:
+            return wide
+        bounded = {var for var in walk.variables(wide) if var.dtype is int64 and facts.fits(var)}
+        modest = Facts({var: facts.interval(var) if var in bounded else _MODEST for var in walk.variables(wide)})
+        return wide if modest.fits(wide) else ex.index(item)
 
     return visit(node)
-
-
-def simplified(node: ir.Expr) -> ir.Expr:
-    """An index with its like terms collected, and no sum starting with a minus."""
-    form = affine.linear(node)
-    result: ir.Expr = ex.ZERO
-    for term, weight in form.terms.items():
-        result = ex.add(result, ex.mul(term, weight)) if weight > 0 else result
-    lead = result == ex.ZERO
-    result = ex.index(form.offset) if lead else result
-    for term, weight in form.terms.items():
-        result = ex.sub(result, ex.mul(term, -weight)) if weight < 0 else result
-    if lead:
-        return result
-    return ex.add(result, form.offset) if form.offset >= 0 else ex.sub(result, -form.offset)
-
-
-def variables(node: object) -> set[ir.Var]:
-    return set(walk.find(node, ir.Var))
-
-
-def is_small(node: ir.Expr, limit: int = 256) -> bool:
-    """Whether an expression, written out as a tree, has at most `limit` nodes."""
-    pending = [node]
-    for _ in range(limit):
-        pending += walk.operands(pending.pop())
-        if not pending:
-            return True
-    return False

@@ -16,7 +16,6 @@ from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import bool_, int64
 from corelane.polyhedral.model.accesses import Access, BlockProgram, Guard, Nest, NestLoop
-from corelane.polyhedral.model.indices import variables
 
 if TYPE_CHECKING:
     import islpy
@@ -177,7 +176,7 @@ class System:
 
 def _key(node: ir.Expr, at: Instance) -> tuple[ir.Expr, str] | None:
     """What identifies an expression's value in an instance. None if data may change it at every evaluation."""
-    used = variables(node)
+    used = walk.variables(node)
     if walk.find(node, ir.Load) or not all(var in at.own or var in at.shared for var in used):
         return None
     return node, at.mark if any(var in at.own for var in used) else ""

@@ -15,13 +15,12 @@ from typing import TypeVar
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError, Span
+from corelane.dataflow.ir import affine, groups, walk
 from corelane.dataflow.ir import expressions as ex
-from corelane.dataflow.ir import groups, walk
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.ports import Channel
 from corelane.dataflow.ir.sharding import Shard, Sharding
 from corelane.polyhedral.model.accesses import Access, BlockProgram, Guard, NestLoop
-from corelane.polyhedral.model.indices import simplified, variables
 from corelane.polyhedral.model.relations import Solver, System, instance
 from corelane.polyhedral.staging.boxes import elementwise
 
@@ -112,7 +111,7 @@ class Exchanges:
         return next((self.remote[s] for s in walk.statements(body) if s in self.remote), None)
 
     def _differs(self, node: object) -> bool:
-        return not variables(node).isdisjoint(self.here)
+        return not walk.variables(node).isdisjoint(self.here)
 
     def _in_step(self, body: ir.Body, depth: int, active: Conditions) -> ir.Body:
         """All cores run the result. Only those for which `active` holds do the body's own work."""
@@ -173,7 +172,7 @@ class Exchanges:
             return (ir.Assign(found, ex.op(op, found, self._on(core, value)), span=span),)
 
         statements.append(ir.Assign(found, value, span=span))
-        statements += self._over([n for n in (0, 1) if self.here[n] in variables(value)], compare, span)
+        statements += self._over([n for n in (0, 1) if self.here[n] in walk.variables(value)], compare, span)
         return found
 
     def _on(self, core: Place, node: T) -> T:
@@ -192,7 +191,9 @@ class Exchanges:
 
     def _in_shard(self, tensor: ir.Tensor, origin: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
         starts = (self.shards[tensor].sharding.bounds(axis, self.here)[0] for axis in range(len(origin)))
-        return tuple(at if s == ex.ZERO else simplified(ex.sub(at, s)) for at, s in zip(origin, starts, strict=True))
+        return tuple(
+            at if s == ex.ZERO else affine.collected(ex.sub(at, s)) for at, s in zip(origin, starts, strict=True)
+        )
 
     def _localized(self, node: T) -> T:
         def change(item: object) -> object:
@@ -213,7 +214,7 @@ class Exchanges:
 
     def _load(self, copy: ir.Copy, access: Access, active: Conditions, siblings: ir.Body) -> ir.Body:
         sharding, tile, span = self.shards[access.tensor].sharding, replace(copy.src, origin=access.origin), copy.span
-        spans = [sharding.splits(n) and self.here[n] not in variables(tile.origin) for n in (0, 1)]
+        spans = [sharding.splits(n) and self.here[n] not in walk.variables(tile.origin) for n in (0, 1)]
         holder = [
             ex.minimum(ex.maximum(sharding.owner(tile.origin, n), 0), self.grid[n] - 1) if spans[n] else self.here[n]
             for n in (0, 1)
@@ -245,7 +246,7 @@ class Exchanges:
         span, sharding = copy.span, self.shards[tile.memory].sharding  # type: ignore[index]
         split = [n for n in (0, 1) if sharding.splits(n)]
         channel, outgoing, piece = self._channel(tile, span), *(self._buffer(tile, r, span) for r in ("part", "piece"))
-        shared = [c for c in active if variables(c).isdisjoint(self.here[n] for n in (0, 1) if spans[n])]
+        shared = [c for c in active if walk.variables(c).isdisjoint(self.here[n] for n in (0, 1) if spans[n])]
 
         def fill(value: Callable[[Sequence[ir.Expr]], ir.Expr]) -> ir.Body:
             at = tuple(ir.Var(self.names.fresh("i")) for _ in tile.shape)

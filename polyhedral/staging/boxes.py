@@ -8,13 +8,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.accesses import is_dense, is_injective
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.tile import Pipelined
 from corelane.polyhedral.model.accesses import Access, BlockProgram, NestLoop
 from corelane.polyhedral.model.dependences import Aliases
-from corelane.polyhedral.model.indices import simplified, variables
 from corelane.polyhedral.staging.address_slice import AddressSlice
 
 _FEWEST_ELEMENTS = 8  # a ring costs more than this many loads do
@@ -89,7 +89,7 @@ def _sweep(access: Access, unit: ir.Stmt, loops: Sequence[NestLoop]) -> _Box | N
         form = affine.linear(index)
         fixed = {term: weight for term, weight in form.terms.items() if term not in ranges}
         moving = {term: weight for term, weight in form.terms.items() if isinstance(term, ir.Var) and term in ranges}
-        if variables(tuple(fixed)) & {*changing, ir.Var("<data>")} or walk.find(tuple(fixed), ir.Load):
+        if walk.variables(tuple(fixed)) & {*changing, ir.Var("<data>")} or walk.find(tuple(fixed), ir.Load):
             return None
         ends = [(weight * values[0], weight * values[-1]) for var, weight in moving.items() if (values := ranges[var])]
         box.base += (affine.Linear(fixed, 0),)
@@ -105,14 +105,9 @@ def _sweep(access: Access, unit: ir.Stmt, loops: Sequence[NestLoop]) -> _Box | N
 def _is_one_to_one(box: _Box, loops: Sequence[NestLoop]) -> bool:
     """Whether each iteration of the loops has an element of its own, and those fill the box."""
     sizes: dict[ir.Expr, int] = {loop.var: len(loop.values or ()) for loop in loops}
-    for offset in box.offsets[box.first]:
-        covered = 1
-        for var, weight in sorted(offset.terms.items(), key=lambda term: abs(term[1])):
-            size = sizes.pop(var, 0)
-            if size != 1 and (not size or abs(weight) != covered):
-                return False
-            covered *= size
-    return all(size == 1 for size in sizes.values())
+    axes = [[(n, sizes.pop(var, 0)) for var, n in offset.terms.items()] for offset in box.offsets[box.first]]
+    fills = all(is_injective(axis) and is_dense(axis) and all(size for _, size in axis) for axis in axes)
+    return fills and all(size == 1 for size in sizes.values())
 
 
 class _Stager:
@@ -129,7 +124,7 @@ class _Stager:
         for start, outer in enumerate(loops):
             inner, unit = loops[start:], outer.statement
             in_map = any(isinstance(loop.statement, ir.Map) for loop in loops[:start])
-            if in_map or unit in self.address_slice.hidden or not all(loop.values for loop in inner):
+            if in_map or unit in self.address_slice.execute_only or not all(loop.values for loop in inner):
                 continue
             if not isinstance(unit, ir.Map) and not self._is_plain_loop(access, unit):
                 continue
@@ -174,7 +169,7 @@ class _Stager:
         shape = tuple(box.extents[axis] for axis in axes)
         span = first.statement.span
         buffer = ir.Buffer(self.names.fresh(f"{first.tensor.name}_tile"), first.tensor.dtype, shape, span=span)
-        origin = (simplified(ex.add(base.expression(), low)) for base, low in zip(box.base, box.low, strict=True))
+        origin = (affine.collected(ex.add(base.expression(), low)) for base, low in zip(box.base, box.low, strict=True))
         region = ir.Region(first.tensor, tuple(origin), shape, axes)
         before, after = self.around[box.unit]
         if isinstance(first.node, ir.Load):
@@ -182,7 +177,7 @@ class _Stager:
         else:
             after.append(ir.Copy(ex.whole(buffer), region, span=span))
         for access, offsets in box.offsets.items():
-            element = tuple(simplified(ex.sub(offsets[axis].expression(), box.low[axis])) for axis in axes)
+            element = tuple(affine.collected(ex.sub(offsets[axis].expression(), box.low[axis])) for axis in axes)
             self.elements[access.statement][access.node] = ir.Load(buffer, element)
 
     def rewritten(self, body: ir.Body) -> ir.Body:

@@ -44,9 +44,9 @@ def prepare(
     block = analysed(staged(block, aliases, names, room, thorough=not machine.has_caches), block)
     body, changing = block.launch.body, aliases.changing(block)
 
-    hidden = AddressSlice(body, changing).hidden
-    reasons = dict.fromkeys(hidden, "computed values decide where or whether it happens")
-    reasons |= dict.fromkeys(tables(body, hidden), "its data steers other copies")
+    execute_only = AddressSlice(body, changing).execute_only
+    reasons = dict.fromkeys(execute_only, "computed values decide where or whether it happens")
+    reasons |= dict.fromkeys(tables(body, execute_only), "its data steers other copies")
     ordered = ordered_copies(block, reasons, aliases, solver)
     reasons |= dict.fromkeys(ordered, "it must keep its order with another access of the block to the same elements")
     kept = [

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from corelane.dataflow import ir, stepping
+from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import DType
 from corelane.dataflow.ir.operations import identity
 from corelane.dataflow.machine.mesh import Mesh, generic_mesh
 from corelane.dataflow.stepping import arithmetic
 from corelane.dataflow.stepping.events import BoxAccess, Core, Event, Thread, Trace
-from corelane.dataflow.stepping.footprints import regions
 from corelane.dataflow.stepping.lanes import Array, Lanes
 from corelane.dataflow.stepping.translation import Scalars, Values, outside, unbound
 from corelane.runtime.cache import Artifact
@@ -204,7 +204,7 @@ class _ThreadData:
         s = event.statement
         wide = s.dst.dtype.widened
         sources = []
-        for (region, _), access in zip(regions(s)[:-1], event.accesses, strict=False):
+        for (region, _), access in zip(walk.regions(s)[:-1], event.accesses, strict=False):
             elements = self.run.view(access, event.core)
             transposed = list(region.axes) != sorted(region.axes)
             elements = elements.reshape(region.shape[::-1]).T if transposed else elements.reshape(region.shape)

@@ -8,7 +8,6 @@ import argparse
 import filecmp
 import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -39,8 +38,9 @@ def main():
     commit = subprocess.check_output(["git", "-C", ROOT, "rev-parse", "--short", options.commit], text=True).strip()
     before, after = options.out.resolve() / commit, options.out.resolve() / "now"
     subprocess.run(["rm", "-rf", after], check=True)
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
-        old = export(commit, folder)
+    (old := options.out.resolve() / f"{commit}-source").mkdir(parents=True, exist_ok=True)  # its path is in the code
+    export(commit, old)
+    with ThreadPoolExecutor(2) as pool:
         scripts = [*(old / "examples" / f"{name}.py" for name in EXAMPLES), *options.scripts]
         cases = [(script, target, Path(target, script.stem)) for script in scripts for target in options.targets]
         trees = ((old, before), (ROOT, after))

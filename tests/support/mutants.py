@@ -16,7 +16,7 @@ from unittest import mock
 from ttl_harness import adapted
 
 from corelane.dataflow import ir, stepping
-from corelane.dataflow.analysis.dependence import synchronises
+from corelane.dataflow.analysis.effects import synchronises
 from corelane.dataflow.checker.proof import check
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import printer, walk

@@ -11,10 +11,11 @@ from types import FrameType
 from typing import Any, cast
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.errors import NOWHERE, CompileError, Span
 from corelane.dataflow.frontend.engine.stale import Source, warn_of_stale_copies
-from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.names import Names
 
 _COMPUTING = ir.ScalarStmt | ir.Map | ir.Matmul | ir.Reduce | ir.Scan
@@ -39,7 +40,7 @@ class Builder:
         self.span = NOWHERE
         self.wish: str | None = None  # the Python name that the value being computed will get
         self.definitions: dict[ir.Var, ir.Expr] = {}  # of variables that depend on nothing that changes
-        self.intervals: dict[ir.Expr, affine.Interval] = {}  # of loops' indices, and of what is defined from them
+        self.facts = Facts()  # of loops' indices, and of what is defined from them
         self.rebound: set[ir.Slot] = set()  # handles that stand for one slot or another
         self.allocated: list[ir.Buffer] = []
         self.engine: Any = None
@@ -83,11 +84,10 @@ class Builder:
         if isinstance(value, ir.Const | ir.Var | ir.CoreIndex):
             return value
         var = ir.Var(self.names.fresh(name), value.dtype)
-        self.emit(ir.Assign(var, value))
+        self.emit(assignment := ir.Assign(var, value))
         if not walk.find(value, ir.Load):
             self.definitions[var] = value
-        if value.dtype.is_integer:
-            self.intervals[var] = affine.interval(value, self.intervals)
+        self.facts.passed(assignment)
         return var
 
     @contextmanager

@@ -71,7 +71,7 @@ def check_in_slice(start: ir.Expr, length: int | None, size: int, name: str) -> 
     builder, last = tracing(), size - (length or 1)
     if builder is None or isinstance(start, ir.Const):
         return
-    low, high = affine.interval(start, builder.intervals)
+    low, high = builder.facts.interval(start)
     if low < 0 or high > last:
         what = "index {}" if length is None else f"a slice of {length} from {{}}"
         message = f"{what} leaves a slice of {size} of `{name}`"

@@ -12,7 +12,6 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.engine.builder import NeedsConstant, caller_span, current
 from corelane.dataflow.frontend.engine.values import Scalar, Symbol, as_index, as_shape
-from corelane.dataflow.ir import affine
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.sharding import HERE
 
@@ -68,7 +67,7 @@ class Range(Loop):
             message = "a step that is computed at run time must be positive, and this one is {}"
             builder.emit(ir.Check(ex.lt(0, self.step), "bounds", message, (self.step,)))
         header = ir.For(var, self.start, self.stop, self.step, (), span=span)
-        builder.intervals[var] = affine.loop_interval(header, builder.intervals)
+        builder.facts.enter(header)
         with builder.nested() as body:
             yield Scalar(var)
         builder.emit(replace(header, body=tuple(body)))
@@ -105,7 +104,7 @@ class Parallel(Loop):
         builder = current()
         wishes = index_names(names, len(self.shape), "i")
         span, indices = builder.span, tuple(ir.Var(builder.names.fresh(wish)) for wish in wishes)
-        builder.intervals |= {index: (0, size - 1) for index, size in zip(indices, self.shape, strict=True)}
+        builder.facts.enter(ir.Map(indices, self.shape, ()))
         with builder.nested() as body:
             yield Scalar(indices[0]) if len(indices) == 1 else tuple(map(Scalar, indices))
         builder.emit(ir.Map(indices, self.shape, tuple(body), span=span))

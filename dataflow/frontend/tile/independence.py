@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.accesses import is_injective
+from corelane.dataflow.analysis.definitions import Definitions
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import int64
@@ -27,7 +29,7 @@ def legalized(body: ir.Body, names: Names) -> ir.Body:
 
 
 def _with_variables(body: ir.Body) -> ir.Body:
-    """Iteration buffers of one element into variables, so that control flow that reads them needs no memory."""
+    """Turn buffers of one element into variables, so that control flow that reads them needs no memory."""
     boxed = {region.memory for region in walk.find(body, ir.Region)} | {a.memory for a in walk.find(body, ir.Atomic)}
     boxed |= {store.memory for each in walk.find(body, ir.Map) for store in walk.find(each, ir.Store)}
     accesses: list[ir.Load | ir.Store] = [*walk.find(body, ir.Load), *walk.find(body, ir.Store)]
@@ -105,16 +107,13 @@ class _Places:
     def __init__(self, loop: ir.Map) -> None:
         self.loop, self.spans = loop, {var: size - 1 for var, size in _sizes(loop).items()}
         self.inputs: dict[ir.Var, set[ir.Var]] = {}
-        self.definitions: dict[ir.Var, ir.Expr] = {}
-        counts = Counter(walk.assigned(loop.body))
+        self.definitions = {var: x for var, x in Definitions(loop.body).values.items() if var.dtype is int64}
         for s in map(walk.head, walk.statements(loop.body)):
             for var in walk.assigned([s]):
                 # An atomic's old value differs from iteration to iteration, whatever its operands.
                 used = loop.indices if isinstance(s, ir.Atomic) else walk.find(s, ir.Var)
                 self.inputs.setdefault(var, set()).update(used)
-            if isinstance(s, ir.Assign) and counts[s.var] == 1 and s.var.dtype is int64:
-                self.definitions[s.var] = s.value
-            elif isinstance(s, ir.For) and isinstance(s.start, ir.Const) and isinstance(s.stop, ir.Const):
+            if isinstance(s, ir.For) and isinstance(s.start, ir.Const) and isinstance(s.stop, ir.Const):
                 self.spans[s.var] = max(abs(int(s.stop.value - s.start.value)) - 1, 0)
 
     def separating(self) -> set[ir.Var]:
@@ -156,9 +155,4 @@ class _Places:
                 found.append(term)
             elif any(var in self.spans or var in self.inputs.keys() - self.definitions for var in self._reached(term)):
                 return ()
-        below = 0
-        for factor, largest in sorted(digits):
-            if factor <= below:
-                return ()
-            below += factor * largest
-        return found
+        return found if is_injective((factor, largest + 1) for factor, largest in digits) else ()

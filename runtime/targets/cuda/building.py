@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from functools import cache
 
-from corelane.codegen.cuda.architecture import A100, H100, Architecture
-from corelane.codegen.cuda.kernel import generate
+from corelane.codegen.cuda.architecture import ARCHITECTURES, SM_80, SM_90A, Architecture
+from corelane.codegen.cuda.compiler import generate
 from corelane.codegen.cuda.plan import Context
 from corelane.dataflow.errors import ArgumentError
 from corelane.runtime.cache import Artifact
 from corelane.runtime.targets.cuda import devices, driver
 from corelane.runtime.targets.registry import Job
 
-_ABSENT = devices.Properties("NVIDIA H100", (9, 0), H100.multiprocessors, H100.shared_bytes, 50 << 20)
+_ABSENT = devices.Properties("NVIDIA H100", (9, 0), SM_90A.multiprocessors, SM_90A.shared_bytes, 50 << 20)
 _TIMEOUT = 10
 
 
@@ -37,8 +38,9 @@ def architecture(job: Job, properties: devices.Properties) -> Architecture:
     wanted = job.options.get("gpu", _default_path())
     if wanted not in ("native", "sm_80"):
         raise ArgumentError(f"`gpu` is 'native' or 'sm_80', not {wanted!r}")
-    shared = properties.shared_bytes if wanted == "native" else min(properties.shared_bytes, A100.shared_bytes)
-    return Architecture(wanted == "native" and properties.capability == (9, 0), shared, properties.multiprocessors)
+    shared = properties.shared_bytes if wanted == "native" else min(properties.shared_bytes, SM_80.shared_bytes)
+    kind = ARCHITECTURES.get(properties.capability, SM_80) if wanted == "native" else SM_80
+    return replace(kind, shared_bytes=shared, multiprocessors=properties.multiprocessors)
 
 
 def timeout(job: Job) -> float:
@@ -54,6 +56,5 @@ def context(job: Job, properties: devices.Properties) -> Context:
 
 
 def artifact(context: Context, listings: bool = False) -> Artifact:
-    code = generate(context)
-    files = {"ptx": code.ptx.encode(), **({"ll": code.llvm.encode()} if listings else {})}
-    return Artifact(files, {"launches": code.launches, "architecture": repr(context.architecture)}, code.notes)
+    code = generate(context, listings)
+    return Artifact(code.files, {"launches": code.launches, "architecture": repr(context.architecture)}, code.notes)

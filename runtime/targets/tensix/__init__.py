@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from corelane.codegen.tensix.chips import WORMHOLE
 from corelane.codegen.tensix.compiler import compile_kernel
 from corelane.dataflow.machine.mesh import Mesh, find_mesh
 from corelane.runtime.cache import Artifact
@@ -18,9 +19,9 @@ def fingerprint() -> str:
 
 
 def build(job: Job, listings: bool) -> Artifact:
-    binaries = compile_kernel(job.kernel, job.aliased, job.options, listings)
+    binaries = compile_kernel(job.kernel, WORMHOLE, job.aliased, job.options, listings)
     return Artifact(binaries.files, binaries.facts, binaries.notes)
 
 
 def load(job: Job, artifact: Artifact) -> Executable:
-    return TensixExecutable(job, artifact)
+    return TensixExecutable(WORMHOLE, job, artifact)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-from corelane.codegen.tensix import chip
+from corelane.codegen.tensix import chips, mailbox
 from corelane.dataflow.errors import DeviceError
 
 Place = tuple[int, int]  # a core or a DRAM bank, as (x, y) on NoC 0
@@ -50,8 +50,10 @@ class Wolfpine:
     def __init__(self, grid: tuple[int, int]) -> None:
         model = _module("framework.device.wormhole", "wolfpine", "==2.2").Wormhole
         # Its host interface has coordinates of its own.
-        cores = {chip.worker(r, c): (18 + c, 16 + (r + 2) % 10) for r in range(grid[0]) for c in range(grid[1])}
-        self._places = dict(zip(chip.DRAM_BANKS, model.DRAM_CHANNEL_UNIFIED_COORDS, strict=True)) | cores
+        cores = {
+            chips.WORMHOLE.worker(r, c): (18 + c, 16 + (r + 2) % 10) for r in range(grid[0]) for c in range(grid[1])
+        }
+        self._places = dict(zip(chips.WORMHOLE.dram_banks, model.DRAM_CHANNEL_UNIFIED_COORDS, strict=True)) | cores
         self._chip = model(tensix_coords=list(cores.values()), noc_translation=True)
         self._chip.reset()
 
@@ -142,7 +144,7 @@ class Driver:
             time.sleep(clocks * 1e-6)  # far longer than they take
             return
         for _ in range(clocks):  # the driver gives the simulator at least one clock for each read
-            self.read(chip.worker(0, 0), chip.STATUS, 4)
+            self.read(chips.WORMHOLE.worker(0, 0), mailbox.STATUS, 4)
 
 
 DEVICES: dict[str, type[Wolfpine | Libttsim | Driver]] = {"wolfpine": Wolfpine, "libttsim": Libttsim, "umd": Driver}

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from corelane.codegen.tensix import chip, elf
+from corelane.codegen.tensix import chips, elf, mailbox
+from corelane.codegen.tensix.chips import LARGEST_SIZE
 from corelane.codegen.tensix.compiler import spans
 from corelane.codegen.tensix.layout import PAGE, PageLayout, held_as, page_bytes
-from corelane.codegen.tensix.ranges import LARGEST_SIZE
 from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CapacityError, Span, warn
 from corelane.dataflow.ir import expressions as ex
@@ -25,7 +25,6 @@ from corelane.runtime.targets.tensix.monitor import Monitor, reset
 from corelane.runtime.targets.tensix.pages import Array, page_count, paged, unpaged
 
 _FIRST_ADDRESS = 1 << 20  # the driver has uses for the start of each bank
-_BANKS = len(chip.DRAM_BANKS)
 _warned = False
 
 last_clocks: list[int] = []
@@ -44,7 +43,8 @@ def _warn_of_rounding(span: Span) -> None:
 
 
 class TensixExecutable:
-    def __init__(self, job: Job, artifact: Artifact) -> None:
+    def __init__(self, chip: chips.Chip, job: Job, artifact: Artifact) -> None:
+        self.chip, self.banks = chip, len(chip.dram_banks)
         self.kernel, self.aliased, self.artifact = job.kernel, job.aliased, artifact
         self.spans = spans(job.kernel)
         self.paging = [(PageLayout(*axes), padding) for axes, padding, _ in artifact.facts["tensors"]]
@@ -65,16 +65,18 @@ class TensixExecutable:
         with connected((rows, columns)) as device:
             for tensor, array, start, (layout, padding) in self._each(arrays, starts):
                 pages = paged(array, tensor.dtype, layout, padding)
-                banks = enumerate(chip.DRAM_BANKS[: len(pages)])
-                device([("write", bank, start, pages[n::_BANKS].tobytes()) for n, bank in banks])
+                banks = enumerate(self.chip.dram_banks[: len(pages)])
+                device([("write", bank, start, pages[n :: self.banks].tobytes()) for n, bank in banks])
             launches = zip(kernel.launches, self.artifact.facts["launches"], strict=True)
             last_clocks[:] = [self._launch(device, launch, facts, arguments) for launch, facts in launches]
             for tensor, array, start, (layout, _) in self._each(arrays, starts):
                 if tensor in self.written and array.size:
                     pages = np.empty((page_count(array.shape, layout), PAGE), held_as(tensor.dtype).numpy)
-                    banks = enumerate(chip.DRAM_BANKS[: len(pages)])
-                    for n, data in enumerate(device([("read", b, start, pages[n::_BANKS].nbytes) for n, b in banks])):
-                        pages[n::_BANKS] = np.frombuffer(data, pages.dtype).reshape(-1, PAGE)
+                    banks = enumerate(self.chip.dram_banks[: len(pages)])
+                    for n, data in enumerate(
+                        device([("read", b, start, pages[n :: self.banks].nbytes) for n, b in banks])
+                    ):
+                        pages[n :: self.banks] = np.frombuffer(data, pages.dtype).reshape(-1, PAGE)
                     array[...] = unpaged(pages, array.shape, tensor.dtype, layout)
 
     def _each(
@@ -87,8 +89,8 @@ class TensixExecutable:
         tensors, starts, end = self.kernel.tensors, [], _FIRST_ADDRESS
         for tensor, array, (layout, _) in zip(tensors, arrays, self.paging, strict=True):
             starts.append(end)
-            end += (page_count(array.shape, layout) // _BANKS + 1) * page_bytes(tensor.dtype)
-            if end > chip.BANK_BYTES or max(array.shape, default=0) > LARGEST_SIZE:
+            end += (page_count(array.shape, layout) // self.banks + 1) * page_bytes(tensor.dtype)
+            if end > self.chip.bank_bytes or max(array.shape, default=0) > LARGEST_SIZE:
                 raise CapacityError(f"`{tensor.name}` does not fit in Wormhole's DRAM, in its pages", self.kernel.span)
         for first, second in combinations([n for n, tensor in enumerate(tensors) if tensor.name in self.aliased], 2):
             a, b = arrays[first], arrays[second]
@@ -105,16 +107,18 @@ class TensixExecutable:
     def _launch(self, device: Connection, launch: ir.Launch, facts: dict[str, Any], arguments: bytes) -> int:
         cores = [(row, column) for row in range(launch.grid[0]) for column in range(launch.grid[1])]
         code = [piece for _, _, name in facts["harts"] for piece in elf.segments(self.artifact.files[name])]
-        control = bytearray(-(-(facts["control_end"] - chip.STATUS) // 32) * 32)
+        control = bytearray(-(-(facts["control_end"] - mailbox.STATUS) // 32) * 32)
         for address, value in facts["initial"]:
-            struct.pack_into("<I", control, address - chip.STATUS, value & 0xFFFFFFFF)
+            struct.pack_into("<I", control, address - mailbox.STATUS, value & 0xFFFFFFFF)
         requests: list[Request] = []
         for core in cores:
-            start, own = chip.ARGUMENTS - chip.STATUS, struct.pack("<QQ", *core) + arguments
+            start, own = mailbox.ARGUMENTS - mailbox.STATUS, struct.pack("<QQ", *core) + arguments
             control[start : start + len(own)] = own
-            requests.append(reset(core))
-            requests += [("write", chip.worker(*core), *piece) for piece in [(chip.STATUS, bytes(control)), *code]]
+            requests.append(reset(self.chip, core))
+            requests += [
+                ("write", self.chip.worker(*core), *piece) for piece in [(mailbox.STATUS, bytes(control)), *code]
+            ]
         # A reset must last some clocks. No core may start before all are ready, since it may signal at once.
-        harts = [chip.HARTS[number] for number, _, _ in facts["harts"]]
-        device([*requests, ("advance", 16), *(reset(core, harts) for core in cores)])
-        return Monitor(device, self.kernel.name, cores, facts, self.spans).run()
+        harts = [self.chip.harts[number] for number, _, _ in facts["harts"]]
+        device([*requests, ("advance", 16), *(reset(self.chip, core, harts) for core in cores)])
+        return Monitor(self.chip, device, self.kernel.name, cores, facts, self.spans).run()

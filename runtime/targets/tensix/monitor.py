@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from corelane.codegen.tensix import chip
+from corelane.codegen.tensix import chips, mailbox
 from corelane.codegen.tensix.layout import held_as, local_layout, page_bytes
 from corelane.dataflow.errors import (
     BoundsError,
@@ -30,14 +30,14 @@ from corelane.runtime.targets.tensix.pages import page_count, unpaged
 Core = tuple[int, int]
 _STILL_CLOCKS = 4000  # longer than any signal is on its way, and than a processor takes to see it
 _CLOCKS_A_TRANSFER = 100  # more than a waiting mover takes to look at each of its unfinished ones
-_WORDS = struct.Struct("<5I2I")  # each processor's status, and then `chip.IN_FLIGHT`
+_WORDS = struct.Struct("<5I2I")  # each processor's status, and then `mailbox.IN_FLIGHT`
 _FAULTS = {"bounds": BoundsError, "assert": DeviceError, "protocol": ProtocolError}
 
 
-def reset(core: Core, running: Sequence[chip.Hart] = ()) -> Request:
+def reset(chip: chips.Chip, core: Core, running: Sequence[chips.Hart] = ()) -> Request:
     """Hold a core's processors in reset, apart from those that are to run."""
-    held = sum(1 << hart.reset_bit for hart in chip.HARTS if hart not in running)
-    return "write", chip.worker(*core), chip.SOFT_RESET, struct.pack("<I", held)
+    held = sum(1 << hart.reset_bit for hart in chip.harts if hart not in running)
+    return "write", chip.worker(*core), chips.SOFT_RESET, struct.pack("<I", held)
 
 
 class Progress:
@@ -62,9 +62,15 @@ class Progress:
 
 class Monitor:
     def __init__(
-        self, device: Connection, name: str, cores: Sequence[Core], facts: dict[str, Any], spans: Sequence[Span]
+        self,
+        chip: chips.Chip,
+        device: Connection,
+        name: str,
+        cores: Sequence[Core],
+        facts: dict[str, Any],
+        spans: Sequence[Span],
     ) -> None:
-        self.device, self.name, self.cores, self.spans = device, name, cores, spans
+        self.chip, self.device, self.name, self.cores, self.spans = chip, device, name, cores, spans
         self.programs: dict[int, str] = {number: program for number, program, _ in facts["harts"]}
         self.sites: list[dict[str, Any]] = facts["sites"]
         self.progress = Progress()
@@ -75,20 +81,20 @@ class Monitor:
         running, before = list(self.cores), dict[tuple[Core, int], int]()
         try:
             while running:
-                looks = [("read", chip.worker(*core), chip.STATUS, _WORDS.size) for core in running]
+                looks = [("read", self.chip.worker(*core), mailbox.STATUS, _WORDS.size) for core in running]
                 replies = device([("advance", device.stride), *looks])[1:]
                 clocks += device.stride
                 words = {core: _WORDS.unpack(reply) for core, reply in zip(running, replies, strict=True)}
-                now = {(c, n): words[c][n] for c in running for n in self.programs if words[c][n] != chip.DONE}
+                now = {(c, n): words[c][n] for c in running for n in self.programs if words[c][n] != mailbox.DONE}
                 busy = [self._attend(core, hart, word) for (core, hart), word in now.items()]
-                in_flight = max(count for core in running for count in words[core][len(chip.HARTS) :])
+                in_flight = max(count for core in running for count in words[core][len(self.chip.harts) :])
                 if any(busy) or now != before:
                     before, changed = now, clocks
                 elif clocks - changed >= _STILL_CLOCKS + _CLOCKS_A_TRANSFER * in_flight:
                     raise self._deadlock(now)
                 unfinished = {core for core, _ in now}
                 if finished := [core for core in running if core not in unfinished]:
-                    device([reset(core) for core in finished])  # a parked processor costs a simulator time
+                    device([reset(self.chip, core) for core in finished])  # a parked processor costs a simulator time
                     running = [core for core in running if core in unfinished]
                 done = f"{len(self.cores) - len(running)} of {len(self.cores)} cores done"
                 self.progress.show(f"{self.name} on {device.name}: {clocks:,} clocks, {done}")
@@ -97,7 +103,7 @@ class Monitor:
         return clocks
 
     def _site(self, word: int) -> dict[str, Any] | None:
-        return None if word & 0xFFFF == chip.RUNNING else self.sites[(word & 0xFFFF) - chip.FIRST_SITE]
+        return None if word & 0xFFFF == mailbox.RUNNING else self.sites[(word & 0xFFFF) - mailbox.FIRST_SITE]
 
     def _attend(self, core: Core, hart: int, word: int) -> bool:
         """Whether the processor is busy, rather than waiting for another."""
@@ -109,13 +115,15 @@ class Monitor:
             self.progress.clear()
             elements = (record[at : at + 8] for at in range(0, len(record), 8))
             sys.stdout.write("".join(self._shown(core, part, elements) for part in site["parts"]))
-            self.device([("write", chip.worker(*core), chip.STATUS + 4 * hart, struct.pack("<I", chip.RUNNING))])
+            self.device(
+                [("write", self.chip.worker(*core), mailbox.STATUS + 4 * hart, struct.pack("<I", mailbox.RUNNING))]
+            )
             return True
         message = site["message"].format(*struct.unpack(f"<{site['count']}q", record))
         raise _FAULTS[site["kind"]](f"{message}\nin `{self.programs[hart]}` on core {core}", self.spans[site["place"]])
 
     def _read(self, core: Core, address: int, size: int) -> bytes:
-        return bytes(self.device([("read", chip.worker(*core), address, size)])[0]) if size else b""
+        return bytes(self.device([("read", self.chip.worker(*core), address, size)])[0]) if size else b""
 
     def _shown(self, core: Core, part: str | dict[str, Any], elements: Iterator[bytes]) -> str:
         if isinstance(part, str):
@@ -134,12 +142,12 @@ class Monitor:
         waiting: dict[tuple[int, int], list[Core]] = {}
         for (core, hart), word in words.items():
             waiting.setdefault((hart, word & 0xFFFF), []).append(core)
-        lines = [f"`{self.name}` hangs on Wormhole: every processor that has not finished is waiting"]
+        lines = [f"`{self.name}` hangs on {self.chip.title}: every processor that has not finished is waiting"]
         for (hart, word), cores in waiting.items():
             site = self._site(word)
             assert site is not None
             where = ", ".join(map(str, cores[:4])) + (f" and {len(cores) - 4} more" if len(cores) > 4 else "")
-            who = f"`{self.programs[hart]}` ({chip.HARTS[hart].name}) on core {where}"
+            who = f"`{self.programs[hart]}` ({self.chip.harts[hart].name}) on core {where}"
             if site["kind"] == "room":
                 hint = "Wait for some of them before starting more."
                 return CapacityError(f"{who} finds no {site['what']}", self.spans[site["place"]], hint)

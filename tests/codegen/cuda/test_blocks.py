@@ -9,8 +9,8 @@ from random_kernels import random_case
 
 import corelane as cl
 from corelane.codegen.cuda import layouts
-from corelane.codegen.cuda.architecture import A100
-from corelane.codegen.cuda.kernel import generate
+from corelane.codegen.cuda.architecture import SM_80
+from corelane.codegen.cuda.compiler import generate
 from corelane.codegen.cuda.plan import Context
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
@@ -97,7 +97,7 @@ def every_operation(dtype):
 def test_every_operation_on_every_type(name):
     """LLVM ends the process on an operation that this machine lacks, so all that we can emit are tried."""
     kernel, arrays = every_operation(DTYPES[name])
-    ptx = generate(Context(kernel, A100)).ptx
+    ptx = generate(Context(kernel, SM_80)).files["ptx"].decode()
     assert ".extern .func" not in ptx
     assemble(ptx.encode())
     if PRESENT:

@@ -267,3 +267,52 @@ def test_random_chains_whose_layouts_disagree(gpu, seed):
         whole_numbers(shape, "f2", n) // 2 for n, shape in enumerate([(rows, columns)] * 2 + [(columns, columns)])
     ]
     np.testing.assert_array_equal(blockwise(body, *inputs), body(*inputs))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_start_that_is_divided_keeps_tma(dynamic):
+    """Two 4-bit weights lie in each byte."""
+    k, bk = T.dynamic("k") if dynamic else 512, 64
+
+    @T.prim_func
+    def unpack(b: T.Tensor((64, 256), "uint8"), out: T.Tensor((64, k), "float16")):
+        with T.Kernel(1):
+            packed, plain = T.alloc_shared((64, bk // 2), "uint8"), T.alloc_fragment((64, bk), "float16")
+            for s in T.Pipelined(k // bk, num_stages=2):
+                T.copy(b[0, s * bk // 2], packed)
+                for i, j in T.Parallel(64, bk):
+                    plain[i, j] = (packed[i, j // 2] >> 4 * (j % 2)) & 15
+                T.copy(plain, out[0, s * bk])
+
+    b, out = np.random.default_rng(0).integers(0, 256, (64, 256), np.uint8), poisoned((64, 512), np.float16)
+    with on_gpu() as builds:
+        T.compile(unpack)(b, out)
+    assert (out == np.stack([b & 15, b >> 4], axis=-1).reshape(64, 512)).all()
+    assert ("a copy of `b` uses TMA" in builds.notes) == builds.hopper
+
+
+@pytest.mark.parametrize(
+    ("accumulators", "k", "said"),
+    [(1, 1024, "is pipelined"), (1, 128, "fewer than 4 iterations"), (2, 1024, "shares an operand's slot")],
+)
+def test_the_report_says_why_a_loop_is_not_pipelined(accumulators, k, said):
+    @T.prim_func
+    def gated(a: T.Tensor((128, k), "bfloat16"), b: T.Tensor((k, 64), "bfloat16"), out: T.Tensor((128, 64), "float32")):
+        with T.Kernel(1):
+            left, right = T.alloc_shared((128, 64), "bfloat16"), T.alloc_shared((64, 64), "bfloat16")
+            totals = [T.alloc_fragment((128, 64), "float32") for _ in range(accumulators)]
+            for total in totals:
+                T.clear(total)
+            for s in T.Pipelined(k // 64, num_stages=2):
+                T.copy(a[0, s * 64], left)
+                T.copy(b[s * 64, 0], right)
+                for total in totals:
+                    T.gemm(left, right, total)
+            for i, j in T.Parallel(128, 64):
+                out[i, j] = sum(total[i, j] for total in totals)
+
+    a, b, out = whole_numbers((128, k), BF16), whole_numbers((k, 64), BF16), poisoned((128, 64), np.float32)
+    with on_gpu() as builds:
+        T.compile(gated)(a, b, out)
+    assert (out == accumulators * (a.astype(np.float32) @ b.astype(np.float32))).all()
+    assert said in builds.notes or not builds.hopper

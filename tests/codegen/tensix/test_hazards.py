@@ -13,6 +13,7 @@ from wormhole_harness import BF16, example, normal
 
 import corelane as cl
 from corelane.codegen.tensix import isa, sfpu, threads
+from corelane.codegen.tensix.chips import WORMHOLE
 from corelane.codegen.tensix.layout import Memory
 from corelane.runtime.driver import pipeline
 from corelane.runtime.targets import tensix
@@ -134,7 +135,7 @@ def opcodes_checked(monkeypatch, run):
     def check(launch):
         job = launch.compiled.job()
         files, (only,) = tensix.build(job, listings=True).files, job.kernel.launches
-        memory = Memory(job.kernel, only)
+        memory = Memory(job.kernel, only, WORMHOLE)
         rings = [memory.place(("counters", ring)) for ring in only.rings]
         counters = {*range(memory.counters, memory.counters + 12, 4), *rings, *(at + 4 for at in rings)}
         for name in ("unpack", "math", "pack"):

@@ -1,11 +1,8 @@
-import random
-
 import numpy as np
 
 import corelane as cl
 from corelane.dataflow import ir
-from corelane.dataflow.ir import affine, printer, walk
-from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import printer, walk
 from examples.matmul import matmul
 
 
@@ -61,26 +58,6 @@ def test_only_doubtful_indices_are_guarded():
 
     assert not any(isinstance(s, ir.Check) for s in compute_statements(certain))
     assert sum(isinstance(s, ir.Check) for s in compute_statements(lambda x, n: x[n])) == 1
-
-
-def test_intervals_contain_every_value():
-    rng, i, j = random.Random(0), ir.Var("i"), ir.Var("j")
-
-    def expression(depth):
-        if depth == 0:
-            return rng.choice([i, j, ex.index(rng.randrange(-5, 9))])
-        name = rng.choice(["add", "sub", "mul", "floordiv", "mod", "min", "max", "and"])
-        return ex.op(name, expression(depth - 1), expression(rng.randrange(depth)))
-
-    for _ in range(200):
-        node = expression(3)
-        low, high = affine.interval(node, {i: (-2, 3), j: (1, 4)})
-        for a in range(-2, 4):
-            for b in range(1, 5):
-                at = {i: ex.index(a), j: ex.index(b)}
-                value = ex.constant(walk.substitute(node, at))
-                assert low <= value <= high
-                assert ex.constant(walk.substitute(affine.linear(node).expression(), at)) == value
 
 
 def test_the_ir_does_not_grow_with_tensors_or_grid():

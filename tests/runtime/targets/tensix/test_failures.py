@@ -10,7 +10,7 @@ from wormhole_harness import EXAMPLES, needs_libttsim, normal
 
 import corelane as cl
 from corelane.cli import main
-from corelane.codegen.tensix import chip
+from corelane.codegen.tensix import chips
 from corelane.runtime.driver import pipeline
 from corelane.runtime.targets.tensix.connection import connected
 from corelane.runtime.targets.tensix.monitor import Progress
@@ -142,7 +142,7 @@ def test_a_long_simulation_shows_progress(monkeypatch, capsys):
 def test_build_writes_an_executable_for_each_processor(tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "defaults", pipeline.defaults)  # the command changes them
     assert main(["build", "--target", "wormhole", "-o", str(tmp_path), str(EXAMPLES / "matmul.py")]) == 0
-    for hart in chip.HARTS:
+    for hart in chips.WORMHOLE.harts:
         file = (tmp_path / f"matmul.{hart.name}.elf").read_bytes()
         assert file[:4] == b"\x7fELF" and struct.unpack_from("<HHII", file, 16) == (2, 243, 1, hart.start)
     report = (tmp_path / "matmul.report.txt").read_text()

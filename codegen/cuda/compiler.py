@@ -2,28 +2,44 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from corelane.codegen.cuda import masks, ptx, rings
+from corelane.codegen.cuda import masks, overlap, ptx, rings
 from corelane.codegen.cuda.access import MemoryEmitter
 from corelane.codegen.cuda.frame import LaunchFrame
 from corelane.codegen.cuda.plan import Context, LaunchPlan, Role
 from corelane.codegen.cuda.program import ProgramEmitter
 from corelane.codegen.llvm import builder as llvm
 from corelane.dataflow import ir
+from corelane.dataflow.ir import walk
+from corelane.dataflow.passes.manager import Pass, PassContext, run_passes
 
 TRIPLE = "nvptx64-nvidia-cuda"
 _CLUSTER_BARRIER = "barrier.cluster.arrive; barrier.cluster.wait;"
 
 
-@dataclass(frozen=True)
-class PtxModule:
-    llvm: str
-    ptx: str
-    launches: list[dict[str, Any]]
-    notes: list[str]
+@dataclass
+class PtxModule(PassContext):
+    context: Context
+    plans: list[LaunchPlan] = field(default_factory=list)
+    launches: list[dict[str, Any]] = field(default_factory=list)
+
+
+def plan_launches(kernel: ir.Kernel, code: PtxModule) -> None:
+    code.plans = [LaunchPlan(code.context, launch) for launch in kernel.launches]
+
+
+def pipeline_loops(kernel: ir.Kernel, code: PtxModule) -> ir.Kernel:
+    for plan in code.plans:
+        for role in plan.roles:
+            overlap.pipeline(plan, role)
+    bodies = {(plan.launch, role.program): role.body for plan in code.plans for role in plan.roles}
+    return walk.with_programs(kernel, lambda launch, program: bodies[launch, program])
+
+
+PASSES: tuple[Pass[PtxModule], ...] = (masks.fold_masks, plan_launches, pipeline_loops)
 
 
 @cache
@@ -31,25 +47,25 @@ def _machine(name: str) -> Any:
     return llvm.target_machine(TRIPLE, name, "+ptx80")
 
 
-def generate(context: Context) -> PtxModule:
+def generate(context: Context, listings: bool = False) -> PtxModule:
+    run_passes(context.kernel, PASSES, code := PtxModule(context, listings=listings))
     module = llvm.Module(TRIPLE)
     machine = _machine(context.architecture.name)
     module.lines.append(f'target datalayout = "{machine.target_data}"')
     module.lines += ["@shared = external addrspace(3) global [0 x i8], align 1024", *ptx.ATTRIBUTES]
     stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in context.kernel.name)
-    launches, notes = [], []
-    for n, launch in enumerate(context.kernel.launches):
-        plan = LaunchPlan(context, masks.simplified(launch))
-        launches.append(_entry(module, f"corelane_{stem}_{n}", plan))
+    for n, plan in enumerate(code.plans):
+        code.launches.append(_entry(module, f"corelane_{stem}_{n}", plan))
         roles = ", ".join(f"{role.threads} for `{role.program.name}`" for role in plan.roles)
         heading = (
             f"{plan.cores} blocks for {context.architecture.name}, with {plan.shared_bytes:,} bytes of shared memory"
         )
-        notes += [f"{heading} and these threads: {roles}", *dict.fromkeys(plan.notes)]
+        code.notes += [f"{heading} and these threads: {roles}", *dict.fromkeys(plan.notes)]
     text = str(module)
     with llvm.LOCK:
-        assembly = machine.emit_assembly(llvm.optimised(text, machine, level=2))
-    return PtxModule(text, assembly, launches, notes)
+        code.files["ptx"] = machine.emit_assembly(llvm.optimised(text, machine, level=2)).encode()
+    code.files |= {"ll": text.encode()} if listings else {}
+    return code
 
 
 def _entry(module: llvm.Module, name: str, plan: LaunchPlan) -> dict[str, Any]:

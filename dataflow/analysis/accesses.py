@@ -1,0 +1,81 @@
+"""Memory accesses, and their indices in strided form: a start, and a step for each of some loop variables."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from corelane.dataflow import ir
+from corelane.dataflow.analysis.facts import Facts
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.dtypes import int64
+
+_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
+
+
+class Access(NamedTuple):
+    """A box of a memory. `node` is a region, a load, or the Store or Atomic itself."""
+
+    memory: ir.Memory
+    mode: walk.Mode
+    origin: tuple[ir.Expr, ...]
+    extents: tuple[int, ...]
+    node: ir.Region | ir.Load | ir.Store | ir.Atomic
+
+
+def accesses(s: ir.Stmt) -> Iterator[Access]:
+    """Those of a statement itself, not counting its bodies. Reads come first."""
+    for load in walk.find(s, ir.Load, nested=False):
+        yield Access(load.memory, "read", load.indices, (1,) * len(load.indices), load)
+    for region, mode in walk.regions(s):
+        yield Access(region.memory, mode, region.origin, region.extents, region)
+    if isinstance(s, ir.Store | ir.Atomic):
+        yield Access(s.memory, "write" if isinstance(s, ir.Store) else "atomic", s.indices, (1,) * len(s.indices), s)
+
+
+class Strided(NamedTuple):
+    """An index as `start + sum(stride * variable)`, where `start` has none of the variables."""
+
+    start: ir.Expr
+    strides: Mapping[ir.Var, int]
+
+
+def strided(node: ir.Expr, variables: Collection[ir.Var], facts: Facts | None = None) -> Strided | None:
+    """None if it is not affine in the variables. Narrower arithmetic than int64 counts if it surely does not wrap."""
+    if not node.dtype.is_integer:
+        return None
+    if walk.variables(node).isdisjoint(variables):
+        return Strided(ex.index(node), {})
+    if isinstance(node, ir.Var):
+        return Strided(ex.ZERO, {node: 1})
+    if node.dtype is not int64 and (facts is None or facts.interval(node) == node.dtype.limits):
+        return None
+    if isinstance(node, ir.Cast) and not node.bitwise:
+        return strided(node.value, variables, facts)
+    if not isinstance(node, ir.Op) or node.name not in (*_SIGNS, "mul"):
+        return None
+    weights = _SIGNS.get(node.name) or tuple(ex.constant(arg) or 0 for arg in reversed(node.args))
+    parts = [part for arg in node.args if (part := strided(arg, variables, facts))]
+    if len(parts) < len(node.args) or not any(weights):
+        return None
+    strides = {v: sum(w * p.strides.get(v, 0) for w, p in zip(weights, parts, strict=True)) for v in variables}
+    return Strided(ex.op(node.name, *(part.start for part in parts)), {v: n for v, n in strides.items() if n})
+
+
+def _gaps(digits: Iterable[tuple[int, int]]) -> Iterator[int]:
+    """For each stride in rising order, how far it goes past all that the smaller ones reach."""
+    reach = 0
+    for stride, count in sorted((abs(stride), count) for stride, count in digits if count > 1):
+        yield stride - reach
+        reach += stride * (count - 1)
+
+
+def is_injective(digits: Iterable[tuple[int, int]]) -> bool:
+    """Whether the sums of `stride * n`, each n in `range(count)`, surely all differ, as numbers do by their digits."""
+    return all(gap >= 1 for gap in _gaps(digits))
+
+
+def is_dense(digits: Iterable[tuple[int, int]]) -> bool:
+    """Whether those sums take every value from the least to the greatest."""
+    return all(gap <= 1 for gap in _gaps(digits))

@@ -1,0 +1,62 @@
+"""Reaching definitions: the variables that are as good as SSA values, and the expressions that they stand for."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from corelane.dataflow import ir
+from corelane.dataflow.ir import walk
+
+
+class Definitions:
+    """A definition's scope is the rest of its body, or for an index, its loop. A variable is `mutable` if it is read
+    outside such a scope or defined again inside one. Any other has one value wherever it is in scope.
+    """
+
+    def __init__(self, body: ir.Body) -> None:
+        self.counts = Counter(walk.assigned(body))
+        self.mutable: set[ir.Var] = set()
+        self._scan(body, set())
+        assignments = (s for s in walk.statements(body) if isinstance(s, ir.Assign) and self.is_single(s.var))
+        self.values = {s.var: s.value for s in assignments}
+        self.formulas: dict[ir.Var, ir.Expr] = {}  # the values that could be evaluated again at any use
+        self._sizes: dict[ir.Var, int] = {}
+        for var, value in self.values.items():
+            if (size := walk.tree_size(value, self._sizes)) <= walk.LARGEST_TREE and self.is_invariant(value):
+                self.formulas[var], self._sizes[var] = value, size + 1
+
+    def _scan(self, body: ir.Body, in_scope: set[ir.Var]) -> None:
+        added: list[ir.Var] = []
+        for s in body:
+            self.mutable.update(var for var in walk.variables_read(s) if var in self.counts and var not in in_scope)
+            self.mutable.update(in_scope.intersection(walk.defined(s)))
+            fresh = [var for var in walk.defined(s) if var not in in_scope]
+            in_scope.update(fresh)
+            for inner in walk.bodies(s):
+                self._scan(inner, in_scope)
+            (in_scope.difference_update if walk.bodies(s) else added.extend)(fresh)
+        in_scope.difference_update(added)
+
+    def is_single(self, var: ir.Var) -> bool:
+        """Whether one statement defines it, and all its reads are in that scope."""
+        return self.counts[var] == 1 and var not in self.mutable
+
+    def is_invariant(self, node: object) -> bool:
+        """Whether expressions keep their values for as long as their variables are in scope."""
+        leaves = walk.find(node, (ir.Var, ir.Load, ir.SlotNumber))
+        return all(isinstance(leaf, ir.Var) and leaf not in self.mutable for leaf in leaves)
+
+    def is_small(self, node: ir.Expr) -> bool:
+        """Whether `expanded` gives a tree that later analyses can afford to walk."""
+        return walk.tree_size(node, self._sizes) <= walk.LARGEST_TREE
+
+    def expanded(self, node: walk.T) -> walk.T:
+        """With the formulas in place of their variables."""
+        return walk.rewrite(
+            node, lambda x: self.expanded(self.formulas[x]) if isinstance(x, ir.Var) and x in self.formulas else None
+        )
+
+    def depends_only_on(self, node: object, given: set[ir.Var]) -> bool:
+        """Whether expressions are functions of the core, these variables and those that nothing defines."""
+        node = self.expanded(node)
+        return self.is_invariant(node) and given.issuperset(walk.variables(node) & self.counts.keys())

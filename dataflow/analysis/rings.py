@@ -1,0 +1,96 @@
+"""Ring use: which programs take a ring's slots, how many they hold, and whether their loops match."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import TypeAlias
+
+from corelane.dataflow import ir
+from corelane.dataflow.analysis.definitions import Definitions
+from corelane.dataflow.analysis.dependence import controls
+from corelane.dataflow.ir import walk
+
+RingStep: TypeAlias = ir.Reserve | ir.Push | ir.Wait | ir.Pop | ir.Rebind
+_JUMPS = (ir.While, ir.Break, ir.Continue)
+
+
+def _steps(statements: Iterable[ir.Stmt], rings: Collection[ir.Ring]) -> list[RingStep]:
+    return [s for s in statements if isinstance(s, RingStep) and walk.ring_of(s) in rings]
+
+
+class RingUse:
+    def __init__(self, launch: ir.Launch) -> None:
+        self.launch = launch
+        steps = ((p, s) for p in launch.programs for s in walk.statements(p.body) if isinstance(s, RingStep))
+        self._steps = [(program, type(s), walk.ring_of(s)) for program, s in steps]
+
+    def users(self, kind: type[RingStep], *rings: ir.Ring) -> list[ir.Program]:
+        """The programs with such a step on one of these rings."""
+        return list({program: None for program, step, ring in self._steps if step is kind and ring in rings})
+
+    def rings(self, program: ir.Program, kind: type[RingStep]) -> set[ir.Ring]:
+        return {ring for user, step, ring in self._steps if step is kind and user is program}
+
+    def holds_one(self, take: type[ir.Reserve | ir.Wait], *rings: ir.Ring) -> bool:
+        """Whether these rings' slots are let go in the straight code that takes them, before one gives a second."""
+        release = ir.Push if take is ir.Reserve else ir.Pop
+
+        def pairs_up(body: ir.Body) -> bool:
+            held, taken = set[ir.Ring](), set[ir.Ring]()  # now, and since none was held
+            for s in body:
+                steps = [step for step in _steps(walk.statements([s]), rings) if isinstance(step, take | release)]
+                if s in steps:
+                    ring = walk.ring_of(steps[0])
+                    if ring in taken if isinstance(s, take) else ring not in held:
+                        return False
+                    held ^= {ring}
+                    taken = taken | held if held else set()
+                elif (held and (steps or walk.escapes([s]))) or not all(map(pairs_up, walk.bodies(s))):
+                    return False
+            return not held
+
+        return all(pairs_up(program.body) for program in self.launch.programs)
+
+    def same_order(self, a: ir.Program, b: ir.Program, rings: Collection[ir.Ring]) -> bool:
+        """Whether two programs surely take the slots of these rings in one order."""
+        if any(isinstance(s, _JUMPS) for s in walk.statements(a.body + b.body)):
+            return False
+        ours, theirs = (_order(p.body, rings, Definitions(p.body), {}) for p in (a, b))
+        return ours == theirs
+
+    def in_step(self, loop: ir.For) -> bool:
+        """Whether one loop of another program fills all this loop's rings, a block of each at a time, and waits for no
+        more. Then an iteration's blocks can all come while one from the last is still held, given two slots.
+        """
+        rings = {s.slot.ring for s in walk.statements(loop.body) if isinstance(s, ir.Wait)}
+        own = _steps(loop.body, rings)
+        if any(isinstance(s, ir.Pop) and s not in own for s in walk.statements(loop.body)):
+            return False
+        blocking = (ir.Reserve, ir.Wait, ir.SemaphoreWait, ir.Send, ir.Receive, *_JUMPS)
+        everywhere = [step for step in self._steps if step[2] in rings]
+        for other in walk.launch_statements(self.launch):
+            if isinstance(other, ir.For) and other is not loop:
+                theirs = _steps(other.body, rings)
+                # Each ring has one Reserve, Push, Wait and Pop in the whole launch, and they are in these two loops.
+                kinds = {(type(s), walk.ring_of(s)) for s in own + theirs}
+                if len(kinds) == len(everywhere) == 2 * len(own) == 2 * len(theirs) == 4 * len(rings):
+                    if not any(isinstance(s, blocking) and s not in theirs for s in walk.statements(other.body)):
+                        return True
+        return False
+
+
+def _order(
+    body: ir.Body, rings: Collection[ir.Ring], definitions: Definitions, counters: Mapping[ir.Var, ir.Var]
+) -> list[object]:
+    """The slots that a body takes and the control around them, in terms that another program's can equal."""
+    found = list[object]()
+    for s in body:
+        takes = [step for step in _steps(walk.statements([s]), rings) if isinstance(step, ir.Reserve | ir.Wait)]
+        if s in takes:
+            found.append(takes[0].slot.ring)
+        elif takes:
+            known = definitions.depends_only_on(controls(s), set(counters))
+            found.append(walk.substitute(definitions.expanded(controls(s)), counters) if known else object())
+            inside = {**counters, **{var: ir.Var(f".{len(counters)}", var.dtype) for var in walk.defined(s)}}
+            found += [_order(inner, rings, definitions, inside) for inner in walk.bodies(s)]
+    return found
