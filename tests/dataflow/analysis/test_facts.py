@@ -11,8 +11,8 @@ from corelane.dataflow.analysis.definitions import Definitions
 from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.analysis.simplify import simplify
 from corelane.dataflow.analysis.slices import control_slice
+from corelane.dataflow.ir import affine, printer, walk
 from corelane.dataflow.ir import expressions as ex
-from corelane.dataflow.ir import printer, walk
 from corelane.dataflow.ir.dtypes import int8, int64
 from corelane.dataflow.passes.indices import simplify_indices
 from corelane.dataflow.passes.manager import PassContext
@@ -52,6 +52,7 @@ def test_simplifying_keeps_every_value(seed):
         changed += simpler != node
         for values in plain.samples(draw, known, 8):
             assert plain.evaluate(simpler, values) == plain.evaluate(node, values), (printer.expression(node), values)
+            assert plain.evaluate(affine.collected(inner), values) == plain.evaluate(inner, values)
     assert changed > 400
 
 
