@@ -28,7 +28,7 @@ def measure(example, depth, how):
     """One proof of an 8 x 8 matmul in 128^3 blocks, in a process of its own so that its peak memory is its own."""
     matmul = runpy.run_path(str(ROOT / "examples" / example))["matmul"].using(grid=(8, 8), target="interpreter")
     a, b = (np.broadcast_to(np.float32(0), shape) for shape in ((4096, int(depth)), (int(depth), 4096)))
-    kernel = matmul._prepare((a, b, np.empty((4096, 4096), np.float32), 128, 128, 128), {})[0].compiled.kernel
+    kernel = matmul.lower(a, b, np.empty((4096, 4096), np.float32), 128, 128, 128).compiled.kernel
     start = time.process_time()
     verdict = check(kernel, budget=BUDGET) if how == "default" else check(kernel, long=1 << 60)
     seconds = time.process_time() - start

@@ -88,7 +88,7 @@ from examples.matmul import matmul
 size, side, block = map(int, sys.argv[1:])
 a, b, out = np.random.default_rng(0).random((3, size, size), np.float32)
 before = peak()
-from corelane.runtime import host
+from corelane.runtime.targets.host import HOST as host
 load, host.load = host.load, lambda *job: (run := load(*job)) and (lambda *args: launched.append((run, args)))
 launched, begun = [], time.perf_counter()
 matmul.using(grid=(side, side))(a, b, out, block, block, 128)

@@ -14,8 +14,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from corelane.runtime.targets import tensix
-from corelane.runtime.targets.tensix import launcher
+from corelane.runtime.targets.tensix import WORMHOLE, launcher
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 # The example, the side of the grid, and the blocks.
@@ -42,8 +41,8 @@ def compile_once():
     """From the kernel's source to five executables, in a process that has not loaded LLVM."""
     kernel, arguments = matmul("matmul", 8), (*operands(512), 64, 64, 64)
     start = time.perf_counter()
-    compiled = kernel._prepare(arguments, {})[0].compiled
-    files = tensix.build(compiled.job(), listings=False).files
+    compiled = kernel.lower(*arguments).compiled
+    files = WORMHOLE.build(compiled.job(), listings=False).files
     print(f"{time.perf_counter() - start:.2f} s for {len(files)} executables, {sum(map(len, files.values())):,} bytes")
 
 

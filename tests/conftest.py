@@ -7,7 +7,7 @@ from unittest import mock
 import gpu
 import pytest
 
-from corelane.runtime.driver import pipeline, verdicts
+from corelane.runtime.driver.session import PROCESS
 
 
 def pytest_collection_finish():
@@ -42,7 +42,7 @@ def target(request, monkeypatch):
     """Without a GPU, what the interpreter runs is built for one too. Watching the host would change how it launches."""
     name, _, path = request.param.partition("-")
     monkeypatch.setenv("CORELANE_GPU", path)
-    monkeypatch.setattr(verdicts, "_said", set())  # a warning is given once a process, and each target's test wants it
+    monkeypatch.setattr(PROCESS, "warned", set())  # a warning is given once a process, and each target's test wants it
     with gpu.also_built() if name == "interpreter" else nullcontext():
         yield name
 
@@ -50,5 +50,5 @@ def target(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def own_defaults(monkeypatch):
     """A command that runs in this process must not leave its choices to later tests."""
-    monkeypatch.setattr("corelane.runtime.driver.pipeline.defaults", pipeline.defaults)
-    monkeypatch.setattr("corelane.runtime.driver.pipeline.observers", [])
+    monkeypatch.setattr(PROCESS, "defaults", PROCESS.defaults)
+    monkeypatch.setattr(PROCESS, "observers", [])

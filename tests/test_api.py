@@ -12,7 +12,7 @@ from manual import ROOT, quoted
 import corelane as cl
 from corelane.cli import make_parser
 from corelane.polyhedral.mapping.choices import Mapping
-from corelane.runtime.targets.registry import OPTIONS
+from corelane.runtime.targets.registry import TARGETS
 
 SECTIONS = dict(re.findall(r"^## `?(.*?)`?\n(.*?)(?=^## |\Z)", (ROOT / "docs/api.md").read_text(), re.M | re.S))
 MODULES = ["corelane", "corelane.math", "corelane.tile", "corelane.tile.language", "corelane.ops", "corelane.pytorch"]
@@ -56,7 +56,7 @@ def test_the_languages_names_are_described(module, pages):
 
 def test_the_settings():
     names = listed("Settings")
-    assert set(names) == {"target", "mesh", "check", "grid", "out_idx", "placements", "mapping", *OPTIONS}
+    assert set(names) == {"target", "mesh", "check", "grid", "out_idx", "placements", "mapping", *TARGETS.options()}
     assert set(names["mapping"]) == {field.name for field in dataclasses.fields(Mapping)}
 
 

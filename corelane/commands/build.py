@@ -9,8 +9,8 @@ from typing import Any
 
 from corelane.commands.scripts import add_script_arguments, run_script
 from corelane.dataflow.errors import ArgumentError
-from corelane.runtime.driver.pipeline import Invocation, Settings
-from corelane.runtime.targets.registry import get_target
+from corelane.runtime.driver.pipeline import Invocation
+from corelane.runtime.driver.session import Settings
 
 
 def register(commands: Any) -> None:
@@ -37,7 +37,7 @@ def _build(options: argparse.Namespace) -> None:
         name = compiled.kernel.name
         counts[name] += 1
         stem = name if counts[name] == 1 else f"{name}-{counts[name]}"
-        artifact = get_target(compiled.target).build(compiled.job(launch.aliased), listings=True)
+        artifact = compiled.target.build(compiled.job(launch.aliased), listings=True)
         texts = {**compiled.sources, "ir": compiled.text, "report.txt": "".join(f"{note}\n" for note in artifact.notes)}
         files = {**{ending: text.encode() for ending, text in texts.items()}, **artifact.files}
         for ending, content in files.items():

@@ -9,8 +9,8 @@ from corelane.commands.scripts import add_script_arguments, run_script
 from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.errors import ArgumentError
 from corelane.progress import progress_bar
-from corelane.runtime.driver.pipeline import Compiled, Invocation, Settings
-from corelane.runtime.driver.verdicts import LaunchChecker
+from corelane.runtime.driver.pipeline import Compiled, Invocation
+from corelane.runtime.driver.session import Settings
 
 _SOUND = "has no deadlock or race in any order"
 
@@ -23,20 +23,17 @@ def register(commands: Any) -> None:
 
 
 def _check(options: argparse.Namespace) -> int:
-    guards: dict[Compiled, LaunchChecker] = {}
     verdicts: dict[tuple[Compiled, object], Verdict] = {}
 
     def judge(launch: Invocation) -> None:
-        compiled = launch.compiled
-        guard = guards.setdefault(compiled, LaunchChecker(compiled.kernel, lambda: compiled.text))
-        arguments = launch.addresses, launch.scalars, launch.tensors, launch.aliased
-        key = compiled, guard.key(*arguments)
+        compiled, guard = launch.compiled, launch.compiled.checker
+        key = compiled, guard.key(launch)
         if (verdict := verdicts.get(key)) is None:
             with progress_bar(f"checking {compiled.kernel.name}") as progress:
-                verdict = verdicts[key] = guard.check_fully(*arguments, progress)
+                verdict = verdicts[key] = guard.check_fully(launch, progress)
             _show(verdict, str(verdict))
             if verdict.status == "not proved":
-                run = guard.check_run(*arguments)
+                run = guard.check_run(launch)
                 finding = _SOUND if run.status == "proved" else f"is not proved: {run.reason}"
                 _show(run, f"{run.kernel}: with this launch's data, it {finding}")
         elif verdict.error is not None:

@@ -6,7 +6,7 @@ import argparse
 from typing import Any
 
 from corelane.commands.scripts import add_script_arguments, run_script
-from corelane.runtime.driver.pipeline import Settings
+from corelane.runtime.driver.session import Settings
 
 
 def register(commands: Any) -> None:

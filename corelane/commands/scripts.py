@@ -9,7 +9,8 @@ import sys
 from collections.abc import Callable
 
 from corelane import compat
-from corelane.runtime.driver import pipeline
+from corelane.runtime.driver.pipeline import Invocation
+from corelane.runtime.driver.session import PROCESS, Settings
 from corelane.runtime.targets.registry import TARGETS, synchronize
 
 
@@ -21,7 +22,8 @@ def _existing(path: str) -> str:
 
 def add_script_arguments(parser: argparse.ArgumentParser, *, target: bool) -> None:
     if target:
-        parser.add_argument("--target", choices=list(TARGETS), help="the default is the tensors' own device")
+        text = "one of %(choices)s; the default is the tensors' own device"
+        parser.add_argument("--target", choices=TARGETS, metavar="TARGET", help=text)
     parser.add_argument("--mesh", help="a name from `corelane list-hardware`, or a hardware file")
     parser.add_argument("script", type=_existing, metavar="SCRIPT")
     parser.add_argument("args", nargs=argparse.REMAINDER, metavar="ARGS", help="passed to the script").required = False
@@ -35,18 +37,12 @@ def _note_misplaced_flags(options: argparse.Namespace) -> None:
             print(f"note: {flag} goes to the script. If it is meant for corelane, put it first.", file=sys.stderr)
 
 
-def run_script(
-    options: argparse.Namespace,
-    settings: pipeline.Settings,
-    observer: Callable[[pipeline.Invocation], None] | None = None,
-) -> None:
+def run_script(options: argparse.Namespace, settings: Settings, *observers: Callable[[Invocation], None]) -> None:
     """Run the script as `python` would, with our adapters in place. A call of `sys.exit(0)` just ends it."""
     if settings.mesh:
         settings.mesh_for(None)  # a bad mesh is reported before the script starts
     _note_misplaced_flags(options)
-    pipeline.defaults = settings
-    if observer:
-        pipeline.observers.append(observer)
+    PROCESS.defaults, PROCESS.observers = settings, observers  # for good: the script's threads may outlast it
     compat.install()
     sys.argv = [options.script, *options.args]
     sys.path.insert(0, os.path.dirname(os.path.realpath(options.script)))

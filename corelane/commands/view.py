@@ -10,8 +10,8 @@ from typing import Any
 
 from corelane.commands.scripts import add_script_arguments, run_script
 from corelane.dataflow.errors import ArgumentError, Error
-from corelane.runtime.driver.pipeline import Compiled, Invocation, Settings
-from corelane.runtime.driver.verdicts import LaunchChecker
+from corelane.runtime.driver.pipeline import Invocation
+from corelane.runtime.driver.session import Settings
 
 _MOST_KERNELS = 32
 _IN_FULL = 3  # later kernels have fewer of their events simulated, to bound the time and the memory
@@ -38,21 +38,16 @@ def _view(options: argparse.Namespace) -> None:
     from corelane.viewer.study import Study
 
     write, output = formats.writer_for(options.output), options.output.absolute()
-    guards: dict[Compiled, LaunchChecker] = {}
     studies: dict[object, Study] = {}
     left_out: set[object] = set()
 
     def observe(launch: Invocation) -> None:
-        compiled = launch.compiled
-        guard = guards.get(compiled) or guards.setdefault(
-            compiled, LaunchChecker(compiled.kernel, lambda: compiled.text)
-        )
-        arguments = launch.addresses, launch.scalars, launch.tensors, launch.aliased
-        key = compiled.text, compiled.mesh, compiled.settings.options.get("fidelity"), guard.key(*arguments)
+        compiled, guard = launch.compiled, launch.compiled.checker
+        key = compiled.text, compiled.mesh, compiled.settings.options.get("fidelity"), guard.key(launch)
         if key not in studies:
             if len(studies) >= _MOST_KERNELS:
                 with suppress(Error):  # a faulty kernel is always shown
-                    guard.admit(*arguments)
+                    guard.admit(launch)
                     left_out.add(key)
                     return
             studies[key] = Study(launch, EVENTS if len(studies) < _IN_FULL else EVENTS // 5)

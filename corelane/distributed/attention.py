@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 import corelane.tile as T
 from corelane.distributed.ranks import RankRing, agree, chunks, distributed, local_part
 from corelane.ops.flash_attention import attention_kernel, default_tiles
-from corelane.ops.operands import float_type, require, sum_type, target_for
+from corelane.ops.operands import float_type, require, sum_type, tiling_for
 
 _ROWS = 32
 
@@ -66,7 +66,7 @@ def ring_attention(q: DTensor, k: DTensor, v: DTensor, *, causal: bool = False, 
     mine = chunks(length, ring.size)[ring.rank]
     factor = dim**-0.5 if scale is None else scale
     needed = [part for part in chunks(past, ring.size) if part and not (causal and part.start > mine.start)]
-    tiles = default_tiles(target_for(queries), dtype, len(mine), dim)
+    tiles = default_tiles(tiling_for(queries), dtype, len(mine), dim)
     total, level = queries.new_empty(batch, len(mine), heads, v_dim), None
     for positions, (keys, values) in ring.circulate(own, 2, past):
         if not mine or positions not in needed:

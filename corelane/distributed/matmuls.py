@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import corelane.tile as T
 from corelane.distributed.ranks import RankRing, agree, chunks, distributed, empty, local_part
-from corelane.ops.operands import float_type, require, target_for
+from corelane.ops.operands import float_type, require, tiling_for
 from corelane.ops.products import default_tiles, product_kernel
 
 _RUN = 8192  # elements that one block of the addition takes
@@ -21,7 +21,7 @@ _RUN = 8192  # elements that one block of the addition takes
 def _multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
     (m, k), n, dtype = a.shape, b.shape[1], float_type(a)
     out = empty(a, m, n) if out is None else out
-    tiles = default_tiles(target_for(a), dtype, m, n, k, flipped=False)
+    tiles = default_tiles(tiling_for(a), dtype, m, n, k, flipped=False)
     product_kernel(a[None], b[None], None, None, "", dtype, flipped=False, weights=False, tiles=tiles, into=out[None])
     return out
 

@@ -2,44 +2,41 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.errors import ArgumentError
-from corelane.runtime.driver import pipeline
-from corelane.runtime.driver.verdicts import LaunchChecker
+from corelane.dataflow.frontend.engine.builder import caller_span
+from corelane.runtime.dispatch.dispatcher import Dispatcher
+from corelane.runtime.driver.pipeline import Invocation
+from corelane.runtime.driver.session import session
 
 
 class _Intercepted(BaseException):
     """Ends the call at its first launch. No `except Exception` in between may stop it."""
 
-    def __init__(self, launch: pipeline.Invocation) -> None:
-        self.launch = launch
+
+def _intercept(launch: Invocation) -> NoReturn:
+    raise _Intercepted(launch)
 
 
-def first_launch(kernel: Callable[..., object], /, *args: Any, **kwargs: Any) -> pipeline.Invocation:
-    """What `kernel(*args, **kwargs)` is about to launch. It does not get to."""
-    caller = threading.get_ident()
-
-    def intercept(launch: pipeline.Invocation) -> None:
-        if threading.get_ident() == caller:
-            raise _Intercepted(launch)
-
-    pipeline.observers.insert(0, intercept)
+def first_launch(kernel: Callable[..., object], /, *args: Any, **kwargs: Any) -> Invocation:
+    """What `kernel(*args, **kwargs)` would launch first. A callable that is no kernel runs until it gets there."""
+    call = partial(kernel, *args, **kwargs)  # which sees through one that is partial already
+    if isinstance(call.func, Dispatcher):
+        return call.func.lower(*call.args, **call.keywords)
     try:
-        kernel(*args, **kwargs)
+        with session(observers=[_intercept]):
+            call()
     except _Intercepted as stop:
-        return stop.launch
-    else:
-        raise ArgumentError(f"{getattr(kernel, '__name__', kernel)} launched no kernel")
-    finally:
-        pipeline.observers.remove(intercept)
+        launch: Invocation = stop.args[0]
+        return launch
+    raise ArgumentError(f"{getattr(kernel, '__name__', kernel)} launched no kernel", caller_span())
 
 
 def check(kernel: Callable[..., object], /, *args: Any, **kwargs: Any) -> Verdict:
     """The full verdict for `kernel(*args, **kwargs)`, in any of the languages. Nothing runs and nothing is written."""
     launch = first_launch(kernel, *args, **kwargs)
-    guard = LaunchChecker(launch.compiled.kernel, lambda: launch.compiled.text)
-    return guard.check_fully(launch.addresses, launch.scalars, launch.tensors, launch.aliased)
+    return launch.compiled.checker.check_fully(launch)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from corelane.dataflow import ir
-from corelane.dataflow.errors import ArgumentError, CompileError, Error, Span
+from corelane.dataflow.errors import ArgumentError, CompileError, Span
 from corelane.dataflow.frontend.engine import promotion
 from corelane.dataflow.frontend.engine.builder import caller_span
-from corelane.dataflow.frontend.engine.dependencies import Snapshot, fingerprint
+from corelane.dataflow.frontend.engine.dependencies import fingerprint
 from corelane.dataflow.frontend.explicit.collectives import placed
 from corelane.dataflow.frontend.explicit.declarations import trace_launches
 from corelane.dataflow.frontend.explicit.functions import as_grid
@@ -22,17 +22,16 @@ from corelane.dataflow.ir.dtypes import DType
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.passes.legality import check_grid
 from corelane.kernels.pickling import LikeAFunction
-from corelane.runtime.dispatch.arguments import Launcher, common_device
-from corelane.runtime.dispatch.dynamo import opaque, untraced
+from corelane.runtime.dispatch.arguments import common_device
+from corelane.runtime.dispatch.dispatcher import Dispatcher, Route, plain_signature
 from corelane.runtime.dispatch.shard_launcher import launcher_for
-from corelane.runtime.dispatch.shortcuts import MISSED, RecordedCall, Shortcut
-from corelane.runtime.driver.pipeline import Compiled, Settings
-from corelane.runtime.memory.tensors import LIBRARIES, adopt, is_tensor, library_of, named_layout
-from corelane.runtime.targets.registry import OPTIONS
+from corelane.runtime.dispatch.variants import Variants
+from corelane.runtime.driver.pipeline import Compiled
+from corelane.runtime.driver.session import Settings
+from corelane.runtime.memory.tensors import library_of, named_layout
+from corelane.runtime.targets.registry import TARGETS
 
 Grid = tuple[int, int] | Callable[..., tuple[int, int]] | None
-CONSTANTS = frozenset([bool, float, str, tuple, type(None), DType])  # common, and surely no tensors
-_REMEMBERED = 256  # compiled variants, and sixteen times as many exact calls, before the oldest are dropped
 
 
 def results_of(returned: Any) -> list[Any]:
@@ -42,17 +41,7 @@ def results_of(returned: Any) -> list[Any]:
     return list(returned) if isinstance(returned, tuple | list) else [returned]
 
 
-def remember(table: dict[Any, Any], key: object, value: object, limit: int, *users: dict[Any, Any]) -> None:
-    """Add an entry, dropping the oldest from a full table. `users` are emptied then, or they would keep those alive."""
-    if len(table) >= limit:
-        for old in list(table)[: limit // 4]:
-            table.pop(old, None)
-        for user in users:
-            user.clear()
-    table[key] = value
-
-
-class Kernel(LikeAFunction):
+class Kernel(Dispatcher, LikeAFunction):
     """Call it to run it. It returns nothing: results are written to the tensors passed in."""
 
     def __init__(self, function: Callable[..., Any], grid: Grid, settings: Settings) -> None:
@@ -61,20 +50,10 @@ class Kernel(LikeAFunction):
         functools.update_wrapper(self, function)
         self._function, self._grid, self._settings = function, grid, settings
         self._span = Span(function.__code__.co_filename, function.__code__.co_firstlineno)
-        self._signature = inspect.signature(function)
-        parameters = self._signature.parameters.values()
-        if any(parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) for parameter in parameters):
-            raise CompileError("a kernel cannot take *args or **kwargs", self._span)
-        self._names = tuple(self._signature.parameters)
-        self._positional = sum(parameter.kind is not parameter.KEYWORD_ONLY for parameter in parameters)
-        self._defaults = tuple(parameter.default for parameter in parameters)
-        self._required = max((n + 1 for n, p in enumerate(parameters) if p.default is p.empty), default=0)
-        self._annotations = [self._annotation(parameter) for parameter in parameters]
-        self.at_launch = [isinstance(annotation, DType) for annotation in self._annotations]
-        self._snapshot: Snapshot | None = None
-        self._shortcut = Shortcut()
-        self._compiled: dict[object, Compiled] = {}
-        self._launchers: dict[object, Launcher] = {}
+        signature = plain_signature(function, "a kernel")
+        self._annotations = [self._annotation(parameter) for parameter in signature.parameters.values()]
+        at_launch = [isinstance(annotation, DType) for annotation in self._annotations]
+        super().__init__(signature, at_launch, Variants(function, grid))
 
     def _annotation(self, parameter: inspect.Parameter) -> Tensor | DType | None:
         annotation = parameter.annotation
@@ -96,83 +75,25 @@ class Kernel(LikeAFunction):
         Kernel.__init__(other, self._function, grid or self._grid, settings_from(self._settings, **settings))
         return other
 
-    @opaque
-    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        try:
-            if self._shortcut.attempt(args, kwargs) is MISSED:
-                self._run(args, kwargs)
-        except Error as error:
-            error.span = error.span or (caller_span() if isinstance(error, ArgumentError) else None)
-            raise error.with_traceback(None) from error.__cause__  # the message has the line that matters
-
-    @untraced
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        launcher, tensors, scalars = self._prepare(args, kwargs)
-        launcher(tensors, scalars)
-        if self._shortcut.is_due():
-            self._learn(args, kwargs, launcher)
-
-    def _learn(self, args: tuple[Any, ...], kwargs: dict[str, Any], launcher: Launcher) -> None:
-        values = self._bound(args, kwargs)
+    def _route(self, values: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Route:
         scalars = [n for n, at_launch in enumerate(self.at_launch) if at_launch]
-        tensors = [n for n, value in enumerate(values) if n not in scalars and is_tensor(value)]
-        self._shortcut.learn(
-            RecordedCall.of(self._names, values, tensors, scalars, args, kwargs),
-            lambda values: launcher([values[n] for n in tensors], [values[n] for n in scalars]),
-            launcher.flattened(tensors),
-            self._snapshot,
-        )
-
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Launcher, list[Any], list[Any]]:
-        values = args + self._defaults[len(args) :]
-        if kwargs or not self._required <= len(args) <= self._positional:
-            values = self._bound(args, kwargs)
-        key: list[object] = []
-        tensors, scalars = [], []
-        for value, at_launch in zip(values, self.at_launch):  # noqa: B905
-            if at_launch:
-                scalars.append(value)
-            elif type(value) is int:
-                key.append(value)
-            elif type(value) in CONSTANTS:
-                key.append(fingerprint(value))
-            elif library := LIBRARIES.get(type(value)) or library_of(value := adopt(value)):
-                key.append(library.key(value))
-                tensors.append(value)
-            else:
-                key.append(fingerprint(value))
-        if self._snapshot is None or not self._snapshot.is_current():
-            self._compiled, self._launchers, self._snapshot = {}, {}, None
-        launcher = self._launchers.get(exact := tuple(key))
-        if launcher is None:
-            launcher = launcher_for(self._compile(values), tensors)
-            remember(self._launchers, exact, launcher, 16 * _REMEMBERED)
-        return launcher, tensors, scalars
-
-    def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        named = self._names[len(args) :]
-        rest = tuple(map(kwargs.get, named, self._defaults[len(args) :]))
-        if len(args) > self._positional or kwargs.keys() - named or any(x is inspect.Parameter.empty for x in rest):
-            try:
-                self._signature.bind(*args, **kwargs)
-            except TypeError as error:
-                raise ArgumentError(f"{self._function.__name__}(): {error}") from None
-        return args + rest
+        tensors = [n for n, value in enumerate(values) if n not in scalars and library_of(value)]
+        return Route(launcher_for(self._compile(values), [values[n] for n in tensors]), tensors, scalars)
 
     def _compile(self, values: Sequence[Any]) -> Compiled:
         kinds: dict[str, Any] = {}
         layouts = {}
-        for name, annotation, given in zip(self._names, self._annotations, values, strict=True):
+        for name, annotation, value in zip(self._names, self._annotations, values, strict=True):
             if isinstance(annotation, DType):
                 kinds[name] = annotation
-            elif library_of(value := adopt(given)) or (annotation and value is not None):
+            elif library_of(value) or (annotation and value is not None):
                 layout = layouts[name] = named_layout(name, value)
                 kinds[name] = tensor_type(name, annotation or Tensor(), *layout[:3])
             else:
                 kinds[name] = value
         device = common_device(layouts)
         key = (device, *(kind if isinstance(kind, TensorType) else fingerprint(kind) for kind in kinds.values()))
-        compiled = self._compiled.get(key)
+        compiled: Compiled | None = self._variants.find(key)
         if compiled is None:
             settings = self._settings.resolved(device)
             traced = self._trace(kinds, settings)
@@ -180,8 +101,7 @@ class Kernel(LikeAFunction):
             compiled = Compiled(
                 traced, settings, settings.mesh_for((max(r for r, _ in grids), max(c for _, c in grids)))
             )
-            self._snapshot = self._snapshot or Snapshot(self._function, self._grid)
-            remember(self._compiled, key, compiled, _REMEMBERED, self._launchers)
+            self._variants.add(key, compiled)
         return compiled
 
     def _trace(self, kinds: dict[str, Any], settings: Settings) -> ir.Kernel:
@@ -190,7 +110,7 @@ class Kernel(LikeAFunction):
         for (name, kind), at_launch in zip(kinds.items(), self.at_launch, strict=True):
             if at_launch or isinstance(kind, TensorType):
                 arguments[name] = signature.scalar(name, kind) if at_launch else signature.tensor(name, kind)
-        call = inspect.BoundArguments(self._signature, arguments)
+        call = inspect.BoundArguments(self.signature, arguments)
         grid = self._grid(*call.args, **call.kwargs) if callable(self._grid) else self._grid
         grid = settings.mesh_for(None).grid if grid is None else as_grid(grid)
         check_grid(grid, self._span)
@@ -208,8 +128,8 @@ class Kernel(LikeAFunction):
 def settings_from(base: Settings, **changes: Any) -> Settings:
     """`base` with the keywords that `@kernel` takes applied to it."""
     general = {name: changes.pop(name) for name in ("target", "mesh", "check") if name in changes}
-    if unknown := sorted(changes.keys() - OPTIONS):
-        known = ", ".join(["grid", "target", "mesh", "check", *OPTIONS])
+    if unknown := sorted(name for name in changes if name not in TARGETS.options()):
+        known = ", ".join(["grid", "target", "mesh", "check", *dict.fromkeys(TARGETS.options())])
         raise ArgumentError(f"a kernel has no setting `{unknown[0]}`", caller_span(), f"The settings are {known}.")
     if isinstance(general.get("mesh"), os.PathLike):
         general["mesh"] = os.fspath(general["mesh"])

@@ -8,7 +8,8 @@ import math
 from typing import Any
 
 import corelane.tile as T
-from corelane.ops.operands import broadcast, dense_rows, fitting, float_type, operation, require, sum_type, target_for
+from corelane.ops.operands import broadcast, dense_rows, fitting, float_type, operation, require, sum_type, tiling_for
+from corelane.runtime.targets.tiling import Tiling
 
 
 @T.jit
@@ -84,10 +85,10 @@ def attention_kernel(
     return out
 
 
-def default_tiles(target: str, dtype: str, length: int, dim: int) -> tuple[int, int]:
-    if target == "wormhole":
-        return 32, 64
-    if target == "cuda":
+def default_tiles(tiling: Tiling, dtype: str, length: int, dim: int) -> tuple[int, int]:
+    if tiling.unit:
+        return tiling.unit, 2 * tiling.unit
+    if tiling.warps:
         narrow = dtype in ("float16", "bfloat16")
         return (fitting(length, (64, 128)), 128 if dim <= 128 else 64) if narrow else (32, 32)
     return fitting(length, (1, 4, 24, 64, 128)), 64 if length < 1024 else 128
@@ -111,6 +112,6 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
         mask = dense_rows(broadcast(mask, (*mask.shape[:-1], k.shape[2])))
         mask, mask_type = broadcast(mask, (*q.shape[:3], k.shape[2])), str(mask.dtype).removeprefix("torch.")
     scale = q.shape[3] ** -0.5 if scale is None else float(scale)
-    tiles = default_tiles(target_for(q), dtype, q.shape[2], q.shape[3])
+    tiles = default_tiles(tiling_for(q), dtype, q.shape[2], q.shape[3])
     out = attention_kernel(dense_rows(q), dense_rows(k), dense_rows(v), mask, mask_type, dtype, causal, scale, *tiles)
     return out.swapaxes(1, 2)

@@ -12,9 +12,10 @@ import numpy as np
 
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
-from corelane.dataflow.machine.mesh import Mesh
 from corelane.runtime.dispatch.dynamo import Function, untraced
-from corelane.runtime.driver import pipeline
+from corelane.runtime.driver.session import Settings, current_session
+from corelane.runtime.targets.registry import TARGETS
+from corelane.runtime.targets.tiling import Tiling, tiling_of
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -57,17 +58,15 @@ def sum_type(dtype: str) -> str:
     return "float64" if dtype == "float64" else "float32"
 
 
-def target_for(tensor: Any) -> str:
-    """The target whose tiles suit. A mesh that the command line names counts for more, as it is what gets drawn."""
-    if mesh := pipeline.defaults.mesh:
-        return _target_like(mesh)
-    return pipeline.defaults.target or ("cuda" if getattr(tensor, "is_cuda", False) else "host")
+def tiling_for(tensor: Any) -> Tiling:
+    """What tiles must suit. A mesh that the command line names counts above the target, as it is what gets drawn."""
+    return _tiling(tensor.device, current_session().defaults.key)
 
 
 @cache
-def _target_like(name: str | Mesh) -> str:
-    mesh = pipeline.Settings(mesh=name).mesh_for(None)
-    return "host" if mesh.private_caches else "wormhole" if mesh.multicast else "cuda"
+def _tiling(device: object, defaults: str) -> Tiling:
+    settings = Settings().resolved(str(device))
+    return tiling_of(settings.mesh_for(None)) if settings.mesh else TARGETS[settings.target or "host"].tiling
 
 
 def is_dense_along(tensor: Any, axis: int) -> bool:

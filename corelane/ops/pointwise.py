@@ -9,7 +9,7 @@ from typing import Any
 
 import corelane.tile as T
 from corelane.ops.formulas import ACTIVATIONS, evaluated
-from corelane.ops.operands import contiguous, dense_rows, float_type, operation, require, sum_type, target_for
+from corelane.ops.operands import contiguous, dense_rows, float_type, operation, require, sum_type, tiling_for
 
 
 @T.jit
@@ -28,7 +28,7 @@ def pointwise_kernel(x: Any, formula: str, dtype: str, width: int) -> Any:
 
 def pointwise(x: Any, formula: str) -> Any:
     size = math.prod(x.shape)
-    width = 1024 if size < 1 << 16 or target_for(x) == "wormhole" else 8192
+    width = 1024 if size < 1 << 16 else min(tiling_for(x).longest_row, 8192)
     return pointwise_kernel(contiguous(x).reshape(size), formula, float_type(x), width).reshape(x.shape)
 
 

@@ -22,8 +22,9 @@ from corelane.ops.operands import (
     operation,
     require,
     sum_type,
-    target_for,
+    tiling_for,
 )
+from corelane.runtime.targets.tiling import Tiling
 
 
 @T.jit
@@ -76,13 +77,13 @@ _thin_kernel = product_kernel.using(mapping={"share": False})
 
 
 @lru_cache(maxsize=4096)
-def default_tiles(target: str, dtype: str, m: int, n: int, k: int, flipped: bool) -> tuple[int, int, int, int]:
+def default_tiles(tiling: Tiling, dtype: str, m: int, n: int, k: int, flipped: bool) -> tuple[int, int, int, int]:
     """Rows, columns and depth of a tile, and the number of stages. There are few answers, so there are few compiles."""
-    if target == "wormhole":  # the largest tile of which there is one for most cores
-        large = ((bm, bn) for bm, bn in ((64, 128), (64, 64), (32, 64)) if (m // bm) * (n // bn) >= 64)
-        bm, bn = next(large, (32, 32))
+    if tiling.unit:  # the largest tile of which there is one for most cores
+        shapes = [(rows * tiling.unit, columns * tiling.unit) for rows, columns in ((2, 4), (2, 2), (1, 2), (1, 1))]
+        bm, bn = next(((bm, bn) for bm, bn in shapes if (m // bm) * (n // bn) >= 64), shapes[-1])
         return bm, bn, fitting(k, (64, 8192 // bn)), 2
-    if target == "cuda":
+    if tiling.warps:
         if dtype not in ("float16", "bfloat16"):
             return 64, 64, 16, 3
         bm = fitting(m, (64, 128))
@@ -103,7 +104,7 @@ def _product(a: Any, b: Any, bias: Any, residual: Any, formula: str, weights: bo
         require(False, f"cannot multiply rows of {a.shape[-1]} by columns of {k}")
     flipped = not is_dense_along(b, -1) and is_dense_along(b, -2)
     b = b.swapaxes(-1, -2) if flipped else dense_rows(b)
-    tiles = default_tiles(target_for(a), dtype, a.shape[-2], n, k, flipped)
+    tiles = default_tiles(tiling_for(a), dtype, a.shape[-2], n, k, flipped)
     kernel = _thin_kernel if tiles[0] <= 4 else product_kernel
     return kernel(dense_rows(a), b, contiguous(bias), residual, formula, dtype, flipped, weights, tiles)
 

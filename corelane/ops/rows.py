@@ -8,17 +8,15 @@ import math
 from typing import Any
 
 import corelane.tile as T
-from corelane.ops.operands import contiguous, dense_rows, float_type, operation, require, sum_type, target_for
-
-_LONGEST = {"cuda": 8192, "wormhole": 1024}  # of a tile's rows
+from corelane.ops.operands import contiguous, dense_rows, float_type, operation, require, sum_type, tiling_for
 
 
 def _tile(x: Any, width: int) -> tuple[int, int]:
-    target = target_for(x)
-    width = max(min(width, _LONGEST.get(target, 32768)), 1)
-    if target == "cuda":  # a power of two, so that warps can take whole rows
+    tiling = tiling_for(x)
+    width = max(min(width, tiling.longest_row), 1)
+    if tiling.warps:  # a power of two, so that warps can take whole rows
         return min(1 << max(4096 // width, 1).bit_length() - 1, 64), width
-    return 32 if target == "wormhole" else min(max(1024 // width, 1), 64), width
+    return tiling.unit or min(max(1024 // width, 1), 64), width
 
 
 def _as_rows(x: Any) -> Any:

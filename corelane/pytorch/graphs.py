@@ -19,7 +19,7 @@ from corelane.pytorch import reports
 from corelane.pytorch.epilogues import Epilogue, example, find_epilogue, name_of
 from corelane.pytorch.replays import Replayer
 from corelane.pytorch.routes import ROUTES, Declined, Replacement
-from corelane.runtime.targets import host
+from corelane.runtime.targets.host import launcher as host
 
 _FORMULAS = 8  # a scalar in an epilogue is compiled in, so one that takes more values than this ends the fusion
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from corelane.runtime.dispatch.shortcuts import MISSED, FlatLaunch, RecordedCall, Shortcut
-from corelane.runtime.driver import pipeline
 from corelane.runtime.driver.pipeline import Invocation
+from corelane.runtime.driver.session import session
 from corelane.runtime.memory.allocation import torch_allocator
 from corelane.runtime.memory.tensors import layout_of
 
@@ -28,17 +27,9 @@ class Replayer:
         return self._record(inputs) if self._shortcut.is_due() else self._function(inputs)
 
     def _record(self, inputs: tuple[Any, ...]) -> Tensor:
-        seen, thread = list[Invocation](), threading.get_ident()
-
-        def note(invocation: Invocation) -> None:
-            if threading.get_ident() == thread:
-                seen.append(invocation)
-
-        pipeline.observers.append(note)
-        try:
+        seen: list[Invocation] = []
+        with session(observers=[seen.append]):  # there are no others, or it would not be due
             result = self._function(inputs)
-        finally:
-            pipeline.observers.remove(note)
         if len(seen) == 1 and (launch := _launch(seen[0], inputs, result)):
             tensors = [n for n, value in enumerate(inputs) if isinstance(value, Tensor)]
             self._shortcut.learn(RecordedCall(inputs, tensors, (), len(inputs), {}), self._function, launch)

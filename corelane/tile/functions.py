@@ -10,26 +10,23 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
-from corelane.dataflow.errors import ArgumentError, CompileError, Error
+from corelane.dataflow.errors import ArgumentError, CompileError
 from corelane.dataflow.frontend.engine import source
 from corelane.dataflow.frontend.engine.builder import caller_span, is_library
-from corelane.dataflow.frontend.engine.dependencies import Snapshot, fingerprint
+from corelane.dataflow.frontend.engine.dependencies import fingerprint
 from corelane.dataflow.frontend.engine.values import describe
 from corelane.dataflow.frontend.tile import meshes, types
 from corelane.dataflow.frontend.tile.program import PrimFunc, evaluated_annotations, span_of, trace
 from corelane.dataflow.frontend.tile.signature import Actual, TensorType, Undeclared, ptr
-from corelane.kernels.explicit import CONSTANTS, remember
 from corelane.kernels.pickling import LikeAFunction
+from corelane.runtime.dispatch.dispatcher import ABSENT, Dispatcher, Route, plain_signature
 from corelane.runtime.dispatch.dynamo import opaque, untraced
-from corelane.runtime.dispatch.shortcuts import MISSED, Shortcut
 from corelane.runtime.dispatch.sizes import bind_sizes, evaluate
-from corelane.runtime.dispatch.tile import CallPlan
+from corelane.runtime.dispatch.variants import PLAIN, Variants, remember
 from corelane.runtime.driver.distributed_memory import wanted_grid
-from corelane.runtime.memory.tensors import LIBRARIES, TensorLayout, adopt, library_of, named_layout
-from corelane.tile.kernels import PLANS, Binding, JITKernel, Options, blamed
-
-_KERNELS = 256  # compiled variants of one function, before the oldest are dropped
-_ABSENT: Any = inspect.Parameter.empty
+from corelane.runtime.driver.session import current_session
+from corelane.runtime.memory.tensors import TensorLayout, adopt, library_of, named_layout
+from corelane.tile.kernels import JITKernel, Options
 
 
 class JITFunction(LikeAFunction):
@@ -39,11 +36,8 @@ class JITFunction(LikeAFunction):
 
     def __init__(self, function: FunctionType, options: Options) -> None:
         functools.update_wrapper(self, function)
-        self.func, self.options, self.signature = function, options, inspect.signature(function)
-        self._snapshot: Snapshot | None = None
-        self._kernels: dict[object, Any] = {}
-        self._calls: dict[object, Any] = {}
-        self._shortcut = Shortcut()
+        self.func, self.signature = function, inspect.signature(function)
+        self._restart(options)
 
     def __repr__(self) -> str:
         return f"<tile function {self.func.__name__} at {span_of(self.func)}>"
@@ -51,13 +45,11 @@ class JITFunction(LikeAFunction):
     def using(self, **settings: Any) -> JITFunction:
         """The same function with some of the decorator's settings changed."""
         other = self._variant(settings)
-        other.options = self.options.changed(**settings)
-        other._kernels, other._calls, other._snapshot, other._shortcut = {}, {}, None, Shortcut()
+        other._restart(self.options.changed(**settings))
         return other
 
-    def _refresh(self) -> None:
-        if self._snapshot is not None and not self._snapshot.is_current():
-            self._kernels, self._calls, self._snapshot = {}, {}, None
+    def _restart(self, options: Options) -> None:
+        self.options, self._variants = options, Variants(self.func)
 
     def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any], partly: bool = False) -> dict[str, Any]:
         try:
@@ -65,7 +57,7 @@ class JITFunction(LikeAFunction):
         except TypeError as error:
             raise ArgumentError(f"{self.func.__name__}(): {error}", caller_span()) from None
         bound.apply_defaults()
-        return {name: bound.arguments.get(name, _ABSENT) for name in self.signature.parameters}
+        return {name: bound.arguments.get(name, ABSENT) for name in self.signature.parameters}
 
     @opaque
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,18 +66,18 @@ class JITFunction(LikeAFunction):
     @untraced
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments."""
-        self._refresh()
+        self._variants.refresh()
         call = (
             *[arg if type(arg) is int else fingerprint(arg) for arg in args],
             (kwargs and fingerprint(kwargs)) or None,
+            current_session().defaults.key,
         )
-        kernel: JITKernel | None = self._calls.get(call)
+        kernel: JITKernel | None = self._variants.calls.get(call)
         if kernel is None:
             key = fingerprint(self._bound(args, kwargs))
-            kernel = self._kernels.get(key) or JITKernel(self._program(args, kwargs), self.options)
-            self._snapshot = self._snapshot or Snapshot(self.func)
-            remember(self._kernels, key, kernel, _KERNELS)
-            remember(self._calls, call, kernel, _KERNELS)
+            kernel = self._variants.find(key) or JITKernel(self._program(args, kwargs), self.options)
+            self._variants.add(key, kernel)
+            remember(self._variants.calls, call, kernel)
         return kernel
 
     def _program(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PrimFunc:
@@ -110,89 +102,39 @@ class JITFunction(LikeAFunction):
         return self.compile(*args, **kwargs).get_kernel_source()
 
 
-class _Call:
-    """One way of calling an eager function: the values of its constants, and the layouts of its tensors."""
-
-    def __init__(self, kernel: JITKernel, names: list[str], values: Sequence[Any]) -> None:
-        executable = kernel.executable
-        self._kernel, self._passed = kernel, [names.index(parameter.name) for parameter in executable.passed]
-        self.binding = Binding(executable, names)
-        tensors, scalars = self.binding.split(values)
-        is_plain = not executable.sizing and all(map(library_of, tensors))
-        self.plan = CallPlan(executable, tensors, scalars) if is_plain else None
-
-    def run(self, values: Sequence[Any]) -> Any:
-        if self.plan is None:
-            return self._kernel(*[values[n] for n in self._passed])
-        return self.plan(*self.binding.split(values))
-
-
-class EagerFunction(JITFunction):
+class EagerFunction(Dispatcher, JITFunction):
     """Calling it runs it. Its tensors are declared in its signature, or by annotations in its body."""
 
     is_lazy = False
+    _plain = PLAIN | {types.dtype}
 
     def __init__(self, function: FunctionType, options: Options, annotated: Mapping[str, Any]) -> None:
-        super().__init__(function, options)
-        parameters = self.signature.parameters
-        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters.values()):
-            raise CompileError("a tile program cannot take *args or **kwargs", span_of(function))
-        self._names, self._annotated = list(parameters), annotated
-        self._positional = sum(p.kind is not p.KEYWORD_ONLY for p in parameters.values())
-        self._defaults = tuple(p.default for p in parameters.values())
+        parameters, self._annotated = plain_signature(function, "a tile program").parameters, annotated
         in_body = _declarations(source.syntax(function))
         # A scalar is passed at launch if it is annotated with a type, and compiled in if not.
         scalars = {name for name, kind in annotated.items() if isinstance(kind, types.dtype)}
         scalars |= {
             name for name, kind in in_body.items() if isinstance(kind, ast.Attribute) and kind.attr in types.NAMES
         }
-        self.at_launch = [name in scalars for name in self._names]
+        self.at_launch = [name in scalars for name in parameters]
         self._declared = annotated.keys() | in_body.keys()
+        JITFunction.__init__(self, function, options)
 
-    @opaque
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            result = self._shortcut.attempt(args, kwargs)
-            return self._run(args, kwargs) if result is MISSED else result
-        except Error as error:
-            blamed(error)
-            raise
+    def _restart(self, options: Options) -> None:
+        super()._restart(options)
+        Dispatcher.__init__(self, self.signature, self.at_launch, self._variants)
 
-    @untraced
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        values = args + tuple(map(kwargs.get, self._names[len(args) :], self._defaults[len(args) :]))
-        self._refresh()
-        call = self._call_for(args, kwargs, values)
-        result = call.run(values)
-        if self._shortcut.is_due() and call.plan and kwargs.keys() <= set(self._names):
-            call.binding.teach(self._shortcut, call.plan, values, args, kwargs, self._snapshot)
-        return result
+    def _check_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Keywords that name no parameter are values for T.const."""
+        super()._check_call(args, {name: value for name, value in kwargs.items() if name in self._names})
 
-    def _call_for(self, args: Sequence[Any], kwargs: dict[str, Any], values: Sequence[Any]) -> _Call:
-        key: list[object] = [len(args), *kwargs]
-        for value, at_launch in zip(values, self.at_launch):  # noqa: B905
-            if at_launch:
-                key.append(value is None)
-            elif value is None or type(value) in (int, str, types.dtype):
-                key.append(value)
-            elif type(value) in CONSTANTS:
-                key.append(fingerprint(value))
-            elif library := LIBRARIES.get(type(value)) or library_of(value := adopt(value)):
-                key.append(library.key(value))
-            else:
-                key.append(fingerprint(value))
-        call: _Call | None = self._calls.get(exact := tuple(key))
-        if call is None:
-            self._bound(args, {name: value for name, value in kwargs.items() if name in self._names})
-            call = _Call(self.compile(*args, **kwargs), self._names, values)
-            if kwargs.keys() <= set(self._names):  # else some are values for T.const, which the key lacks
-                remember(self._calls, exact, call, PLANS)
-        return call
+    def _route(self, values: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Route:
+        return self.compile(*args, **kwargs).executable.route(self._names, values)
 
     @untraced
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel, which takes only the tensors and scalars. Sizes may be given by name in place of tensors."""
-        self._refresh()
+        self._variants.refresh()
         constants = {name: kwargs.pop(name) for name in list(kwargs) if name not in self._names}
         arguments, layouts = self._bound(args, kwargs, partly=True), {}
         for (name, given), at_launch in zip(arguments.items(), self.at_launch, strict=True):
@@ -204,14 +146,14 @@ class EagerFunction(JITFunction):
                 layouts[name] = TensorLayout(given.dtype.stored, shape, strides, "cpu", True)
                 arguments[name] = Undeclared(name, Actual(*layouts[name][:3]))
             elif given is not None and (
-                at_launch or isinstance(given, ptr) or (given is _ABSENT and name in self._declared)
+                at_launch or isinstance(given, ptr) or (given is ABSENT and name in self._declared)
             ):
                 arguments[name] = Undeclared(name, None)
-            elif given is _ABSENT:
+            elif given is ABSENT:
                 raise ArgumentError(f"{self.func.__name__}() needs a value for `{name}`", caller_span())
         fixed = {name: value for name, value in arguments.items() if not isinstance(value, Undeclared)}
-        variants: list[JITKernel] = self._kernels.get(key := fingerprint((fixed, constants, list(layouts))), [])
-        for kernel in variants:
+        kernels: list[JITKernel] = self._variants.find(key := fingerprint((fixed, constants, list(layouts)))) or []
+        for kernel in kernels:
             try:  # one that fits serves, whatever values its dynamic sizes take
                 bind_sizes([(p, layouts[p.name]) for p in kernel.prim_func.parameters if p.name in layouts], {})
                 return kernel
@@ -219,11 +161,9 @@ class EagerFunction(JITFunction):
                 continue
         with meshes.traced_for(wanted_grid(self.options.settings)):
             kernel = JITKernel(trace(self.func, arguments, self._annotated, constants), self.options)
-        self._snapshot = self._snapshot or Snapshot(self.func)
+        self._variants.traced()
         if not kernel.prim_func.peeked:
-            if len(variants) >= _KERNELS:
-                variants, self._calls = variants[: _KERNELS * 3 // 4], {}
-            remember(self._kernels, key, [kernel, *variants], _KERNELS, self._calls)
+            self._variants.add(key, [kernel, *self._variants.trimmed(kernels)])
         return kernel
 
 

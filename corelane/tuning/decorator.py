@@ -12,15 +12,16 @@ from typing import Any, TypeAlias
 from corelane.dataflow.errors import ArgumentError, CompileError
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.frontend.engine.dependencies import fingerprint
-from corelane.kernels.explicit import Kernel, remember
+from corelane.kernels.explicit import Kernel
 from corelane.kernels.pickling import LikeAFunction
 from corelane.runtime.dispatch.dynamo import untraced
+from corelane.runtime.dispatch.variants import PLAIN, call_key, remember
+from corelane.runtime.driver.session import current_session
 from corelane.runtime.memory.tensors import adopt, layout_of, library_of
-from corelane.runtime.targets.registry import OPTIONS
+from corelane.runtime.targets.registry import TARGETS
 from corelane.tuning.search import Config, Rules, Trial, Tuner
 
 Configs: TypeAlias = Sequence[Config] | Mapping[str, Sequence[Any]]
-_REMEMBERED = 4096
 
 
 @dataclass(frozen=True)
@@ -85,12 +86,13 @@ class Tuned(LikeAFunction):
         """The choice for these arguments, which are left as they are. It is made once, and remembered on disk."""
         given = self._given(args, kwargs)
         if self.key:
-            key: object = (*given, fingerprint(self.key(*args, **kwargs)))
+            key: object = (*given, fingerprint(self.key(*args, **kwargs)), current_session().defaults.key)
         else:
-            key = tuple((name, name in self._unspecialised or _kind(value)) for name, value in given.items())
+            free = map(self._unspecialised.__contains__, given)
+            key = call_key(list(given.values()), free, PLAIN, tuple(given))
         choice = self._choices.get(key)
         if choice is None:
-            remember(self._choices, key, choice := self._choose(args, kwargs, given), _REMEMBERED)
+            remember(self._choices, key, choice := self._choose(args, kwargs, given))
         return choice
 
     def _given(self, args: Sequence[Any], kwargs: Config) -> dict[str, Any]:
@@ -98,10 +100,11 @@ class Tuned(LikeAFunction):
 
     def _candidates(self, configs: Sequence[Config], given: Config) -> list[Config]:
         """The configs, without what the call has settled."""
-        settable = [*self._parameters, "mapping" if self._is_tile else "grid", *OPTIONS]
-        for name in (name for config in configs for name in config if name not in settable):
+        settable = [*self._parameters, "mapping" if self._is_tile else "grid"]
+        others = (name for config in configs for name in config if name not in settable)
+        for name in (name for name in others if name not in TARGETS.options()):
             message = f"a config sets `{name}`, and `{self._source.__name__}` has no such parameter"
-            raise ArgumentError(message, caller_span(), f"It may set {', '.join(settable)}.")
+            raise ArgumentError(message, caller_span(), f"It may set {', '.join([*settable, *TARGETS.options()])}.")
         return [{name: value for name, value in config.items() if name not in given} for config in configs]
 
     def _split(self, config: Config) -> tuple[Any, Config]:
@@ -140,9 +143,7 @@ class Tuned(LikeAFunction):
             function, keywords = self._split(config)
             if self._is_tile:
                 return function.compile(*args, **kwargs, **keywords)
-            return lambda *values: function(
-                *values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)), **keywords
-            )
+            return functools.partial(function, **keywords)
 
         def inputs(first: Any) -> Sequence[Any]:
             return self._tile_inputs(first, given) if self._is_tile else [*args, *kwargs.values()]
@@ -153,15 +154,9 @@ class Tuned(LikeAFunction):
             call = [layout_of(x)._replace(writable=True) for x in map(adopt, given.values()) if library_of(x)]
         # The first config's IR, which is in the key too, may not show the code that other configs reach.
         identity = repr([inspect.getsource(self._source), self.mappings, call])
-        search = Tuner(self._source.__name__, make, inputs, self.rules)
+        search = Tuner(self._source.__name__, make, inputs, () if self._is_tile else list(kwargs), self.rules)
         best = search.best(configs, self._variants, identity)
         return Choice(best.config, best.latency, search.trials, *self._split(best.config))
-
-
-def _kind(value: Any) -> object:
-    """What calls must have in common in an argument to share a choice."""
-    library = library_of(value := adopt(value))
-    return library.key(value) if library else fingerprint(value)
 
 
 def _listed(configs: object) -> list[Config]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,8 @@ from corelane.progress import tracked
 from corelane.runtime import cache
 from corelane.runtime.cache import Artifact
 from corelane.runtime.driver import pipeline
+from corelane.runtime.driver.session import session
 from corelane.runtime.memory.tensors import adopt, as_array, layout_of, library_of
-from corelane.runtime.targets.registry import get_target
 from corelane.tuning import stopwatch
 
 Config = Mapping[str, Any]
@@ -65,16 +66,6 @@ class _Entrant:
     unread: list[int]  # those of them whose old values do not matter
 
 
-@contextlib.contextmanager
-def _unobserved() -> Iterator[None]:
-    """Trials are not the script's launches, so `corelane check` and its kin do not hear of them."""
-    saved, pipeline.observers[:] = list(pipeline.observers), []
-    try:
-        yield
-    finally:
-        pipeline.observers[:0] = saved
-
-
 def _copy_of(tensor: Any) -> Any:
     """A tensor with the same layout and values."""
     if hasattr(tensor, "new_empty_strided"):
@@ -91,12 +82,20 @@ def _values(tensor: Any) -> np.ndarray[Any, Any]:
 
 
 class Tuner:
-    """`make(config)` gives a function, and `supply` gives arguments for the first. No trial changes those."""
+    """`make(config)` gives a kernel, and `supply` gives arguments for the first. No trial changes those.
+
+    The last of them are passed by name, if there are `keywords`.
+    """
 
     def __init__(
-        self, name: str, make: Callable[[Config], Any], supply: Callable[[Any], Sequence[Any]], rules: Rules
+        self,
+        name: str,
+        make: Callable[[Config], Any],
+        supply: Callable[[Any], Sequence[Any]],
+        keywords: Sequence[str],
+        rules: Rules,
     ) -> None:
-        self.name, self._make, self._supply, self._rules = name, make, supply, rules
+        self.name, self._make, self._supply, self._keywords, self._rules = name, make, supply, keywords, rules
         self._inputs: list[Any] = []
         self.trials: list[Trial] = []
         self._seen: set[object] = set()
@@ -104,7 +103,7 @@ class Tuner:
 
     def best(self, configs: Sequence[Config], variants: Callable[[Config], list[Config]], identity: str) -> Trial:
         """The fastest of the configs and of its winner's `variants`. `identity` keys the answer on disk."""
-        with _unobserved():
+        with session(observers=()):  # trials are not the script's launches, so no command hears of them
             first = next(filter(None, map(self._entered, configs)), None)  # the rest wait until the cache has missed
             if first is None:
                 raise self._nothing_works()
@@ -125,12 +124,16 @@ class Tuner:
             cache.store(name, Artifact({}, {"config": places[0], "variant": places[1], "latency": winner.latency}))
         return winner
 
+    def _call(self, run: Callable[..., Any], inputs: Sequence[Any]) -> Callable[[], Any]:
+        count = len(inputs) - len(self._keywords)
+        return partial(run, *inputs[:count], **dict(zip(self._keywords, inputs[count:], strict=True)))
+
     def _entered(self, config: Config) -> _Entrant | None:
         self.trials.append(trial := Trial(config))
         try:
             run = self._make(config)
             self._inputs = self._inputs or [adopt(value) for value in self._supply(run)]
-            launch = first_launch(run, *self._inputs)
+            launch = first_launch(self._call(run, self._inputs))
         except (Error, AssertionError) as error:
             trial.outcome = f"failed: {type(error).__name__}: {error}"
             return None
@@ -152,7 +155,7 @@ class Tuner:
 
     def _key(self, first: _Entrant, configs: Sequence[Config], identity: str) -> str:
         compiled, rules = first.compiled, self._rules
-        machine = compiled.runs_on, get_target(compiled.runs_on).fingerprint(), compiled.mesh, compiled.settings.options
+        machine = compiled.runs_on.name, compiled.runs_on.fingerprint(), compiled.mesh, compiled.settings.options
         threads = os.cpu_count(), os.environ.get("CORELANE_NUM_THREADS")
         checks = rules.keep, rules.rtol, rules.atol, rules.max_mismatched_ratio, rules.skip_check
         references = [getattr(f, "__qualname__", bool(f)) for f in (rules.ref_prog, rules.manual_check_prog)]
@@ -193,7 +196,7 @@ class Tuner:
     def _results(self, entrant: _Entrant) -> list[Any]:
         """What one run returns, and then what it wrote."""
         inputs = self._fresh(entrant)
-        return results_of(entrant.run(*inputs)) + [inputs[n] for n in entrant.written]
+        return results_of(self._call(entrant.run, inputs)()) + [inputs[n] for n in entrant.written]
 
     def _expected(self, first: _Entrant) -> list[Any] | None:
         if self._rules.skip_check:
@@ -220,11 +223,11 @@ class Tuner:
                 raise AssertionError(f"{wrong} of the {ours.size} elements of result {n} differ")
 
     def _time(self, entrant: _Entrant) -> float:
-        if entrant.compiled.runs_on == "wormhole":  # the clock would time the simulator
+        if not entrant.compiled.runs_on.has_clock:
             self._predict(entrant)
             return entrant.trial.predicted or math.inf
-        inputs, rules = self._fresh(entrant), self._rules
-        return float(stopwatch.do_bench(lambda: entrant.run(*inputs), rules.warmup, rules.rep, return_mode="median"))
+        call, rules = self._call(entrant.run, self._fresh(entrant)), self._rules
+        return float(stopwatch.do_bench(call, rules.warmup, rules.rep, return_mode="median"))
 
     def _fastest(self, entrants: Sequence[_Entrant]) -> Trial:
         """Try these, and give the best trial so far."""

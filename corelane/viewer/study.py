@@ -33,13 +33,13 @@ class Study:
         self.fidelity = self.compiled.settings.options.get("fidelity")
         self.notes: list[str] = []
         self.ranking: list[tuple[str, float]] = []  # mappings with their cycles, if they were asked for
-        aliases = verdicts.aliases_of(self.kernel, launch.addresses, launch.tensors, launch.aliased)
+        aliases = verdicts.aliases_of(self.kernel, launch)
         self._trace: Trace | None = None
         self.verdict: Verdict = check(self.kernel, self.scalars, aliases, _CHECKED_EVENTS, long=_SUMMARISED_FROM)
         try:
             self.prediction = self._predict(events)
         except DependsOnData as reason:
-            run, self._trace = verdicts.checked_run(self.kernel, launch.scalars, launch.tensors, aliases)
+            run, self._trace = verdicts.checked_run(self.kernel, launch)
             self.verdict = self.verdict if run.error is None else run
             self.notes.append(f"This is one run, with the call's data, because {reason}.")
             self.prediction = self._predict(events)

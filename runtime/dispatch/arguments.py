@@ -6,15 +6,16 @@ import numbers
 import operator
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import printer
 from corelane.runtime.dispatch.shortcuts import FlatLaunch
-from corelane.runtime.driver import pipeline
-from corelane.runtime.driver.pipeline import APART, Compiled
+from corelane.runtime.driver.pipeline import APART, Compiled, Invocation
+from corelane.runtime.driver.session import current_session
+from corelane.runtime.driver.verdicts import Arguments
 from corelane.runtime.memory.tensors import LIBRARIES, TensorLayout, named_layout, no_memory
 from corelane.runtime.targets.registry import Direct
 
@@ -27,6 +28,16 @@ def common_device(layouts: dict[str, TensorLayout]) -> str:
     return devices.pop() if devices else "cpu"
 
 
+class Plan(Protocol):
+    """A call, worked out for tensors of one set of classes and layouts."""
+
+    def run(self, tensors: Sequence[Any], scalars: Sequence[Any], dry: bool, /) -> Any:
+        """Make the call, and give its results. A `dry` one stops short of the launch, and gives its `Invocation`."""
+
+    def flattened(self, places: Sequence[int], count: int, /) -> FlatLaunch | None:
+        """The one launch that it always comes down to, in a call of `count` values with the tensors at these places."""
+
+
 class Launcher:
     """Launches a compiled kernel on any tensors that have the classes and layouts of these."""
 
@@ -34,9 +45,9 @@ class Launcher:
         kernel, self.compiled = compiled.kernel, compiled
         layouts = {t.name: named_layout(t.name, tensor) for t, tensor in zip(kernel.tensors, tensors, strict=True)}
         device = common_device(layouts)
-        if device != "cpu" and not (device.startswith("cuda") and compiled.runs_on == "cuda"):
+        if device != "cpu" and device.partition(":")[0] not in compiled.runs_on.devices:
             raise ArgumentError(
-                f"the {compiled.runs_on} target cannot reach tensors on {device}", hint="Move them to the CPU."
+                f"the {compiled.runs_on.name} target cannot reach tensors on {device}", hint="Move them to the CPU."
             )
         sizes: dict[ir.Expr, tuple[int, str]] = {}
         for tensor in kernel.tensors:
@@ -60,7 +71,7 @@ class Launcher:
             if (written[a] or written[b]) and a_start < a_end and b_start < b_end
         ]
 
-    def __call__(self, tensors: Sequence[Any], values: Sequence[Any] = ()) -> None:
+    def run(self, tensors: Sequence[Any], values: Sequence[Any], dry: bool) -> Invocation | None:
         """`values` are the kernel's scalars other than sizes and strides, in order."""
         try:
             addresses = list(map(operator.call, self._address_of, tensors))
@@ -69,7 +80,7 @@ class Launcher:
         if 0 in addresses:  # which is right only for an empty tensor
             for wanted, tensor in zip(self.compiled.kernel.tensors, tensors, strict=True):
                 named_layout(wanted.name, tensor)
-        if self._counted:
+        if self._counted and not dry:
             sys.modules["torch"]._C._increment_version([tensors[n] for n in self._counted])
         scalars, aliased = self._scalars, APART
         if self._given:
@@ -79,17 +90,20 @@ class Launcher:
         for a, b, low, high in self._pairs:
             if low < addresses[a] - addresses[b] < high:
                 aliased |= {self.compiled.kernel.tensors[n].name for n in (a, b)}
-        if self._direct and not aliased and not pipeline.observers:
-            if self._given:
-                self.compiled.admit(addresses, scalars, tensors, aliased)
+        if self._direct and not (aliased or dry or current_session().observers):
+            if self._given and self.compiled.guard:
+                self.compiled.guard.admit(Arguments(addresses, scalars, tensors, aliased))
             self._direct(addresses, scalars)
-            return
-        self.compiled.launch(addresses, scalars, tensors, aliased)
+            return None
+        launch = Invocation(addresses, scalars, tensors, aliased, self.compiled.for_aliased(aliased))
+        if dry:
+            return launch
+        launch.compiled.launch(launch)
         if not aliased and not self._direct:
             self._direct = self.compiled.direct(tensors)
+        return None
 
-    def flattened(self, places: Sequence[int]) -> FlatLaunch | None:
-        """What it does for a call with the tensors at these places, if it has run and will always do the same."""
+    def flattened(self, places: Sequence[int], count: int) -> FlatLaunch | None:
         if not self._direct or self._given:
             return None
         return FlatLaunch(self._direct, places, self._scalars, self._pairs, written=[places[n] for n in self._counted])

@@ -12,7 +12,7 @@ import numpy as np
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.ir.sharding import Sharding, Stacked
 from corelane.runtime.dispatch.arguments import Launcher, check_output
-from corelane.runtime.driver.pipeline import Compiled
+from corelane.runtime.driver.pipeline import Compiled, Invocation
 from corelane.runtime.memory.shards import Shards, indexable
 from corelane.runtime.memory.tensors import LIBRARIES, TensorLayout, named_layout
 
@@ -69,7 +69,7 @@ class ShardLauncher(Launcher):
             if wanted in compiled.written:
                 check_output(wanted.name, layout)
 
-    def __call__(self, tensors: Sequence[Any], values: Sequence[Any] = ()) -> None:
+    def run(self, tensors: Sequence[Any], values: Sequence[Any], dry: bool) -> Invocation | None:
         arguments = [self._views[n](tensor) if n in self._views else tensor for n, tensor in enumerate(tensors)]
         copies: dict[int, Shards] = {}
         twins = self._twins(tensors) if self._copied else {}
@@ -81,20 +81,18 @@ class ShardLauncher(Launcher):
             # A replicated input is used where it lies, unless it is also the output. Its strides then differ.
             for n in viewed:
                 arguments[n] = copies[twins[n]]._stacked
-            Launcher(self.compiled, arguments)(arguments, values)
+            launch = Launcher(self.compiled, arguments).run(arguments, values, dry)
         else:
-            self._launch(arguments, values)
+            if not self._ready:
+                super().__init__(self.compiled, arguments)
+                self._ready = True
+            launch = super().run(arguments, values, dry)
         for n, shards in copies.items():
-            if self._copied[n] in self.compiled.written:
+            if not dry and self._copied[n] in self.compiled.written:
                 shards.gather(tensors[n])
+        return launch
 
-    def _launch(self, arguments: Sequence[Any], values: Sequence[Any]) -> None:
-        if not self._ready:
-            super().__init__(self.compiled, arguments)
-            self._ready = True
-        super().__call__(arguments, values)
-
-    def flattened(self, places: Sequence[int]) -> None:
+    def flattened(self, places: Sequence[int], count: int) -> None:
         return None
 
     def _twins(self, tensors: Sequence[Any]) -> dict[int, int]:

@@ -5,6 +5,7 @@ flat function is written that does only what that call needs:
 
     def attempt(args, kwargs):
         if len(args) != 3 or kwargs: return MISSED
+        if (now := session()).observers or now.defaults is not defaults: return MISSED
         a0, a1, a2, = args
         if not ((a2 is c2 or same(a2, c2)) and alike(a0, a1)): return MISSED
         a3 = allocate0()
@@ -13,7 +14,6 @@ flat function is written that does only what that call needs:
             p0, p1, p2, = addresses
             if not p0 or not p1 or low0 < p1 - p0 < high0: return general((a0, a1, a2, ))
             cleared = addresses
-        if pipeline.observers: return general((a0, a1, a2, ))
         mark_written((a1, ))
         run(addresses, scalars)
         return a3
@@ -28,7 +28,7 @@ from typing import Any, NamedTuple
 
 from corelane.dataflow.frontend.engine.dependencies import Snapshot, fingerprint, is_fixed
 from corelane.runtime.dispatch.dynamo import opaque
-from corelane.runtime.driver import pipeline
+from corelane.runtime.driver.session import current_session
 from corelane.runtime.targets.registry import Direct
 
 MISSED = object()
@@ -56,18 +56,6 @@ class RecordedCall(NamedTuple):
     positional: int
     keywords: Mapping[str, int]
 
-    @classmethod
-    def of(
-        cls,
-        names: Sequence[str],
-        values: Sequence[Any],
-        tensors: Sequence[int],
-        free: Collection[int],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-    ) -> RecordedCall:
-        return cls(values, tensors, free, len(args), {name: names.index(name) for name in kwargs})
-
 
 class Shortcut:
     """`attempt(args, kwargs)` makes a call if it is like the one last learnt, and else gives MISSED."""
@@ -82,7 +70,7 @@ class Shortcut:
         if self._waited <= self._pause:
             return False
         self._pause, self._waited = min(2 * self._pause + 1, _LONGEST_PAUSE), 0
-        return True
+        return not current_session().observers
 
     def learn(
         self,
@@ -102,6 +90,7 @@ class Shortcut:
         given = {*range(call.positional), *call.keywords.values()}
         names = {f"c{n}": value for n, value in enumerate(call.values) if n in constants or n not in given}
         names |= {"MISSED": MISSED, "same": _same, "alike": alike, "general": general, "keywords": set(call.keywords)}
+        names |= {"session": current_session, "defaults": current_session().defaults}
         tests = [f"(a{n} is c{n} or same(a{n}, c{n}))" for n in constants if n in given]
         tests += [f"a{n} is not None" for n in call.free]  # which would leave the parameter out
         tests += [f"a{n} is a{first}" for n, first in firsts.items() if n != first]
@@ -111,6 +100,7 @@ class Shortcut:
             tests.append("is_current()")
         lines = [
             f"if len(args) != {call.positional} or kwargs{'.keys() != keywords' * bool(call.keywords)}: return MISSED",
+            "if (now := session()).observers or now.defaults is not defaults: return MISSED",
             f"({_listed('a{}', range(call.positional))}) = args",
             *(f"a{n} = kwargs[{name!r}]" for name, n in call.keywords.items()),
             *(f"a{n} = c{n}" for n in range(len(call.values)) if n not in given),
@@ -124,7 +114,7 @@ class Shortcut:
 
 def _launching(launch: FlatLaunch, first_fresh: int, generally: str, names: dict[str, Any]) -> list[str]:
     torch = sys.modules["torch"]
-    names |= {"run": launch.run, "scalars": launch.scalars, "pipeline": pipeline, "cleared": None}
+    names |= {"run": launch.run, "scalars": launch.scalars, "cleared": None}
     names |= {"address": torch.Tensor.data_ptr, "mark_written": torch._C._increment_version}
     names |= {f"allocate{n}": allocator for n, allocator in enumerate(launch.allocators)}
     doubts = [f"not p{n}" for n, place in enumerate(launch.places) if place < first_fresh]  # it may have been freed
@@ -141,7 +131,6 @@ def _launching(launch: FlatLaunch, first_fresh: int, generally: str, names: dict
         f"    ({_listed('p{}', range(len(launch.places)))}) = addresses",
         f"    if {' or '.join(doubts) or False}: {generally}",
         "    cleared = addresses",
-        f"if pipeline.observers: {generally}",
         *([f"mark_written(({_listed('a{}', written)}))"] if written else []),
         "run(addresses, scalars)",
         "return" if launch.result is None else f"return a{launch.result}",

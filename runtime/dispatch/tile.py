@@ -19,14 +19,16 @@ from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import DType
 from corelane.dataflow.ir.expressions import constant_strides
 from corelane.runtime.dispatch.arguments import Launcher, common_device
+from corelane.runtime.dispatch.dispatcher import Route
 from corelane.runtime.dispatch.shard_launcher import launcher_for
 from corelane.runtime.dispatch.shortcuts import FlatLaunch
 from corelane.runtime.dispatch.sizes import Sizes, bind_sizes, evaluate, fits, sized_layout
 from corelane.runtime.driver import distributed_memory
 from corelane.runtime.driver.derived import Derived
-from corelane.runtime.driver.pipeline import Settings
+from corelane.runtime.driver.session import Settings, current_session
 from corelane.runtime.memory.allocation import allocator_for
 from corelane.runtime.memory.tensors import TensorLayout, as_array, named_layout
+from corelane.runtime.targets.registry import TARGETS
 
 
 def _viewed(dtype: DType, shape: Sequence[int], strides: Sequence[int], tensor: Any) -> Any:
@@ -74,7 +76,7 @@ class CallPlan:
         self._compiled = kernel.placed(device, sizes, layouts) or kernel.compiled(device)
         self._launcher: Launcher | None = None
 
-    def __call__(self, tensors: Sequence[Any], scalars: Sequence[Any]) -> Any:
+    def run(self, tensors: Sequence[Any], scalars: Sequence[Any], dry: bool) -> Any:
         for allocate in self._allocators:
             tensors = (*tensors, allocate())
         arguments = tensors
@@ -83,18 +85,20 @@ class CallPlan:
         launcher = self._launcher
         if launcher is None:
             launcher = self._launcher = launcher_for(self._compiled, arguments)
-        launcher(arguments, self._values and [size if n is None else scalars[n] for n, size in self._values])
+        values = [size if n is None else scalars[n] for n, size in self._values] if self._values else ()
+        if launch := launcher.run(arguments, values, dry):
+            return launch
         result = self._result
         if type(result) is int:
             return tensors[result]
         return self._collect([tensors[n] for n in result]) if isinstance(result, list) else None
 
     def flattened(self, places: Sequence[int], count: int) -> FlatLaunch | None:
-        """What it does for a call of `count` values with the tensors at these places, if that is just one launch."""
         if self._launcher is None or not self._as_given or not isinstance(self._result, int | None):
             return None
         places = [*places, *range(count, count + len(self._allocators))]
-        launch, result = self._launcher.flattened(places), None if self._result is None else places[self._result]
+        launch = self._launcher.flattened(places, count)
+        result = None if self._result is None else places[self._result]
         return launch and launch._replace(allocators=self._allocators, result=result)
 
 
@@ -129,7 +133,13 @@ class TileExecutable:
         read = walk.find([(tensor.shape, tensor.strides) for tensor in program.kernel.tensors], ir.Var)
         passed = {p.var: n for n, p in enumerate(self.scalars)}
         self.values = [(var, passed.get(var)) for var in program.kernel.scalars if var not in read]
-        self._compiled: dict[str, Derived] = {}
+        self._compiled: dict[tuple[str, str], Derived] = {}
+
+    def route(self, names: Sequence[str], values: Sequence[Any]) -> Route:
+        """For a call of a function with these parameters, among which are the program's."""
+        tensors, scalars = ([names.index(p.name) for p in group] for group in (self.tensors, self.scalars))
+        plan = CallPlan(self, [values[n] for n in tensors], [values[n] for n in scalars])
+        return Route(plan, tensors, scalars, [scalars[n] for n in self.sizing])
 
     def sizes_among(self, scalars: Sequence[Any]) -> Sizes:
         sizes: Sizes = {}
@@ -143,9 +153,9 @@ class TileExecutable:
     @property
     def default_device(self) -> str:
         """Where tensors go when no argument says."""
-        settings, torch = self.settings.resolved("cuda"), sys.modules.get("torch")
-        on_gpu = settings.target == "cuda" and not settings.on_host and torch and torch.cuda.is_available()
-        return f"cuda:{torch.cuda.current_device()}" if torch and on_gpu else "cpu"
+        defaults = current_session().defaults
+        name = "host" if defaults.on_host else self.settings.target or defaults.target
+        return (TARGETS[name] if name else TARGETS).default_device() or "cpu"
 
     def placed(self, device: str, sizes: Sizes, layouts: dict[str, TensorLayout]) -> Derived | None:
         """Shards have static shapes, so a program with dynamic ones is compiled for each set of them."""
@@ -156,6 +166,6 @@ class TileExecutable:
         return Derived(distributed_memory.with_sizes(self.program, sizes, layouts), self.settings, device, self.mapping)
 
     def compiled(self, device: str) -> Derived:
-        if device not in self._compiled:
-            self._compiled[device] = Derived(self.program, self.settings, device, self.mapping)
-        return self._compiled[device]
+        if (key := (device, current_session().defaults.key)) not in self._compiled:
+            self._compiled[key] = Derived(self.program, self.settings, device, self.mapping)
+        return self._compiled[key]

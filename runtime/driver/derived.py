@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,8 @@ from corelane.dataflow.frontend.tile.program import PrimFunc
 from corelane.dataflow.frontend.tile.serial import serial_kernel
 from corelane.runtime.driver import distributed_memory
 from corelane.runtime.driver.derivations import derive
-from corelane.runtime.driver.pipeline import Compiled, Settings
+from corelane.runtime.driver.pipeline import Compiled
+from corelane.runtime.driver.session import Settings
 from corelane.runtime.driver.verdicts import QUICK, LaunchChecker
 
 
@@ -37,14 +37,9 @@ class Derived(Compiled):
             warn(warning, span)
         super().__init__(derivation.kernel, settings, derivation.mesh, derivation.sources)
         if settings.check is True and chosen.check is None:
-            self._guard = LaunchChecker(self.kernel, lambda: self.text, policy=QUICK)
+            self.guard = LaunchChecker(self.kernel, lambda: self.text, policy=QUICK)
 
-    def launch(
-        self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]
-    ) -> None:
-        compiled = self
-        if aliased:
-            if aliased not in self._variants:
-                self._variants[aliased] = self._variant(aliased)
-            compiled = self._variants[aliased]
-        Compiled.launch(compiled, addresses, scalars, tensors, aliased)
+    def for_aliased(self, aliased: frozenset[str]) -> Compiled:
+        if aliased and aliased not in self._variants:
+            self._variants[aliased] = self._variant(aliased)
+        return self._variants.get(aliased, self)

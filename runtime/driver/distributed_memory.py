@@ -20,7 +20,7 @@ from corelane.dataflow.ir.tile import CoreLaunch, TileKernel
 from corelane.dataflow.machine.mesh import Mesh, find_mesh
 from corelane.dataflow.passes.legality import check_grid
 from corelane.runtime import cache
-from corelane.runtime.driver.pipeline import Settings
+from corelane.runtime.driver.session import Settings
 from corelane.runtime.memory.tensors import TensorLayout
 
 
@@ -50,7 +50,7 @@ def sunmmio_mesh(target: str) -> Mesh | None:
 
 
 def wanted_grid(settings: Settings) -> tuple[int, int]:
-    settings = settings.resolved("cpu")
+    settings = settings.resolved()
     return settings.mesh_for(None).grid if settings.mesh else meshes.DEFAULT_GRID
 
 

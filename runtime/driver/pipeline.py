@@ -2,66 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from corelane.dataflow import ir
 from corelane.dataflow.ir import printer, walk
-from corelane.dataflow.machine.mesh import Mesh, find_mesh
+from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.passes.lists import LEGALISE, PREPARE
 from corelane.dataflow.passes.manager import MeshContext, run_passes
 from corelane.runtime import cache
 from corelane.runtime.cache import Artifact
-from corelane.runtime.driver.verdicts import LaunchChecker
-from corelane.runtime.targets.registry import Direct, Executable, Job, Native, get_target
+from corelane.runtime.driver.session import Settings, current_session
+from corelane.runtime.driver.verdicts import Arguments, LaunchChecker
+from corelane.runtime.targets.registry import TARGETS, Direct, Executable, Job, Native
 
 
-@dataclass(frozen=True)
-class Settings:
-    """How to compile a kernel. None leaves a choice to the process's `defaults`, and then to the tensors."""
-
-    target: str | None = None
-    mesh: str | Mesh | None = None
-    check: bool | str | None = None
-    options: Mapping[str, bool | int | str] = field(default_factory=dict)
-    on_host: bool = False  # compile for the target, but let the host stand in for its device
-
-    def resolved(self, device: str) -> Settings:
-        """With every choice made, for tensors on this device."""
-        target = self.target or defaults.target or ("cuda" if device.startswith("cuda") else "host")
-        check = next(choice for choice in (self.check, defaults.check, True) if choice is not None)
-        return Settings(
-            target, self.mesh or defaults.mesh, check, {**defaults.options, **self.options}, defaults.on_host
-        )
-
-    def mesh_for(self, grid: tuple[int, int] | None) -> Mesh:
-        if isinstance(self.mesh, Mesh):
-            return self.mesh
-        return find_mesh(self.mesh, grid) if self.mesh else get_target(self.target or "host").default_mesh(grid)
-
-
-defaults = Settings()
-"""The command line's choices. It sets them before any kernel runs."""
-
-
-@dataclass(frozen=True)
-class Invocation:
+@dataclass(slots=True)
+class Invocation(Arguments):
     """One launch, about to happen."""
 
     compiled: Compiled
-    addresses: Sequence[int]
-    scalars: Sequence[int | float]
-    tensors: Sequence[Any]
-    aliased: frozenset[str]
 
 
 APART: frozenset[str] = frozenset()
 """The aliased tensors of a launch in which none share memory."""
-
-observers: list[Callable[[Invocation], None]] = []
-"""Called before every launch. The commands that report on a script's kernels add themselves here."""
 
 
 class Compiled:
@@ -69,11 +35,11 @@ class Compiled:
 
     def __init__(self, traced: ir.Kernel, settings: Settings, mesh: Mesh, sources: Mapping[str, str] | None = None):
         self.traced, self.kernel = traced, run_passes(traced, LEGALISE, MeshContext(mesh))
-        self.settings, self.mesh, self.target = settings, mesh, settings.target or "host"
-        self.runs_on = "host" if settings.on_host else self.target
+        self.settings, self.mesh, self.target = settings, mesh, TARGETS[settings.target or "host"]
+        self.runs_on = TARGETS["host"] if settings.on_host else self.target
         self.sources = sources or {}  # earlier stages, for `corelane build`, by the ending of their file's name
         self.written = walk.written_tensors(*self.kernel.launches)
-        self._guard = LaunchChecker(self.kernel, lambda: self.text, settings.check) if settings.check else None
+        self.guard = LaunchChecker(self.kernel, lambda: self.text, settings.check) if settings.check else None
         self._executables: dict[frozenset[str], Executable] = {}
 
     @cached_property
@@ -84,38 +50,38 @@ class Compiled:
     def text(self) -> str:
         return printer.kernel(self.kernel)
 
+    @cached_property
+    def checker(self) -> LaunchChecker:
+        """For those who ask for a verdict, whatever the settings say of the `guard` that stands before launches."""
+        return LaunchChecker(self.kernel, lambda: self.text)
+
+    def for_aliased(self, aliased: frozenset[str]) -> Compiled:
+        """The kernel to launch when these tensors share memory."""
+        return self
+
     def job(self, aliased: frozenset[str] = APART) -> Job:
         return Job(self._guarded, self.mesh, aliased, self.settings.options)
 
     def artifact(self, job: Job) -> Artifact:
-        target = get_target(self.runs_on)
         choices = repr((self.mesh, sorted(job.aliased), sorted(job.options.items())))
-        key = cache.key(self.runs_on, target.fingerprint(), choices, self.text)
+        key = cache.key(self.runs_on.name, self.runs_on.fingerprint(), choices, self.text)
         artifact = cache.fetch(key)
         if artifact is None:
-            artifact = target.build(job, listings=False)
+            artifact = self.runs_on.build(job, listings=False)
             if artifact.files:
                 cache.store(key, artifact)
         return artifact
 
-    def admit(
-        self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]
-    ) -> None:
-        """Raise the fault that the checker finds in this launch, if any."""
-        if self._guard is not None:
-            self._guard.admit(addresses, scalars, tensors, aliased)
-
-    def launch(
-        self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]
-    ) -> None:
-        for observer in tuple(observers):  # other threads may come and go meanwhile
-            observer(Invocation(self, addresses, scalars, tensors, aliased))
-        self.admit(addresses, scalars, tensors, aliased)
-        executable = self._executables.get(aliased)
+    def launch(self, launch: Invocation) -> None:
+        for observer in current_session().observers:
+            observer(launch)
+        if self.guard:
+            self.guard.admit(launch)
+        executable = self._executables.get(launch.aliased)
         if executable is None:
-            job = self.job(aliased)
-            executable = self._executables[aliased] = get_target(self.runs_on).load(job, self.artifact(job))
-        executable(addresses, scalars, tensors)
+            job = self.job(launch.aliased)
+            executable = self._executables[launch.aliased] = self.runs_on.load(job, self.artifact(job))
+        executable(launch.addresses, launch.scalars, launch.tensors)
 
     def direct(self, tensors: Sequence[Any]) -> Direct | None:
         """A way to repeat a launch on tensors like these at other addresses, past the observers and the checker.

@@ -17,6 +17,7 @@ from corelane.dataflow.errors import ArgumentError, Error, warn
 from corelane.dataflow.ir import walk
 from corelane.runtime import cache
 from corelane.runtime.cache import Artifact
+from corelane.runtime.driver.session import current_session
 from corelane.runtime.memory.tensors import as_array, layout_of
 
 if TYPE_CHECKING:  # a launch whose verdict is cached never pays for importing the checker
@@ -30,7 +31,16 @@ BUDGET = 30_000
 _FORMAT = "verdict 1"
 _REMEMBERED = 4096  # verdicts of one kernel, in memory
 _ALWAYS_STORED = 16  # of one kernel's verdicts; after these, only the dear ones go to disk
-_said: set[tuple[object, str]] = set()
+
+
+@dataclass(slots=True)
+class Arguments:
+    """What a kernel is launched on."""
+
+    addresses: Sequence[int]
+    scalars: Sequence[int | float]
+    tensors: Sequence[Any]
+    aliased: frozenset[str]  # the tensors that share memory with another one, either being written
 
 
 @dataclass(frozen=True)
@@ -61,15 +71,13 @@ class LaunchChecker:
         self._verdicts: dict[object, Verdict] = {}
         self._pickers: dict[frozenset[str], Callable[[Sequence[int | float]], object]] = {}
 
-    def admit(
-        self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]
-    ) -> None:
+    def admit(self, launch: Arguments) -> None:
         """Raise the kernel's fault, if it has one with these arguments."""
         if not self._verdicts_left:
             return
-        key = self.key(addresses, scalars, tensors, aliased)
+        key = self.key(launch)
         if (verdict := self._verdicts.get(key)) is None:
-            verdict = self._cached(key, scalars, aliases_of(self.kernel, addresses, tensors, aliased))
+            verdict = self._cached(key, launch)
             if verdict.error is not None:
                 raise verdict.error
             if len(self._verdicts) >= _REMEMBERED:
@@ -78,22 +86,21 @@ class LaunchChecker:
             self._verdicts_left -= 1
             self._report(verdict)
         if self._checks_runs and verdict.status != "proved":
-            verdict = self.check_run(addresses, scalars, tensors, aliased)
+            verdict = self.check_run(launch)
             if verdict.error is not None:
                 raise verdict.error
             self._report(verdict, of_run=True)
 
-    def key(
-        self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]
-    ) -> object:
+    def key(self, launch: Arguments) -> object:
         """Equal for launches that must get the same verdict."""
+        scalars, aliased = launch.scalars, launch.aliased
         if (pick := self._pickers.get(aliased)) is None:
             pick = self._pickers[aliased] = _control_scalars(self.kernel, aliased)
         if aliased:
-            return pick(scalars), *sorted(aliases_of(self.kernel, addresses, tensors, aliased).items())
+            return pick(scalars), *sorted(aliases_of(self.kernel, launch).items())
         return pick(scalars)
 
-    def _cached(self, key: object, scalars: Sequence[int | float], aliases: Aliases) -> Verdict:
+    def _cached(self, key: object, launch: Arguments) -> Verdict:
         statements = (s for launch in self.kernel.launches for s in walk.launch_statements(launch))
         lines = repr([s.span for s in statements])  # reasons and warnings quote them
         budget = self._policy.budget
@@ -101,35 +108,25 @@ class LaunchChecker:
         if (entry := cache.fetch(name)) is not None:
             fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in entry.facts.items()}
             return Verdict(**fields)
-        verdict = self._check(scalars, aliases, budget, None)
+        verdict = self._check(launch, budget, None)
         if verdict.error is None and (len(self._verdicts) < _ALWAYS_STORED or verdict.events > BUDGET // 10):
             cache.store(name, Artifact({}, asdict(verdict)))
         return verdict
 
-    def _check(
-        self, scalars: Sequence[int | float], aliases: Aliases, budget: int | None, progress: Progress | None
-    ) -> Verdict:
+    def _check(self, launch: Arguments, budget: int | None, progress: Progress | None) -> Verdict:
         from corelane.dataflow.checker.proof import check
         from corelane.dataflow.stepping import named_scalars
 
-        return check(self.kernel, named_scalars(self.kernel, scalars), aliases, budget, progress)
+        kernel = self.kernel
+        return check(kernel, named_scalars(kernel, launch.scalars), aliases_of(kernel, launch), budget, progress)
 
-    def check_fully(
-        self,
-        addresses: Sequence[int],
-        scalars: Sequence[int | float],
-        tensors: Sequence[Any],
-        aliased: frozenset[str],
-        progress: Progress | None = None,
-    ) -> Verdict:
+    def check_fully(self, launch: Arguments, progress: Progress | None = None) -> Verdict:
         """The verdict with no budget."""
-        return self._check(scalars, aliases_of(self.kernel, addresses, tensors, aliased), None, progress)
+        return self._check(launch, None, progress)
 
-    def check_run(
-        self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any], aliased: frozenset[str]
-    ) -> Verdict:
+    def check_run(self, launch: Arguments) -> Verdict:
         """The verdict for these very contents of the tensors, from interpreting the kernel on copies of them."""
-        return checked_run(self.kernel, scalars, tensors, aliases_of(self.kernel, addresses, tensors, aliased))[0]
+        return checked_run(self.kernel, launch)[0]
 
     def _report(self, verdict: Verdict, of_run: bool = False) -> None:
         if self._policy.quiet and verdict.status == "not proved":
@@ -139,11 +136,11 @@ class LaunchChecker:
             cure = "`corelane check` has no budget." if verdict.over_budget else 'check="run" checks each run.'
             text = f"`{verdict.kernel}` is not proved free of deadlocks and races: {verdict.reason}."
             messages["not proved"] = text if of_run else f"{text} {cure}"
-        span = self.kernel.span
+        span, warned = self.kernel.span, current_session().warned
         for topic, message in messages.items():
-            if (span, topic) not in _said:
+            if (span, topic) not in warned:
                 warn(message, span)
-                _said.add((span, topic))
+                warned.add((span, topic))
 
 
 def _topic(warning: str) -> str:
@@ -152,20 +149,19 @@ def _topic(warning: str) -> str:
     return place + re.sub(r"[\d,]", "", words)
 
 
-def checked_run(
-    kernel: ir.Kernel, scalars: Sequence[int | float], tensors: Sequence[Any], aliases: Aliases
-) -> tuple[Verdict, Trace | None]:
+def checked_run(kernel: ir.Kernel, launch: Arguments) -> tuple[Verdict, Trace | None]:
     """The verdict on a run on copies of the tensors, and its events unless the run itself failed."""
     from corelane.dataflow.checker.independence import suspects
     from corelane.dataflow.checker.proof import check_run
     from corelane.dataflow.stepping import named_scalars
     from corelane.runtime.targets.interpreter import record
 
-    values, shared = named_scalars(kernel, scalars), [tensor for tensor in kernel.tensors if tensor.name in aliases]
+    values, aliases = named_scalars(kernel, launch.scalars), aliases_of(kernel, launch)
+    shared = [tensor for tensor in kernel.tensors if tensor.name in aliases]
     programs = (program for launch in kernel.launches for program in launch.programs)
     followed = {loop for program in programs for loop in suspects(program, shared)}
     try:
-        trace = record(kernel, copies(kernel, tensors, aliases), values, silent=True, followed=followed)
+        trace = record(kernel, copies(kernel, launch.tensors, aliases), values, silent=True, followed=followed)
     except Error as error:
         return Verdict(kernel.name, "faulty", error=error.with_traceback(None)), None
     return check_run(trace, values, aliases), trace
@@ -189,13 +185,11 @@ def _control_scalars(kernel: ir.Kernel, aliased: frozenset[str]) -> Callable[[Se
     return itemgetter(*chosen) if chosen else lambda scalars: ()
 
 
-def aliases_of(
-    kernel: ir.Kernel, addresses: Sequence[int], tensors: Sequence[Any], aliased: frozenset[str]
-) -> dict[str, tuple[int, int]]:
+def aliases_of(kernel: ir.Kernel, launch: Arguments) -> dict[str, tuple[int, int]]:
     """For each aliased tensor, the stretch of memory that it lies in, and its offset from that stretch's start."""
     found = []
-    for declared, address, tensor in zip(kernel.tensors, addresses, tensors, strict=True):
-        if declared.name in aliased:
+    for declared, address, tensor in zip(kernel.tensors, launch.addresses, launch.tensors, strict=True):
+        if declared.name in launch.aliased:
             first, last = layout_of(tensor).reach
             found.append((address + first, address + last, address, declared.name))
     aliases, stretch, start, end = {}, -1, 0, 0

@@ -108,10 +108,6 @@ def library_of(value: object) -> Library | None:
     return LIBRARIES.get(kind)
 
 
-def is_tensor(value: object) -> bool:
-    return library_of(value) is not None or hasattr(value, "__dlpack__")
-
-
 def adopt(value: Any) -> Any:
     """The value in a form that `library_of` knows, if it is a tensor of any kind; else the value itself."""
     return Imported(value) if library_of(value) is None and hasattr(value, "__dlpack__") else value

@@ -12,34 +12,27 @@ from corelane.dataflow import ir, stepping
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import DType
 from corelane.dataflow.ir.operations import identity
-from corelane.dataflow.machine.mesh import Mesh, generic_mesh
 from corelane.dataflow.stepping import arithmetic
 from corelane.dataflow.stepping.events import BoxAccess, Core, Event, Thread, Trace
 from corelane.dataflow.stepping.lanes import Array, Lanes
 from corelane.dataflow.stepping.translation import Scalars, Values, outside, unbound
 from corelane.runtime.cache import Artifact
-from corelane.runtime.targets.registry import Executable, Job
+from corelane.runtime.memory.tensors import as_array
+from corelane.runtime.targets.printing import format_value
+from corelane.runtime.targets.registry import Executable, Job, Target
 
 
-def default_mesh(grid: tuple[int, int] | None) -> Mesh:
-    return generic_mesh(grid)
+class InterpreterTarget(Target):
+    name = "interpreter"
+
+    def load(self, job: Job, artifact: Artifact) -> Executable:
+        def run(addresses: Sequence[int], scalars: Sequence[int | float], objects: Sequence[Any]) -> None:
+            interpret(job.kernel, [as_array(item) for item in objects], stepping.named_scalars(job.kernel, scalars))
+
+        return run
 
 
-def fingerprint() -> str:
-    return ""
-
-
-def build(job: Job, listings: bool) -> Artifact:
-    return Artifact({})
-
-
-def load(job: Job, artifact: Artifact) -> Executable:
-    from corelane.runtime.memory.tensors import as_array
-
-    def run(addresses: Sequence[int], scalars: Sequence[int | float], objects: Sequence[Any]) -> None:
-        interpret(job.kernel, [as_array(item) for item in objects], stepping.named_scalars(job.kernel, scalars))
-
-    return run
+INTERPRETER = InterpreterTarget()
 
 
 def interpret(kernel: ir.Kernel, arrays: Sequence[Array], scalars: Scalars | None = None) -> None:
@@ -184,8 +177,6 @@ class _ThreadData:
         return None
 
     def _text(self, part: str | ir.Expr | ir.Region, lanes: _ThreadLanes) -> str:
-        from corelane.runtime.targets.printing import format_value
-
         if isinstance(part, str):
             return part
         if not isinstance(part, ir.Region):

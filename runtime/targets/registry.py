@@ -1,20 +1,19 @@
-"""What a target offers the pipeline, and the table of targets."""
+"""What a target offers the pipeline, and the registry of targets."""
 
 from __future__ import annotations
 
-import importlib
+import pkgutil
 import struct
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Any, Protocol, TypeAlias, cast
+from typing import Any, TypeAlias
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError
-from corelane.dataflow.machine.mesh import Mesh
+from corelane.dataflow.machine.mesh import Mesh, generic_mesh
 from corelane.runtime.cache import Artifact
+from corelane.runtime.targets.tiling import Tiling
 
 Executable: TypeAlias = Callable[[Sequence[int], Sequence[int | float], Sequence[Any]], None]
 """Runs a kernel, given its tensors' addresses, its scalars' values, and the caller's objects for those tensors."""
@@ -47,40 +46,98 @@ class Job:
     options: Mapping[str, bool | int | str] = field(default_factory=dict)  # each target reads the keys it knows
 
 
-class Target(Protocol):
-    """A module with these functions."""
+class Target(ABC):
+    """What executes kernels. It is made to be asked for its properties too, so only its methods import a back end."""
+
+    name: str
+    options: Sequence[str] = ()  # the settings that a kernel may pass on to it
+    devices: Sequence[str] = ()  # the kinds of device whose tensors choose it. Every target reaches the CPU's
+    has_clock = True  # whether timing a launch says how fast the kernel is; if not, the tuner asks the timing model
+    tiling = Tiling()
 
     def default_mesh(self, grid: tuple[int, int] | None) -> Mesh:
         """The mesh for a kernel that names none. `grid` is the kernel's, if it names one."""
+        return generic_mesh(grid)
+
+    def default_device(self) -> str | None:
+        """Where tensors go when no argument says, if not in main memory."""
+        return None
 
     def fingerprint(self) -> str:
         """What shapes the code besides the job, such as the processor's features."""
+        return ""
 
     def build(self, job: Job, listings: bool) -> Artifact:
         """Compile, without needing a device. `listings` adds files that are only for people to read."""
+        return Artifact({})
 
+    @abstractmethod
     def load(self, job: Job, artifact: Artifact) -> Executable: ...
 
-
-TARGETS = {
-    "cuda": "corelane.runtime.targets.cuda",
-    "host": "corelane.runtime.targets.host",
-    "interpreter": "corelane.runtime.targets.interpreter",
-    "wormhole": "corelane.runtime.targets.tensix",
-}
-
-OPTIONS = ("threads", "cpu", "gpu", "timeout", "fidelity")
-"""The settings that a kernel may pass on to a target."""
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for the launches that have not finished, and raise the error of one that failed."""
 
 
-@cache
-def get_target(name: str) -> Target:
-    if name not in TARGETS:
-        raise ArgumentError(f"unknown target {name!r}", hint=f"Use one of {', '.join(TARGETS)}.")
-    return cast(Target, importlib.import_module(TARGETS[name]))
+class Registry:
+    """Targets by name. One that is given as "module:attribute" is imported when it is first needed.
+
+    Other packages name theirs in the entry points `corelane.targets`, which are read only if those here do not serve.
+    """
+
+    def __init__(self, **targets: Target | str) -> None:
+        self._targets = targets
+
+    def register(self, target: Target) -> None:
+        if self._targets.setdefault(target.name, target) is not target:
+            raise ArgumentError(f"there is already a target {target.name!r}")
+
+    def __iter__(self) -> Iterator[str]:
+        yield from (known := list(self._targets))
+        from importlib.metadata import entry_points
+
+        for entry in entry_points(group="corelane.targets"):
+            self._targets.setdefault(entry.name, entry.value)
+        yield from [name for name in list(self._targets) if name not in known]
+
+    def __getitem__(self, name: str) -> Target:
+        if name not in self._targets and name not in self:
+            raise ArgumentError(f"unknown target {name!r}", hint=f"Use one of {', '.join(sorted(self))}.")
+        if not isinstance(place := self._targets[name], str):
+            return place
+        try:
+            target = pkgutil.resolve_name(place)
+        except (ImportError, AttributeError) as error:
+            raise ArgumentError(f"the target {name!r} cannot be loaded from {place}: {error}") from error
+        if not isinstance(target, Target) or target.name != name:
+            raise ArgumentError(f"{place} is not a Target with the name {name!r}")
+        self._targets[name] = target
+        return target
+
+    def options(self) -> Iterator[str]:
+        """Those of all the targets, since a kernel may be given settings for several."""
+        return (option for name in self for option in self[name].options)
+
+    def for_device(self, device: str) -> Target:
+        """The target that tensors on this device choose. If there is none, the host is left to refuse them."""
+        return next((self[name] for name in self if device.partition(":")[0] in self[name].devices), self["host"])
+
+    def default_device(self) -> str | None:
+        """The first that a target offers."""
+        return next(filter(None, (self[name].default_device() for name in list(self._targets))), None)
+
+    def loaded(self) -> list[Target]:
+        return [target for target in list(self._targets.values()) if isinstance(target, Target)]
+
+
+TARGETS = Registry(
+    host="corelane.runtime.targets.host:HOST",
+    cuda="corelane.runtime.targets.cuda:CUDA",
+    wormhole="corelane.runtime.targets.tensix:WORMHOLE",
+    interpreter="corelane.runtime.targets.interpreter:INTERPRETER",
+)
 
 
 def synchronize() -> None:
     """Wait for the kernels that run on GPUs, and raise the error of one that failed. Other targets never lag."""
-    if devices := sys.modules.get(f"{TARGETS['cuda']}.devices"):
-        devices.synchronize()
+    for target in TARGETS.loaded():
+        target.synchronize()

@@ -22,7 +22,7 @@ import pytest
 import torch
 
 from corelane import compat
-from corelane.runtime.driver import pipeline
+from corelane.runtime.driver.session import PROCESS, Settings
 from corelane.tile import kernels, profiler, testing
 from corelane.tuning import stopwatch
 
@@ -208,12 +208,12 @@ def run_case(case, options, log):
     path = options.checkout / f"{case.path}.py"
     sys.dont_write_bytecode, sys.argv = True, [str(path)]
     sys.path.insert(0, str(path.parent))
-    pipeline.defaults = pipeline.Settings(options.target)
+    PROCESS.defaults = Settings(options.target)
     if options.serial:
         make = kernels.Options.of
         kernels.Options.of = lambda *args, **kwargs: replace(make(*args, **kwargs), mapping="serial")
     launches = []
-    pipeline.observers.append(lambda launch: launches.append(None))
+    PROCESS.observers = [lambda launch: launches.append(None)]
     compat.install()
     torch.manual_seed(0)
     try:

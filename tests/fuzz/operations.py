@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from corelane import ops
-from corelane.runtime.driver import pipeline
+from corelane.runtime.driver.session import PROCESS
 from corelane.tile.functions import JITFunction
 from fuzz.cases import Array, Case, listed
 from fuzz.choices import Choices
@@ -49,7 +49,7 @@ class OperationCase(Case):
         wide = [torch.from_numpy(array.astype(np.float64)) for array in arrays]
         wanted = self.scope(self.source, ops=MODEL)["kernel"](*wide).numpy()
         with ExitStack() as patches:  # the operations take no settings, and keep the kernels that they first compiled
-            patches.enter_context(mock.patch.object(pipeline, "defaults", replace(pipeline.defaults, target=target)))
+            patches.enter_context(mock.patch.object(PROCESS, "defaults", replace(PROCESS.defaults, target=target)))
             for module in (ops.flash_attention, ops.pointwise, ops.products, ops.rows):
                 for name, kernel in vars(module).items():
                     if isinstance(kernel, JITFunction):

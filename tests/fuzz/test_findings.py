@@ -12,6 +12,7 @@ import pytest
 
 import corelane as cl
 import corelane.tile as T
+from corelane.runtime.driver.session import PROCESS
 
 
 def test_a_mover_may_reuse_a_name_for_another_ring_in_a_loop(target):
@@ -97,9 +98,8 @@ def test_variants_that_are_dropped_are_freed(language, monkeypatch):
             out[0] = value
 
     alive = weakref.WeakSet()
-    monkeypatch.setattr("corelane.kernels.explicit._REMEMBERED", 4)
-    monkeypatch.setattr("corelane.tile.functions._KERNELS", 4)
-    monkeypatch.setattr("corelane.runtime.driver.pipeline.observers", [lambda launch: alive.add(launch.compiled)])
+    monkeypatch.setattr("corelane.runtime.dispatch.variants.MOST_COMPILED", 4)
+    monkeypatch.setattr(PROCESS, "observers", [lambda launch: alive.add(launch.compiled)])
     for iteration in range(1, 13):
         size, value = (iteration, 5) if language == "tile sizes" else (1, iteration)
         out = np.zeros(size, np.int32)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import corelane as cl
-from corelane.runtime.targets import host
+from corelane.runtime.targets.host import HOST
 
 SCALE = 2
 SETTINGS = types.SimpleNamespace(offset=0)
@@ -37,8 +37,8 @@ def result(kernel, *args):
 @pytest.fixture
 def builds(monkeypatch, tmp_path):
     monkeypatch.setenv("CORELANE_CACHE_DIR", str(tmp_path / "cache"))
-    calls, build = [], host.build
-    monkeypatch.setattr(host, "build", lambda job, listings: calls.append(job) or build(job, listings))
+    calls, build = [], HOST.build
+    monkeypatch.setattr(HOST, "build", lambda job, listings: calls.append(job) or build(job, listings))
     return calls
 
 
@@ -62,7 +62,7 @@ def test_everything_that_shapes_the_code_is_in_the_key(builds, monkeypatch):
     monkeypatch.setattr(module, "helper", lambda: 100)
     assert result(kernel) == 100
     count = len(builds)
-    monkeypatch.setattr(host, "fingerprint", lambda: "another processor")
+    monkeypatch.setattr(HOST, "fingerprint", lambda: "another processor")
     assert result(make()) == 100 and len(builds) == count + 1
 
 

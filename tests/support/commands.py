@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from corelane.cli import main
-from corelane.runtime.driver import pipeline
+from corelane.runtime.driver.session import PROCESS
 
 
 def in_process(*arguments):
@@ -13,6 +13,6 @@ def in_process(*arguments):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("argv", "path", "meta_path"):
             patch.setattr(sys, name, list(getattr(sys, name)))
-        patch.setattr(pipeline, "defaults", pipeline.defaults)
-        patch.setattr(pipeline, "observers", [])
+        patch.setattr(PROCESS, "defaults", PROCESS.defaults)
+        patch.setattr(PROCESS, "observers", [])
         return main(list(map(str, arguments)))

@@ -11,12 +11,12 @@ import tempfile
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from corelane.runtime.driver import pipeline
-from corelane.runtime.targets import cuda
-from corelane.runtime.targets.cuda import driver
+from corelane.runtime.driver.session import PROCESS, Settings
+from corelane.runtime.targets.cuda import CUDA, driver
 
 PRESENT = driver.available()
 PTXAS = shutil.which("ptxas")
@@ -48,7 +48,7 @@ def build_by_both_paths(compiled, aliased):
         _built.add(digest)
         for path in PATHS:
             job = replace(compiled.job(aliased), options={"gpu": path})
-            assemble(cuda.build(job, listings=False).files["ptx"])
+            assemble(CUDA.build(job, listings=False).files["ptx"])
 
 
 class Builds:
@@ -68,7 +68,7 @@ class Builds:
     def last(self):
         key = next(reversed(self.compiled))
         if key not in self._artifacts:
-            self._artifacts[key] = cuda.build(self.compiled[key], listings=False)
+            self._artifacts[key] = CUDA.build(self.compiled[key], listings=False)
         return self._artifacts[key]
 
     @property
@@ -82,22 +82,12 @@ class Builds:
 
 @contextmanager
 def _observed(observer):
-    observers = pipeline.observers
-    observers.append(observer)
-    try:
+    with mock.patch.object(PROCESS, "observers", [*PROCESS.observers, observer]):
         yield observer
-    finally:
-        observers.remove(observer)
 
 
-@contextmanager
 def cuda_by_default(path="native"):
-    before = pipeline.defaults
-    pipeline.defaults = pipeline.Settings("cuda", options={"gpu": path}, on_host=not PRESENT)
-    try:
-        yield
-    finally:
-        pipeline.defaults = before
+    return mock.patch.object(PROCESS, "defaults", Settings("cuda", options={"gpu": path}, on_host=not PRESENT))
 
 
 @contextmanager

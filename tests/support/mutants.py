@@ -21,7 +21,7 @@ from corelane.dataflow.checker.proof import check
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import printer, walk
 from corelane.dataflow.stepping.machine import Machine
-from corelane.runtime.driver import pipeline
+from corelane.runtime.driver.session import PROCESS
 from corelane.runtime.memory.tensors import as_array
 from corelane.runtime.targets.interpreter import interpret
 
@@ -121,7 +121,7 @@ def launches_of(script):
         arrays = [as_array(tensor).copy() for tensor in launch.tensors]
         found.setdefault(launch.compiled.text, (kernel, arrays, stepping.named_scalars(kernel, launch.scalars)))
 
-    with adapted("interpreter"), mock.patch.object(pipeline, "observers", [note]), redirect_stdout(StringIO()):
+    with adapted("interpreter"), mock.patch.object(PROCESS, "observers", [note]), redirect_stdout(StringIO()):
         with mock.patch.multiple(sys, argv=[str(script)], path=[*sys.path, str(script.parent)]):
             runpy.run_path(str(script), run_name="__main__")
     return list(found.values())

@@ -7,7 +7,7 @@ import pytest
 from corelane.dataflow import ir
 from corelane.dataflow.checker import proof
 from corelane.dataflow.stepping import named_scalars, trace
-from corelane.runtime.driver import pipeline
+from corelane.runtime.driver.session import PROCESS, Settings
 
 GRIDS = [(4, 4), (2, 3)]
 
@@ -21,8 +21,8 @@ def proved(target="host"):
     """Collects the launches made inside it, and asserts that the checker proves each."""
     launches = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pipeline, "defaults", pipeline.Settings(target, check=False))
-        patch.setattr(pipeline, "observers", [launches.append])
+        patch.setattr(PROCESS, "defaults", Settings(target, check=False))
+        patch.setattr(PROCESS, "observers", [launches.append])
         yield launches
     assert launches
     for launch in launches:

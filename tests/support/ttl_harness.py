@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from corelane import compat
-from corelane.runtime.driver import pipeline
+from corelane.runtime.driver.session import PROCESS, Settings
 
 TUTORIALS = Path(importlib.metadata.distribution("tt-lang-sim").locate_file("ttl/tutorials"))
 
@@ -20,7 +20,7 @@ def adapted(target):
     """As under `corelane run --target`."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "meta_path", list(sys.meta_path))
-        patch.setattr(pipeline, "defaults", pipeline.Settings(target))
+        patch.setattr(PROCESS, "defaults", Settings(target))
         compat.install()
         yield
 

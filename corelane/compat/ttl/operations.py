@@ -32,7 +32,7 @@ from corelane.dataflow.frontend.explicit.tensors import TensorView
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.names import Names
 from corelane.kernels.explicit import Kernel
-from corelane.runtime.driver.pipeline import Settings
+from corelane.runtime.driver.session import Settings
 
 _THREADS = "Put its work in inner functions marked @ttl.compute() and @ttl.datamovement()."
 

@@ -24,7 +24,7 @@ from corelane.dataflow.frontend.explicit.functions import as_grid
 from corelane.dataflow.frontend.explicit.tensors import TensorBlock, TensorView
 from corelane.dataflow.ir.names import Names
 from corelane.kernels.explicit import Kernel
-from corelane.runtime.driver.pipeline import Settings
+from corelane.runtime.driver.session import Settings
 
 __all__ = [
     "CircularBuffer",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
-from corelane.runtime.driver.pipeline import Settings
+from corelane.runtime.driver.session import Settings
 
 TILE_SIZE = 32
 Layout = Enum("Layout", "TILE ROW_MAJOR")
@@ -130,7 +130,7 @@ class MeshDevice:
         return self.num_devices
 
     def compute_with_storage_grid_size(self) -> CoreCoord:
-        rows, columns = Settings().resolved("cpu").mesh_for(None).grid
+        rows, columns = Settings().resolved().mesh_for(None).grid
         return CoreCoord(columns, rows)
 
 

@@ -3,37 +3,56 @@
 from __future__ import annotations
 
 import math
+import sys
 from dataclasses import replace
 
 from corelane.dataflow.machine.mesh import Mesh, find_mesh, generic_mesh
 from corelane.runtime.cache import Artifact
-from corelane.runtime.targets.cuda import building
-from corelane.runtime.targets.cuda.launcher import Loaded
-from corelane.runtime.targets.registry import Executable, Job
+from corelane.runtime.targets.registry import Executable, Job, Target
+from corelane.runtime.targets.tiling import WARPS
 
 
-def default_mesh(grid: tuple[int, int] | None) -> Mesh:
-    """A core has as much memory as the host's, since what shared memory cannot hold goes to global memory."""
-    gpu = building.default_gpu()
-    rows = max(n for n in range(1, math.isqrt(gpu.multiprocessors) + 1) if gpu.multiprocessors % n == 0)
-    model = next((name for name in ("h200", "a100", "b200") if name in gpu.name.lower()), "h100")
-    return replace(
-        find_mesh(model),
-        name="cuda",
-        grid=grid or (rows, gpu.multiprocessors // rows),
-        memories=generic_mesh().memories,
-        cache_bytes=gpu.cache_bytes,
-        shared_bytes=gpu.shared_bytes,
-    )
+class CudaTarget(Target):
+    name, options, devices, tiling = "cuda", ("gpu", "timeout"), ("cuda",), WARPS
+
+    def default_mesh(self, grid: tuple[int, int] | None) -> Mesh:
+        """A core has as much memory as the host's, since what shared memory cannot hold goes to global memory."""
+        from corelane.runtime.targets.cuda import building
+
+        gpu = building.default_gpu()
+        rows = max(n for n in range(1, math.isqrt(gpu.multiprocessors) + 1) if gpu.multiprocessors % n == 0)
+        model = next((name for name in ("h200", "a100", "b200") if name in gpu.name.lower()), "h100")
+        return replace(
+            find_mesh(model),
+            name="cuda",
+            grid=grid or (rows, gpu.multiprocessors // rows),
+            memories=generic_mesh().memories,
+            cache_bytes=gpu.cache_bytes,
+            shared_bytes=gpu.shared_bytes,
+        )
+
+    def default_device(self) -> str | None:
+        torch = sys.modules.get("torch")
+        return f"cuda:{torch.cuda.current_device()}" if torch and torch.cuda.is_available() else None
+
+    def fingerprint(self) -> str:
+        from corelane.runtime.targets.cuda import building
+
+        return building.fingerprint()
+
+    def build(self, job: Job, listings: bool) -> Artifact:
+        from corelane.runtime.targets.cuda import building
+
+        return building.artifact(building.context(job, building.default_gpu()), listings)
+
+    def load(self, job: Job, artifact: Artifact) -> Executable:
+        from corelane.runtime.targets.cuda.launcher import Loaded
+
+        return Loaded(job, artifact)
+
+    def synchronize(self) -> None:
+        if devices := sys.modules.get(f"{__name__}.devices"):
+            devices.synchronize()
 
 
-def fingerprint() -> str:
-    return building.fingerprint()
-
-
-def build(job: Job, listings: bool) -> Artifact:
-    return building.artifact(building.context(job, building.default_gpu()), listings)
-
-
-def load(job: Job, artifact: Artifact) -> Executable:
-    return Loaded(job, artifact)
+CUDA = CudaTarget()

@@ -2,152 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import math
-import mmap
-import os
-import struct
-import time
-from collections.abc import Mapping, Sequence
-from contextvars import ContextVar
-from functools import cache
-from typing import Any
-
-from corelane.codegen.host import compiler
-from corelane.codegen.host.cpu import Cpu, find_cpu
-from corelane.codegen.host.layout import aligned
-from corelane.codegen.host.records import LOG, LOG_BYTES, PLAN
-from corelane.codegen.host.scheduler import ENTRY, MOST_THREADS
-from corelane.dataflow import ir
-from corelane.dataflow.errors import ArgumentError, CapacityError
-from corelane.dataflow.ir import expressions as ex
-from corelane.dataflow.machine.mesh import Mesh, generic_mesh
-from corelane.runtime import cache as disk
 from corelane.runtime.cache import Artifact
-from corelane.runtime.targets.host.reports import report
-from corelane.runtime.targets.registry import Direct, Executable, Job, Native, packer
-
-_EAGER_BYTES = 1 << 20  # with this much in its tensors, a launch is sure to repay starting threads
-_KEPT_BYTES = 512 << 20  # a larger workspace goes back to the system after its launch
-_PAGE = 4096
-
-team: ContextVar[int | None] = ContextVar("team", default=None)
-"""The address of `GOMP_parallel`, while launches should borrow OpenMP's threads. Between the steps of a library that
-uses those, they spin, and threads of our own would have to fight them for the CPUs."""
+from corelane.runtime.targets.registry import Executable, Job, Target
 
 
-def default_mesh(grid: tuple[int, int] | None) -> Mesh:
-    return generic_mesh(grid)
+class HostTarget(Target):
+    name, options, devices = "host", ("threads", "cpu"), ("cpu",)
+
+    def fingerprint(self) -> str:
+        from corelane.codegen.host.cpu import find_cpu
+
+        return repr(find_cpu())
+
+    def build(self, job: Job, listings: bool) -> Artifact:
+        from corelane.runtime.targets.host import launcher
+
+        return launcher.build(job, listings)
+
+    def load(self, job: Job, artifact: Artifact) -> Executable:
+        from corelane.runtime.targets.host import launcher
+
+        return launcher.HostExecutable(job, artifact)
 
 
-def fingerprint() -> str:
-    return repr(find_cpu())
-
-
-def _cpu(job: Job) -> Cpu:
-    return find_cpu(str(job.options.get("cpu", "native")))
-
-
-def build(job: Job, listings: bool) -> Artifact:
-    built = compiler.compile_kernel(job.kernel, job.aliased, _cpu(job), listings)
-    return Artifact(built.files, {"launches": built.launches}, built.notes)
-
-
-@cache
-def _scheduler() -> compiler.LoadedCode:
-    key = disk.key("host scheduler", fingerprint())
-    artifact = disk.fetch(key)
-    if artifact is None:
-        artifact = Artifact(compiler.compile_scheduler(find_cpu()))
-        disk.store(key, artifact)
-    return compiler.load_scheduler(artifact.files["o"], find_cpu())
-
-
-def _thread_count(options: Mapping[str, Any]) -> int:
-    wanted = options.get("threads", os.environ.get("CORELANE_NUM_THREADS") or None)
-    if wanted is None:
-        wanted = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if not str(wanted).isdecimal() or int(wanted) < 1:
-        raise ArgumentError(f"the number of threads must be a positive integer, not {wanted!r}")
-    return min(int(wanted), MOST_THREADS)
-
-
-class _Workspace:
-    """Memory for one launch at a time. Pages are touched only when used, and stay warm for the next kernel."""
-
-    def __init__(self, size: int) -> None:
-        try:
-            self.memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        except OSError as error:
-            raise CapacityError(
-                f"this machine cannot give the kernel's cores {size:,} bytes: {error.strerror}"
-            ) from None
-        with contextlib.suppress(AttributeError, OSError):
-            self.memory.madvise(mmap.MADV_HUGEPAGE)
-        self.size, self.address = size, ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
-
-
-_idle: list[_Workspace] = []
-
-
-class _Loaded(Native):
-    def __init__(self, job: Job, artifact: Artifact) -> None:
-        self._kernel, self._facts, self._scheduler = job.kernel, artifact.facts["launches"], _scheduler()
-        self._code = compiler.load_kernel(artifact.files["o"], _cpu(job), self._scheduler)
-        signature = ctypes.PYFUNCTYPE(
-            ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p
-        )
-        self._run = signature(self._scheduler.address(ENTRY))
-        self._pack = packer(job.kernel)
-        self._size = 0
-        words = [len(self._facts), time.CLOCK_MONOTONIC]
-        for launch, facts in zip(job.kernel.launches, self._facts, strict=True):
-            plan = self._plan(launch, facts, _thread_count(job.options))
-            words += [plan[field] for field in PLAN.fields]
-        self._plans = struct.pack(f"{len(words)}Q", *words)
-
-    def _plan(self, launch: ir.Launch, facts: Mapping[str, Any], threads: int) -> dict[str, int]:
-        cores = math.prod(launch.grid)
-        threads = min(threads, cores)
-        bulk = sum(math.prod(ex.constant(n) or 1 for n in t.shape) * t.dtype.itemsize for t in self._kernel.tensors)
-        plan = {"step": self._code.address(facts["step"]), "cores": cores, "threads": threads}
-        plan |= {"eager": bulk >= _EAGER_BYTES, "isolated": facts["isolated"]}
-        plan |= {f"{area}_bytes": facts[area] for area in ("frame", "data", "scratch")}
-        plan["zeroed"] = cores * facts["frame"] + facts["marks"]
-        sizes = {
-            "frames": plan["zeroed"],
-            "data": facts["data"] * (threads if facts["isolated"] else cores),
-            "scratch": facts["scratch"] * threads,
-            "cache": facts["cache"],
-        }
-        end = LOG + LOG_BYTES
-        for area, size in sizes.items():
-            plan[area], end = end, end + aligned(size, _PAGE)
-        self._size = max(self._size, end)
-        return plan
-
-    def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any]) -> None:
-        self._launch(addresses, scalars)
-
-    def direct(self, tensors: Sequence[Any]) -> Direct:
-        return self._launch
-
-    def _launch(self, addresses: Sequence[int], scalars: Sequence[int | float]) -> None:
-        try:
-            workspace = _idle.pop()
-        except IndexError:
-            workspace = None
-        if workspace is None or workspace.size < self._size:
-            workspace = None  # the old one is unmapped first
-            workspace = _Workspace(self._size)
-        try:
-            if self._run(self._plans, self._pack(*addresses, *scalars), workspace.address, team.get()):
-                report(self._kernel, self._facts, workspace.memory)
-        finally:
-            if workspace.size <= _KEPT_BYTES and len(_idle) < 2:
-                _idle.append(workspace)
-
-
-def load(job: Job, artifact: Artifact) -> Executable:
-    return _Loaded(job, artifact)
+HOST = HostTarget()

@@ -16,7 +16,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import DTYPES
 from corelane.dataflow.ir.operations import OPERATIONS
-from corelane.runtime.targets import cuda
+from corelane.runtime.targets.cuda import CUDA
 from corelane.runtime.targets.interpreter import interpret
 from corelane.runtime.targets.registry import Job
 
@@ -101,9 +101,9 @@ def test_every_operation_on_every_type(name):
     assert ".extern .func" not in ptx
     assemble(ptx.encode())
     if PRESENT:
-        wanted, job = [array.copy() for array in arrays], Job(kernel, cuda.default_mesh(None))
+        wanted, job = [array.copy() for array in arrays], Job(kernel, CUDA.default_mesh(None))
         interpret(kernel, wanted, {})
-        cuda.load(job, cuda.build(job, False))([array.ctypes.data for array in arrays], [], arrays)
+        CUDA.load(job, CUDA.build(job, False))([array.ctypes.data for array in arrays], [], arrays)
         for tensor, got, want in zip(kernel.tensors, arrays, wanted, strict=True):
             if not tensor.dtype.is_float:
                 np.testing.assert_array_equal(got, want, err_msg=tensor.name)

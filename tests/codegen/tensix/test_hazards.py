@@ -15,8 +15,8 @@ import corelane as cl
 from corelane.codegen.tensix import isa, sfpu, threads
 from corelane.codegen.tensix.chips import WORMHOLE
 from corelane.codegen.tensix.layout import Memory
-from corelane.runtime.driver import pipeline
-from corelane.runtime.targets import tensix
+from corelane.runtime.driver.session import PROCESS, Settings
+from corelane.runtime.targets.registry import TARGETS
 
 PUSH, DONE_CHECK, CONFIG = 0xFFE40000, 0xFFE80004, 0xFFEF0000
 WRITES_DST, UNPACR, PACR, INCRWC, STALLWAIT, SETC16 = (0x10, 0x12, 0x26), 0x42, 0x41, 0x38, 0xA2, 0xB2
@@ -134,15 +134,15 @@ def opcodes_checked(monkeypatch, run):
 
     def check(launch):
         job = launch.compiled.job()
-        files, (only,) = tensix.build(job, listings=True).files, job.kernel.launches
+        files, (only,) = TARGETS["wormhole"].build(job, listings=True).files, job.kernel.launches
         memory = Memory(job.kernel, only, WORMHOLE)
         rings = [memory.place(("counters", ring)) for ring in only.rings]
         counters = {*range(memory.counters, memory.counters + 12, 4), *rings, *(at + 4 for at in rings)}
         for name in ("unpack", "math", "pack"):
             seen.update(Listing(files[f"{name}.ll"].decode(), counters).follow())
 
-    monkeypatch.setattr(pipeline, "defaults", pipeline.Settings("interpreter", check=False))
-    monkeypatch.setattr(pipeline, "observers", [check])
+    monkeypatch.setattr(PROCESS, "defaults", Settings("interpreter", check=False))
+    monkeypatch.setattr(PROCESS, "observers", [check])
     run()
     return seen
 

@@ -15,7 +15,7 @@ from ttl_harness import TUTORIALS, adapted, run_edited
 import corelane as cl
 from corelane.compat import ttl, ttnn
 from corelane.compat.ttl import utils
-from corelane.runtime.driver import pipeline
+from corelane.runtime.driver.session import PROCESS
 
 PROGRAMS = Path(__file__).with_name("ttl_programs.py")
 SCRIPTS = sorted(str(path.relative_to(TUTORIALS)) for path in TUTORIALS.glob("*/s*.py"))
@@ -239,7 +239,7 @@ def test_a_send_needs_its_receiver():
 
 def test_code_does_not_grow_with_the_number_of_pipes(monkeypatch):
     lines = []
-    monkeypatch.setattr(pipeline, "observers", [lambda call: lines.append(call.compiled.text.count("\n"))])
+    monkeypatch.setattr(PROCESS, "observers", [lambda call: lines.append(call.compiled.text.count("\n"))])
     for width in (2, 32):
         run(exchange(width, True), tiles(width))
     assert lines[0] == lines[1]
@@ -388,7 +388,7 @@ def test_a_unified_body_is_refused():
 
 def test_a_second_call_compiles_nothing(monkeypatch):
     seen = []
-    monkeypatch.setattr(pipeline, "observers", [lambda call: seen.append(call.compiled)])
+    monkeypatch.setattr(PROCESS, "observers", [lambda call: seen.append(call.compiled)])
     operation = exchange(2, True)
     for _ in range(2):
         run(operation, tiles(2))

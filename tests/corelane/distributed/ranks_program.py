@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import corelane as cl
 from corelane import distributed, ops
-from corelane.runtime.driver import pipeline
+from corelane.runtime.driver.session import PROCESS, Settings
 from examples.matmul import matmul
 
 TIMEOUT = 2.0
@@ -129,7 +129,7 @@ def absent(mesh):
 def rank_main(scenario, rank, size, store, pipe):
     signal.alarm(380)
     if size > 2:  # the kernels are the same as on two ranks, and each rank would compile its own
-        pipeline.defaults = pipeline.Settings("interpreter", check=False)
+        PROCESS.defaults = Settings("interpreter", check=False)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
     pipe.send(scenario(distributed.init(device="cpu", timeout=300)))
 

@@ -10,7 +10,8 @@ import torch
 import corelane as cl
 import corelane.tile as T
 from corelane.dataflow.checker import proof
-from corelane.runtime.driver import pipeline, verdicts
+from corelane.runtime.driver import verdicts
+from corelane.runtime.driver.session import PROCESS, Settings
 
 FACTOR = 2.0
 
@@ -19,7 +20,7 @@ FACTOR = 2.0
 def compiled(monkeypatch):
     """The distinct kernels that have been launched."""
     seen = set()
-    monkeypatch.setattr(pipeline, "observers", [lambda launch: seen.add(launch.compiled)])
+    monkeypatch.setattr(PROCESS, "observers", [lambda launch: seen.add(launch.compiled)])
     return seen
 
 
@@ -60,7 +61,7 @@ def grid(m, n):
 
 @pytest.mark.parametrize("name", ["gemm", "attention", "rms_norm"])
 def test_the_examples(name, target, monkeypatch, capsys):
-    monkeypatch.setattr(pipeline, "defaults", pipeline.Settings(target))
+    monkeypatch.setattr(PROCESS, "defaults", Settings(target))
     runpy.run_path(str(Path(__file__).parents[3] / "examples" / f"tile_{name}.py"), run_name="__main__")
     assert "Passed" in capsys.readouterr().out
 

@@ -6,7 +6,7 @@ import pytest
 import corelane as cl
 import corelane.tile as T
 from corelane.inspection.checking import first_launch
-from corelane.runtime.driver import pipeline
+from corelane.runtime.driver.session import PROCESS
 from corelane.tuning import stopwatch
 
 
@@ -63,7 +63,7 @@ def gemm(a, b, tile=16, stages=2):
 
 def test_the_fastest_config_wins_and_is_remembered(timed, monkeypatch):
     launches = []
-    monkeypatch.setattr(pipeline, "observers", [launches.append])
+    monkeypatch.setattr(PROCESS, "observers", [launches.append])
     configs = {"block": [8, 16], "grid": [(1, 1), (1, 2)]}
     a, out = np.arange(64, dtype=np.float32), np.zeros(64, np.float32)
     tuned = cl.autotune(configs=configs)(doubling)

@@ -79,7 +79,7 @@ def test_random_explicit_kernels(seed):
     case = random_case(seed)
     *inputs, n, m = case.arguments()
     arrays = [np.ascontiguousarray(x) for x in (*inputs, np.zeros_like(inputs[0]))]
-    kernel = case.kernel(target="interpreter")._prepare((*arrays, n, m), {})[0].compiled.kernel
+    kernel = case.kernel(target="interpreter").lower(*arrays, n, m).compiled.kernel
     with np.errstate(all="ignore"):
         assert_same_when_printed(kernel, arrays, {"n": n, "m": m})
 

@@ -7,7 +7,7 @@ from examples.matmul import matmul
 
 
 def compiled(kernel, *args):
-    return kernel._prepare(args, {})[0].compiled
+    return kernel.lower(*args).compiled
 
 
 def compute_statements(function):

@@ -13,7 +13,7 @@ from corelane.runtime.targets.interpreter import interpret, record
 
 def traced(name):
     kernel, grid = SHARING[name]
-    return kernel.using(target="interpreter")._prepare(arguments(grid), {})[0].compiled.job().kernel, grid
+    return kernel.using(target="interpreter").lower(*arguments(grid)).compiled.job().kernel, grid
 
 
 @pytest.mark.parametrize("name", SHARING)

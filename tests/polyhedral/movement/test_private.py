@@ -108,7 +108,7 @@ def check_random_program(seed):
         assert "cannot be a transfer" in error.message
         return False
     with proved("interpreter"):
-        launcher_for(Compiled(kernel, settings, mesh), found)(found)
+        launcher_for(Compiled(kernel, settings, mesh), found).run(found, (), dry=False)
     for got, want in zip(found, expected, strict=True):
         np.testing.assert_array_equal(got, want, err_msg=f"seed {seed}")
     return True

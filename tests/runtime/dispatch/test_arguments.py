@@ -42,7 +42,7 @@ def test_dynamic_sizes_and_scalars_compile_once(target):
         x, out = np.random.default_rng(n).random(shape, np.float32), poisoned(shape, np.float32)
         kernel(x, out, by=n / 2)
         np.testing.assert_array_equal(out, x * np.float32(n / 2))
-    assert len(kernel._compiled) == 1
+    assert len(kernel._variants.compiled) == 1
 
 
 @pytest.mark.parametrize("wrap", [lambda t: t, Foreign, torch.nn.Parameter])

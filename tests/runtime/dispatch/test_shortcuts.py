@@ -13,7 +13,7 @@ import corelane as cl
 import corelane.tile as T
 from corelane.runtime.dispatch import arguments
 from corelane.runtime.dispatch.shortcuts import MISSED
-from corelane.runtime.driver import pipeline
+from corelane.runtime.driver.session import PROCESS
 from examples.elementwise import multiply_add
 
 OFFSET = 1
@@ -80,10 +80,10 @@ def test_a_repeated_call_skips_the_launcher_unless_it_is_observed(monkeypatch):
     kernel, x, out, seen = explicit.using(), torch.ones(4), torch.zeros(4), []
     kernel(x, out, 1000)
     with monkeypatch.context() as patch:
-        patch.delattr(arguments.Launcher, "__call__")
+        patch.delattr(arguments.Launcher, "run")
         kernel(x + 1, out, int("1000"))
     assert out.tolist() == [2001] * 4
-    pipeline.observers.append(seen.append)
+    PROCESS.observers = [seen.append]
     kernel(x, out, 1000)
     assert len(seen) == 1 and out.tolist() == [1001] * 4
 

@@ -11,6 +11,7 @@ import corelane as cl
 from corelane.dataflow.checker import proof
 from corelane.dataflow.errors import Span, located, warn
 from corelane.runtime.driver import pipeline, verdicts
+from corelane.runtime.driver.session import PROCESS
 
 ROOT = Path(__file__).parents[3]
 
@@ -43,7 +44,7 @@ def checks(monkeypatch, tmp_path):
     """The checks that have really been made."""
     made, check = [], proof.check
     monkeypatch.setenv("CORELANE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(verdicts, "_said", set())
+    monkeypatch.setattr(PROCESS, "warned", set())
     monkeypatch.setattr(proof, "check", lambda *args: made.append(args) or check(*args))
     return made
 

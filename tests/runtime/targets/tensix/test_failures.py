@@ -11,7 +11,7 @@ from wormhole_harness import EXAMPLES, needs_libttsim, normal
 import corelane as cl
 from corelane.cli import main
 from corelane.codegen.tensix import chips
-from corelane.runtime.driver import pipeline
+from corelane.runtime.driver.session import PROCESS
 from corelane.runtime.targets.tensix.connection import connected
 from corelane.runtime.targets.tensix.monitor import Progress
 
@@ -140,7 +140,7 @@ def test_a_long_simulation_shows_progress(monkeypatch, capsys):
 
 
 def test_build_writes_an_executable_for_each_processor(tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "defaults", pipeline.defaults)  # the command changes them
+    monkeypatch.setattr(PROCESS, "defaults", PROCESS.defaults)  # the command changes them
     assert main(["build", "--target", "wormhole", "-o", str(tmp_path), str(EXAMPLES / "matmul.py")]) == 0
     for hart in chips.WORMHOLE.harts:
         file = (tmp_path / f"matmul.{hart.name}.elf").read_bytes()

@@ -12,7 +12,7 @@ from wormhole_harness import BF16, EXAMPLES, HAS_LIBTTSIM, error, example, large
 from corelane import DeviceError
 from corelane.cli import main
 from corelane.ops.pointwise import embedding_kernel
-from corelane.runtime.driver import pipeline
+from corelane.runtime.driver.session import PROCESS, Settings
 from corelane.runtime.targets.tensix import launcher
 
 pytestmark = quiet
@@ -85,7 +85,7 @@ def test_softmax(shape, dtype, limit):
 def tile_difference(monkeypatch, program, *arguments, **options):
     results = []
     for target in ("wormhole", "interpreter"):
-        monkeypatch.setattr(pipeline, "defaults", pipeline.Settings(target))
+        monkeypatch.setattr(PROCESS, "defaults", Settings(target))
         results.append(example.__wrapped__(f"tile_{program}")[program](*arguments, **options))
     return error(*results)
 
@@ -134,7 +134,7 @@ SCRIPTS = (
 @needs_libttsim
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_example_script(script, capsys, monkeypatch):
-    monkeypatch.setattr(pipeline, "defaults", pipeline.defaults)  # the command changes them
+    monkeypatch.setattr(PROCESS, "defaults", PROCESS.defaults)  # the command changes them
     assert main(["run", "--target", "wormhole", str(EXAMPLES / f"{script}.py")]) == 0
     assert "Passed" in capsys.readouterr().out
 

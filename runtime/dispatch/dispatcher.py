@@ -1,0 +1,119 @@
+"""Dispatch, for every language: a call is bound to parameters, keyed, and sent down the route that its key finds."""
+
+from __future__ import annotations
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+from corelane.dataflow.errors import ArgumentError, CompileError, Error, Span
+from corelane.dataflow.frontend.engine.builder import caller_span
+from corelane.runtime.dispatch.arguments import Plan
+from corelane.runtime.dispatch.dynamo import opaque, untraced
+from corelane.runtime.dispatch.shortcuts import MISSED, RecordedCall, Shortcut
+from corelane.runtime.dispatch.variants import PLAIN, Variants, call_key, remember
+from corelane.runtime.driver.pipeline import Invocation
+
+ABSENT: Any = inspect.Parameter.empty
+
+
+def blamed(error: Error) -> Error:
+    """The error, pointing at the user's call if it is about the arguments. Its message has the line that matters."""
+    error.span = error.span or (caller_span() if isinstance(error, ArgumentError) else None)
+    return error.with_traceback(None)
+
+
+def plain_signature(function: Callable[..., Any], what: str) -> inspect.Signature:
+    signature, code = inspect.signature(function), function.__code__
+    if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in signature.parameters.values()):
+        raise CompileError(f"{what} cannot take *args or **kwargs", Span(code.co_filename, code.co_firstlineno))
+    return signature
+
+
+def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
+class Route:
+    """A plan, and the places of its tensors and scalars among a call's values. Those at `sizes` shaped the plan."""
+
+    def __init__(self, plan: Plan, tensors: Sequence[int], scalars: Sequence[int], sizes: Sequence[int] = ()) -> None:
+        self.plan, self.tensors, self.sizes = plan, tensors, sizes
+        self.free = [n for n in scalars if n not in sizes]
+        self.pick_tensors, self.pick_scalars = _picker(tensors), _picker(scalars)
+
+    def run(self, values: Sequence[Any], dry: bool = False) -> Any:
+        return self.plan.run(self.pick_tensors(values), self.pick_scalars(values), dry)
+
+
+class Dispatcher(ABC):
+    """A kernel as a Python callable. A language gives its parameters, and makes the route for each new kind of call."""
+
+    __name__: str
+    _plain: frozenset[type] = PLAIN
+
+    def __init__(self, signature: inspect.Signature, at_launch: Sequence[bool], variants: Variants) -> None:
+        """The parameters that are `at_launch` are scalars that are not compiled in."""
+        parameters = signature.parameters.values()
+        self.signature, self.at_launch, self._free = signature, at_launch, at_launch
+        self._names = tuple(signature.parameters)
+        self._positional = sum(parameter.kind is not parameter.KEYWORD_ONLY for parameter in parameters)
+        self._defaults = tuple(parameter.default for parameter in parameters)
+        self._variants, self._shortcut = variants, Shortcut()
+
+    @abstractmethod
+    def _route(self, values: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Route:
+        """Compile for this call, or find what was compiled. `values` has one for each parameter."""
+
+    def _check_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Refuse a call whose arguments do not match the parameters."""
+        try:
+            self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(f"{self.__name__}(): {error}") from None
+
+    @opaque
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = self._shortcut.attempt(args, kwargs)
+            return self._dispatch(args, kwargs) if result is MISSED else result
+        except Error as error:
+            raise blamed(error) from error.__cause__
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Invocation:
+        """What this call would launch. Nothing runs and nothing is written."""
+        try:
+            launch: Invocation = self._dispatch(args, kwargs, True)
+        except Error as error:
+            raise blamed(error) from error.__cause__
+        return launch
+
+    @untraced
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], dry: bool = False) -> Any:
+        count, free, variants = len(args), self._free, self._variants
+        rest = self._defaults[count:]
+        values = [*args, *(map(kwargs.get, self._names[count:], rest) if kwargs else rest)]
+        key = call_key(values, free, self._plain, (count, *kwargs) if kwargs else count)
+        variants.refresh()
+        route: Route | None = variants.calls.get(key)
+        if route is None:
+            strangers = kwargs.keys() - self._names[count:]
+            if strangers or count > self._positional or any(value is ABSENT for value in values):
+                self._check_call(args, kwargs)
+            route = self._route(values, args, kwargs)
+            if strangers:  # the language accepts them, and the key lacks their values
+                return route.run(values, dry)
+            if any(free[n] for n in route.sizes):  # likewise, but later keys will have these
+                self._free = [is_free and n not in route.sizes for n, is_free in enumerate(self._free)]
+            else:
+                remember(variants.calls, key, route)
+        result = route.plan.run(route.pick_tensors(values), route.pick_scalars(values), dry)
+        if not dry and self._shortcut.is_due():
+            keywords = {name: self._names.index(name) for name in kwargs}
+            call = RecordedCall(values, route.tensors, route.free, count, keywords)
+            self._shortcut.learn(call, route.run, route.plan.flattened(route.tensors, len(values)), variants.snapshot)
+        return result

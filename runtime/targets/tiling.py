@@ -1,0 +1,21 @@
+"""The properties of a core from which a library of operations picks its tile sizes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from corelane.dataflow.machine.mesh import Mesh
+
+
+class Tiling(NamedTuple):
+    longest_row: int = 32768  # of a tile, in elements. The defaults suit a core with a CPU's caches
+    unit: int = 0  # if it computes on whole square tiles in a small scratchpad: their edge
+    warps: bool = False  # its threads divide a tile, and hold the accumulators in their registers
+
+
+SCRATCHPAD, WARPS = Tiling(1024, unit=32), Tiling(8192, warps=True)
+
+
+def tiling_of(mesh: Mesh) -> Tiling:
+    """Cores without caches keep tiles in a scratchpad if links feed them, and else hide main memory behind warps."""
+    return Tiling() if mesh.private_caches else SCRATCHPAD if mesh.multicast else WARPS
