@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from corelane.dataflow.timing.gemm import Gemm
 
 _JSON_VERSION = 1
-_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
 
 
 def register(commands: Any) -> None:
@@ -70,10 +69,11 @@ def _list_hardware(options: argparse.Namespace) -> None:
 
 def _analysed(options: argparse.Namespace, device: str) -> Gemm:
     from corelane.dataflow.machine.catalogue import find_hardware
+    from corelane.dataflow.machine.cost import PRECISION_OF
     from corelane.dataflow.timing.gemm import Gemm, Tile, peak_of
 
     hardware, precision = find_hardware(device.strip()), options.precision.strip().lower()
-    precision = _SPELLINGS.get(precision, precision)
+    precision = PRECISION_OF.get(precision, precision)
     peak_of(hardware, precision)
     tile = Tile(options.tile_m, options.tile_n, options.tile_k, options.stages)
     return Gemm(hardware, options.m, options.n, options.k, tile, precision)

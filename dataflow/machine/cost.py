@@ -15,11 +15,15 @@ from corelane.dataflow.machine.description import Hardware
 _FUNCTION_STEPS = 8  # exp and its like are polynomials of about this many vector operations
 _COSTLY = frozenset((*FUNCTIONS, "div", "pow", "atan2"))
 _TILE_PRODUCT = 2 * 32**3
-_FIDELITIES = {"lofi": 1, "hifi2": 2, "hifi3": 3, "hifi4": 4}
-_PRECISIONS = {
-    **{dtypes.float64: "fp64", dtypes.float32: "fp32", dtypes.float16: "fp16", dtypes.bfloat16: "bf16"},
-    **{dtypes.float8_e4m3fn: "fp8", dtypes.float8_e5m2: "fp8", dtypes.int8: "int8", dtypes.uint8: "int8"},
+
+FIDELITIES = {"lofi": 1, "hifi2": 2, "hifi3": 3, "hifi4": 4}
+"""The matrix unit's passes, by the names that the `fidelity` setting has for them."""
+
+PRECISION_OF = {
+    **{"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"},
+    **{"float8_e4m3fn": "fp8", "float8_e5m2": "fp8", "int8": "int8", "uint8": "int8"},
 }
+"""By a type's name, the precision under which a hardware file gives its matrix rate."""
 
 
 class Work(NamedTuple):
@@ -40,7 +44,7 @@ def passes_of(fidelity: object, hardware: Hardware) -> int:
     """The matrix unit's passes for a kernel's `fidelity` option."""
     if fidelity is None or hardware.passes == 1:
         return hardware.passes
-    passes = _FIDELITIES.get(fidelity.lower()) if isinstance(fidelity, str) else fidelity
+    passes = FIDELITIES.get(fidelity.lower()) if isinstance(fidelity, str) else fidelity
     if not isinstance(passes, int) or not 1 <= passes <= hardware.passes:
         raise ArgumentError(f"fidelity cannot be {fidelity!r}", hint=f"Use 1 to {hardware.passes} passes.")
     return passes
@@ -60,6 +64,10 @@ class CoreCosts:
         if statement not in self._known:
             self._known[statement] = self._measure(statement, in_map=False)
         return self._known[statement]
+
+    def element(self, statement: ir.Stmt) -> Work:
+        """Of a statement that has no body, for one element of the Map that it is in, if any."""
+        return self._measure(statement, in_map=True)
 
     def _body(self, body: ir.Body, in_map: bool) -> Work:
         return total([self._measure(statement, in_map) for statement in body])
@@ -100,7 +108,7 @@ class CoreCosts:
     def _matmul(self, s: ir.Matmul) -> Work:
         hardware, operations = self.hardware, 2 * math.prod(s.dst.shape) * s.a.shape[1]
         dtype = max(s.a.dtype, s.b.dtype, key=lambda operand: operand.bits)
-        precision = _PRECISIONS.get(dtype, dtype.name)
+        precision = PRECISION_OF.get(dtype.name, dtype.name)
         if s.tf32 and precision == "fp32" and "tf32" in hardware.matrix:
             precision = "tf32"
         rate = hardware.matrix.get(precision)

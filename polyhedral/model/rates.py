@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 from itertools import product
 
 from corelane.dataflow import ir
 from corelane.dataflow.ir import walk
+from corelane.dataflow.machine.cost import CoreCosts
 from corelane.dataflow.machine.fabric import Link
 from corelane.dataflow.machine.mesh import Mesh
 
@@ -16,7 +18,6 @@ from corelane.dataflow.machine.mesh import Mesh
 _CONTROL_BYTES = 1 << 10  # of it go to barriers and counters
 _EPILOGUE_BYTES = 16 << 10
 _CROWDED_SHARE, _MOST_CROWDED = 0.885, 8  # several blocks on a multiprocessor leave room for their own overheads
-_PRECISIONS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int8": "int8"}
 
 
 class Rates:
@@ -38,6 +39,8 @@ class Rates:
             self.dram_rate = 4.0 * self.cores  # the generic rates, in a GPU's proportions
         if mesh.private_dram:
             self.dram_rate = max(self.dram_rate, self.link_rate)
+        self._vector, matrix = self.hardware.vector or 32.0, self.hardware.matrix or {"fp32": 1024.0}
+        self._costs = CoreCosts(replace(self.hardware, vector=self._vector, matrix=matrix), self.hardware.passes)
         self._route = cache(lambda *ends: mesh.fabric.route(*ends))
         self._loads: dict[object, Counter[Link]] = {}
 
@@ -53,19 +56,16 @@ class Rates:
         return max(1, min(fitting, _MOST_CROWDED)), self.cores
 
     def cycles(self, statement: ir.Stmt) -> float:
-        """Roughly how long a core takes for a statement, or for one element of a Map."""
-        vector = self.hardware.vector or 32.0
+        """How long a core takes at its peak rates for a statement, or for one element of a Map.
+
+        Moving a box or an element of a tensor gets a small weight, so that a block that does only that has one.
+        """
+        move = 1 / self._vector / 4
         match statement:
-            case ir.Matmul():
-                precision = _PRECISIONS.get(statement.a.dtype.name, "fp8" if statement.a.dtype.is_float else "int8")
-                rate = self.hardware.matrix.get(precision) or min(self.hardware.matrix.values(), default=1024.0)
-                return 2 * math.prod(statement.dst.shape) * statement.a.shape[1] / rate
-            case ir.Reduce() | ir.Scan():
-                return math.prod(statement.src.shape) / vector
-            case ir.Store() | ir.Atomic() | ir.Assign():
-                return (1 + sum(op.dtype.is_float for op in walk.find(statement, ir.Op))) / vector
+            case ir.Matmul() | ir.Reduce() | ir.Scan() | ir.Store() | ir.Atomic() | ir.Assign():
+                return self._costs.element(statement).ideal or move * bool(walk.find(statement, ir.Tensor))
             case ir.Copy():
-                return math.prod(statement.src.shape) / vector / 4  # so that a block that only copies has a weight
+                return move * math.prod(statement.src.shape)
         return 0.0
 
     def link_loads(self, grid: tuple[int, int], group: tuple[int, int], writing: bool = False) -> Counter[Link]:
