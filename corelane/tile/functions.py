@@ -19,12 +19,11 @@ from corelane.dataflow.frontend.tile import meshes, types
 from corelane.dataflow.frontend.tile.program import PrimFunc, evaluated_annotations, span_of, trace
 from corelane.dataflow.frontend.tile.signature import Actual, TensorType, Undeclared, ptr
 from corelane.kernels.pickling import LikeAFunction
-from corelane.runtime.dispatch.dispatcher import ABSENT, Dispatcher, Route, plain_signature
+from corelane.runtime.dispatch.dispatcher import ABSENT, Dispatcher, Route, bound, plain_signature
 from corelane.runtime.dispatch.dynamo import opaque, untraced
 from corelane.runtime.dispatch.sizes import bind_sizes, evaluate
-from corelane.runtime.dispatch.variants import PLAIN, Variants, remember
+from corelane.runtime.dispatch.variants import PLAIN, Variants, constants_key
 from corelane.runtime.driver.distributed_memory import wanted_grid
-from corelane.runtime.driver.session import current_session
 from corelane.runtime.memory.tensors import TensorLayout, adopt, library_of, named_layout
 from corelane.tile.kernels import JITKernel, Options
 
@@ -51,14 +50,6 @@ class JITFunction(LikeAFunction):
     def _restart(self, options: Options) -> None:
         self.options, self._variants = options, Variants(self.func)
 
-    def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any], partly: bool = False) -> dict[str, Any]:
-        try:
-            bound = (self.signature.bind_partial if partly else self.signature.bind)(*args, **kwargs)
-        except TypeError as error:
-            raise ArgumentError(f"{self.func.__name__}(): {error}", caller_span()) from None
-        bound.apply_defaults()
-        return {name: bound.arguments.get(name, ABSENT) for name in self.signature.parameters}
-
     @opaque
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.compile(*args, **kwargs)
@@ -67,17 +58,12 @@ class JITFunction(LikeAFunction):
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments."""
         self._variants.refresh()
-        call = (
-            *[arg if type(arg) is int else fingerprint(arg) for arg in args],
-            (kwargs and fingerprint(kwargs)) or None,
-            current_session().defaults.key,
-        )
-        kernel: JITKernel | None = self._variants.calls.get(call)
+        kernel: JITKernel | None = self._variants.calls.get(call := constants_key(args, kwargs))
         if kernel is None:
-            key = fingerprint(self._bound(args, kwargs))
+            key = fingerprint(bound(self.func.__name__, self.signature.bind, args, kwargs))
             kernel = self._variants.find(key) or JITKernel(self._program(args, kwargs), self.options)
             self._variants.add(key, kernel)
-            remember(self._variants.calls, call, kernel)
+            self._variants.add_call(call, kernel)
         return kernel
 
     def _program(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PrimFunc:
@@ -136,7 +122,7 @@ class EagerFunction(Dispatcher, JITFunction):
         """The kernel, which takes only the tensors and scalars. Sizes may be given by name in place of tensors."""
         self._variants.refresh()
         constants = {name: kwargs.pop(name) for name in list(kwargs) if name not in self._names}
-        arguments, layouts = self._bound(args, kwargs, partly=True), {}
+        arguments, layouts = bound(self.__name__, self.signature.bind_partial, args, kwargs), {}
         for (name, given), at_launch in zip(arguments.items(), self.at_launch, strict=True):
             if library_of(value := adopt(given)) and not at_launch:
                 layouts[name] = named_layout(name, value)

@@ -88,8 +88,8 @@ class Tuned(LikeAFunction):
         if self.key:
             key: object = (*given, fingerprint(self.key(*args, **kwargs)), current_session().defaults.key)
         else:
-            free = map(self._unspecialised.__contains__, given)
-            key = call_key(list(given.values()), free, PLAIN, tuple(given))
+            values = [value for name, value in given.items() if name not in self._unspecialised]
+            key = call_key(values, itertools.repeat(False), PLAIN, tuple(given))
         choice = self._choices.get(key)
         if choice is None:
             remember(self._choices, key, choice := self._choose(args, kwargs, given))

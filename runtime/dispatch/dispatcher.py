@@ -13,7 +13,7 @@ from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.runtime.dispatch.arguments import Plan
 from corelane.runtime.dispatch.dynamo import opaque, untraced
 from corelane.runtime.dispatch.shortcuts import MISSED, RecordedCall, Shortcut
-from corelane.runtime.dispatch.variants import PLAIN, Variants, call_key, remember
+from corelane.runtime.dispatch.variants import PLAIN, Variants, call_key
 from corelane.runtime.driver.pipeline import Invocation
 
 ABSENT: Any = inspect.Parameter.empty
@@ -30,6 +30,18 @@ def plain_signature(function: Callable[..., Any], what: str) -> inspect.Signatur
     if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in signature.parameters.values()):
         raise CompileError(f"{what} cannot take *args or **kwargs", Span(code.co_filename, code.co_firstlineno))
     return signature
+
+
+def bound(
+    name: str, bind: Callable[..., inspect.BoundArguments], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Each parameter's value, which is ABSENT if a partial `bind` leaves it out."""
+    try:
+        call = bind(*args, **kwargs)
+    except TypeError as error:
+        raise ArgumentError(f"{name}(): {error}", caller_span()) from None
+    call.apply_defaults()
+    return {each: call.arguments.get(each, ABSENT) for each in call.signature.parameters}
 
 
 def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -71,10 +83,7 @@ class Dispatcher(ABC):
 
     def _check_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Refuse a call whose arguments do not match the parameters."""
-        try:
-            self.signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise ArgumentError(f"{self.__name__}(): {error}") from None
+        bound(self.__name__, self.signature.bind, args, kwargs)
 
     @opaque
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +119,7 @@ class Dispatcher(ABC):
             if any(free[n] for n in route.sizes):  # likewise, but later keys will have these
                 self._free = [is_free and n not in route.sizes for n, is_free in enumerate(self._free)]
             else:
-                remember(variants.calls, key, route)
+                variants.add_call(key, route)
         result = route.plan.run(route.pick_tensors(values), route.pick_scalars(values), dry)
         if not dry and self._shortcut.is_due():
             keywords = {name: self._names.index(name) for name in kwargs}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from corelane.dataflow.frontend.engine.dependencies import Snapshot, fingerprint
@@ -35,6 +35,12 @@ def call_key(values: list[Any], free: Iterable[bool], plain: frozenset[type], sp
             key.append(fingerprint(value))
     key += spelling, current_session().defaults.key
     return tuple(key)
+
+
+def constants_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+    """Like `call_key`, for a call whose arguments are all compiled in, tensors too."""
+    named = fingerprint(kwargs) if kwargs else None
+    return *[arg if type(arg) is int else fingerprint(arg) for arg in args], named, current_session().defaults.key
 
 
 def remember(table: dict[Any, Any], key: object, value: object, limit: int = MOST_CALLS) -> bool:
@@ -70,6 +76,9 @@ class Variants:
         self.traced()
         if remember(self.compiled, (key, current_session().defaults.key), compiled, MOST_COMPILED):
             self.calls.clear()  # or they would keep alive what was dropped
+
+    def add_call(self, key: object, outcome: object) -> None:
+        remember(self.calls, key, outcome)
 
     def trimmed(self, alternatives: list[Any]) -> list[Any]:
         """Those that share a key, newest first, with room for one more."""
