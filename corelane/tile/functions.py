@@ -20,7 +20,7 @@ from corelane.dataflow.frontend.tile.program import PrimFunc, evaluated_annotati
 from corelane.dataflow.frontend.tile.signature import Actual, TensorType, Undeclared, ptr
 from corelane.kernels.pickling import LikeAFunction
 from corelane.runtime.dispatch.dispatcher import ABSENT, Dispatcher, Route, bound, plain_signature
-from corelane.runtime.dispatch.dynamo import opaque, untraced
+from corelane.runtime.dispatch.dynamo import untraced
 from corelane.runtime.dispatch.sizes import bind_sizes, evaluate
 from corelane.runtime.dispatch.variants import PLAIN, Variants, constants_key
 from corelane.runtime.driver.distributed_memory import wanted_grid
@@ -32,6 +32,8 @@ class JITFunction(LikeAFunction):
     """What both styles share: arguments matched to parameters, and caches that last while its globals do."""
 
     is_lazy = True  # a call gives a kernel, and runs nothing
+    signature: inspect.Signature
+    _variants: Variants
 
     def __init__(self, function: FunctionType, options: Options) -> None:
         functools.update_wrapper(self, function)
@@ -50,10 +52,6 @@ class JITFunction(LikeAFunction):
     def _restart(self, options: Options) -> None:
         self.options, self._variants = options, Variants(self.func)
 
-    @opaque
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.compile(*args, **kwargs)
-
     @untraced
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments."""
@@ -65,6 +63,8 @@ class JITFunction(LikeAFunction):
             self._variants.add(key, kernel)
             self._variants.add_call(call, kernel)
         return kernel
+
+    __call__ = compile
 
     def _program(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PrimFunc:
         with meshes.traced_for(wanted_grid(self.options.settings)):
