@@ -16,7 +16,7 @@ from corelane.runtime.dispatch.shortcuts import FlatLaunch
 from corelane.runtime.driver.pipeline import APART, Compiled, Invocation
 from corelane.runtime.driver.session import current_session
 from corelane.runtime.driver.verdicts import Arguments
-from corelane.runtime.memory.tensors import LIBRARIES, TensorLayout, named_layout, no_memory
+from corelane.runtime.memory.tensors import LIBRARIES, TensorLayout, is_torch, named_layout, no_memory
 from corelane.runtime.targets.registry import Direct
 
 
@@ -60,9 +60,8 @@ class Launcher:
         self._direct: Direct | None = None
         reaches = [layout.reach for layout in layouts.values()]
         written = [tensor in compiled.written for tensor in kernel.tensors]
-        torch = sys.modules.get("torch")
         # autograd counts the writes to a tensor, so as to refuse a backward pass that needs what it held before.
-        self._counted = [n for n, x in enumerate(tensors) if written[n] and torch and isinstance(x, torch.Tensor)]
+        self._counted = [n for n, x in enumerate(tensors) if written[n] and is_torch(x)]
         # Tensors a and b overlap if the distance from b's address to a's lies strictly between two bounds.
         self._pairs = [
             (a, b, b_start - a_end, b_end - a_start)

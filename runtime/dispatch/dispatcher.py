@@ -15,6 +15,7 @@ from corelane.runtime.dispatch.dynamo import opaque, untraced
 from corelane.runtime.dispatch.shortcuts import MISSED, RecordedCall, Shortcut
 from corelane.runtime.dispatch.variants import PLAIN, Variants, call_key
 from corelane.runtime.driver.pipeline import Invocation
+from corelane.runtime.memory.tensors import is_torch
 
 ABSENT: Any = inspect.Parameter.empty
 
@@ -56,6 +57,7 @@ class Route:
     def __init__(self, plan: Plan, tensors: Sequence[int], scalars: Sequence[int], sizes: Sequence[int] = ()) -> None:
         self.plan, self.tensors, self.sizes = plan, tensors, sizes
         self.free = [n for n in scalars if n not in sizes]
+        self.is_learnable = False  # only torch's tensors can be recognised at once
         self.pick_tensors, self.pick_scalars = _picker(tensors), _picker(scalars)
 
     def run(self, values: Sequence[Any], dry: bool = False) -> Any:
@@ -114,6 +116,7 @@ class Dispatcher(ABC):
             if strangers or count > self._positional or any(value is ABSENT for value in values):
                 self._check_call(args, kwargs)
             route = self._route(values, args, kwargs)
+            route.is_learnable = all(map(is_torch, route.pick_tensors(values)))
             if strangers:  # the language accepts them, and the key lacks their values
                 return route.run(values, dry)
             if any(free[n] for n in route.sizes):  # likewise, but later keys will have these
@@ -121,7 +124,7 @@ class Dispatcher(ABC):
             else:
                 variants.add_call(key, route)
         result = route.plan.run(route.pick_tensors(values), route.pick_scalars(values), dry)
-        if not dry and self._shortcut.is_due():
+        if route.is_learnable and not dry and self._shortcut.is_due():
             keywords = {name: self._names.index(name) for name in kwargs}
             call = RecordedCall(values, route.tensors, route.free, count, keywords)
             self._shortcut.learn(call, route.run, route.plan.flattened(route.tensors, len(values)), variants.snapshot)

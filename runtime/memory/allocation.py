@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 
 from corelane.dataflow.ir.expressions import constant_strides
-from corelane.runtime.memory.tensors import TensorLayout
+from corelane.runtime.memory.tensors import TensorLayout, is_torch
 
 
 def allocator_for(tensors: Sequence[Any], device: str) -> Callable[[TensorLayout], Callable[[], Any]]:
     """Results are NumPy's if they lie in main memory and torch is not in use, or has no part in a call's tensors."""
-    torch = sys.modules.get("torch")
-    in_use = torch and (not tensors or any(isinstance(tensor, torch.Tensor) for tensor in tensors))
+    in_use = any(map(is_torch, tensors)) if tensors else sys.modules.get("torch")
     return torch_allocator if in_use or device != "cpu" else numpy_allocator
 
 

@@ -15,14 +15,22 @@ from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.frontend.explicit.functions import as_grid
 from corelane.dataflow.ir.expressions import constant_strides
 from corelane.dataflow.ir.sharding import Core, Sharding
-from corelane.runtime.memory.tensors import LIBRARIES, Library, TensorLayout, adopt, as_array, layout_of, named_layout
+from corelane.runtime.memory.tensors import (
+    LIBRARIES,
+    Library,
+    TensorLayout,
+    adopt,
+    as_array,
+    is_torch,
+    layout_of,
+    named_layout,
+)
 
 
 def indexable(tensor: Any) -> Any:
     if isinstance(tensor, Shards):
         raise ArgumentError(f"expected a whole tensor, not {tensor}", caller_span(), "Pass its gather().")
-    torch = sys.modules.get("torch")
-    return tensor.detach() if torch and isinstance(tensor, torch.Tensor) else as_array(tensor)
+    return tensor.detach() if is_torch(tensor) else as_array(tensor)
 
 
 def zeros_like(like: Any, shape: tuple[int, ...]) -> Any:

@@ -95,6 +95,11 @@ LIBRARIES: dict[type, Library] = {np.ndarray: NUMPY, Imported: IMPORTED}
 """By the tensor's exact class. It grows as `library_of` meets subclasses."""
 
 
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
 def library_of(value: object) -> Library | None:
     kind = type(value)
     if kind not in LIBRARIES:

@@ -76,7 +76,7 @@ class _Workspace:
             ) from None
         with contextlib.suppress(AttributeError, OSError):
             self.memory.madvise(mmap.MADV_HUGEPAGE)
-        self.size, self.address = size, ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        self.size, self.address = size, ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(self.memory)))
 
 
 _idle: list[_Workspace] = []
@@ -86,10 +86,8 @@ class HostExecutable(Native):
     def __init__(self, job: Job, artifact: Artifact) -> None:
         self._kernel, self._facts, self._scheduler = job.kernel, artifact.facts["launches"], _scheduler()
         self._code = compiler.load_kernel(artifact.files["o"], _cpu(job), self._scheduler)
-        signature = ctypes.PYFUNCTYPE(
-            ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p
-        )
-        self._run = signature(self._scheduler.address(ENTRY))
+        # Its four arguments are pointers. They go undeclared, which spares ctypes a conversion for each.
+        self._run = ctypes.PYFUNCTYPE(ctypes.c_int64)(self._scheduler.address(ENTRY))
         self._pack = packer(job.kernel)
         self._size = 0
         words = [len(self._facts), time.CLOCK_MONOTONIC]
@@ -133,7 +131,8 @@ class HostExecutable(Native):
             workspace = None  # the old one is unmapped first
             workspace = _Workspace(self._size)
         try:
-            if self._run(self._plans, self._pack(*addresses, *scalars), workspace.address, team.get()):
+            borrowed = None if (address := team.get()) is None else ctypes.c_void_p(address)
+            if self._run(self._plans, self._pack(*addresses, *scalars), workspace.address, borrowed):
                 report(self._kernel, self._facts, workspace.memory)
         finally:
             if workspace.size <= _KEPT_BYTES and len(_idle) < 2:
