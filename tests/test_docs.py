@@ -130,3 +130,15 @@ def test_the_readmes_figures_are_the_benchmarks():
     ratio = re.compile(r"\b\d+(?:\.\d+)?x\b")
     quotes = set(ratio.findall(PAGES[0].read_text()))
     assert quotes and quotes <= set(ratio.findall((ROOT / "docs/benchmarks.md").read_text()))
+
+
+def test_the_passes_are_listed_in_order():
+    from corelane.codegen.cuda import compiler as cuda
+    from corelane.codegen.host import compiler as host
+    from corelane.codegen.tensix import compiler as tensix
+    from corelane.dataflow.passes.lists import LEGALISE, PREPARE
+
+    for passes in (LEGALISE, PREPARE, host.PASSES, cuda.PASSES, tensix.PASSES):
+        assert (
+            f"| {', '.join(f'`{each.__name__}`' for each in passes)} |" in (ROOT / "docs/architecture.md").read_text()
+        )

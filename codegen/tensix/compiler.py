@@ -21,10 +21,11 @@ from corelane.dataflow.analysis import effects
 from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.errors import ArgumentError, CapacityError, CompileError, Span
 from corelane.dataflow.ir import walk
+from corelane.dataflow.machine.cost import FIDELITIES
 from corelane.dataflow.passes.manager import Pass, PassContext, run_passes
 from corelane.dataflow.passes.shared_loads import expand_shared_loads
 
-_FIDELITIES = {"lofi": 1, "hifi2": 2, "hifi3": 3, "hifi4": 4, "float32": 0, **{str(n): n for n in range(1, 5)}}
+_FIDELITIES = {**FIDELITIES, **{str(n): n for n in FIDELITIES.values()}, "float32": 0}
 _DEFAULT_FIDELITY = 3  # a fourth pass adds little, and sets off the matrix unit's erratum far more often
 
 

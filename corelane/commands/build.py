@@ -9,6 +9,9 @@ from typing import Any
 
 from corelane.commands.scripts import add_script_arguments, run_script
 from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.ir import printer
+from corelane.dataflow.passes.lists import LEGALISE, PREPARE
+from corelane.dataflow.passes.manager import PASS, MeshContext, run_passes
 from corelane.runtime.driver.pipeline import Invocation
 from corelane.runtime.driver.session import Settings
 
@@ -16,8 +19,22 @@ from corelane.runtime.driver.session import Settings
 def register(commands: Any) -> None:
     parser = commands.add_parser("build", help="write each kernel's IR and machine code; needs no device")
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="DIR", help="the folder to write to")
+    parser.add_argument("--passes", action="store_true", help="also write the IR after each pass")
     add_script_arguments(parser, target=True)
     parser.set_defaults(action=_build)
+
+
+def _files(launch: Invocation, passes: bool) -> dict[str, bytes]:
+    """By the endings of their names."""
+    compiled = launch.compiled
+    run_passes(compiled.traced, (*LEGALISE, *PREPARE), shared := MeshContext(compiled.mesh, listings=True))
+    artifact = compiled.target.build(compiled.job(launch.aliased), listings=True)
+    report = "".join(f"{note}\n" for note in (*artifact.notes, *dict.fromkeys(shared.notes)))
+    texts = {**compiled.sources, "ir": compiled.text, "report.txt": report}
+    files = {ending: text.encode() for ending, text in texts.items()} | shared.files | dict(artifact.files)
+    stages = {"traced.ir": printer.kernel(compiled.traced).encode()}
+    stages |= {ending.removeprefix(PASS): files.pop(ending) for ending in list(files) if ending.startswith(PASS)}
+    return files | {f"{number}-{name}": text for number, (name, text) in enumerate(stages.items()) if passes}
 
 
 def _build(options: argparse.Namespace) -> None:
@@ -37,9 +54,7 @@ def _build(options: argparse.Namespace) -> None:
         name = compiled.kernel.name
         counts[name] += 1
         stem = name if counts[name] == 1 else f"{name}-{counts[name]}"
-        artifact = compiled.target.build(compiled.job(launch.aliased), listings=True)
-        texts = {**compiled.sources, "ir": compiled.text, "report.txt": "".join(f"{note}\n" for note in artifact.notes)}
-        files = {**{ending: text.encode() for ending, text in texts.items()}, **artifact.files}
+        files = _files(launch, options.passes)
         for ending, content in files.items():
             path = folder / f"{stem}.{ending}"
             if path.exists() and path.samefile(script):

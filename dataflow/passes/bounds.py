@@ -20,9 +20,11 @@ from corelane.dataflow.passes.manager import PassContext
 
 def guard_bounds(kernel: ir.Kernel, context: PassContext) -> ir.Kernel:
     """After this, no access leaves its memory and no core lies off the grid, unless a Check has failed first."""
-    return walk.with_programs(
-        kernel, lambda launch, p: _Guard(launch.grid, Facts.at_start(kernel, launch.grid, p.body)).body(p.body)
-    )
+
+    def guarded(launch: ir.Launch, program: ir.Program) -> ir.Body:
+        return _Guard(launch.grid, Facts.at_start(kernel, launch.grid, program.body), context.notes).body(program.body)
+
+    return walk.with_programs(kernel, guarded)
 
 
 def _braces(count: int) -> str:
@@ -30,14 +32,15 @@ def _braces(count: int) -> str:
 
 
 class _Guard:
-    def __init__(self, grid: tuple[int, int], facts: Facts) -> None:
-        self.grid, self.facts = grid, facts
+    def __init__(self, grid: tuple[int, int], facts: Facts, notes: list[str]) -> None:
+        self.grid, self.facts, self.notes = grid, facts, notes
 
     def body(self, body: ir.Body) -> ir.Body:
         result = list[ir.Stmt]()
         for s in body:
             doubts = (check for check in self._checks(s) if check.condition != ex.TRUE)
             checks = [self._statement(c if c.span != NOWHERE else replace(c, span=s.span)) for c in doubts]
+            self.notes += [f"line {c.span.line}: an index is not proved in range, so it is checked" for c in checks]
             guarded = self._statement(s)
             if isinstance(guarded, ir.While) and checks:  # its condition is evaluated before every iteration
                 leave = ir.If(ex.op("not", guarded.condition), (ir.Break(span=s.span),), span=s.span)

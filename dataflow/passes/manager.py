@@ -11,6 +11,8 @@ from corelane.dataflow import ir
 from corelane.dataflow.ir import printer
 from corelane.dataflow.machine.mesh import Mesh
 
+PASS = "pass "  # starts the name of a file with the IR after a pass
+
 
 @dataclass(kw_only=True)
 class PassContext:
@@ -40,5 +42,5 @@ def run_passes(kernel: ir.Kernel, passes: Iterable[Pass[Context]], context: Cont
 
                 verify(kernel, f"after {each.__name__}")
             if context.listings:
-                context.files[f"{each.__name__}.pass.ir"] = printer.kernel(kernel).encode()
+                context.files[f"{PASS}{each.__name__}.ir"] = printer.kernel(kernel).encode()
     return kernel

@@ -70,3 +70,34 @@ def test_build_writes_every_stage(tmp_path):
     assert "llvm.fmuladd" in (tmp_path / "matmul.ll").read_text()
     assert "launch0.step" in (tmp_path / "matmul.s").read_text()
     assert "`left` holds references" in (tmp_path / "matmul.report.txt").read_text()
+
+
+SHARED_PASSES = ["traced", "remove_dead_code", "fuse_maps", "assign_scopes", "guard_bounds", "simplify_indices"]
+PIPELINED = """import ml_dtypes, numpy as np
+from examples.tile_gemm import gemm
+import corelane.tile as T
+gemm(np.ones((128, 512), ml_dtypes.bfloat16), np.ones((512, 64), ml_dtypes.bfloat16), 64, 64, 64, dtype=T.bfloat16)"""
+
+
+@pytest.mark.parametrize(
+    ("name", "own", "statement"),
+    [
+        ("host", [], "+= "),
+        ("cuda", ["fold_masks", "pipeline_loops"], "Drain(product=<"),
+        ("wormhole", ["expand_shared_loads", "plan_steps"], "Multiply(a="),
+    ],
+)
+def test_build_writes_the_ir_after_each_pass(name, own, statement, tmp_path):
+    (script := tmp_path / "main.py").write_text(PIPELINED)
+    assert in_process("build", "--target", name, "-o", tmp_path / "plain", script) == 0
+    assert in_process("build", "--target", name, "--passes", "-o", tmp_path / "all", script) == 0
+    plain, everything = ({path.name for path in (tmp_path / each).iterdir()} for each in ("plain", "all"))
+    stages = [f"gemm.{number}-{each}.ir" for number, each in enumerate(SHARED_PASSES + own)]
+    assert everything - plain == set(stages)
+    assert statement in (tmp_path / "all" / stages[-1]).read_text()
+
+
+def test_the_report_names_an_index_that_is_checked(tmp_path):
+    (script := tmp_path / "main.py").write_text(KERNEL.format("", "print(cl.zeros((4,))[cl.core()[0] - cl.core()[0]])"))
+    assert in_process("build", "-o", tmp_path, script) == 0
+    assert "line 6: an index is not proved in range" in (tmp_path / "k.report.txt").read_text()
