@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import pkgutil
-
 from corelane.codegen.tensix.chips import CHIPS
 from corelane.dataflow.machine.mesh import Mesh, find_mesh
 from corelane.runtime.cache import Artifact
