@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 from corelane.codegen.cuda.transfers import Boxes, Move
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.accesses import straddles_sectors
 from corelane.dataflow.analysis.definitions import Definitions
 from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
-_SECTOR_BYTES = 32
 _SMALLEST = 4 << 20  # bytes of a tensor whose loads repay the slower start of a launch in clusters
 
 
@@ -103,9 +103,8 @@ class _UniformityAnalysis:
 def gains(boxes: Boxes) -> bool:
     """Whether multicast is quicker, which it is where the rows of a large tensor straddle the L2 cache's sectors."""
     tensor, sides = boxes.tensor, dict(zip(boxes.axes[1:], boxes.box[1:], strict=True))
-    pitches = [(ex.constant(tensor.strides[axis]) or 0) * tensor.dtype.itemsize for axis in sides if sides[axis] > 1]
     nbytes = tensor.dtype.itemsize * math.prod(ex.constant(size) or _SMALLEST for size in tensor.shape)
-    return nbytes >= _SMALLEST and any(pitch % _SECTOR_BYTES for pitch in pitches)
+    return nbytes >= _SMALLEST and straddles_sectors(tensor, [axis for axis in sides if sides[axis] > 1])
 
 
 def best(program: ir.Program, grid: tuple[int, int], facts: Facts, loads: Mapping[Move, ir.Ring]) -> Pairing | None:

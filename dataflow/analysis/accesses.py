@@ -11,6 +11,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import int64
 
+_SECTOR_BYTES = 32
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
 
 
@@ -79,3 +80,9 @@ def is_injective(digits: Iterable[tuple[int, int]]) -> bool:
 def is_dense(digits: Iterable[tuple[int, int]]) -> bool:
     """Whether those sums take every value from the least to the greatest."""
     return all(gap <= 1 for gap in _gaps(digits))
+
+
+def straddles_sectors(tensor: ir.Tensor, axes: Iterable[int] | None = None) -> bool:
+    """Whether a constant stride, along these axes or any, starts rows in the middle of a GPU cache's sectors."""
+    strides = [ex.constant(tensor.strides[axis]) or 0 for axis in (range(len(tensor.shape)) if axes is None else axes)]
+    return any(stride > 1 and stride * tensor.dtype.itemsize % _SECTOR_BYTES for stride in strides)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from corelane.dataflow.analysis.accesses import straddles_sectors
 from corelane.dataflow.machine.fabric import Link
 from corelane.polyhedral.mapping.reuse import MappingPlan
 from corelane.polyhedral.mapping.schedule import Distribution
@@ -33,6 +34,13 @@ class Cost:
     def cycles(self) -> float:
         limits = (self.compute, self.dram, self.link)
         return max(limits) + _SECONDARY * (sum(limits) - max(limits)) + 1
+
+
+def paired_bytes(plan: MappingPlan) -> int:
+    """Of the tiles that neighbours on a GPU both load, those whose rows straddle sectors, where multicast pays."""
+    lines = (each for each in plan.schedule.distributions if each.over == "cores" and plan.space.machine.oversubscribes)
+    fastest = {line.axes[-2 if line.band else -1] for line in lines}
+    return sum(p.ring.slot_bytes for p in plan.reuses if fastest & p.fixed and straddles_sectors(p.access.tensor))
 
 
 class CostModel:

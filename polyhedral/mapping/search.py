@@ -14,7 +14,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CapacityError
 from corelane.dataflow.ir import walk
 from corelane.polyhedral.mapping.choices import Mapping
-from corelane.polyhedral.mapping.costs import CostModel
+from corelane.polyhedral.mapping.costs import CostModel, paired_bytes
 from corelane.polyhedral.mapping.reuse import MappingPlan, Planner
 from corelane.polyhedral.mapping.schedule import Distribution, Over, Schedule, Style
 from corelane.polyhedral.mapping.space import Space
@@ -28,7 +28,7 @@ class Search:
     def __init__(self, space: Space, mapping: Mapping) -> None:
         self.space, self.mapping, self.machine = space, mapping, space.machine
         self.planner = Planner(space, insist=mapping.resident is True)
-        self._scores: dict[Schedule, float] = {}
+        self._scores: dict[Schedule, tuple[float, ...]] = {}
         mesh, launch = self.machine.mesh, space.block.launch
         self._grid = mapping.grid or mesh.grid
         if self.machine.oversubscribes:
@@ -69,8 +69,10 @@ class Search:
         plans = [self.planner.plan(schedule) for schedule in finalists]
         return sorted(plans, key=lambda plan: self._score(plan, routed=True)) if len(plans) > 1 else plans
 
-    def _score(self, plan: MappingPlan, routed: bool = False) -> float:
-        return round(sum(math.log(model.cost(plan, routed).cycles) for model in self.models), 3)
+    def _score(self, plan: MappingPlan, routed: bool = False) -> tuple[float, ...]:
+        """Times within about 0.1% are equal. On a GPU, the loads that neighbours can multicast then decide."""
+        costs, paired = [model.cost(plan, routed) for model in self.models], paired_bytes(plan)
+        return round(sum(math.log(cost.cycles) for cost in costs), 3), -paired, costs[0].dram if paired else 0
 
     def _best(self, schedules: Iterable[Schedule], count: int) -> list[Schedule]:
         distinct = list(dict.fromkeys(schedules))

@@ -7,6 +7,9 @@ from gpu import cases, needs_gpu, on_gpu
 
 import corelane as cl
 import corelane.tile as T
+from corelane.codegen.cuda.architecture import SM_90A
+from corelane.codegen.cuda.compiler import generate
+from corelane.codegen.cuda.plan import Context
 from examples.tile_gemm import gemm
 
 ROWS = 90_000  # only large tensors are worth it
@@ -90,3 +93,11 @@ def test_a_pair_drains_when_one_of_its_cores_stops_taking_blocks():
             kernel(x, out, 20)
         kernel(x, out, 0)
     assert (out == 16 * 30).all()
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(5000, 3000, 2504), (3000, 5000, 2504), (4096, 4104, 4096)])
+def test_the_mapping_pairs_the_larger_misaligned_tile(m, n, k):
+    a, b = np.empty((m, k), np.float16), np.empty((k, n), np.float16)
+    compiled = gemm.using(target="cuda", gpu="native").lower(a, b, 128, 256, 64, T.float16).compiled
+    notes = generate(Context(compiled.job().kernel, SM_90A)).notes
+    assert "pairs of cores fill `top_ring` by multicast" in notes
