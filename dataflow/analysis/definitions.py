@@ -8,15 +8,30 @@ from corelane.dataflow import ir
 from corelane.dataflow.ir import walk
 
 
-class Definitions:
-    """A definition's scope is the rest of its body, or for an index, its loop. A variable is `mutable` if it is read
-    outside such a scope or defined again inside one. Any other has one value wherever it is in scope.
+def mutable_variables(body: ir.Body) -> set[ir.Var]:
+    """Those that are read outside the scope of a definition, or defined again inside it. That scope is the rest of the
+    body, or for an index, its loop. Any other variable has one value wherever it is in scope.
     """
+    assigned, found, in_scope = set(walk.assigned(body)), set[ir.Var](), set[ir.Var]()
 
+    def scan(inner: ir.Body) -> None:
+        added: list[ir.Var] = []
+        for s in inner:
+            found.update(var for var in walk.variables_read(s) if var in assigned and var not in in_scope)
+            found.update(in_scope.intersection(walk.defined(s)))
+            in_scope.update(fresh := [var for var in walk.defined(s) if var not in in_scope])
+            for each in walk.bodies(s):
+                scan(each)
+            (in_scope.difference_update if walk.bodies(s) else added.extend)(fresh)
+        in_scope.difference_update(added)
+
+    scan(body)
+    return found
+
+
+class Definitions:
     def __init__(self, body: ir.Body) -> None:
-        self.counts = Counter(walk.assigned(body))
-        self.mutable: set[ir.Var] = set()
-        self._scan(body, set())
+        self.counts, self.mutable = Counter(walk.assigned(body)), mutable_variables(body)
         assignments = (s for s in walk.statements(body) if isinstance(s, ir.Assign) and self.is_single(s.var))
         self.values = {s.var: s.value for s in assignments}
         self.formulas: dict[ir.Var, ir.Expr] = {}  # the values that could be evaluated again at any use
@@ -24,18 +39,6 @@ class Definitions:
         for var, value in self.values.items():
             if (size := walk.tree_size(value, self._sizes)) <= walk.LARGEST_TREE and self.is_invariant(value):
                 self.formulas[var], self._sizes[var] = value, size + 1
-
-    def _scan(self, body: ir.Body, in_scope: set[ir.Var]) -> None:
-        added: list[ir.Var] = []
-        for s in body:
-            self.mutable.update(var for var in walk.variables_read(s) if var in self.counts and var not in in_scope)
-            self.mutable.update(in_scope.intersection(walk.defined(s)))
-            fresh = [var for var in walk.defined(s) if var not in in_scope]
-            in_scope.update(fresh)
-            for inner in walk.bodies(s):
-                self._scan(inner, in_scope)
-            (in_scope.difference_update if walk.bodies(s) else added.extend)(fresh)
-        in_scope.difference_update(added)
 
     def is_single(self, var: ir.Var) -> bool:
         """Whether one statement defines it, and all its reads are in that scope."""

@@ -30,7 +30,9 @@ def inputs(statement: ir.Stmt) -> set[object]:
 
 
 def results(statement: ir.Stmt) -> set[object]:
-    """The variables and buffers that a statement itself changes. No other program can see those."""
+    """The variables, buffers and handles that a statement itself changes. No other program can see those."""
+    if isinstance(statement, ir.Rebind):
+        return {statement.slot}
     return {*walk.defined(statement), *(memory for memory in walk.writes(statement) if isinstance(memory, ir.Buffer))}
 
 

@@ -9,7 +9,7 @@ from itertools import count
 
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import ranges
-from corelane.dataflow.analysis.definitions import Definitions
+from corelane.dataflow.analysis.definitions import mutable_variables
 from corelane.dataflow.analysis.ranges import Interval, Values
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
@@ -33,7 +33,7 @@ class Facts:
     @classmethod
     def at_start(cls, kernel: ir.Kernel, grid: Sequence[int], body: ir.Body, largest: int = LARGEST_SIZE) -> Facts:
         sizes = {n: (0, largest) for tensor in kernel.tensors for n in tensor.shape if isinstance(n, ir.Var)}
-        facts = cls(sizes, Definitions(body).mutable)
+        facts = cls(sizes, mutable_variables(body))
         for axis, size in enumerate(grid):
             facts.assume(ir.CoreIndex(axis), Values(0, size - 1))
         return facts

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
+from corelane.dataflow.analysis.definitions import mutable_variables
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
@@ -24,9 +25,10 @@ def backward_slice(
     pending: list[object] = []
     kept: set[object] = set()
     needs: dict[ir.Stmt, Iterable[object]] = {}
+    mutable = mutable_variables(body)  # only such an index can be wanted outside its loop
     for s, around in walk.nested(body):
         followers[s] += [outer for outer, _ in around[-1:]]
-        for result in effects.results(s) if not isinstance(s, ir.Map) else ():
+        for result in effects.results(s) & mutable if walk.bodies(s) else effects.results(s):
             followers[result].append(s)
         if isinstance(s, ir.Break | ir.Continue):
             loops = [outer for outer, _ in around if isinstance(outer, ir.For | ir.While)]

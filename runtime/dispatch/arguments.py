@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.accesses import is_injective
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import printer
@@ -135,13 +136,8 @@ def _mismatch(name: str, what: str, wanted: Sequence[ir.Expr], actual: Sequence[
 def check_output(name: str, layout: TensorLayout) -> None:
     if not layout.writable:
         raise ArgumentError(f"the kernel writes to `{name}`, which is read-only")
-    covered = 1
-    for stride, size in sorted((abs(stride), size) for stride, size in zip(layout.strides, layout.shape, strict=True)):
-        if size > 1 and stride < covered and 0 not in layout.shape:
-            raise ArgumentError(
-                f"the kernel writes to `{name}`, whose elements share memory", hint="Pass a dense tensor."
-            )
-        covered += stride * (size - 1)
+    if 0 not in layout.shape and not is_injective(zip(layout.strides, layout.shape, strict=True)):
+        raise ArgumentError(f"the kernel writes to `{name}`, whose elements share memory", hint="Pass a dense tensor.")
 
 
 def _scalar(var: ir.Var, value: object) -> int | float:
