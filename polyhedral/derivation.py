@@ -141,8 +141,7 @@ class Derivation:
         """The mapping, and why it won."""
         name, several = self.kernel.name, len(self.rankings) > 1
         titles = (f"{name}, launch {n}" if several else name for n in range(1, len(self.plans) + 1))
-        parts = map(account, titles, self.plans, self.rankings)
-        return "\n".join(parts)
+        return "\n".join(map(account, titles, self.plans, self.rankings))
 
     @cached_property
     def source(self) -> str:

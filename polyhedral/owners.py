@@ -1,4 +1,4 @@
-"""An ordinary tile program on private memories: each block runs on the core that owns its result."""
+"""The owner-computes rule on private memories: each block runs on the core that owns its result."""
 
 from __future__ import annotations
 
@@ -53,14 +53,12 @@ def distribute(
     lines = [f"`{shard.name}` is {shard.sharding}." for shard in shards.values()]
     launches = []
     for block in blocks:
-        core = ir.Var(names.fresh("row")), ir.Var(names.fresh("column"))
-        body, dealt = _rounds(block, shards, core, names, lines)
-        on_cores = BlockProgram(
-            TileLaunch(core, tuple(map(ex.index, grid)), body, span=block.launch.span), kernel.scalars
-        )
-        exchanges = Exchanges(on_cores, shards, grid, dealt, solver, names)
+        core, span = (ir.Var(names.fresh("row")), ir.Var(names.fresh("column"))), block.launch.span
+        body, distributed = _rounds(block, shards, core, names, lines)
+        on_cores = BlockProgram(TileLaunch(core, tuple(map(ex.index, grid)), body, span=span), kernel.scalars)
+        exchanges = Exchanges(on_cores, shards, grid, distributed, solver, names)
         body = walk.substitute(exchanges.body(), dict(zip(core, HERE, strict=True)))
-        launches.append(CoreLaunch((), (), body, span=block.launch.span))
+        launches.append(CoreLaunch((), (), body, span=span))
         lines += exchanges.account
     placed = replace(kernel, tensors=tuple(shards.values()), launches=tuple(launches))
     return Distributed(placed, "".join(f"{line}\n" for line in lines))
@@ -77,10 +75,8 @@ def _drivers(block: BlockProgram, write: Access) -> dict[int, tuple[ir.Var, int,
     counts = dict(zip(block.launch.blocks, map(ex.constant, block.extents), strict=True))
     found: dict[int, tuple[ir.Var, int, int]] = {}
     for axis, (origin, size) in enumerate(zip(write.origin, write.tensor.shape, strict=True)):
-        moving = [
-            (term, w) for term, w in affine.linear(origin).terms.items() if counts.keys() & {*walk.find(term, ir.Var)}
-        ]
-        match moving:
+        terms = affine.linear(origin).terms
+        match [(term, weight) for term, weight in terms.items() if counts.keys() & walk.variables(term)]:
             case [(ir.Var() as var, stride)] if stride > 0 and var not in [known for known, _, _ in found.values()]:
                 if (count := counts[var]) and (count - 1) * stride < (ex.constant(size) or 0):
                     found[axis] = var, stride, count
@@ -99,7 +95,7 @@ def _rounds(
     """One core's blocks, in as many rounds as the busiest core needs, and whether rows and columns differ in them."""
     span, body = block.launch.span, block.launch.body
     loops = dict(zip(block.launch.blocks, block.launch.extents, strict=True))
-    definitions, conditions, dealt = [], [], [False, False]
+    definitions, conditions, differ = [], [], [False, False]
     iterations: dict[ir.Var, ir.Var] = {}
     for write in _writes(block)[:1]:
         sharding = shards[write.tensor].sharding
@@ -115,17 +111,16 @@ def _rounds(
                 first = reduce(ex.add, (ex.mul(core[n], sharding.step(n) // stride) for n in over))
             definitions.append(ir.Assign(var, ex.add(first, iterations[var]), span=span))
             conditions += [ex.lt(var, count), ex.lt(ex.mul(var, stride), stop)] if len(counts) > 1 else []
-            dealt = [dealt[n] or n in over for n in (0, 1)]
+            differ = [differ[n] or n in over for n in (0, 1)]
             where = " and ".join(("rows", "columns")[n] for n in over)
             lines.append(f"{span}: `{var.name}` goes over the {where} as axis {axis} of `{write.tensor.name}` does.")
     for condition in conditions:
         body = (ir.If(condition, body, span=span),)
-    body = (*definitions, *body)
-    for var, extent in loops.items():
-        body = (ir.For(iterations.get(var, var), ex.ZERO, extent, ex.ONE, body, span=span),)
+    nest = [(iterations.get(var, var), extent) for var, extent in reversed(loops.items())]
+    body = walk.loop_nest(nest, (*definitions, *body), span)
     for n, name in enumerate(("rows", "columns")):
-        lines += [] if dealt[n] else [f"{span}: the {name} all run the same blocks, as no block index follows them."]
-    return body, (dealt[0], dealt[1])
+        lines += [] if differ[n] else [f"{span}: the {name} all run the same blocks, as no block index follows them."]
+    return body, (differ[0], differ[1])
 
 
 def _blocks_on(sharding: Sharding, axis: int, core: tuple[int, int], stride: int, count: int) -> int:

@@ -1,4 +1,4 @@
-"""From one serial program that every core runs on its own shards to that core's reader, compute and writer programs.
+"""SPMD lowering: from one serial program that every core runs on its shards to its reader, compute and writer.
 
 To the rest of this stage it is a launch of one block, whose scalars say which core it is on and whose channels are
 tensors. So a core sends from its writer and receives in its reader, each in the serial order. A send then never keeps
@@ -61,8 +61,7 @@ def _one_block(
     if isinstance(launch, CoreLaunch):
         body = walk.substitute(body, dict.fromkeys(launch.blocks, ex.add(ex.mul(HERE[0], grid[1]), HERE[1])))
     else:  # every core runs every block
-        for block, extent in zip(launch.blocks, launch.extents, strict=True):
-            body = (ir.For(block, ex.ZERO, extent, ex.ONE, body, span=launch.span),)
+        body = walk.loop_nest(zip(launch.blocks[::-1], launch.extents[::-1], strict=True), body, launch.span)
     body = without_panels(_decided(body, grid, Definitions(body)))
     inferred = {b: replace(b, space=None) for b in walk.find(body, ir.Buffer) if b.space in (scopes.LEFT, scopes.RIGHT)}
     body = walk.substitute(body, {**inferred, **dict(zip(HERE, core, strict=True))})

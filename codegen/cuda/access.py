@@ -154,8 +154,8 @@ class MemoryEmitter(Team):
             columns = self.whole(column._replace(offset=near), "i32")
             within = f.mul(f.binary("and", columns, home.panel - 1), home.itemsize)
             if home.swizzled and swizzle:
-                iteration = f.binary("lshr", f.binary("and", rows, 7), (128 // home.pitch).bit_length() - 1)
-                within = f.binary("xor", within, f.binary("shl", iteration, 4))
+                phase = f.binary("lshr", f.binary("and", rows, 7), (128 // home.pitch).bit_length() - 1)
+                within = f.binary("xor", within, f.binary("shl", phase, 4))
             within = f.add(within, f.mul(f.binary("ashr", columns, home.panel.bit_length() - 1), home.panel_bytes))
         return f.offset(f.offset(self.base(memory, core), f.add(f.mul(rows, home.pitch), within)), i32(fixed))
 
@@ -170,9 +170,8 @@ class MemoryEmitter(Team):
         return f.offset(f.offset(result, self.whole(total._replace(offset=0)), element), total.offset, element)
 
     def inside(self, memory: ir.Memory, at: Sequence[Index]) -> Value | None:
-        sizes = [size if isinstance(size, int) else ex.constant(size) for size in memory.shape]
-        given = [self.value(memory.shape[n]) if size is None else size for n, size in enumerate(sizes)]  # type: ignore[arg-type]
-        return self.both(*(self.below(index, size) for index, size in zip(at, given, strict=True)))
+        sizes = [self.value(size) if (n := ex.constant(size)) is None else n for size in map(ex.index, memory.shape)]
+        return self.both(*map(self.below, at, sizes))
 
     def width(self, memory: ir.Memory, at: Sequence[Index], axis: int | None, count: int) -> int:
         """How many of `count` elements along `axis` one instruction can move."""
@@ -196,8 +195,7 @@ class MemoryEmitter(Team):
         """Whether an aligned vector can be partly inside."""
         if axis is None or width == 1:
             return False
-        size = memory.shape[axis]
-        known = size if isinstance(size, int) else ex.constant(size)
+        known = ex.constant(ex.index(memory.shape[axis]))
         return known is None or known % width != 0
 
     def read(

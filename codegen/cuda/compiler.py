@@ -57,10 +57,9 @@ def generate(context: Context, listings: bool = False) -> PtxModule:
     for n, plan in enumerate(code.plans):
         code.launches.append(_entry(module, f"corelane_{stem}_{n}", plan))
         roles = ", ".join(f"{role.threads} for `{role.program.name}`" for role in plan.roles)
-        heading = (
-            f"{plan.cores} blocks for {context.architecture.name}, with {plan.shared_bytes:,} bytes of shared memory"
-        )
-        code.notes += [f"{heading} and these threads: {roles}", *dict.fromkeys(plan.notes)]
+        blocks = f"{plan.cores} blocks for {context.architecture.name}"
+        code.notes.append(f"{blocks}, with {plan.shared_bytes:,} bytes of shared memory and these threads: {roles}")
+        code.notes += dict.fromkeys(plan.notes)
     text = str(module)
     with llvm.LOCK:
         code.files["ptx"] = machine.emit_assembly(llvm.optimised(text, machine, level=2)).encode()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from itertools import product
 
 from corelane.codegen.cuda import layouts, ptx, rings, sweeps, transfers
 from corelane.codegen.cuda.access import MemoryEmitter, moved
@@ -12,7 +13,9 @@ from corelane.codegen.cuda.transfers import Boxes, Move
 from corelane.codegen.llvm.builder import Value, i32
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 
+Axis = int | None  # that a vector goes along, unless the region is a single element
 _FAR = (1 << 31) - (1 << 19)  # a coordinate that is outside every tensor that TMA is used for
 
 
@@ -33,11 +36,10 @@ def finish(team: MemoryEmitter, statements: list[Move]) -> None:
     if any(transfers.is_load(s) for s in pending):
         ptx.asm(team.f, "cp.async.wait_all;")
     if stores := [s for s in pending if s in team.plan.boxes]:
-        unobserved = all(_is_unobserved(team, s) for s in stores)
-        ptx.asm(
-            team.f,
-            "cp.async.bulk.wait_group.read 0;" if unobserved else "cp.async.bulk.wait_group 0; fence.proxy.async;",
-        )
+        if all(_is_unobserved(team, s) for s in stores):
+            ptx.asm(team.f, "cp.async.bulk.wait_group.read 0;")
+        else:
+            ptx.asm(team.f, "cp.async.bulk.wait_group 0; fence.proxy.async;")
     if pending:
         team.barrier()
 
@@ -63,23 +65,18 @@ def by_threads(team: MemoryEmitter, statement: Move, core: Value | None = None) 
     zero, loads = ex.const(0, src.dtype), transfers.is_load(statement)
     along, onto = (src.axes[-1], dst.axes[-1]) if src.shape else (None, None)
     lands_later, writes = False, []
-    with (
-        team.only(team.is_first(layouts.spare_digits(layout, team.threads))),
-        sweeps.sweep(team, layout, range(len(layout)), min(128 // itemsize, 64)) as share,
-    ):
+    first = team.is_first(layouts.spare_digits(layout, team.threads))
+    with team.only(first), sweeps.sweep(team, layout, range(len(layout)), min(128 // itemsize, 64)) as share:
         for run in share.runs():
             here, there = team.within(src, source, run.at), team.within(dst, target, run.at)
             exists = share.exists(team, run)
-            width = min(
-                team.width(src.memory, here, along, run.length), team.width(dst.memory, there, onto, run.length)
-            )
+            width = team.width(src.memory, here, along, run.length)
+            width = min(width, team.width(dst.memory, there, onto, run.length))
             if loads and team.storage(dst.memory).shared and width * itemsize >= 4:
                 lands_later = True
                 with team.only(exists):
                     for n in range(0, run.length, width):
-                        _by_cp_async(
-                            team, statement, moved(here, along, n), moved(there, onto, n), (along, onto), width
-                        )
+                        _by_cp_async(team, statement, moved(here, along, n), moved(there, onto, n), along, onto, width)
             else:
                 pad = (statement.pad or zero) if loads else zero if exists else None
                 writes.append((exists, there, team.read(src.memory, here, along, run.length, pad)))
@@ -90,27 +87,22 @@ def by_threads(team: MemoryEmitter, statement: Move, core: Value | None = None) 
 
 
 def _by_cp_async(
-    team: MemoryEmitter,
-    statement: Move,
-    here: list[Index],
-    there: list[Index],
-    axes: tuple[int | None, ...],
-    width: int,
+    team: MemoryEmitter, statement: Move, here: list[Index], there: list[Index], along: Axis, onto: Axis, width: int
 ) -> None:
     """One vector. The instruction itself can pad it with zeros."""
     f, tensor, local, itemsize = team.f, statement.src.memory, statement.dst.memory, statement.src.dtype.itemsize
     assert isinstance(tensor, ir.Tensor)
     source, target, size = team.address(tensor, here), team.address(local, there), i32(width * itemsize)
     text = f"cp.async.{'cg' if width * itemsize == 16 else 'ca'}.shared.global [$0], [$1], {width * itemsize}, $2;"
-    if not transfers.pads_with_zero(statement) and (inside := team.inside(tensor, moved(here, axes[0], width - 1))):
+    if not transfers.pads_with_zero(statement) and (inside := team.inside(tensor, moved(here, along, width - 1))):
         for whole in f.branches(inside):
             if whole:
                 ptx.asm(f, text, target, source, size)
             else:
-                team.write(local, there, team.read(tensor, here, axes[0], width, statement.pad), axes[1])
+                team.write(local, there, team.read(tensor, here, along, width, statement.pad), onto)
         return
-    if axes[0] is not None and team.straddles(tensor, axes[0], width):
-        left = f.binary("sub", team.value(tensor.shape[axes[0]]), team.whole(here[axes[0]]))
+    if along is not None and team.straddles(tensor, along, width):
+        left = f.binary("sub", team.value(tensor.shape[along]), team.whole(here[along]))
         size = f.mul(f.convert("trunc", f.intrinsic("smin", left, width), "i32"), itemsize)
     if inside := team.inside(tensor, here):
         source, size = f.select(inside, source, team.frame.tensors[tensor]), f.select(inside, size, 0)
@@ -125,9 +117,7 @@ def _coordinate(team: MemoryEmitter, index: Index) -> Value:
 
 
 def _by_tma(team: MemoryEmitter, statement: Move, boxes: Boxes) -> None:
-    pair = transfers.ends(statement)
-    assert pair is not None
-    f, (far, near), loads = team.f, map(ex.squeezed, pair), transfers.is_load(statement)
+    f, (far, near), loads = team.f, map(ex.squeezed, transfers.ends(statement)), transfers.is_load(statement)
     sides = dict(zip(boxes.axes, boxes.box, strict=True))
     sides[boxes.axes[0]] *= boxes.folded or 1
     counts = [size // sides[axis] for size, axis in zip(far.shape, far.axes, strict=True)]
@@ -140,8 +130,7 @@ def _by_tma(team: MemoryEmitter, statement: Move, boxes: Boxes) -> None:
         if loads:
             barrier = _full_barrier(team, statement)
             ptx.asm(f, f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], {near.nbytes};", barrier)
-        for n in range(math.prod(counts)):
-            steps = [n // math.prod(counts[d + 1 :]) % count for d, count in enumerate(counts)]
+        for n, steps in enumerate(product(*map(range, counts))):
             at = [Index(offset=step * sides[axis]) for step, axis in zip(steps, far.axes, strict=True)]
             cell = team.within(far, outside, at)
             coordinates = [_coordinate(team, cell[axis]) for axis in boxes.axes]
@@ -169,7 +158,8 @@ def _is_my_turn(team: MemoryEmitter, slot: ir.Memory, box: int) -> Value:
 
 def _is_unobserved(team: MemoryEmitter, statement: Move) -> bool:
     """Whether only this statement's own later stores could tell when a store reaches memory."""
-    return not team.plan.communicates and team.plan.writers()[statement.dst.memory] == 1
+    writers = sum(statement.dst.memory in walk.writes(s) for s in team.plan.statements)
+    return not team.plan.communicates and writers == 1
 
 
 def _store_by_tma(team: MemoryEmitter, statement: Move, boxes: Boxes) -> None:

@@ -1,4 +1,4 @@
-"""Which rings may have more or fewer slots than their kernel asked for, without any program being able to tell."""
+"""Ring resizing: which rings may have more or fewer slots than asked for, without any program being able to tell."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ def _producers(launch: ir.Launch, constant: set[ir.Tensor]) -> list[ir.Program]:
     numbered = walk.find(everything, ir.SlotNumber) or any(isinstance(s, ir.Rebind) for s in everything)
     if numbered or launch.semaphores or any(map(walk.communicates, everything)):
         return []
-
     return [p for p in launch.programs if effects.tensors(effects.touched(p.body)) <= constant]
 
 

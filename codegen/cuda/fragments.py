@@ -1,4 +1,4 @@
-"""Deciding which of the compute program's buffers live in registers, and the layout of every block statement.
+"""Register promotion and layout inference: which buffers live in registers, and each block statement's layout.
 
 Matrix products fix their own layouts, which spread to the maps and reductions that share buffers with them. What is
 left gets a layout for coalesced access. A buffer that would need two layouts, or too many registers, goes to memory.
@@ -14,6 +14,7 @@ from corelane.codegen.cuda import layouts
 from corelane.codegen.cuda.layouts import LayoutAxis, RegisterLayout
 from corelane.codegen.cuda.products import MatmulPlan
 from corelane.dataflow import ir
+from corelane.dataflow.analysis import effects
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
@@ -62,6 +63,10 @@ def outside_maps(body: ir.Body) -> Iterator[ir.Stmt]:
                 yield from outside_maps(inner)
 
 
+def element_accesses(statement: ir.Map) -> list[ir.Load | ir.Store]:
+    return [*walk.find(statement.body, ir.Load), *walk.find(statement.body, ir.Store)]
+
+
 def region_dimensions(region: ir.Region, dimensions: list[int]) -> Dimensions:
     along = dict(zip(region.axes, dimensions, strict=True))
     return tuple(along.get(axis) if size != 1 else None for axis, size in enumerate(region.memory.shape))
@@ -77,8 +82,7 @@ class _Survey:
             if isinstance(statement, ir.Map):
                 self._map(statement)
                 continue
-            singles: list[ir.Load | ir.Store] = [*walk.find(statement, ir.Load, nested=False)]
-            for access in singles + ([statement] if isinstance(statement, ir.Store) else []):
+            for access in walk.find(statement, (ir.Load, ir.Store), nested=False):
                 if isinstance(buffer := access.memory, ir.Buffer):
                     if math.prod(buffer.shape) != 1 or set(access.indices) - {ex.ZERO}:
                         self._refuse(buffer, "single elements of it are used")
@@ -109,10 +113,8 @@ class _Survey:
 
     def _map(self, statement: ir.Map) -> None:
         site = _Site(statement, statement.shape, [])
-        inner = list(walk.statements(statement.body))
         long = {d for d, size in enumerate(statement.shape) if size != 1}
-        accesses: list[ir.Load | ir.Store] = [*walk.find(statement.body, ir.Load)]
-        for access in accesses + [s for s in inner if isinstance(s, ir.Store)]:
+        for access in element_accesses(statement):
             if not isinstance(buffer := access.memory, ir.Buffer):
                 continue
             dimensions = _dimensions(statement, buffer, access.indices)
@@ -120,9 +122,8 @@ class _Survey:
                 self._refuse(buffer, "it is indexed by more than a loop's own indices")
             else:
                 site.uses.append((buffer, dimensions))
-        for atomic in inner:
-            if isinstance(atomic, ir.Atomic):
-                self._refuse(atomic.memory, "an atomic acts on it")
+        for atomic in walk.find(statement.body, ir.Atomic):
+            self._refuse(atomic.memory, "an atomic acts on it")
         self.sites.append(site)
 
 
@@ -231,10 +232,8 @@ class _Attempt:
 
     def _check_repeatable(self, statement: ir.Map) -> None:
         """Every thread with a copy of a register runs the map, so that must not show in memory."""
-        inner = list(walk.statements(statement.body))
-        written = {memory for s in inner for memory in walk.writes(s)}
+        written, read = effects.written(statement.body), effects.read(statement.body)
         kept = [memory for memory in written if isinstance(memory, ir.Buffer) and self._is_candidate(memory)]
-        read = {memory for s in inner for memory in walk.reads(s)}
         others = written - set(kept)
         # Tensors may alias each other, and so may slots.
         feeds_back = any(a is b or type(a) is type(b) is not ir.Buffer for a in others for b in read)

@@ -41,12 +41,8 @@ class Workspace:
 def workspace(plan: LaunchPlan) -> Workspace:
     prints = any(isinstance(s, ir.Print) for s in plan.statements)
     at, counters, pipes = LOG_START * prints, dict[object, int](), {}
-    ends = [
-        s.transfer or role.program
-        for role in plan.roles
-        for s in walk.statements(role.program.body)
-        if isinstance(s, ir.Send | ir.Receive)
-    ]
+    statements = ((role.program, s) for role in plan.roles for s in walk.statements(role.program.body))
+    ends = [s.transfer or program for program, s in statements if isinstance(s, ir.Send | ir.Receive)]
     for counter in dict.fromkeys([*plan.launch.semaphores, *ends]):
         counters[counter] = at
         at += 32 * plan.cores

@@ -1,4 +1,4 @@
-"""Finding the statements before which a program's threads must meet, since one may need what another did."""
+"""Barrier placement: the statements before which a program's threads must meet, by data-flow analysis."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How the elements of a block are dealt to threads and their registers.
+"""Register layouts: how a block's elements are distributed over threads.
 
 A thread's number is a row of digits: five binary ones for its lane, then those of its warp. Along each axis an
 element's index is a sum of digits times strides, plus an offset that tells the thread's elements apart. Threads that
@@ -36,10 +36,6 @@ class LayoutAxis:
     @cached_property
     def offsets(self) -> tuple[int, ...]:
         return tuple(n * self.period + e for n in range(self.repeats) for e in range(self.run))
-
-    def reach(self, threads: int) -> int:
-        """The greatest index at which a thread starts."""
-        return sum(stride * (base - 1) for stride, base in zip(self.strides, radices(threads), strict=True))
 
 
 RegisterLayout: TypeAlias = tuple[LayoutAxis, ...]

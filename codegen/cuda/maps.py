@@ -10,6 +10,7 @@ from typing import NamedTuple
 from corelane.codegen.cuda import layouts, ptx, sweeps
 from corelane.codegen.cuda.access import MapPoint, MemoryEmitter
 from corelane.codegen.cuda.arithmetic import Index
+from corelane.codegen.cuda.fragments import element_accesses
 from corelane.codegen.cuda.sweeps import Run, ThreadShare
 from corelane.codegen.llvm.builder import Value, literal, register_type
 from corelane.dataflow import ir
@@ -31,22 +32,24 @@ class MapEmitter:
     def __init__(self, team: MemoryEmitter, statement: ir.Map, scalar: Callable[[ir.Stmt, Value | None], None]) -> None:
         self.team, self.statement, self.scalar = team, statement, scalar
         self.layout = team.role.fragments.layouts[statement]
-        inner = list(walk.statements(statement.body))
         self.definitions = definitions = Definitions(statement.body)
         self.single = {s.var for s in statement.body if isinstance(s, ir.Assign) and definitions.is_single(s.var)}
         self.mutable = [var for var in definitions.counts if var not in self.single]
-        self.written = effects.written(inner)
+        self.written = effects.written(statement.body)
         self._varying: dict[ir.Var, Dependence] = {}
-        self.accesses: list[ir.Load | ir.Store] = [*walk.find(statement.body, ir.Load)]
-        self.accesses += [s for s in inner if isinstance(s, ir.Store)]
-        self.branches = any(not isinstance(s, ir.Assign | ir.Store) for s in inner)
+        self.branches = any(not isinstance(s, ir.Assign | ir.Store) for s in statement.body)
         self.owner: Value | None = None
         self._loads = {s: list(_loads(s)) if isinstance(s, ir.Assign | ir.Store) else [] for s in statement.body}
         self._axes: dict[int, int | None] = {}
 
     def emit(self) -> None:
         team, statement = self.team, self.statement
-        held = {index for access in self.accesses if access.memory in team.registers for index in access.indices}
+        held = {
+            index
+            for access in element_accesses(statement)
+            if access.memory in team.registers
+            for index in access.indices
+        }
         loose = [d for d, index in enumerate(statement.indices) if index not in held]
         first = team.is_first(layouts.spare_digits(self.layout, team.threads))
         everyone = any(memory in team.registers for memory in self.written)

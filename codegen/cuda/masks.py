@@ -52,9 +52,9 @@ def _formula(statement: ir.Stmt) -> ir.Store | None:
 def _after_product(statement: ir.Stmt, total: ir.Memory) -> list[ir.Stmt] | None:
     """If a statement fills a total with zeros, and perhaps infinities, what does as well once it holds a product."""
     store = _formula(statement)
-    if store is None or store.memory is not total or total.dtype is not float32 or walk.find(store, ir.Load):
+    if store is None or store.memory is not total or total.dtype is not float32:
         return None
-    if walk.find(store, ir.SlotNumber):  # a Wait in between may change it
+    if walk.find(store, (ir.Load, ir.SlotNumber)):  # a Wait in between may change a slot's number
         return None
     assert isinstance(statement, ir.Map)
     value, zero, own = store.value, ex.const(0, float32), ir.Load(total, store.indices)
@@ -72,15 +72,14 @@ def _skipping(statement: ir.Map) -> ir.Stmt:
     if store is None or not isinstance(choice := store.value, ir.Where) or walk.find(choice.condition, ir.Load):
         return statement
     own = ir.Load(store.memory, store.indices)
-    idle = (
-        _throughout(choice.condition, choice.then == own, statement) if own in (choice.then, choice.otherwise) else None
-    )
+    keeps = own in (choice.then, choice.otherwise)
+    idle = _throughout(choice.condition, choice.then == own, statement) if keeps else None
     return statement if idle is None else ir.If(ex.op("not", idle), (statement,), span=statement.span)
 
 
 def _throughout(condition: ir.Expr, truth: bool, statement: ir.Map) -> ir.Expr | None:
     """A test, free of the map's indices, that the condition has this truth at all of them."""
-    if not set(walk.find(condition, ir.Var)) & set(statement.indices):
+    if walk.variables(condition).isdisjoint(statement.indices):
         return condition if truth else ex.op("not", condition)
     match condition:
         case ir.Op(name="not", args=(inner,)):

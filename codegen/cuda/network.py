@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from corelane.codegen.cuda import copies, ptx
@@ -15,24 +15,27 @@ from corelane.dataflow.errors import CompileError
 from corelane.dataflow.ir import expressions as ex
 
 _PATIENCE = 64
+_TAKE_TICKET = "atom.global.add.u64 $0, [$1], 1;"
 _MOST_AXES = 5
 _POSTING_BYTES = 8 * (2 + _MOST_AXES)  # a block's address, its transfer's counter, and its strides
 
 
 def _counter(team: MemoryEmitter, key: object, core: Value) -> Value:
-    f = team.f
-    return f.offset(
-        team.frame.workspace, f.add(f.mul(f.convert("zext", core, "i64"), 32), team.frame.layout.counters[key])
-    )
+    f, frame = team.f, team.frame
+    return f.offset(frame.workspace, f.add(f.mul(f.convert("zext", core, "i64"), 32), frame.layout.counters[key]))
 
 
 def _acquire(team: MemoryEmitter, address: Value) -> Value:
     return ptx.one(team.f, "i64", "ld.acquire.gpu.global.b64 $0, [$1];", address)
 
 
+def _await(team: MemoryEmitter, statement: ir.Stmt, ready: Callable[[], Value]) -> None:
+    team.wait(statement, ready, _PATIENCE, team.leader)
+
+
 @contextmanager
 def _each_core(team: MemoryEmitter, cores: ir.Cores, shared_out: bool = False) -> Iterator[Value]:
-    """Loop over the numbers of a rectangle's cores, in every thread or dealt to the threads."""
+    """Loop over the numbers of a rectangle's cores, in every thread or distributed over the threads."""
     f = team.f
     row, column = (f.convert("trunc", team.value(at), "i32") for at in (cores.row, cores.column))
     rows, columns = (f.convert("trunc", team.value(ex.maximum(n, 0)), "i32") for n in (cores.rows, cores.columns))
@@ -57,12 +60,7 @@ def wait(team: MemoryEmitter, statement: ir.SemaphoreWait) -> None:
     f, semaphore = team.f, statement.semaphore
     wanted, counter = team.value(statement.value), _counter(team, semaphore, team.frame.core)
     test = "eq" if statement.test == "eq" else "sge"
-    team.wait(
-        statement,
-        lambda: f.compare(test, f.add(_acquire(team, counter), semaphore.initial), wanted),
-        _PATIENCE,
-        team.leader,
-    )
+    _await(team, statement, lambda: f.compare(test, f.add(_acquire(team, counter), semaphore.initial), wanted))
 
 
 def remote_copy(team: MemoryEmitter, statement: ir.Copy, cores: ir.Cores) -> None:
@@ -92,17 +90,13 @@ def _meet(team: MemoryEmitter, statement: ir.Send | ir.Receive, other: Value) ->
     f.store(f.add(f.load("i64", started), 1), started)
     sender, receiver = (team.frame.core, other) if sends else (other, team.frame.core)
     number = f.convert("zext", f.add(f.mul(sender, team.plan.cores), receiver), "i64")
-    pair = f.offset(
-        team.frame.workspace,
-        f.add(f.mul(number, PAIR_HEADER + layout.queue * ELEMENT_BYTES), layout.pipes[statement.pipe]),
-    )
-    iteration = team.by_leader(
-        "i64", lambda: ptx.one(f, "i64", "atom.global.add.u64 $0, [$1], 1;", f.offset(pair, 8 * sends))
-    )
+    pair_bytes = PAIR_HEADER + layout.queue * ELEMENT_BYTES
+    pair = f.offset(team.frame.workspace, f.add(f.mul(number, pair_bytes), layout.pipes[statement.pipe]))
+    ticket = team.by_leader("i64", lambda: ptx.one(f, "i64", _TAKE_TICKET, f.offset(pair, 8 * sends)))
     # An element's state goes up by three for each message: once for each end, and once when the copy is made.
-    cell = f.offset(pair, f.add(f.mul(f.binary("urem", iteration, layout.queue), ELEMENT_BYTES), PAIR_HEADER))
-    free = f.mul(f.binary("udiv", iteration, layout.queue), 3)
-    team.wait(statement, lambda: f.compare("uge", _acquire(team, cell), free), _PATIENCE, team.leader)
+    cell = f.offset(pair, f.add(f.mul(f.binary("urem", ticket, layout.queue), ELEMENT_BYTES), PAIR_HEADER))
+    free = f.mul(f.binary("udiv", ticket, layout.queue), 3)
+    _await(team, statement, lambda: f.compare("uge", _acquire(team, cell), free))
     mine, theirs = (f.offset(cell, 8 + _POSTING_BYTES * side) for side in (sends, not sends))
     home, origin = team.storage(region.memory), team.origin(region)
     done = _counter(team, key, team.frame.core)
@@ -135,4 +129,4 @@ def await_messages(team: MemoryEmitter, statement: ir.Stmt, key: object) -> None
     if key in team.frame.layout.counters:
         f, done = team.f, _counter(team, key, team.frame.core)
         started = f.load("i64", team.place((key, "started"), "i64"))
-        team.wait(statement, lambda: f.compare("uge", _acquire(team, done), started), _PATIENCE, team.leader)
+        _await(team, statement, lambda: f.compare("uge", _acquire(team, done), started))

@@ -106,8 +106,7 @@ def _chained(plan: LaunchPlan, role: Role, loop: ir.For) -> ir.Body | str:
     if any(plan.storage[wait.slot.ring].depth < _CHAINED_DEPTH for wait in waits):
         return f"shared memory holds fewer than {_CHAINED_DEPTH} slots of an operand"
     iteration: ir.Body = (*waits, product, Drain(product, False), ir.If(ex.op("ne", loop.var, loop.start), tuple(pops)))
-    longer = replace(loop, body=iteration)
-    return longer, Drain(product, True), ir.If(ex.op("lt", loop.start, loop.stop), tuple(pops))
+    return replace(loop, body=iteration), Drain(product, True), ir.If(ex.op("lt", loop.start, loop.stop), tuple(pops))
 
 
 def _rotated(plan: LaunchPlan, role: Role, loop: ir.For, ping_pong: bool) -> ir.Body | str:
@@ -121,9 +120,8 @@ def _rotated(plan: LaunchPlan, role: Role, loop: ir.For, ping_pong: bool) -> ir.
         return last.dst.memory in effects.touched([s]) or not operands.isdisjoint(effects.written([s]))
 
     waits = [s for s in body if isinstance(s, ir.Wait) and s.slot in operands]
-    head, middle = (
-        [s for s in part if s not in waits] for part in (body[: places[0] + 1], body[places[0] + 1 : places[-1]])
-    )
+    head = [s for s in body[: places[0] + 1] if s not in waits]
+    middle = [s for s in body[places[0] + 1 : places[-1]] if s not in waits]
     rings = {wait.slot.ring for wait in waits}
     if not all(isinstance(s, ir.Pop) for s in pops):
         return "work follows its last product"

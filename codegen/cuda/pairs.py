@@ -1,4 +1,4 @@
-"""Finding the loads that two neighbouring cores both make, so that one TMA multicast can serve them both.
+"""TMA multicast: finding, by uniformity analysis, the loads that two neighbouring cores both make.
 
 Such a load has the same source on both cores, and they come to it, and to its ring's slots, in the same order. So each
 can also wait for the other's consumer to free the slot: that consumer needs only loads which both have already made.

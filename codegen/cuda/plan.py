@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from corelane.codegen.cuda import arithmetic, depths, fragments, layouts, pairs, products, storage, transfers
@@ -77,13 +76,12 @@ class LaunchPlan:
         self.ring_use = RingUse(launch)
         self.communicates = any(map(walk.communicates, self.statements))
         programs = sorted(launch.programs, key=lambda program: program.role != "compute")
-        self.roles = [
-            Role(program, Facts.throughout(context.kernel, launch.grid, program.body)) for program in programs
-        ]
+        self.roles = [Role(p, Facts.throughout(context.kernel, launch.grid, p.body)) for p in programs]
         self.compute = next((role for role in self.roles if role.computes), None)
         self.movers = [role for role in self.roles if not role.computes]
-        self.written = walk.written_tensors(launch)
-        self.constant = {t for t in context.kernel.tensors if t not in self.written and t.name not in context.aliased}
+        self.constant = {t for t in context.kernel.tensors if t.name not in context.aliased} - walk.written_tensors(
+            launch
+        )
         self.fast_math = arithmetic.fast_math(launch)
         self.storage: dict[Owner, Storage] = {}
         self.boxes: dict[Move, Boxes] = {}
@@ -109,9 +107,6 @@ class LaunchPlan:
             if isinstance(s, ir.Send | ir.Receive) or (isinstance(s, ir.Copy) and s.cores and not self.clustered):
                 found[owner((s.src if isinstance(s, ir.Send) else s.dst).memory)] = "other cores reach it"
         return found
-
-    def _as_operand(self, memory: ir.Memory) -> Storage:
-        return self._storage(owner(memory), swizzle=True)
 
     def _storage(self, memory: Owner, swizzle: bool) -> Storage:
         if memory in self._global:
@@ -217,34 +212,21 @@ class LaunchPlan:
         role.threads = _compute_threads(block_statements, wgmma)
         limit = _register_limit(role.threads + _WARPGROUP * bool(self.movers))
         self.registers = None
-        if (
-            self.architecture.trades_registers
-            and 0 < 32 * len(self.movers) <= _WARPGROUP
-            and role.threads in _LIGHT_MOVER
-        ):
+        may_trade = self.architecture.trades_registers and 0 < 32 * len(self.movers) <= _WARPGROUP
+        if may_trade and role.threads in _LIGHT_MOVER:
             if any(not products.tensor_core_obstacle(s) for s in matmuls):  # the movers give up registers for them
                 moving = (_LIGHT_MOVER if light_movers else _HEAVY_MOVER)[role.threads]
                 limit += (limit - moving) * _WARPGROUP // role.threads
                 self.registers = limit, moving
         by_rows = len({s.dst.shape for s in matmuls}) > 1 or any(isinstance(s, ir.Reduce) for s in block_statements)
-
-        def choose(statement: ir.Matmul, in_registers: bool) -> products.MatmulPlan:
-            return products.choose(
-                statement,
-                role.threads,
-                self._as_operand,
-                role.facts,
-                has_wgmma=wgmma,
-                in_registers=in_registers,
-                by_rows=by_rows,
-            )
-
+        chooser = products.Chooser(role.threads, lambda m: self._storage(owner(m), True), role.facts, wgmma, by_rows)
         sizes = [m.dtype.itemsize for m in effects.touched(body) if not isinstance(m, ir.Buffer)]
         run = min(16 // min(sizes, default=4), 8)  # neighbouring elements a thread: a vector of the narrowest type
         budget = min(limit - WORKING_REGISTERS, _MOST_BUFFER_REGISTERS)
-        role.fragments = fragments.assign(body, role.threads, budget, run, choose)
+        role.fragments = fragments.assign(body, role.threads, budget, run, chooser.choose)
         is_roomy = role.fragments.peak + 2 * WORKING_REGISTERS <= _register_limit(role.threads + _WARPGROUP)
-        if is_roomy and not self._fills_up():
+        # If one block is all that a multiprocessor gets, its registers are there for the taking.
+        if is_roomy and self.cores > self.architecture.multiprocessors:
             self.registers = None
         self._describe(role)
 
@@ -257,14 +239,10 @@ class LaunchPlan:
             self.notes.append("in registers: " + ", ".join(f"`{b.name}`" for b in role.fragments.registers))
         self.notes += [f"`{b.name}` is not in registers: {why}" for b, why in role.fragments.in_memory.items()]
 
-    def _fills_up(self) -> bool:
-        """Whether one block is all that a multiprocessor gets, so that its registers are there for the taking."""
-        return self.cores <= self.architecture.multiprocessors
-
     def _choose_copies(self) -> list[Role]:
         """Returns the data movers whose own threads move data."""
         self.boxes, self.deferred, heavy = {}, set(), []
-        reads = {memory for s in self.statements for memory in walk.reads(s)}
+        reads = effects.read(s for program in self.launch.programs for s in program.body)
         for role in self.movers:
             body = role.program.body
             self.deferred |= transfers.deferrable(role.program, self.constant)
@@ -280,9 +258,8 @@ class LaunchPlan:
                     found = transfers.boxes(statement, self.storage[owner(near.memory)], role.facts)
                 if isinstance(found, Boxes):
                     self.boxes[statement] = found
-                self.notes.append(
-                    f"a copy of `{name}` " + ("uses TMA" if isinstance(found, Boxes) else f"cannot use TMA: {found}")
-                )
+                outcome = "uses TMA" if isinstance(found, Boxes) else f"cannot use TMA: {found}"
+                self.notes.append(f"a copy of `{name}` {outcome}")
             copies = (s for s in walk.statements(body) if isinstance(s, ir.Copy | ir.SharedLoad | ir.Send | ir.Receive))
             by_threads = (s.src if isinstance(s, ir.Send) else s.dst for s in copies if s not in self.boxes)
             if any(region.nbytes > _LIGHT_COPY_BYTES for region in by_threads):
@@ -339,12 +316,9 @@ class LaunchPlan:
         """Of a computing thread."""
         return self.registers[0] if self.registers else _register_limit(self.threads * self.blocks)
 
-    def writers(self) -> Counter[ir.Memory]:
-        return Counter(memory for s in self.statements for memory in walk.writes(s))
-
 
 def _register_limit(threads: int) -> int:
-    """Registers are dealt out by quarters of a multiprocessor, eight at a time."""
+    """Registers are allocated by quarters of a multiprocessor, eight at a time."""
     return min(REGISTER_FILE // round_up(threads, 128) // 8 * 8, 248)
 
 
@@ -356,12 +330,9 @@ def _compute_threads(statements: list[ir.Stmt], wgmma: bool) -> int:
         if wgmma and rows % 192 == 0 and rows % 128:
             return 384
         return 256 if rows * columns >= (8192 if rows % 128 == 0 else 16384) else 128
-    shapes = [
-        s.shape if isinstance(s, ir.Map) else s.src.shape
-        for s in statements
-        if isinstance(s, ir.Map | ir.Reduce | ir.Scan)
-    ]
-    largest = max(map(math.prod, shapes + [s.dst.shape for s in matmuls]), default=1)
+    shapes = [s.shape for s in statements if isinstance(s, ir.Map)] + [s.dst.shape for s in matmuls]
+    shapes += [s.src.shape for s in statements if isinstance(s, ir.Reduce | ir.Scan)]
+    largest = max(map(math.prod, shapes), default=1)
     if matmuls:
         return 256 if largest >= 4096 else 128
     return next((threads for threads, cells in ((32, 4), (128, 32), (256, 32)) if largest <= threads * cells), 512)

@@ -1,4 +1,4 @@
-"""Fetching into the L2 cache, during a loop of products, the tiles of tensors that the maps after it read directly.
+"""Software prefetching into the L2 cache, during a loop of products, of the tiles that later maps read directly.
 
 Such a tile, as of a residual, has no room in shared memory. Without this, all cores would wait for main memory at once.
 """

@@ -1,4 +1,4 @@
-"""Choosing how each Matmul is computed: by wgmma, by mma.sync, or by scalar multiply-adds."""
+"""Instruction selection for each Matmul: wgmma, mma.sync, or scalar multiply-adds."""
 
 from __future__ import annotations
 
@@ -63,40 +63,39 @@ def _wgmma_obstacle(statement: ir.Matmul, storage: Callable[[ir.Memory], Storage
     return ""
 
 
-def choose(
-    statement: ir.Matmul,
-    threads: int,
-    storage: Callable[[ir.Memory], Storage],
-    facts: Facts,
-    *,
-    has_wgmma: bool,
-    in_registers: bool,
-    by_rows: bool,
-) -> MatmulPlan:
-    """`storage` says how an operand would lie in memory, and `in_registers` whether the result stays out of it."""
-    rows, columns = statement.dst.shape
-    if why := tensor_core_obstacle(statement):
-        return MatmulPlan("fma", layouts.blocked((rows, columns), threads, 4, square=True), why)
-    why = _wgmma_obstacle(statement, storage, facts) if has_wgmma else ""
-    wgmma = has_wgmma and not why
-    row_unit, unit = (64, 64) if wgmma else (16, 16)
-    if wgmma and statement.b.axes[0] == storage(statement.b.memory).column_axis:
-        unit = 8
+@dataclass(frozen=True)
+class Chooser:
+    threads: int
+    storage: Callable[[ir.Memory], Storage]  # how an operand would lie in memory
+    facts: Facts
+    has_wgmma: bool
+    by_rows: bool
 
-    def layout() -> RegisterLayout:
-        return layouts.accumulator(rows, columns, threads, unit, by_rows or wgmma)
+    def choose(self, statement: ir.Matmul, in_registers: bool) -> MatmulPlan:
+        """`in_registers` says whether the result stays out of memory."""
+        rows, columns = statement.dst.shape
+        if why := tensor_core_obstacle(statement):
+            return MatmulPlan("fma", layouts.blocked((rows, columns), self.threads, 4, square=True), why)
+        why = _wgmma_obstacle(statement, self.storage, self.facts) if self.has_wgmma else ""
+        wgmma = self.has_wgmma and not why
+        row_unit, unit = (64, 64) if wgmma else (16, 16)
+        if wgmma and statement.b.axes[0] == self.storage(statement.b.memory).column_axis:
+            unit = 8
 
-    while not in_registers and layouts.count(layout()) > _TILE_REGISTERS:
-        fewer_rows, fewer_columns = _part(rows, row_unit), _part(columns, unit)
-        if fewer_columns < columns and (columns >= rows or fewer_rows == rows):
-            columns = fewer_columns
-        elif fewer_rows < rows:
-            rows = fewer_rows
-        elif wgmma or unit > 8:
-            wgmma, row_unit, unit, why = False, 16, 8, "its columns cannot be cut into tiles"
-        else:
-            break
-    return MatmulPlan("wgmma" if wgmma else "mma", layout(), why)
+        def layout() -> RegisterLayout:
+            return layouts.accumulator(rows, columns, self.threads, unit, self.by_rows or wgmma)
+
+        while not in_registers and layouts.count(layout()) > _TILE_REGISTERS:
+            fewer_rows, fewer_columns = _part(rows, row_unit), _part(columns, unit)
+            if fewer_columns < columns and (columns >= rows or fewer_rows == rows):
+                columns = fewer_columns
+            elif fewer_rows < rows:
+                rows = fewer_rows
+            elif wgmma or unit > 8:
+                wgmma, row_unit, unit, why = False, 16, 8, "its columns cannot be cut into tiles"
+            else:
+                break
+        return MatmulPlan("wgmma" if wgmma else "mma", layout(), why)
 
 
 def _part(size: int, unit: int) -> int:

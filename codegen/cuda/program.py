@@ -10,6 +10,7 @@ from corelane.codegen.cuda.access import MemoryEmitter
 from corelane.codegen.cuda.maps import MapEmitter
 from corelane.codegen.cuda.overlap import BARRIERS, Drain, PingPong, is_asynchronous
 from corelane.codegen.cuda.storage import Owner, owner
+from corelane.codegen.cuda.transfers import Move
 from corelane.codegen.llvm.builder import Value
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
@@ -17,7 +18,7 @@ from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import float32
 
 _PROXY_FENCE = "fence.proxy.async.shared::cta;"  # between ordinary writes and the reads of TMA or wgmma
-_ITERATIONS = 256  # how often a loop that might be endless looks for a failure elsewhere
+_POLL_EVERY = 256  # how often a loop that might be endless looks for a failure elsewhere
 
 
 class ProgramEmitter:
@@ -34,9 +35,7 @@ class ProgramEmitter:
         # What this program's threads write, and TMA or wgmma then read.
         self.fenced = {owner(m) for m in written if not isinstance(m, ir.Tensor)} & self._read_asynchronously()
         # Nobody here sees a deferred cp.async or a remote copy land but its consumer, so the fence is the consumer's.
-        copied = [
-            s for s in self.plan.statements if isinstance(s, ir.Copy | ir.SharedLoad) and s not in self.plan.boxes
-        ]
+        copied = [s for s in self.plan.statements if isinstance(s, Move) and s not in self.plan.boxes]
         self.late = {owner(s.dst.memory) for s in copied if s in self.plan.deferred or walk.communicates(s)}
         self.late &= self._read_asynchronously()
 
@@ -231,9 +230,8 @@ class ProgramEmitter:
         team, f, end = self.team, self.f, self.f.fresh("end")
         ranges = [team.facts.interval(part) for part in (s.start, s.stop, s.step)]
         type = "i32" if all(abs(bound) < 1 << 30 for bounds in ranges for bound in bounds) else "i64"
-        start, stop, step = (
-            ptx.resized(f, team.value(part), type, s.var.dtype.kind == "int") for part in (s.start, s.stop, s.step)
-        )
+        signed = s.var.dtype.kind == "int"
+        start, stop, step = (ptx.resized(f, team.value(part), type, signed) for part in (s.start, s.stop, s.step))
         with f.loop(start, stop, ex.constant(s.step) or step, type) as index:
             f.store(ptx.resized(f, index, f"i{s.var.dtype.bits}", signed=True), team.variable(s.var))
             for tile in self.prefetched.get(s, ()):
@@ -250,7 +248,7 @@ class ProgramEmitter:
         f.jump_unless(team.value(s.condition), end)
         self._iteration(s.body, end)
         f.store(count := f.add(f.load("i32", iterations), 1), iterations)
-        f.jump_unless(f.compare("eq", f.binary("urem", count, _ITERATIONS), 0), head)
+        f.jump_unless(f.compare("eq", f.binary("urem", count, _POLL_EVERY), 0), head)
         if team.element is None:
             team.leave_if(team.any(team.aborted()))
         else:

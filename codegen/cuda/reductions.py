@@ -26,19 +26,14 @@ def read_run(team: MemoryEmitter, region: ir.Region, origin: Sequence[Index], ru
 
 
 def write_run(
-    team: MemoryEmitter,
-    region: ir.Region,
-    origin: Sequence[Index],
-    run: Run,
-    values: list[Value],
-    condition: Value | None,
+    team: MemoryEmitter, region: ir.Region, origin: Sequence[Index], run: Run, values: list[Value], mine: Value | None
 ) -> None:
-    """`condition` says whether this thread is the one that writes these elements to memory."""
+    """`mine` says whether this thread is the one that writes these elements to memory."""
     if region.memory in team.registers:
         team.put(region.memory, {region_element(region, c): v for c, v in zip(run.cells(), values, strict=True)})
         return
     axis = None if run.dimension is None else region.axes[run.dimension]
-    with team.only(condition):
+    with team.only(mine):
         team.write(region.memory, team.within(region, origin, run.at), values, axis)
 
 
@@ -64,9 +59,8 @@ def reduce(team: MemoryEmitter, statement: ir.Reduce) -> None:
     in_memory = src.memory not in team.registers
     source, target = team.origin(src), team.origin(dst)
     first = team.is_first(layouts.spare_digits(rest, team.threads))
-    with sweeps.sweep(
-        team, rest, range(len(rest)) if in_memory and dst.memory not in team.registers else (), 4
-    ) as outer:
+    loose = range(len(rest)) if in_memory and dst.memory not in team.registers else ()
+    with sweeps.sweep(team, rest, loose, 4) as outer:
         cells = layouts.cells(outer.layout)
         most = max(sweeps.BATCH // len(cells), 1)
         looped = in_memory and layouts.count(layout[axis : axis + 1]) > max(most, layout[axis].run)
@@ -81,9 +75,8 @@ def reduce(team: MemoryEmitter, statement: ir.Reduce) -> None:
                 exists = share.exists(team, run)
                 for cell, value in zip(run.cells(), read_run(team, src, source, run), strict=True):
                     value = team.cast(value, src.dtype, combine.dtype)
-                    parts[cell[:axis] + cell[axis + 1 :]].append(
-                        f.select(exists, value, combine.identity) if exists else value
-                    )
+                    value = f.select(exists, value, combine.identity) if exists else value
+                    parts[cell[:axis] + cell[axis + 1 :]].append(value)
             totals = {cell: combine(*values) for cell, values in parts.items()}
             for cell, place in sums.items():
                 f.store(combine(f.load(combine.type, place), totals[cell]), place)

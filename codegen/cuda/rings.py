@@ -67,9 +67,8 @@ def release(team: MemoryEmitter, statement: ir.Push | ir.Pop) -> None:
     address = barrier(team, ring, position, kind is ir.Push)
     if kind is ir.Pop and team.plan.is_paired(ring):
         # Two lanes tell one core each. A release at the cluster's scope would cost a third of a product's speed.
-        address = ptx.one(
-            f, "i32", "mapa.shared::cluster.u32 $0, $1, $2;", address, f.binary("and", team.lane, 1), pure=True
-        )
+        core = f.binary("and", team.lane, 1)
+        address = ptx.one(f, "i32", "mapa.shared::cluster.u32 $0, $1, $2;", address, core, pure=True)
         text = "bar.warp.sync -1; @$1 mbarrier.arrive.shared::cluster.b64 _, [$0];"
         ptx.asm(f, text, address, f.compare("ult", team.lane, 2))
     elif _arrivals(team.plan, ring, kind) == team.threads // 32:

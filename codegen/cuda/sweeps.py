@@ -50,14 +50,13 @@ class ThreadShare(NamedTuple):
 @contextmanager
 def sweep(team: Team, layout: RegisterLayout, loose: Collection[int], most: int = BATCH) -> Iterator[ThreadShare]:
     """Loops over the `loose` dimensions, as far as is needed to unroll at most `most` elements."""
-    axes, starts = list(layout), [team.start(axis) for axis in layout]
+    axes, starts = list(layout), [team.digits(axis.strides) for axis in layout]
     with ExitStack() as loops:
         for d in sorted(loose):
             axis = axes[d]
             others = layouts.count(tuple(axes)) // axis.repeats
-            unrolled = max(
-                (n for n in range(1, axis.repeats + 1) if axis.repeats % n == 0 and n * others <= most), default=1
-            )
+            divisors = (n for n in range(1, axis.repeats + 1) if axis.repeats % n == 0)
+            unrolled = max((n for n in divisors if n * others <= most), default=1)
             axes[d] = replace(axis, repeats=unrolled)
             iteration = loops.enter_context(team.count(axis.repeats * axis.period, unrolled * axis.period))
             starts[d] = team.sum(starts[d], iteration)

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from corelane.codegen.cuda import layouts, ptx
 from corelane.codegen.cuda.arithmetic import Arithmetic, Index
 from corelane.codegen.cuda.frame import REPORT_VALUES, LaunchFrame
-from corelane.codegen.cuda.layouts import LANE_DIGITS, LayoutAxis
+from corelane.codegen.cuda.layouts import LANE_DIGITS
 from corelane.codegen.cuda.plan import BROADCAST_BYTES, LaunchPlan, Role
 from corelane.codegen.llvm.builder import Function, Value, i32, i64, literal
 from corelane.dataflow import ir
@@ -59,10 +59,6 @@ class Team(Arithmetic):
                 result = self.sum(result, Index(value, 0, 0, count - 1, 1), strides[first])
         return result
 
-    def start(self, axis: LayoutAxis) -> Index:
-        """Where this thread's first element lies along an axis."""
-        return self.digits(axis.strides)
-
     def is_first(self, digits: Sequence[int]) -> Value | None:
         """Whether all these digits are zero."""
         bases = layouts.radices(self.threads)
@@ -86,9 +82,8 @@ class Team(Arithmetic):
     # Working together.
 
     def barrier(self) -> None:
-        ptx.asm(
-            self.f, f"barrier.sync {self.number + 1}, {self.threads};" if self.threads > 32 else "bar.warp.sync -1;"
-        )
+        text = f"barrier.sync {self.number + 1}, {self.threads};" if self.threads > 32 else "bar.warp.sync -1;"
+        ptx.asm(self.f, text)
 
     def any(self, condition: Value) -> Value:
         """Whether it holds in any thread. It is a barrier too."""
@@ -132,8 +127,7 @@ class Team(Arithmetic):
     def poll(self, statement: ir.Stmt, ready: Callable[[], Value], patience: int, failed: Value) -> None:
         """Spin until `ready`. Every `patience` tries, give up and set `failed` if time is up or anything has failed."""
         f = self.f
-        again, give_up, end = f.fresh("again"), f.fresh("give_up"), f.fresh("end")
-        slow = f.fresh("slow")
+        again, give_up, end, slow = map(f.fresh, ("again", "give_up", "end", "slow"))
         f.terminate(f'br {ready()}, label %{end}, label %{slow}, !prof !{{!"branch_weights", i32 2000, i32 1}}')
         f.place(slow)
         tries, since = f.variable("i32", i32(0)), f.variable("i32", i32(0))

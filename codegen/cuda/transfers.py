@@ -30,18 +30,15 @@ class Boxes:
     folded: int  # if not 0, the innermost axis is cut into panels, and a box takes this many as a last dimension
 
 
-def ends(statement: Move) -> tuple[ir.Region, ir.Region] | None:
+def ends(statement: Move) -> tuple[ir.Region, ir.Region]:
     """The tensor's and the local region of a copy that has both."""
-    src, dst = statement.src, statement.dst
-    if isinstance(src.memory, ir.Tensor):
-        return src, dst
-    return (dst, src) if isinstance(dst.memory, ir.Tensor) else None
+    return (statement.src, statement.dst) if is_load(statement) else (statement.dst, statement.src)
 
 
 def moves(body: ir.Body) -> Iterator[tuple[Move, ir.Region, ir.Region]]:
     for statement in walk.statements(body):
-        if isinstance(statement, ir.Copy | ir.SharedLoad) and (pair := ends(statement)):
-            yield statement, *pair
+        if isinstance(statement, Move) and isinstance(ends(statement)[0].memory, ir.Tensor):
+            yield statement, *ends(statement)
 
 
 def is_load(statement: Move) -> bool:
@@ -71,9 +68,7 @@ def column_axes(launch: ir.Launch) -> dict[Owner, int]:
 
 def boxes(statement: Move, storage: Storage, facts: Facts) -> Boxes | str:
     """The copy as TMA boxes, or why it cannot be."""
-    pair = ends(statement)
-    assert pair is not None
-    far, near = map(ex.squeezed, pair)
+    far, near = map(ex.squeezed, ends(statement))
     tensor, itemsize = far.memory, far.dtype.itemsize
     assert isinstance(tensor, ir.Tensor)
     inner = contiguous_dimension(far)
@@ -94,9 +89,7 @@ def boxes(statement: Move, storage: Storage, facts: Facts) -> Boxes | str:
     pieces = math.prod(near.shape[d] for d in rows) // math.prod(heights)
     starts = [facts.alignment(near.origin[axis]) * storage.row_stride(axis) for axis in storage.order[:-1]]
     starts += [math.prod(heights)] * (pieces > 1) + [storage.rows] * (storage.columns > storage.panel)
-    whole_panels = (
-        near.origin[near.axes[inner]] == ex.ZERO or not facts.alignment(near.origin[near.axes[inner]]) % storage.panel
-    )
+    whole_panels = (column := near.origin[near.axes[inner]]) == ex.ZERO or facts.alignment(column) % storage.panel == 0
     if uneven or not whole_panels or storage.pitch % 16 or any(start % unit for start in starts):
         return "its local part is not aligned"
     axes = [far.axes[inner], *(far.axes[d] for d in rows)]
@@ -159,11 +152,8 @@ def _advances(region: ir.Region, loop: ir.Stmt) -> bool:
     if not isinstance(loop, ir.For):
         return False
     step = abs(ex.constant(loop.step) or 1)
-    for at, extent in zip(region.origin, region.extents, strict=True):
-        terms = affine.linear(at).terms
-        if len(terms) == 1 and abs(terms.get(loop.var, 0)) * step >= extent:
-            return True
-    return False
+    axes = zip((affine.linear(at).terms for at in region.origin), region.extents, strict=True)
+    return any(len(terms) == 1 and abs(terms.get(loop.var, 0)) * step >= extent for terms, extent in axes)
 
 
 def _apart(a: ir.Region, b: ir.Region) -> bool:

@@ -87,11 +87,9 @@ def _transpose(core: Core, to: Place, source: Place, rows: int, columns: int, si
                 lines = [f.shuffle(lines[n], lines[n + half], order) for n in range(half) for order in orders]
             for n, line in enumerate(lines):
                 core.write(line, core.address(there, [n, 0]), to.dtype)
-    edges = (
-        ((whole_rows, 0), (rows - whole_rows, columns)),
-        ((0, whole_columns), (whole_rows, columns - whole_columns)),
-    )
-    for corner, shape in edges:
+    below = (whole_rows, 0), (rows - whole_rows, columns)
+    beside = (0, whole_columns), (whole_rows, columns - whole_columns)
+    for corner, shape in (below, beside):
         if 0 not in shape:
             _copy_elements(core, core.moved(to, corner), core.moved(source, corner), shape)
 

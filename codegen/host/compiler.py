@@ -41,9 +41,9 @@ PASSES: tuple[Pass[Built], ...] = (elide_copies, forward_outputs)
 
 def _files(module: llvm.Module, cpu: Cpu, listings: bool) -> dict[str, bytes]:
     with llvm.LOCK, cpu.machine() as machine, llvm.optimised(str(module), machine, level=1) as optimised:
-        files = (
-            {"ll": str(optimised).encode(), "s": machine.emit_assembly(optimised.clone()).encode()} if listings else {}
-        )
+        files = {}
+        if listings:
+            files = {"ll": str(optimised).encode(), "s": machine.emit_assembly(optimised.clone()).encode()}
         return {**files, "o": machine.emit_object(optimised)}
 
 

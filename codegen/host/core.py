@@ -93,18 +93,14 @@ class Core(Lowering):
 
     # Places.
 
-    def tensor_place(self, tensor: ir.Tensor) -> Place:
-        pointer = self._argument(self.layout.kernel.tensors.index(tensor), "ptr")
-        return Place(pointer, tuple(map(self.index_value, tensor.strides)), tensor.dtype)
-
     def place(self, memory: ir.Memory) -> Place:
         if isinstance(memory, ir.Tensor):
-            return self.tensor_place(memory)
+            pointer = self._argument(self.layout.kernel.tensors.index(memory), "ptr")
+            return Place(pointer, tuple(map(self.index_value, memory.strides)), memory.dtype)
         strides: tuple[Index, ...] = ex.constant_strides(memory.shape)
         if isinstance(memory, ir.Buffer):
-            return Place(
-                self.f.offset(self.data, self.layout.data.offset(memory, memory.nbytes)), strides, memory.dtype
-            )
+            pointer = self.f.offset(self.data, self.layout.data.offset(memory, memory.nbytes))
+            return Place(pointer, strides, memory.dtype)
         if self.is_viewed(memory.ring):  # the slot may be a window on the tensor, whose last long axis is dense
             last = unit_axis(strides, memory.shape)
             varies = [size > 1 and axis != last for axis, size in enumerate(memory.shape)]
@@ -164,9 +160,8 @@ class Core(Lowering):
         f = self.f
         value = f.convert("zext", value, "i8") if dtype is bool_ else value
         if pointer.lanes or mask:
-            name = (
-                f"llvm.masked.{'scatter' if pointer.lanes else 'store'}.{mangled(value.type)}.{mangled(pointer.type)}"
-            )
+            types = f"{mangled(value.type)}.{mangled(pointer.type)}"
+            name = f"llvm.masked.{'scatter' if pointer.lanes else 'store'}.{types}"
             f.call("void", name, value, pointer, i32(dtype.itemsize), f.splat(mask or TRUE, value.lanes))
         else:
             f.store(value, pointer, dtype.itemsize)
@@ -193,8 +188,9 @@ class Core(Lowering):
         if dtype is float64 and name in _LIBM:
             return self._each_lane(name, f.alike(*args))
         if name == "ldexp" and self.cpu.vector_bytes == 64 and args[0].type == args[1].type == "<16 x float>":
+            every_lane, usual_rounding = Value("i16", "-1"), i32(4)
             return f.call(
-                args[0].type, "llvm.x86.avx512.mask.scalef.ps.512", *args, args[0], Value("i16", "-1"), i32(4)
+                args[0].type, "llvm.x86.avx512.mask.scalef.ps.512", *args, args[0], every_lane, usual_rounding
             )
         return super().operation(name, dtype, args)
 

@@ -10,7 +10,7 @@ from corelane.codegen.host.core import Place
 from corelane.codegen.host.layout import LaunchLayout
 from corelane.codegen.host.records import FAULT_VALUES
 from corelane.codegen.host.statements import Statements
-from corelane.codegen.llvm.builder import Value, i64, literal, mangled, register_type, vector
+from corelane.codegen.llvm.builder import Value, i64, lane_numbers, literal, mangled, register_type, vector
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
 from corelane.dataflow.analysis.definitions import Definitions
@@ -27,9 +27,8 @@ def _vector_axis(statement: ir.Map, definitions: Mapping[ir.Var, ir.Expr]) -> in
     accesses: list[ir.Store | ir.Load] = [*stores, *stores, *walk.find(statement, ir.Load)]
     for access in accesses:
         long = [index for index, size in zip(access.indices, access.memory.shape, strict=True) if size != 1]
-        votes.update(
-            term for index in long[-1:] for term, n in affine.linear(index, definitions).terms.items() if n == 1
-        )
+        for index in long[-1:]:
+            votes.update(term for term, n in affine.linear(index, definitions).terms.items() if n == 1)
     axes = [axis for axis, size in enumerate(statement.shape) if size > 1]
     return max(axes, key=lambda axis: (votes[statement.indices[axis]], axis), default=None)
 
@@ -61,9 +60,8 @@ class MapCode(Statements):
         for s in walk.statements(self._map.body):
             if isinstance(s, ir.Atomic):
                 return "it has an atomic"
-            if isinstance(s, ir.While | ir.Break | ir.Continue) or (
-                isinstance(s, ir.For) and self._varies(*controls(s))
-            ):
+            uneven = isinstance(s, ir.For) and self._varies(*controls(s))
+            if uneven or isinstance(s, ir.While | ir.Break | ir.Continue):
                 return "its elements may loop different numbers of times"
         return None
 
@@ -74,18 +72,13 @@ class MapCode(Statements):
         with nest(self, [1 if n == axis else size for n, size in enumerate(statement.shape)]) as outer:
             spans = [(0, 0)] if axis is None else chunks(self, statement.shape[axis], self.cpu.lanes(width))
             for start, self._lanes in spans:
-                self._start = i64(start) if isinstance(start, int) else start
+                self._start = i64(start)
                 for n, (index, at) in enumerate(zip(statement.indices, outer, strict=True)):
-                    self.assign(index, self._lane_indices() if n == axis else i64(at) if isinstance(at, int) else at)
+                    self.assign(index, f.add(self._start, lane_numbers(self._lanes)) if n == axis else i64(at))
                 for var in sorted(self._changing, key=lambda var: var.name):
                     self.assign(var, literal(register_type(var.dtype), 0))
                 self.body(statement.body)
         f.emit("ret i1 0")
-
-    def _lane_indices(self) -> Value:
-        return self.f.add(
-            self._start, Value(vector("i64", self._lanes), f"<{', '.join(f'i64 {n}' for n in range(self._lanes))}>")
-        )
 
     def _type(self, var: ir.Var) -> str:
         return vector(register_type(var.dtype), self._lanes if var in self._vectors else 0)
@@ -185,8 +178,6 @@ class MapCode(Statements):
             rows = slot.shape[long[0]]
             further = f.add(at[long[0]], min(rows, _ROWS_AHEAD, -(-_BYTES_AHEAD * rows // slot.ring.slot_bytes)))
             within = f.compare("slt", further, rows)
-            pointer, at[long[0]] = (
-                f.select(within, place.pointer, pointer),
-                f.select(within, further, f.add(further, -rows)),
-            )
+            pointer = f.select(within, place.pointer, pointer)
+            at[long[0]] = f.select(within, further, f.add(further, -rows))
         self.prefetch(self.address(place._replace(pointer=pointer), at))

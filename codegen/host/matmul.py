@@ -14,7 +14,7 @@ from corelane.codegen.host.layout import LaunchLayout
 from corelane.codegen.host.records import LINE
 from corelane.codegen.host.reductions import across_lanes
 from corelane.codegen.host.tiling import Packing, packing, reads_right_once, tiling
-from corelane.codegen.llvm.builder import Value, i64, literal, register_type, vector
+from corelane.codegen.llvm.builder import Value, i64, lane_numbers, literal, register_type, vector
 from corelane.dataflow import ir
 
 _PANELS_BYTES = 256 << 10  # how much of b is gone through at a time
@@ -105,9 +105,8 @@ class MatmulCode(Core):
         """b where it lies, for reading once."""
         slot = self._s.b.memory
         if isinstance(slot, ir.Slot) and self.looks_ahead(slot.ring):
-            self._next_b = self.f.binary(
-                "sub", *(self.f.load("i64", self.word((slot, x))) for x in ("upcoming", "pointer"))
-            )
+            upcoming, present = (self.f.load("i64", self.word((slot, part))) for part in ("upcoming", "pointer"))
+            self._next_b = self.f.binary("sub", upcoming, present)
         return self.region_place(self._s.b)
 
     def _prefetch_next_b(self, pointer: Value) -> None:
@@ -199,8 +198,7 @@ class MatmulCode(Core):
     def _finish(self, total: Value, c: Place, at: list[Index], lanes: int) -> None:
         pointer = self.address(c, at)
         if c.strides[1] != 1:
-            steps = Value(vector("i64", lanes), f"<{', '.join(f'i64 {n}' for n in range(lanes))}>")
-            pointer = self.address(c._replace(pointer=pointer), [0, steps])
+            pointer = self.address(c._replace(pointer=pointer), [0, lane_numbers(lanes)])
         if self._s.accumulate:
             old = self.cast(self.read(pointer, c.dtype, lanes), c.dtype, self._dtype)
             total = self.operation("add", self._dtype, [old, total])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from corelane.codegen.host.boxes import Window, copy_box
-from corelane.codegen.host.core import TRUE, Core, Place
+from corelane.codegen.host.core import TRUE, Core, Index, Place
 from corelane.codegen.host.layout import LaunchLayout, aligned
 from corelane.codegen.host.records import MESSAGE, STATE
 from corelane.codegen.host.scheduler import NULL, frame_of
@@ -105,19 +105,13 @@ class MovementCode(Core):
         region = ex.squeezed(region)
         place, shape = (region.is_whole and self._reference(region)) or (self.region_place(region), region.shape)
         message, own = f.variable(f"[{len(MESSAGE.fields)} x i64]"), frame_of(f, self.state, self.index)
-        fields: dict[str, Value | int] = {
-            "sends": int(sends),
-            "owner": own,
-            "site": layout.site[s],
-            "base": place.pointer,
-        }
+        fields: dict[str, Index] = {"sends": int(sends), "owner": own, "site": layout.site[s], "base": place.pointer}
         fields |= {"pending": shared_word(self, s.transfer or s), "box": self._box(region, place, shape, s)}
         for field, value in fields.items():
             MESSAGE.put(f, message, field, value)
         with self._each(peers) as peer:
-            MESSAGE.put(
-                f, message, "match", f.add(self.index if sends else peer, layout.launch.pipes.index(s.pipe) << 32)
-            )
+            sender = self.index if sends else peer
+            MESSAGE.put(f, message, "match", f.add(sender, layout.launch.pipes.index(s.pipe) << 32))
             f.call("void", "corelane_post", self.state, frame_of(f, self.state, peer) if sends else own, message)
 
     def _box(self, region: ir.Region, place: Place, shape: tuple[int, ...], s: ir.Stmt) -> Value:

@@ -1,4 +1,4 @@
-"""A program as a resumable function. All that it must remember is in its core's frame, so blocking is a return."""
+"""A program as a stackless coroutine. All that it must remember is in its core's frame, so blocking is a return."""
 
 from __future__ import annotations
 
@@ -70,13 +70,9 @@ class ProgramCode(Statements):
         FRAME.put(self.f, self.frame, "progress", 1)
 
     def refuelled(self, loop: ir.For | ir.While) -> None:
-        """A `while` that watches a tensor may be waiting for another core, which must then get an iteration."""
-        reads = [
-            memory
-            for s in walk.statements([loop])
-            if not isinstance(s, ir.Copy | ir.SharedLoad)
-            for memory in walk.reads(s)
-        ]
+        """A `while` that watches a tensor may be waiting for another core, which must then get a turn."""
+        scalar = (s for s in walk.statements([loop]) if not isinstance(s, ir.Copy | ir.SharedLoad))
+        reads = [memory for s in scalar for memory in walk.reads(s)]
         if isinstance(loop, ir.While) and not walk.written_tensors(self.layout.launch).isdisjoint(reads):
             self.layout.isolated = False
             self.f.call("void", "corelane_wake", self.state, frame_of(self.f, self.state, self.index))

@@ -66,11 +66,9 @@ def _reduce_rows(core: Core, s: ir.Reduce) -> None:
         def piece(pointer: Value, start: int, count: int = lanes) -> Value:
             value = core.read(core.address(row._replace(pointer=pointer), [start]), source.dtype, count)
             value = core.cast(value, source.dtype, dtype)
-            return (
-                value
-                if count == lanes
-                else f.shuffle(value, f.splat(neutral, count), [min(n, count) for n in range(lanes)])
-            )
+            if count == lanes:
+                return value
+            return f.shuffle(value, f.splat(neutral, count), [min(n, count) for n in range(lanes)])
 
         group = lanes * min(_SUMS, length // lanes)
         whole = length - length % group

@@ -110,12 +110,9 @@ def _whole_ring(region: ir.Region) -> ir.Ring | None:
 
 def find_references(launch: ir.Launch, aliased: frozenset[str], cpu: Cpu, notes: list[str]) -> dict[ir.Ring, Reference]:
     """The rings that hold references. Each ring that is loaded from a tensor gets a note."""
-    survey = _Survey(launch, aliased, cpu)
-    references = {}
+    survey, use, references = _Survey(launch, aliased, cpu), RingUse(launch), {}
     for ring in launch.rings:
-        family = [
-            member for member in (*launch.rings, *launch.pipes) if member is ring or member in survey.family[ring]
-        ]
+        family = [other for other in (*launch.rings, *launch.pipes) if other is ring or other in survey.family[ring]]
         rings = [member for member in family if isinstance(member, ir.Ring)]
         sources = {source: pad for member in rings for source, pad in survey.loads[member].items()}
         reason = next((survey.reasons[member] for member in family if member in survey.reasons), None)
@@ -127,7 +124,7 @@ def find_references(launch: ir.Launch, aliased: frozenset[str], cpu: Cpu, notes:
             ((source, pad),) = sources.items()
             packed = next(iter(survey.uses[ring])) if len(survey.uses[ring]) == 1 else None
             shared = any(member in survey.shared for member in family)
-            references[ring] = Reference(source, pad, packed, shared, RingUse(launch).holds_one(ir.Wait, ring))
+            references[ring] = Reference(source, pad, packed, shared, use.holds_one(ir.Wait, ring))
             how = "packed for the matmul once for all cores" if packed else "read in place where they can be"
             notes.append(f"`{ring.name}` holds references to blocks of `{source.tensor.name}`, which are {how}.")
     return references

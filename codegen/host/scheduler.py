@@ -230,9 +230,9 @@ def _spawn(module: Module, cpu: Cpu) -> None:
     state = f.args[0]
     caller = _is(f, f.call("ptr", "pthread_self"), HANDLE.get(f, _handle(f, state, i64(0)), "thread", "ptr"))
     for main in f.branches(caller):
-        number = (
-            i64(0) if main else f.add(f.op("i64", f"atomicrmw add {STATE.at(f, state, 'members')}, i64 1 monotonic"), 1)
-        )
+        number = i64(0)
+        if not main:
+            number = f.add(f.op("i64", f"atomicrmw add {STATE.at(f, state, 'members')}, i64 1 monotonic"), 1)
         f.call("void", "work", _worker(f, state, number, main))
     f.emit("ret void")
 
@@ -300,9 +300,8 @@ def _work(module: Module, cpu: Cpu) -> None:
         f.store(f.add(f.load("i64", idle), 1), idle)
         f.jump("again")
     f.store(i64(0), idle)
-    own = f.offset(
-        STATE.get(f, state, "data", "ptr"), f.mul(FRAME.get(f, frame, "index"), STATE.get(f, state, "data_bytes"))
-    )
+    start, index = STATE.get(f, state, "data", "ptr"), FRAME.get(f, frame, "index")
+    own = f.offset(start, f.mul(index, STATE.get(f, state, "data_bytes")))
     data = f.select(isolated, WORKER.get(f, worker, "data", "ptr"), own)
     done = f.op("i1", f"call i1 {STATE.get(f, state, 'step', 'ptr').ref}({state}, {worker}, {frame}, {data})")
     with _locked(f, state):

@@ -11,7 +11,7 @@ from corelane.codegen.host.forwarding import ForwardedOutput
 from corelane.codegen.host.layout import LaunchLayout, Shelf, aligned
 from corelane.codegen.host.matmul import pack
 from corelane.codegen.host.records import STATE
-from corelane.codegen.host.scheduler import NULL
+from corelane.codegen.host.scheduler import NULL, frame_of
 from corelane.codegen.llvm.builder import Value, i64
 from corelane.dataflow import ir
 from corelane.dataflow.ir.expressions import constant_strides
@@ -19,14 +19,10 @@ from corelane.dataflow.ir.expressions import constant_strides
 _UNSEEN, _SEEN, _PACKING, _READY = range(4)  # a cached block's mark
 
 
-def slot_bytes(layout: LaunchLayout, ring: ir.Ring) -> int:
-    """A reference is the block's origin, a word for each axis of the tensor."""
-    reference = layout.references.get(ring)
-    return 8 * len(reference.source.tensor.shape) if reference else ring.slot_bytes
-
-
 def slot_address(core: Core, ring: ir.Ring, number: Value) -> Value:
-    size = slot_bytes(core.layout, ring)
+    """A reference is the block's origin, a word for each axis of the tensor."""
+    reference = core.layout.references.get(ring)
+    size = 8 * len(reference.source.tensor.shape) if reference else ring.slot_bytes
     return _nth(core, ring, number, ring.depth, aligned(size) if size > 256 else aligned(size, 8))
 
 
@@ -51,10 +47,8 @@ class Resolution(Core):
         self.f.emit("ret i1 0")
 
     def _origin(self, number: Value) -> list[Value]:
-        record = slot_address(self, self._slot.ring, number)
-        return [
-            self.f.load("i64", self.f.offset(record, 8 * n)) for n in range(len(self._reference.source.tensor.shape))
-        ]
+        record, rank = slot_address(self, self._slot.ring, number), len(self._reference.source.tensor.shape)
+        return [self.f.load("i64", self.f.offset(record, 8 * n)) for n in range(rank)]
 
     @contextmanager
     def _following(self) -> Iterator[list[Value]]:
@@ -73,7 +67,7 @@ class Resolution(Core):
         if self.is_viewed(slot.ring):
             own = self._view(own)
             for axis, stride in zip(self._long, own.strides, strict=True):
-                f.store(i64(stride) if isinstance(stride, int) else stride, self.word((slot, axis)))
+                f.store(i64(stride), self.word((slot, axis)))
             if self.looks_ahead(slot.ring):
                 f.store(own.pointer, self.word((slot, "upcoming")))
                 with self._following() as origin:
@@ -87,10 +81,8 @@ class Resolution(Core):
         f, window = self.f, self._window
         with f.when(f.binary("xor", window.inside, -1)):
             window.load_edge(spare, self._reference.pad)
-        strides = tuple(
-            a if a == b else f.select(window.inside, i64(a) if isinstance(a, int) else a, b)
-            for a, b in zip(window.place.strides, spare.strides, strict=True)
-        )
+        pairs = zip(window.place.strides, spare.strides, strict=True)
+        strides = tuple(a if a == b else f.select(window.inside, i64(a), b) for a, b in pairs)
         return Place(f.select(window.inside, window.place.pointer, spare.pointer), strides, spare.dtype)
 
     def _shelved(self, shelf: Shelf, origin: Sequence[Value], size: int) -> tuple[Value, Value, Value]:
@@ -100,16 +92,10 @@ class Resolution(Core):
             regular = f.binary("and", f.compare("ult", at, length), f.compare("eq", f.binary("urem", at, extent), 0))
             count = f.binary("udiv", f.add(length, extent - 1), extent)
             index, fits = f.add(f.mul(index, count), f.binary("udiv", at, extent)), f.binary("and", fits, regular)
-        marks = f.offset(
-            STATE.get(f, self.state, "frames", "ptr"),
-            f.mul(*(STATE.get(f, self.state, x) for x in ("cores", "frame_bytes"))),
-        )
+        marks = frame_of(f, self.state, STATE.get(f, self.state, "cores"))  # they follow the last core's frame
         block = f.offset(STATE.get(f, self.state, "cache", "ptr"), f.add(f.mul(index, size), shelf.blocks))
-        return (
-            f.binary("and", fits, f.compare("ult", index, shelf.capacity)),
-            f.offset(marks, f.add(index, shelf.marks)),
-            block,
-        )
+        fits = f.binary("and", fits, f.compare("ult", index, shelf.capacity))
+        return fits, f.offset(marks, f.add(index, shelf.marks)), block
 
     def _resolve_packed(self) -> None:
         """Use the cache's copy if there is one. A block enters the cache once it is known to be wanted twice."""

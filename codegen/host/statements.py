@@ -10,6 +10,7 @@ from corelane.codegen.host.layout import LaunchLayout
 from corelane.codegen.host.records import FAULT_VALUES, WORKER
 from corelane.codegen.llvm.builder import Value, literal, memory_type, register_type
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.dependence import constant_iterations
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import bool_
@@ -34,8 +35,8 @@ def cost(body: ir.Body) -> int:
 
 
 def _iterations(loop: ir.For) -> int:
-    bounds = [ex.constant(bound) for bound in (loop.start, loop.stop, loop.step)]
-    return 1 << 62 if None in bounds else abs((bounds[1] - bounds[0]) // bounds[2])  # type: ignore[operator]
+    values = constant_iterations(loop)
+    return 1 << 62 if values is None else abs((values.stop - values.start) // values.step)
 
 
 def _is_open_ended(loop: ir.For) -> bool:
@@ -134,9 +135,9 @@ class Statements(Core):
 
     def _loop_part(self, loop: ir.For, part: str) -> Value:
         bound = {"stop": loop.stop, "step": loop.step}.get(part)
-        return (
-            self.constant(bound) if isinstance(bound, ir.Const) else self.f.load("i64", self.cell((loop, part), "i64"))
-        )
+        if isinstance(bound, ir.Const):
+            return self.constant(bound)
+        return self.f.load("i64", self.cell((loop, part), "i64"))
 
     def spend(self, fuel: int, loop: ir.For | ir.While) -> None:
         """Count work, and now and then ask whether to stop."""

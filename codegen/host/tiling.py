@@ -1,4 +1,4 @@
-"""How a matmul is cut into tiles that fit the vector registers, and the form in which it wants its operands."""
+"""Register blocking: how a matmul is cut into tiles, and the packed form in which it wants its operands."""
 
 from __future__ import annotations
 
@@ -12,15 +12,11 @@ from corelane.dataflow.ir.dtypes import DType
 
 @dataclass(frozen=True)
 class Tiling:
-    """A tile is up to `rows` by `vectors * lanes`. Each step loads its vectors of b and broadcasts its rows of a."""
+    """A tile is up to `rows` by `width`. Each step loads its vectors of b and broadcasts its rows of a."""
 
     rows: int
-    vectors: int
-    lanes: int
-
-    @property
-    def width(self) -> int:
-        return self.vectors * self.lanes
+    width: int
+    lanes: int  # of one vector
 
 
 def tiling(statement: ir.Matmul, cpu: Cpu) -> Tiling:
@@ -30,7 +26,7 @@ def tiling(statement: ir.Matmul, cpu: Cpu) -> Tiling:
     vectors = min(vectors, -(-n // lanes))
     # A single row uses each vector of b once, so it needs no registers to keep them in.
     rows = max((cpu.registers - vectors - 2) // vectors, 1)
-    return Tiling(min(rows, 14), vectors, lanes)
+    return Tiling(min(rows, 14), vectors * lanes, lanes)
 
 
 @dataclass(frozen=True)

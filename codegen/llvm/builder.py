@@ -43,6 +43,10 @@ def vector(element: str, lanes: int) -> str:
     return f"<{lanes} x {element}>" if lanes else element
 
 
+def lane_numbers(lanes: int) -> Value:
+    return Value(vector("i64", lanes), f"<{', '.join(f'i64 {n}' for n in range(lanes))}>")
+
+
 def memory_type(dtype: DType) -> str:
     """A narrow float is its bits, since it is only ever moved and converted."""
     return {"float32": "float", "float64": "double"}.get(dtype.name, f"i{dtype.bits}")
@@ -70,8 +74,9 @@ def literal(type: str, number: float) -> Value:
     return Value(type, text if element == type else f"splat ({element} {text})")
 
 
-def i64(number: int) -> Value:
-    return Value("i64", str(number))
+def i64(number: Value | int) -> Value:
+    """A constant. What is an operand already stays as it is."""
+    return number if isinstance(number, Value) else Value("i64", str(number))
 
 
 def i32(number: int) -> Value:
@@ -83,7 +88,6 @@ class Module:
         self.lines = [f'target triple = "{triple}"'] if triple else []  # globals, metadata and other text
         self.functions: dict[str, Function] = {}
         self.declarations: dict[str, str] = {}
-        self.provided: set[str] = set()  # functions that `lines` define or declare
 
     def function(
         self, name: str, params: Sequence[str], result: str = "void", prefix: str = "", suffix: str = ""
@@ -94,9 +98,7 @@ class Module:
         return self.functions[name]
 
     def __str__(self) -> str:
-        missing = (
-            t for name, t in self.declarations.items() if name not in self.functions and name not in self.provided
-        )
+        missing = (text for name, text in self.declarations.items() if name not in self.functions)
         return "\n".join([*self.lines, *missing, *map(str, self.functions.values())]) + "\n"
 
 
@@ -214,12 +216,11 @@ class Function:
         return place
 
     def offset(self, pointer: Value, count: Value | int, element: str = "i8") -> Value:
-        count = i64(count) if isinstance(count, int) else count
+        count = i64(count)
         if count.ref == "0":
             return pointer
-        return self.op(
-            vector(pointer.element, pointer.lanes or count.lanes), f"getelementptr {element}, {pointer}, {count}"
-        )
+        type = vector(pointer.element, pointer.lanes or count.lanes)
+        return self.op(type, f"getelementptr {element}, {pointer}, {count}")
 
     def load(self, type: str, pointer: Value, align: int = 0) -> Value:
         return self.op(type, f"load {type}, {pointer}" + (f", align {align}" if align else ""))
@@ -296,7 +297,7 @@ def target_machine(triple: str, cpu: str, features: str, opt: int = 3, **options
     return binding().Target.from_triple(triple).create_target_machine(cpu=cpu, features=features, opt=opt, **options)
 
 
-def optimised(text: str, machine: Any, level: int = 3, unroll: bool = False) -> Any:
+def optimised(text: str, machine: Any, level: int) -> Any:
     """Parse, verify and run LLVM's standard pipeline. Vectors are ours to choose, so its vectorisers stay off."""
     llvm = binding()
     with LOCK:
@@ -304,8 +305,8 @@ def optimised(text: str, machine: Any, level: int = 3, unroll: bool = False) -> 
         module.data_layout = str(machine.target_data)
         module.verify()
         options = llvm.create_pipeline_tuning_options(speed_level=level)
-        options.loop_unrolling, options.loop_vectorization, options.slp_vectorization = unroll, False, False
-        options.loop_interleaving = False
+        options.loop_unrolling = options.loop_interleaving = False
+        options.loop_vectorization = options.slp_vectorization = False
         with llvm.create_pass_builder(machine, options) as builder, builder.getModulePassManager() as passes:
             passes.run(module, builder)
             # llvmlite has no public way to free it: in `close`, its first base class hides this method, and 48 KB

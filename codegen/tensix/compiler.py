@@ -124,28 +124,20 @@ def compile_kernel(
             result.notes.append(f"{name} runs `{program.name}`: {size:,} bytes of code")
         shared.memory.check_capacity()
         result.notes.append(f"{shared.memory.end:,} of {chip.l1_bytes:,} bytes of L1 are in use")
-        result.facts["launches"].append(
-            {
-                "harts": [(p.hart.number, program.name, f"{stem}{p.hart.name}.elf") for program, p in processors],
-                "control_end": shared.memory.control_end,
-                "initial": list(shared.memory.initial.items()),
-                "sites": [{**site, "place": places.get(span, 0)} for span, site in shared.sites],
-            }
-        )
+        harts = [(p.hart.number, program.name, f"{stem}{p.hart.name}.elf") for program, p in processors]
+        sites = [{**site, "place": places.get(span, 0)} for span, site in shared.sites]
+        end, initial = shared.memory.control_end, list(shared.memory.initial.items())
+        result.facts["launches"].append({"harts": harts, "control_end": end, "initial": initial, "sites": sites})
     return result
 
 
 def _movers(shared: Shared) -> Iterator[tuple[ir.Program, Processor]]:
     """Each has a NoC to itself. Reads do best on NoC 0, and writes on NoC 1."""
     programs = [program for program in shared.launch.programs if program.role == "datamovement"]
-    for network, program in enumerate(
-        sorted(programs, key=lambda p: bool(effects.tensors(effects.read(p.body))), reverse=True)
-    ):
+    programs.sort(key=lambda program: not effects.tensors(effects.read(program.body)))
+    for network, (program, hart) in enumerate(zip(programs, (chips.BRISC, chips.NCRISC), strict=False)):
         kind = PipingMover if uses_pipes(program) else Mover
-        yield (
-            program,
-            kind(shared, shared.memory.chip.harts[(chips.BRISC, chips.NCRISC)[network]], program.body, network),
-        )
+        yield program, kind(shared, shared.memory.chip.harts[hart], program.body, network)
 
 
 @cache

@@ -67,9 +67,8 @@ class Relocatable:
     @property
     def stack_bytes(self) -> int:
         """An upper bound, from every `addi sp, sp, -n`. There is no recursion."""
-        frames = [
-            4096 - (word >> 20) for (word,) in struct.iter_unpack("<I", self.image) if word & 0x800FFFFF == 0x80010113
-        ]
+        words = struct.iter_unpack("<I", self.image)
+        frames = [4096 - (word >> 20) for (word,) in words if word & 0x800FFFFF == 0x80010113]
         # LLVM makes a larger frame in two steps. Each word of it is written by an instruction of its own.
         return sum(frames) + len(self.image) * any(size >= 2032 for size in frames)
 

@@ -112,7 +112,7 @@ class Operations:
             return self._sum(a, self.g("negate", b))
         if factors := self._factors(b):
             return self.g("mad", factors[0], self.g("negate", factors[1]), a)
-        return self.g("mad", b, self._float(-1), a)
+        return self._gap(a, b)
 
     def _factors(self, x: Node) -> tuple[Node, ...]:
         return x.args[:2] if x.op == "mad" and x.args[2] is self.g.constant(0) else ()

@@ -39,26 +39,26 @@ class PageLayout:
     def tiled(self) -> bool:
         return self.row_axis is not None
 
+    @property
+    def axes(self) -> list[int]:
+        """Those that a page extends along."""
+        return [axis for axis in (self.row_axis, self.column_axis) if axis is not None]
+
     def side(self, axis: int | None) -> int:
         """A page's extent along an axis."""
-        if axis is None or axis not in (self.row_axis, self.column_axis):
-            return 1
-        return TILE if self.tiled else PAGE
+        return 1 if axis not in self.axes else TILE if self.tiled else PAGE
 
     def order(self, rank: int) -> list[int]:
         """The axes, from the one along which pages are furthest apart."""
-        inner = [axis for axis in (self.row_axis, self.column_axis) if axis is not None]
-        return [axis for axis in range(rank) if axis not in inner] + inner
+        return [axis for axis in range(rank) if axis not in self.axes] + self.axes
 
     def pages(self, shape: Sequence[int | ir.Expr]) -> ir.Expr:
         return ex.product([ex.cdiv(size, self.side(axis)) for axis, size in enumerate(shape)])
 
     def page(self, shape: Sequence[int | ir.Expr], at: Sequence[ir.Expr]) -> ir.Expr:
-        number: ir.Expr = ex.ZERO
-        for axis in self.order(len(shape)):
-            side = self.side(axis)
-            number = ex.add(ex.mul(number, ex.cdiv(shape[axis], side)), ex.floordiv(at[axis], side))
-        return number
+        axes = self.order(len(shape))
+        counts = [ex.cdiv(shape[axis], self.side(axis)) for axis in axes]
+        return ex.flattened([ex.floordiv(at[axis], self.side(axis)) for axis in axes], counts)
 
     def element(self, at: Sequence[ir.Expr]) -> ir.Expr:
         """The place of an element in its page."""

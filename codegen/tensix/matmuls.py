@@ -113,15 +113,9 @@ class MatmulPlanner(StepPlanner):
         with self.iterations(tiles[0] // rows) as i, self.iterations(tiles[1] // columns) as j:
             top, left, shape = ex.mul(i, rows * TILE), ex.mul(j, columns * TILE), (rows * TILE, columns * TILE)
             pages = _pages(_part(dst, (top, left), shape))
-            self.emit(
-                Open(pages if s.accumulate else (ZEROS,) * len(pages), wide=False),
-                Multiply(
-                    _part(a, (top, ex.ZERO), (shape[0], inner)),
-                    _part(b, (ex.ZERO, left), (inner, shape[1])),
-                    self.phases,
-                ),
-                Close(pages),
-            )
+            strips = _part(a, (top, ex.ZERO), (shape[0], inner)), _part(b, (ex.ZERO, left), (inner, shape[1]))
+            sources = pages if s.accumulate else (ZEROS,) * len(pages)
+            self.emit(Open(sources, wide=False), Multiply(*strips, self.phases), Close(pages))
         if dst is not s.dst:
             self.assign(s.dst, lambda at: read(dst, at, float32))
 
@@ -182,8 +176,7 @@ class MatmulPlanner(StepPlanner):
     @staticmethod
     def _ignores(body: ir.Body, memory: ir.Memory) -> bool:
         """Whether statements leave a block, and the handle on it, alone."""
-        named: list[ir.Local] = [*walk.find(body, ir.Buffer), *walk.find(body, ir.Slot)]
-        return all(walk.storage(found) is not walk.storage(memory) for found in named)
+        return all(walk.storage(found) is not walk.storage(memory) for found in walk.find(body, (ir.Buffer, ir.Slot)))
 
     def _obstacle(self, loop: ir.For, products: list[ir.Matmul]) -> str:
         """Why a loop's matmuls are not all that it does with Dst, or do not add to one small block."""

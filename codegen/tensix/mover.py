@@ -6,8 +6,9 @@ addresses are not aligned alike go through a small buffer, where the processor s
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import reduce
 
 from corelane.codegen.llvm.builder import Function, Value, i32
@@ -58,6 +59,11 @@ class Mover(Processor):
             case _:
                 super().statement(s)
 
+    @contextmanager
+    def each_core(self, cores: ir.Cores) -> Iterator[tuple[ir.Expr, ir.Expr]]:
+        with self.nest([cores.rows, cores.columns]) as (row, column):
+            yield ex.add(cores.row, row), ex.add(cores.column, column)
+
     def _anyone(self, cores: ir.Cores | None) -> ir.Expr:
         return ex.all_of(self.facts.le(1, cores.rows), self.facts.le(1, cores.columns)) if cores else ex.TRUE
 
@@ -66,13 +72,12 @@ class Mover(Processor):
         address, value = self.memory.place(s.semaphore), self.word(s.value)
         ordered = s.semaphore in self.shared.declared
         if s.op == "add":  # even on this core it must be atomic, and atomics have no multicast
-            cores = s.cores or ir.Cores(ir.CoreIndex(0), ir.CoreIndex(1))
-            with self.iterations(cores.rows) as row, self.iterations(cores.columns) as column:
-                self.noc.add(self.noc.core(ex.add(cores.row, row), ex.add(cores.column, column)), address, value)
+            with self.each_core(s.cores or ir.Cores(ir.CoreIndex(0), ir.CoreIndex(1))) as core:
+                self.noc.add(self.noc.core(*core), address, value)
         else:
-            staged = (
-                address if s.cores is None else self._spare if ordered else self.memory.place(("one", self.hart), 16)
-            )
+            staged = address
+            if s.cores is not None:
+                staged = self._spare if ordered else self.memory.place(("one", self.hart), 16)
             self.poke(staged, value)
             self.settle(staged)
             if s.cores is None:
@@ -128,10 +133,7 @@ class _Copying:
 
     def __init__(self, mover: Mover, copy: ir.Copy) -> None:
         self.m, self.f, self.noc, self.facts, self.copy = mover, mover.f, mover.noc, mover.facts, copy
-        self.src, self.dst = (
-            ir.Region(end.memory, tuple(map(mover.once, end.origin)), end.shape, end.axes)
-            for end in (copy.src, copy.dst)
-        )
+        self.src, self.dst = (replace(end, origin=tuple(map(mover.once, end.origin))) for end in (copy.src, copy.dst))
         self.reading = isinstance(self.src.memory, ir.Tensor)
         self.near, self.far = (self.src, self.dst) if isinstance(self.dst.memory, ir.Tensor) else (self.dst, self.src)
         self.tensor = self.far.memory if isinstance(self.far.memory, ir.Tensor) else None
@@ -157,16 +159,13 @@ class _Copying:
         if not self.tensor and self.src.is_whole and self.dst.is_whole:
             return self._whole_block()
         down, across = self._dimensions(self.near)
-        with ExitStack() as loops:
-            if down is None or across is None or self._dimensions(self.far) != (down, across):
-                offsets = [
-                    ex.ZERO if d == across else loops.enter_context(m.iterations(n)) for d, n in enumerate(shape)
-                ]
-                return self._line(offsets, across, ex.ONE if across is None else ex.index(shape[across]))
-            sides = [TILE if d in (down, across) else 1 for d in range(len(shape))]
-            offsets = [
-                ex.mul(loops.enter_context(m.iterations(-(-n // s))), s) for n, s in zip(shape, sides, strict=True)
-            ]
+        if down is None or across is None or self._dimensions(self.far) != (down, across):
+            with m.nest([1 if d == across else n for d, n in enumerate(shape)]) as offsets:
+                self._line(offsets, across, ex.ONE if across is None else ex.index(shape[across]))
+            return
+        sides = [TILE if d in (down, across) else 1 for d in range(len(shape))]
+        with m.nest([-(-n // side) for n, side in zip(shape, sides, strict=True)]) as tile:
+            offsets = list(map(ex.mul, tile, sides))
             for whole in m.cases(ex.all_of(*(self._moves_whole(d, offsets) for d in (down, across)))):
                 if whole:
                     self._page(offsets)

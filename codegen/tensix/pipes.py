@@ -9,8 +9,6 @@ as arrived, which lets the receiver make its next offer.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
 from corelane.codegen.llvm.builder import Function, Value, i32
@@ -225,18 +223,13 @@ class PipingMover(_Piping):
         number = ex.add(ex.mul(ex.add(launch.pipes.index(pipe) * launch.grid[0], row), launch.grid[1]), column)
         return self.word(ex.add(ex.mul(number, self.work.record_bytes), self.memory.pipes))
 
-    @contextmanager
-    def _each(self, cores: ir.Cores) -> Iterator[tuple[ir.Expr, ir.Expr]]:
-        with self.iterations(cores.rows) as row, self.iterations(cores.columns) as column:
-            yield ex.add(cores.row, row), ex.add(cores.column, column)
-
     def _start(self, s: End) -> None:
         peers = ir.Cores(*map(self.once, walk.operands(s.cores if isinstance(s, ir.Send) else s.sender)))
         done = self.f.fresh("started")
         if isinstance(s, ir.Send) and (peers.rows, peers.columns) != (ex.ONE, ex.ONE):
             with self.facts.scope():
                 self._try_multicast(s, peers, done)
-        with self._each(peers) as (row, column):
+        with self.each_core(peers) as (row, column):
             self._enter(s, row, column)
         self.f.place(done)
 
@@ -247,11 +240,8 @@ class PipingMover(_Piping):
         self.wait(lambda: f.compare("ult", self.peek(self.in_flight), MOST_IN_FLIGHT), crowded, kind="room")
         record = self._record_of(s.pipe, row, column)
         earlier = self.bump(f.add(record, _SENDS if sends else _RECEIVES))
-        described: list[Word] = [
-            self.work.forms.index(_form(s)),
-            self.base(region.memory),
-            *map(self.word, region.origin),
-        ]
+        form = self.work.forms.index(_form(s))
+        described: list[Word] = [form, self.base(region.memory), *map(self.word, region.origin)]
         fields: dict[int, Word] = {
             _WATCH: f.add(record, _OFFERED if sends else _ARRIVED),
             _WANTED: f.add(earlier, int(sends)),  # a send needs its own offer, and an offer the earlier arrivals
@@ -278,7 +268,7 @@ class PipingMover(_Piping):
         late, ready, singly = map(f.fresh, ("late", "ready", "singly"))
         f.jump_unless(self.value(ex.all_of(ex.lt(0, cores.rows), ex.lt(1, ex.mul(cores.rows, cores.columns)))), singly)
         with f.loop(0, _PATIENCE, type="i32"):
-            with self._each(cores) as core:
+            with self.each_core(cores) as core:
                 record = self._record_of(s.pipe, *core)
                 f.jump_unless(f.compare("eq", self.field(record, _OFFERED), f.add(self.field(record, _SENDS), 1)), late)
             f.jump(ready)
@@ -287,12 +277,12 @@ class PipingMover(_Piping):
         f.jump(singly)
         f.place(ready)
         offer = f.add(self._record_of(s.pipe, cores.row, cores.column), _OFFER)
-        with self._each(cores) as core, f.loop(0, self.work.region_bytes, 4, "i32") as at:
+        with self.each_core(cores) as core, f.loop(0, self.work.region_bytes, 4, "i32") as at:
             theirs = self.field(f.add(self._record_of(s.pipe, *core), at), _OFFER)
             f.jump_unless(f.compare("eq", theirs, self.peek(f.add(offer, at))), singly)
         for destination in self.work.destinations(s):
             self.deliver(_region(s), destination, offer, cores)
-        with self._each(cores) as core:
+        with self.each_core(cores) as core:
             self.bump(f.add(self._record_of(s.pipe, *core), _SENDS))
             self.noc.add(self.noc.core(*core), f.add(self._record_of(s.pipe, *HERE), _ARRIVED), i32(1))
         f.jump(done)

@@ -1,4 +1,4 @@
-"""The compute program, with its Maps and Reduces broken into steps and its single elements fenced off.
+"""Tiling and vectorisation: the compute program's Maps and Reduces become steps, and single elements are fenced.
 
 All three processors run the program's control flow. What has no step runs on the unpacker's processor, element by
 element.
@@ -29,6 +29,7 @@ from corelane.dataflow.ir.operations import identity
 
 _PAGES_AT_ONCE = 3  # of a reduction's source: with the running total, they fill half of Dst
 Element = Callable[[Sequence[ir.Expr]], ir.Expr]
+Counts = dict[ir.Var, ir.Expr]
 
 
 def local(region: ir.Region) -> ir.Local:
@@ -132,7 +133,7 @@ class StepPlanner:
         reads: dict[ir.Load, ir.Var] = {}
 
         def variable(item: object) -> ir.Var | None:
-            if not isinstance(item, ir.Load) or set(walk.find(item, ir.Var)) & set(varying):
+            if not isinstance(item, ir.Load) or not walk.variables(item).isdisjoint(varying):
                 return None
             return reads.setdefault(item, self.fresh(item.dtype))
 
@@ -168,27 +169,24 @@ class StepPlanner:
         in_page = self._page_indices(stores[0], list(sizes))
         self.emit(Fence(tuple({cast(ir.Local, load.memory): None for load in walk.find(stores, ir.Load)})))
         with ExitStack() as loops:
-            fixed = {
-                index: loops.enter_context(self.iterations(n)) for index, n in sizes.items() if index not in in_page
-            }
+            fixed = {var: loops.enter_context(self.iterations(n)) for var, n in sizes.items() if var not in in_page}
             stores = self._shared_loads(walk.substitute(stores, fixed), in_page)
-            lanes, at, counts = self._pages(loops, [sizes[index] for index in in_page] or [1])
+            extents = [sizes[index] for index in in_page] or [1]
+            lanes, at, counts = self._pages(loops, extents)
             stores = walk.substitute(stores, dict(zip(in_page, at, strict=False)))
-            extents = dict(zip(lanes.variables, [sizes[index] for index in in_page] or [1], strict=True))
             sinks = [self._sink(store, lanes, counts, extents, flat.branches) for store in stores]
             self._step(VectorStep(lanes, counts, self.facts, not flat.branches), [x.value for x in stores], [], sinks)
 
     def _page_indices(self, store: ir.Store, indices: list[ir.Var]) -> list[ir.Var]:
         """The one or two indices to spread over lanes: those that walk along the pages of the result, if any do."""
-        layout = local_layout(cast(ir.Local, store.memory).shape)
-        axes = [axis for axis in (layout.row_axis, layout.column_axis) if axis is not None]
+        axes = local_layout(cast(ir.Local, store.memory).shape).axes
         slopes = [strided(store.indices[axis], indices, self.facts) for axis in axes]
         chosen = [var for each in slopes if each and list(each.strides.values()) == [1] for var in each.strides]
         return chosen if axes and len(set(chosen)) == len(axes) else indices[-2:]
 
     def _pages(
         self, loops: ExitStack, extents: Sequence[int], folded: int | None = None
-    ) -> tuple[PageLanes, list[ir.Expr], dict[ir.Var, ir.Expr]]:
+    ) -> tuple[PageLanes, list[ir.Expr], Counts]:
         """Loop over the pages of one or two dimensions, except that number `folded` takes one page, in full.
 
         It gives the lanes, each dimension's index, and how many lanes matter along each.
@@ -206,21 +204,12 @@ class StepPlanner:
             return PageLanes(variables[0], variables[1], *used), at, counts
         return PageLanes(None, variables[0], 1, used[0]), at, counts
 
-    def _sink(
-        self,
-        store: ir.Store,
-        lanes: PageLanes,
-        counts: dict[ir.Var, ir.Expr],
-        extents: dict[ir.Var, int],
-        branches: bool,
-    ) -> Sink:
+    def _sink(self, store: ir.Store, lanes: PageLanes, counts: Counts, extents: list[int], branches: bool) -> Sink:
         memory = cast(ir.Local, store.memory)
         page = matching_page(memory, store.indices, lanes, self.facts)
         if page and not page.transposed and not store.guarded:
-            layout = local_layout(memory.shape)
-            axes = (layout.row_axis, layout.column_axis)[-len(extents) :]
             # The rest of a last page may be overwritten only if it is padding.
-            ends = zip(cast(tuple[int, ...], axes), extents.values(), strict=True)
+            ends = zip(local_layout(memory.shape).axes, extents, strict=True)
             if all(n % lanes.side == 0 or n == memory.shape[axis] for axis, n in ends):
                 if not branches or self.facts.inside(page.at, memory.shape) == ex.TRUE:
                     return page
@@ -240,27 +229,23 @@ class StepPlanner:
     # Reductions and scans.
 
     def _reduce(self, s: ir.Reduce) -> None:
-        dtype = s.dst.dtype.widened
+        dtype, combine = s.dst.dtype.widened, partial(ex.op, s.op)
         total = s.dst if s.dst.dtype is dtype and not s.accumulate else self.scratch(dtype, s.dst.shape)
         try:
             self.out += self.nested(lambda: self._fold(s, total))
         except Unsupported:
             self.assign(total, lambda _: ex.const(identity(s.op, dtype), dtype))
-            with self.iterations(s.src.shape[s.axis]) as iteration:
-                self.assign(
-                    total,
-                    lambda at: ex.op(s.op, read(total, at, dtype), read(s.src, _with(at, s.axis, iteration), dtype)),
-                )
+            with self.iterations(s.src.shape[s.axis]) as k:
+                self.assign(total, lambda at: combine(read(total, at, dtype), read(s.src, _with(at, s.axis, k), dtype)))
         if s.accumulate:
-            self.assign(s.dst, lambda at: ex.op(s.op, read(s.dst, at, dtype), read(total, at, dtype)))
+            self.assign(s.dst, lambda at: combine(read(s.dst, at, dtype), read(total, at, dtype)))
         elif total is not s.dst:
             self.assign(s.dst, lambda at: read(total, at, dtype))
 
     def _fold(self, s: ir.Reduce, total: ir.Region) -> None:
         """Combine the pages along the axis element for element, and then the elements of the last one."""
         src, dtype, layout = s.src, total.dtype, local_layout(local(s.src).shape)
-        in_page = [src.axes.index(axis) for axis in (layout.row_axis, layout.column_axis) if axis in src.axes]
-        in_page = [d for d in in_page if src.shape[d] > 1]
+        in_page = [src.axes.index(axis) for axis in layout.axes if src.extents[axis] > 1]
         if s.axis not in in_page or dtype.bits > 32 or 0 in src.shape:
             raise Unsupported("this reduction")
         # Truths are folded as the integers that they are held as.
@@ -293,21 +278,14 @@ class StepPlanner:
                 last = [read(running, lanes.variables, dtype)]
                 with self.iterations(rounds) as iteration:
                     self.emit(Fence((sink.memory,)))
-                    step(
-                        [*last, *(part(ex.add(ex.mul(iteration, _PAGES_AT_ONCE), n)) for n in range(_PAGES_AT_ONCE))],
-                        [],
-                        sink,
-                    )
+                    first = ex.mul(iteration, _PAGES_AT_ONCE)
+                    step([*last, *(part(ex.add(first, n)) for n in range(_PAGES_AT_ONCE))], [], sink)
                 self.emit(Fence((sink.memory,)))
             ways = (folded == 1,) if lanes.row else (True, False)
             gone = lanes.variables[folded]
-            scatter = Scatter(
-                local(total),
-                ex.element(total, [x for d, x in enumerate(at) if d != s.axis]),
-                False,
-                walk.substitute(lanes.element, {gone: ex.ZERO}),
-                tuple((var, count) for var, count in counts.items() if var != gone),
-            )
+            indices = ex.element(total, [x for d, x in enumerate(at) if d != s.axis])
+            left = tuple((var, count) for var, count in counts.items() if var != gone)
+            scatter = Scatter(local(total), indices, False, walk.substitute(lanes.element, {gone: ex.ZERO}), left)
             step(last, [sweep for across in ways for sweep in fold(s.op, work, lanes, across)], scatter)
 
     def _scan(self, s: ir.Scan) -> None:
@@ -356,10 +334,8 @@ class _Flattening:
     def body(self, body: ir.Body, reached: ir.Expr) -> None:
         for s in body:
             if isinstance(s, ir.Assign):
-                old = self.values.get(s.var, ex.const(0, s.var.dtype))
-                self.values[s.var] = (
-                    ex.where(reached, self._now(s.value), old) if s.var in self.values else self._now(s.value)
-                )
+                value = self._now(s.value)
+                self.values[s.var] = ex.where(reached, value, self.values[s.var]) if s.var in self.values else value
             elif isinstance(s, ir.Store):
                 indices = self._now(s.indices)
                 earlier = self._earlier(s.memory, indices)

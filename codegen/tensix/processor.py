@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -166,6 +166,12 @@ class Processor(SoftFloat):
             return
         with self.f.loop(0, self.word(count), type="i32") as iteration:
             yield self.named(iteration, (0, max(self.facts.interval(count)[1] - 1, 0)))
+
+    @contextmanager
+    def nest(self, counts: Iterable[int | ir.Expr]) -> Iterator[list[ir.Expr]]:
+        """Loop over every index of a shape."""
+        with ExitStack() as loops:
+            yield [loops.enter_context(self.iterations(count)) for count in counts]
 
     def cases(self, condition: ir.Expr) -> Iterator[bool]:
         """Like `Function.branches`, but a side that cannot be taken is left out."""

@@ -7,29 +7,13 @@ changes the configuration only then too.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from itertools import groupby
 
 from corelane.codegen.llvm.builder import Value
-from corelane.codegen.tensix import chips, isa
+from corelane.codegen.tensix import chips, isa, steps
 from corelane.codegen.tensix.layout import FACE, PAGE, TILE, page_bytes
 from corelane.codegen.tensix.processor import Processor, Shared, Word, as_word
-from corelane.codegen.tensix.steps import (
-    ON_UNPACKER,
-    ZEROS,
-    Barrier,
-    Close,
-    Fence,
-    Gather,
-    Multiply,
-    Open,
-    Page,
-    Ramp,
-    Scatter,
-    Source,
-    Sweep,
-    page_of,
-)
+from corelane.codegen.tensix.steps import Gather, Multiply, Page, Scatter, Source, page_of
 from corelane.codegen.tensix.vectors import ramp_words
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
@@ -91,8 +75,8 @@ class TensixThread(Processor):
     def finish_step(self) -> None:
         self.poke(self._steps_of(self.hart.number), self.get("step"))
 
-    def wait_for(self, hart: int, step: Value) -> None:
-        self.wait_for_count(self._steps_of(hart), step, f"the {self.chip.harts[hart].name} processor")
+    def wait_for(self, hart: int, count: Value, counter: int = 0) -> None:
+        self.wait_for_count(self._steps_of(hart) + counter, count, f"the {self.chip.harts[hart].name} processor")
 
     def wait_for_dst(self) -> None:
         self.wait_for(chips.PACK, self.get("last user"))
@@ -100,25 +84,23 @@ class TensixThread(Processor):
     def statement(self, s: ir.Statement) -> None:
         f = self.f
         match s:
-            case Barrier():
+            case steps.Barrier():
                 meeting = self.count("meetings")
                 self.poke(self._steps_of(self.hart.number) + _MEETINGS, meeting)
                 for other in _THREADS:
                     if other != self.hart.number:
-                        self.wait_for_count(
-                            self._steps_of(other) + _MEETINGS, meeting, f"the {self.chip.harts[other].name} processor"
-                        )
-            case ir.If() if s.condition == ON_UNPACKER:
+                        self.wait_for(other, meeting, _MEETINGS)
+            case ir.If() if s.condition == steps.ON_UNPACKER:
                 if self.hart.number == chips.UNPACK:
                     with self.facts.scope():
                         self.body(s.then)
-            case Open():
+            case steps.Open():
                 step = self.count("step")
                 self.set("last user", f.add(step, -1) if s.wide else f.add(f.add(step, -2), self.get("was wide")))
                 self.set("was wide", int(s.wide))
                 self.set("first row", 0 if s.wide else f.mul(f.binary("and", step, 1), _HALF_ROWS))
                 self.open(s.sources)
-            case Fence() | Sweep() | Multiply() | Close() | ir.Push() | ir.Pop():
+            case steps.Fence() | steps.Sweep() | Multiply() | steps.Close() | ir.Push() | ir.Pop():
                 self.own(s)
             case _:
                 super().statement(s)
@@ -129,13 +111,10 @@ class TensixThread(Processor):
     def own(self, s: ir.Statement) -> None:
         """This processor's part in a statement, if it has one."""
 
-    def elements(self, loops: ExitStack, counts: Sequence[tuple[ir.Var, ir.Expr]]) -> dict[ir.Var, ir.Expr]:
-        return {var: loops.enter_context(self.iterations(count)) for var, count in counts}
-
     def products(self, s: Multiply) -> Iterator[tuple[ir.Expr, ir.Expr, ir.Expr]]:
         """Loop over the pairs of tiles, giving the row, the inner place and the column."""
         rows, inner, columns = (-(-size // TILE) for size in (*s.a.shape, s.b.shape[1]))
-        with self.iterations(inner) as k, self.iterations(rows) as i, self.iterations(columns) as j:
+        with self.nest([inner, rows, columns]) as (k, i, j):
             yield i, k, j
 
 
@@ -186,8 +165,8 @@ class Unpack(TensixThread):
 
     def _gathered(self, source: Gather) -> Value:
         page = as_word(self.memory.place("gathered", page_bytes(float32)))
-        with ExitStack() as loops:
-            at = dict.fromkeys(source.lanes.variables, ex.ZERO) | self.elements(loops, source.counts)
+        with self.nest((counts := dict(source.counts)).values()) as lane:
+            at = dict.fromkeys(source.lanes.variables, ex.ZERO) | dict(zip(counts, lane, strict=True))
             value, element = walk.substitute((source.value, source.lanes.element), at)
             self.set("last element", address := self.f.add(page, self.word(ex.mul(element, 4))))
             self.poke(address, self.held(self.value(value), value.dtype))
@@ -196,7 +175,7 @@ class Unpack(TensixThread):
 
     def own(self, s: ir.Statement) -> None:
         match s:
-            case Fence():
+            case steps.Fence():
                 for storage in dict.fromkeys(map(walk.storage, s.memories)):
                     self._await_writes(storage)
             case Multiply():
@@ -205,7 +184,7 @@ class Unpack(TensixThread):
                 for i, k, j in self.products(s):
                     pages = page_of(s.b, k, j), page_of(s.a, i, k)
                     self._unpack({n: self.address(page.memory, page.at) for n, page in enumerate(pages)}, True)
-            case Close():
+            case steps.Close():
                 for sink in s.sinks:
                     self.set(("written", walk.storage(sink.memory)), self.get("step"))
             case ir.Pop():
@@ -213,7 +192,7 @@ class Unpack(TensixThread):
                 self.release(s.ring, popped=True)
 
     def _await_writes(self, storage: object) -> None:
-        closes = walk.find(self._body, Close)
+        closes = walk.find(self._body, steps.Close)
         if any(walk.storage(sink.memory) is storage for close in closes for sink in close.sinks):
             self.wait_for(chips.PACK, self.get(("written", storage)))
 
@@ -231,7 +210,7 @@ class Math(TensixThread):
     def open(self, sources: Sequence[Source]) -> None:
         self.wait_for_dst()
         for tile, source in enumerate(sources):
-            if source == ZEROS:  # which marks rows as zero, eight at a time, at absolute addresses
+            if source == steps.ZEROS:  # which marks rows as zero, eight at a time, at absolute addresses
                 first = self.f.add(self.f.binary("lshr", self.get("first row"), 3), 8 * tile)
                 for rows in range(8):
                     self.push(isa.word(isa.Opcode.ZEROACC, 1 << 19), self.f.add(first, rows))
@@ -243,7 +222,7 @@ class Math(TensixThread):
                 self.issue(*moves, isa.reset_counters(release_a=True))
         self._point_at(ex.ZERO)
         for tile, source in enumerate(sources):
-            if isinstance(source, Ramp):
+            if isinstance(source, steps.Ramp):
                 start = self.held(self.value(source.start), source.start.dtype)
                 self.push(isa.load_half(0, upper=False), self.f.binary("and", start, 0xFFFF))
                 self.push(isa.load_half(0, upper=True), self.f.binary("lshr", start, 16))
@@ -253,15 +232,15 @@ class Math(TensixThread):
 
     def own(self, s: ir.Statement) -> None:
         match s:
-            case Sweep():
+            case steps.Sweep():
                 self._sweep(s)
             case Multiply():
                 self._multiply(s)
-            case Close():
+            case steps.Close():
                 self.drain()
                 self.finish_step()
 
-    def _sweep(self, s: Sweep) -> None:
+    def _sweep(self, s: steps.Sweep) -> None:
         self.issue(isa.SETTLE, *s.setup, *isa.advance(s.addresses[0]))
         gaps = [after - before for before, after in zip(s.addresses, s.addresses[1:], strict=False)]
         for gap, run in groupby([*gaps, gaps[-1] if gaps else 0]):
@@ -317,7 +296,7 @@ class Pack(TensixThread):
     def own(self, s: ir.Statement) -> None:
         if isinstance(s, ir.Push):
             self.release(s.ring, popped=False)
-        elif isinstance(s, Close):
+        elif isinstance(s, steps.Close):
             self.wait_for(chips.MATH, self.get("step"))
             for tile, sink in enumerate(s.sinks):
                 if isinstance(sink, Page):
@@ -329,7 +308,7 @@ class Pack(TensixThread):
     def _scatter(self, tile: int, sink: Scatter) -> None:
         page, dtype = self.memory.place("scattered", page_bytes(float32)), sink.memory.dtype
         self._pack(tile, page, float32 if dtype.is_float else int32)
-        with ExitStack() as loops:
-            indices, element = walk.substitute((sink.indices, sink.element), self.elements(loops, sink.counts))
+        with self.nest((counts := dict(sink.counts)).values()) as lane:
+            indices, element = walk.substitute((sink.indices, sink.element), dict(zip(counts, lane, strict=True)))
             value = self.read_element(self.f.add(self.word(ex.mul(element, 4)), page), dtype.widened)
             self.store(sink.memory, indices, value, sink.guarded)

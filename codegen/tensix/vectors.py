@@ -99,9 +99,8 @@ class VectorStep:
 
     def _ramp(self, line: Strided) -> Node:
         down = line.strides.get(self.lanes.row, 0) if self.lanes.row else 0
-        return self._input(
-            Ramp(ex.cast(line.start, int32), self.lanes, down, line.strides.get(self.lanes.column, 0)), int32
-        )
+        across = line.strides.get(self.lanes.column, 0)
+        return self._input(Ramp(ex.cast(line.start, int32), self.lanes, down, across), int32)
 
     def _compared(self, node: ir.Expr) -> Node | None:
         """A mask from indices, as one ramp. Its start is clamped, so the indices may be of any size."""
@@ -194,10 +193,7 @@ def ramp_words(ramp: Ramp, tile: int) -> list[int]:
     for at in lanes.addresses[1:]:
         rows, columns = lanes.corner(at)
         wanted = rows * ramp.down + columns * ramp.across
-        words += [
-            *isa.load_constant(1, wanted - reached),
-            isa.sfpu(isa.Opcode.SFPIADD, 0, 1, 4),
-            isa.store(0, base + at),
-        ]
+        words += isa.load_constant(1, wanted - reached)
+        words += [isa.sfpu(isa.Opcode.SFPIADD, 0, 1, 4), isa.store(0, base + at)]
         reached = wanted
     return words

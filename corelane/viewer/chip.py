@@ -10,7 +10,7 @@ from corelane.dataflow.machine.description import Position
 from corelane.dataflow.machine.fabric import HUB, Core, Link
 from corelane.dataflow.stepping.events import Event
 from corelane.dataflow.timing.breakdown import STATES, transfer_text
-from corelane.dataflow.timing.network import Attachment, End
+from corelane.dataflow.timing.network import Attachment, End, Wire
 from corelane.dataflow.timing.transfers import Movement
 from corelane.dataflow.timing.units import bytes_text
 from corelane.viewer import svg
@@ -60,16 +60,14 @@ class Chip:
         self.cores = [(row, column) for row in range(scene.launch.grid[0]) for column in range(scene.launch.grid[1])]
         self.on_hub = self.fabric.topology == "crossbar"
         self.links = [] if self.on_hub else list(dict.fromkeys(self.fabric.links()))
-        self.ports = [
-            Attachment(0, bank, outward) for bank in range(len(self.fabric.banks)) for outward in (False, True)
-        ]
+        banks = range(len(self.fabric.banks))
+        self.ports = [Attachment(0, bank, outward) for bank in banks for outward in (False, True)]
         rows, columns = scene.launch.grid if self.on_hub else self.fabric.size
         if self.on_hub and max(rows, columns) > 4 * min(rows, columns):  # positions mean nothing there
             columns = math.ceil(math.sqrt(len(self.cores)))
             rows = math.ceil(len(self.cores) / columns)
-        self._places = (
-            {core: divmod(n, columns) for n, core in enumerate(self.cores)} if self.on_hub else self.fabric.place
-        )
+        in_rows = {core: divmod(n, columns) for n, core in enumerate(self.cores)}
+        self._places = in_rows if self.on_hub else self.fabric.place
         self._taken = set(self._places.values())
         beside = not self.fabric.private and any(bank in self._taken for bank in self.fabric.banks)
         self._left = _MARGIN + _PITCH * beside
@@ -109,16 +107,13 @@ class Chip:
     def _wire(self, number: int, key: Link | Attachment, name: str, line: str, head: str) -> str:
         wire = self.network.wires.get(key)
         if wire is None or not wire.nbytes:
-            return svg.element("path", d=line, stroke=svg.HEAT[0], stroke_width=1)
-        load = self._load(wire.busy)
-        return svg.element(
-            "g",
-            svg.tip(f"{name}: {bytes_text(wire.nbytes)}, busy {load:.0%} of the time"),
-            svg.element("path", d=line, stroke="currentColor", stroke_width=3.5),
-            svg.element("path", d=head, fill="currentColor"),
-            color=svg.heat(max(load, 1e-9)),
-            data_link=number,
-        )
+            return svg.path(line, stroke=svg.HEAT[0], stroke_width=1)
+        stroke, point = svg.path(line, stroke="currentColor", stroke_width=3.5), svg.path(head, fill="currentColor")
+        colour = svg.heat(max(self._load(wire.busy), 1e-9))
+        return svg.element("g", self._tip(name, wire), stroke, point, color=colour, data_link=number)
+
+    def _tip(self, name: str, wire: Wire) -> str:
+        return svg.tip(f"{name}: {bytes_text(wire.nbytes)}, busy {self._load(wire.busy):.0%} of the time")
 
     def _bank(self, number: int, place: Position) -> str:
         wire, hardware = self.network.banks[number], self.scene.study.mesh.hardware
@@ -140,12 +135,9 @@ class Chip:
         left, bottom = x - width / 2, y + height / 2
         parts.append(svg.box(left, y - height / 2, width, height, _BANK, stroke="#b59f6f", rx=3))
         parts.append(svg.text(name, x, y + 1, 10) if height > 10 else "")
-        parts.append(
-            svg.box(left + 2, bottom - 6, (width - 4) * load, 4, svg.HEAT[-2], data_bank=number, data_full=width - 4)
-        )
-        return svg.element(
-            "g", svg.tip(f"DRAM bank {number}: {bytes_text(wire.nbytes)}, busy {load:.0%} of the time"), *parts
-        )
+        full = width - 4
+        parts.append(svg.box(left + 2, bottom - 6, full * load, 4, svg.HEAT[-2], data_bank=number, data_full=full))
+        return svg.element("g", self._tip(f"DRAM bank {number}", wire), *parts)
 
     def _core(self, number: int, core: Core) -> str:
         (x, y), programs = self._at(self._places[core]), self.scene.launch.programs
@@ -166,14 +158,12 @@ class Chip:
         core, is_tree = flow.event.core, bool(flow.receivers)
         if not is_tree:
             path = self._path(flow.links, 9) if not self.on_hub else ""
-            parts = [
-                svg.element("path", d=path, stroke=svg.TREE, stroke_width=1.3, stroke_dasharray="3 3", fill="none")
-            ]
+            parts = [svg.path(path, stroke=svg.TREE, stroke_width=1.3, stroke_dasharray="3 3", fill="none")]
         else:
             x, y = self._at(self._places[core])
             ends = [self._at(self._places[receiver]) for receiver in flow.receivers if receiver != core]
             path = "".join(f"M{x} {y}L{a} {b}" for a, b in ends) if self.on_hub else self._path(flow.links, 0)
-            parts = [svg.element("path", d=path, stroke=svg.TREE, stroke_width=3, fill="none")]
+            parts = [svg.path(path, stroke=svg.TREE, stroke_width=3, fill="none")]
             parts += [self._halo(end, "none", 2) for end in ends]
             parts.append(self._halo((x, y), svg.TREE, 4))
         nbytes = bytes_text(sum(movement.nbytes for movement in flow.movements))
@@ -211,24 +201,20 @@ class Chip:
         ax, ay, bx, by = ax + u * inset - v * 8, ay + v * inset + u * 8, bx - u * inset - v * 8, by - v * inset + u * 8
         cx, cy = (ax + bx) / 2 - v * min(bend, 64), (ay + by) / 2 + u * min(bend, 64)
         curve = f"M{ax:.1f} {ay:.1f}Q{cx:.1f} {cy:.1f} {bx:.1f} {by:.1f}"
-        line = svg.element("path", d=curve, stroke=svg.FAULT, stroke_width=2, fill="none")
-        return line + svg.element("path", d=svg.arrowhead(bx + u, by + v, bx - cx, by - cy, 9), fill=svg.FAULT)
+        line = svg.path(curve, stroke=svg.FAULT, stroke_width=2, fill="none")
+        return line + svg.path(svg.arrowhead(bx + u, by + v, bx - cx, by - cy, 9), fill=svg.FAULT)
 
     def drawing(self, shown: Core | None, **attributes: object) -> str:
         """With the trees that reach the core `shown`. Every other flow is there too, but hidden."""
         used = set(self.cores)
         spare = [self._at(place) for core, place in self._places.items() if core not in used]
-        banks = [
-            (n, place) for n, place in enumerate(self.fabric.banks) if not self.fabric.private or place in self._taken
-        ]
+        banks = [(n, at) for n, at in enumerate(self.fabric.banks) if not self.fabric.private or at in self._taken]
+        unused = svg.tip("an unused core")
         return svg.picture(
             self.width,
             self.height,
             *(self._link(number, link) for number, link in enumerate(self.links)),
-            *(
-                svg.box(x - 12, y - 12, 24, 24, "#f8fafc", svg.tip("an unused core"), stroke="#cbd5e1", rx=4)
-                for x, y in spare
-            ),
+            *(svg.box(x - 12, y - 12, 24, 24, "#f8fafc", unused, stroke="#cbd5e1", rx=4) for x, y in spare),
             *(self._flow(number, flow, shown) for number, flow in enumerate(self.flows)),
             *(self._bank(number, place) for number, place in banks),
             *(self._core(number, core) for number, core in enumerate(self.cores)),

@@ -88,17 +88,9 @@ def _hierarchy(gemms: Sequence[Gemm]) -> tables.Table:
         hardware = gemm.hardware
         capacity = f"{hardware.dram_gigabytes:.3g} GB" if hardware.dram_bytes else "unknown size"
         shared = {"cache": f"a cache of {size_text(hardware.cache_bytes or 0)}", "none": "nothing"}
-        rows.append(
-            [
-                *(
-                    hardware.name,
-                    f"{capacity} at {tables.bandwidth_text(hardware)}",
-                    shared.get(gemm.sharing, "multicast"),
-                ),
-                f"{size_text(gemm.sram_bytes)} used of {size_text(gemm.sram_capacity)}",
-                f"{size_text(gemm.accumulator_bytes)} in {'registers' if hardware.register_bytes else 'SRAM'}",
-            ]
-        )
+        dram = f"{capacity} at {tables.bandwidth_text(hardware)}"
+        sram = f"{size_text(gemm.sram_bytes)} used of {size_text(gemm.sram_capacity)}"
+        rows.append([hardware.name, dram, shared.get(gemm.sharing, "multicast"), sram, tables.accumulator_text(gemm)])
     return rows
 
 

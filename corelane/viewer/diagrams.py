@@ -72,9 +72,8 @@ class CoreDiagram:
             self._at[thing] = self.width / 2 + (n - (len(row) - 1) / 2) * pitch, 6 + _TALL / 2 + level * _ROW
 
     def _pull(self, thing: ir.Named) -> float:
-        users: list[ir.Named] = [
-            end for arc in self.arcs if thing in arc[:2] for end in arc[:2] if isinstance(end, ir.Program)
-        ]
+        ends = (end for arc in self.arcs if thing in arc[:2] for end in arc[:2])
+        users: list[ir.Named] = [end for end in ends if isinstance(end, ir.Program)]
         return statistics.fmean(self._at[end][0] for end in users or [thing])
 
     def _has_detours(self, levels: dict[ir.Named, int]) -> bool:
@@ -87,12 +86,10 @@ class CoreDiagram:
         (x, y), kind = self._at[thing], wiring.kind_of(thing)
         ink = "white" if kind == "program" else svg.INK
         corner = {"program": 3, "semaphore": 20, "pipe": 20}.get(kind, 8)
-        frame = svg.box(
-            x - _WIDE / 2, y - _TALL / 2, _WIDE, _TALL, _FILLS[kind], stroke=svg.FAINT, rx=corner, class_="frame"
-        )
         lift, size = 3 * isinstance(thing, ir.Ring), 13 if len(thing.name) < 14 else 10.5
+        left, top = x - _WIDE / 2, y - _TALL / 2
         parts = [
-            frame,
+            svg.box(left, top, _WIDE, _TALL, _FILLS[kind], stroke=svg.FAINT, rx=corner, class_="frame"),
             svg.text(svg.shortened(thing.name, 18), x, y - 3 - lift, size, fill=ink, font_weight=600),
             svg.text(svg.shortened(_caption(thing), 23), x, y + 12 - 2 * lift, 10, fill=ink, opacity=0.8),
         ]
@@ -127,8 +124,8 @@ class CoreDiagram:
         curve = f"M{ax:.1f} {ay:.1f}Q{cx:.1f} {cy:.1f} {bx:.1f} {by:.1f}"
         return svg.element(
             "g",
-            svg.element("path", d=curve, stroke="currentColor", stroke_width=1.4, fill="none"),
-            svg.element("path", d=svg.arrowhead(bx, by, bx - cx, by - cy, 7), fill="currentColor"),
+            svg.path(curve, stroke="currentColor", stroke_width=1.4, fill="none"),
+            svg.path(svg.arrowhead(bx, by, bx - cx, by - cy, 7), fill="currentColor"),
             svg.text(label, label_x, label_y + 3, 10.5, **halo),
             **{"color": svg.FAINT, "opacity": None if count else 0.3, "data_arc": number, "class_": "arc"},
         )
@@ -168,10 +165,10 @@ def roofline(study: Study, **attributes: object) -> str:
 
     parts = [svg.box(left, top, right - left, bottom - top, "none", stroke="#cbd5e1")]
     for value in _ticks(x_low, x_high):
-        parts.append(svg.element("path", d=f"M{x(value):.1f} {top}V{bottom}", stroke=svg.HEAT[0]))
+        parts.append(svg.path(f"M{x(value):.1f} {top}V{bottom}", stroke=svg.HEAT[0]))
         parts.append(svg.text(_short(value), x(value), bottom + 14, 11, fill=svg.FAINT))
     for value in _ticks(y_low, y_high):
-        parts.append(svg.element("path", d=f"M{left} {y(value):.1f}H{right}", stroke=svg.HEAT[0]))
+        parts.append(svg.path(f"M{left} {y(value):.1f}H{right}", stroke=svg.HEAT[0]))
         parts.append(svg.text(_short(value), left - 5, y(value) + 4, 11, "end", fill=svg.FAINT))
     start, ridge, here = y(x_low * roof.bandwidth * scale), x(roof.ridge), x(roof.intensity)
     slope = math.degrees(math.atan2(y(peak) - start, ridge - left))
@@ -179,28 +176,12 @@ def roofline(study: Study, **attributes: object) -> str:
     flip = here > right - 100
     label_at: dict[str, Any] = {"x": here + (6 if flip else -6), "anchor": "end" if flip else "start"}
     label_y = min(y(achieved) + 20, bottom - 20)
+    shortfall = f"M{here:.1f} {y(achieved):.1f}V{y(roof.attainable * scale):.1f}"
     parts += [
-        svg.element(
-            "path",
-            d=f"M{left} {start:.1f}L{ridge:.1f} {y(peak):.1f}H{right}",
-            stroke=svg.INK,
-            stroke_width=2,
-            fill="none",
-        ),
+        svg.path(f"M{left} {start:.1f}L{ridge:.1f} {y(peak):.1f}H{right}", stroke=svg.INK, stroke_width=2, fill="none"),
         svg.text("DRAM limit", 0, -6, 11, transform=along),
-        svg.text(
-            f"compute limit {_short(peak)}",
-            right - 5,
-            y(peak) - 6,
-            11,
-            "end",
-        ),
-        svg.element(
-            "path",
-            d=f"M{here:.1f} {y(achieved):.1f}V{y(roof.attainable * scale):.1f}",
-            stroke=svg.FAINT,
-            stroke_dasharray="2 2",
-        ),
+        svg.text(f"compute limit {_short(peak)}", right - 5, y(peak) - 6, 11, "end"),
+        svg.path(shortfall, stroke=svg.FAINT, stroke_dasharray="2 2"),
         svg.element("circle", cx=here, cy=y(achieved), r=5, fill=svg.COLOURS["compute"]),
         svg.text("this kernel", y=label_y, size=11, font_weight=600, **label_at),
         svg.text(f"{achieved / scale / roof.attainable:.0%} of its roof", y=label_y + 13, size=11, **label_at),

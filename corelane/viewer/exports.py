@@ -26,9 +26,8 @@ def _headline(scene: Scene) -> list[tuple[str, str]]:
         f"{number}. `{event.program.name}` on core {event.core} {text} ({summary.place(event.statement.span)})"
         for number, (event, text, _) in enumerate(scene.culprits[:8], 1)
     ]
-    return [
-        (line, svg.FAULT) for text in parties or error.message.splitlines()[:1] for line in textwrap.wrap(text, 135)
-    ]
+    texts = parties or error.message.splitlines()[:1]
+    return [(line, svg.FAULT) for text in texts for line in textwrap.wrap(text, 135)]
 
 
 def _legend(y: float) -> Iterator[str]:
@@ -50,9 +49,8 @@ def _still(scene: Scene) -> tuple[list[str], float]:
     parts += (svg.text(line, _PAD, 54 + 19 * n, 13, "start", fill=colour) for n, (line, colour) in enumerate(lines))
     top = 62 + 19 * len(lines)
     programs = ", ".join(program.name for program in scene.launch.programs)
-    parts.append(
-        svg.text(f"The chip. A core's bars are the time of {programs}", _PAD, top, 12, "start", font_weight=600)
-    )
+    caption = f"The chip. A core's bars are the time of {programs}"
+    parts.append(svg.text(caption, _PAD, top, 12, "start", font_weight=600))
     parts.append(svg.text(f"Inside core {core}", _PAD + 580, top, 12, "start", font_weight=600))
     parts.append(chip.drawing(core, x=_PAD, y=top + 6, width=560, height=_PANEL))
     parts.append(diagram.drawing(counts, x=_PAD + 580, y=top + 12, width=380, height=_PANEL - 12))

@@ -22,7 +22,6 @@ _WRITERS: dict[str, Writer] = {
 
 def writer_for(path: str | os.PathLike[str]) -> Writer:
     if (writer := _WRITERS.get(Path(path).suffix.lower())) is None:
-        raise ArgumentError(
-            f"cannot tell what to write to {path}", hint=f"End its name in one of {', '.join(_WRITERS)}."
-        )
+        hint = f"End its name in one of {', '.join(_WRITERS)}."
+        raise ArgumentError(f"cannot tell what to write to {path}", hint=hint)
     return writer

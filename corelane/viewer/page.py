@@ -134,14 +134,10 @@ class _Packer:
             for movement in sorted(flow.movements, key=lambda one: one.start):
                 end = min(movement.end, self.length)
                 pieces += [(round(movement.start * self.scale), 0), (round(end * self.scale), 1)]
-            found.append(
-                {
-                    "core": self.chip.number_of(flow.event.core),
-                    "receivers": list(map(self.chip.number_of, flow.receivers)),
-                    "row": self.listing.row(flow.event.statement.span),
-                    "active": tracks.aggregated(tracks.packed(pieces), self.pieces // 4 // len(self.chip.flows)),
-                }
-            )
+            core, *receivers = map(self.chip.number_of, (flow.event.core, *flow.receivers))
+            row = self.listing.row(flow.event.statement.span)
+            active = tracks.aggregated(tracks.packed(pieces), self.pieces // 4 // len(self.chip.flows))
+            found.append({"core": core, "receivers": receivers, "row": row, "active": active})
         return found
 
     def _time_of(self, site: Site) -> int:
@@ -173,19 +169,15 @@ class _Packer:
         name = type(error).__name__
         heading = f"{name}: {error.message.partition(chr(10))[0]}"
         if self.is_stuck:
-            many = len(scene.culprits) > 1
-            heading = "Deadlock: " + (
-                "each waits for the next, and the last for the first" if many else "a wait never ends"
-            )
+            cycle = "each waits for the next, and the last for the first"
+            heading = f"Deadlock: {cycle if len(scene.culprits) > 1 else 'a wait never ends'}"
         elif len(scene.sites) == 2:
             heading = f"Race {error.message.partition(':')[0].removeprefix('race ')}: either of these may come first"
         return {
-            **{
-                "heading": heading,
-                "hint": error.hint,
-                "message": f"{name}: {error}",
-                "row": self.listing.row(error.span),
-            },
+            "heading": heading,
+            "hint": error.hint,
+            "message": f"{name}: {error}",
+            "row": self.listing.row(error.span),
             "parties": list(map(party, scene.culprits[:_MOST_PARTIES])),
             "unlisted": max(len(scene.culprits) - _MOST_PARTIES, 0),
             "blocked": len(scene.sites) - len(scene.culprits),
@@ -229,11 +221,8 @@ def page(studies: Sequence[Study], pieces: int = PIECES) -> str:
     scenes = [scene for study in studies for scene in study.scenes]
     states: dict[str, tuple[str, str]] = {state: (words, svg.COLOURS[state]) for state, words in STATES.items()}
     states |= {"fault": ("stuck: the cause", svg.FAULT), "stuck": ("stuck too", "#f5b5b5")}
-    data = {
-        **{"ticks": tracks.TICKS, "heat": svg.HEAT},
-        "states": states,
-        "scenes": [_Packer(scene, pieces // len(scenes)).pack() for scene in scenes],
-    }
+    packed = [_Packer(scene, pieces // len(scenes)).pack() for scene in scenes]
+    data = {"ticks": tracks.TICKS, "heat": svg.HEAT, "states": states, "scenes": packed}
     assets = Path(__file__).parent
     style, body, *scripts = (
         (assets / name).read_text(encoding="utf-8") for name in ("page.css", "page.html", "timeline.js", "page.js")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from corelane.dataflow import ir
 from corelane.dataflow.checker.proof import check
@@ -50,17 +50,9 @@ class Study:
             self.prediction = self._predict(events)
 
     def _predict(self, events: int) -> Prediction:
-        faulty = self.verdict.error is not None
+        timed = partial(predict, self.kernel, self.mesh, self.scalars, fidelity=self.fidelity)
         try:
-            return predict(
-                self.kernel,
-                self.mesh,
-                self.scalars,
-                fidelity=self.fidelity,
-                events=events,
-                trace=self._trace,
-                faulty=faulty,
-            )
+            return timed(events=events, trace=self._trace, faulty=self.verdict.error is not None)
         except TooManyEvents as reason:
             message = f"`{self.kernel.name}` is too long to be timed, or never ends: {reason}"
             raise ArgumentError(message, self.kernel.span, "View it with smaller tensors.") from None

@@ -39,21 +39,13 @@ def figures(study: Study) -> list[tuple[str, str, str]]:
     resource, bound = max(prediction.bounds.items(), key=lambda entry: entry[1])
     rate = roofline.operations / cycles if cycles else 0.0
     per_second, seconds = hardware.per_second(rate), prediction.seconds
+    duration = "the clock is unknown" if seconds is None else time_text(seconds)
+    speed = f"{rate:,.0f} FLOP/cycle" if per_second is None else rate_text(per_second)
+    share = rate / roofline.peak
     return [
-        (
-            "predicted time",
-            f"{cycles:,.0f} {hardware.unit}",
-            ("the clock is unknown" if seconds is None else time_text(seconds))
-            + ", extrapolated" * prediction.is_extrapolated,
-        ),
+        ("predicted time", f"{cycles:,.0f} {hardware.unit}", duration + ", extrapolated" * prediction.is_extrapolated),
         ("lower bound", f"{bound:,.0f} {hardware.unit}", f"set by {_RESOURCES[resource]}"),
-        (
-            "predicted speed",
-            f"{rate:,.0f} FLOP/cycle" if per_second is None else rate_text(per_second),
-            f"{rate / roofline.peak:.0%} of these cores' peak"
-            if rate / roofline.peak
-            else "no arithmetic at a known rate",
-        ),
+        ("predicted speed", speed, f"{share:.0%} of these cores' peak" if share else "no arithmetic at a known rate"),
         ("DRAM traffic", bytes_text(read + written), f"{bytes_text(read)} read, {bytes_text(written)} written"),
     ]
 

@@ -44,6 +44,10 @@ def box(x: float, y: float, width: float, height: float, fill: str, /, *children
     return element("rect", *children, x=x, y=y, width=width, height=height, fill=fill, **attributes)
 
 
+def path(data: str, **attributes: object) -> str:
+    return element("path", d=data, **attributes)
+
+
 def picture(width: float, height: float, /, *children: str, **attributes: object) -> str:
     style = {"font_family": "system-ui, Helvetica, Arial, sans-serif", "fill": INK}
     return element("svg", *children, viewBox=f"0 0 {width:.0f} {height:.0f}", **style, **attributes)

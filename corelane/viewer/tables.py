@@ -37,16 +37,11 @@ def hardware_table(machines: Sequence[Hardware]) -> Table:
         return "-" if rate is None else f"{rate / 1e12:,.4g}"
 
     precisions = ("bf16", "fp8", "int8")
-    return [
-        ["name", "chip", "cores", "SRAM a core", "DRAM", *precisions],
-        *(
-            [
-                *(one.name, one.title, str(one.cores), size_text(sum(size for _, size in one.memories))),
-                *(bandwidth_text(one), *(peak(one, precision) for precision in precisions)),
-            ]
-            for one in machines
-        ),
-    ]
+    rows = [["name", "chip", "cores", "SRAM a core", "DRAM", *precisions]]
+    for one in machines:
+        sram, peaks = size_text(sum(size for _, size in one.memories)), [peak(one, each) for each in precisions]
+        rows.append([one.name, one.title, str(one.cores), sram, bandwidth_text(one), *peaks])
+    return rows
 
 
 def hardware_record(hardware: Hardware) -> dict[str, Any]:
@@ -73,18 +68,18 @@ def speed_table(gemm: Gemm) -> Table:
     ]
 
 
+def accumulator_text(gemm: Gemm) -> str:
+    return f"{size_text(gemm.accumulator_bytes)} in {'registers' if gemm.hardware.register_bytes else 'SRAM'}"
+
+
 def tile_table(gemm: Gemm) -> Table:
-    where = "registers" if gemm.hardware.register_bytes else "SRAM"
-    use = (
-        f"{size_text(gemm.sram_bytes)} of {size_text(gemm.sram_capacity)} ({gemm.sram_bytes / gemm.sram_capacity:.0%})"
-    )
-    best = gemm.recommended
+    used, capacity, best = gemm.sram_bytes, gemm.sram_capacity, gemm.recommended
     return [
         ["on each core", ""],
         ["buffering", f"{gemm.tile.stages} x {size_text(sum(gemm.stage_bytes))} of operands"],
-        ["accumulator", f"{size_text(gemm.accumulator_bytes)} in {where}"],
+        ["accumulator", accumulator_text(gemm)],
         ["both together", size_text(gemm.operand_bytes + gemm.accumulator_bytes)],
-        ["SRAM use", use],
+        ["SRAM use", f"{size_text(used)} of {size_text(capacity)} ({used / capacity:.0%})"],
         ["tail waves", f"{gemm.tiles:,} tiles in {gemm.waves:,.2f} waves; cores idle {gemm.tail_idle:.0%}"],
         ["recommended tile", "none fits" if best is None else f"{best.tile} ({rate_text(best.attainable)})"],
     ]
@@ -96,24 +91,16 @@ def comparison_table(gemms: Sequence[Gemm]) -> Table:
         speeds = [rate_text(gemm.attainable), time_text(gemm.seconds), rate_text(gemm.without_reuse.attainable)]
         limit = "memory" if gemm.is_memory_bound else "compute"
         best = gemm.recommended and gemm.recommended.tile
-        rows.append(
-            [
-                *(gemm.hardware.name, *(["tile too large", "-", "-", "-"] if gemm.overflow else [limit, *speeds])),
-                *(f"{gemm.sram_bytes / gemm.sram_capacity:.0%}", f"{gemm.waves:,.2f}"),
-                f"{best.m}x{best.n}x{best.k}" if best else "none",
-            ]
-        )
+        predicted = ["tile too large", "-", "-", "-"] if gemm.overflow else [limit, *speeds]
+        sram, tile = f"{gemm.sram_bytes / gemm.sram_capacity:.0%}", f"{best.m}x{best.n}x{best.k}" if best else "none"
+        rows.append([gemm.hardware.name, *predicted, sram, f"{gemm.waves:,.2f}", tile])
     return rows
 
 
 def gemm_record(gemm: Gemm) -> dict[str, Any]:
     def speed(flops: float, nbytes: float, memory_bound: bool) -> dict[str, Any] | None:
-        operations = gemm.roofline.operations
-        figures = {
-            "tflops": flops / 1e12,
-            "seconds": operations / flops,
-            "bound": "memory" if memory_bound else "compute",
-        }
+        operations, bound = gemm.roofline.operations, "memory" if memory_bound else "compute"
+        figures = {"tflops": flops / 1e12, "seconds": operations / flops, "bound": bound}
         traffic = {"dram_bytes": nbytes, "reload_factor": nbytes / gemm.ideal_bytes, "intensity": operations / nbytes}
         return None if gemm.overflow else {**figures, **traffic}
 

@@ -108,9 +108,8 @@ def graph(scenes: Sequence[Scene]) -> nx.MultiDiGraph[Any]:
         alike: dict[object, list[Event]] = {}
         for event in (*scene.stage.schedule.events, *(site.event for site in scene.sites if site.event.index < 0)):
             if event.kind != "await":
-                alike.setdefault((event.statement, event.thread, event.cores, event.traffic() != (0, 0)), []).append(
-                    event
-                )
+                key = event.statement, event.thread, event.cores, event.traffic() != (0, 0)
+                alike.setdefault(key, []).append(event)
         for events in alike.values():
             event, s = events[0], events[0].statement
             here = node(event.program, event.core)

@@ -154,12 +154,8 @@ class Expressions:
 
     def _may_be_negative(self, indices: Sequence[ir.Expr]) -> bool:
         """Whether an index may be a negative Python number, which a tensor's subscript refuses."""
-        return any(
-            at.value < 0
-            if isinstance(at, ir.Const)
-            else bool(used := {*walk.find(at, ir.Var)}) and used <= self._constants
-            for at in indices
-        )
+        negative = any(isinstance(at, ir.Const) and at.value < 0 for at in indices)
+        return negative or any(used and used <= self._constants for used in map(walk.variables, indices))
 
     def element(self, memory: ir.Memory, indices: Sequence[ir.Expr]) -> str:
         return f"{self.scope[memory]}[{', '.join(map(self, indices)) or '()'}]"

@@ -111,22 +111,16 @@ class _Program:
             return None
         blocks = {}
         for load in walk.find(store.value, ir.Load):
-            if (
-                isinstance(load.memory, ir.Tensor)
-                or load.pad
-                or (load.memory is store.memory and load.indices != store.indices)
-            ):
+            reads_others = load.memory is store.memory and load.indices != store.indices
+            if isinstance(load.memory, ir.Tensor) or load.pad or reads_others:
                 return None
-            for start in range(len(s.shape)):
+            for start in range(len(s.shape)) if load.indices else ():
                 stop = start + len(load.indices)
-                if load.indices and (load.indices, load.memory.shape) == (
-                    store.indices[start:stop],
-                    s.shape[start:stop],
-                ):
+                if load.indices == store.indices[start:stop] and load.memory.shape == s.shape[start:stop]:
                     spread = ", ".join([":"] * len(load.indices) + ["None"] * (len(s.shape) - stop))
                     blocks[load] = self.scope[load.memory] + (f"[{spread}]" if stop < len(s.shape) else "")
         rest = walk.rewrite(store.value, lambda x: ir.Var("", x.dtype) if type(x) is ir.Load and x in blocks else None)
-        if {*walk.find(rest, ir.Var)} & {*s.indices}:
+        if not walk.variables(rest).isdisjoint(s.indices):
             return None
         self.show.blocks = blocks
         value, self.show.blocks = self.show(store.value), {}
@@ -174,10 +168,8 @@ class _Program:
                 return f"{name(s.semaphore)}.{'set' if s.op == 'set' else 'increment'}({show(s.value)}{to})"
             case ir.SharedLoad():
                 group = self._group(s.group)
-                usual = s.sender is None or s.sender == self._diagonal(group)
-                rest = _keywords(
-                    across=group, pad=_pad(s), sender=None if usual else s.sender and self._cores(s.sender)
-                )
+                sender = self._cores(s.sender) if s.sender and s.sender != self._diagonal(group) else None
+                rest = _keywords(across=group, pad=_pad(s), sender=sender)
                 return f"cl.shared_load({show.end(s.src)}, {show.end(s.dst)}{rest})"
             case ir.Rebind() | ir.If() | ir.For() | ir.While() | ir.Map() | ir.TargetStatement():
                 raise CompileError(f"the explicit language has no spelling for this {type(s).__name__}", s.span)
@@ -202,9 +194,8 @@ class _Program:
             return f"{self.scope[s.pipe]}.send({show.end(s.src)}, to={show.cores(s.cores)})"
         if isinstance(s, ir.Receive):
             return f"{self.scope[s.pipe]}.receive({show.end(s.dst)}, sender={show.cores(s.sender)})"
-        return (
-            f"cl.copy({show.end(s.src)}, {show.end(s.dst)}{_keywords(pad=_pad(s), to=s.cores and show.cores(s.cores))})"
-        )
+        rest = _keywords(pad=_pad(s), to=s.cores and show.cores(s.cores))
+        return f"cl.copy({show.end(s.src)}, {show.end(s.dst)}{rest})"
 
     def _group(self, group: ir.Cores) -> str:
         for word, spans in groups.SPANS.items():
@@ -232,19 +223,14 @@ def _held(body: list[ir.Stmt]) -> tuple[list[ir.Stmt], list[ir.Stmt]] | None:
     for end, s in enumerate(body[1:], 1):
         if isinstance(s, ir.Push | ir.Pop) and isinstance(s, release) and s.ring is ring:
             last = end
-            while isinstance(s, ir.Pop) and last + 1 < len(body) and _frees_inner(body[last + 1], body[1:end]):
+            inner = {x.slot.ring for x in body[1:end] if isinstance(x, ir.Wait)} if isinstance(s, ir.Pop) else set()
+            while last + 1 < len(body) and isinstance(after := body[last + 1], ir.Pop) and after.ring in inner:
                 last += 1  # the order of neighbouring pops means nothing
             return body[1:end] + body[end + 1 : last + 1], body[last + 1 :]
-        iterations = (x for x in walk.statements([s]) if isinstance(x, ir.Reserve | ir.Wait | ir.Push | ir.Pop))
-        if walk.escapes([s]) or ring in map(walk.ring_of, iterations):
+        steps = (x for x in walk.statements([s]) if isinstance(x, ir.Reserve | ir.Wait | ir.Push | ir.Pop))
+        if walk.escapes([s]) or ring in map(walk.ring_of, steps):
             break
     return None
-
-
-def _frees_inner(statement: ir.Stmt, inner: Sequence[ir.Stmt]) -> bool:
-    return isinstance(statement, ir.Pop) and any(
-        isinstance(s, ir.Wait) and s.slot.ring is statement.ring for s in inner
-    )
 
 
 def _launch(launch: ir.Launch, scope: Scope) -> Iterator[str]:
@@ -271,7 +257,7 @@ def python_source(kernel: ir.Kernel, about: str = "") -> str:
     """
     scope = Scope()
     bodies = tuple(program.body for launch in kernel.launches for program in launch.programs)
-    used = set(walk.find(bodies, ir.Var))
+    used = walk.variables(bodies)
     things: list[ir.Tensor | ir.Var] = [*kernel.tensors, *kernel.scalars]
     for thing in things:
         scope.declare(thing, thing.name, keep_suffix=True)

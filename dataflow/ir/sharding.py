@@ -44,10 +44,10 @@ class Sharding:
 
     @cached_property
     def local_shape(self) -> tuple[int, ...]:
-        return tuple(
-            -(-size // math.prod(n for n, split in zip(self.grid, self.axes, strict=True) if split == axis))
-            for axis, size in enumerate(self.shape)
-        )
+        return tuple(-(-size // self._parts(axis)) for axis, size in enumerate(self.shape))
+
+    def _parts(self, axis: int) -> int:
+        return math.prod(n for n, split in zip(self.grid, self.axes, strict=True) if split == axis)
 
     def step(self, mesh_axis: int) -> int:
         """How far a shard starts after the one before it along this axis of the grid."""
@@ -72,7 +72,7 @@ class Sharding:
         return ex.index(self.local_shape[axis]) if self.is_even(axis) else ex.maximum(ex.sub(stop, start), 0)
 
     def is_even(self, axis: int) -> bool:
-        return not self.shape[axis] % math.prod(n for n, a in zip(self.grid, self.axes, strict=True) if a == axis)
+        return not self.shape[axis] % self._parts(axis)
 
     @property
     def is_padded(self) -> bool:
@@ -141,8 +141,6 @@ def shard_of(tensor: ir.Tensor, placement: ir.Placement, grid: tuple[int, int]) 
 
 def stacked(shard: Shard, scalar: Callable[[str], ir.Expr]) -> Stacked:
     """Its strides are passed at launch, so that one kernel serves separate shards and a view of a whole tensor."""
-    shape = (*map(ex.index, shard.sharding.grid), *shard.shape)
+    sharding, shape = shard.sharding, (*map(ex.index, shard.sharding.grid), *shard.shape)
     strides = (*(scalar(f"{shard.name}_step{axis}") for axis in range(len(shape) - 1)), ex.ONE)
-    return Stacked(
-        shard.name, shard.dtype, shape, strides, ir.Placement(0, 1), sharding=shard.sharding, span=shard.span
-    )
+    return Stacked(shard.name, shard.dtype, shape, strides, ir.Placement(0, 1), sharding=sharding, span=shard.span)

@@ -9,6 +9,7 @@ from operator import is_
 from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 from corelane.dataflow import ir
+from corelane.dataflow.errors import Span
 from corelane.dataflow.ir import expressions as ex
 
 T = TypeVar("T")
@@ -44,12 +45,16 @@ def head(statement: ir.Stmt) -> ir.Stmt:
     return with_bodies(statement, lambda _: ())
 
 
+def loop_nest(counts: Iterable[tuple[ir.Var, int | ir.Expr]], body: ir.Body, span: Span) -> ir.Body:
+    """The body in a loop from zero for each variable, the first outermost."""
+    for var, count in reversed(list(counts)):
+        body = (ir.For(var, ex.ZERO, ex.index(count), ex.ONE, body, span=span),)
+    return body
+
+
 def as_loops(statement: ir.Map) -> ir.Body:
     """Ordinary loops that do what a Map does."""
-    body = statement.body
-    for index, size in reversed(list(zip(statement.indices, statement.shape, strict=True))):
-        body = (ir.For(index, ex.ZERO, ex.index(size), ex.ONE, body, span=statement.span),)
-    return body
+    return loop_nest(zip(statement.indices, statement.shape, strict=True), statement.body, statement.span)
 
 
 def statements(body: Iterable[ir.Stmt]) -> Iterator[ir.Stmt]:

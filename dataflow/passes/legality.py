@@ -85,9 +85,8 @@ def _check_memory(launch: ir.Launch, mesh: Mesh) -> None:
     spaces = {m: m.space if m.space and len(capacities) > 1 else mesh.memories[0][0] for m in memories}
     for memory, space in spaces.items():
         if space not in capacities:
-            raise CompileError(
-                f"the {mesh.name} mesh has no memory {space!r}, only {', '.join(capacities)}", memory.span
-            )
+            known = ", ".join(capacities)
+            raise CompileError(f"the {mesh.name} mesh has no memory {space!r}, only {known}", memory.span)
         used[space] += memory.nbytes
     for space, total in used.items():
         if total > capacities[space]:

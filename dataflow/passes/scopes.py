@@ -74,12 +74,10 @@ def _uses(statements: Iterable[ir.Stmt]) -> Iterator[tuple[Storage, Use, ir.Stmt
 
 
 def _writing(s: ir.Stmt) -> Use:
-    if isinstance(s, ir.Copy | ir.Receive | ir.SharedLoad) or (
-        isinstance(s, ir.Store) and isinstance(s.value, ir.Load)
-    ):
+    value = s.value if isinstance(s, ir.Store) else None
+    if isinstance(s, ir.Copy | ir.Receive | ir.SharedLoad) or isinstance(value, ir.Load):
         return "copied"
-    is_cast = isinstance(s, ir.Store) and isinstance(s.value, ir.Cast) and isinstance(s.value.value, ir.Load)
-    return "cast" if is_cast else "computed"
+    return "cast" if isinstance(value, ir.Cast) and isinstance(value.value, ir.Load) else "computed"
 
 
 def check_scopes(kernel: ir.Kernel, context: MeshContext) -> None:

@@ -1,4 +1,4 @@
-"""Shared loads as protocol: one core's read, a multicast, and semaphores.
+"""Shared loads lowered to a protocol: one read, a multicast, and semaphores.
 
 Every semaphore here is reset by its waiter before the reply that lets it be raised again. Nothing else depends on when
 a remote signal to one of them lands, so a target need not wait for that. A remote `set` is always to 1.
@@ -16,10 +16,9 @@ from corelane.dataflow.analysis.definitions import Definitions
 from corelane.dataflow.analysis.dependence import Dependence, controls
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.sharding import HERE
 from corelane.dataflow.passes.manager import PassContext
 
-_ROW, _COLUMN = ir.CoreIndex(0), ir.CoreIndex(1)
-_HERE = ir.Cores(_ROW, _COLUMN)
 Code: TypeAlias = list[ir.Stmt]
 
 
@@ -29,10 +28,9 @@ def expand_shared_loads(kernel: ir.Kernel, context: PassContext) -> ir.Kernel:
     for launch in kernel.launches:
         if any(isinstance(s, ir.SharedLoad) for s in walk.launch_statements(launch)):
             launch = replace(launch, programs=tuple(_with_own_variables(p, numbers) for p in launch.programs))
-            scope = _Scope(launch, numbers)
-            loads = _SharedLoads(scope, context.notes)
+            loads = _SharedLoads(launch, numbers, context.notes)
             programs = tuple(replace(p, body=loads.body(p.body, p)) for p in launch.programs)
-            launch = replace(launch, programs=programs, semaphores=(*launch.semaphores, *scope.semaphores.values()))
+            launch = replace(launch, programs=programs, semaphores=(*launch.semaphores, *loads.semaphores.values()))
         launches.append(launch)
     return replace(kernel, launches=tuple(launches))
 
@@ -74,11 +72,11 @@ def _at(statements: Sequence[ir.Stmt], origin: ir.Stmt) -> Code:
     return [s if s.span.line else replace(s, span=origin.span) for s in placed]
 
 
-class _Scope:
-    """What is known of a launch, and what is added to it."""
+class _SharedLoads:
+    """The others tell the sender that their slots are free; it multicasts, and says so."""
 
-    def __init__(self, launch: ir.Launch, numbers: Iterator[int]) -> None:
-        self._numbers = numbers
+    def __init__(self, launch: ir.Launch, numbers: Iterator[int], notes: list[str]) -> None:
+        self._numbers, self.notes = numbers, notes
         self.statements = list(walk.launch_statements(launch))
         self.semaphores: dict[str, ir.Semaphore] = {}
         self.definitions = Definitions(tuple(s for program in launch.programs for s in program.body))
@@ -90,13 +88,6 @@ class _Scope:
         if stem not in self.semaphores:
             self.semaphores[stem] = ir.Semaphore(self.name(stem))
         return self.semaphores[stem]
-
-
-class _SharedLoads:
-    """The others tell the sender that their slots are free; it multicasts, and says so."""
-
-    def __init__(self, scope: _Scope, notes: list[str]) -> None:
-        self.scope, self.notes = scope, notes
 
     def body(self, body: ir.Body, program: ir.Program) -> ir.Body:
         result: Code = []
@@ -115,7 +106,7 @@ class _SharedLoads:
                 result += start
                 continue
             # A variable that is assigned only here cannot be one that the loads have used.
-            harmless = isinstance(s, ir.Check) or (isinstance(s, ir.Assign) and self.scope.definitions.is_single(s.var))
+            harmless = isinstance(s, ir.Check) or (isinstance(s, ir.Assign) and self.definitions.is_single(s.var))
             if not harmless:
                 finish()
             result.append(walk.with_bodies(s, lambda inner: self.body(inner, program)))
@@ -124,7 +115,7 @@ class _SharedLoads:
 
     def _stages(self, s: ir.SharedLoad, program: ir.Program) -> tuple[Code, Code, Code, Code]:
         """What starts it, the two things that the sender does next, and what the others do last."""
-        group, transfer = s.group, ir.Transfer(self.scope.name("load"))
+        group, transfer = s.group, ir.Transfer(self.name("load"))
         read, arrived = ir.Copy(s.src, s.dst, transfer, s.pad), ir.Await(transfer)
         others = ex.sub(ex.mul(group.rows, group.columns), 1)
         if others == ex.ZERO:
@@ -133,23 +124,20 @@ class _SharedLoads:
             self.notes.append(f"line {s.span.line}: each core reads for itself, since their slots may not lie alike")
             return [read], [], [], [arrived]
         sender = s.sender or ir.Cores(group.row, group.column)
-        ready, sent = (self.scope.semaphore(f"{_ring(s).name}_{word}") for word in ("ready", "sent"))
+        ready, sent = (self.semaphore(f"{_ring(s).name}_{word}") for word in ("ready", "sent"))
         parts = [(_has_cores(part), part) for part in _around(sender, group)]
-        send = [
-            *_take(ready, others),
-            arrived,
-            *(x for anyone, part in parts for x in _when(anyone, [ir.Copy(s.dst, s.dst, transfer, cores=part)])),
-        ]
+        multicast = [x for anyone, part in parts for x in _when(anyone, [ir.Copy(s.dst, s.dst, transfer, cores=part)])]
+        send = [*_take(ready, others), arrived, *multicast]
         tell = [x for anyone, part in parts for x in _when(anyone, [ir.Signal(sent, "set", ex.ONE, part)])]
-        sending, announce = _overlap(sender, _HERE), ir.Signal(ready, "add", ex.ONE, sender)
+        sending, announce = _overlap(sender, ir.Cores(*HERE)), ir.Signal(ready, "add", ex.ONE, sender)
         start, finish = _when(sending, [read], [announce]), _when(ex.op("not", sending), _take(sent))
         return start, _when(sending, send), _when(sending, [ir.Await(transfer), *tell]), finish
 
     def _slots_agree(self, ring: ir.Ring, program: ir.Program) -> bool:
         """Whether a ring's group never changes, and has each block at one place in it, as a multicast needs."""
-        scope, own = self.scope, set(walk.statements(program.body))
-        loads = [s for s in scope.statements if isinstance(s, ir.SharedLoad) and _ring(s) is ring]
-        reserves = [s for s in scope.statements if isinstance(s, ir.Reserve) and s.slot.ring is ring]
+        own = set(walk.statements(program.body))
+        loads = [s for s in self.statements if isinstance(s, ir.SharedLoad) and _ring(s) is ring]
+        reserves = [s for s in self.statements if isinstance(s, ir.Reserve) and s.slot.ring is ring]
         slots, alike = {s.dst.memory for s in loads}, _alike_on_all_cores(program.body)
 
         def bodies(body: ir.Body, together: bool) -> Iterator[tuple[ir.Body, bool]]:
@@ -169,8 +157,8 @@ class _SharedLoads:
         return (
             (paired or uniform)
             and own.issuperset([*loads, *reserves])
-            and len({scope.definitions.expanded(s.group) for s in loads}) == 1
-            and all(scope.definitions.depends_only_on(s.group, set()) and alike(s.dst.origin) for s in loads)
+            and len({self.definitions.expanded(s.group) for s in loads}) == 1
+            and all(self.definitions.depends_only_on(s.group, set()) and alike(s.dst.origin) for s in loads)
             and (called_together or len({s.dst.origin for s in loads}) == 1)
             and not any(isinstance(s, ir.Rebind) and s.slot in slots for s in own)
         )
@@ -197,5 +185,5 @@ def _around(core: ir.Cores, group: ir.Cores) -> list[ir.Cores]:
 def _alike_on_all_cores(body: ir.Body) -> Callable[[Iterable[ir.Expr]], bool]:
     """A test of whether expressions have the same values, in the same order, on every core."""
     numbered = (s for s in walk.statements(body) if walk.find(s, ir.SlotNumber, nested=False))
-    differing = Dependence(body, [ir.CoreIndex(0), ir.CoreIndex(1), *walk.assigned(numbered)])
+    differing = Dependence(body, [*HERE, *walk.assigned(numbered)])
     return lambda nodes: not any(differing.on_data(node) or walk.find(node, ir.SlotNumber) for node in nodes)

@@ -1,4 +1,4 @@
-"""Explains why a machine has stopped: who waits for whom, with the counts, and where the trouble starts."""
+"""Deadlock diagnosis from the wait-for graph: who waits for whom, with the counts, and where it starts."""
 
 from __future__ import annotations
 
@@ -153,10 +153,8 @@ class _Inquiry:
         text = f"waits for {'at least ' * (event.statement.test == 'ge')}{event.value} on `{semaphore.name}`, "
         if any(value == event.value for _, value in counter.signals):
             text += f"but can miss that value: the counter has gone on to {counter.value}"
-            hint = (
-                "Hold the next signal back until this wait is over, or wait for at least the value of a rising count."
-            )
-            return _Stall(event, text, hint)
+            hint = "Hold the next signal back until this wait is over, "
+            return _Stall(event, text, f"{hint}or wait for at least the value of a rising count.")
         hint = f"Compare the value waited for with the signals that `{semaphore.name}` gets on this core."
         if counter.value > event.value:
             return _Stall(event, f"{text}but the counter has gone past it to {counter.value}", hint)

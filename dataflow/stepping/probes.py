@@ -33,6 +33,6 @@ def probe(s: ir.Map, tensor: ir.Tensor, mode: Mode, outside: Dependence) -> ir.M
     if mode == "read" and any(load.memory is tensor for load in walk.find(guarded, ir.Load)):
         return None
     body = control_slice(marked(s.body), marks.__contains__)
-    if any(walk.find(body, kind) for kind in (ir.Load, ir.Atomic, ir.While)):
+    if walk.find(body, (ir.Load, ir.Atomic, ir.While)):
         return None
     return None if outside.on_data(*walk.find(body, ir.Var)) else replace(s, body=body)

@@ -1,4 +1,4 @@
-"""Splitting a core's serial program into its reader, compute and writer programs.
+"""Decoupled access and execute: a core's serial program as reader, compute and writer programs.
 
 Each takes its own steps in the serial order, so whatever one of them waits for comes earlier in that order, on this
 core or on another of its group. That is why derived programs cannot deadlock, at any depth of their rings.
@@ -31,9 +31,8 @@ class _Split:
         self.plan, self.names = plan, names
         rounds = Rounds(plan, names)
         self.body, self.prefetches = rounds.body, rounds.prefetches
-        self.direct = {
-            ring for ring, prefetch in self.prefetches.items() if prefetch.ring in plan.space.prepared.slots.direct
-        }
+        direct = plan.space.prepared.slots.direct
+        self.direct = {ring for ring, prefetch in self.prefetches.items() if prefetch.ring in direct}
         named = {ring: replace(ring, name=self._ring_name(ring)) for ring in dict.fromkeys(plan.rings.values())}
         self.rings = {ring: named[final] for ring, final in plan.rings.items()}
         self.rings |= {ring: self.rings[prefetch.ring] for ring, prefetch in self.prefetches.items()}
@@ -104,12 +103,9 @@ class _Split:
         if not any(isinstance(s, ir.Check) for s in walk.statements(self.body)):
             return False
         body = without_dead_code(tuple(self.compute(self.body)))
-        statements = list(walk.statements(body))
-        checks = [s for s in statements if isinstance(s, ir.Check)]
-        if any(isinstance(s, ir.Print | ir.Wait | ir.Reserve) for s in statements):
+        if walk.find(body, (ir.Print, ir.Wait, ir.Reserve)) or effects.tensors(effects.written(body)):
             return False
-        writes = effects.tensors(effects.written(body))
-        return not writes and AddressSlice(body, self.plan.space.prepared.changing).execute_only.isdisjoint(checks)
+        return AddressSlice(body, self.plan.space.prepared.changing).execute_only.isdisjoint(walk.find(body, ir.Check))
 
     def program(
         self, name: str, role: Literal["compute", "datamovement"], steps: Steps, checks: bool = False

@@ -16,7 +16,6 @@ from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.names import Names
 from corelane.polyhedral.mapping.reuse import MappingPlan, hull
-from corelane.polyhedral.mapping.schedule import Distribution
 from corelane.polyhedral.mapping.space import Prefetch
 
 
@@ -33,10 +32,8 @@ class Rounds:
         self._resident: dict[Prefetch, ir.Slot] = {}
         for prefetch, reuse in plan.reuses.items():
             if reuse.level is not None:
-                shape = plan.rings[prefetch.ring].shape
-                self._resident[prefetch] = ir.Slot(
-                    prefetch.ring.name, replace(prefetch.ring, shape=shape), span=prefetch.ring.span
-                )
+                ring = replace(prefetch.ring, shape=plan.rings[prefetch.ring].shape)
+                self._resident[prefetch] = ir.Slot(ring.name, ring, span=ring.span)
         self.prefetches = {self._ring(prefetch): prefetch for prefetch in plan.reuses}
         self.body = self._level(0)
 
@@ -48,53 +45,42 @@ class Rounds:
 
     def _level(self, level: int) -> ir.Body:
         """What happens inside this many distributions' loops."""
-        distributions = self.schedule.distributions
-        inner = (
-            self._block()
-            if level == len(distributions)
-            else self._distribution(level, distributions[level], self._level(level + 1))
-        )
+        innermost = level == len(self.schedule.distributions)
+        inner = self._block() if innermost else self._distribution(level, self._level(level + 1))
         held = [prefetch for prefetch in self._resident if self.plan.reuses[prefetch].level == level]
         loads = (self._loading(prefetch, level) for prefetch in held)
         return (*loads, *inner, *(ir.Pop(self._ring(prefetch), span=prefetch.ring.span) for prefetch in reversed(held)))
 
-    def _distribution(self, level: int, distribution: Distribution, inner: ir.Body) -> ir.Body:
+    def _distribution(self, level: int, inner: ir.Body) -> ir.Body:
+        distribution = self.schedule.distributions[level]
         axes, grid, span = self.space.axes, self.schedule.grid, self.span
-        cores, count = distribution.cores(grid), distribution.count(axes)
+        cores, count, place = distribution.cores(grid), distribution.count(axes), distribution.place(grid)
         rounds = ex.cdiv(count, cores)
         ragged = cores > 1 and ex.mod(count, cores) != ex.ZERO
         shared = [self._ring(prefetch) for prefetch, reuse in self.plan.reuses.items() if reuse.widths[level] == cores]
         idle = self._relayed(inner, shared) if ragged else ()
         stem = {"rows": "row_", "columns": "column_"}.get(distribution.over, "")
-        number = (
-            axes[distribution.axes[0]].var if len(distribution.axes) == 1 else ir.Var(self.names.fresh(f"{stem}block"))
-        )
+        first, *others = distribution.axes
+        number = ir.Var(self.names.fresh(f"{stem}block")) if others else axes[first].var
 
         def indices(of: ir.Expr) -> ir.Body:
             digits = zip(distribution.axes, distribution.digits(of, axes), strict=True)
             return tuple(s for axis, digit in digits for s in self._assign(axes[axis].var, digit))
 
+        body = (*indices(number), *inner)
         if rounds != ex.ONE and not idle and (cores == 1 or (ragged and distribution.style == "cyclic")):
-            return (
-                ir.For(number, distribution.place(grid), count, ex.index(cores), (*indices(number), *inner), span=span),
-            )
-        iteration = ex.ZERO if rounds == ex.ONE else ir.Var(self.names.fresh(f"{stem}round"))
+            return (ir.For(number, place, count, ex.index(cores), body, span=span),)
         if rounds == ex.ONE and not ragged:
-            return (*indices(distribution.place(grid)), *inner)
+            return (*indices(place), *inner)
+        iteration = ex.ZERO if rounds == ex.ONE else ir.Var(self.names.fresh(f"{stem}round"))
         if idle:  # an idle core follows the last block
-            wanted, body = number, list[ir.Stmt]()
-            number = ir.Var(self.names.fresh(f"{stem}iteration"))
-            body += self._assign(wanted, ex.minimum(number, affine.collected(ex.sub(count, 1))))
-            body += [*indices(wanted), ir.If(ex.lt(number, count), inner, idle, span=span)]
-        else:
-            body = [*indices(number), *inner]
-            body = [ir.If(ex.lt(number, count), tuple(body), span=span)] if ragged else body
-        iterations = (*self._assign(number, distribution.number(iteration, rounds, grid)), *body)
-        return (
-            (ir.For(iteration, ex.ZERO, rounds, ex.ONE, iterations, span=span),)
-            if isinstance(iteration, ir.Var)
-            else iterations
-        )
+            wanted, number = number, ir.Var(self.names.fresh(f"{stem}iteration"))
+            clamped = self._assign(wanted, ex.minimum(number, affine.collected(ex.sub(count, 1))))
+            body = (*clamped, *indices(wanted), ir.If(ex.lt(number, count), inner, idle, span=span))
+        elif ragged:
+            body = (ir.If(ex.lt(number, count), body, span=span),)
+        body = (*self._assign(number, distribution.number(iteration, rounds, grid)), *body)
+        return walk.loop_nest([(iteration, rounds)], body, span) if isinstance(iteration, ir.Var) else body
 
     def _block(self) -> ir.Body:
         blocks = self.space.blocks
@@ -126,7 +112,7 @@ class Rounds:
             for prefetch, reuse in self.plan.reuses.items()
             if reuse.lockstep
             for level in prefetch.trends[reuse.lockstep.axis]
-            if level.var == loop.var and self._holds(loop, prefetch)
+            if level.var == loop.var and any(slot.ring is prefetch.ring for slot in walk.find(loop, ir.Slot))
         ]
         if not paced:
             return (loop,)
@@ -137,15 +123,9 @@ class Rounds:
         forward = facts.interval(ex.sub(own.stop, own.start))[0] >= 0
         before = replace(loop, start=start, stop=loop.start if forward else ex.minimum(loop.start, stop))
         after = replace(loop, start=loop.stop if forward else ex.maximum(loop.stop, loop.start), stop=stop)
-        return (
-            *(self._relayed((before,), rings) if start != own.start else ()),
-            loop,
-            *(self._relayed((after,), rings) if stop != own.stop else ()),
-        )
-
-    @staticmethod
-    def _holds(loop: ir.For, prefetch: Prefetch) -> bool:
-        return any(slot.ring is prefetch.ring for slot in walk.find(loop, ir.Slot))
+        earlier = self._relayed((before,), rings) if start != own.start else ()
+        later = self._relayed((after,), rings) if stop != own.stop else ()
+        return (*earlier, loop, *later)
 
     def _relayed(self, body: ir.Body, rings: Collection[ir.Ring]) -> ir.Body:
         """The body with nothing but its loads into these rings, each dropped at once, and with names of its own."""
@@ -176,12 +156,8 @@ class Rounds:
         """Load a prefetch's panel, for any block of the distributions from `level` on."""
         copy, panel = prefetch.access.statement, prefetch.panel
         assert isinstance(copy, ir.Copy) and panel
-        anywhere = {
-            self.space.axes[n].var: ex.ZERO
-            for distribution in self.schedule.distributions[level:]
-            for n in distribution.axes
-        }
+        inner = self.schedule.distributions[level:]
+        anywhere = {self.space.axes[n].var: ex.ZERO for distribution in inner for n in distribution.axes}
         origin = tuple(map(affine.collected, walk.substitute(panel.source.origin, anywhere)))
-        return replace(
-            copy, src=replace(panel.source, origin=origin), dst=panel.destination(copy, self._resident[prefetch])
-        )
+        dst = replace(copy.dst, memory=self._resident[prefetch], shape=panel.source.shape)
+        return replace(copy, src=replace(panel.source, origin=origin), dst=dst)

@@ -48,11 +48,8 @@ def _placement(plan: MappingPlan, model: CostModel) -> Iterator[str]:
             yield f"{var.name} = {printer.expression(index)}"
     for distribution in plan.schedule.distributions:
         cores, count = distribution.cores(grid), distribution.size(model.sizes)
-        where = (
-            "one after another"
-            if distribution.over == "time"
-            else f"over {cores} {distribution.over}, {_STYLES[distribution.style]}"
-        )
+        over = distribution.over
+        where = "one after another" if over == "time" else f"over {cores} {over}, {_STYLES[distribution.style]}"
         band = f", in bands of {distribution.band}" * bool(distribution.band)
         yield f"{_axes(plan, distribution)}: {count:,} {where}{band}: {wording.count(-(-count // cores), 'round')}"
     if space.uneven is not None:
@@ -67,9 +64,8 @@ def _load(plan: MappingPlan, prefetch: Prefetch, model: CostModel) -> Iterator[s
     facts = [f"the same tiles for every {' and '.join(free)}"] if free else []
     facts.append(f"shared by {rows} x {columns} cores" if rows * columns > 1 else "read by each core")
     facts += ["which all load for as long as their longest loop"] * bool(reuse.lockstep)
-    facts.append(
-        f"{wording.count(ring.depth, 'slot')} of {list(ring.shape)}" + " kept while reused" * (reuse.level is not None)
-    )
+    kept = " kept while reused" * (reuse.level is not None)
+    facts.append(f"{wording.count(ring.depth, 'slot')} of {list(ring.shape)}{kept}")
     read, alone = model.traffic.read(prefetch, reuse, plan.schedule), model.traffic.unshared(prefetch)
     saving = f" in place of {_size(alone)}" if round(alone) != round(read) else ""
     box = replace(access.node, origin=plan.space.block.accesses[access.position].origin)
@@ -98,13 +94,10 @@ def account(name: str, plan: MappingPlan, ranking: Sequence[MappingPlan]) -> str
     space, mesh, grid = plan.space, plan.space.machine.mesh, plan.schedule.grid
     model = CostModel(space, space.scenarios[0])
     blocks = wording.count(math.prod(model.sizes), "block")
-    lines = [
-        f"{name}: {blocks} on {grid[0]} x {grid[1]} cores of the {mesh.name} mesh, with {_size(plan.nbytes)} each."
-    ]
-    if space.scenarios[0]:
-        lines.append(
-            f"The figures take each size that is known only at launch to be {next(iter(space.scenarios[0].values()))}."
-        )
+    cores = f"{grid[0]} x {grid[1]} cores of the {mesh.name} mesh"
+    lines = [f"{name}: {blocks} on {cores}, with {_size(plan.nbytes)} each."]
+    if assumed := list(space.scenarios[0].values()):
+        lines.append(f"The figures take each size that is known only at launch to be {assumed[0]}.")
     in_compute = [f"{a.tensor.name} (line {a.statement.span.line}): {why}" for a, why in space.prepared.kept]
     copied = {(access.tensor, access.statement.span) for access, _ in space.prepared.kept}
     singly = [a for a in space.block.accesses if not a.is_copy and (a.tensor, a.statement.span) not in copied]

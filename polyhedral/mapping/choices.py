@@ -13,8 +13,8 @@ from corelane.dataflow.errors import ArgumentError
 class Mapping:
     """How blocks go onto cores. The compiler chooses whatever is None. Axes are positions in the grid of blocks."""
 
-    rows: tuple[int, ...] | None = None  # dealt over the rows of cores, the last fastest
-    columns: tuple[int, ...] | None = None  # the same axes in both are dealt over all the cores, as one line
+    rows: tuple[int, ...] | None = None  # distributed over the rows of cores, the last fastest
+    columns: tuple[int, ...] | None = None  # the same axes in both go over all the cores, as one line
     grid: tuple[int, int] | None = None  # the cores to use
     order: Literal["rows", "columns"] | None = None  # whose rounds are the outer loop
     blocked: bool | None = None  # a core takes neighbouring blocks, not every n-th one

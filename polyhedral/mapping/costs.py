@@ -1,4 +1,4 @@
-"""The predicted time of a plan, from closed forms: the busiest core's work, main memory's traffic, the busiest link."""
+"""An analytical cost model of a plan: the busiest core's work, main memory's traffic, the busiest link."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from corelane.polyhedral.mapping.space import Prefetch, Space
 from corelane.polyhedral.mapping.traffic import TrafficModel
 from corelane.polyhedral.model import counting
 
-_LONGEST_DISTRIBUTION = 1 << 13  # with more blocks than this to deal, uneven work evens out
+_LONGEST_DISTRIBUTION = 1 << 13  # with more blocks than this to distribute, uneven work evens out
 _SECONDARY = 0.1  # the weight of the limits that do not bind, since they never overlap perfectly
 
 
@@ -79,8 +79,7 @@ class CostModel:
         """The bytes that cross each link."""
         schedule, traffic = plan.schedule, self.traffic
         flows = [
-            (reuse.group(schedule), False, traffic.read(prefetch, reuse, schedule))
-            for prefetch, reuse in plan.reuses.items()
+            (reuse.group(schedule), False, traffic.read(load, reuse, schedule)) for load, reuse in plan.reuses.items()
         ]
         flows += [((1, 1), False, traffic.direct_reads), ((1, 1), True, traffic.written)]
         loads: dict[Link, float] = {}
@@ -90,15 +89,11 @@ class CostModel:
         return loads
 
     def _length(self, distribution: Distribution, cores: int, width: int) -> float:
-        """The work of a deal's busiest core, when runs of `width` cores wait for each other in every round."""
+        """The work of a distribution's busiest core, when runs of `width` cores wait for each other in every round."""
         count, uneven = distribution.size(self.sizes), self.space.uneven
         rounds = -(-count // cores)
-        if (
-            self._profile is None
-            or uneven is None
-            or uneven not in distribution.axes
-            or not 0 < count <= _LONGEST_DISTRIBUTION
-        ):
+        is_short = 0 < count <= _LONGEST_DISTRIBUTION
+        if self._profile is None or uneven is None or uneven not in distribution.axes or not is_short:
             return rounds
         key = distribution, cores, width
         if key not in self._lengths:

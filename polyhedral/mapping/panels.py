@@ -17,9 +17,6 @@ class Panel:
     shape: tuple[int, ...]  # of its slot
     offset: tuple[ir.Expr, ...]  # of the present tile in that slot
 
-    def destination(self, copy: ir.Copy, slot: ir.Slot) -> ir.Region:
-        return replace(copy.dst, memory=slot, shape=self.source.shape)
-
     def redirected(self, statement: ir.Stmt, tile: ir.Slot, panel: ir.Slot) -> ir.Stmt:
         """The statement, reading the present tile from its place in the panel."""
 
@@ -55,11 +52,8 @@ def find_panel(access: Access, edges_matter: bool) -> Panel | None:
         dimension, terms = copy.src.axes.index(axis), dict(affine.linear(access.origin[axis]).terms)
         weight, local = terms.pop(loop.var, 0), copy.dst.axes[dimension]
         # An inner loop over the same axis would have to step by the whole of this one's span.
-        if (
-            weight * values.step != box[dimension]
-            or loop.var in walk.variables(tuple(terms))
-            or offset[local] != ex.ZERO
-        ):
+        adjacent = weight * values.step == box[dimension] and offset[local] == ex.ZERO
+        if not adjacent or loop.var in walk.variables(tuple(terms)):
             return None
         box[dimension] *= len(values)
         shape[local] = box[dimension]

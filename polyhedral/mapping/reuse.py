@@ -1,4 +1,4 @@
-"""What a schedule lets each load save: the cores that share it, how long its tiles stay, and the depth of its ring."""
+"""Reuse analysis: the cores that share each load, how long its tiles stay, and the depth of its ring."""
 
 from __future__ import annotations
 
@@ -26,15 +26,13 @@ class Lockstep(NamedTuple):
 
 @dataclass(frozen=True)
 class Reuse:
-    widths: tuple[int, ...]  # for each deal, how many neighbouring cores share the load
+    widths: tuple[int, ...]  # for each distribution, how many neighbouring cores share the load
     lockstep: Lockstep | None = None
     level: int | None = None  # if its tiles are resident, how many distributions' loops surround their loading
 
     def group(self, schedule: Schedule) -> tuple[int, int]:
         """The rows and columns of a group of cores."""
-        width = {
-            distribution.over: width for distribution, width in zip(schedule.distributions, self.widths, strict=True)
-        }
+        width = {each.over: n for each, n in zip(schedule.distributions, self.widths, strict=True)}
         line = width.get("cores", 1)
         columns = min(line, schedule.grid[1])
         return width.get("rows", line // columns), width.get("columns", columns)
@@ -43,7 +41,7 @@ class Reuse:
 def _width(
     space: Space, prefetch: Prefetch, distribution: Distribution, schedule: Schedule, lockstep: bool
 ) -> tuple[int, Lockstep | None]:
-    """How many neighbouring cores of a deal hold blocks that read the same tiles."""
+    """How many neighbouring cores of a distribution hold blocks that read the same tiles."""
     cores = distribution.cores(schedule.grid)
     if cores == 1 or prefetch.fixed.issuperset(distribution.axes):
         return cores, None

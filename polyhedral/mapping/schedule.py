@@ -17,7 +17,7 @@ Style: TypeAlias = Literal["cyclic", "boustrophedon", "blocked"]
 
 @dataclass(frozen=True)
 class Distribution:
-    """Some axes, counted through as one number with the last fastest, and dealt out like cards.
+    """Some axes, counted through as one number with the last fastest, and distributed over cores.
 
     They go over the grid's rows, its columns, all its cores as one line, or none, and take a loop of rounds to do so.
     "cyclic" gives a core every n-th number, "boustrophedon" turns round at the end of the line, and "blocked" gives it
@@ -58,10 +58,7 @@ class Distribution:
         extents = [axes[n].extent for n in self.axes]
         if self.band:
             extents[-2:] = [ex.mul(*extents[-2:])]
-        digits = []
-        for n, extent in enumerate(extents):
-            digit = ex.floordiv(number, ex.product(extents[n + 1 :]))
-            digits.append(ex.mod(digit, extent) if n else digit)
+        digits = ex.unflattened(number, extents)
         if self.band:
             digits[-1:] = self._banded(digits[-1], *(axes[n].extent for n in self.axes[-2:]))
         return digits

@@ -1,4 +1,4 @@
-"""Choosing a schedule: every assignment of axes is costed, and the best few are varied and costed again."""
+"""Search for a schedule: every assignment of axes is costed, and the best few are improved by hill climbing."""
 
 from __future__ import annotations
 
@@ -22,6 +22,10 @@ from corelane.polyhedral.mapping.space import Space
 _VARIED, _FINALISTS = 5, 4
 _BANDS = (4, 8, 16)
 _MOST_FREE_AXES = 4
+
+
+def _from_json(grid: list[int], distributions: list[Any], *flags: bool) -> Schedule:
+    return Schedule((grid[0], grid[1]), tuple(Distribution(tuple(axes), *how) for axes, *how in distributions), *flags)
 
 
 class Search:
@@ -55,12 +59,7 @@ class Search:
         """The best plans, best first. `memo` keeps their schedules under `key`, as JSON."""
         if key not in memo:
             memo[key] = json.dumps([astuple(plan.schedule) for plan in self._ranked()])
-        return [
-            self.planner.plan(
-                Schedule(tuple(grid), tuple(Distribution(tuple(axes), *how) for axes, *how in distributions), *flags)
-            )
-            for grid, distributions, *flags in json.loads(memo[key])
-        ]
+        return [self.planner.plan(_from_json(*fields)) for fields in json.loads(memo[key])]
 
     def _ranked(self) -> list[MappingPlan]:
         """Of equals, the plainer one wins."""
@@ -85,17 +84,15 @@ class Search:
         """Every way to give the axes to rows, columns and time, or to a line of cores and time."""
         mapping, numbers = self.mapping, range(len(self.space.axes))
         rows, columns = self._named(mapping.rows), self._named(mapping.columns)
-        is_line = bool(mapping.rows) and mapping.rows == mapping.columns
-        if is_line:
+        if mapping.rows and mapping.rows == mapping.columns:
             yield self._schedule({"cores": rows or ()})
             return
-        flat = self.machine.shares_by_cache or 1 in self._grid
         if rows is None and columns is None:
             for line in self._orders(tuple(numbers)):
                 yield self._schedule({"cores": line})
                 if not self.machine.shares_by_cache:
                     yield from (self._schedule({"cores": line[outer:]}) for outer in range(1, len(line)))
-            if flat:
+            if self.machine.shares_by_cache or 1 in self._grid:
                 return
         free = [n for n in numbers if n not in (*(rows or ()), *(columns or ()))]
         homes: list[Over] = ["time", *(["rows"] if rows is None else []), *(["columns"] if columns is None else [])]  # type: ignore[list-item]
@@ -103,13 +100,11 @@ class Search:
         bundles = [free[: -_MOST_FREE_AXES + 1], *([n] for n in free[-_MOST_FREE_AXES + 1 :])]
         bundles = [bundle for bundle in bundles if bundle]
         for choice in product(homes, repeat=len(bundles)):
-            given = {
-                home: tuple(n for b, h in zip(bundles, choice, strict=True) if h == home for n in b) for home in homes
-            }
+            given: dict[Over, tuple[int, ...]] = {"time": (), "rows": rows or (), "columns": columns or ()}
+            for bundle, home in zip(bundles, choice, strict=True):
+                given[home] += tuple(bundle)
             if len(homes) < 3 or (given["rows"] and given["columns"]):
-                yield self._schedule(
-                    {"rows": given.get("rows", rows or ()), "columns": given.get("columns", columns or ())}
-                )
+                yield self._schedule({"rows": given["rows"], "columns": given["columns"]})
 
     def _named(self, sources: Sequence[int] | None) -> tuple[int, ...] | None:
         axes = list(enumerate(self.space.axes))
@@ -126,9 +121,8 @@ class Search:
         taken = {n for axes in assigned.values() for n in axes}
         distributions = [Distribution((n,), "time") for n in range(len(self.space.axes)) if n not in taken]
         for over in sorted(assigned, key=lambda over: over != (mapping.order or "rows")):
-            style: Style = (
-                "blocked" if mapping.blocked else "boustrophedon" if self.space.uneven in assigned[over] else "cyclic"
-            )
+            uneven = self.space.uneven in assigned[over]
+            style: Style = "blocked" if mapping.blocked else "boustrophedon" if uneven else "cyclic"
             distributions += [Distribution(assigned[over], over, style)] if assigned[over] else []
         share = mapping.share is not False and (bool(mapping.share) or not self.machine.shares_by_cache)
         return self._trimmed(Schedule(self._grid, tuple(distributions), share, True, mapping.resident is not False))
@@ -162,11 +156,8 @@ class Search:
         yield self._trimmed(schedule, evenly=True)
         if self.space.uneven is not None and not mapping.share:
             yield replace(schedule, lockstep=not schedule.lockstep)
-        for order in (
-            permutations(distributions)
-            if len(distributions) <= 3
-            else (distributions[n:] + distributions[:n] for n in range(len(distributions)))
-        ):
+        rotations = (distributions[n:] + distributions[:n] for n in range(len(distributions)))
+        for order in permutations(distributions) if len(distributions) <= 3 else rotations:
             spatial = [distribution.over for distribution in order if distribution.over in ("rows", "columns")]
             if mapping.order is None or len(spatial) < 2 or spatial[0] == mapping.order:
                 yield replace(schedule, distributions=order)
@@ -174,15 +165,11 @@ class Search:
             if distribution.over == "time":
                 continue
             named = mapping.columns if distribution.over == "columns" else mapping.rows
-            changed = (
-                [replace(distribution, axes=axes) for axes in self._orders(distribution.axes)] if named is None else []
-            )
+            changed = [replace(distribution, axes=axes) for axes in self._orders(distribution.axes) if named is None]
             styles: list[Style] = ["blocked"] if mapping.blocked is not False else []
             styles += ["cyclic", "boustrophedon"] if not mapping.blocked else []
             changed += [replace(distribution, style=style) for style in styles]
             if self.machine.shares_by_cache and len(distribution.axes) > 1:
                 changed += [replace(distribution, band=band) for band in _BANDS]
-            yield from (
-                replace(schedule, distributions=(*distributions[:n], other, *distributions[n + 1 :]))
-                for other in changed
-            )
+            for other in changed:
+                yield replace(schedule, distributions=(*distributions[:n], other, *distributions[n + 1 :]))

@@ -1,4 +1,4 @@
-"""The space of a launch's blocks: its axes, the work along them, and which of them each load does not depend on."""
+"""The iteration space of a launch's blocks: its axes, the work along them, and each load's invariant axes."""
 
 from __future__ import annotations
 
@@ -88,12 +88,9 @@ class Space:
 
     def _split(self, names: Names) -> None:
         """The last index of a block is the slowest, as on a GPU, and axes go from slow to fast."""
-        cuts = _cuts(self.block)
-        spare = _MOST_AXES - len(self.block.extents)
-        for source, (var, extent) in reversed(
-            list(enumerate(zip(self.block.launch.blocks, self.block.extents, strict=True)))
-        ):
-            scales, size = [1], ex.constant(extent)
+        cuts, spare = _cuts(self.block), _MOST_AXES - len(self.block.extents)
+        for source, extent in reversed(list(enumerate(self.block.extents))):
+            var, scales, size = self.block.launch.blocks[source], [1], ex.constant(extent)
             for cut in sorted(cuts[var]):
                 if spare > 0 and cut > 1 and cut % scales[0] == 0 and cut != size and affine.quotient(extent, cut):
                     scales.insert(0, cut)
@@ -114,8 +111,8 @@ class Space:
         large = {var: np.int64(_LARGE) for var in self.block.scalars}
         counts = {term for axis in self.axes for term in affine.linear(axis.extent).terms if isinstance(term, ir.Var)}
         scenarios = [large, large | dict.fromkeys(counts, np.int64(_SMALL))] if counts else [large]
-        # Without caches, dealing just one axis looks best for its wide multicasts, and idles most cores if it is short.
-        lengths = set(walk.find([axis.extent for axis in self.axes], ir.Var)) - counts
+        # Without caches, distributing one axis looks best for its wide multicasts, and idles most cores if it is short.
+        lengths = walk.variables([axis.extent for axis in self.axes]) - counts
         if lengths and not self.machine.has_caches:
             scenarios.append(scenarios[-1] | dict.fromkeys(lengths, np.int64(_MIDDLING)))
         return scenarios
@@ -127,20 +124,16 @@ class Space:
         """The cycles that one iteration of each nest takes. Maps count as part of the nest around them."""
         work: dict[Nest, float] = defaultdict(float)
         for statement, nest in self.block.statements:
-            maps = (
-                n for n, level in enumerate(nest) if isinstance(level, NestLoop) and isinstance(level.statement, ir.Map)
-            )
-            cut = next(maps, len(nest))
+            in_map = [isinstance(level, NestLoop) and isinstance(level.statement, ir.Map) for level in nest]
+            cut = in_map.index(True) if any(in_map) else len(nest)
             lanes = math.prod(len(level.values) for level in nest[cut:] if isinstance(level, NestLoop) and level.values)
             work[nest[:cut]] += lanes * self.machine.cycles(statement)
         return {self._nest(nest): cycles for nest, cycles in work.items() if cycles}
 
     def work(self, values: counting.Values) -> float:
         """The mean cycles of a block."""
-        blocks = max(math.prod(self.sizes(values)), 1)
-        return (
-            sum(cycles * counting.total(self.domain + nest, (), values) for nest, cycles in self._work.items()) / blocks
-        )
+        total = sum(cycles * counting.total(self.domain + nest, (), values) for nest, cycles in self._work.items())
+        return total / max(math.prod(self.sizes(values)), 1)
 
     def profile(self, number: int, values: counting.Values) -> Any:
         """The work of blocks at evenly spread places on one axis, relative to their mean."""

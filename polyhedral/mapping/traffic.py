@@ -35,10 +35,8 @@ class TrafficModel:
         """The bytes that a load reads in the blocks at index zero of the axes that it does not depend on."""
         key = prefetch, lockstep, resident
         if key not in self._distinct:
-            domain = tuple(
-                counting.span(axis.var, ex.ONE if number in prefetch.fixed else axis.extent)
-                for number, axis in enumerate(self.space.axes)
-            )
+            axes = enumerate(self.space.domain)
+            domain = tuple(replace(axis, stop=ex.ONE) if n in prefetch.fixed else axis for n, axis in axes)
             nest = prefetch.panel.loops if resident and prefetch.panel else prefetch.access.nest
             if lockstep:
                 nest = tuple(self._widened(prefetch, lockstep, level) for level in nest)

@@ -1,4 +1,4 @@
-"""What a block does to tensors: every access, with its indices and the loops and conditions around it."""
+"""The access functions of a block: every access to a tensor, with its indices and the loops and guards around it."""
 
 from __future__ import annotations
 
@@ -119,9 +119,7 @@ class BlockProgram:
                 start, stop, step = map(self._written_out, controls(s))
                 return (NestLoop(s, s.var, start, stop, step, walk.escapes(s.body)),)
             case ir.Map():
-                return tuple(
-                    NestLoop(s, i, ex.ZERO, ex.index(n), ex.ONE) for i, n in zip(s.indices, s.shape, strict=True)
-                )
+                return tuple(NestLoop(s, i, ex.ZERO, ex.index(s.shape[n]), ex.ONE) for n, i in enumerate(s.indices))
         return ()
 
     def _visit(self, body: ir.Body, nest: Nest) -> None:
@@ -132,10 +130,8 @@ class BlockProgram:
                 inner = (*nest, NestLoop(s, iteration, ex.ZERO, ir.Var("<data>"), ex.ONE, jumps=True))
             for memory, mode, origin, extents, node in accesses(s):
                 if isinstance(memory, ir.Tensor):
-                    place, part = (
-                        tuple(map(self._written_out, origin)),
-                        None if isinstance(node, ir.Statement) else node,
-                    )
+                    place = tuple(map(self._written_out, origin))
+                    part = None if isinstance(node, ir.Statement) else node
                     self.accesses.append(Access(s, part, memory, mode, place, extents, inner, len(self.accesses)))
                 elif isinstance(memory, ir.Slot) and self._facts.inside(origin, memory.shape, extents) != ex.TRUE:
                     self.overrun.add(memory)

@@ -94,10 +94,8 @@ class System:
         if key not in self.symbols:
             name = self.symbol(key, "choice")
             sides = ((True, then), (False, otherwise))
-            cases = (
-                _all(self.truth(condition, at, holds), Formula(f"{name} = {self.value(x, at)}")) for holds, x in sides
-            )
-            self.definitions.append(_any(*cases))
+            cases = [(self.truth(condition, at, holds), Formula(f"{name} = {self.value(x, at)}")) for holds, x in sides]
+            self.definitions.append(_any(*(_all(*case) for case in cases)))
         return self.symbols[key]
 
     def _unknown(self, node: ir.Expr, at: Instance) -> str:
@@ -153,14 +151,13 @@ class System:
                 self.require(f"({var} - ({start})) mod {abs(step)} = 0")
             self.exact &= step is not None and not level.jumps
 
-    def touches(self, access: Access, at: Instance) -> list[str]:
-        """Require that the access touches the element whose coordinates this returns."""
+    def touches(self, access: Access, at: Instance) -> None:
+        """Require that the access touches the one element that the whole system is about."""
         element = [self.symbol(("element", axis), f"x{axis}") for axis in range(len(access.origin))]
         for x, origin, extent, size in zip(element, access.origin, access.extents, access.tensor.shape, strict=True):
             first = self.value(origin, at)
             self.require(f"{x} = {first}" if extent == 1 else f"{first} <= {x} < {first} + {extent}")
             self.require(f"0 <= {x} < {self.value(size, at)}")
-        return element
 
     def question(self) -> str:
         """The set, or a larger one without the constraints that would split it into too many cases."""

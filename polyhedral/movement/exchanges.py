@@ -1,4 +1,4 @@
-"""Deriving the transfers that bring each tile from the cores that hold it to the cores that use it, and back.
+"""Communication generation: the transfers that bring each tile from its owners to its users, and back.
 
 isl decides whether a tile always lies in the core's own shard, or in one shard of its row or column. The first is a
 plain copy, and the second a broadcast, which makes a matmul SUMMA. Any other tile is put together from pieces.
@@ -36,7 +36,7 @@ def _when(condition: ir.Expr, body: Sequence[ir.Stmt], span: Span) -> ir.Body:
 class Exchanges:
     """`block` is one core's whole program, and its two indices are the core's row and column.
 
-    `dealt` says whether cores in different rows, and in different columns, run different blocks.
+    `distributed` says whether cores in different rows, and in different columns, run different blocks.
     """
 
     def __init__(
@@ -44,11 +44,12 @@ class Exchanges:
         block: BlockProgram,
         shards: dict[ir.Tensor, Shard],
         grid: tuple[int, int],
-        dealt: tuple[bool, bool],
+        distributed: tuple[bool, bool],
         solver: Solver,
         names: Names,
     ) -> None:
-        self.block, self.shards, self.grid, self.dealt = block, shards, grid, dealt
+        self.block, self.shards, self.grid = block, shards, grid
+        self.differing = [n for n in (0, 1) if distributed[n]]
         self.solver, self.names, self.here = solver, names, block.launch.blocks
         self.account: list[str] = []
         self.remote = {access.statement: access for access in block.accesses if not self._is_local(access)}
@@ -98,9 +99,9 @@ class Exchanges:
         if access.mode == "read":
             return self._lies_on(access, self.here)
         # Cores that run the same blocks each write their own part. Otherwise a replica needs the others' results too.
-        differing = [n for n in (0, 1) if self.dealt[n]]
+        own_part = all(map(sharding.splits, self.differing))
         whole_result = access.mode == "write" or self._lies_on(access, self.here)
-        return whole_result and all(map(sharding.splits, differing)) and self._lies_on(access, self.here, differing)
+        return whole_result and own_part and self._lies_on(access, self.here, self.differing)
 
     # Control flow.
 
@@ -138,9 +139,8 @@ class Exchanges:
         assert isinstance(guard, Guard)
         condition = guard.condition if self._first_remote(s.then) else ex.op("not", guard.condition)
         if not self._differs(condition):
-            return (
-                ir.If(condition, *(self._in_step(side, depth + 1, active) for side in walk.bodies(s)), span=s.span),
-            )
+            sides = (self._in_step(side, depth + 1, active) for side in walk.bodies(s))
+            return (ir.If(condition, *sides, span=s.span),)
         then = self._in_step(s.then, depth + 1, (*active, condition))
         return (*then, *self._in_step(s.otherwise, depth + 1, (*active, ex.op("not", condition))))
 
@@ -157,10 +157,8 @@ class Exchanges:
                 active += (ex.le(start, s.var), ex.eq(ex.mod(ex.sub(s.var, start), loop.step), 0))
                 loop = replace(loop, step=ex.ONE)
             start, stop = self._extreme("min", start, hull, s.span), self._extreme("max", stop, hull, s.span)
-        return (
-            *hull,
-            replace(s, start=start, stop=stop, step=loop.step, body=self._in_step(s.body, depth + 1, active)),
-        )
+        body = self._in_step(s.body, depth + 1, active)
+        return (*hull, replace(s, start=start, stop=stop, step=loop.step, body=body))
 
     def _extreme(self, op: str, value: ir.Expr, statements: list[ir.Stmt], span: Span) -> ir.Expr:
         """The least or greatest that a value is on any core, once these statements have run."""
@@ -182,17 +180,14 @@ class Exchanges:
     def _over(self, mesh_axes: Sequence[int], body: Callable[[Place], ir.Body], span: Span) -> ir.Body:
         """Loop over the cores that differ from this one along these axes of the grid."""
         core = [ir.Var(self.names.fresh("peer")) if n in mesh_axes else self.here[n] for n in (0, 1)]
-        result = body(core)
-        for n in reversed(mesh_axes):
-            result = (ir.For(core[n], ex.ZERO, ex.index(self.grid[n]), ex.ONE, result, span=span),)
-        return result
+        return walk.loop_nest([(core[n], self.grid[n]) for n in mesh_axes], body(core), span)
 
     # Transfers.
 
     def _in_shard(self, tensor: ir.Tensor, origin: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
-        starts = (self.shards[tensor].sharding.bounds(axis, self.here)[0] for axis in range(len(origin)))
+        starts = [self.shards[tensor].sharding.bounds(axis, self.here)[0] for axis in range(len(origin))]
         return tuple(
-            at if s == ex.ZERO else affine.collected(ex.sub(at, s)) for at, s in zip(origin, starts, strict=True)
+            at if starts[n] == ex.ZERO else affine.collected(ex.sub(at, starts[n])) for n, at in enumerate(origin)
         )
 
     def _localized(self, node: T) -> T:
@@ -256,9 +251,8 @@ class Exchanges:
         def take(owner: Place) -> ir.Body:
             def merged(at: Sequence[ir.Expr]) -> ir.Expr:
                 owned = _overlaps(sharding, owner, ex.element(tile, at), [1] * len(tile.origin))
-                return ex.where(
-                    owned, ir.Load(piece.memory, tuple(at)), ir.Load(copy.dst.memory, ex.element(copy.dst, at))
-                )
+                old = ir.Load(copy.dst.memory, ex.element(copy.dst, at))
+                return ex.where(owned, ir.Load(piece.memory, tuple(at)), old)
 
             steps = [channel.receive(piece, owner), *fill(merged)]
             return _when(_overlaps(sharding, owner, tile.origin, tile.extents), steps, span)
@@ -282,7 +276,6 @@ class Exchanges:
         sharding, tile = self.shards[access.tensor].sharding, replace(copy.dst, origin=access.origin)
         self.account.append(f"{span}: tiles of `{access.tensor.name}` are sent to the cores that hold them.")
         channel, arrival = self._channel(tile, span), self._buffer(tile, "arrival", span)
-        differing = [n for n in (0, 1) if self.dealt[n]]
 
         def give(owner: Place) -> ir.Body:
             holds = _overlaps(sharding, owner, tile.origin, tile.extents)
@@ -290,12 +283,12 @@ class Exchanges:
 
         def iteration(writer: Place) -> ir.Body:
             theirs = self._on(writer, tile)
-            given = _when(groups.is_here(writer, self.here), self._over(differing, give, span), span)
+            given = _when(groups.is_here(writer, self.here), self._over(self.differing, give, span), span)
             keep = [channel.receive(arrival, writer), ir.Copy(arrival, self._localized(theirs), span=span)]
             kept = _when(_overlaps(sharding, self.here, theirs.origin, tile.extents), keep, span)
             return _when(self._on(writer, ex.all_of(*active)), [*given, *kept], span)
 
-        return self._over(differing, iteration, span)
+        return self._over(self.differing, iteration, span)
 
 
 def _overlaps(sharding: Sharding, core: Place, origin: Sequence[ir.Expr], extents: Sequence[int]) -> ir.Expr:

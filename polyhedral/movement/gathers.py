@@ -23,9 +23,8 @@ def _gathering(loop: ir.Stmt, operand: ir.Region, dimension: int) -> ir.Copy | N
             if part.memory is not operand.memory or not operand.is_whole or len(part.shape) != len(shape):
                 return None
             origin = tuple(ex.mul(loop.var, part.shape[axis]) if n == axis else ex.ZERO for n in range(len(shape)))
-            covered = tuple(
-                size * (ex.constant(loop.stop) or 0 if n == axis else 1) for n, size in enumerate(part.shape)
-            )
+            parts = ex.constant(loop.stop) or 0
+            covered = tuple(size * parts if n == axis else size for n, size in enumerate(part.shape))
             return receive if (part.origin, covered) == (origin, shape) else None
     return None
 

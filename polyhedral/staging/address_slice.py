@@ -15,7 +15,6 @@ from corelane.dataflow.analysis.slices import backward_slice
 from corelane.dataflow.ir import walk
 
 _LARGEST_TABLE = 1024  # elements of a buffer that each data-movement program may keep its own copy of
-_LOOPS = (ir.For, ir.While)
 
 
 def _far_end(copy: ir.Copy) -> ir.Region:
@@ -37,23 +36,18 @@ class AddressSlice:
 
     def sees(self, node: object) -> bool:
         """Whether a data-movement program can evaluate these expressions."""
-        loads = walk.find(node, ir.Load)
-        things = [*walk.find(node, ir.Var), *(load.memory for load in loads)]
-        return not any(thing in self._private or thing.dtype.is_float for thing in things)
+        return not any(map(self._is_private, _inputs(node)))
 
     def _visit(self, body: ir.Body, execute_only: bool) -> None:
         for s in body:
             inputs, products = self._facts[s]
-            if isinstance(s, ir.Copy):  # its place can be foreseen even where its data cannot
-                blind = execute_only or not self.sees(_far_end(s).origin)
-            else:
-                blind = execute_only or any(self._is_private(thing) for thing in inputs)
-            if isinstance(s, _LOOPS):
-                blind = blind or self._jumps_blindly(s.body)
+            reads_private = any(map(self._is_private, inputs))
+            # A copy's place can be foreseen even where its data cannot.
+            blind = execute_only or (not self.sees(_far_end(s).origin) if isinstance(s, ir.Copy) else reads_private)
+            blind = blind or (isinstance(s, ir.For | ir.While) and self._jumps_blindly(s.body))
             if blind:
                 self.execute_only.add(s)
-            arithmetic = isinstance(s, ir.Matmul | ir.Reduce | ir.Scan | ir.Atomic)
-            if blind or arithmetic or any(self._is_private(thing) for thing in inputs):
+            if blind or reads_private or isinstance(s, ir.Matmul | ir.Reduce | ir.Scan | ir.Atomic):
                 self._private |= products
             self._private |= {b for b in products if isinstance(b, ir.Buffer) and math.prod(b.shape) > _LARGEST_TABLE}
             for inner in walk.bodies(s):
@@ -72,11 +66,11 @@ class AddressSlice:
 
 def place_inputs(copy: ir.Copy | ir.SharedLoad) -> set[object]:
     """What a program needs to know where a copy's two ends are."""
-    return _origin_inputs((*copy.src.origin, *copy.dst.origin))
+    return _inputs((*copy.src.origin, *copy.dst.origin))
 
 
-def _origin_inputs(origin: tuple[ir.Expr, ...]) -> set[object]:
-    return {*walk.find(origin, ir.Var), *(load.memory for load in walk.find(origin, ir.Load))}
+def _inputs(node: object) -> set[object]:
+    return {*walk.find(node, ir.Var), *(load.memory for load in walk.find(node, ir.Load))}
 
 
 def tables(body: ir.Body, execute_only: Collection[ir.Stmt]) -> set[ir.Stmt]:
@@ -90,7 +84,7 @@ def tables(body: ir.Body, execute_only: Collection[ir.Stmt]) -> set[ir.Stmt]:
     def wanted(s: ir.Stmt) -> set[object] | None:
         if not isinstance(s, ir.Copy) or s not in copies:
             return None
-        return place_inputs(s) if s in found else _origin_inputs(_far_end(s).origin)
+        return place_inputs(s) if s in found else _inputs(_far_end(s).origin)
 
     while True:
         read = {load.memory for load in walk.find(backward_slice(body, wanted), ir.Load)}

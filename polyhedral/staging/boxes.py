@@ -1,4 +1,4 @@
-"""Turning element accesses that sweep a box of a tensor into copies of that box, and copies back into accesses."""
+"""Staging: element accesses that sweep a box of a tensor become copies of that box, and copies become accesses."""
 
 from __future__ import annotations
 
@@ -133,9 +133,8 @@ class _Stager:
             if box and box.nbytes <= limit and (self.thorough or math.prod(box.extents) >= _FEWEST_ELEMENTS):
                 if self._is_foreseen(box) and (access.tensor not in self.changing or self._keeps_order(box, inner)):
                     return box
-        alone = not isinstance(access.statement, ir.While) and not any(
-            isinstance(loop.statement, ir.Map) for loop in loops
-        )
+        in_map = any(isinstance(loop.statement, ir.Map) for loop in loops)
+        alone = not in_map and not isinstance(access.statement, ir.While)
         box = _sweep(access, access.statement, []) if self.thorough and alone else None
         return box if box and self._is_foreseen(box) else None
 
@@ -149,15 +148,11 @@ class _Stager:
 
     def _keeps_order(self, box: _Box, loops: Sequence[NestLoop]) -> bool:
         """Whether an access to a tensor that changes can move to just before or just after its Map."""
-        access = box.first
-        unit = box.unit
+        access, unit = box.first, box.unit
         if not isinstance(unit, ir.Map) or access.statement not in unit.body or walk.escapes(unit.body):
             return False
-        others = [
-            other
-            for other in self.block.accesses
-            if other is not access and loops[0] in other.nest and self.aliases.meet(other.tensor, access.tensor)
-        ]
+        beside = (other for other in self.block.accesses if other is not access and loops[0] in other.nest)
+        others = [other for other in beside if self.aliases.meet(other.tensor, access.tensor)]
         if access.mode == "read":
             return not any(other.mode != "read" and other.position < access.position for other in others)
         alone = all(other.mode == "read" and other.position < access.position for other in others)

@@ -1,4 +1,4 @@
-"""Taking stores out of the branches in a Map, so that it plainly fills a box and can be staged or given a slot."""
+"""If-conversion of the stores in a Map, so that it plainly fills a box and can be staged or given a slot."""
 
 from __future__ import annotations
 

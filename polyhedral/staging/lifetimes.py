@@ -1,4 +1,4 @@
-"""Giving each copy a slot: in place of its buffer where the value's lifetime allows, and beside it elsewhere.
+"""Liveness analysis gives each copy a slot: in place of its buffer where it can, and beside it elsewhere.
 
 The result is still one serial program. A load is a Copy into a slot, which a Pop frees after its last use. A store is a
 Reserve, the statement that fills the slot, and a Copy out of it. Each copy has a ring of its own for now.
@@ -12,6 +12,7 @@ from functools import cache
 from typing import Literal, TypeAlias
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis import effects
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.names import Names
@@ -44,11 +45,9 @@ def _filling_store(statement: ir.Stmt, buffer: ir.Buffer) -> ir.Store | None:
     return store if all(size == 1 for size in sizes.values()) else None
 
 
-def _reading(statement: ir.Stmt, buffer: ir.Buffer, slot: ir.Slot) -> ir.Stmt:
+def _reading(s: ir.Stmt, buffer: ir.Buffer, slot: ir.Slot) -> ir.Stmt:
     """The statement with its loads from the buffer, but not its stores, turned to the slot."""
-    return walk.rewrite(
-        statement, lambda x: replace(x, memory=slot) if type(x) is ir.Load and x.memory is buffer else None
-    )
+    return walk.rewrite(s, lambda x: replace(x, memory=slot) if type(x) is ir.Load and x.memory is buffer else None)
 
 
 class _Lifetimes:
@@ -134,9 +133,9 @@ class _Lifetimes:
             if not walk.find(only, ir.Load) and only.src.origin == ex.whole(buffer).origin:
                 self.result.direct.add(slot.ring)
         for n in users:
-            refills = _filling_store(statements[n], buffer)
+            s = statements[n]
             statements[n] = (
-                _reading(statements[n], buffer, slot) if refills else walk.substitute(statements[n], {buffer: slot})
+                _reading(s, buffer, slot) if _filling_store(s, buffer) else walk.substitute(s, {buffer: slot})
             )
         statements[at] = replace(copy, dst=replace(copy.dst, memory=slot))
         statements.insert(max([at, *users]) + 1, ir.Pop(slot.ring, span=copy.span))
@@ -155,7 +154,7 @@ class _Lifetimes:
             if _filling_store(s, buffer):
                 end = n
                 break
-            if any(buffer in walk.writes(inner) for inner in walk.statements([s])):
+            if buffer in effects.written([s]):
                 return None
         leaves = end == len(statements) or walk.escapes(statements[at : end + 1])
         if walk.escapes(statements[at : max([at, *users]) + 1]) or (leaves and beyond(buffer)):

@@ -34,9 +34,9 @@ def prepare(
     scalars, sizes = kernel.scalars, [size for tensor in kernel.tensors for size in tensor.shape]
 
     def analysed(body: ir.Body, known: BlockProgram | None = None) -> BlockProgram:
-        return (
-            known if known and known.launch.body == body else BlockProgram(replace(launch, body=body), scalars, sizes)
-        )
+        if known and known.launch.body == body:
+            return known
+        return BlockProgram(replace(launch, body=body), scalars, sizes)
 
     block = analysed(_with_resets(launch, scalars))
     room = machine.staging_room(launch.body)
@@ -49,11 +49,7 @@ def prepare(
     reasons |= dict.fromkeys(tables(body, execute_only), "its data steers other copies")
     ordered = ordered_copies(block, reasons, aliases, solver)
     reasons |= dict.fromkeys(ordered, "it must keep its order with another access of the block to the same elements")
-    kept = [
-        (access, reasons[access.statement])
-        for access in block.accesses
-        if access.is_copy and access.statement in reasons
-    ]
+    kept = [(a, reasons[a.statement]) for a in block.accesses if a.is_copy and a.statement in reasons]
 
     seen = [a.tensor for a in block.accesses if a.mode != "write" or not a.is_copy or a.statement in reasons]
     unordered = [t for t in kernel.tensors if t not in changing or not any(aliases.meet(t, other) for other in seen)]
