@@ -14,7 +14,7 @@ from corelane.codegen.host.programs import step_code
 from corelane.codegen.host.references import Reference, find_references
 from corelane.codegen.host.scheduler import PYTHON_CALLS, SERVICES, scheduler_module
 from corelane.codegen.llvm import builder as llvm
-from corelane.codegen.llvm.spaces import lay_out_spaces, space_metadata, space_notes
+from corelane.codegen.llvm.spaces import record_spaces
 from corelane.dataflow import ir
 from corelane.dataflow.passes.manager import Pass, PassContext, run_passes
 
@@ -56,9 +56,7 @@ def compile_kernel(kernel: ir.Kernel, aliased: frozenset[str], cpu: Cpu, listing
         sizes = {area: aligned(getattr(layout, area).size) for area in ("frame", "data", "scratch", "marks", "cache")}
         built.launches.append({"step": step.f.name, "programs": records, "isolated": layout.isolated, **sizes})
         notes += layout.notes
-    spaces = lay_out_spaces(kernel)
-    module.lines += space_metadata(spaces)
-    notes += space_notes(spaces)
+    record_spaces(kernel, module, notes)
     built.files |= _files(module, cpu, listings)
     return built
 

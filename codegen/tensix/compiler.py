@@ -13,7 +13,7 @@ from corelane.codegen.tensix.elf import Relocatable
 from corelane.codegen.tensix.layout import Memory, is_supported, tensor_paging
 from corelane.codegen.tensix.matmuls import MatmulPlanner
 from corelane.codegen.tensix.mover import Mover
-from corelane.codegen.tensix.pipes import Pipework, PipingMover, uses_pipes
+from corelane.codegen.tensix.pipes import Pipework, PipingMover, ends_in
 from corelane.codegen.tensix.processor import TRIPLE, Processor, Shared
 from corelane.codegen.tensix.threads import Math, Pack, Unpack
 from corelane.dataflow import ir
@@ -136,7 +136,7 @@ def _movers(shared: Shared) -> Iterator[tuple[ir.Program, Processor]]:
     programs = [program for program in shared.launch.programs if program.role == "datamovement"]
     programs.sort(key=lambda program: not effects.tensors(effects.read(program.body)))
     for network, (program, hart) in enumerate(zip(programs, (chips.BRISC, chips.NCRISC), strict=False)):
-        kind = PipingMover if uses_pipes(program) else Mover
+        kind = PipingMover if ends_in(program.body) else Mover
         yield program, kind(shared, shared.memory.chip.harts[hart], program.body, network)
 
 

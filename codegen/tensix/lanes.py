@@ -14,8 +14,7 @@ from corelane.codegen.tensix import numerics
 from corelane.codegen.tensix.numerics import EXPONENT, MANTISSA, SIGN
 from corelane.codegen.tensix.sfpu import Graph, Node
 from corelane.dataflow import ir
-from corelane.dataflow.analysis.facts import Facts
-from corelane.dataflow.ir.dtypes import DType, bool_, float32, int32, uint32
+from corelane.dataflow.ir.dtypes import DType, bool_, float32, uint32
 
 
 class Unsupported(Exception):
@@ -224,7 +223,3 @@ class Operations:
         if dtype.kind == "uint":
             return g("shift", x, number=-count)
         return g("add", g("shift", g("xor", x, g.constant(SIGN)), number=-count), g.constant(-(SIGN >> count)))
-
-
-def fits_a_lane(node: ir.Expr, facts: Facts) -> bool:
-    return node.dtype.bits <= 32 or facts.fits(node, int32)

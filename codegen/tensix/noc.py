@@ -35,14 +35,14 @@ class Noc:
         self.here = self.f.binary("and", processor.peek(self.base + _NODE), 0xFFF)
 
     def start(self) -> None:
-        processor, number = self.p, self.number
-        processor.poke(self.base + _TAG, 0)
+        p = self.p
+        p.poke(self.base + _TAG, 0)
         for counter in (ATOMICS, WRITES, READS):  # they survive a reset of the processor
-            processor.set(("expected", counter), processor.peek(self.base + counter))
-        right, bottom = processor.chip.last_router
-        banks = [(right - x, bottom - y) if number else (x, y) for x, y in self.p.chip.dram_banks]
+            p.set(("expected", counter), p.peek(self.base + counter))
+        right, bottom = p.chip.last_router
+        banks = [(right - x, bottom - y) if self.number else (x, y) for x, y in p.chip.dram_banks]
         table = ", ".join(f"i32 {x | y << 6}" for x, y in banks)
-        processor.module.lines.append(f"@banks = internal constant [{len(banks)} x i32] [{table}]")
+        p.module.lines.append(f"@banks = internal constant [{len(banks)} x i32] [{table}]")
 
     def bank(self, page: Value) -> Value:
         which = self.f.binary("urem", page, len(self.p.chip.dram_banks))

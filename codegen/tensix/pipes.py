@@ -57,19 +57,15 @@ def _form(end: End) -> _Form:
     return _Form(region.dtype, region.memory.shape, region.shape, region.axes)
 
 
-def _ends(body: ir.Body) -> list[End]:
+def ends_in(body: ir.Body) -> list[End]:
     return [s for s in walk.statements(body) if isinstance(s, End)]
-
-
-def uses_pipes(program: ir.Program) -> bool:
-    return bool(_ends(program.body))
 
 
 class Pipework:
     """What both ends of a launch's pipes must agree on."""
 
     def __init__(self, launch: ir.Launch) -> None:
-        self.ends = [end for program in launch.programs for end in _ends(program.body)]
+        self.ends = [end for program in launch.programs for end in ends_in(program.body)]
         self.forms = list(dict.fromkeys(map(_form, self.ends)))
         rank = max((len(form.within) for form in self.forms), default=0)
         self.region_bytes = -(-4 * (2 + rank) // 16) * 16  # the NoC moves it, so records stay aligned
@@ -134,7 +130,7 @@ class _Server(_Piping):
         function = caller.module.function("serve", ["ptr"] * len(EXPECTED), "void", "internal", "nounwind noinline")
         super().__init__(caller.shared, caller.hart, body, caller.noc.number, function)
         self.variables.update(zip(EXPECTED, function.args, strict=True))
-        self._sends = [end for end in _ends(body) if isinstance(end, ir.Send)]
+        self._sends = [end for end in ends_in(body) if isinstance(end, ir.Send)]
         f = self.f
         with f.loop(f.add(self.peek(self.in_flight), -1), -1, -1, "i32") as number:  # down, since the last fills a gap
             entry = self.entry(number)
@@ -187,7 +183,7 @@ class PipingMover(_Piping):
     def __init__(self, shared: Shared, hart: chips.Hart, body: ir.Body, network: int) -> None:
         super().__init__(shared, hart, body, network)
         self._serve = _Server(self, body).f.name
-        handles = dict.fromkeys(end.transfer for end in _ends(body))  # None stands for those that are awaited at once
+        handles = dict.fromkeys(end.transfer for end in ends_in(body))  # None stands for those that are awaited at once
         self._unfinished = {handle: self.memory.place(("unfinished", hart, handle), 4) for handle in handles}
 
     def start(self) -> None:

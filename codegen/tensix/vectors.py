@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import reduce
 
 from corelane.codegen.tensix import isa, sfpu
-from corelane.codegen.tensix.lanes import Operations, Unsupported, fits_a_lane
+from corelane.codegen.tensix.lanes import Operations, Unsupported
 from corelane.codegen.tensix.layout import FACE, TILE, held_as, local_layout
 from corelane.codegen.tensix.sfpu import Graph, Node
 from corelane.codegen.tensix.steps import Gather, Open, Page, PageLanes, Ramp, Source, Sweep
@@ -76,7 +76,7 @@ class VectorStep:
 
     def _value(self, node: ir.Expr) -> Node:
         if id(node) not in self._done:
-            if not fits_a_lane(node, self.facts):
+            if node.dtype.bits > 32 and not self.facts.fits(node, int32):
                 raise Unsupported(f"{node.dtype} values that may need more than 32 bits")
             self._done[id(node)] = node, self._computed(node)
         return self._done[id(node)][1]

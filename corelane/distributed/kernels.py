@@ -62,9 +62,8 @@ def on_shards(
                     "Redistribute the tensor before the call.",
                 )
         if len(results) != len(outputs):
-            raise ArgumentError(
-                f"{name}() returns {len(results)} tensors, and `outputs` places {len(outputs)}", caller_span()
-            )
+            message = f"{name}() returns {len(results)} tensors, and `outputs` places {len(outputs)}"
+            raise ArgumentError(message, caller_span())
         joined = [_joined(local, mesh, each) for local, each in zip(results, places, strict=True)]
         if result is None:
             return None

@@ -133,7 +133,7 @@ def empty(like: torch.Tensor, *shape: int) -> torch.Tensor:
 
 
 def chunks(size: int, count: int) -> list[range]:
-    """The indices that each rank holds of a sharded axis, as torch deals them."""
+    """The indices that each rank holds of a sharded axis, as torch splits them."""
     step = -(-size // count)
     return [range(min(n * step, size), min(n * step + step, size)) for n in range(count)]
 

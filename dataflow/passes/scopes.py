@@ -112,13 +112,13 @@ def _assigned(launch: ir.Launch) -> ir.Launch:
             return str(storage.space)
         return next((side for side in (LEFT, RIGHT) if uses[storage] - {"copied"} == {side}), GENERAL)
 
-    launch = _with_storage(launch, {storage: replace(storage, space=space(storage)) for storage in uses})
+    launch = with_storage(launch, {storage: replace(storage, space=space(storage)) for storage in uses})
     stages: dict[object, ir.Buffer] = {}
     programs = tuple(replace(program, body=_staged(program.body, stages)) for program in launch.programs)
     return replace(launch, programs=programs)
 
 
-def _with_storage(launch: ir.Launch, changed: dict[Storage, Storage]) -> ir.Launch:
+def with_storage(launch: ir.Launch, changed: dict[Storage, Storage]) -> ir.Launch:
     moved: dict[object, object] = dict(changed.items())
     for slot in walk.find([program.body for program in launch.programs], ir.Slot):
         moved[slot] = replace(slot, ring=changed.get(slot.ring, slot.ring))  # type: ignore[arg-type]
@@ -167,4 +167,4 @@ def shallower(launch: ir.Launch, mesh: Mesh) -> ir.Launch:
         ring = max(deep, key=lambda ring: (depths[ring], ring.slot_bytes))
         depths[ring] -= 1
         used[spaces[ring]] -= ring.slot_bytes
-    return _with_storage(launch, {ring: replace(ring, depth=depth) for ring, depth in depths.items()})
+    return with_storage(launch, {ring: replace(ring, depth=depth) for ring, depth in depths.items()})

@@ -11,7 +11,7 @@ from corelane.dataflow.errors import DeadlockError, Error, ProtocolError
 from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.events import Core, Event, Incomplete, Site, Thread
 from corelane.dataflow.stepping.machine import Machine, is_unmet
-from corelane.dataflow.stepping.wording import count, name_cores, quote
+from corelane.dataflow.stepping.wording import count, name_cores, on_cores, quote
 
 _LOOKAHEAD = 100_000  # events, shared among the blocked threads
 _MOST_LINES = 12
@@ -56,11 +56,7 @@ def _without_numbers(text: str) -> str:
 
 
 def _describe(alike: list[_Stall]) -> str:
-    first = alike[0]
-    cores = name_cores(stall.event.core for stall in alike)
-    if all(stall.text == first.text for stall in alike):
-        return f"`{first.event.program.name}` on {cores} {first.text}"
-    return f"`{first.event.program.name}` on core {first.event.core} {first.text}; likewise on all of {cores}"
+    return f"`{alike[0].event.program.name}` {on_cores({stall.event.core: stall.text for stall in alike})}"
 
 
 def _cause(stalls: dict[Thread, _Stall]) -> list[_Stall]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from corelane.dataflow.errors import Span
 from corelane.dataflow.stepping.events import Core, Thread
@@ -34,6 +34,12 @@ def name_cores(cores: Iterable[Core]) -> str:
     names = ["({}, {})".format(*(str(a) if b == a + 1 else f"{a}:{b}" for a, b in box)) for box in boxes]
     more = f" and more, {len(distinct)} in all" if len(names) > _MOST_RANGES else ""
     return f"core{'s' * (len(distinct) > 1)} {', '.join(names[:_MOST_RANGES])}{more}"
+
+
+def on_cores(texts: Mapping[Core, str]) -> str:
+    """What some cores do, where they differ at most in their numbers."""
+    (core, text), cores = next(iter(texts.items())), name_cores(texts)
+    return f"on {cores} {text}" if {text} == {*texts.values()} else f"on core {core} {text}; likewise on all of {cores}"
 
 
 def place(thread: Thread) -> str:

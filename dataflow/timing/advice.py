@@ -1,17 +1,21 @@
-"""Changes that would make a kernel faster. Each is made to a copy of its IR and timed, and kept only if it helps."""
+"""What-if analysis: each change that might help is made to a copy of the IR and timed, and kept only if it does."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import Error, Span
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.groups import SPANS, group_of
+from corelane.dataflow.ir.sharding import HERE
 from corelane.dataflow.passes.legality import check_capacity
 from corelane.dataflow.passes.manager import MeshContext
+from corelane.dataflow.passes.scopes import Storage, with_storage
 from corelane.dataflow.stepping.events import Core, Incomplete
 from corelane.dataflow.stepping.translation import Scalars
 from corelane.dataflow.timing.breakdown import Breakdown
@@ -96,13 +100,13 @@ def _statements(kernel: ir.Kernel) -> Iterator[ir.Stmt]:
 
 def _movement_trials(prediction: Prediction, kernel: ir.Kernel, passes: int) -> Iterator[_Trial]:
     rings = _full_rings(prediction)
-    singles = tuple(f"depth {ring.depth + 1} on `{ring.name}`" for ring in rings)
-    for ring, change in zip(rings, singles, strict=True):
+    changes = {ring: f"depth {ring.depth + 1} on `{ring.name}`" for ring in rings}
+    for ring, change in changes.items():
         yield _Trial(change, ring.span, _deepened(kernel, [ring]), passes)
     # Rings that are filled in step hold each other back, so deepening one alone may do nothing.
     for group in _by_producer(kernel, rings):
-        names = [f"depth {ring.depth + 1} on `{ring.name}`" for ring in group]
-        yield _Trial(" and ".join(names), group[0].span, _deepened(kernel, group), passes, tuple(names))
+        names = tuple(changes[ring] for ring in group)
+        yield _Trial(" and ".join(names), group[0].span, _deepened(kernel, group), passes, names)
     if prediction.mesh.multicast and not prediction.mesh.private_dram:
         shares = {s: axis for stage in prediction.stages for s, axis in _repeated_loads(stage.schedule).items()}
         if shares:
@@ -110,7 +114,8 @@ def _movement_trials(prediction: Prediction, kernel: ir.Kernel, passes: int) -> 
             change = f"a shared load of {' and of '.join(dict.fromkeys(texts))}"
             yield _Trial(change, next(iter(shares)).span, _shared(kernel, shares), passes, same_events=False)
         if load := next((s for s in _statements(kernel) if isinstance(s, ir.SharedLoad) and s.sender is None), None):
-            yield _Trial("senders of shared loads on a diagonal", load.span, _rewritten(kernel, _on_diagonal), passes)
+            changed = walk.with_programs(kernel, lambda _, program: walk.rewrite(program.body, _on_diagonal))
+            yield _Trial("senders of shared loads on a diagonal", load.span, changed, passes)
 
 
 def _by_producer(kernel: ir.Kernel, rings: Sequence[ir.Ring]) -> list[list[ir.Ring]]:
@@ -134,19 +139,9 @@ def _full_rings(prediction: Prediction) -> list[ir.Ring]:
     return sorted(stalls, key=lambda ring: -stalls[ring])[:_MOST_RINGS]
 
 
-def _rewritten(kernel: ir.Kernel, change: Callable[[ir.Launch], Callable[[object], object]]) -> ir.Kernel:
-    return walk.with_programs(kernel, lambda launch, program: walk.rewrite(program.body, change(launch)))
-
-
 def _deepened(kernel: ir.Kernel, rings: Sequence[ir.Ring]) -> ir.Kernel:
-    new: dict[object, ir.Named] = {}
-    deeper = {ring: replace(ring, depth=ring.depth + 1) for ring in rings}
-    for program in (program for launch in kernel.launches for program in launch.programs):
-        slots = (slot for slot in walk.find(program.body, ir.Slot) if slot.ring in deeper)
-        new.update({slot: replace(slot, ring=deeper[slot.ring]) for slot in slots})
-    kernel = walk.with_programs(kernel, lambda _, program: walk.substitute(program.body, {**new, **deeper}))
-    launches = (replace(x, rings=tuple(deeper.get(ring, ring) for ring in x.rings)) for x in kernel.launches)
-    return replace(kernel, launches=tuple(launches))
+    deeper: dict[Storage, Storage] = {ring: replace(ring, depth=ring.depth + 1) for ring in rings}
+    return replace(kernel, launches=tuple(with_storage(launch, deeper) for launch in kernel.launches))
 
 
 def _repeated_loads(schedule: Timeline) -> dict[ir.Copy, int]:
@@ -167,27 +162,19 @@ def _repeated_loads(schedule: Timeline) -> dict[ir.Copy, int]:
     return found
 
 
-def _on_diagonal(launch: ir.Launch) -> Callable[[object], object]:
-    def change(s: object) -> object:
-        if not isinstance(s, ir.SharedLoad) or s.sender is not None:
-            return None
-        group = s.group
-        row = ex.add(group.row, ex.mod(group.column, group.rows))
-        return replace(s, sender=ir.Cores(row, ex.add(group.column, ex.mod(group.row, group.columns))))
-
-    return change
+def _on_diagonal(s: object) -> ir.SharedLoad | None:
+    if not isinstance(s, ir.SharedLoad) or s.sender is not None:
+        return None
+    group = s.group
+    row = ex.add(group.row, ex.mod(group.column, group.rows))
+    return replace(s, sender=ir.Cores(row, ex.add(group.column, ex.mod(group.row, group.columns))))
 
 
 def _shared(kernel: ir.Kernel, shares: dict[ir.Copy, int]) -> ir.Kernel:
-    def within(launch: ir.Launch) -> Callable[[object], object]:
-        zero, (rows, columns) = ex.index(0), map(ex.index, launch.grid)
-        groups = ir.Cores(ir.CoreIndex(0), zero, columns=columns), ir.Cores(zero, ir.CoreIndex(1), rows=rows)
-
-        def change(s: object) -> object:
-            if isinstance(s, ir.Copy) and s in shares:
-                return _on_diagonal(launch)(ir.SharedLoad(s.src, s.dst, groups[shares[s]], s.pad, span=s.span))
+    def change(grid: tuple[int, int], s: object) -> object:
+        if not isinstance(s, ir.Copy) or s not in shares:
             return None
+        group = group_of(HERE, SPANS[("row", "column")[shares[s]]], grid)
+        return _on_diagonal(ir.SharedLoad(s.src, s.dst, group, s.pad, span=s.span))
 
-        return change
-
-    return _rewritten(kernel, within)
+    return walk.with_programs(kernel, lambda launch, program: walk.rewrite(program.body, partial(change, launch.grid)))

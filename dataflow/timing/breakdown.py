@@ -40,7 +40,7 @@ class Interval(NamedTuple):
 
 def name_of(memory: ir.Memory) -> str:
     """What the user calls it: a slot goes by its circular buffer's name."""
-    return memory.ring.name if isinstance(memory, ir.Slot) else memory.name
+    return walk.storage(memory).name
 
 
 def transfer_text(s: ir.Stmt) -> str:

@@ -101,7 +101,7 @@ def extrapolated(schedule: Timeline, census: Census, multicast: bool) -> Totals:
 def _end(schedule: Timeline, events: list[Event], length: int) -> float:
     if len(events) < _STEADY:
         return 0.0
-    # The pipeline fills at the start, and the others' traffic dies away at the end. Measure between two iterations of
+    # The pipeline fills at the start, and the others' traffic dies away at the end. Measure between two runs of
     # the same statement, since most of a loop's time may go to one of its events.
     last = len(events) * 4 // 5
     first = next(n for n in range(len(events) // 5, last + 1) if events[n].statement is events[last].statement)

@@ -253,21 +253,17 @@ class Gemm:
             action = "Order the tiles so that those that run together share their rows and columns."
             found.append(Diagnostic("INFO", "BANDWIDTH", f"{text}{rate_text(self.without_reuse.attainable)}.", action))
         if self.tail_idle > 0.1:
-            text = (
-                f"{self.tiles:,} tiles on {self.hardware.cores} cores leave them idle {self.tail_idle:.0%} of the time."
-            )
+            idle = f"leave them idle {self.tail_idle:.0%} of the time"
+            text = f"{self.tiles:,} tiles on {self.hardware.cores} cores {idle}."
             found.append(Diagnostic("WARNING", "TILING", text, retile))
         if self.padding > 0.1:
-            found.append(
-                Diagnostic("WARNING", "TILING", f"{self.padding:.0%} of the arithmetic is on padding.", retile)
-            )
+            text = f"{self.padding:.0%} of the arithmetic is on padding."
+            found.append(Diagnostic("WARNING", "TILING", text, retile))
         if self.tile.stages == 1:
             text = "With one stage, loads cannot overlap arithmetic, as this bound takes them to."
             found.append(Diagnostic("WARNING", "SRAM", text, "Use two stages or more."))
         if PRECISIONS[self.precision] > 1 and "fp8" in self.hardware.matrix:
             if (gain := self.seconds / replace(self, precision="fp8").seconds) > 1.1:
-                action = "Use it if the product can bear the rounding."
-                found.append(
-                    Diagnostic("INFO", "PRECISION", f"fp8 is predicted to allow {gain:.1f}x the speed.", action)
-                )
+                text = f"fp8 is predicted to allow {gain:.1f}x the speed."
+                found.append(Diagnostic("INFO", "PRECISION", text, "Use it if the product can bear the rounding."))
         return found

@@ -1,4 +1,4 @@
-"""Moves packets through a machine's links and memory banks, in simulated time.
+"""Discrete-event simulation of packets in a machine's links and memory banks.
 
 Packets are wormhole-routed: each takes the lanes of its route in order, keeps those it has while it waits for the next,
 and frees them all when its tail has passed. That rule, and no fitted table, is what makes congestion. To save time, a

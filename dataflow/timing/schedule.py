@@ -10,7 +10,7 @@ from functools import partial
 from corelane.dataflow import ir
 from corelane.dataflow.machine.cost import CoreCosts
 from corelane.dataflow.machine.mesh import Mesh
-from corelane.dataflow.stepping.events import Event
+from corelane.dataflow.stepping.events import BoxAccess, Event
 from corelane.dataflow.timing.transfers import TransferModel
 
 _NOT_YET = -1.0
@@ -81,9 +81,7 @@ class Timeline:
             if kind == "compute" or kind == "scalar":
                 for access in event.accesses:
                     if isinstance(access.memory, ir.Tensor):
-                        nbytes = (
-                            access.nbytes if access.exact else min(access.nbytes, _most_bytes(event, access.memory))
-                        )
+                        nbytes = access.nbytes if access.exact else _most_bytes(event, access)
                         done = partial(self._arrive, [event], index)
                         self.transfers.dram(clock, event, access, nbytes, access.mode == "read", done)
                         if index not in self._arrivals:
@@ -111,9 +109,8 @@ class Timeline:
             return self.transfers.to_cores(time, event, event.cores.members(), done)
         for access in (source, destination):
             if isinstance(access.memory, ir.Tensor):
-                return self.transfers.dram(
-                    time, event, access, min(access.nbytes, event.nbytes), access is source, done
-                )
+                nbytes = min(access.nbytes, event.nbytes)
+                return self.transfers.dram(time, event, access, nbytes, access is source, done)
         return self.transfers.within_core(time, event, done)
 
     # Channels. Each receiver tells the sender that it has room, and the sender then multicasts and says so.
@@ -179,7 +176,7 @@ class Timeline:
 _STARTS = {kind: f"_{kind}" for kind in ("copy", "send", "receive", "shared_load", "signal")}
 
 
-def _most_bytes(event: Event, tensor: ir.Tensor) -> int:
+def _most_bytes(event: Event, access: BoxAccess) -> int:
     """A gather could touch all of a tensor, but only one element for each index of its map."""
     count = math.prod(event.statement.shape) if isinstance(event.statement, ir.Map) else 1
-    return count * tensor.dtype.itemsize
+    return min(access.nbytes, count * access.memory.dtype.itemsize)

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from corelane.dataflow import ir
-from corelane.dataflow.ir import walk
+from corelane.dataflow.analysis import effects
 from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.stepping.events import BoxAccess, Core, Event
 from corelane.dataflow.timing.network import End, Flight, Network
 
-_TILE = 32  # a tensor lies in pages of 32 x 32 elements, dealt to the banks in turn
+_TILE = 32  # a tensor lies in pages of 32 x 32 elements, interleaved over the banks
 
 Done = Callable[[float], None]
 
@@ -33,7 +33,7 @@ class Movement:
 
 
 @lru_cache(maxsize=4096)
-def _dealt(first: int, stride: int, rows: int, columns: int, banks: int) -> tuple[tuple[End, int], ...]:
+def _interleaved(first: int, stride: int, rows: int, columns: int, banks: int) -> tuple[tuple[End, int], ...]:
     counts: Counter[End] = Counter()
     for row in range(min(rows, banks)):
         for column in range(min(columns, banks)):
@@ -50,16 +50,12 @@ def pages(access: BoxAccess, nbytes: int, banks: int) -> tuple[tuple[End, int], 
     count, stride = -(-nbytes // (_TILE * _TILE * access.memory.dtype.itemsize)), -(-width // _TILE)
     columns = min(length // _TILE, count) if min(height, length) >= _TILE else count
     first = top // _TILE * stride + left // _TILE + sum(access.origin[:-2])
-    return _dealt(first % banks, stride % banks, count // columns, columns, banks)
+    return _interleaved(first % banks, stride % banks, count // columns, columns, banks)
 
 
 def _networks(launch: ir.Launch, count: int) -> dict[ir.Program, int]:
     """Each data mover has a network to itself, and the one that reads main memory has the first, which suits reads."""
-
-    def reads_tensors(program: ir.Program) -> bool:
-        return any(isinstance(m, ir.Tensor) for s in walk.statements(program.body) for m in walk.reads(s))
-
-    ranked = sorted(launch.programs, key=lambda program: (program.role == "compute", not reads_tensors(program)))
+    ranked = sorted(launch.programs, key=lambda p: (p.role == "compute", not effects.tensors(effects.read(p.body))))
     return {program: number % count for number, program in enumerate(ranked)}
 
 

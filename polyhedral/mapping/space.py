@@ -69,7 +69,7 @@ class Space:
         self.prefetches = [self._prefetch(access) for access in self.copies if access.mode == "read"]
 
     @property
-    def domain(self) -> Nest:
+    def domain(self) -> tuple[NestLoop, ...]:
         return tuple(counting.span(axis.var, axis.extent) for axis in self.axes)
 
     def in_axes(self, access: Access) -> Access:

@@ -151,13 +151,14 @@ class System:
                 self.require(f"({var} - ({start})) mod {abs(step)} = 0")
             self.exact &= step is not None and not level.jumps
 
-    def touches(self, access: Access, at: Instance) -> None:
-        """Require that the access touches the one element that the whole system is about."""
+    def touches(self, access: Access, at: Instance) -> list[str]:
+        """Require that the access touches the element whose coordinates this returns."""
         element = [self.symbol(("element", axis), f"x{axis}") for axis in range(len(access.origin))]
         for x, origin, extent, size in zip(element, access.origin, access.extents, access.tensor.shape, strict=True):
             first = self.value(origin, at)
             self.require(f"{x} = {first}" if extent == 1 else f"{first} <= {x} < {first} + {extent}")
             self.require(f"0 <= {x} < {self.value(size, at)}")
+        return element
 
     def question(self) -> str:
         """The set, or a larger one without the constraints that would split it into too many cases."""

@@ -39,7 +39,7 @@ def interpret(kernel: ir.Kernel, arrays: Sequence[Array], scalars: Scalars | Non
     """Run a kernel on one NumPy array for each of its tensors, with its scalar parameters by name."""
     with np.errstate(all="ignore"):
         for launch in kernel.launches:
-            for _ in _Run(kernel, arrays, recording=False).events(launch, scalars or {}):
+            for _ in _Run(kernel, arrays, recording=False, silent=False, followed=()).events(launch, scalars or {}):
                 pass
 
 
@@ -55,10 +55,7 @@ def record(
     For the `followed` Maps, it also keeps which iteration touched which element.
     """
     with np.errstate(all="ignore"):
-        runs = (
-            _Run(kernel, arrays, recording=True, silent=silent, followed=followed).events(launch, scalars or {})
-            for launch in kernel.launches
-        )
+        runs = (_Run(kernel, arrays, True, silent, followed).events(each, scalars or {}) for each in kernel.launches)
         return Trace(kernel, tuple(map(list, runs)))
 
 
@@ -73,12 +70,7 @@ class _Run:
     """The memories of one launch. Transfers happen as late as they may, so that a missing wait shows."""
 
     def __init__(
-        self,
-        kernel: ir.Kernel,
-        arrays: Sequence[Array],
-        recording: bool,
-        silent: bool = False,
-        followed: Collection[ir.Stmt] = (),
+        self, kernel: ir.Kernel, arrays: Sequence[Array], recording: bool, silent: bool, followed: Collection[ir.Stmt]
     ) -> None:
         self.kernel, self.recording, self.silent, self.followed = kernel, recording, silent, followed
         self.tensors = dict(zip(kernel.tensors, arrays, strict=True))
@@ -128,8 +120,7 @@ class _Run:
             pad = arithmetic.typed(start.statement.pad.value if start.statement.pad else 0, source.memory.dtype)
             inside, block = block, np.full(source.extents, pad)
             block[_part(source, inside)] = inside
-        remote = start.kind == "copy" and start.cores is not None
-        for core in start.cores.members() if remote and start.cores else [start.core]:
+        for core in start.cores.members() if start.kind == "copy" and start.cores else [start.core]:
             self.write(destination, core, block)
 
     def write(self, access: BoxAccess, core: Core, block: Array) -> None:

@@ -66,13 +66,9 @@ def autotune(
     chosen = {name: value for name, value in rules.items() if name not in _IGNORED}
     if unknown := sorted(chosen.keys() - {field.name for field in fields(Rules)}):
         raise ArgumentError(f"autotune has no keyword `{unknown[0]}`", caller_span())
+    supply: dict[str, Any] = {"supply_type": supply_type, "supply_prog": supply_prog}
     return lambda function: _Tuned(
-        function,
-        configs,
-        Rules(**chosen),
-        supply_type=supply_type,
-        supply_prog=supply_prog,
-        do_not_specialize=do_not_specialize or (),
+        function, configs, Rules(**chosen), **supply, do_not_specialize=do_not_specialize or ()
     )
 
 

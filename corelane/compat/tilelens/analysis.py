@@ -125,9 +125,8 @@ class OptimizationReport:
         precision, accumulator = Precision(gemm.precision), Precision(gemm.accumulator)
         self.roofline_result = RooflineResult(name, precision, gemm.roofline, gemm)
         self.no_reuse_result = RooflineResult(name, precision, gemm.without_reuse)
-        self.suggestions = [
-            OptimizationSuggestion(d.category, d.severity, d.message, d.action) for d in gemm.diagnostics
-        ]
+        found = gemm.diagnostics
+        self.suggestions = [OptimizationSuggestion(d.category, d.severity, d.message, d.action) for d in found]
         best = gemm.recommended.tile if gemm.recommended else None
         self.optimal_tile_config = best and TileConfig(best.m, best.n, best.k, best.stages, precision, accumulator)
 
@@ -135,9 +134,8 @@ class OptimizationReport:
         gemm = self._gemm
         speed = [] if gemm.overflow else [tables.plain_text(tables.speed_table(gemm))]
         ending = f"{tables.diagnostics_text(gemm)}\n{tables.CAVEAT}"
-        return "\n\n".join(
-            [f"{tables.heading(gemm)}, on {self.hardware_name}", *speed, self.tile_result.summary(), ending]
-        )
+        heading = f"{tables.heading(gemm)}, on {self.hardware_name}"
+        return "\n\n".join([heading, *speed, self.tile_result.summary(), ending])
 
 
 class PerformanceAnalyzer:

@@ -197,9 +197,8 @@ def to_torch(tensor: Tensor | torch.Tensor, dtype: torch.dtype | None = None, me
             return torch.cat(parts, dim)
         if not mesh_composer and not all(torch.equal(_bytes(part), _bytes(parts[0])) for part in parts[1:]):
             hint = "Say how to join them, as in mesh_composer=ttnn.ConcatMeshToTensor(mesh, dim=0)."
-            raise ArgumentError(
-                "the devices hold different values, and no axis is split among them", caller_span(), hint
-            )
+            message = "the devices hold different values, and no axis is split among them"
+            raise ArgumentError(message, caller_span(), hint)
         return parts[0].clone()
 
     with by_torch():

@@ -85,12 +85,6 @@ def tensor_map(
     rank, room = len(sizes), ctypes.create_string_buffer(128 + 64)
     result = (ctypes.c_char * 128).from_buffer(room, -ctypes.addressof(room) % 64)
     shape = (c_uint64 * rank)(*sizes), (c_uint64 * rank)(*strides), (c_uint32 * rank)(*box)
-    rest = (
-        (c_uint32 * rank)(*[1] * rank),
-        0,
-        _SWIZZLES[swizzle],
-        _L2_PROMOTION_128,
-        0,
-    )
+    rest = (c_uint32 * rank)(*[1] * rank), 0, _SWIZZLES[swizzle], _L2_PROMOTION_128, 0
     call("cuTensorMapEncodeTiled", result, _TYPES[itemsize], rank, c_void_p(address), *shape, *rest)
     return result

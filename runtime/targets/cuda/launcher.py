@@ -216,7 +216,7 @@ class Loaded(Native):
         words += b"".join(map(_word, kernel.scalars, scalars))
         steps = []
         for entry in entries:
-            maps = [_map(device, kernel.tensors[n], addresses[n], sizes, *box) for n, *box in entry.facts["maps"]]
+            maps = [_map(device, kernel.tensors[n], addresses[n], sizes, boxes) for n, *boxes in entry.facts["maps"]]
             steps.append(_Step(device, kernel, entry, words, maps))
         return steps
 
@@ -255,16 +255,8 @@ def _fault(tensor: ir.Tensor, address: int, written: bool, sizes: Sizes) -> str:
     return fault
 
 
-def _map(
-    device: Gpu,
-    tensor: ir.Tensor,
-    address: int,
-    sizes: Sizes,
-    axes: list[int],
-    box: list[int],
-    swizzle: int,
-    folded: int,
-) -> Any:
+def _map(device: Gpu, tensor: ir.Tensor, address: int, sizes: Sizes, boxes: Sequence[Any]) -> Any:
+    axes, box, swizzle, folded = boxes
     item, shape, steps = tensor.dtype.itemsize, _values(tensor.shape, sizes), _values(tensor.strides, sizes)
     lengths = [shape[axis] for axis in axes]
     strides = [steps[axis] * item if shape[axis] > 1 else 16 for axis in axes[1:]]

@@ -15,10 +15,7 @@ def on_device(
     addresses: Sequence[int], layouts: Sequence[TensorLayout], written: Sequence[bool]
 ) -> Iterator[list[int]]:
     """The addresses of copies, which overlap as the tensors do. The context must be current."""
-    spans = [
-        (address + layout.reach[0], address + layout.reach[1])
-        for address, layout in zip(addresses, layouts, strict=True)
-    ]
+    spans = [(at + layout.reach[0], at + layout.reach[1]) for at, layout in zip(addresses, layouts, strict=True)]
     groups: list[list[int]] = []
     for n in sorted((n for n, (start, end) in enumerate(spans) if start < end), key=spans.__getitem__):
         if not groups or spans[n][0] >= max(spans[other][1] for other in groups[-1]):

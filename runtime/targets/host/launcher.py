@@ -48,10 +48,8 @@ def build(job: Job, listings: bool) -> Artifact:
 @cache
 def _scheduler() -> compiler.LoadedCode:
     key = disk.key("host scheduler", repr(find_cpu()))
-    artifact = disk.fetch(key)
-    if artifact is None:
-        artifact = Artifact(compiler.compile_scheduler(find_cpu()))
-        disk.store(key, artifact)
+    if (artifact := disk.fetch(key)) is None:
+        disk.store(key, artifact := Artifact(compiler.compile_scheduler(find_cpu())))
     return compiler.load_scheduler(artifact.files["o"], find_cpu())
 
 
@@ -71,9 +69,8 @@ class _Workspace:
         try:
             self.memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
-            raise CapacityError(
-                f"this machine cannot give the kernel's cores {size:,} bytes: {error.strerror}"
-            ) from None
+            message = f"this machine cannot give the kernel's cores {size:,} bytes: {error.strerror}"
+            raise CapacityError(message) from None
         with contextlib.suppress(AttributeError, OSError):
             self.memory.madvise(mmap.MADV_HUGEPAGE)
         self.size, self.address = size, ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(self.memory)))

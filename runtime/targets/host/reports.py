@@ -16,7 +16,7 @@ from corelane.codegen.host.records import FAULT_VALUES, FRAME, LOG, LOG_BYTES, P
 from corelane.dataflow import ir
 from corelane.dataflow.errors import BoundsError, CapacityError, DeadlockError, DeviceError, Error, ProtocolError
 from corelane.dataflow.ir import walk
-from corelane.dataflow.stepping.wording import count, name_cores, quote
+from corelane.dataflow.stepping.wording import count, on_cores, quote
 from corelane.runtime.targets.printing import format_value
 
 
@@ -81,9 +81,8 @@ def _waiting(statement: ir.Stmt, has: int, wants: int) -> str:
         case ir.Reserve():
             return f"waits for a free slot of `{statement.slot.ring.name}`, whose depth is {statement.slot.ring.depth}"
         case ir.Wait():
-            return (
-                f"waits for block {wants} of `{statement.slot.ring.name}`, which has had {count(has, 'block')} pushed"
-            )
+            pushed = count(has, "block")
+            return f"waits for block {wants} of `{statement.slot.ring.name}`, which has had {pushed} pushed"
         case ir.SemaphoreWait():
             goal = f"{'equal' if statement.test == 'eq' else 'reach'} {wants}"
             return f"waits for `{statement.semaphore.name}` to {goal}, and it is {has}"
@@ -99,17 +98,9 @@ def _deadlock(launch: ir.Launch, facts: Mapping[str, Any], memory: mmap.mmap) ->
         for program, record in zip(launch.programs, facts["programs"], strict=True):
             resume, has, wants = (_word(memory, frame + record + PROGRAM[field]) for field in PROGRAM.fields)
             if resume > 0:
-                statement = statements[resume // 2 - 1]
-                blocked.setdefault((program, statement), {})[divmod(index, launch.grid[1])] = _waiting(
-                    statement, has, wants
-                )
-    lines = []
-    for (program, statement), cores in blocked.items():
-        core, text = next(iter(cores.items()))
-        if len(set(cores.values())) > 1:
-            text = f"on core {core} {text}; likewise on all of {name_cores(cores)}"
-        else:
-            text = f"on {name_cores(cores)} {text}"
-        lines.append((statement.span, f"`{program.name}` {text}"))
-    (span, first), *others = lines
+                statement, core = statements[resume // 2 - 1], divmod(index, launch.grid[1])
+                blocked.setdefault((program, statement), {})[core] = _waiting(statement, has, wants)
+    (span, first), *others = (
+        (s.span, f"`{program.name}` {on_cores(texts)}") for (program, s), texts in blocked.items()
+    )
     return DeadlockError("\n".join([f"deadlock: {first}", *(quote(*line) for line in others)]), span)

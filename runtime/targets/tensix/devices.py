@@ -8,6 +8,7 @@ import os
 import struct
 import time
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -50,9 +51,8 @@ class Wolfpine:
     def __init__(self, grid: tuple[int, int]) -> None:
         model = _module("framework.device.wormhole", "wolfpine", "==2.2").Wormhole
         # Its host interface has coordinates of its own.
-        cores = {
-            chips.WORMHOLE.worker(r, c): (18 + c, 16 + (r + 2) % 10) for r in range(grid[0]) for c in range(grid[1])
-        }
+        places = product(*map(range, grid))
+        cores = {chips.WORMHOLE.worker(row, column): (18 + column, 16 + (row + 2) % 10) for row, column in places}
         self._places = dict(zip(chips.WORMHOLE.dram_banks, model.DRAM_CHANNEL_UNIFIED_COORDS, strict=True)) | cores
         self._chip = model(tensix_coords=list(cores.values()), noc_translation=True)
         self._chip.reset()

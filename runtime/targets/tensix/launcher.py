@@ -46,11 +46,10 @@ class TensixExecutable:
     def __init__(self, chip: chips.Chip, job: Job, artifact: Artifact) -> None:
         self.chip, self.banks = chip, len(chip.dram_banks)
         self.kernel, self.aliased, self.artifact = job.kernel, job.aliased, artifact
-        self.spans = spans(job.kernel)
         self.paging = [(PageLayout(*axes), padding) for axes, padding, _ in artifact.facts["tensors"]]
         self.written = walk.written_tensors(*job.kernel.launches)
         if (place := artifact.facts["rounded"]) is not None:
-            _warn_of_rounding(self.spans[place])
+            _warn_of_rounding(spans(job.kernel)[place])
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], objects: Sequence[Any]) -> None:
         kernel, arrays = self.kernel, [as_array(item) for item in objects]
@@ -62,27 +61,22 @@ class TensixExecutable:
             held = np.array(ex.const(value, var.dtype).value, held_as(var.dtype.widened).numpy)
             arguments += held.tobytes().ljust(8, b"\0")
         rows, columns = (max(launch.grid[axis] for launch in kernel.launches) for axis in range(2))
+        placed = list(zip(kernel.tensors, arrays, starts, self.paging, strict=True))
         with connected((rows, columns)) as device:
-            for tensor, array, start, (layout, padding) in self._each(arrays, starts):
+            for tensor, array, start, (layout, padding) in placed:
                 pages = paged(array, tensor.dtype, layout, padding)
                 banks = enumerate(self.chip.dram_banks[: len(pages)])
                 device([("write", bank, start, pages[n :: self.banks].tobytes()) for n, bank in banks])
             launches = zip(kernel.launches, self.artifact.facts["launches"], strict=True)
             last_clocks[:] = [self._launch(device, launch, facts, arguments) for launch, facts in launches]
-            for tensor, array, start, (layout, _) in self._each(arrays, starts):
+            for tensor, array, start, (layout, _) in placed:
                 if tensor in self.written and array.size:
                     pages = np.empty((page_count(array.shape, layout), PAGE), held_as(tensor.dtype).numpy)
                     banks = enumerate(self.chip.dram_banks[: len(pages)])
-                    for n, data in enumerate(
-                        device([("read", b, start, pages[n :: self.banks].nbytes) for n, b in banks])
-                    ):
+                    reads = [("read", bank, start, pages[n :: self.banks].nbytes) for n, bank in banks]
+                    for n, data in enumerate(device(reads)):
                         pages[n :: self.banks] = np.frombuffer(data, pages.dtype).reshape(-1, PAGE)
                     array[...] = unpaged(pages, array.shape, tensor.dtype, layout)
-
-    def _each(
-        self, arrays: Sequence[Array], starts: Sequence[int]
-    ) -> list[tuple[ir.Tensor, Array, int, tuple[PageLayout, float]]]:
-        return list(zip(self.kernel.tensors, arrays, starts, self.paging, strict=True))
 
     def _allocate(self, arrays: Sequence[Array]) -> list[int]:
         """Each tensor's address, which is the same in every bank."""
@@ -115,10 +109,9 @@ class TensixExecutable:
             start, own = mailbox.ARGUMENTS - mailbox.STATUS, struct.pack("<QQ", *core) + arguments
             control[start : start + len(own)] = own
             requests.append(reset(self.chip, core))
-            requests += [
-                ("write", self.chip.worker(*core), *piece) for piece in [(mailbox.STATUS, bytes(control)), *code]
-            ]
+            pieces = [(mailbox.STATUS, bytes(control)), *code]
+            requests += [("write", self.chip.worker(*core), *piece) for piece in pieces]
         # A reset must last some clocks. No core may start before all are ready, since it may signal at once.
         harts = [self.chip.harts[number] for number, _, _ in facts["harts"]]
         device([*requests, ("advance", 16), *(reset(self.chip, core, harts) for core in cores)])
-        return Monitor(self.chip, device, self.kernel.name, cores, facts, self.spans).run()
+        return Monitor(self.chip, device, self.kernel, cores, facts).run()

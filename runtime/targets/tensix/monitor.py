@@ -11,17 +11,9 @@ from typing import Any
 import numpy as np
 
 from corelane.codegen.tensix import chips, mailbox
+from corelane.codegen.tensix.compiler import spans
 from corelane.codegen.tensix.layout import held_as, local_layout, page_bytes
-from corelane.dataflow.errors import (
-    BoundsError,
-    CapacityError,
-    DeadlockError,
-    DeviceError,
-    Error,
-    ProtocolError,
-    Span,
-    located,
-)
+from corelane.dataflow import errors, ir
 from corelane.dataflow.ir.dtypes import as_dtype
 from corelane.runtime.targets.printing import format_value
 from corelane.runtime.targets.tensix.connection import Connection, Request
@@ -31,7 +23,7 @@ Core = tuple[int, int]
 _STILL_CLOCKS = 4000  # longer than any signal is on its way, and than a processor takes to see it
 _CLOCKS_A_TRANSFER = 100  # more than a waiting mover takes to look at each of its unfinished ones
 _WORDS = struct.Struct("<5I2I")  # each processor's status, and then `mailbox.IN_FLIGHT`
-_FAULTS = {"bounds": BoundsError, "assert": DeviceError, "protocol": ProtocolError}
+_FAULTS = {"bounds": errors.BoundsError, "assert": errors.DeviceError, "protocol": errors.ProtocolError}
 
 
 def reset(chip: chips.Chip, core: Core, running: Sequence[chips.Hart] = ()) -> Request:
@@ -62,15 +54,9 @@ class Progress:
 
 class Monitor:
     def __init__(
-        self,
-        chip: chips.Chip,
-        device: Connection,
-        name: str,
-        cores: Sequence[Core],
-        facts: dict[str, Any],
-        spans: Sequence[Span],
+        self, chip: chips.Chip, device: Connection, kernel: ir.Kernel, cores: Sequence[Core], facts: dict[str, Any]
     ) -> None:
-        self.chip, self.device, self.name, self.cores, self.spans = chip, device, name, cores, spans
+        self.chip, self.device, self.name, self.cores, self.spans = chip, device, kernel.name, cores, spans(kernel)
         self.programs: dict[int, str] = {number: program for number, program, _ in facts["harts"]}
         self.sites: list[dict[str, Any]] = facts["sites"]
         self.progress = Progress()
@@ -115,9 +101,8 @@ class Monitor:
             self.progress.clear()
             elements = (record[at : at + 8] for at in range(0, len(record), 8))
             sys.stdout.write("".join(self._shown(core, part, elements) for part in site["parts"]))
-            self.device(
-                [("write", self.chip.worker(*core), mailbox.STATUS + 4 * hart, struct.pack("<I", mailbox.RUNNING))]
-            )
+            status = mailbox.STATUS + 4 * hart
+            self.device([("write", self.chip.worker(*core), status, struct.pack("<I", mailbox.RUNNING))])
             return True
         message = site["message"].format(*struct.unpack(f"<{site['count']}q", record))
         raise _FAULTS[site["kind"]](f"{message}\nin `{self.programs[hart]}` on core {core}", self.spans[site["place"]])
@@ -138,7 +123,7 @@ class Monitor:
         box = tuple(slice(at, at + size) for at, size in zip(origin, part["box"], strict=True))
         return format_value(unpaged(pages, shape, dtype, layout)[box].reshape(part["as"]))
 
-    def _deadlock(self, words: dict[tuple[Core, int], int]) -> Error:
+    def _deadlock(self, words: dict[tuple[Core, int], int]) -> errors.Error:
         waiting: dict[tuple[int, int], list[Core]] = {}
         for (core, hart), word in words.items():
             waiting.setdefault((hart, word & 0xFFFF), []).append(core)
@@ -150,6 +135,6 @@ class Monitor:
             who = f"`{self.programs[hart]}` ({self.chip.harts[hart].name}) on core {where}"
             if site["kind"] == "room":
                 hint = "Wait for some of them before starting more."
-                return CapacityError(f"{who} finds no {site['what']}", self.spans[site["place"]], hint)
-            lines.append(located(f"{who} waits for {site['what']}", self.spans[site["place"]]))
-        return DeadlockError("\n".join(lines))
+                return errors.CapacityError(f"{who} finds no {site['what']}", self.spans[site["place"]], hint)
+            lines.append(errors.located(f"{who} waits for {site['what']}", self.spans[site["place"]]))
+        return errors.DeadlockError("\n".join(lines))
