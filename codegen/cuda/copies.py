@@ -36,10 +36,9 @@ def finish(team: MemoryEmitter, statements: list[Move]) -> None:
     if any(transfers.is_load(s) for s in pending):
         ptx.asm(team.f, "cp.async.wait_all;")
     if stores := [s for s in pending if s in team.plan.boxes]:
-        if all(_is_unobserved(team, s) for s in stores):
-            ptx.asm(team.f, "cp.async.bulk.wait_group.read 0;")
-        else:
-            ptx.asm(team.f, "cp.async.bulk.wait_group 0; fence.proxy.async;")
+        unobserved = all(_is_unobserved(team, s) for s in stores)
+        text = "cp.async.bulk.wait_group.read 0;" if unobserved else "cp.async.bulk.wait_group 0; fence.proxy.async;"
+        ptx.asm(team.f, text)
     if pending:
         team.barrier()
 

@@ -63,8 +63,8 @@ def outside_maps(body: ir.Body) -> Iterator[ir.Stmt]:
                 yield from outside_maps(inner)
 
 
-def element_accesses(statement: ir.Map) -> list[ir.Load | ir.Store]:
-    return [*walk.find(statement.body, ir.Load), *walk.find(statement.body, ir.Store)]
+def element_accesses(statement: ir.Stmt) -> list[ir.Load | ir.Store]:
+    return [*walk.find(statement, ir.Load), *walk.find(statement, ir.Store)]
 
 
 def region_dimensions(region: ir.Region, dimensions: list[int]) -> Dimensions:
@@ -82,7 +82,7 @@ class _Survey:
             if isinstance(statement, ir.Map):
                 self._map(statement)
                 continue
-            for access in walk.find(statement, (ir.Load, ir.Store), nested=False):
+            for access in element_accesses(walk.head(statement)):
                 if isinstance(buffer := access.memory, ir.Buffer):
                     if math.prod(buffer.shape) != 1 or set(access.indices) - {ex.ZERO}:
                         self._refuse(buffer, "single elements of it are used")

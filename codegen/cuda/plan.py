@@ -79,9 +79,8 @@ class LaunchPlan:
         self.roles = [Role(p, Facts.throughout(context.kernel, launch.grid, p.body)) for p in programs]
         self.compute = next((role for role in self.roles if role.computes), None)
         self.movers = [role for role in self.roles if not role.computes]
-        self.constant = {t for t in context.kernel.tensors if t.name not in context.aliased} - walk.written_tensors(
-            launch
-        )
+        unaliased = {tensor for tensor in context.kernel.tensors if tensor.name not in context.aliased}
+        self.constant = unaliased - walk.written_tensors(launch)
         self.fast_math = arithmetic.fast_math(launch)
         self.storage: dict[Owner, Storage] = {}
         self.boxes: dict[Move, Boxes] = {}

@@ -188,10 +188,8 @@ class Core(Lowering):
         if dtype is float64 and name in _LIBM:
             return self._each_lane(name, f.alike(*args))
         if name == "ldexp" and self.cpu.vector_bytes == 64 and args[0].type == args[1].type == "<16 x float>":
-            every_lane, usual_rounding = Value("i16", "-1"), i32(4)
-            return f.call(
-                args[0].type, "llvm.x86.avx512.mask.scalef.ps.512", *args, args[0], every_lane, usual_rounding
-            )
+            scalef, every_lane = "llvm.x86.avx512.mask.scalef.ps.512", Value("i16", "-1")
+            return f.call(args[0].type, scalef, *args, args[0], every_lane, i32(4))
         return super().operation(name, dtype, args)
 
     def _each_lane(self, name: str, args: Sequence[Value]) -> Value:

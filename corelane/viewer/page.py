@@ -223,10 +223,8 @@ def page(studies: Sequence[Study], pieces: int = PIECES) -> str:
     states |= {"fault": ("stuck: the cause", svg.FAULT), "stuck": ("stuck too", "#f5b5b5")}
     packed = [_Packer(scene, pieces // len(scenes)).pack() for scene in scenes]
     data = {"ticks": tracks.TICKS, "heat": svg.HEAT, "states": states, "scenes": packed}
-    assets = Path(__file__).parent
-    style, body, *scripts = (
-        (assets / name).read_text(encoding="utf-8") for name in ("page.css", "page.html", "timeline.js", "page.js")
-    )
+    assets = (Path(__file__).with_name(name) for name in ("page.css", "page.html", "timeline.js", "page.js"))
+    style, body, *scripts = (asset.read_text(encoding="utf-8") for asset in assets)
     # With no "<" in it, the data cannot end its element, whatever the kernel's names and source are.
     content = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     title = escape(", ".join(dict.fromkeys(study.kernel.name for study in studies)))

@@ -77,10 +77,8 @@ class CostModel:
 
     def link_loads(self, plan: MappingPlan) -> dict[Link, float]:
         """The bytes that cross each link."""
-        schedule, traffic = plan.schedule, self.traffic
-        flows = [
-            (reuse.group(schedule), False, traffic.read(load, reuse, schedule)) for load, reuse in plan.reuses.items()
-        ]
+        schedule, traffic, reuses = plan.schedule, self.traffic, plan.reuses.items()
+        flows = [(reuse.group(schedule), False, traffic.read(prefetch, reuse, schedule)) for prefetch, reuse in reuses]
         flows += [((1, 1), False, traffic.direct_reads), ((1, 1), True, traffic.written)]
         loads: dict[Link, float] = {}
         for group, writing, nbytes in flows:

@@ -185,10 +185,8 @@ class Exchanges:
     # Transfers.
 
     def _in_shard(self, tensor: ir.Tensor, origin: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
-        starts = [self.shards[tensor].sharding.bounds(axis, self.here)[0] for axis in range(len(origin))]
-        return tuple(
-            at if starts[n] == ex.ZERO else affine.collected(ex.sub(at, starts[n])) for n, at in enumerate(origin)
-        )
+        axes = ((at, self.shards[tensor].sharding.bounds(axis, self.here)[0]) for axis, at in enumerate(origin))
+        return tuple(at if start == ex.ZERO else affine.collected(ex.sub(at, start)) for at, start in axes)
 
     def _localized(self, node: T) -> T:
         def change(item: object) -> object:

@@ -46,7 +46,9 @@ def _filling_store(statement: ir.Stmt, buffer: ir.Buffer) -> ir.Store | None:
 
 
 def _reading(s: ir.Stmt, buffer: ir.Buffer, slot: ir.Slot) -> ir.Stmt:
-    """The statement with its loads from the buffer, but not its stores, turned to the slot."""
+    """The statement, reading the slot in place of the buffer. One that fills the buffer afresh still stores there."""
+    if not _filling_store(s, buffer):
+        return walk.substitute(s, {buffer: slot})
     return walk.rewrite(s, lambda x: replace(x, memory=slot) if type(x) is ir.Load and x.memory is buffer else None)
 
 
@@ -133,10 +135,7 @@ class _Lifetimes:
             if not walk.find(only, ir.Load) and only.src.origin == ex.whole(buffer).origin:
                 self.result.direct.add(slot.ring)
         for n in users:
-            s = statements[n]
-            statements[n] = (
-                _reading(s, buffer, slot) if _filling_store(s, buffer) else walk.substitute(s, {buffer: slot})
-            )
+            statements[n] = _reading(statements[n], buffer, slot)
         statements[at] = replace(copy, dst=replace(copy.dst, memory=slot))
         statements.insert(max([at, *users]) + 1, ir.Pop(slot.ring, span=copy.span))
 

@@ -100,7 +100,6 @@ def _deadlock(launch: ir.Launch, facts: Mapping[str, Any], memory: mmap.mmap) ->
             if resume > 0:
                 statement, core = statements[resume // 2 - 1], divmod(index, launch.grid[1])
                 blocked.setdefault((program, statement), {})[core] = _waiting(statement, has, wants)
-    (span, first), *others = (
-        (s.span, f"`{program.name}` {on_cores(texts)}") for (program, s), texts in blocked.items()
-    )
+    lines = [(statement.span, f"`{program.name}` {on_cores(texts)}") for (program, statement), texts in blocked.items()]
+    (span, first), *others = lines
     return DeadlockError("\n".join([f"deadlock: {first}", *(quote(*line) for line in others)]), span)
