@@ -15,7 +15,7 @@ from corelane.dataflow.machine.mesh import generic_mesh
 from corelane.dataflow.passes.lists import LEGALISE
 from corelane.dataflow.passes.manager import MeshContext, run_passes
 from corelane.polyhedral import derive
-from corelane.runtime.driver.pipeline import Compiled, Settings
+from corelane.runtime.driver.pipeline import Compiled, Invocation, Settings
 from corelane.runtime.targets.interpreter import interpret, record
 
 bx, by, bz = BLOCKS = ir.Var("bx"), ir.Var("by"), ir.Var("bz")
@@ -187,7 +187,7 @@ def run_serially(tiled, arrays, scalars=None):
 def run_derived(derivation, arrays, scalars, target):
     compiled = Compiled(derivation.kernel, Settings(target, check=False), derivation.mesh)
     values = [scalars[each.name] for each in derivation.kernel.scalars]
-    compiled.launch([array.ctypes.data for array in arrays], values, arrays, frozenset())
+    compiled.launch(Invocation([array.ctypes.data for array in arrays], values, arrays, frozenset(), compiled))
 
 
 def loaded(source, name):

@@ -168,7 +168,7 @@ def test_size_does_not_limit_the_search():
 
 
 def test_a_dynamic_size_may_be_short_on_a_mesh_without_caches():
-    """Dealing the rows alone would multicast best, and leave all but two cores without a block."""
+    """Distributing the rows alone would multicast best, and leave all but two cores without a block."""
     a, b = np.ones((128, 768), np.float32), np.ones((768, 3072), np.float32)
     dynamic = cl.view(product_kernel.using(mesh="n150"), a, b, None, None, "", "float32", False, True, (64, 64, 128, 2))
     assert dynamic.cycles < 1.5 * cl.view(gemm.using(mesh="n150"), a, b, 64, 64, 128, stages=2).cycles
