@@ -58,8 +58,11 @@ class Dependence:
         self.unknown: set[Leaf] = set(hidden)
         self._loads, self._scoped = loads, scoped
         self._leaves: dict[int, tuple[ir.Expr, frozenset[Leaf | None]]] = {}
-        while not (found := set(self._unknown_in(body))) <= self.unknown:
-            self.unknown |= found
+        before = -1
+        while before < len(self.unknown):
+            before = len(self.unknown)
+            for var in self._unknown_in(body):  # each counts at once, so a chain takes one pass
+                self.unknown.add(var)
 
     def leaves(self, node: ir.Expr) -> frozenset[Leaf | None]:
         """The variables and core indices in an expression, and None if it loads."""

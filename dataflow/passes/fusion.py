@@ -1,40 +1,95 @@
-"""Removing the temporary buffers between elementwise statements."""
+"""Loop fusion: removing the temporary buffers between elementwise statements.
+
+map (i): t[i] = a[i] * 2            map (i):
+map (i): b[i] = t[i] + 1                t = a[i] * 2
+                                        b[i] = t + 1
+"""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
+from bisect import bisect_left, insort
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.passes.manager import PassContext
 
+_FIRST_LIMIT = 32  # statements in a fused Map. Longer chains merge in later rounds, so that n of them cost n log n
+
 
 class Effects(NamedTuple):
     """What a statement touches, at any depth. A slot stands for its ring, since handles can alias."""
 
     touched: frozenset[object]
-    changed: frozenset[object]
-    jumps: bool
+    changed: frozenset[object]  # with ir.Break among them if it jumps
+    mentions: Counter[ir.Buffer]
 
 
-@lru_cache(maxsize=1024)
 def _effects(statement: ir.Stmt) -> Effects:
     touched: set[object] = set()
     changed: set[object] = set(walk.assigned([statement]))
-    jumps = False
     for each in walk.statements([statement]):
         touched.update(map(walk.storage, walk.reads(each)))
         changed.update(map(walk.storage, walk.writes(each)))
         if isinstance(each, ir.Reserve | ir.Wait | ir.Rebind | ir.Push | ir.Pop):
             changed.add(walk.ring_of(each))
-        jumps |= isinstance(each, ir.Break | ir.Continue)
-    return Effects(frozenset(touched | changed), frozenset(changed), jumps)
+        if isinstance(each, ir.Break | ir.Continue):
+            changed.add(ir.Break)
+    return Effects(frozenset(touched | changed), frozenset(changed), _mentions([statement]))
+
+
+class _Indexed:
+    """Statements by their first positions, with def-use chains: the positions that touch and change each thing."""
+
+    def __init__(self, statements: Sequence[ir.Stmt], mentions: Counter[ir.Buffer]) -> None:
+        self.statements = dict(enumerate(statements))
+        self.effects = {at: _effects(statement) for at, statement in self.statements.items()}
+        self._touching, self._changing = defaultdict[object, list[int]](list), defaultdict[object, list[int]](list)
+        self._mentions = mentions  # in the whole program
+        for at, effects in self.effects.items():
+            for chain in self._chains(effects):
+                chain.append(at)
+
+    def _chains(self, effects: Effects) -> list[list[int]]:
+        return [self._touching[x] for x in effects.touched] + [self._changing[x] for x in effects.changed]
+
+    def touching(self, thing: object) -> list[int]:
+        return self._touching[thing]
+
+    def is_touched(self, thing: object, start: int, stop: int) -> bool:
+        return _meets(self._touching[thing], start, stop)
+
+    def is_changed(self, thing: object, start: int, stop: int) -> bool:
+        return _meets(self._changing[thing], start, stop)
+
+    def is_local(self, buffer: ir.Buffer) -> bool:
+        """Whether no other statements name it."""
+        return sum(self.effects[at].mentions[buffer] for at in self._touching[buffer]) == self._mentions[buffer]
+
+    def put(self, at: int, statement: ir.Stmt | None) -> None:
+        """Replace a statement, or remove it."""
+        self._mentions.subtract(self.effects[at].mentions)
+        for chain in self._chains(self.effects[at]):
+            del chain[bisect_left(chain, at)]
+        if statement is None:
+            del self.statements[at], self.effects[at]
+            return
+        self.statements[at], self.effects[at] = statement, _effects(statement)
+        self._mentions.update(self.effects[at].mentions)
+        for chain in self._chains(self.effects[at]):
+            insort(chain, at)
+
+
+_Changes: TypeAlias = dict[int, ir.Stmt | None]
+
+
+def _meets(positions: list[int], start: int, stop: int) -> bool:
+    return bisect_left(positions, start) < bisect_left(positions, stop)
 
 
 def _is_free(value: ir.Expr) -> bool:
@@ -57,58 +112,68 @@ def _fuse(body: ir.Body) -> ir.Body:
     """Compute elementwise temporaries where they are used, and build a result where it will end up."""
     mentions = _mentions(body)
     # A copy in flight touches its ends after its statement.
-    in_flight = walk.find([s for s in walk.statements(body) if getattr(s, "transfer", None)], ir.Buffer)
+    in_flight = set(walk.find([s for s in walk.statements(body) if getattr(s, "transfer", None)], ir.Buffer))
 
-    def local(buffer: ir.Buffer, statements: Sequence[ir.Stmt]) -> bool:
-        return _mentions(statements)[buffer] == mentions[buffer] and buffer not in in_flight
+    def improved(code: _Indexed, at: int, limit: int) -> _Changes | None:
+        if not (store := walk.defining_store(code.statements[at])):
+            return None
+        made, source = store.memory, store.value.memory if isinstance(store.value, ir.Load) else None
+        if isinstance(made, ir.Buffer) and made not in in_flight and code.touching(made)[0] == at:
+            if code.is_local(made) and (changes := _inlined(code, at, store, limit)):
+                return changes
+        if isinstance(source, ir.Buffer) and source not in in_flight and code.touching(source)[-1] == at:
+            return _built_in_place(code, at, store, source) if code.is_local(source) else None
+        return None
 
     def within(statements: ir.Body) -> ir.Body:
         result = [s if isinstance(s, ir.Map) else walk.with_bodies(s, within) for s in statements]
-        at = 0
-        while at < len(result):
-            store = walk.defining_store(result[at])
-            better = None
-            if store and isinstance(store.memory, ir.Buffer) and local(store.memory, result[at:]):
-                better = _inlined(result, at, store)
-            source = store.value.memory if store and isinstance(store.value, ir.Load) else None
-            if better is None and store and isinstance(source, ir.Buffer) and local(source, result[: at + 1]):
-                better = _built_in_place(result, at, store, source)
-            if better is None:
-                at += 1
-                continue
-            mentions.subtract(_mentions(set(result) - set(better)))
-            mentions.update(_mentions(set(better) - set(result)))
-            at, result = max(at - (len(result) - len(better)), 0), better
-        return tuple(result)
+        if not any(isinstance(s, ir.Map) for s in result):
+            return tuple(result)
+        code, limit = _Indexed(result, mentions), _FIRST_LIMIT
+        total = sum(len(s.body) for s in result if isinstance(s, ir.Map))
+        while True:
+            behind, ahead = list[int](), list(code.statements)[::-1]
+            while ahead:
+                if not (changes := improved(code, at := ahead.pop(), limit)):
+                    behind.append(at)
+                    continue
+                for position, statement in changes.items():
+                    code.put(position, statement)
+                while behind and behind[-1] not in code.statements:
+                    behind.pop()
+                ahead += [behind.pop()] if behind else []  # the statement before may have a new chance
+            if limit >= total:
+                return tuple(code.statements.values())
+            limit *= 4
 
     return within(body)
 
 
-def _inlined(statements: list[ir.Stmt], at: int, store: ir.Store) -> list[ir.Stmt] | None:
-    """The statements with the buffer that `statements[at]` defines replaced by its formula."""
-    producer, buffer = statements[at], store.memory
+def _inlined(code: _Indexed, at: int, store: ir.Store, limit: int) -> _Changes | None:
+    """Replace the buffer that the statement defines by its formula."""
+    producer, buffer = code.statements[at], store.memory
     assert isinstance(producer, ir.Map)
-    users = [n for n in range(at + 1, len(statements)) if buffer in _effects(statements[n]).touched]
+    users = code.touching(buffer)[1:]
+    free = len(producer.body) == 1 and _is_free(store.value)
+    if not users or (len(users) > 1 and not free) or code.is_changed(buffer, at + 1, users[-1] + 1):
+        return None
+    consumers = {n: consumer for n in users if isinstance(consumer := code.statements[n], ir.Map)}
+    if len(consumers) < len(users) or (not free and len(producer.body) + len(consumers[users[0]].body) > limit):
+        return None
     formula = (*producer.body[:-1], store.value)
     inputs = walk.find(formula, ir.Load)
     needs = {*(walk.storage(load.memory) for load in inputs), *walk.find(formula, ir.Var)}
     needs.difference_update(walk.assigned([producer]))
-    if not users or buffer in needs or any(isinstance(load.memory, ir.Tensor) for load in inputs):
+    if buffer in needs or any(isinstance(load.memory, ir.Tensor) for load in inputs):
         return None
-    free = len(producer.body) == 1 and _is_free(store.value)
-    if len(users) > 1 and not free:
+    if any(code.is_changed(thing, at + 1, users[-1]) for thing in needs):
         return None
-    result = list(statements)
-    for n in range(at + 1, users[-1] + 1):
-        statement, changed = statements[n], _effects(statements[n]).changed
-        if buffer in changed or (n != users[-1] and needs & changed):
+    changes: _Changes = {at: None}
+    for n, consumer in consumers.items():
+        changes[n] = fused = _substituted(consumer, producer, store, free)
+        if fused is None or (needs & code.effects[n].changed and not _updates_in_place(fused)):
             return None
-        if n in users:
-            fused = _substituted(statement, producer, store, free) if isinstance(statement, ir.Map) else None
-            if fused is None or (needs & changed and not _updates_in_place(fused)):
-                return None
-            result[n] = fused
-    return result[:at] + result[at + 1 :]
+    return changes
 
 
 def _substituted(consumer: ir.Map, producer: ir.Map, store: ir.Store, free: bool) -> ir.Map | None:
@@ -142,28 +207,28 @@ def _updates_in_place(statement: ir.Map) -> bool:
     return all(load.indices == store.indices for load in own)
 
 
-def _built_in_place(statements: list[ir.Stmt], at: int, store: ir.Store, source: ir.Buffer) -> list[ir.Stmt] | None:
-    """If `statements[at]` copies `source` whole, the statements with `source` replaced by the copy's destination."""
+def _built_in_place(code: _Indexed, at: int, store: ir.Store, source: ir.Buffer) -> _Changes | None:
+    """If the statement copies `source` whole, replace `source` by the copy's destination."""
     target = store.memory
     if isinstance(target, ir.Tensor) or store.value != ir.Load(source, store.indices) or target.shape != source.shape:
         return None
     space = target.space if isinstance(target, ir.Buffer) else target.ring.space
-    first = next(n for n in range(at + 1) if source in _effects(statements[n]).touched)
-    start = statements[first]
-    if first == at or space != source.space or any(_effects(s).jumps for s in statements[first:at]):
+    first = code.touching(source)[0]
+    start = code.statements[first]
+    if first == at or space != source.space or code.is_changed(ir.Break, first, at):
         return None
-    if any(walk.storage(target) in _effects(s).touched for s in statements[first + 1 : at]):
+    if code.is_touched(walk.storage(target), first + 1, at):
         return None
     if isinstance(start, ir.Matmul | ir.Reduce):
         defines = start.dst.memory is source and start.dst.is_whole and not start.accumulate
-        if not defines or walk.storage(target) in _effects(start).touched:
+        if not defines or walk.storage(target) in code.effects[first].touched:
             return None
     elif not (made := walk.defining_store(start)) or made.memory is not source or source in walk.reads(made):
         return None
-    renamed = list(walk.substitute(tuple(statements[first:at]), {source: target}))
-    if isinstance(head := renamed[0], ir.Map):
+    changes: _Changes = {n: walk.substitute(code.statements[n], {source: target}) for n in code.touching(source)[:-1]}
+    if isinstance(head := changes[first], ir.Map):
         if not _updates_in_place(head):
             return None
         if (made := walk.defining_store(head)) and made.value == ir.Load(target, made.indices):
-            del renamed[0]
-    return [*statements[:first], *renamed, *statements[at + 1 :]]
+            changes[first] = None
+    return {**changes, at: None}

@@ -41,6 +41,11 @@ class _Values:
     def high(self) -> int:
         return sum(max(stride * (count - 1), 0) for _, stride, count in self.terms)
 
+    def is_small(self) -> bool:
+        """Whether it can be followed further. Each use of a variable repeats its terms, so they may double."""
+        size = max(len(self.terms), walk.tree_size(self.base), walk.tree_size(self.valid))
+        return size <= walk.LARGEST_TREE and self.high - self.low < 1 << 60
+
     def scaled(self, factor: int) -> _Values:
         terms = tuple((index, stride * factor, count) for index, stride, count in self.terms)
         return _Values(ex.mul(self.base, factor), terms, self.valid)
@@ -179,7 +184,7 @@ class _Scan:
         """The values of an integer expression, up to wrapping in its own type; None if they could be anything."""
         if id(node) not in self.known:
             found = self._values(node) if node.dtype.is_integer else None
-            self.known[id(node)] = found if found is None or found.high - found.low < 1 << 60 else None
+            self.known[id(node)] = found if found and found.is_small() else None
         return self.known[id(node)]
 
     def _values(self, node: ir.Expr) -> _Values | None:

@@ -107,7 +107,8 @@ class _Places:
     def __init__(self, loop: ir.Map) -> None:
         self.loop, self.spans = loop, {var: size - 1 for var, size in _sizes(loop).items()}
         self.inputs: dict[ir.Var, set[ir.Var]] = {}
-        self.definitions = {var: x for var, x in Definitions(loop.body).values.items() if var.dtype is int64}
+        defined = Definitions(loop.body)
+        self.definitions = {var: x for var, x in defined.values.items() if var.dtype is int64 and defined.is_small(x)}
         for s in map(walk.head, walk.statements(loop.body)):
             for var in walk.assigned([s]):
                 # An atomic's old value differs from iteration to iteration, whatever its operands.
@@ -135,8 +136,10 @@ class _Places:
 
     def _reached(self, node: object) -> list[ir.Var]:
         reached = walk.find(node, ir.Var)
+        seen = set(reached)
         for var in reached:  # grows as it goes
-            reached += [each for each in self.inputs.get(var, ()) if each not in reached]
+            reached += (fresh := self.inputs.get(var, set()) - seen)
+            seen |= fresh
         return reached
 
     def _determined(self, indices: Sequence[ir.Expr]) -> Sequence[ir.Var]:
