@@ -14,6 +14,7 @@ from corelane.dataflow.errors import ArgumentError, CompileError
 from corelane.dataflow.frontend.engine import source
 from corelane.dataflow.frontend.engine.builder import caller_span, is_library
 from corelane.dataflow.frontend.engine.dependencies import fingerprint
+from corelane.dataflow.frontend.engine.frames import capture_annotation_scope
 from corelane.dataflow.frontend.engine.values import describe
 from corelane.dataflow.frontend.tile import meshes, types
 from corelane.dataflow.frontend.tile.program import PrimFunc, evaluated_annotations, span_of, trace
@@ -97,6 +98,7 @@ class EagerFunction(Dispatcher, JITFunction):
     def __init__(self, function: FunctionType, options: Options, annotated: Mapping[str, Any]) -> None:
         parameters, self._annotated = plain_signature(function, "a tile program").parameters, annotated
         in_body = _declarations(source.syntax(function))
+        capture_annotation_scope(function)
         # A scalar is passed at launch if it is annotated with a type, and compiled in if not.
         scalars = {name for name, kind in annotated.items() if isinstance(kind, types.dtype)}
         scalars |= {

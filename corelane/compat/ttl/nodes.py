@@ -35,7 +35,10 @@ def row_and_column(nodes: Any) -> tuple[Any, Any]:
 
 class RemoteSemaphore(Symbol):
     def __init__(self, counter: movement.Semaphore, nodes: object) -> None:
-        self._counter, self._cores = counter, row_and_column(nodes)
+        self._counter, self._nodes, self._cores = counter, nodes, row_and_column(nodes)
+
+    def bound(self, name: str) -> RemoteSemaphore:
+        return RemoteSemaphore(self._counter, current().engine.settle(self._nodes, name))
 
     def set(self, value: object) -> None:
         self._counter.set(value, self._cores)

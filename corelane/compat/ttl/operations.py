@@ -8,7 +8,6 @@ import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -58,8 +57,8 @@ class ThreadEngine(Engine):
         super().__init__(builder)
         state().acquired.clear()
 
-    def on_Attribute(self, node: ast.Attribute) -> Any:
-        return _attribute(self.visit(node.value), node.attr)
+    def attribute(self, value: Any, name: str) -> Any:
+        return _attribute(value, name) if isinstance(value, Block) else super().attribute(value, name)
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         match args:
@@ -86,9 +85,6 @@ class ThreadEngine(Engine):
         """After `+=`, too, a name may hold another block."""
         targets = source.bound_names([node.target]) if isinstance(node, ast.For) else {}
         return [name for name in source.bound_names(node.body) if name in self.frame.locals and name not in targets]
-
-    def conditional(self) -> AbstractContextManager[None]:
-        return self._conditional()
 
 
 def _thread(role: Literal["compute", "datamovement"], function: Any) -> None:

@@ -175,7 +175,7 @@ class PipeNet:
         if condition == ex.TRUE:
             builder.engine.call(callback, [identity], {})
             return
-        with builder.when(condition), builder.engine.conditional():
+        with builder.when(condition), builder.engine.objects.conditional():
             builder.engine.call(callback, [identity], {})
 
 

@@ -120,11 +120,11 @@ class ThreadEngine(Engine):
         self.resident: Resident | None = None
         self._loop_bodies: dict[int, ast.stmt] = {}
 
-    def on_Attribute(self, node: ast.Attribute) -> Any:
-        value, resident = self.visit(node.value), self.resident
-        if node.attr == "store" and isinstance(value, SlotView) and resident and value.slot.ring is resident.node:
+    def attribute(self, value: Any, name: str) -> Any:
+        resident = self.resident
+        if name == "store" and isinstance(value, SlotView) and resident and value.slot.ring is resident.node:
             return partial(resident.products.store, value)
-        return getattr(value, node.attr)
+        return super().attribute(value, name)
 
     def run(self, statements: Sequence[ast.stmt]) -> Exit | None:
         if id(statements) not in self._loop_bodies:

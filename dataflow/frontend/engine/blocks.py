@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from corelane.dataflow import ir
 from corelane.dataflow.errors import BoundsError, CompileError, ProtocolError
 from corelane.dataflow.frontend.engine import promotion
-from corelane.dataflow.frontend.engine.builder import caller_span, current
+from corelane.dataflow.frontend.engine.builder import caller_span, current, shallow
 from corelane.dataflow.frontend.engine.indexing import Pick, check_in_slice, parse_key
 from corelane.dataflow.frontend.engine.loops import Range
 from corelane.dataflow.frontend.engine.values import (
@@ -23,8 +23,10 @@ from corelane.dataflow.frontend.engine.values import (
     as_shape,
     broadcast_element,
     broadcast_shape,
+    chained,
     converted,
     describe,
+    kept,
 )
 from corelane.dataflow.ir import dtypes, walk
 from corelane.dataflow.ir import expressions as ex
@@ -85,7 +87,7 @@ class Block(Operand):
     def __getitem__(self, key: object) -> Any:
         picks = parse_key(key, self.shape)
         result = self.picked(picks)
-        return result if result.shape or key is Ellipsis else Scalar(result.element(()))
+        return result if result.shape or key is Ellipsis else kept(Scalar(result.element(())))
 
     def __setitem__(self, key: object, value: object) -> None:
         raise CompileError("this writes to a temporary block", hint="A computed, cast or reshaped block is a copy.")
@@ -100,7 +102,7 @@ class Block(Operand):
             chosen = dict(zip(sources, indices, strict=True))
             return self.element([chosen.get(d, ex.ZERO) for d in range(self.ndim)])
 
-        return Lazy(shape, self.dtype, at)
+        return chained(Lazy(shape, self.dtype, at), self.depth + 1)
 
     def transpose(self, *given: Any) -> Block:
         """Permute the dimensions; by default, swap the last two."""
@@ -141,10 +143,10 @@ class Block(Operand):
             steps = [math.prod(self.shape[d + 1 :]) for d in range(self.ndim)]
             return self.element([ex.mod(ex.floordiv(flat, s), n) for s, n in zip(steps, self.shape, strict=True)])
 
-        return Lazy(wanted, self.dtype, at)
+        return kept(chained(Lazy(wanted, self.dtype, at), self.depth + 12))  # each multiplies the indices' size
 
     def __matmul__(self, other: object) -> Block:
-        return Product(self, other)
+        return kept(Product(self, other))
 
     def __add__(self, other: object) -> Any:
         return other + self if isinstance(other, Product) and not isinstance(self, Product) else super().__add__(other)
@@ -164,9 +166,9 @@ class Block(Operand):
             result = allocate(source.shape[:dimension] + source.shape[dimension + 1 :], dtype, op)
             current().emit(ir.Reduce(op, result.region(), source.region(), dimension))
         if keepdims:
-            kept = iter(range(result.ndim))
+            left = iter(range(result.ndim))
             shape = tuple(1 if d in axes else size for d, size in enumerate(self.shape))
-            return result.rearranged(shape, [None if d in axes else next(kept) for d in range(self.ndim)])
+            return result.rearranged(shape, [None if d in axes else next(left) for d in range(self.ndim)])
         return result if result.shape else Scalar(result.element(()))
 
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Any:
@@ -241,8 +243,8 @@ class View(Block):
 
     def region(self) -> ir.Region:
         """The elements, leaving out dimensions of size 1 that the memory does not have."""
-        kept = [(size, axis) for size, axis in zip(self.shape, self.axes, strict=True) if axis is not None]
-        return ir.Region(self.memory, self.origin, tuple(size for size, _ in kept), tuple(axis for _, axis in kept))
+        real = [(size, axis) for size, axis in zip(self.shape, self.axes, strict=True) if axis is not None]
+        return ir.Region(self.memory, self.origin, tuple(size for size, _ in real), tuple(axis for _, axis in real))
 
     @property
     def repeats(self) -> bool:
@@ -258,9 +260,9 @@ class View(Block):
             along = None if pick.axis is None else self.axes[pick.axis]
             if along is not None and size < self.memory.shape[along]:
                 check_in_slice(pick.start, pick.size, size, self.memory.name)
-        kept = [(pick.size, pick.axis) for pick in picks if pick.size is not None]
-        axes = [None if axis is None else self.axes[axis] for _, axis in kept]
-        return View(self.memory, self._element(starts), [size for size, _ in kept], axes)
+        sliced = [(pick.size, pick.axis) for pick in picks if pick.size is not None]
+        axes = [None if axis is None else self.axes[axis] for _, axis in sliced]
+        return View(self.memory, self._element(starts), [size for size, _ in sliced], axes)
 
     def rearranged(self, shape: tuple[int, ...], sources: Sequence[int | None]) -> View:
         return View(self.memory, self.origin, shape, [None if d is None else self.axes[d] for d in sources])
@@ -287,15 +289,18 @@ class View(Block):
         indices = [ir.Var(builder.names.fresh("ijk"[min(d, 2)])) for d in range(self.ndim)]
         at = [ex.ZERO if size == 1 else index for size, index in zip(self.shape, indices, strict=True)]
         cell, element = self._element(at), broadcast_element(source, at)
+        with builder.nested() as body:
+            element = shallow(element)
+            builder.emit(ir.Store(self.memory, cell, element))
         if element == ir.Load(self.memory, cell):
             return
-        loads = [load for load in walk.find(element, ir.Load) if may_alias(load.memory, self.memory)]
+        loads = [load for load in walk.find(body, ir.Load) if may_alias(load.memory, self.memory)]
         if self.shape and any(load.indices != cell for load in loads):
             # It reads elements that it overwrites.
             self.store(Lazy(source.shape, source.dtype, source.element).stored())
             return
-        write = ir.Store(self.memory, cell, element, span=builder.span)
-        builder.emit(ir.Map(tuple(indices), self.shape, (write,)) if self.shape else write)
+        for statement in [ir.Map(tuple(indices), self.shape, tuple(body))] if self.shape else body:
+            builder.emit(statement)
 
     # The engine relies on every augmented assignment to a view being in place.
     __iadd__, __isub__, __imul__ = map(_in_place, (operator.add, operator.sub, operator.mul))

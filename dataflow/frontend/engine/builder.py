@@ -13,11 +13,15 @@ from typing import Any, cast
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.errors import NOWHERE, CompileError, Span
+from corelane.dataflow.frontend.engine.splitting import Splitter
 from corelane.dataflow.frontend.engine.stale import Source, warn_of_stale_copies
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.names import Names
 
+STEP_LIMIT = 500_000  # in one program's trace. A node of syntax or an item of an iterable is one
+CALL_STEPS = 20
+STATEMENT_LIMIT = 15_000  # statements that it may emit
 _COMPUTING = ir.ScalarStmt | ir.Map | ir.Matmul | ir.Reduce | ir.Scan
 
 
@@ -35,26 +39,65 @@ class Hole(ir.Statement):
 class Builder:
     """Collects one program's statements. The language's objects reach it through `current()`."""
 
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: Names, taken: dict[int, object] | None = None) -> None:
         self.names = names
+        self.taken = {} if taken is None else taken  # outer iterators that any trace of this kernel has advanced
+        self.is_eager = False  # plain Python is running, so reads are not put off
+        self.steps = self._emitted = 0
+        self.splitter = Splitter(lambda value: self.define(value, "part"))
+        self.mutable: set[ir.Var] = set()  # a tile program's variables
         self.span = NOWHERE
         self.wish: str | None = None  # the Python name that the value being computed will get
-        self.definitions: dict[ir.Var, ir.Expr] = {}  # of variables that depend on nothing that changes
+        self.definitions: dict[ir.Var, tuple[int, ir.Expr]] = {}  # numbered, of variables that are steady
         self.facts = Facts()  # of loops' indices, and of what is defined from them
         self.rebound: set[ir.Slot] = set()  # handles that stand for one slot or another
         self.allocated: list[ir.Buffer] = []
         self.engine: Any = None
         self._bodies: list[list[ir.Stmt]] = [[]]
+        self.phis: set[ir.Memory] = set()  # blocks that hold a copy of one block or another
         self._stand_ins: set[ir.Memory] = set()
         self._copies: dict[ir.Stmt, Source] = {}  # the writes that fill a phi
         self._united: dict[ir.Transfer, ir.Transfer] = {}
+
+    @property
+    def can_emit(self) -> bool:
+        return True
 
     def fresh(self, default: str) -> str:
         wish, self.wish = self.wish, None
         return self.names.fresh(wish or default)
 
+    def count_step(self, weight: int = 1) -> None:
+        self.steps += weight
+        if self.steps > STEP_LIMIT:
+            raise too_long()
+
+    @contextmanager
+    def eagerly(self, is_eager: bool = True) -> Iterator[None]:
+        outer, self.is_eager = self.is_eager, is_eager
+        try:
+            yield
+        finally:
+            self.is_eager = outer
+
+    def is_steady(self, value: object) -> bool:
+        """Whether expressions would have the same values if they were evaluated later."""
+        return not walk.find(value, ir.Load) and self.mutable.isdisjoint(walk.find(value, ir.Var))
+
+    def only_defines(self, body: list[ir.Stmt]) -> bool:
+        """Whether statements do nothing but give values to new variables."""
+        return all(isinstance(s, ir.Assign) and s.var not in self.mutable for s in _filled(tuple(body)))
+
     def emit(self, statement: ir.Stmt) -> None:
+        self._emitted += 1
+        if self._emitted > STATEMENT_LIMIT:
+            raise too_long(f"{STATEMENT_LIMIT:,} statements")
+        statement = self.splitter.split_in(statement) if self.can_emit else statement
         self._bodies[-1].append(replace(statement, span=self.span) if statement.span is NOWHERE else statement)
+
+    def extend(self, body: list[ir.Stmt]) -> None:
+        """Put here what `nested` has collected."""
+        self._bodies[-1] += body
 
     def hole(self) -> list[ir.Stmt]:
         """Mark this place, for `nested` to fill later."""
@@ -81,12 +124,12 @@ class Builder:
 
     def define(self, value: ir.Expr, name: str) -> ir.Expr:
         """Evaluate an expression here, once."""
-        if isinstance(value, ir.Const | ir.Var | ir.CoreIndex):
+        if isinstance(value := self.splitter.split(value), ir.Const | ir.Var | ir.CoreIndex):
             return value
         var = ir.Var(self.names.fresh(name), value.dtype)
         self.emit(assignment := ir.Assign(var, value))
         if not walk.find(value, ir.Load):
-            self.definitions[var] = value
+            self.definitions[var] = len(self.definitions), value
         self.facts.passed(assignment)
         return var
 
@@ -110,6 +153,7 @@ class Builder:
             yield
         self._bodies[-1] += body
         self._copies |= {s: source for s in walk.statements(body) if phi in walk.writes(s)}
+        self.phis.add(phi)
         if source.shared:
             self._stand_ins.add(phi)
 
@@ -144,6 +188,32 @@ class Builder:
                 yield
         finally:
             _current.reset(token)
+
+
+def too_long(limit: str = f"{STEP_LIMIT:,} steps of Python") -> CompileError:
+    hint = "Loop over a range, which is not unrolled, and pass large tables as tensors."
+    return CompileError(f"with its loops unrolled and its calls inlined, this program exceeds {limit}", hint=hint)
+
+
+def foresee(iterations: int) -> None:
+    """Refuse at once a nest of loops that is about to go many times past the limit."""
+    if iterations > 8 * STEP_LIMIT:
+        raise too_long()
+
+
+def shallow(value: ir.Expr) -> ir.Expr:
+    """The value as an expression that is safe to walk, if it can be split here."""
+    builder = _current.get()
+    return builder.splitter.split(value) if builder and builder.can_emit else value
+
+
+def analysable(value: ir.Expr) -> ir.Expr:
+    """Like `shallow`, for a size, which is analysed even where it cannot be split."""
+    builder, value = _current.get(), shallow(value)
+    measure = (builder.splitter if builder else Splitter(shallow)).measure(value)
+    if measure.size > 50_000 or measure.depth > 200:
+        raise CompileError("this formula is too large for a size", caller_span(), "Compute it inside a program.")
+    return value
 
 
 @contextmanager

@@ -6,22 +6,24 @@ import ast
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import nullcontext
-from functools import partial
+from contextlib import ExitStack, nullcontext
+from functools import cache, partial
 from types import FunctionType, MethodType
 from typing import Any
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError, Error
 from corelane.dataflow.frontend.engine import intrinsics, source
-from corelane.dataflow.frontend.engine.builder import Builder, NeedsConstant, is_library
-from corelane.dataflow.frontend.engine.dependencies import fingerprint, is_plain_python, note_subscript
+from corelane.dataflow.frontend.engine.blocks import View
+from corelane.dataflow.frontend.engine.builder import Builder, NeedsConstant, foresee, is_library
+from corelane.dataflow.frontend.engine.dependencies import is_plain_python, note_subscript
 from corelane.dataflow.frontend.engine.frames import Closure, Frame
 from corelane.dataflow.frontend.engine.intrinsics import Text, is_symbolic
-from corelane.dataflow.frontend.engine.loops import Range
+from corelane.dataflow.frontend.engine.loops import Loop, Range
 from corelane.dataflow.frontend.engine.merging import Unusable, move_all, phi_for
+from corelane.dataflow.frontend.engine.native import END, Generator, Native, is_lazy, is_plain
+from corelane.dataflow.frontend.engine.reachability import CONTAINERS
 from corelane.dataflow.frontend.engine.values import (
     Operand,
     Scalar,
@@ -45,30 +47,18 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le},
     **{ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Is: operator.is_, ast.IsNot: operator.is_not},
 }
-_MUTATORS = {
-    *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault"),
-    *("pop", "popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "rotate"),
-}
-CONTAINERS = (list, dict, set, deque)
 _LONGEST_TABLE = 256  # a run-time index into constants becomes a tree of choices
 _ONE_ELEMENT = "Give every index to test an element, or write `is not None`."
-_ONCE = "Python objects change once, while the kernel is compiled. Keep state in blocks or scalars."
 
 
-class Evaluator(ABC):
+class Evaluator(Native, ABC):
     frame: Frame
     reads_in_order = True  # an operand is read before a later one's effects; else where the statement uses it
 
     def __init__(self, builder: Builder) -> None:
-        self.builder = builder
-        self.scope = object()  # changes inside every run-time branch and loop
+        super().__init__(builder)
         self.callers: list[Frame] = []
-        self._made_in: dict[int, tuple[object, object]] = {}
-
-    @property
-    @abstractmethod
-    def is_unconditional(self) -> bool:
-        """Whether what is being compiled runs exactly once."""
+        self.closure_of = cache(Closure.of)
 
     @abstractmethod
     def inline(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
@@ -81,29 +71,25 @@ class Evaluator(ABC):
         outer = self.builder.span
         span = self.builder.span = source.span_of(node, self.frame.file)
         try:
+            self.builder.count_step()
             handler = getattr(self, f"on_{type(node).__name__}", None)
             if handler is None:
                 raise CompileError(f"`{_spelling(node)}` cannot be compiled", hint="See docs/language.md for what can.")
-            return handler(node)
+            self.objects.check_fresh(result := handler(node))
+            return result
         except Error as error:
             error.span = error.span or span
             raise
         except RecursionError:
-            raise CompileError("this recursion does not end while the kernel is compiled", span) from None
+            raise CompileError("this nests too deeply, or is a recursion that does not end", span) from None
         except Exception as error:
             raise CompileError(f"{type(error).__name__}: {error}", span) from error
         finally:
             self.builder.span = outer
 
-    def settle(self, value: Any, name: str) -> Any:
-        """Evaluate now whatever is lazy in a value that is being kept."""
-        if type(value) is tuple and is_symbolic(value):
-            return tuple(self.settle(part, name) for part in value)
-        return value.bound(name) if isinstance(value, Symbol) else value
-
-    def sequence(self, items: Any) -> Any:
+    def sequence(self, items: Any) -> Iterator[Any]:
         """What an unrolled loop runs over, read before its first iteration."""
-        return self.settle(items, "item") if self.reads_in_order else items
+        return self.iterate(self.settle(items, "item"))
 
     def take(self, target: ast.expr, item: Any) -> None:
         """Begin an iteration of an unrolled loop."""
@@ -120,7 +106,7 @@ class Evaluator(ABC):
         for step in steps:
             with self.builder.watching(settle_earlier) if lazy else nullcontext():
                 values.append(step())
-            lazy = self.reads_in_order and (lazy or is_symbolic(values[-1]))
+            lazy = self.reads_in_order and (lazy or is_lazy(values[-1]))
         return values
 
     def operands(self, *nodes: ast.expr) -> list[Any]:
@@ -135,38 +121,19 @@ class Evaluator(ABC):
         if not isinstance(value, Operand):
             if _is_data(value):
                 raise CompileError(f"{describe(value)} is neither true nor false", hint=_ONE_ELEMENT)
-            return bool(value)
+            return bool(value if type(value) in CONTAINERS else self.operate(bool, value))
         condition = as_scalar(value, dtypes.bool_)
         return bool(condition.value) if isinstance(condition, ir.Const) else condition
 
-    def made(self, container: Any) -> Any:
-        """Note where a list, dict or set was made. Only code under the same run-time conditions may change it."""
-        self._made_in[id(container)] = container, self.scope
-        return container
-
-    def check_mutable(self, container: object) -> None:
-        if self._made_in.get(id(container), (None, None))[1] is not self.scope:
-            raise NeedsConstant(
-                f"this changes a Python {type(container).__name__} that was made outside this branch, loop or program",
-                hint=_ONCE,
-            )
-
-    def check_array_mutable(self, value: Any) -> None:
-        """A constant array is about to change in place, if that is what this is."""
-        if hasattr(value, "tolist") and getattr(value, "shape", None) and not self.is_unconditional:
-            raise NeedsConstant("this changes a constant array inside a branch or loop", hint=_ONCE)
-
     def choose(self, condition: ir.Expr, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         """A conditional expression. Statements that a side emits run only if it is chosen."""
-        builder, outer = self.builder, self.scope
+        builder = self.builder
         bodies, values = [], []
         for side in (then, otherwise):
-            self.scope = object()
-            with builder.nested() as body:
+            with builder.nested() as body, self.objects.conditional():
                 value = side()
                 values.append(value if isinstance(value, Scalar) else self.settle(value, "choice"))
             bodies.append(body)
-        self.scope = outer
         if not any(bodies) and all(isinstance(v, Scalar) or as_number(v) is not None for v in values):
             return where(Scalar(condition), *values)
         phi = phi_for(values, "choice")
@@ -179,60 +146,44 @@ class Evaluator(ABC):
         return phi
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        symbolic = is_symbolic(args) or is_symbolic(kwargs)
+        if isinstance(function, Closure):
+            return self.inline(function, args, kwargs)
         if isinstance(function, partial):
             return self.call(function.func, [*function.args, *args], {**function.keywords, **kwargs})
-        if _draws(function) and not self.is_unconditional:
-            message = "this draws once, while the kernel is compiled, and would give every iteration the same number"
-            raise NeedsConstant(message, hint="Pass random numbers in a tensor.")
         if isinstance(function, MethodType):
             return self.call(function.__func__, [function.__self__, *args], kwargs)
+        if _is_ours(function):
+            given = [list(self.iterate(arg)) if isinstance(arg, Iterator) else arg for arg in args]
+            named = {name: list(self.iterate(x)) if isinstance(x, Iterator) else x for name, x in kwargs.items()}
+            return function(*given, **named)
         if isinstance(function, FunctionType):
-            if is_library(function.__globals__.get("__name__", "")):
-                return function(*args, **kwargs)
-            if self._is_source(function, args, kwargs):
-                return self.inline(Closure.of(function), args, kwargs)
-            return self._computed(function, args, kwargs)
+            is_users = not is_library(function.__globals__.get("__name__", ""))
+            if not is_users or (not is_lazy(tuple(args)) and is_plain_python((function, args, kwargs))):
+                return self.native(function, *args, named=kwargs)
+            return self.inline(self.closure_of(function), args, kwargs)
         if isinstance(getattr(type(function), "__call__", None), FunctionType):  # noqa: B004
             return self.call(type(function).__call__, [function, *args], kwargs)
-        owner = getattr(function, "__self__", None)
-        if isinstance(owner, CONTAINERS) and function.__name__ in _MUTATORS:
-            self.check_mutable(owner)
-            args = [self.settle(arg, "item") for arg in args]
-        if getattr(function, "__name__", "") in ("fill", "sort", "put"):
-            self.check_array_mutable(owner)
-        if function is next:
-            self.check_mutable(args[0])
-        if function is reversed and isinstance(args[0], range):
-            return args[0][::-1]
-        if symbolic and type(function).__name__ == "ufunc":
-            message = f"NumPy's `{function.__name__}` cannot work on values that exist only at run time"
-            raise CompileError(message, hint="Use the language's own functions.")
-        if symbolic and self.reads_in_order and function in (zip, enumerate, reversed, iter):
-            args = [self.settle(arg, "item") if type(arg) is tuple else arg for arg in args]
-        if type(function).__hash__ is not None:
-            function = intrinsics.ALWAYS.get(function) or (symbolic and intrinsics.ON_SYMBOLS.get(function)) or function
-        if symbolic and self.reads_in_order and _keeps_arguments(function):
-            args = [tuple(arg) if function is list else arg for arg in args]
-            args = [self.settle(arg, "item") for arg in args]
-            kwargs = {name: self.settle(value, name) for name, value in kwargs.items()}
-        result = function(*args, **kwargs)
-        return self.made(result) if function in (*CONTAINERS, sorted, iter) else result
+        return self._intrinsic(function, args, kwargs)
 
-    def _computed(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Call a function as plain Python. That happens once, so under run-time control it must change nothing."""
-        if self.is_unconditional:
-            return function(*args, **kwargs)
-        before = fingerprint((function, args, kwargs))
-        result = function(*args, **kwargs)
-        if fingerprint((function, args, kwargs)) != before:
-            raise CompileError(f"`{function.__name__}` changes a Python object inside a branch or loop", hint=_ONCE)
-        return result
-
-    def _is_source(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        """Whether to compile a function's body. One that only computes constants is simply called."""
-        may_change = not self.is_unconditional and any(id(arg) in self._made_in for arg in args)
-        return may_change or not is_plain_python((function, args, kwargs))
+    def _intrinsic(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if function in (any, all) and len(args) == 1 and not kwargs:
+            return self._quantified(function is all, self.iterate(args[0]))
+        if function in (min, max) and len(args) == 1 and isinstance(args[0], Iterator) and not kwargs:
+            return self.native(intrinsics.extreme, function, args[0])
+        if isinstance(getattr(function, "__self__", None), str) and function.__name__ == "format":
+            intrinsics.check_text(*args, *kwargs.values())
+        if function is print:
+            return intrinsics.print_(*args, **kwargs)
+        is_ufunc = type(function).__name__ == "ufunc"
+        replacement = intrinsics.ON_SYMBOLS.get(function) if type(function).__hash__ is not None else None
+        if (replacement or is_ufunc or function is enumerate) and (is_symbolic(args) or is_symbolic(kwargs)):
+            if is_ufunc:
+                message = f"NumPy's `{function.__name__}` cannot work on values that exist only at run time"
+                raise CompileError(message, hint="Use the language's own functions.")
+            if replacement:
+                return replacement(*args, **kwargs)
+            function = intrinsics.enumerated
+        return self.builtin(function, args, kwargs)
 
     def closure(self, node: source.FunctionNode) -> Closure:
         spec = node.args
@@ -245,7 +196,7 @@ class Evaluator(ABC):
         return _spread(nodes, self.operands(*nodes))
 
     def on_Starred(self, node: ast.Starred) -> tuple[Any, ...]:
-        return tuple(self.visit(node.value))
+        return tuple(self.iterate(self.visit(node.value)))
 
     def on_Constant(self, node: ast.Constant) -> Any:
         return node.value
@@ -257,32 +208,33 @@ class Evaluator(ABC):
         return value
 
     def on_Attribute(self, node: ast.Attribute) -> Any:
-        return getattr(self.visit(node.value), node.attr)
+        return self.attribute(self.visit(node.value), node.attr)
 
     def on_Tuple(self, node: ast.Tuple) -> Any:
         return tuple(self.items(node.elts))
 
     def on_List(self, node: ast.List) -> Any:
-        return self.made([self.settle(item, "item") for item in self.items(node.elts)])
+        return self.objects.made([self.settle(item, "item") for item in self.items(node.elts)])
 
     def on_Set(self, node: ast.Set) -> Any:
-        return self.made(set(self.items(node.elts)))
+        return self.objects.made(set(self.items(node.elts)))
 
     def on_Dict(self, node: ast.Dict) -> Any:
         result: dict[Any, Any] = {}
         for key, value in zip(node.keys, node.values, strict=True):
             result.update({self.visit(key): self.settle(self.visit(value), "item")} if key else self.visit(value))
-        return self.made(result)
+        return self.objects.made(result)
 
     def on_Slice(self, node: ast.Slice) -> Any:
-        return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
+        parts = node.lower, node.upper, node.step
+        return slice(*self.in_order(partial(self.visit, part) if part else lambda: None for part in parts))
 
     def on_Subscript(self, node: ast.Subscript) -> Any:
         container, key = self.operands(node.value, node.slice)
         note_subscript(container)
         is_array = hasattr(container, "tolist")
         if not (is_symbolic(key) and (is_array or isinstance(container, tuple | list))):
-            return container[key]
+            return self.item(container, key)
         table = container.tolist() if is_array and 0 < math.prod(container.shape) <= _LONGEST_TABLE else container
         if isinstance(key, Scalar) and isinstance(table, tuple | list) and table:
             if all(isinstance(item, Scalar) or as_number(item) is not None for item in table):
@@ -307,17 +259,37 @@ class Evaluator(ABC):
         return search(0, size)
 
     def on_BinOp(self, node: ast.BinOp) -> Any:
-        return getattr(operator, f"__{BINARY[type(node.op)]}__")(*self.operands(node.left, node.right))
+        links = [node]  # a long sum nests to the left, deeper than Python's stack
+        while isinstance(links[-1].left, ast.BinOp):
+            links.append(links[-1].left)
+        if len(links) < 8:
+            left, right = self.operands(node.left, node.right)
+            if isinstance(left, str) and isinstance(node.op, ast.Mod):
+                intrinsics.check_text(*right if isinstance(right, tuple) else [right])
+            if type(left) is type(right) is list and isinstance(node.op, ast.Add):
+                return self.objects.made(left + right)
+            return self.binary(BINARY[type(node.op)], left, right)
+        value = self.visit(links.pop())
+        for link in reversed(links):
+            value = self.visit(ast.copy_location(ast.BinOp(ast.Constant(value), link.op, link.right), link))
+        return value
+
+    def binary(self, name: str, a: Any, b: Any) -> Any:
+        """One of Python's operators, by its name in the `operator` module."""
+        return self.operate(getattr(operator, f"__{name}__"), a, b)
 
     def on_UnaryOp(self, node: ast.UnaryOp) -> Any:
         value = self.visit(node.operand)
-        return self._negated(value) if isinstance(node.op, ast.Not) else _UNARY[type(node.op)](value)
+        return self._negated(value) if isinstance(node.op, ast.Not) else self.operate(_UNARY[type(node.op)], value)
 
     def _negated(self, value: Any) -> Any:
         truth = self.truth(value)
         return not truth if isinstance(truth, bool) else Scalar(ex.op("not", truth))
 
     def _short_circuit(self, conjunction: bool, parts: Sequence[Callable[[], Any]]) -> Any:
+        if len(parts) > 16:
+            halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+            parts = [partial(self._short_circuit, conjunction, half) for half in halves]
         first = parts[0]()
         if len(parts) == 1:
             return first
@@ -327,6 +299,32 @@ class Evaluator(ABC):
         # A bool that stopped the evaluation is known, which keeps its expression out of the result.
         stopped = (not conjunction) if first.dtype is dtypes.bool_ else first
         return self.choose(truth, rest, lambda: stopped) if conjunction else self.choose(truth, lambda: stopped, rest)
+
+    def _quantified(self, conjunction: bool, items: Iterator[Any]) -> Any:
+        """`all` or `any`. What an item does besides giving a value happens only if those before it have not decided."""
+        builder, undecided = self.builder, ex.const(conjunction, dtypes.bool_)
+        result: ir.Expr = undecided
+        guarded = False
+        with ExitStack() as scopes:
+            while True:
+                with builder.nested() as body:
+                    item = next(items, END)
+                    truth = conjunction if item is END else self.truth(item)
+                value = ex.const(truth, dtypes.bool_) if isinstance(truth, bool) else truth
+                if result is undecided and not isinstance(truth, bool):
+                    scopes.enter_context(self.objects.conditional())
+                if result is not undecided and (guarded := guarded or not builder.only_defines(body)):
+                    found = ir.Var(builder.names.fresh("all" if conjunction else "any"), dtypes.bool_)
+                    builder.emit(ir.Assign(found, result))
+                    with builder.when(found if conjunction else ex.op("not", found)):
+                        builder.extend(body)
+                        builder.emit(ir.Assign(found, value))
+                    result = found
+                else:
+                    builder.extend(body)
+                    result = result if truth is conjunction else ex.op("and" if conjunction else "or", result, value)
+                if item is END or truth is (not conjunction):
+                    return Scalar(result) if item is END and result is not undecided else truth
 
     def on_BoolOp(self, node: ast.BoolOp) -> Any:
         return self._short_circuit(isinstance(node.op, ast.And), [partial(self.visit, value) for value in node.values])
@@ -355,16 +353,33 @@ class Evaluator(ABC):
             raise CompileError(
                 f"cannot compare {describe(left)} with {describe(right)}", hint="Compare numbers or local blocks."
             )
+        if op not in (ast.Is, ast.IsNot):
+            return self.operate(_COMPARISONS[op], left, right)
+        if left is not right and self._may_be_one(left, right):
+            raise NeedsConstant("whether these are one object depends on the run", hint="Keep a number that says.")
         return _COMPARISONS[op](left, right)
 
+    def _may_be_one(self, a: object, b: object) -> bool:
+        if not (isinstance(a, View) and isinstance(b, View)):
+            return self.objects.may_be_one(a, b)
+        return a.shape == b.shape and not {a.memory, b.memory}.isdisjoint({*self.builder.phis, *self.builder.rebound})
+
     def _contains(self, items: Any, value: Any) -> Any:
-        if not is_symbolic((value, items)):
-            return value in items
+        if not is_symbolic((value, items)) and not isinstance(items, Iterator):
+            is_direct = type(items) in CONTAINERS and is_plain(value)
+            return value in items if is_direct else self.operate(operator.contains, items, value)
         if isinstance(items, range) and isinstance(value, Scalar) and value.dtype.is_integer:
             items = Range(items.start, items.stop, items.step)
         if isinstance(items, Range):
+            self.use_up(items)
             return items.includes(value)
-        return self._short_circuit(False, [*(partial(self._compare, ast.Eq, value, x) for x in items), lambda: False])
+        if isinstance(items, Iterator):
+            value = self.settle(value, "operand")
+        return self._quantified(False, (self._compare(ast.Eq, value, x) for x in self.iterate(items)))
+
+    def use_up(self, items: Loop) -> None:
+        for ticket in items.tickets:
+            self.objects.spend(ticket)
 
     def on_IfExp(self, node: ast.IfExp) -> Any:
         truth = self.truth(self.visit(node.test))
@@ -374,8 +389,7 @@ class Evaluator(ABC):
 
     def on_Call(self, node: ast.Call) -> Any:
         wish, self.builder.wish = self.builder.wish, None  # the name is for this call's result, not its arguments'
-        function = self.visit(node.func)
-        values = self.operands(*node.args, *(keyword.value for keyword in node.keywords))
+        function, *values = self.operands(node.func, *node.args, *(keyword.value for keyword in node.keywords))
         kwargs: dict[str, Any] = {}
         for keyword, value in zip(node.keywords, values[len(node.args) :], strict=True):
             kwargs.update({keyword.arg: value} if keyword.arg else value)
@@ -393,12 +407,15 @@ class Evaluator(ABC):
         value, spec = self.visit(node.value), self.visit(node.format_spec) if node.format_spec else ""
         if not is_symbolic(value):
             convert: dict[int, Callable[[Any], str]] = {ord("r"): repr, ord("s"): str, ord("a"): ascii}
-            return format(convert[node.conversion](value) if node.conversion in convert else value, spec)
+            value = self.operate(convert[node.conversion], value) if node.conversion in convert else value
+            return self.operate(format, value, spec)
         if spec:
             raise CompileError("a run-time value cannot have a format specification")
         return self.settle(value, "shown")
 
-    def _comprehend(self, generators: Sequence[ast.comprehension], result: Callable[[], Any]) -> list[Any]:
+    def _comprehend(self, generators: Sequence[ast.comprehension], result: Callable[[], Any]) -> Callable[[], Any]:
+        """A function that evaluates the next item, or gives END."""
+
         def iterations(level: int) -> Iterator[Any]:
             if level == len(generators):
                 yield self.settle(result(), "item")
@@ -408,22 +425,41 @@ class Evaluator(ABC):
                 if all(self.visit(condition) for condition in generators[level].ifs):
                     yield from iterations(level + 1)
 
-        outer, first = self.frame, self.sequence(self.visit(generators[0].iter))
-        self.frame = Frame(outer.file, set(source.bound_names(g.target for g in generators)), outer.look_up)
-        try:
-            return list(iterations(0))
-        finally:
-            self.frame = outer
+        def step() -> Any:
+            self.callers.append(self.frame)
+            self.frame = frame
+            try:
+                with self.builder.eagerly(False):
+                    return next(items, END)
+            finally:
+                self.frame = self.callers.pop()
 
-    def on_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
-        return self.made(self._comprehend(node.generators, partial(self.visit, node.elt)))
+        if isinstance(given := self.visit(generators[0].iter), range) and not generators[0].ifs:
+            foresee(len(given))
+        first, items = self.sequence(given), iterations(0)
+        frame = Frame(self.frame.file, set(source.bound_names(g.target for g in generators)), self.frame.look_up)
+        return step
 
-    on_GeneratorExp = on_ListComp
+    def on_ListComp(self, node: ast.ListComp) -> Any:
+        return self.objects.made(list(_until_end(self._comprehend(node.generators, partial(self.visit, node.elt)))))
+
+    def on_GeneratorExp(self, node: ast.GeneratorExp) -> Any:
+        step = self._comprehend(node.generators, partial(self.visit, node.elt))
+
+        def resume(generator: Generator) -> Any:
+            self.objects.advancing(generator)
+            return self.objects.seen(step())
+
+        return self.objects.made(Generator(resume))
 
     def on_DictComp(self, node: ast.DictComp) -> Any:
-        return self.made(
-            dict(self._comprehend(node.generators, lambda: (self.visit(node.key), self.visit(node.value))))
-        )
+        step = self._comprehend(node.generators, lambda: tuple(self.operands(node.key, node.value)))
+        return self.objects.made(dict(_until_end(step)))
+
+
+def _until_end(step: Callable[[], Any]) -> Iterator[Any]:
+    while (item := step()) is not END:
+        yield item
 
 
 def _spread(nodes: Sequence[ast.expr], values: Sequence[Any]) -> list[Any]:
@@ -432,15 +468,11 @@ def _spread(nodes: Sequence[ast.expr], values: Sequence[Any]) -> list[Any]:
     return [item for part in parts for item in part]
 
 
-def _keeps_arguments(function: object) -> bool:
-    """Whether it is a class, such as `partial` or a named tuple, whose objects may hold on to lazy values."""
-    return isinstance(function, type) and not issubclass(function, Symbol | slice | enumerate | zip | reversed | type)
-
-
-def _draws(function: object) -> bool:
-    """Whether it is a method of Python's or NumPy's random generators, as the functions of their modules are."""
-    module = type(getattr(function, "__self__", None)).__module__
-    return module == "random" or module.startswith("numpy.random")
+def _is_ours(function: object) -> bool:
+    """Whether it is one of the language's own functions or classes, which know when to read what they are given."""
+    if isinstance(function, FunctionType):
+        return bool(function.__globals__.get("__name__", "").partition(".")[0] == "corelane")
+    return isinstance(function, type) and issubclass(function, Symbol)
 
 
 def _is_data(value: object) -> bool:

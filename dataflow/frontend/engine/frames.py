@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import builtins
 import inspect
 from collections.abc import Callable, Sequence
@@ -15,6 +16,26 @@ from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.engine import source
 from corelane.dataflow.frontend.engine.builder import current
 from corelane.dataflow.frontend.engine.merging import Unusable
+
+_ENCLOSING = "_annotation_scope"
+
+
+def capture_annotation_scope(function: FunctionType) -> None:
+    """Keep the outer variables that annotations in the body name, while the functions around it are still running.
+
+    Where annotations are lazy, Python makes no cell for a variable that nothing else uses.
+    """
+    statements = ast.walk(source.syntax(function))
+    annotations = (node.annotation for node in statements if isinstance(node, ast.AnnAssign))
+    wanted = {node.id for each in annotations for node in ast.walk(each) if isinstance(node, ast.Name)}
+    inner, frame, found = function.__code__, inspect.currentframe(), dict[str, Any]()
+    while frame := frame and frame.f_back:
+        if any(part is inner for part in frame.f_code.co_consts):
+            inner = frame.f_code
+            if inner.co_flags & inspect.CO_OPTIMIZED:  # a function, and not a class or the module
+                found = {name: value for name, value in frame.f_locals.items() if name in wanted} | found
+    if found := {name: value for name, value in found.items() if name not in function.__code__.co_freevars}:
+        vars(function).setdefault(_ENCLOSING, found)
 
 
 @dataclass(eq=False)
@@ -48,7 +69,9 @@ class Closure:
     keyword_defaults: dict[str, Any]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return current().engine.inline(self, args, kwargs)
+        """For plain Python, which was given it."""
+        engine = current().engine
+        return engine.objects.seen(engine.inline(self, args, kwargs))
 
     @classmethod
     def of(cls, function: FunctionType) -> Closure:
@@ -58,6 +81,8 @@ class Closure:
             try:
                 if name in cells:
                     return cells[name].cell_contents
+                if name in (enclosing := vars(function).get(_ENCLOSING, ())):
+                    return enclosing[name]
                 return function.__globals__[name] if name in function.__globals__ else getattr(builtins, name)
             except (AttributeError, ValueError):
                 raise CompileError(f"`{name}` is not defined") from None
@@ -90,10 +115,18 @@ class Exit(Enum):
 
 
 @dataclass(eq=False)
+class Scope:
+    """A program's top level, a run-time branch, or the body of a run-time loop."""
+
+    outer: Scope | None = None
+    repeats: bool = False
+
+
+@dataclass(eq=False)
 class OpenLoop:
     """A loop that is being compiled. One that is being unrolled has no `phis`."""
 
-    scope: object
+    scope: Scope
     managers: int  # how many `with` items were open when it began
     phis: dict[str, Any] | None = None
     initial: dict[str, Any] = field(default_factory=dict)
@@ -102,6 +135,8 @@ class OpenLoop:
     results: list[tuple[list[ir.Stmt], Any]] = field(default_factory=list)
     independent: bool = False
     is_nest: bool = False
+    body: Sequence[ast.stmt] = ()  # if it is unrolled, and each iteration runs all of this
+    iterations: int = 0  # of that body, counting those of such loops around it
     broken: bool = False  # it has a `break`
 
 
@@ -109,10 +144,13 @@ class OpenLoop:
 class Call:
     """The control state of one inlined call."""
 
-    scope: object
+    scope: Scope
+    number: int  # a later call's is higher
+    arguments: list[Any]
     loops: list[OpenLoop] = field(default_factory=list)
     managers: list[Any] = field(default_factory=list)
     results: list[tuple[list[ir.Stmt], Any]] = field(default_factory=list)  # each `return`, with room to store it
+    endings: list[dict[str, Any]] = field(default_factory=list)  # its variables at each of those
     returned: ir.Var | None = None  # set by a `return` that has to jump
     jumps: int = 0
     pending: int = 0  # enclosing bodies with statements still to run

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import BoundsError, CompileError
-from corelane.dataflow.frontend.engine.builder import NeedsConstant, tracing
+from corelane.dataflow.frontend.engine.builder import NeedsConstant, analysable, tracing
 from corelane.dataflow.frontend.engine.values import Operand, as_index
-from corelane.dataflow.ir import affine
+from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import bool_, int64
 
@@ -42,23 +42,32 @@ def entries(key: object, rank: int) -> list[object]:
     return [*items[:at], *[slice(None)] * (rank - given), *items[at + 1 :]]
 
 
-def _widened(node: ir.Expr, definitions: Mapping[ir.Var, ir.Expr]) -> ir.Expr:
+def _widened(node: ir.Expr) -> ir.Expr:
     """A bound with its narrower sums redone in int64, so that `r : r + 3` has a length whatever r's type."""
     if isinstance(node, ir.Cast) and node.value.dtype.is_integer and node.dtype is int64 and not node.bitwise:
-        return _widened(node.value, definitions)
-    if isinstance(node, ir.Var) and node.dtype is not int64 and node in definitions:
-        return _widened(definitions[node], definitions)
+        return _widened(node.value)
     if isinstance(node, ir.Op) and node.name in ("add", "sub", "mul"):
-        return ex.op(node.name, *(_widened(arg, definitions) for arg in node.args))
+        return ex.op(node.name, *map(_widened, node.args))
     return ex.index(node)
+
+
+def distance(start: ir.Expr, stop: ir.Expr, widened: Callable[[ir.Expr], ir.Expr] = _widened) -> int | None:
+    """`stop - start`, if that is constant. Variables are substituted newest first, and only until they cancel."""
+    builder, difference = tracing(), ex.sub(analysable(stop), analysable(start))
+    while (form := affine.linear(widened(difference))).terms:
+        difference = form.expression()
+        known = [var for var in walk.find(difference, ir.Var) if builder and var in builder.definitions]
+        if not (builder and known) or builder.splitter.measure(difference).is_large:
+            return None
+        newest = max(known, key=lambda var: builder.definitions[var][0])
+        difference = walk.substitute(difference, {newest: builder.definitions[newest][1]})
+    return form.offset
 
 
 def slice_length(start: ir.Expr, stop: ir.Expr, step: object) -> int:
     if step is not None and ex.constant(as_index(step)) != 1:
         raise CompileError("a slice cannot have a step", hint="Pass a strided view of the tensor, or use parallel().")
-    builder = tracing()
-    definitions = builder.definitions if builder else {}
-    length = affine.distance(_widened(start, definitions), _widened(stop, definitions), definitions)
+    length = distance(start, stop)
     if length is None:
         raise NeedsConstant("a slice's length must be a constant", hint="Write it as `start : start + length`.")
     if length < 1:

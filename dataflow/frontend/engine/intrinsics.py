@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NoReturn
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
@@ -26,6 +28,9 @@ class Text(Symbol):
         self.parts: list[object] = [
             piece for part in parts for piece in (part.parts if isinstance(part, Text) else [part])
         ]
+
+    def __eq__(self, other: object) -> NoReturn:
+        _no_text()
 
 
 def is_symbolic(value: object) -> bool:
@@ -52,7 +57,7 @@ def _between(values: Iterable[object], separator: str) -> list[object]:
     return [part for value in values for part in (separator, value)][1:]
 
 
-def _print(*values: object, sep: str = " ", end: str = "\n", flush: bool = False) -> None:
+def print_(*values: object, sep: str = " ", end: str = "\n", flush: bool = False) -> None:
     current().emit(ir.Print(tuple(pieces(Text([*_between(values, sep), end])))))
 
 
@@ -72,18 +77,23 @@ def _range(*args: object) -> Range:
     return Range(0, *args) if len(args) == 1 else Range(*args)
 
 
-def _enumerate(items: Any, start: Any = 0) -> Any:
-    if isinstance(items, range):
-        items = Range(items.start, items.stop, items.step)
-    return Enumerated(items, start) if isinstance(items, Loop) else [(start + n, x) for n, x in enumerate(items)]
+def enumerated(iterable: Any, start: Any = 0) -> Any:
+    if isinstance(iterable, range):
+        iterable = Range(iterable.start, iterable.stop, iterable.step)
+    if isinstance(iterable, Loop):
+        return Enumerated(iterable, start).once(*iterable.tickets)
+    if isinstance(start, Symbol):
+        return zip(map(partial(operator.add, start), itertools.count()), iterable, strict=False)
+    return enumerate(iterable, start)
 
 
 def _fold(name: str, *values: Any) -> Any:
     return reduce(partial(apply, name), values[0] if len(values) == 1 else values)
 
 
-def _truths(name: str, values: Iterable[object]) -> Any:
-    return _fold(name, [Scalar(as_scalar(value, dtypes.bool_)) for value in values])
+def extreme(choose: Callable[..., Any], items: Iterable[Any]) -> Any:
+    """`min` or `max` of an iterator, whose items may or may not be constants."""
+    return reduce(lambda *pair: apply(choose.__name__, *pair) if is_symbolic(pair) else choose(pair), items)
 
 
 def _whole(value: ir.Expr) -> ir.Expr | None:
@@ -118,20 +128,22 @@ def _power(*values: Any) -> Operand:
     return apply("pow", *(_float(value) if isinstance(value, Scalar) else value for value in values))
 
 
-def _no_text(*_: object) -> None:
-    raise CompileError("a run-time value has no text while the kernel is compiled", hint="Pass it to print().")
+def check_text(*values: object) -> None:
+    """These are about to be formatted."""
+    if any(isinstance(value, Operand) for value in values):
+        _no_text()
 
 
-ALWAYS: dict[Any, Callable[..., Any]] = {print: _print}
-"""Functions that are replaced whatever their arguments."""
+def _no_text(*_: object) -> NoReturn:
+    raise CompileError(
+        "a run-time value has no text while the kernel is compiled", hint="Pass it to print(), or use an f-string."
+    )
+
 
 ON_SYMBOLS: dict[Any, Callable[..., Any]] = {
     range: _range,
-    enumerate: _enumerate,
     min: partial(_fold, "min"),
     max: partial(_fold, "max"),
-    any: partial(_truths, "or"),
-    all: partial(_truths, "and"),
     int: partial(_integer, "trunc"),
     float: _float,
     bool: lambda value: Scalar(as_scalar(value, dtypes.bool_)),

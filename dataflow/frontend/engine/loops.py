@@ -5,12 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
-from corelane.dataflow.frontend.engine.builder import NeedsConstant, caller_span, current
+from corelane.dataflow.frontend.engine.builder import NeedsConstant, caller_span, current, shallow
 from corelane.dataflow.frontend.engine.values import Scalar, Symbol, as_index, as_shape
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.sharding import HERE
@@ -21,6 +22,23 @@ class Loop(Symbol, ABC):
 
     independent = False  # its iterations cannot pass values on, nor `break`
     is_nest = False  # it is several loops of the IR, of which a `break` leaves only the innermost
+    tickets: tuple[object, ...] = ()  # if it is an iterator to Python, these stand for what a loop uses up
+
+    def bound(self, name: str) -> Loop:
+        def read(part: Any) -> Any:
+            if type(part) in (tuple, list):
+                return type(part)(map(read, part))
+            if isinstance(part, ir.Expr) and not current().is_steady(part := shallow(part)):
+                return current().define(part, name)
+            return part.bound(name) if isinstance(part, Loop) else part
+
+        settled = copy(self)
+        vars(settled).update({field: read(part) for field, part in vars(self).items()})
+        return settled
+
+    def once(self, *inner: object) -> Loop:
+        self.tickets = (*inner, current().engine.objects.made(object()))
+        return self
 
     @abstractmethod
     def iterations(self, *names: str) -> AbstractContextManager[Any]:
@@ -41,9 +59,6 @@ class Range(Loop):
         if ex.constant(self.step) == 0:
             raise CompileError("a range's step cannot be zero", caller_span())
 
-    def bound(self, name: str) -> Range:
-        return Range(*(Scalar(current().define(part, name)) for part in (self.start, self.stop, self.step)))
-
     def includes(self, value: object) -> Scalar:
         """Python's `in`."""
         at, step = as_index(value), self.step
@@ -53,11 +68,11 @@ class Range(Loop):
             between = ex.all_of(ex.le(self.start, at), ex.lt(at, self.stop))
         return Scalar(ex.all_of(between, ex.eq(ex.mod(ex.sub(at, self.start), step), 0)))
 
-    def __reversed__(self) -> Range:
+    def __reversed__(self) -> Loop:
         if (ex.constant(self.step) or 0) <= 0:
             raise CompileError("only a range with a constant, positive step can be reversed")
         last = ex.add(self.start, ex.mul(ex.sub(ex.cdiv(ex.sub(self.stop, self.start), self.step), 1), self.step))
-        return Range(Scalar(last), Scalar(self.start) - 1, -Scalar(self.step))
+        return Range(Scalar(last), Scalar(self.start) - 1, -Scalar(self.step)).once()
 
     @contextmanager
     def iterations(self, *names: str) -> Iterator[Scalar]:

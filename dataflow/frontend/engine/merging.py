@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import ast
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -11,7 +13,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.engine import promotion
 from corelane.dataflow.frontend.engine.blocks import Block, SlotView, View, allocate
-from corelane.dataflow.frontend.engine.builder import NeedsConstant, current
+from corelane.dataflow.frontend.engine.builder import NeedsConstant, current, shallow
 from corelane.dataflow.frontend.engine.stale import Source
 from corelane.dataflow.frontend.engine.values import (
     Operand,
@@ -111,6 +113,43 @@ def holds(phi: Any, initial: Any, value: Any) -> bool:
     return meeting_type([phi, value]) is phi.dtype
 
 
+class Widenings:
+    """Memoises each loop's search for its phis while the loops around it are traced again, or n loops cost 2**n."""
+
+    def __init__(self) -> None:
+        self._found: dict[object, dict[str, list[Any]]] = {}
+        self._place = [0]  # for each open loop, and the one to come, how many came before it in the same body
+
+    @contextmanager
+    def of(self, loop: ast.stmt, values: Mapping[str, Any]) -> Iterator[dict[str, list[Any]]]:
+        """The values, by name, that did not fit when this loop last began with names of these kinds."""
+        named = sorted({node.id for node in ast.walk(loop) if isinstance(node, ast.Name)} & values.keys())
+        key = loop, tuple(self._place), tuple(_kind(values[name]) for name in named)
+        misfits = self._found.pop(key, {})
+        try:
+            yield misfits
+        finally:
+            self._place[-1] += 1
+        if len(self._place) == 1:
+            self._found.clear()
+        elif not any(isinstance(value, Unusable) for seen in misfits.values() for value in seen):
+            self._found[key] = misfits
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        self._place.append(0)
+        try:
+            yield
+        finally:
+            self._place.pop()
+
+
+def _kind(value: object) -> object:
+    if isinstance(value, tuple | list) and len(value) < 64:
+        return tuple(map(_kind, value))
+    return type(value), describe(value)
+
+
 def move_all(moves: Sequence[tuple[Any, Any]], others: Sequence[Any] = ()) -> None:
     """Put each value in its phi, as if all at once. `others` are the values of the names that stay as they are."""
     flat = _flattened(moves)
@@ -141,7 +180,9 @@ def _reaches(value: object, memory: ir.Local) -> bool:
 def _flattened(moves: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
     flat: list[tuple[Any, Any]] = []
     for phi, value in moves:
-        if _is_record(phi):
+        if _is_record(phi) and phi is not value:
+            if type(phi) is list:
+                current().engine.objects.copied(value, phi)
             flat += _flattened(list(zip(phi, value, strict=True)))
         elif isinstance(phi, Symbol) and phi is not value:
             flat.append((phi, value))
@@ -154,7 +195,7 @@ def _source(phi: Any, value: Any, changing: set[object]) -> Any:
         value = Scalar(ir.SlotNumber(value.slot))
     if not isinstance(value, Operand):
         return value
-    element = value.element([ex.ZERO] * len(value.shape))
+    element = shallow(value.element([ex.ZERO] * len(value.shape)))
     used = {*walk.find(element, ir.Var), *walk.find(element, ir.Buffer), *walk.find(element, ir.Slot)}
     if not used & changing:
         return value

@@ -82,10 +82,16 @@ def span_of(node: ast.AST, file: str) -> Span:
 
 def in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """These nodes and those under them, leaving out the insides of nested functions and comprehensions."""
-    for node in nodes:
-        yield node
+    pending = list(nodes)[::-1]
+    while pending:
+        yield (node := pending.pop())
         if not isinstance(node, _SCOPES + _COMPREHENSIONS):
-            yield from in_scope(ast.iter_child_nodes(node))
+            pending += list(ast.iter_child_nodes(node))[::-1]
+
+
+@lru_cache(maxsize=1024)
+def local_names(node: FunctionNode) -> frozenset[str]:
+    return frozenset(bound_names(node.body if isinstance(node, ast.FunctionDef) else [node.body]))
 
 
 def bound_names(nodes: Iterable[ast.AST]) -> dict[str, bool]:

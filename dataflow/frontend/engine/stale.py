@@ -62,9 +62,8 @@ class _Search:
                     state = self.run(statement.body, state, [])
                 case ir.For() | ir.While():
                     first = self._iteration(statement.body, state)
-                    state = (
-                        first | self._iteration(statement.body, first) | (frozenset() if _runs(statement) else state)
-                    )
+                    second = first if first == state else self._iteration(statement.body, first)
+                    state = first | second | (frozenset() if _runs(statement) else state)
         return state
 
     def _iteration(self, body: ir.Body, state: _State) -> _State:

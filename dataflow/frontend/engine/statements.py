@@ -8,21 +8,24 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import count, islice
 from typing import Any
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.engine import source
 from corelane.dataflow.frontend.engine.blocks import View
-from corelane.dataflow.frontend.engine.builder import Builder, NeedsConstant
-from corelane.dataflow.frontend.engine.evaluator import BINARY, CONTAINERS, Evaluator
+from corelane.dataflow.frontend.engine.builder import CALL_STEPS, Builder, NeedsConstant, foresee
+from corelane.dataflow.frontend.engine.evaluator import BINARY, Evaluator
 from corelane.dataflow.frontend.engine.frames import Call, Closure, Exit, Frame, OpenLoop
 from corelane.dataflow.frontend.engine.intrinsics import Text, assertion
 from corelane.dataflow.frontend.engine.loops import Loop, Range
-from corelane.dataflow.frontend.engine.merging import Unusable, holds, move_all, phi_for
+from corelane.dataflow.frontend.engine.merging import Unusable, Widenings, holds, move_all, phi_for
+from corelane.dataflow.frontend.engine.native import Countdown
+from corelane.dataflow.frontend.engine.reachability import CONTAINERS
 from corelane.dataflow.frontend.engine.values import Symbol
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import bool_
@@ -39,45 +42,55 @@ class Engine(Evaluator):
     def __init__(self, builder: Builder) -> None:
         super().__init__(builder)
         builder.engine = self
-        self._calls: list[Call] = []
-
-    @property
-    def is_unconditional(self) -> bool:
-        return self.scope is self._calls[0].scope and not any(call.returned for call in self._calls)
+        self._numbers = count()
+        self._widenings = Widenings()
 
     def inline(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Compile a call in place, and give its result."""
+        with self.builder.eagerly(False):
+            return self._inline(closure, args, kwargs)
+
+    def _inline(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if len(self._calls) >= CALL_LIMIT:
             raise CompileError("this recursion does not end while the kernel is compiled", hint="Use a loop.")
         node, builder = closure.node, self.builder
         builder.wish = None
+        builder.count_step(CALL_STEPS)
         arguments = {name: self.settle(value, name) for name, value in closure.arguments(args, kwargs).items()}
         if node.args.kwarg:
-            extra = arguments[node.args.kwarg.arg]
+            extra = self.objects.made(arguments[node.args.kwarg.arg])
             extra.update({name: self.settle(value, name) for name, value in extra.items()})
         statements = (
             node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node)]
         )
-        outer, call = getattr(self, "frame", None), Call(self.scope)
-        self.frame = Frame(closure.file, {*arguments, *source.bound_names(statements)}, closure.outer, arguments)
+        outer, call = getattr(self, "frame", None), Call(self.objects.scope, next(self._numbers), [args, kwargs])
+        self.frame = Frame(closure.file, {*arguments, *source.local_names(node)}, closure.outer, arguments)
         self._calls.append(call)
         self.callers += [outer] if outer else []
         try:
             body = builder.hole()
             with builder.nested(body):
                 if self.run(statements) is None:
-                    call.results.append((builder.hole(), None))
+                    self._returning(None)
             return self._finish(call, body)
         finally:
             self._calls.pop()
             if outer:
                 self.frame = self.callers.pop()
 
+    def _returning(self, value: Any) -> None:
+        call = self._calls[-1]
+        call.results.append((self.builder.hole(), value))
+        call.endings.append(dict(self.frame.locals))
+
     def _finish(self, call: Call, body: list[ir.Stmt]) -> Any:
         if call.returned:  # the body becomes a loop that runs once, so that a `return` can break out of it
             span = self.builder.span
             once = ir.While(ex.TRUE, (*body, ir.Break(span=span)), span=span)
             body[:] = [ir.Assign(call.returned, ex.FALSE, span=span), once]
+        for name in {name for values in call.endings[1:] for name in {*values, *call.endings[0]}}:  # for its closures
+            if any(values.get(name) is not call.endings[0].get(name) for values in call.endings):
+                self.frame.locals[name] = Unusable("has a value that depends on where its function returned")
         if not call.results:
             return None
         phi = phi_for([value for _, value in call.results], "result")
@@ -113,14 +126,6 @@ class Engine(Evaluator):
         call = self._calls[-1]
         return not (call.pending or call.loops or call.managers)
 
-    @contextmanager
-    def _conditional(self) -> Iterator[None]:
-        outer, self.scope = self.scope, object()
-        try:
-            yield
-        finally:
-            self.scope = outer
-
     # Assignment.
 
     def assign(self, target: ast.expr, value: Any) -> None:
@@ -141,20 +146,24 @@ class Engine(Evaluator):
         self.frame.locals[name] = self.settle(value, name)
 
     def _unpacked(self, targets: Sequence[ast.expr], value: Iterable[Any]) -> list[Any]:
-        items = list(value)
         star = next((n for n, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
+        items = list(islice(self.iterate(value), len(targets) + 1 if star is None else None))
         if star is not None and len(items) >= len(targets) - 1:
             end = len(items) - (len(targets) - 1 - star)
-            items[star:end] = [items[star:end]]
+            items[star:end] = [self.objects.made([self.settle(item, "item") for item in items[star:end]])]
         if len(items) != len(targets):
-            raise CompileError(f"cannot unpack {len(items)} values into {len(targets)} names")
+            given = len(value) if isinstance(value, Sized) else len(items) if len(items) < len(targets) else "more"
+            raise CompileError(f"cannot unpack {given} values into {len(targets)} names")
         return [self.settle(item, _name(target) or "item") for target, item in zip(targets, items, strict=True)]
 
     def _set_item(self, container: Any, key: Any, value: Any) -> None:
-        if not isinstance(container, Symbol):
-            self.check_mutable(container)
-            value = self.settle(value, "item")
-        container[key] = value
+        if isinstance(container, Symbol):
+            container[key] = value  # type: ignore[index]
+        elif isinstance(container, CONTAINERS):
+            self.change(container, partial(operator.setitem, container), (key, value), {})
+        else:
+            self.objects.changing(container)
+            self.native(operator.setitem, container, key, value)
 
     def _value_for(self, target: ast.expr | None, node: ast.expr) -> Any:
         self.builder.wish = _name(target) if isinstance(node, ast.Call) else None
@@ -177,7 +186,7 @@ class Engine(Evaluator):
         name = BINARY[type(node.op)]
         if isinstance(node.target, ast.Subscript):
             container, key = self.operands(node.target.value, node.target.slice)
-            steps = lambda: key, lambda: container[key], partial(self.visit, node.value)
+            steps = lambda: key, partial(self.item, container, key), partial(self.visit, node.value)
             key, old, value = self.in_order(steps)
             new = self.updated(name, old, value)
             if not (new is old and isinstance(container, CONTAINERS)):  # a list's block changes, and the list does not
@@ -187,11 +196,10 @@ class Engine(Evaluator):
 
     def updated(self, name: str, old: Any, value: Any) -> Any:
         """`old += value`, or another of Python's operators by its name."""
-        self.check_array_mutable(old)
+        operation = getattr(operator, f"__i{name}__")
         if isinstance(old, CONTAINERS):
-            self.check_mutable(old)
-            value = self.settle(value, "item")
-        return getattr(operator, f"__i{name}__")(old, value)
+            return self.change(old, partial(operation, old), (value,), {})
+        return self.operate(operation, old, value)
 
     # Simple statements.
 
@@ -211,7 +219,14 @@ class Engine(Evaluator):
         truth = self.truth(self.visit(node.test))
         if truth is True:
             return None
-        said = self.visit(node.msg) if node.msg else ast.unparse(node.test)
+        with self.builder.nested() as body, nullcontext() if truth is False else self.objects.conditional():
+            said = self.visit(node.msg) if node.msg else ast.unparse(node.test)
+        if not isinstance(truth, bool) and not self.builder.only_defines(body):  # only a failure evaluates the message
+            with self.builder.when(ex.op("not", truth)):
+                self.builder.extend(body)
+                self.builder.emit(assertion(ex.FALSE, said.parts if isinstance(said, Text) else [said]))
+            return None
+        self.builder.extend(body)
         parts = said.parts if isinstance(said, Text) else [said]
         if truth is False and self.is_unconditional:
             raise CompileError(f"assertion failed: {''.join(map(str, parts))}")
@@ -259,10 +274,10 @@ class Engine(Evaluator):
         before, bodies, arrivals = self.frame.locals, [], []
         for branch in (node.body, node.orelse):
             self.frame.locals = dict(before)
-            with self.builder.nested() as body, self._conditional():
+            with self.builder.nested() as body, self.objects.conditional():
                 ending = self.run(branch)
                 if ending is None and self._in_tail():
-                    self._calls[-1].results.append((self.builder.hole(), None))
+                    self._returning(None)
                 elif ending is None:
                     arrivals.append((body, self.frame.locals))
             bodies.append(body)
@@ -284,8 +299,8 @@ class Engine(Evaluator):
     def on_Return(self, node: ast.Return) -> Exit:
         call = self._calls[-1]
         value = self.settle(self.visit(node.value), "result") if node.value else None
-        call.results.append((self.builder.hole(), value))
-        if self.scope is call.scope or self._in_tail():
+        self._returning(value)
+        if self.objects.scope is call.scope or self._in_tail():
             return Exit.RETURN
         if any(loop.independent for loop in call.loops):
             raise CompileError("cannot `return` from a parallel loop")
@@ -305,7 +320,7 @@ class Engine(Evaluator):
 
     def on_Break(self, node: ast.Break | ast.Continue) -> Exit:
         loop, leaves = self._calls[-1].loops[-1], isinstance(node, ast.Break)
-        if loop.phis is None and self.scope is loop.scope:
+        if loop.phis is None and self.objects.scope is loop.scope:
             return Exit.BREAK if leaves else Exit.CONTINUE
         if loop.phis is None or loop.independent:
             kind = "a parallel" if loop.independent else "an unrolled"
@@ -325,10 +340,14 @@ class Engine(Evaluator):
             raise CompileError("a loop's `else` cannot be compiled")
         items = self.visit(node.iter)
         if isinstance(items, Loop):
-            self._loop(node, items)
+            self.use_up(items)
+            self._loop(node, items if isinstance(items, Range) else items.bound("bound"))  # its body may write them
             return None
+        if isinstance(items, Countdown):
+            self.objects.spend(items)
+            items = items.rest
         if not isinstance(items, range):
-            return self._unroll(node, self.sequence(items))
+            return self._unroll(node, self.sequence(items), len(items) if type(items) in (tuple, list) else 0)
         if not items:
             return None
         undo = self._checkpoint()
@@ -336,14 +355,14 @@ class Engine(Evaluator):
             self._loop(node, Range(items.start, items.stop, items.step))
             return None
         except NeedsConstant:
-            if len(items) > UNROLL_LIMIT:
+            if items[UNROLL_LIMIT:]:
                 raise
         undo()
         return self._unroll_range(node, items)
 
     def _unroll_range(self, node: ast.For, items: range) -> Exit | None:
         """Unroll a loop that was not written to be."""
-        return self._unroll(node, items)
+        return self._unroll(node, items, len(items))
 
     def on_While(self, node: ast.While) -> Exit | None:
         if node.orelse:
@@ -372,20 +391,27 @@ class Engine(Evaluator):
         loop = ast.For(ast.Tuple([], ast.Store()), node.test, node.body, [], None)
         return self._unroll(ast.copy_location(loop, node), (() for _ in iterations))
 
-    def _checkpoint(self) -> Callable[[], None]:
+    def _checkpoint(self, forget_jumps: bool = True) -> Callable[[], None]:
         """A function that forgets the assignments and returns compiled since now."""
         frame, call = self.frame, self._calls[-1]
-        values, results = dict(frame.locals), len(call.results)
+        values, results, returned = dict(frame.locals), len(call.results), call.returned
 
         def undo() -> None:
             frame.locals = dict(values)
             del call.results[results:]
+            if forget_jumps:
+                call.returned = returned
 
         return undo
 
-    def _unroll(self, node: ast.For, items: Iterable[Any]) -> Exit | None:
+    def _unroll(self, node: ast.For, items: Iterable[Any], length: int = 0) -> Exit | None:
         call = self._calls[-1]
-        call.loops.append(OpenLoop(self.scope, len(call.managers)))
+        loop = OpenLoop(self.objects.scope, len(call.managers))
+        if length and not any(isinstance(s, ast.Break | ast.Continue | ast.Return) for s in source.in_scope(node.body)):
+            around = call.loops[-1].iterations if call.loops and node in call.loops[-1].body else 1
+            loop.body, loop.iterations = node.body, around * length
+            foresee(loop.iterations)
+        call.loops.append(loop)
         try:
             for iteration, item in enumerate(items):
                 if iteration == ASKED_UNROLL_LIMIT:
@@ -414,27 +440,28 @@ class Engine(Evaluator):
 
     def _loop(self, node: ast.For | ast.While, items: Loop | None) -> OpenLoop:
         """Compile the body until every name that it passes on has a phi that fits."""
-        call, builder, undo = self._calls[-1], self.builder, self._checkpoint()
+        call, builder, undo = self._calls[-1], self.builder, self._checkpoint(forget_jumps=False)
         initial = {name: self.frame.locals[name] for name in self.carried(node)}
         independent, jumps = bool(items and items.independent), call.jumps
         if independent:
             reason = "changes inside a parallel loop, whose iterations cannot pass values on"
             initial = dict.fromkeys(initial, Unusable(reason, "Use range(), or a reduction."))
         others = self.values_besides(source.bound_names([node]))
-        seen = {name: [value] for name, value in initial.items()}
-        while True:
-            phis = {name: phi_for(values, name) for name, values in seen.items()}
-            loop = OpenLoop(self.scope, len(call.managers), phis, initial, others, independent=independent)
-            loop.is_nest = bool(items and items.is_nest)
-            with builder.nested() as statements:
-                move_all([(phis[name], value) for name, value in initial.items()], loop.others)
-                self.frame.locals.update(phis)
-                self._iterations(node, items, loop)
-            undo()
-            if not loop.misfits:
-                break
-            for name, value in loop.misfits.items():
-                seen[name].append(value if len(seen[name]) < _RETRACES else _RESTLESS)
+        with self._widenings.of(node, self.frame.locals) as misfits:
+            while True:
+                phis = {name: phi_for([value, *misfits.get(name, ())], name) for name, value in initial.items()}
+                loop = OpenLoop(self.objects.scope, len(call.managers), phis, initial, others, independent=independent)
+                loop.is_nest = bool(items and items.is_nest)
+                with builder.nested() as statements, self._widenings.attempt():
+                    move_all([(phis[name], value) for name, value in initial.items()], loop.others)
+                    self.frame.locals.update(phis)
+                    self._iterations(node, items, loop)
+                undo()
+                if not loop.misfits:
+                    break
+                for name, value in loop.misfits.items():
+                    seen = misfits.setdefault(name, [])
+                    seen.append(value if len(seen) < _RETRACES else _RESTLESS)
         call.results += loop.results
         builder.hole().extend(statements)
         inside = Unusable("is assigned inside a loop, and may have no value after it", "Give it one before the loop.")
@@ -455,7 +482,7 @@ class Engine(Evaluator):
         results = len(call.results)
         call.loops.append(loop)
         try:
-            with self._conditional(), self._header(node, items):
+            with self.objects.conditional(repeats=True), self._header(node, items):
                 if self.run(node.body) is None:
                     self._pass_on(loop)
         finally:

@@ -6,18 +6,20 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.engine import promotion
-from corelane.dataflow.frontend.engine.builder import NeedsConstant, caller_span, current
+from corelane.dataflow.frontend.engine.builder import NeedsConstant, caller_span, current, shallow, tracing
 from corelane.dataflow.ir import dtypes
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import DType, as_dtype
 from corelane.dataflow.ir.operations import OPERATIONS, ROUNDINGS
 
+T = TypeVar("T", bound="Operand")
 Number: TypeAlias = bool | int | float
+_DEEPEST = 48
 _WRAPPING = ("add", "sub", "mul", "and", "or", "xor")  # beside a block a literal may wrap, as the result would
 
 
@@ -46,6 +48,7 @@ class Operand(Symbol):
 
     shape: tuple[int, ...]
     dtype: DType
+    depth = 0  # of the calls that `element` makes
     __array_ufunc__ = None  # so that `np.float32(2) * x` comes to us
 
     def element(self, indices: Sequence[ir.Expr]) -> ir.Expr:
@@ -109,16 +112,34 @@ class Scalar(Operand):
     shape = ()
 
     def __init__(self, expr: ir.Expr) -> None:
-        self.expr, self.dtype = expr, expr.dtype
+        vars(self).update(expr=expr, dtype=expr.dtype)
+
+    @property
+    def expr(self) -> ir.Expr:
+        """Its expression, for use here. Arithmetic takes `element`, which is not split yet."""
+        return shallow(self.element(()))
 
     def __repr__(self) -> str:
         return f"<run-time {self.dtype}>"
 
     def element(self, indices: Sequence[ir.Expr]) -> ir.Expr:
-        return self.expr
+        expr: ir.Expr = vars(self)["expr"]
+        return expr
 
     def bound(self, name: str) -> Scalar:
         return Scalar(current().define(self.expr, name))
+
+
+def kept(value: T) -> T:
+    """A value that has just been made. Plain Python could keep it anywhere, so for that it is evaluated now."""
+    builder = tracing()
+    if not (builder and builder.is_eager and builder.can_emit):
+        return value
+    if isinstance(value, Scalar) and not builder.splitter.measure(expr := value.element(())).is_large:
+        if builder.is_steady(expr):
+            return value
+    with builder.eagerly(False):
+        return cast(T, value.bound("value"))
 
 
 def from_index(expr: ir.Expr) -> int | Scalar:
@@ -195,7 +216,7 @@ def meeting_type(values: Sequence[object], arithmetic: bool = False, holds_scala
 def converted(value: object, dtype: DType) -> Operand:
     """A number, scalar or block, in this type."""
     if isinstance(value, Operand):
-        return value if value.dtype is dtype else combine(lambda element: ex.cast(element, dtype), value)
+        return value if value.dtype is dtype else _combined(lambda element: ex.cast(element, dtype), value)
     return Scalar(ex.const(_number(value), dtype))
 
 
@@ -203,7 +224,7 @@ def as_scalar(value: object, dtype: DType) -> ir.Expr:
     operand = converted(value, dtype)
     if any(size != 1 for size in operand.shape):
         raise CompileError(f"expected one number, not {describe(value)}", hint="Index or reduce it, or use where().")
-    return operand.element([ex.ZERO] * len(operand.shape))
+    return shallow(operand.element([ex.ZERO] * len(operand.shape)))
 
 
 def as_index(value: object) -> ir.Expr:
@@ -247,6 +268,10 @@ def broadcast_element(value: Operand, indices: Sequence[ir.Expr]) -> ir.Expr:
 
 def combine(function: Callable[..., ir.Expr], *operands: Operand) -> Operand:
     """Apply a function of expressions to every element. Nothing is emitted until the result is stored."""
+    return kept(_combined(function, *operands))
+
+
+def _combined(function: Callable[..., ir.Expr], *operands: Operand) -> Operand:
     shape = broadcast_shape(*(operand.shape for operand in operands))
     dtype = function(*(ir.Var("probe", operand.dtype) for operand in operands)).dtype
     kind = next((operand for operand in operands if not isinstance(operand, Scalar)), operands[0])
@@ -258,7 +283,15 @@ def combine(function: Callable[..., ir.Expr], *operands: Operand) -> Operand:
             known[key] = function(*(broadcast_element(operand, indices) for operand in operands))
         return known[key]
 
-    return kind.derived(shape, dtype, at)
+    return chained(kind.derived(shape, dtype, at), 1 + max(operand.depth for operand in operands))
+
+
+def chained(value: T, depth: int) -> T:
+    """A lazy block at the end of a chain of so many operations. A long chain is stored, and goes on from there."""
+    if isinstance(value, Scalar):
+        return value
+    value.depth = depth
+    return cast(T, value.bound("part")) if depth > _DEEPEST and tracing() else value
 
 
 def apply(name: str, *values: object) -> Operand:

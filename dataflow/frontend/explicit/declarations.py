@@ -39,6 +39,7 @@ class Outline:
     launches: list[ir.Launch] = field(default_factory=list)
     programs: list[ProgramSource] = field(default_factory=list)
     declared: list[Declared[Any]] = field(default_factory=list)
+    taken: dict[int, object] = field(default_factory=dict)  # iterators that its programs have advanced
 
     def close_launch(self) -> None:
         """Compile the programs declared since the last launch."""
@@ -55,7 +56,7 @@ class Outline:
         self.programs, self.declared = [], []
 
     def _compile(self, source: ProgramSource) -> ir.Program:
-        builder = Builder(self.names)
+        builder = Builder(self.names, self.taken)
         builder.span = source.span
         with builder.active():
             try:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError, ProtocolError
 from corelane.dataflow.frontend.engine import blocks
 from corelane.dataflow.frontend.engine.blocks import Block, Lazy, Product, View
-from corelane.dataflow.frontend.engine.builder import caller_span, current
+from corelane.dataflow.frontend.engine.builder import STEP_LIMIT, caller_span, current, too_long
+from corelane.dataflow.frontend.engine.indexing import parse_key
 from corelane.dataflow.frontend.engine.loops import Distribution, Parallel
 from corelane.dataflow.frontend.engine.values import (
     Operand,
@@ -22,6 +24,7 @@ from corelane.dataflow.frontend.engine.values import (
     combine,
     converted,
     describe,
+    kept,
     typed,
 )
 from corelane.dataflow.frontend.explicit import declarations
@@ -97,7 +100,10 @@ def parallel(*shape: object) -> Parallel:
 
 def unroll(items: Iterable[Any]) -> tuple[Any, ...]:
     """Make a `for` repeat its body for each item, which the body then sees as a constant."""
-    return tuple(items)
+    listed = tuple(islice(items, STEP_LIMIT + 1))
+    if len(listed) > STEP_LIMIT:
+        raise too_long()
+    return listed
 
 
 def empty(shape: object, dtype: object = dtypes.float32, *, space: str | None = None) -> View:
@@ -123,7 +129,7 @@ def iota(shape: object, axis: int = -1, dtype: object = dtypes.int32) -> Block:
 
 def cast(value: object, dtype: object) -> Any:
     """The value in another type. A block that has that type is given back itself, where `astype` would copy it."""
-    return converted(value, as_dtype(dtype))
+    return kept(converted(value, as_dtype(dtype)))
 
 
 def bitcast(value: object, dtype: object) -> Any:
@@ -158,7 +164,7 @@ def matmul(a: object, b: object, *, out: object = None, accumulate: bool = False
     if out is None:
         if accumulate:
             raise CompileError("`accumulate` needs `out`")
-        return product
+        return kept(product)
     result = _destination(out, product.shape, product.a, product.b)
     if result.dtype is dtypes.bool_:
         raise CompileError("a matmul's result cannot be bool")
@@ -201,9 +207,8 @@ def atomic(op: Any, target: object, index: object, value: object) -> Scalar:
     if isinstance(target, TensorView):
         memory: ir.Memory = target.tensor
         cell = target.locate(index)
-    elif isinstance(target, View) and isinstance(element := target[index], Scalar):
-        assert isinstance(element.expr, ir.Load)
-        memory, cell = target.memory, element.expr.indices
+    elif isinstance(target, View) and not (element := target.picked(parse_key(index, target.shape))).shape:
+        memory, cell = target.memory, element.origin
     else:
         raise CompileError("an atomic acts on one element of a tensor or a block")
     names = ("add", "min", "max", "and", "or", "xor", "exchange")

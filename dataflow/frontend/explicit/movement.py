@@ -8,14 +8,14 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CompileError, ProtocolError
 from corelane.dataflow.frontend.engine.blocks import SlotView, View
 from corelane.dataflow.frontend.engine.builder import caller_span, current
-from corelane.dataflow.frontend.engine.indexing import slice_ends
+from corelane.dataflow.frontend.engine.indexing import distance, slice_ends
 from corelane.dataflow.frontend.engine.loops import Range
 from corelane.dataflow.frontend.engine.merging import Handle
 from corelane.dataflow.frontend.engine.values import Scalar, as_index, as_number, as_shape, as_size, describe
 from corelane.dataflow.frontend.explicit.declarations import Declared, outline
 from corelane.dataflow.frontend.explicit.tensors import TensorBlock, TensorView
-from corelane.dataflow.ir import affine, groups, walk
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import groups, walk
 from corelane.dataflow.ir.dtypes import DType, as_dtype
 from corelane.dataflow.ir.sharding import HERE
 
@@ -135,7 +135,7 @@ def _stretch(value: object, size: int) -> tuple[ir.Expr, ir.Expr]:
         return as_index(value), ex.ONE
     if value.step != ex.ONE:
         raise CompileError("a range of cores cannot have a step")
-    length = affine.distance(value.start, value.stop, current().definitions)
+    length = distance(value.start, value.stop)
     return value.start, ex.maximum(ex.sub(value.stop, value.start) if length is None else length, 0)
 
 

@@ -9,7 +9,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import BoundsError, CompileError, ProtocolError
 from corelane.dataflow.frontend.engine.builder import caller_span, current
 from corelane.dataflow.frontend.engine.indexing import check_in_slice, entries, slice_length
-from corelane.dataflow.frontend.engine.values import Scalar, Symbol, as_index, as_scalar, from_index
+from corelane.dataflow.frontend.engine.values import Scalar, Symbol, as_index, as_scalar, from_index, kept
 from corelane.dataflow.ir import expressions as ex
 
 
@@ -68,7 +68,7 @@ class TensorView(Symbol):
 
     def __getitem__(self, key: object) -> Any:
         view = self._picked(key)
-        return view if view.sizes or key is Ellipsis else Scalar(ex.load(self.tensor, view.origin))
+        return view if view.sizes or key is Ellipsis else kept(Scalar(ex.load(self.tensor, view.origin)))
 
     def locate(self, key: object) -> tuple[ir.Expr, ...]:
         view = self._picked(key)
@@ -84,7 +84,7 @@ class TensorView(Symbol):
 
     def get(self, *indices: object, pad: Any = 0) -> Scalar:
         """One element, or `pad` if the indices are outside the tensor."""
-        return Scalar(ex.load(self.tensor, self.at(*indices).position((), False), ex.const(pad, self.dtype)))
+        return kept(Scalar(ex.load(self.tensor, self.at(*indices).position((), False), ex.const(pad, self.dtype))))
 
     def block(self, *indices: object) -> TensorBlock:
         """The block at these indices, which count blocks. It takes its shape from the other side of the copy."""

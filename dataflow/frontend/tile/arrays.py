@@ -86,13 +86,17 @@ class Array(Symbol):
         raise CompileError(f"`{self.name}` cannot be iterated over", hint="Loop over its indices with T.Parallel.")
 
     def __getitem__(self, key: object) -> Any:
+        place = self._place(key)
+        return place.read("element") if isinstance(place, Element) and program().is_eager else place
+
+    def _place(self, key: object) -> Region | Element:
         items = entries(tuple(key) if isinstance(key, list) else key, self.ndim)
         dims = tuple(_dim(item, size) for item, size in zip(items, self.sizes, strict=True))
         region = Region(self, dims).checked()
         return region if region.extents else Element(self, [dim.start for dim in dims])
 
     def __setitem__(self, key: object, value: object) -> None:
-        place = self[key]
+        place = self._place(key)
         if isinstance(place, Region):
             raise CompileError(
                 f"`{self.name}` takes {self.ndim} integer indices here", hint="Write a region with T.copy or T.fill."
@@ -231,6 +235,14 @@ class Element(Scalar):
         builder = program()
         value = builder.define(self.expr, name)
         return Element(self.array, self.indices, value) if builder.is_steady(self.indices) else Scalar(value)
+
+    def read(self, name: str) -> Element:
+        """The element as it is now, which is still a place."""
+        builder = program()
+        if not builder.in_launch:
+            return self
+        at = [builder.define(each, "index") for each in self.indices]
+        return Element(self.array, at, builder.define(self.expr, name))
 
     def store(self, value: object) -> None:
         self.array.store(self.indices, value)

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import ast
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import takewhile
-from types import FunctionType
+from itertools import islice, takewhile
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CompileError, Span, warn
 from corelane.dataflow.frontend.engine import source
-from corelane.dataflow.frontend.engine.evaluator import BINARY, CONTAINERS
+from corelane.dataflow.frontend.engine.builder import is_library
 from corelane.dataflow.frontend.engine.frames import Call, Closure, Exit, Frame, OpenLoop
 from corelane.dataflow.frontend.engine.intrinsics import is_symbolic
 from corelane.dataflow.frontend.engine.loops import Loop
 from corelane.dataflow.frontend.engine.merging import Unusable
+from corelane.dataflow.frontend.engine.native import is_plain
 from corelane.dataflow.frontend.engine.statements import Engine
 from corelane.dataflow.frontend.engine.values import Operand, Scalar, Symbol, as_number, describe
 from corelane.dataflow.frontend.tile import loops, scalars, types
-from corelane.dataflow.frontend.tile.arrays import Array, Element, Ref, Variable
+from corelane.dataflow.frontend.tile.arrays import Array, Element, Ref, Region, Variable
 from corelane.dataflow.frontend.tile.signature import TensorType, Undeclared
 from corelane.dataflow.frontend.tile.tracing import TileBuilder
 
@@ -30,6 +32,7 @@ _IN_LOOP = Unusable(
     "is assigned inside a loop, and a plain name keeps no value from there", "Make it a variable with T.alloc_var."
 )
 _IN_KERNEL = Unusable("belongs to an earlier T.Kernel", "Pass values from one kernel to the next in a tensor.")
+_ARITHMETIC = ("math", "tile.scalars", "tile.types")  # the modules whose functions only compute
 _ON_SYMBOLS: dict[Any, Any] = {range: loops.serial, max: scalars.maximum, min: scalars.minimum}
 
 
@@ -60,13 +63,36 @@ def _named(value: Any) -> Any:
     return value
 
 
-def _may_write(closure: Closure) -> bool:
-    """Whether a function stores or makes a call for its effect. If not, it may guard a read that it is given."""
-    return any(
-        (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store))
-        or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Call))
-        for node in ast.walk(closure.node)
-    )
+def _only_computes(closure: Closure, depth: int = 0) -> bool:
+    """Whether a function is known to write nothing and keep nothing, so that it may guard a read that it is given."""
+
+    def is_pure(callee: ast.expr) -> bool:
+        if isinstance(callee, ast.Attribute):
+            owner = found(callee.value.id) if isinstance(callee.value, ast.Name) else None
+            function = vars(owner).get(callee.attr) if isinstance(owner, ModuleType) else None
+            return callee.attr == "astype" or is_harmless(function)
+        return isinstance(callee, ast.Name) and is_harmless(found(callee.id))
+
+    def found(name: str) -> object:
+        with suppress(CompileError):
+            return None if name in local else closure.outer(name)
+        return None
+
+    def is_harmless(function: object) -> bool:
+        if isinstance(function, FunctionType) and not is_library(function.__module__):
+            return depth < 4 and bool(source.find_syntax(function)) and _only_computes(Closure.of(function), depth + 1)
+        module = getattr(function, "__module__", None) or ""
+        return module.endswith(_ARITHMETIC) or function in (abs, min, max, int, float, bool, len, range)
+
+    local = {*source.local_names(closure.node), *(x.arg for x in ast.walk(closure.node.args) if isinstance(x, ast.arg))}
+    for node in islice(ast.walk(closure.node), 1, None):
+        if isinstance(node, ast.Lambda | ast.FunctionDef | ast.GeneratorExp):
+            return False
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            return False
+        if isinstance(node, ast.Call) and not is_pure(node.func):
+            return False
+    return True
 
 
 @dataclass
@@ -110,7 +136,7 @@ class TileEngine(Engine):
         if function is print:  # Python's own runs while the kernel is compiled
             return print(*args, **kwargs)
         if isinstance(function, FunctionType) and hasattr(function, "is_macro"):
-            return self.inline(macro(Closure.of(function)), args, kwargs)
+            return self.inline(macro(self.closure_of(function)), args, kwargs)
         if any(function is known for known in _ON_SYMBOLS) and any(isinstance(arg, Scalar) for arg in args):
             function = _ON_SYMBOLS[function]
         return super().call(function, args, kwargs)
@@ -125,10 +151,8 @@ class TileEngine(Engine):
                 return _Itself(Ref(value.array, [self.builder.define(at, "index") for at in value.indices]))
             if name in references and isinstance(value, Operand | int | float) and not isinstance(value, Variable):
                 raise CompileError(f"`{name}` is a T.Ref, so it needs a variable or an element")
-            if isinstance(value, Element) and not is_macro and self.builder.in_launch and _may_write(closure):
-                # It is read now, and is still a place.
-                at = [self.builder.define(each, "index") for each in value.indices]
-                return _Itself(Element(value.array, at, self.builder.define(value.expr, name or "element")))
+            if isinstance(value, Element) and not is_macro and self.builder.in_launch and not _only_computes(closure):
+                return _Itself(value.read(name or "element"))
             itself = isinstance(value, Variable | Element) and (name in references or not is_macro)
             return _Itself(value) if itself else value
 
@@ -138,6 +162,11 @@ class TileEngine(Engine):
             return super().inline(closure, args, {name: passed(name, value) for name, value in kwargs.items()})
         finally:
             self._in_macro = outer
+
+    def passed(self, value: Symbol, name: str) -> Any:
+        if isinstance(value, Variable | Ref) or (isinstance(value, Region) and self.builder.is_steady(value.dims)):
+            return value
+        return value.read(name) if isinstance(value, Element) else value.bound(name)
 
     def _finish(self, call: Call, body: list[ir.Stmt]) -> Any:
         if call.returned and call in self._breaking:  # a `return` that jumps takes over the IR's Break
@@ -149,8 +178,8 @@ class TileEngine(Engine):
     def on_Attribute(self, node: ast.Attribute) -> Any:
         owner = self.visit(node.value)
         if isinstance(owner, Scalar) and node.attr in ("dtype", "astype"):
-            return types.dtype(owner.dtype) if node.attr == "dtype" else partial(types.cast, owner)
-        return _named(getattr(owner, node.attr))
+            return types.dtype(owner.dtype) if node.attr == "dtype" else MethodType(types.cast, owner)
+        return _named(self.attribute(owner, node.attr))
 
     def on_Name(self, node: ast.Name) -> Any:
         value = super().on_Name(node)
@@ -162,9 +191,8 @@ class TileEngine(Engine):
     def on_Subscript(self, node: ast.Subscript) -> Any:
         return _named(super().on_Subscript(node))
 
-    def on_BinOp(self, node: ast.BinOp) -> Any:
-        value = scalars.binary(BINARY[type(node.op)], self.visit(node.left), self.visit(node.right))
-        return self.made(value) if isinstance(value, list) else value
+    def binary(self, name: str, a: Any, b: Any) -> Any:
+        return self.operate(partial(scalars.binary, name), a, b)
 
     # Assignment.
 
@@ -189,6 +217,12 @@ class TileEngine(Engine):
                 watch.assigned.setdefault(name, self.builder.span)
                 watch.old[name] = [each for each in watch.old[name] if each is not value]
 
+    def sequence(self, items: Any) -> Iterator[Any]:
+        def read(value: Symbol, name: str) -> Any:
+            return value.bound(name) if isinstance(value, Variable) else self.passed(value, name)
+
+        return self.iterate(self.settle(items, "item", read))
+
     def take(self, target: ast.expr, item: Any) -> None:
         super().take(target, _named(item))
 
@@ -206,7 +240,7 @@ class TileEngine(Engine):
         return phis
 
     def updated(self, name: str, old: Any, value: Any) -> Any:
-        return super().updated(name, old, value) if isinstance(old, CONTAINERS) else scalars.binary(name, old, value)
+        return self.binary(name, old, value) if is_plain(old) else super().updated(name, old, value)
 
     def on_AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value or not isinstance(node.target, ast.Name):

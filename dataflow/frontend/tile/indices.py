@@ -7,9 +7,9 @@ from typing import Any
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
-from corelane.dataflow.frontend.engine.builder import NeedsConstant, caller_span, tracing
+from corelane.dataflow.frontend.engine.builder import NeedsConstant, analysable, caller_span
+from corelane.dataflow.frontend.engine.indexing import distance
 from corelane.dataflow.frontend.engine.values import Scalar, as_index, describe
-from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import int32, int64
 
@@ -18,7 +18,7 @@ _EXACT = ("add", "sub", "mul", "neg", "floordiv", "mod", "min", "max")
 
 
 def index(value: object) -> ir.Expr:
-    return widened(as_index(value))
+    return widened(analysable(as_index(value)))
 
 
 def widened(value: ir.Expr) -> ir.Expr:
@@ -35,14 +35,8 @@ def widened(value: ir.Expr) -> ir.Expr:
 
 def length(start: ir.Expr, stop: ir.Expr) -> ir.Expr:
     """`stop - start`, as a constant if it is one."""
-    builder = tracing()
-    known = builder.definitions if builder else {}
-
-    def spelled_out(node: object) -> ir.Expr | None:
-        return walk.rewrite(known[node], spelled_out) if isinstance(node, ir.Var) and node in known else None
-
-    distance = affine.distance(widened(walk.rewrite(start, spelled_out)), widened(walk.rewrite(stop, spelled_out)))
-    return ex.sub(stop, start) if distance is None else ex.index(distance)
+    known = distance(start, stop, widened)
+    return ex.sub(stop, start) if known is None else ex.index(known)
 
 
 def sizes(shape: object) -> tuple[ir.Expr, ...]:

@@ -77,13 +77,15 @@ def trace(
     arguments: Mapping[str, Any],
     annotated: Mapping[str, Any],
     constants: Mapping[str, int] | None = None,
+    taken: dict[int, object] | None = None,
 ) -> PrimFunc:
     """Run the function on `arguments`, in which an `Undeclared` stands for whatever is passed at launch."""
-    known, again = dict(constants or {}), partial(trace, function, arguments, annotated, constants)
+    taken = {} if taken is None else taken
+    known, again = dict(constants or {}), partial(trace, function, arguments, annotated, constants, taken)
     token = promotion.rule.set(types.like_tilelang)
     try:
         while True:
-            builder = TileBuilder(Names())
+            builder = TileBuilder(Names(), taken)
             builder.span, builder.signature = span_of(function), Signature(builder, known)
             try:
                 with builder.active(), promotion.beside([]):

@@ -6,7 +6,7 @@ from typing import Any
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
-from corelane.dataflow.frontend.engine.builder import Builder, NeedsConstant, caller_span, tracing
+from corelane.dataflow.frontend.engine.builder import Builder, NeedsConstant, caller_span, shallow, tracing
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import int64
@@ -17,11 +17,10 @@ from corelane.dataflow.ir.tile import TileLaunch
 class TileBuilder(Builder):
     """Statements belong inside a `T.Kernel`. Outside one, scalars stay formulas of the kernel's parameters."""
 
-    def __init__(self, names: Names) -> None:
-        super().__init__(names)
+    def __init__(self, names: Names, taken: dict[int, object]) -> None:
+        super().__init__(names, taken)
         self.launches: list[TileLaunch] = []
         self.signature: Any = None
-        self.mutable: set[ir.Var] = set()  # from `alloc_var`
         self.wide: set[ir.Var] = set()  # int64 because the user said so, and not because indices are
         self.pads: dict[ir.Memory, ir.Const] = {}  # what a read outside a tensor gives
         self.blocks: tuple[ir.Var, ...] = ()  # of the open launch
@@ -35,6 +34,10 @@ class TileBuilder(Builder):
     @property
     def in_launch(self) -> bool:
         return self._outer is not None
+
+    @property
+    def can_emit(self) -> bool:
+        return self.in_launch
 
     def flattened(self, statements: list[ir.Stmt]) -> ir.Body:
         """Statements as they will finally be, with their holes filled."""
@@ -63,21 +66,18 @@ class TileBuilder(Builder):
             raise NeedsConstant("this happens at run time, so it belongs inside `with T.Kernel(...)`")
 
     def define(self, value: ir.Expr, name: str) -> ir.Expr:
-        if not self.in_launch and not walk.find(value, ir.Load):
+        if not self.in_launch and not self.splitter.measure(value).reads:
             return value
+        value = self.splitter.split(value)
         if isinstance(value, ir.Const) or (isinstance(value, ir.Var) and value not in self.mutable):
             return value
         var = ir.Var(self.names.fresh(name), value.dtype)
         self.emit(ir.Assign(var, value))
         if self.is_steady(value):
-            self.definitions[var] = value
+            self.definitions[var] = len(self.definitions), value
         if self.is_wide(value):
             self.wide.add(var)
         return var
-
-    def is_steady(self, value: object) -> bool:
-        """Whether expressions would have the same values if they were evaluated later."""
-        return not walk.find(value, ir.Load) and self.mutable.isdisjoint(walk.find(value, ir.Var))
 
     def is_wide(self, value: ir.Expr) -> bool:
         """Whether TileLang too would call this int64. Its indices are int32, and ours are not."""
@@ -100,12 +100,12 @@ def program() -> TileBuilder:
 def marked_wide(value: ir.Expr) -> ir.Expr:
     """The value, remembered as one that the user made int64."""
     builder = tracing()
-    if not isinstance(builder, TileBuilder) or not builder.in_launch or not builder.is_steady(value):
+    if not isinstance(builder, TileBuilder) or not builder.in_launch or not builder.is_steady(value := shallow(value)):
         return value
     if ex.constant(value) is not None or builder.is_wide(value):
         return value
     var = ir.Var(builder.names.fresh("wide"))
     builder.emit(ir.Assign(var, value))
-    builder.definitions[var] = value
+    builder.definitions[var] = len(builder.definitions), value
     builder.wide.add(var)
     return var
