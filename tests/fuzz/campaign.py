@@ -14,7 +14,12 @@ from pathlib import Path
 from fuzz.worker import Worker
 
 GENERATORS = {"compute": "random_kernels", "movement": "fuzz.movement", "tile": "fuzz.tiles", "ops": "fuzz.operations"}
-LANGUAGES = {"explicit": ("compute", "movement"), "both": ("compute", "movement", "tile"), "all": tuple(GENERATORS)}
+GENERATORS |= {"python": "fuzz.idioms", "changes": "fuzz.changes"}
+LANGUAGES = {
+    "explicit": ("compute", "movement"),
+    "both": ("compute", "movement", "tile", "python"),
+    "all": tuple(GENERATORS),
+}
 LANGUAGES |= {name: (name,) for name in GENERATORS}
 
 
@@ -92,6 +97,8 @@ def _run(worker, kind, seed, options):
         failure = worker.run(case, settings)
         if failure and failure.kind == "unsuitable":
             return "had no exact answer"
+        if failure and failure.kind == "rightly refused":
+            return "rightly refused"
         if failure and target == "wormhole" and failure.kind in ("CapacityError", "CompileError"):
             print(f"{kind}_{seed}_{target}: refused: {failure.message}", flush=True)
             return "refused"

@@ -1,6 +1,7 @@
 """A few seeds of each generator, and the fuzzer's own machinery."""
 
 import os
+import re
 import runpy
 import signal
 import sys
@@ -18,6 +19,19 @@ from fuzz.worker import Failure, Worker, attempt
 @pytest.mark.parametrize("kind", ["movement", "tile"])
 def test_a_target_agrees_with_the_model(kind, seed, target):
     assert attempt(campaign.generate(kind, seed), {"target": target, "check": target == "interpreter"}) is None
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_pythons_idioms_give_pythons_result_or_break_a_rule(seed):
+    failure = attempt(campaign.generate("python", seed), {"target": "interpreter", "check": False})
+    assert failure is None or failure.kind == "rightly refused", failure.detail
+
+
+def test_a_refusal_is_a_failure_unless_a_rule_is_broken():
+    settings = {"target": "interpreter", "check": False}
+    case = next(case for seed in range(100) if attempt(case := campaign.generate("python", seed), settings))
+    claimed = replace(case, source=re.sub(r"(BREAKS_A_RULE = \w+), True", r"\1, False", case.source))
+    assert attempt(claimed, settings).kind == "CompileError"
 
 
 def test_an_operation_agrees_with_torch_and_a_planted_fault_does_not(monkeypatch):

@@ -12,8 +12,12 @@ class Unsuitable(Exception):
     """The oracle has no exact answer for this case."""
 
 
+class Refused(Exception):
+    """The program breaks a documented rule, and the compiler said so at one of its lines."""
+
+
 class Failure(NamedTuple):
-    kind: str  # "wrong answer", "crash", "hang", "unsuitable", or an exception's class
+    kind: str  # "wrong answer", "crash", "hang", "unsuitable", "rightly refused", or an exception's class
     detail: str
     message: str = ""  # an exception's first line
 
@@ -26,6 +30,8 @@ def attempt(case, settings):
             case.check(**settings)
     except Unsuitable as error:
         return Failure("unsuitable", str(error))
+    except Refused as error:
+        return Failure("rightly refused", str(error))
     except Exception as error:
         compared = isinstance(error, AssertionError) and str(error).lstrip().startswith(("Arrays are", "Not equal"))
         if compared:
