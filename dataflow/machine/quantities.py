@@ -18,8 +18,8 @@ _BYTES = {
     "gb": 10**9,
     "tb": 10**12,
 }
-_QUANTITY = re.compile(r"\s*(\d+(?:_\d+)*(?:\.\d*)?(?:[eE][+-]?\d+)?)\s*([A-Za-z/ ]*?)\s*")
-_LARGEST = 1e21
+_QUANTITY = re.compile(r"(\d+(?:_\d+)*(?:\.\d*)?(?:[eE][+-]?\d+)?)\s*+([A-Za-z/ ]*)")
+_SMALLEST, _LARGEST = 1e-100, 1e21  # so that no time that is computed from them overflows
 
 
 class Rate(NamedTuple):
@@ -32,12 +32,14 @@ def _prefixed(*names: str) -> dict[str, float]:
 
 
 def _quantity(value: object, units: Mapping[str, float], wanted: str) -> tuple[float, str]:
-    found = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
+    found = _QUANTITY.fullmatch(value.strip()) if isinstance(value, str) else None
     if found and re.match(r"[KMGT]i?b", found[2]):
         raise ValueError(f"in bytes, with a capital B: {wanted}")
     unit = found[2].lower().replace(" ", "") if found else ""
-    if not found or unit not in units or not 0 < float(found[1]) * units[unit] < _LARGEST:
+    if not found or unit not in units or not float(found[1]):
         raise ValueError(wanted)
+    if not _SMALLEST < float(found[1]) * units[unit] < _LARGEST:
+        raise ValueError(f"of a size that a machine could have: {wanted}")
     return float(found[1]) * units[unit], unit
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import difflib
 import json
+import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
@@ -18,6 +19,8 @@ from corelane.dataflow.machine.description import PRECISIONS, Hardware, Timing
 VERSION = 1
 _MOST_ROUTERS = 16384
 _MOST_BYTES = 1 << 20
+_TOO_DEEP = "its arrays or tables are nested too deeply"
+_DEEP_KEY = r"""(?m)(?:^|[{,])[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){1000}"""
 
 _TABLES: dict[str, dict[str, Callable[[object], Any]]] = {
     "": {"version": q.count, "name": q.text, "title": q.text, "base": q.text},
@@ -54,7 +57,12 @@ def read(path: Path, locate: Callable[[str], Path]) -> Hardware:
     try:
         return _assemble(_with_base(path, locate))
     except ArgumentError as error:
-        raise ArgumentError(f"{path}: {error.message}", hint=error.hint) from None
+        message = error.message if len(error.message) < 400 else f"{error.message[:200]} ... {error.message[-100:]}"
+        raise ArgumentError(f"{path}: {message}", hint=error.hint) from None
+    except RecursionError:
+        raise ArgumentError(f"{path}: {_TOO_DEEP}") from None
+    except ValueError:  # Python neither reads nor writes an integer of thousands of digits
+        raise ArgumentError(f"{path}: it has a number with too many digits") from None
 
 
 def _with_base(path: Path, locate: Callable[[str], Path]) -> Figures:
@@ -84,6 +92,8 @@ def _parse(path: Path) -> dict[str, Any]:
         raise ArgumentError("it is too large to be a hardware file")
     try:
         content = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        if re.search(_DEEP_KEY, content):  # the parser's time and memory are quadratic in a key's parts
+            raise ArgumentError(_TOO_DEEP)
         return tomllib.loads(content.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " "))
     except UnicodeDecodeError as error:
         raise ArgumentError(f"byte {error.start} is not UTF-8", hint="Save the file as UTF-8.") from None

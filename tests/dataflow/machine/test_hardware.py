@@ -85,13 +85,23 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
         ("version = 1", "", ["`version` is missing"]),
         ("grid = [2, 3]", "", ["`cores.grid` is missing"]),
         ('name = "toy"', 'base = "n15"', ["`base`", "Did you mean `n150`?"]),
+        ('name = "toy"', 'base = "chip.toml"', ["`base`", "unknown machine"]),
+        ('"128 GB/s"', '"1e-320 GB/s"', ["`dram.bandwidth`", "a machine could have"]),
+        ('"2 GHz"', '"1e999 GHz"', ["`cores.clock`", "a machine could have"]),
+        ('"128 GB/s"', f'"1{" " * 100_000}!"', ["`dram.bandwidth`"]),
+        ("version = 1", f"version = {'9' * 5000}", ["too many digits"]),
+        ("[2, 3]", f"[2, 0x{'f' * 9000}]", ["too many digits"]),
+        ("[2, 3]", "[" * 2000 + "]" * 2000, ["nested too deeply"]),
+        ("grid =", "grid" + ".a" * 50_000 + " =", ["nested too deeply"]),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_a_mistake_gets_its_key_and_a_suggestion(tmp_path, old, new, words):
     assert old in TEXT
     with pytest.raises(cl.ArgumentError) as caught:
         find_mesh(written(tmp_path, TEXT.replace(old, new, 1)))
     assert [word for word in ["chip.toml", *words] if word not in str(caught.value)] == []
+    assert len(str(caught.value)) < 1000
 
 
 def test_a_file_changes_one_figure_of_its_base_and_is_read_again_when_edited(tmp_path):
