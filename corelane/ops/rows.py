@@ -87,27 +87,39 @@ def norm_kernel(x: Any, weight: Any, bias: Any, dtype: str, centred: bool, eps: 
 
     with T.Kernel(T.ceildiv(m, rows)) as block:
         tile, work = T.alloc_shared((rows, width), dtype), T.alloc_fragment((rows, width), wide)
-        total, squares = T.alloc_fragment((rows,), wide), T.alloc_fragment((rows,), wide)
+        total, mean, squares = (T.alloc_fragment((rows,), wide) for _ in range(3))
 
         def load(piece: Any, first: bool = False) -> None:
             if first == (pieces == 1):
                 T.copy(x[block * rows, piece * width], tile)
 
         def deviation(i: Any, j: Any) -> Any:
-            return T.cast(tile[i, j], wide) - (total[i] / n if centred else 0)
+            return T.cast(tile[i, j], wide) - (mean[i] if centred else 0)
 
-        T.clear(total)
+        def inside(piece: Any, j: Any) -> Any:
+            return n % width == 0 or piece * width + j < n
+
         T.clear(squares)
         load(0, first=True)
         if centred:
+            # Shifted data: what is summed is the distance from a guess, which is exact for a constant row. The guess
+            # is the median of two elements and zero, so that an outlier cannot spoil it.
+            T.clear(total)
+            load(0)
+            for i in T.Parallel(rows):
+                a, b = T.cast(tile[i, 0], wide), T.cast(tile[i, min(1, width - 1)], wide)
+                mean[i] = T.clamp(a, T.min(b, 0), T.max(b, 0))
             for piece in T.serial(pieces):
                 load(piece)
-                T.reduce_sum(tile, total, clear=False)
+                for i, j in T.Parallel(rows, width):
+                    work[i, j] = deviation(i, j) if inside(piece, j) else 0
+                T.reduce_sum(work, total, clear=False)
+            for i in T.Parallel(rows):
+                mean[i] += total[i] / n
         for piece in T.serial(pieces):
             load(piece)
             for i, j in T.Parallel(rows, width):
-                inside = n % width == 0 or piece * width + j < n
-                work[i, j] = deviation(i, j) * deviation(i, j) if inside else 0
+                work[i, j] = deviation(i, j) * deviation(i, j) if inside(piece, j) else 0
             T.reduce_sum(work, squares, clear=False)
         for piece in T.serial(pieces):
             load(piece)

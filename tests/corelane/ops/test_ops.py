@@ -82,6 +82,22 @@ def test_norms(width, dtype, random):
     agrees(ops.rms_norm, lambda x: F.rms_norm(x, (width,), eps=1e-6), x)
 
 
+@pytest.mark.parametrize(("width", "dtype"), [(100, torch.float32), (768, torch.bfloat16), (40000, torch.float32)])
+def test_layer_norm_of_a_constant_row_is_zero(width, dtype, random):
+    x = random(5, width, dtype=dtype)
+    x[:] = torch.tensor([[7.3], [-1000.1], [1e10], [2.0**126], [-3e38]])
+    assert ops.layer_norm(x, eps=1e-12).eq(0).all()
+
+
+def test_layer_norm_of_rows_with_an_offset_or_an_outlier(random):
+    x = random(3, 100)
+    x[0] += 1000
+    x[1, 0], x[2, 1] = 1e6, -1e6
+    want = F.layer_norm(x.double(), (100,))
+    torch.testing.assert_close(ops.layer_norm(x)[0].double(), want[0], rtol=0, atol=4e-5)
+    torch.testing.assert_close(ops.layer_norm(x)[1:].double(), want[1:], rtol=2e-6, atol=0)
+
+
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
 def test_gelu(approximate, random):
     agrees(lambda x: ops.gelu(x, approximate), lambda x: F.gelu(x, approximate=approximate), random(50, 31).T * 3)
