@@ -35,6 +35,11 @@ sinh, cosh, tanh, asinh, acosh, atanh = map(_primitive, ("sinh", "cosh", "tanh",
 erf, sigmoid = map(_primitive, ("erf", "sigmoid"))
 
 
+def _real(x: Any) -> Any:
+    """An integer as a float, before any arithmetic can wrap it."""
+    return x if typed(x).dtype.is_float else x * 1.0
+
+
 def square(x: Any) -> Any:
     return x * x
 
@@ -105,12 +110,13 @@ def silu(x: Any) -> Any:
 
 
 def hardsigmoid(x: Any) -> Any:
-    return clamp(x / 6.0 + 0.5, 0.0, 1.0)
+    return clamp((x + 3.0) / 6.0, 0.0, 1.0)
 
 
 def softplus(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
+    x = _real(x)
     return where(x * beta > threshold, x, log1p(exp(x * beta)) / beta)
 
 
 def softsign(x: Any) -> Any:
-    return x / (1.0 + abs(x))
+    return x / (1.0 + abs(_real(x)))

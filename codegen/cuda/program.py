@@ -232,7 +232,8 @@ class ProgramEmitter:
         type = "i32" if all(abs(bound) < 1 << 30 for bounds in ranges for bound in bounds) else "i64"
         signed = s.var.dtype.kind == "int"
         start, stop, step = (ptx.resized(f, team.value(part), type, signed) for part in (s.start, s.stop, s.step))
-        with f.loop(start, stop, ex.constant(s.step) or step, type) as index:
+        may_wrap = ex.constant(s.step) not in (1, -1) and sum(max(map(abs, bounds)) for bounds in ranges[1:]) >= 1 << 63
+        with f.loop(start, stop, ex.constant(s.step) or step, type, may_wrap) as index:
             f.store(ptx.resized(f, index, f"i{s.var.dtype.bits}", signed=True), team.variable(s.var))
             for tile in self.prefetched.get(s, ()):
                 prefetches.fetch(team, tile, f.binary("sub", stop, index))

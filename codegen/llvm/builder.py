@@ -266,7 +266,9 @@ class Function:
         self.place(end)
 
     @contextmanager
-    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1, type: str = "i64") -> Iterator[Value]:
+    def loop(
+        self, start: Value | int, stop: Value | int, step: Value | int = 1, type: str = "i64", may_wrap: bool = False
+    ) -> Iterator[Value]:
         """`for i in range(start, stop, step)`, where only a step that is a Python int may be negative."""
         counter = self.variable(type, literal(type, start) if isinstance(start, int) else start)
         head, end = self.fresh("loop"), self.fresh("end")
@@ -274,7 +276,9 @@ class Function:
         index = self.load(type, counter)
         self.jump_unless(self.compare("sgt" if isinstance(step, int) and step < 0 else "slt", index, stop), end)
         yield index
-        self.store(self.binary("add nsw", index, step), counter)
+        self.store(
+            self.intrinsic("sadd.sat", index, step) if may_wrap else self.binary("add nsw", index, step), counter
+        )
         self.jump(head)
         self.place(end)
 

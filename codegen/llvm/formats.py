@@ -37,7 +37,7 @@ def widening(dtype: DType) -> tuple[tuple[ir.Var], ir.Expr]:
 
 @cache
 def narrowing(dtype: DType) -> tuple[tuple[ir.Var], ir.Expr]:
-    """Round to nearest even. What is too large becomes infinity, or NaN in a format without one."""
+    """Round to nearest even. What is too large becomes infinity, or saturates in a format without one."""
     source = ir.Var(".0", float32)
     x = Term(source)
     bits = x.bits(int32)
@@ -53,5 +53,6 @@ def narrowing(dtype: DType) -> tuple[tuple[ir.Var], ir.Expr]:
         magic = 2.0 ** (dropped + 1 - bias)  # adding it rounds a subnormal into the low bits
         subnormal = (abs(x) + magic).bits(int32) - (127 + dropped + 1 - bias << 23)
         size = where(abs(x) < 2.0 ** (1 - bias), subnormal, rounded(abs(x).bits(int32) - (127 - bias << 23)))
-        code = where(size > special, special, size) | bits >> 31 << dtype.bits - 1
+        most = special - (special == nan)
+        code = where(size > most, most, size) | bits >> 31 << dtype.bits - 1
     return (source,), where(x.differs(x), nan, code).to(integer(dtype.bits)).bits(dtype).expr

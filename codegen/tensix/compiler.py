@@ -51,6 +51,10 @@ def check_support(kernel: ir.Kernel, context: Binaries) -> None:
                 f"which has {chip.grid[0]} x {chip.grid[1]} cores",
                 kernel.span,
             )
+        for semaphore in launch.semaphores:
+            if not -(1 << 31) <= semaphore.initial < 1 << 31:
+                message = f"a semaphore on Wormhole has 32 bits, which cannot hold {semaphore.initial}"
+                raise CompileError(message, semaphore.span)
         movers = [program for program in launch.programs if program.role == "datamovement"]
         if len(movers) > 2:
             raise CompileError(

@@ -51,7 +51,7 @@ class Mover(Processor):
                 for counter in sorted({_counter(copy) for copy in self._copies if copy.transfer is s.transfer}):
                     self.noc.finish(counter)
             case ir.SemaphoreWait():
-                address, value = self.memory.place(s.semaphore), self.word(s.value)
+                address, value = self.memory.place(s.semaphore), self._count(s)
                 test = "eq" if s.test == "eq" else "sge"
                 self.wait(lambda: self.f.compare(test, self.peek(address), value), f"semaphore `{s.semaphore.name}`")
             case ir.Signal():
@@ -64,12 +64,19 @@ class Mover(Processor):
         with self.nest([cores.rows, cores.columns]) as (row, column):
             yield ex.add(cores.row, row), ex.add(cores.column, column)
 
+    def _count(self, s: ir.SemaphoreWait | ir.Signal) -> Value:
+        if s.semaphore in self.shared.declared and not self.facts.fits(s.value):
+            fits = ex.all_of(ex.le(-(1 << 31), s.value), ex.lt(s.value, 1 << 31))
+            message = "a semaphore on Wormhole has 32 bits, which cannot hold {}"
+            self.statement(ir.Check(fits, "assert", message, (s.value,), span=s.span))
+        return self.word(s.value)
+
     def _anyone(self, cores: ir.Cores | None) -> ir.Expr:
         return ex.all_of(self.facts.le(1, cores.rows), self.facts.le(1, cores.columns)) if cores else ex.TRUE
 
     def _signal(self, s: ir.Signal) -> None:
         """The NoC keeps no order between requests, so a program's own signal lands before the program goes on."""
-        address, value = self.memory.place(s.semaphore), self.word(s.value)
+        address, value = self.memory.place(s.semaphore), self._count(s)
         ordered = s.semaphore in self.shared.declared
         if s.op == "add":  # even on this core it must be atomic, and atomics have no multicast
             with self.each_core(s.cores or ir.Cores(ir.CoreIndex(0), ir.CoreIndex(1))) as core:

@@ -105,8 +105,7 @@ sqrt, rsqrt, pow, copysign, erf, sigmoid = map(
 exp, exp2, log, log2, log1p = map(_scalars.primitive, ("exp", "exp2", "log", "log2", "log1p"))
 sin, cos, tan, asin, acos, atan, atan2 = map(_scalars.primitive, ("sin", "cos", "tan", "asin", "acos", "atan", "atan2"))
 sinh, cosh, tanh, asinh, acosh, atanh = map(_scalars.primitive, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))
-exp10 = _scalars.scaled("exp10", "exp2", _math.log2(10), 1.0)
-log10 = _scalars.scaled("log10", "log2", 1.0, _math.log10(2))
+exp10, log10 = _scalars.exp10, _scalars.log10
 __exp, __exp10, __log, __log2, __log10, __sin, __cos, __tan = exp, exp10, log, log2, log10, sin, cos, tan
 
 

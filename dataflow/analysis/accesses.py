@@ -73,8 +73,10 @@ def _gaps(digits: Iterable[tuple[int, int]]) -> Iterator[int]:
 
 
 def is_injective(digits: Iterable[tuple[int, int]]) -> bool:
-    """Whether the sums of `stride * n`, each n in `range(count)`, surely all differ, as numbers do by their digits."""
-    return all(gap >= 1 for gap in _gaps(digits))
+    """Whether the sums of `stride * n`, each n in `range(count)`, surely all differ, even when they wrap at 64 bits."""
+    digits = list(digits)
+    reach = sum(abs(stride) * (count - 1) for stride, count in digits)
+    return reach < 1 << 64 and all(gap >= 1 for gap in _gaps(digits))
 
 
 def is_dense(digits: Iterable[tuple[int, int]]) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from corelane.dataflow import ir
-from corelane.dataflow.analysis.dependence import Dependence, constant_iterations, operands
+from corelane.dataflow.analysis.dependence import Dependence, constant_iterations, iteration_count, operands
 from corelane.dataflow.errors import Span
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
@@ -61,7 +61,9 @@ class Elements:
         for index in indices:
             varying = [(term, factor) for term, factor in self.form(index).terms.items() if self.varies(term)]
             digits = [(term, factor) for term, factor in varying if isinstance(term, ir.Var) and term in self.counters]
-            ranges = [(abs(factor * self.counters[var].step), len(self.counters[var])) for var, factor in digits]
+            ranges = [
+                (abs(factor * self.counters[var].step), iteration_count(self.counters[var])) for var, factor in digits
+            ]
             if len(digits) == len(varying) and _are_digits(ranges):
                 known.update(var for var, _ in digits)
         return all(index in known or len(self.counters[index]) < 2 for index in self.loop.indices)
@@ -187,10 +189,10 @@ def may_conflict(group: Sequence[ElementAccess | Visit]) -> bool:
 
 
 def _are_digits(ranges: Iterable[tuple[int, int]]) -> bool:
-    """Whether sums of `step * n`, with each n below its count, are all different."""
+    """Whether sums of `step * n`, with each n below its count, are all different, even when they wrap."""
     reach = 0
     for step, count in sorted(ranges):
         if count > 1 and step <= reach:
             return False
         reach += step * (count - 1)
-    return True
+    return reach < 1 << 64

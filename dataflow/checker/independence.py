@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from corelane.dataflow import ir
-from corelane.dataflow.analysis.dependence import Leaf
+from corelane.dataflow.analysis.dependence import Leaf, iteration_count
 from corelane.dataflow.checker.arrivals import Inputs, arrivals
 from corelane.dataflow.checker.boxes import MODES, contested
 from corelane.dataflow.checker.budget import Budget
@@ -156,7 +156,7 @@ class Independence:
         """Without `values` for the variables around the Map, elements are right only relative to each other."""
         loop, variables = elements.loop, elements.variables(group)
         counters = [var for var in elements.counters if var in loop.indices or var in variables]
-        size = math.prod(len(elements.counters[var]) for var in counters)
+        size = math.prod(iteration_count(elements.counters[var]) for var in counters)
         if size * len(group) > _MOST_ELEMENTS or len(counters) > 32:
             raise Inconclusive("there are too many iterations")
         self.budget.spend(len(group) * (5 + size // LANES_PER_EVENT))

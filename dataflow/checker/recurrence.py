@@ -132,6 +132,8 @@ class SkippingMachine(Machine):
                 self.ready.extend(sorted(self.stopped, key=lambda state: state.thread.number))
                 self.stopped.clear()
         analysis.finish()
+        if (analysis.semaphores.farthest + analysis.semaphores.largest * self.skipped) >> 63:
+            findings.doubt("the signals that were skipped may take a semaphore beyond 64 bits")
 
     def _visit(self, analysis: Analysis) -> None:
         self.charge(1 + len(self.states) // 2)

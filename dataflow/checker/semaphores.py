@@ -81,6 +81,8 @@ class _Waiter:
 @dataclass(slots=True, eq=False)
 class _Counter:
     waiters: dict[ir.Program, _Waiter]
+    low: int  # the least and the greatest value that any order of the signals since the last set can give
+    high: int
     last_set: _Signal | None = None
     last_adds: dict[Thread, _Signal] = field(default_factory=dict)  # since that set
     claims: dict[Thread, list[_Claim]] = field(default_factory=dict)  # by signaller
@@ -92,6 +94,8 @@ class Semaphores:
         self.machine, self.ordering, self.findings, self.refuted = machine, ordering, findings, refuted
         self.counters: dict[tuple[ir.Semaphore, Core], _Counter] = {}
         self.threads = {(thread.core, thread.program): thread for thread in machine.states}
+        self.largest = 0  # of the adds, either way
+        self.farthest = 0  # from zero, of the counters' lows and highs
         self.waiting: dict[ir.Semaphore, dict[ir.Program, None]] = {}
         for program in machine.launch.programs:
             for s in walk.statements(program.body):
@@ -104,7 +108,7 @@ class Semaphores:
                 program: _Waiter(self.threads[core, program], deque([_Phase(None, semaphore.initial, {})]))
                 for program in self.waiting[semaphore]
             }
-            counter = self.counters[semaphore, core] = _Counter(waiters)
+            counter = self.counters[semaphore, core] = _Counter(waiters, semaphore.initial, semaphore.initial)
         return counter
 
     def _landed(self, thread: Thread, signal: _Signal) -> bool:
@@ -140,6 +144,7 @@ class Semaphores:
             for waiter in counter.waiters.values():
                 if waiter.thread is not thread and (waiter.equal is not None or waiter.at_least):
                     self._overtake(waiter, event, setting)
+            self._widen(counter, event, setting)
             if setting:
                 self._open_phase(counter, signal)
                 continue
@@ -148,6 +153,20 @@ class Semaphores:
             counter.last_adds[thread] = signal
             for waiter in counter.waiters.values():
                 waiter.phases[-1].adds.setdefault(thread, []).append(signal)
+
+    def _widen(self, counter: _Counter, event: Event, setting: bool) -> None:
+        """Interval analysis of a counter. All the reasoning here adds whole numbers, so none may wrap."""
+        if setting:
+            counter.low = counter.high = event.value
+        elif event.value > 0:
+            counter.high += event.value
+        else:
+            counter.low += event.value
+        self.largest = max(self.largest, 0 if setting else abs(event.value))
+        self.farthest = max(self.farthest, counter.high, ~counter.low)
+        if self.farthest >> 63:
+            name, span = event.statement.semaphore.name, event.statement.span
+            self.findings.doubt(f"the signal at {span} may take `{name}` beyond 64 bits")
 
     def _unordered(self, earlier: Event, later: Event, core: Core) -> None:
         if earlier.statement.op == later.statement.op and earlier.value == later.value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -59,6 +60,11 @@ class DType:
             return 0, 1
         low = -(1 << self.bits - 1) if self.kind == "int" else 0
         return low, low + (1 << self.bits) - 1
+
+    @property
+    def ceiling(self) -> float:
+        """What a float that is too large becomes: infinity, or the greatest value of a type that has none."""
+        return 448.0 if self is float8_e4m3fn else math.inf
 
     @property
     def numpy(self) -> np.dtype[Any]:

@@ -36,7 +36,13 @@ def const(value: bool | int | float, dtype: DType) -> ir.Const:
     low, high = dtype.limits
     if isinstance(value, float):
         value = 0 if math.isnan(value) else int(max(low, min(high, value)))
-    return ir.Const((int(value) - low) % (1 << dtype.bits) + low, dtype)
+    return ir.Const(wrapped(int(value), dtype), dtype)
+
+
+def wrapped(value: int, dtype: DType = int64) -> int:
+    """An integer modulo the type's range."""
+    low = dtype.limits[0]
+    return (value - low) % (1 << dtype.bits) + low
 
 
 def _rounded(value: float, dtype: DType) -> float:
@@ -51,11 +57,11 @@ def _rounded(value: float, dtype: DType) -> float:
     import numpy as np
 
     with np.errstate(all="ignore"):
-        return float(np.float32(value).astype(dtype.numpy))
+        return float(np.float32(value).clip(-dtype.ceiling, dtype.ceiling).astype(dtype.numpy))
 
 
 def index(value: int | ir.Expr) -> ir.Expr:
-    return ir.Const(int(value), int64) if isinstance(value, int) else cast(value, int64)
+    return ir.Const(wrapped(value), int64) if isinstance(value, int) else cast(value, int64)
 
 
 def constant(value: ir.Expr) -> int | None:

@@ -70,8 +70,9 @@ class Where:
 
 @dataclass(frozen=True, slots=True)
 class Cast:
-    """To a float: nearest, ties to even; a narrow float is reached through float32. Float to integer: truncate and
-    saturate, with NaN giving 0. Integer to integer: wrap. To bool: `!= 0`. With `bitwise`, the bits are kept."""
+    """To a float: nearest, ties to even; a narrow float is reached through float32, and overflows to its `ceiling`.
+    Float to integer: truncate and saturate, with NaN giving 0. Integer to integer: wrap. To bool: `!= 0`. With
+    `bitwise`, the bits are kept."""
 
     value: Expr
     dtype: DType
@@ -261,7 +262,7 @@ class Store(Statement):
 class Atomic(Statement):
     """Combine `value` into one element, ordering nothing else. Out of range, it does nothing and the old value is 0."""
 
-    op: Literal["add", "min", "max", "and", "or", "xor", "exchange"]
+    op: Literal["add", "min", "max", "fmin", "fmax", "and", "or", "xor", "exchange"]
     memory: Memory
     indices: tuple[Expr, ...]
     value: Expr

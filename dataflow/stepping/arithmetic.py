@@ -54,7 +54,7 @@ def cast(value: Any, source: DType, target: DType) -> Any:
     if target is bool_:
         return value != 0
     if target.is_narrow:
-        return value.astype(float32.numpy).astype(target.numpy)
+        return value.astype(float32.numpy).clip(-target.ceiling, target.ceiling).astype(target.numpy)
     if source.is_float and target.is_integer:
         low, high = target.limits
         wide = np.trunc(value.astype(np.float64))

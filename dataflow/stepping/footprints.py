@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.accesses import is_dense
-from corelane.dataflow.analysis.dependence import Dependence, constant_iterations, controls, operands
+from corelane.dataflow.analysis.dependence import Dependence, constant_iterations, controls, iteration_count, operands
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import DType, int64
@@ -138,7 +138,9 @@ class _Scan:
         if isinstance(s, ir.While):
             self.loads([s.condition], False)
         elif iterations:
-            self.bind([s.var], _counting(s.var, ex.index(iterations.start), len(iterations), iterations.step))
+            self.bind(
+                [s.var], _counting(s.var, ex.index(iterations.start), iteration_count(iterations), iterations.step)
+            )
         self.body(s.body, sure and bool(iterations))
         self.bind(walk.assigned([s]))
 

@@ -14,6 +14,7 @@ import numpy as np
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.dependence import controls, operands
 from corelane.dataflow.errors import BoundsError
+from corelane.dataflow.ir.dtypes import float8_e4m3fn
 from corelane.dataflow.ir.walk import Mode
 from corelane.dataflow.stepping import arithmetic
 from corelane.dataflow.stepping.events import BoxAccess, Point, Thread, Visit
@@ -172,7 +173,7 @@ class Lanes(ABC):
             else:
                 mask = mask & (at < stop if rising else at > stop)
                 self._assign(s.var, at.astype(s.var.dtype.numpy), ALL if mask.all() else mask)
-                at = at + step
+                at = np.where((at + step > at) == rising, at + step, stop)  # it does not wrap
             if not mask.any():
                 break
             self.loop = _Loop()
@@ -205,13 +206,18 @@ class Lanes(ABC):
             array, indices = array[None], [np.int64(0)]
         *at, value = _select(lanes, [*indices, value])
         old = np.zeros(self.shape, array.dtype)
-        if s.op != "exchange" and s.old is None:
+        dtype = s.memory.dtype
+        if s.op != "exchange" and s.old is None and dtype is not float8_e4m3fn:  # NumPy's does not saturate
             arithmetic.UFUNCS[s.op].at(array, tuple(at), value)
             return old
         found = np.empty_like(value)
         for n, element in enumerate(zip(*at, strict=True)):
             found[n] = array[element]
-            array[element] = value[n] if s.op == "exchange" else arithmetic.apply(s.op, found[n], value[n])
+            if s.op == "exchange":
+                array[element] = value[n]
+            else:
+                wide = (arithmetic.cast(operand[n], dtype, dtype.widened) for operand in (found, value))
+                array[element] = arithmetic.cast(arithmetic.apply(s.op, *wide), dtype.widened, dtype)
         old[lanes] = found if self.shape or len(found) else 0
         return old
 

@@ -8,12 +8,15 @@ from dataclasses import dataclass, field
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import BoundsError, ProtocolError
+from corelane.dataflow.ir.dtypes import int64
+from corelane.dataflow.ir.expressions import wrapped
 from corelane.dataflow.stepping.events import Core, Event, Rectangle, Thread, TooManyEvents
 from corelane.dataflow.stepping.translation import ITERATIONS, Stream
 from corelane.dataflow.stepping.wording import place
 
 PRODUCER, CONSUMER = 0, 1
 ITERATIONS_PER_EVENT = 4  # idle iterations of a loop that cost as much as an event
+_LEAST, _MOST = int64.limits  # of a semaphore
 
 
 @dataclass(slots=True, eq=False)
@@ -302,7 +305,10 @@ class Machine:
         for core in self._on_grid(event).members():
             counter = self.counters.get((semaphore, core)) or self.counter(semaphore, core)
             counter.value = event.value if setting else counter.value + event.value
-            if setting or event.value < 0:
+            wraps = not _LEAST <= counter.value <= _MOST
+            if wraps:
+                counter.value = wrapped(counter.value)
+            if setting or wraps or event.value < 0:
                 counter.rising_from = event.index
             counter.signals.append((event.index, counter.value))
             if counter.waiters:

@@ -12,6 +12,7 @@ from typing import Any, cast
 
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.facts import Facts
+from corelane.dataflow.analysis.ranges import Values
 from corelane.dataflow.errors import NOWHERE, CompileError, Span
 from corelane.dataflow.frontend.engine.splitting import Splitter
 from corelane.dataflow.frontend.engine.stale import Source, warn_of_stale_copies
@@ -49,7 +50,9 @@ class Builder:
         self.span = NOWHERE
         self.wish: str | None = None  # the Python name that the value being computed will get
         self.definitions: dict[ir.Var, tuple[int, ir.Expr]] = {}  # numbered, of variables that are steady
-        self.facts = Facts()  # of loops' indices, and of what is defined from them
+        self.facts = Facts()  # of coordinates, of loops' indices, and of what is defined from them
+        for axis in range(2):
+            self.facts.assume(ir.CoreIndex(axis), Values(0, ir.MAX_CORES - 1))
         self.rebound: set[ir.Slot] = set()  # handles that stand for one slot or another
         self.allocated: list[ir.Buffer] = []
         self.engine: Any = None

@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, NoReturn, TypeAlias, TypeVar, cast
+from typing import Any, NoReturn, TypeAlias, TypeGuard, TypeVar, cast
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
@@ -193,14 +193,12 @@ def typed(value: object) -> promotion.Typed:
 def meeting_type(values: Sequence[object], arithmetic: bool = False, holds_scalars: bool = True) -> DType:
     """The type in which values are compared, divided or chosen between. It widens for a literal that it would change.
 
-    So `-1` stays negative beside a uint8, and `1e30` finite beside a float16. With `holds_scalars`, a block of 8 or
-    16 bits widens for a wider scalar too, so that a loop's index of 256 is not 0 to it.
+    So `-1` stays negative beside a uint8, and `1e30` finite beside a float16. With `holds_scalars`, a block widens for
+    a scalar too, so that a loop's index of 256 is not 0 to a uint8. No type holds both a uint64 and a signed integer.
     """
     dtype = promotion.rule.get()([typed(value) for value in values], arithmetic)
-    if holds_scalars and dtype.bits < 32 and any(typed(value).rank == promotion.BLOCK for value in values):
-        scalars = [value.dtype for value in values if isinstance(value, Scalar)]
-        kindred = (each for each in scalars if each.kind != "bool" and each.is_float == dtype.is_float)
-        dtype = reduce(promotion.common_type, (each for each in kindred if each is not dtypes.uint64), dtype)
+    if holds_scalars and any(typed(value).rank == promotion.BLOCK for value in values):
+        dtype = reduce(_holding, (value for value in values if isinstance(value, Scalar)), dtype)
     literals = [number for number in map(as_number, values) if number is not None]
     if dtype.is_narrow and any(ex.const(x, dtype).value != x and not math.isnan(x) for x in literals):
         return dtypes.float32
@@ -211,6 +209,61 @@ def meeting_type(values: Sequence[object], arithmetic: bool = False, holds_scala
         if wider.limits[0] <= min(bounds) and max(bounds) <= wider.limits[1]:
             return wider
     raise CompileError(f"no integer type holds both {dtype} and {', '.join(map(str, literals))}")
+
+
+def _holding(dtype: DType, scalar: Scalar) -> DType:
+    """The type to which a block widens for a scalar. One of 32 bits stays as it is wherever that is known to do."""
+    if dtype.is_narrow and scalar.dtype.is_integer:
+        return dtypes.float32
+    if dtype.bits >= 32 and (dtype.is_float or _fits(scalar, dtype) == ex.TRUE):
+        return dtype
+    if scalar.dtype.is_integer and dtypes.uint64 in (dtype, scalar.dtype) and dtype.kind != scalar.dtype.kind:
+        return dtypes.integer(64, dtype.kind == "int")
+    return promotion.common_type(dtype, scalar.dtype)
+
+
+def _within(scalar: Scalar, dtype: DType) -> tuple[ir.Expr, ir.Expr]:
+    """Whether an integer is not below a type's range, and whether it is not above it."""
+    builder, (low, high) = tracing(), dtype.limits
+    least, most = builder.facts.interval(scalar.expr) if builder else scalar.dtype.limits
+    return (
+        ex.TRUE if least >= low else ex.op("le", ex.const(low, scalar.dtype), scalar.expr),
+        ex.TRUE if most <= high else ex.op("le", scalar.expr, ex.const(high, scalar.dtype)),
+    )
+
+
+def _fits(scalar: Scalar, dtype: DType) -> ir.Expr:
+    return ex.all_of(*_within(scalar, dtype))
+
+
+def _exactly(values: Sequence[object], dtype: DType) -> list[Operand]:
+    """The values in their `meeting_type`. Where no type could hold them all, scalars are checked at run time."""
+    for value in values:
+        if dtype.is_integer and _meets_integer_block(value, values) and (fits := _fits(value, dtype)) != ex.TRUE:
+            message = f"no integer type holds both the block and this {value.dtype}. Cast one of them"
+            current().emit(ir.Check(fits, "assert", message))
+    return [converted(value, dtype) for value in values]
+
+
+def _meets_integer_block(value: object, values: Sequence[object]) -> TypeGuard[Scalar]:
+    blocks = [kind for kind in map(typed, values) if kind.rank == promotion.BLOCK]
+    return isinstance(value, Scalar) and value.dtype.is_integer and any(kind.dtype.is_integer for kind in blocks)
+
+
+def _compared(name: str, a: Any, b: Any) -> Operand:
+    """An integer block against an integer scalar, in the block's own width: a scalar beyond it decides alone."""
+    scalar, block = (a, b) if isinstance(a, Scalar) else (b, a)
+    not_below, not_above = _within(scalar, block.dtype)
+    # The comparison is false unless `may_hold`, and true unless `may_fail`.
+    may_hold, may_fail = (not_above, not_below) if scalar is a else (not_below, not_above)
+    if name in ("eq", "ne"):
+        fits = ex.all_of(not_below, not_above)
+        may_hold, may_fail = (fits, ex.TRUE) if name == "eq" else (ex.TRUE, fits)
+
+    def compare(left: ir.Expr, right: ir.Expr) -> ir.Expr:
+        return ex.op("or", ex.op("and", ex.op(name, left, right), may_hold), ex.op("not", may_fail))
+
+    return combine(compare, converted(a, block.dtype), converted(b, block.dtype))
 
 
 def converted(value: object, dtype: DType) -> Operand:
@@ -225,6 +278,15 @@ def as_scalar(value: object, dtype: DType) -> ir.Expr:
     if any(size != 1 for size in operand.shape):
         raise CompileError(f"expected one number, not {describe(value)}", hint="Index or reduce it, or use where().")
     return shallow(operand.element([ex.ZERO] * len(operand.shape)))
+
+
+def atomic_operand(op: str, value: object, dtype: DType) -> ir.Expr:
+    """A value in its element's type. For a minimum or a maximum an integer saturates, which keeps its order."""
+    if op not in ("min", "max") or not (dtype.is_integer and typed(value).dtype.is_integer):
+        return as_scalar(value, dtype)
+    scalar = Scalar(as_scalar(value, meeting_type([value])))
+    (not_below, not_above), (low, high) = _within(scalar, dtype), (ex.const(end, dtype) for end in dtype.limits)
+    return ex.where(not_below, ex.where(not_above, ex.cast(scalar.expr, dtype), high), low)
 
 
 def as_index(value: object) -> ir.Expr:
@@ -300,12 +362,20 @@ def apply(name: str, *values: object) -> Operand:
     if len(values) != row.arity:
         raise CompileError(f"`{name}` takes {row.arity} run-time operand{'s' * (row.arity > 1)}, not {len(values)}")
     kinds = [typed(value) for value in values]
+    scalar = next((value for value in values if _meets_integer_block(value, values)), None)
+    if scalar is not None and row.gives_bool:
+        return _compared(name, *values)
+    if scalar is not None and scalar is values[-1] and name in ("shl", "shr"):
+        width = kinds[0].dtype.bits  # a count of this shifts every bit out, as does any that the block cannot hold
+        count = ex.where(_fits(scalar, kinds[0].dtype), scalar.expr, ex.const(width, scalar.dtype))
+        values = values[0], Scalar(ex.cast(count, kinds[0].dtype))
+    exact = name not in (*_WRAPPING, "shl") and row.takes != "float"
     if name in _WRAPPING or row.takes == "float":
         dtype = promotion.rule.get()(kinds, True)
         if _outgrown(dtype, values):
             dtype = meeting_type(values, arithmetic=True)
     else:
-        dtype = meeting_type(values, arithmetic=True, holds_scalars=name not in ("shl", "shr"))
+        dtype = meeting_type(values, arithmetic=True, holds_scalars=exact)
     if dtype is dtypes.bool_ and row.takes in ("number", "integer") and all(k.rank != promotion.BLOCK for k in kinds):
         dtype = dtypes.int64  # single truths count as Python's do, whether or not they are constants
     exponent = as_number(values[-1]) if name == "pow" else None
@@ -320,7 +390,11 @@ def apply(name: str, *values: object) -> Operand:
         dtype = promotion.plain_float.get()
     if dtype is dtypes.bool_:
         name = {"add": "or", "mul": "and"}.get(name, name)
-    return combine(lambda *args: ex.op(name, *args), *(converted(value, dtype) for value in values))
+    operands = _exactly(values, dtype) if exact else [converted(value, dtype) for value in values]
+    if scalar is not None and name in ("min", "max") and any(kind.dtype.bits < dtype.bits for kind in kinds):
+        # As a choice, a target can narrow it again where it is stored in the block's own type.
+        return combine(ex.where, _compared("lt", *values), *operands[:: 1 if name == "min" else -1])
+    return combine(lambda *args: ex.op(name, *args), *operands)
 
 
 def _outgrown(dtype: DType, values: Sequence[object]) -> bool:
@@ -342,4 +416,4 @@ def _power(base: ir.Expr, exponent: int) -> ir.Expr:
 def where(condition: object, then: object, otherwise: object) -> Any:
     """`then` where the condition holds and `otherwise` elsewhere."""
     dtype = meeting_type([then, otherwise])
-    return combine(ex.where, converted(condition, dtypes.bool_), converted(then, dtype), converted(otherwise, dtype))
+    return combine(ex.where, converted(condition, dtypes.bool_), *_exactly([then, otherwise], dtype))

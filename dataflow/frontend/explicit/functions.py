@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
@@ -21,15 +21,17 @@ from corelane.dataflow.frontend.engine.values import (
     as_index,
     as_scalar,
     as_shape,
+    atomic_operand,
     combine,
     converted,
     describe,
     kept,
+    meeting_type,
     typed,
 )
 from corelane.dataflow.frontend.explicit import declarations
 from corelane.dataflow.frontend.explicit.tensors import TensorView
-from corelane.dataflow.ir import dtypes
+from corelane.dataflow.ir import dtypes, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import as_dtype
 from corelane.dataflow.ir.operations import COMBINERS, OPERATIONS
@@ -73,8 +75,9 @@ def cdiv(a: Any, b: Any) -> Any:
     if isinstance(a, Scalar) and isinstance(b, int) and a.dtype is dtypes.int64:
         return Scalar(ex.cdiv(a.expr, b))
     quotient = a // b
-    if isinstance(quotient, Operand) and (quotient.dtype.kind == "uint" or quotient.dtype.bits < 32):  # `-a` may wrap
-        return quotient + (a % b != 0)
+    is_data = isinstance(a, Block) or (isinstance(a, Scalar) and walk.find(a.expr, ir.Load))  # and so no affine index
+    if isinstance(quotient, Operand) and (is_data or quotient.dtype.kind == "uint" or quotient.dtype.bits < 32):
+        return quotient + (a % b != 0)  # `-a` may wrap
     return -(-a // b)
 
 
@@ -112,7 +115,7 @@ def empty(shape: object, dtype: object = dtypes.float32, *, space: str | None = 
 
 
 def full(shape: object, value: object, dtype: object = None) -> Block:
-    element = as_scalar(value, typed(value).dtype if dtype is None else as_dtype(dtype))
+    element = as_scalar(value, meeting_type([value]) if dtype is None else as_dtype(dtype))
     return Lazy(as_shape(shape), element.dtype, lambda _: element)
 
 
@@ -138,12 +141,18 @@ def bitcast(value: object, dtype: object) -> Any:
     return combine(lambda element: ex.bitcast(element, wanted), converted(value, typed(value).dtype))
 
 
+def _extreme(choose: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    if isinstance(a, Operand) or isinstance(b, Operand):
+        return apply(choose.__name__, a, b)
+    return b if b != b else choose(a, b)
+
+
 def maximum(a: Any, b: Any) -> Any:
-    return apply("max", a, b) if isinstance(a, Operand) or isinstance(b, Operand) else max(a, b)
+    return _extreme(max, a, b)
 
 
 def minimum(a: Any, b: Any) -> Any:
-    return apply("min", a, b) if isinstance(a, Operand) or isinstance(b, Operand) else min(a, b)
+    return _extreme(min, a, b)
 
 
 def _destination(out: object, shape: tuple[int, ...], *sources: View) -> View:
@@ -211,9 +220,9 @@ def atomic(op: Any, target: object, index: object, value: object) -> Scalar:
         memory, cell = target.memory, element.origin
     else:
         raise CompileError("an atomic acts on one element of a tensor or a block")
-    names = ("add", "min", "max", "and", "or", "xor", "exchange")
+    names = ("add", "min", "max", "fmin", "fmax", "and", "or", "xor", "exchange")
     if op not in names or (op != "exchange" and not OPERATIONS[op].accepts(memory.dtype)):
         raise CompileError(f"there is no atomic {op!r} on {memory.dtype}", hint=f"The atomics are {', '.join(names)}.")
     old = ir.Var(current().fresh("old"), memory.dtype)
-    current().emit(ir.Atomic(op, memory, cell, as_scalar(value, memory.dtype), old))
+    current().emit(ir.Atomic(op, memory, cell, atomic_operand(op, value, memory.dtype), old))
     return Scalar(old)

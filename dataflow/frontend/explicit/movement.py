@@ -59,7 +59,7 @@ class Semaphore(Declared[ir.Semaphore]):
         start = as_number(initial)
         if not isinstance(start, int):
             raise CompileError(f"a semaphore starts at an integer constant, not {describe(initial)}", caller_span())
-        super().__init__("semaphore", name, lambda n, span: ir.Semaphore(n, int(start), span=span))
+        super().__init__("semaphore", name, lambda n, span: ir.Semaphore(n, ex.wrapped(start), span=span))
 
     def _wait(self, test: Literal["eq", "ge"], value: object, reset: object) -> None:
         current().emit(ir.SemaphoreWait(self.node, test, as_index(value)))

@@ -8,8 +8,8 @@ from typing import Any
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.engine.loops import Range
-from corelane.dataflow.frontend.engine.values import Scalar, apply, as_scalar
-from corelane.dataflow.frontend.tile import copies
+from corelane.dataflow.frontend.engine.values import Scalar, apply, as_scalar, atomic_operand
+from corelane.dataflow.frontend.tile import copies, slices
 from corelane.dataflow.frontend.tile.allocation import alloc_fragment, alloc_var
 from corelane.dataflow.frontend.tile.arrays import Array, Element, Region, Variable, as_region, spelled
 from corelane.dataflow.frontend.tile.copies import readable, writable
@@ -96,15 +96,23 @@ def reduce(
     axis = source.axis(dim)
     op = combiner(reduce_type.removeprefix("abs"), result.dtype.stored, nan_propagate)
     rest = source.extents[:axis] + source.extents[axis + 1 :]
-    if tuple(extent for extent in rest if extent != ex.ONE) != result.long_extents:
+    if not slices.agree([extent for extent in rest if extent != ex.ONE], result.long_extents):
         raise CompileError(
             f"reducing {spelled(source.extents)} along dimension {axis} gives {spelled(rest)}, "
             f"and `{result.array.name}` has shape {spelled(result.extents)}"
         )
-    if reduce_type.startswith("abs") and source.dtype.stored.kind in ("int", "float"):
-        widens = source.dtype.stored.is_integer and result.dtype.bits > source.dtype.bits  # so that |-128| is 128
+    absolute = reduce_type.startswith("abs") and source.dtype.stored.kind in ("int", "float")
+    widens = source.dtype.stored.is_integer and result.dtype.bits > source.dtype.bits  # so that |-128| is 128
+
+    def term(element: Scalar) -> Any:
+        return abs(element.astype(dtypes.int64) if widens else element) if absolute else element
+
+    if not source.is_static:
+        slices.reduce(op, source, result, axis, clear, term)
+        return
+    if absolute:
         signed, source = source, copies.staging(source, result.dtype if widens else None)
-        copies.compute(source, lambda at: abs(signed.load(at).astype(dtypes.int64) if widens else signed.load(at)))
+        copies.compute(source, lambda at: term(signed.load(at)))
     src = readable(source, apart_from=result)
     shape = src.shape[:axis] + src.shape[axis + 1 :]
     with writable(result, keep=not clear) as dst:
@@ -128,8 +136,11 @@ def reduction(name: str) -> Any:
 def _scan(name: str, src: object, dst: object, dim: object, reverse: bool) -> None:
     source = as_region(src, "what is scanned")
     result = source if dst is None else as_region(dst, "the result")
-    if source.extents != result.extents:
+    if not slices.agree(source.extents, result.extents):
         raise CompileError(f"a scan of {spelled(source.extents)} does not fit {spelled(result.extents)}")
+    if not source.is_static:
+        slices.scan(combiner(name, result.dtype.stored), source, result, source.axis(dim), bool(reverse))
+        return
     box = readable(source, apart_from=None if source.dims == result.dims else result)
     with writable(result, keep=False) as out:
         program().emit(ir.Scan(combiner(name, out.dtype), out, box, source.axis(dim), bool(reverse)))
@@ -146,7 +157,7 @@ def cummax(src: object, dst: object = None, dim: object = 0, reverse: bool = Fal
 
 def _truth(op: str, buffer: object) -> Scalar:
     region = as_region(buffer, "what is tested")
-    count = ex.product(region.long_extents)
+    count = ex.product([ex.maximum(extent, 0) for extent in region.long_extents])
 
     def element(position: ir.Expr) -> ir.Expr:
         return as_scalar(region.load(ex.unflattened(position, region.long_extents)), dtypes.bool_)
@@ -195,15 +206,17 @@ def finalize_reducer(reducer: Array, dst: object = None, batch: object = 1, anno
         copies.copy(reducer, dst)
 
 
-def _atomic(op: Any, dst: object, value: object, return_prev: bool) -> Scalar | None:
+def _atomic(op: str, dst: object, value: object, return_prev: bool) -> Scalar | None:
     builder = program()
     if isinstance(dst, Variable):
         raise CompileError("a variable is private, so it has no atomics", hint="Assign to it.")
 
     def emit(array: Array, at: Any, operand: object, old: ir.Var | None = None) -> None:
-        if op != "exchange" and not OPERATIONS[op].accepts(array.dtype.stored):
+        dtype = array.dtype.stored
+        if not OPERATIONS[op].accepts(dtype):
             raise CompileError(f"there is no atomic {op} on {array.dtype}")
-        builder.emit(ir.Atomic(op, array.memory, array.locate(at), as_scalar(operand, array.dtype.stored), old))
+        how: Any = combiner(op, dtype) if op in ("min", "max") else op
+        builder.emit(ir.Atomic(how, array.memory, array.locate(at), atomic_operand(op, operand, dtype), old))
 
     if isinstance(dst, Element) and not isinstance(value, Array | Region):
         old = ir.Var(builder.fresh("old"), dst.dtype) if return_prev else None
@@ -243,9 +256,18 @@ def atomic(op: str) -> Any:
 
 
 def atomic_add_run(count: int) -> Any:
-    def function(dst: object, value: object) -> None:
-        """Add consecutive elements, starting at these two."""
+    def function(dst: object, value: object, return_prev: bool = False) -> tuple[Scalar | None, ...] | None:
+        """Add consecutive elements, starting at these two. `return_prev` gives a tuple of the old values."""
         runs = [side.spanning([ex.index(count)]) if isinstance(side, Element) else side for side in (dst, value)]
-        _atomic("add", runs[0], runs[1], False)
+        if not return_prev:
+            _atomic("add", runs[0], runs[1], False)
+            return None
+        source, target = copies.paired(runs[1], runs[0])
+        if target.long_extents != (ex.index(count),):
+            raise CompileError(f"old values are returned for {count} elements, not for {spelled(target.extents)}")
+        places = [[ex.index(n)] for n in range(count)]
+        operands, target = [source.load(at).bound("value") for at in places], target.bound("")
+        elements = [Element(target.array, target.at(at)) for at in places]
+        return tuple(_atomic("add", *pair, True) for pair in zip(elements, operands, strict=True))
 
     return named(f"atomic_addx{count}", function)

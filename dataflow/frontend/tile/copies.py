@@ -56,10 +56,9 @@ def _may_overlap(src: Region, dst: Region) -> bool:
 def _shift(src: Region, dst: Region) -> None:
     """Copy within a tensor when there can be no room in between, because the size is not a constant."""
     builder, pairs = program(), list(zip(src.dims, dst.dims, strict=True))
-    apart: ir.Expr = ex.FALSE
+    apart = disjoint(src, dst)
     backwards: ir.Expr = ex.FALSE  # the destination's corner comes after the source's
     for a, b in reversed(pairs):
-        apart = ex.op("or", apart, ex.op("or", ex.le(_end(a), b.start), ex.le(_end(b), a.start)))
         backwards = ex.where(ex.eq(a.start, b.start), backwards, ex.lt(a.start, b.start))
     if any(a.step != b.step or (a.extent in (None, ex.ONE)) != (b.extent in (None, ex.ONE)) for a, b in pairs):
         message = (
@@ -74,6 +73,14 @@ def _shift(src: Region, dst: Region) -> None:
         iterations = [(loops.enter_context(Range(0, Scalar(n)).iterations()).expr, n) for n in src.long_extents]
         at = [ex.where(backwards, ex.sub(ex.sub(n, 1), iteration), iteration) for iteration, n in iterations]
         dst.array.store(dst.at(at), src.load(at))
+
+
+def disjoint(src: Region, dst: Region) -> ir.Expr:
+    """Whether two regions of one array lie apart along some axis."""
+    apart: ir.Expr = ex.FALSE
+    for a, b in zip(src.dims[::-1], dst.dims[::-1], strict=True):
+        apart = ex.op("or", apart, ex.op("or", ex.le(_end(a), b.start), ex.le(_end(b), a.start)))
+    return apart
 
 
 def _end(dim: Dim) -> ir.Expr:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
+from corelane.dataflow.frontend.engine import promotion
 from corelane.dataflow.frontend.engine.builder import tracing
 from corelane.dataflow.frontend.engine.values import Scalar, apply, as_number, as_scalar, typed, where
 from corelane.dataflow.frontend.explicit.functions import cdiv
@@ -19,6 +21,7 @@ from corelane.dataflow.frontend.tile.tracing import TileBuilder
 from corelane.dataflow.frontend.tile.types import Constant
 from corelane.dataflow.ir import dtypes
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.operations import ROUNDINGS
 
 _ON_NUMBERS: dict[str, Callable[..., float]] = {  # what `math` lacks
     "rsqrt": lambda x: 1 / math.sqrt(x),
@@ -79,6 +82,7 @@ def primitive(name: str) -> Callable[..., Any]:
         if _are_numbers(*values) and (plain := _ON_NUMBERS.get(name) or getattr(math, name, None)):
             try:
                 result = plain(*values)
+                result = 0 * values[0] if name in ROUNDINGS and not result else result
                 return float(result) if any(isinstance(value, float) for value in values) else result
             except (ArithmeticError, ValueError):
                 pass  # the kernel gives an infinity or a NaN
@@ -90,7 +94,7 @@ def primitive(name: str) -> Callable[..., Any]:
 def _extreme(name: str, choose: Callable[..., Any]) -> Callable[..., Any]:
     def pair(a: Any, b: Any) -> Any:
         if _are_numbers(a, b):
-            return choose(a, b)
+            return b if a != a else choose(a, b)
         floats = typed(a).dtype.is_float or typed(b).dtype.is_float
         return apply(f"f{name}" if floats else name, _met(a, b), _met(b, a))  # a NaN loses, as in CUDA
 
@@ -114,7 +118,8 @@ def align_up(a: Any, b: Any) -> Any:
 
 def truncdiv(a: Any, b: Any) -> Any:
     """Integer division as C does it."""
-    return if_then_else((a < 0) != (b < 0), ceildiv(a, b), binary("floordiv", a, b))
+    down = binary("floordiv", a, b)
+    return if_then_else(((a < 0) != (b < 0)) & (binary("mod", a, b) != 0), down + 1, down)
 
 
 def truncmod(a: Any, b: Any) -> Any:
@@ -154,16 +159,30 @@ def round_(value: Any, rounding_mode: str = "ties-to-even") -> Any:
     return where(abs(value - whole) >= 0.5, whole + where(value < 0, -1, 1), whole)
 
 
-def scaled(name: str, inner: str, before: float, after: float) -> Callable[..., Any]:
-    """A function that is another, with its operand and result multiplied in float32 or wider."""
+def _widely(function: Callable[[Any], Any], plain: Callable[[float], float]) -> Callable[[Any], Any]:
+    """A formula that is computed in float32 or wider, and rounded to its operand's type."""
 
-    def function(value: Any) -> Any:
-        dtype, result = typed(value).dtype, primitive(inner)(value * before) * after
-        if _are_numbers(result):
-            return result
-        return Scalar(as_scalar(result, dtype if dtype.is_float else result.dtype))
+    def rounded(value: Any) -> Any:
+        if _are_numbers(value):
+            with suppress(ArithmeticError, ValueError):  # the kernel gives an infinity or a NaN
+                return plain(value)
+        dtype = typed(value).dtype if typed(value).dtype.is_float else promotion.plain_float.get()
+        return Scalar(as_scalar(function(Scalar(as_scalar(value, dtype.widened))), dtype))
 
-    return named(name, function)
+    return rounded
+
+
+def _exp10(x: Any) -> Any:
+    """Compensated: what is lost in rounding `x * log2(10)` comes back as a factor."""
+    x, head = apply("min", apply("max", x, -400), 400), 3.3203125
+    coarse = apply("round", x * 64) * (1 / 64)  # its product with `head` is exact
+    rest = coarse * 0.0016155948873623479 + (x - coarse) * math.log2(10)
+    power = coarse * head + rest
+    return apply("exp2", power) * (1 + (rest - (power - coarse * head)) * math.log(2))
+
+
+exp10 = named("exp10", _widely(_exp10, lambda x: 10.0**x))
+log10 = named("log10", _widely(lambda x: apply("log2", x) * math.log10(2), math.log10))
 
 
 def max_value(dtype: object) -> Constant:
@@ -185,7 +204,7 @@ def min_value(dtype: object) -> Constant:
 def infinity(dtype: object) -> Constant:
     """Infinity, or the largest value of a type that has none."""
     kind = types.stored_as(dtype)
-    return Constant(math.inf, kind) if kind.is_float and kind is not dtypes.float8_e4m3fn else max_value(dtype)
+    return Constant(math.inf, kind) if kind.is_float else max_value(dtype)
 
 
 def reinterpret(value: Any, dtype: Any) -> Any:

@@ -49,6 +49,21 @@ def test_what_the_chip_lacks_is_refused_at_its_line(function, message):
         blockwise(function, X, target="wormhole")
 
 
+@pytest.mark.parametrize(("initial", "amount", "error"), [(2**31, 1, cl.CompileError), (0, 2**32, cl.DeviceError)])
+def test_a_value_that_a_semaphore_cannot_hold(initial, amount, error):
+    @cl.kernel(grid=(1, 1), target="wormhole")
+    def signal(out):
+        counter = cl.Semaphore(initial)
+
+        @cl.datamovement
+        def program():
+            counter.increment(amount)
+            counter.wait_at_least(1)
+
+    with pytest.raises(error, match=r"test_failures.py:\d+: a semaphore on Wormhole has 32 bits"):
+        signal(poisoned(3, np.float32))
+
+
 @pytest.mark.parametrize(("role", "message"), [(cl.compute, "cannot reach DRAM"), (cl.datamovement, "no atomics")])
 def test_tensor_elements_out_of_reach(role, message):
     @cl.kernel(grid=(1, 1), target="wormhole")
