@@ -15,11 +15,10 @@ from corelane.dataflow import ir
 from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.analysis.ranges import ANY_POWER, alignment
 from corelane.dataflow.ir import affine, walk
-from corelane.dataflow.ir.dtypes import DType, bfloat16, float16, float32, float64, int32, int64, uint32
+from corelane.dataflow.ir.dtypes import DType, bfloat16, float16, float32, int32, int64, uint32
 from corelane.dataflow.ir.operations import ROUNDINGS
 
 _LN2_HIGH = 0.693147182464599609375  # ln 2 as a float32
-_PI_PIECES = (math.pi, 1.2246467991473532e-16, -2.9947698097183397e-33)
 _HALVES = {float16: "f16", bfloat16: "bf16"}
 
 
@@ -205,8 +204,6 @@ class Arithmetic(Lowering):
             count = f.convert("trunc", f.intrinsic("umin", args[1], 64), "i32")
             kind = "b" if name == "shl" else "s" if dtype.kind == "int" else "u"
             return ptx.one(f, "i64", f"{name}.{kind}64 $0, $1, $2;", args[0], count, pure=True)
-        if name in ("sin", "cos") and dtype is float64:
-            return self._sine(name, args[0])
         if dtype is float32:
             match name:
                 case "min" | "max":
@@ -239,20 +236,6 @@ class Arithmetic(Lowering):
         lost = f.intrinsic("fma", power, _LN2_HIGH - math.log(2), f.intrinsic("fma", power, -_LN2_HIGH, x))
         factor = f.intrinsic("maxnum", f.binary("fadd", lost, 1.0), 0.5)
         return f.binary("fmul", self.operation("exp2", float32, [power]), factor)
-
-    def _sine(self, name: str, x: Value) -> Value:
-        """The general formula is accurate only absolutely near a zero. Fused steps first go to that zero exactly."""
-        f, result, half = self.f, self.f.variable("double"), 0.5 * (name == "cos")
-        for moderate in f.branches(f.compare("olt", f.intrinsic("fabs", x), 2.0**45)):
-            if not moderate:
-                f.store(super().operation(name, float64, [x]), result)
-                continue
-            half_turns, rest = f.intrinsic("roundeven", f.intrinsic("fma", x, 1 / math.pi, half)), x
-            for piece in _PI_PIECES:
-                rest = f.intrinsic("fma", f.binary("fsub", half, half_turns), piece, rest)
-            odd = f.convert("trunc", f.convert("fptosi", half_turns, "i64"), "i1")
-            f.store(super().operation("sin", float64, [f.select(odd, f.op("double", f"fneg {rest}"), rest)]), result)
-        return f.load("double", result)
 
     def _remainder(self, a: Value, b: Value) -> Value:
         """C's fmod by long division, in which every step is exact. LLVM's own is not on this machine."""

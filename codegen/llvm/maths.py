@@ -9,9 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 
 from corelane.codegen.llvm.formulas import Term, call, helper, polynomial, where
 from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import DType, float32, float64, integer
 
 INF, NAN, LN2 = math.inf, math.nan, math.log(2)
@@ -91,32 +93,71 @@ def _log1p(x: Term) -> Term:
 
 
 @cache
-def _inverse_two_pi(width: int, count: int) -> list[float]:
-    """1 / 2pi in pieces of `width` bits, from Machin's formula."""
-    precision = width * count + 64
+def _inverse_two_pi(precision: int) -> int:
+    """`2**precision / 2pi`, from Machin's formula."""
+    guarded = precision + 64
 
     def arccot(n: int) -> int:
-        return sum((-1) ** k * ((1 << precision) // ((2 * k + 1) * n ** (2 * k + 1))) for k in range(precision // 4))
+        return sum((-1) ** k * ((1 << guarded) // ((2 * k + 1) * n ** (2 * k + 1))) for k in range(guarded // 4))
 
-    digits = (1 << width * count + precision) // (8 * (4 * arccot(5) - arccot(239)))
-    return [math.ldexp((digits >> width * (count - k)) % (1 << width), -width * k) for k in range(1, count + 1)]
+    return (1 << precision + guarded) // (8 * (4 * arccot(5) - arccot(239)))
 
 
-def _sine(x: Term, quarter: float) -> Term:
-    """The sine of x plus `quarter` turns. Each product is exact, so whole turns drop out however large x is."""
-    wide = x.to(float64)
-    parts, pieces = [wide], _inverse_two_pi(28, 7)
-    if x.dtype is float64:
-        high = (wide.bits(integer(64)) & -(1 << 27)).bits(float64)
-        parts, pieces = [high, wide - high], _inverse_two_pi(26, 40)
-    turns = wide * 0 + quarter
-    for piece in pieces:
-        for part in parts:
-            turns = turns + (part * piece - call("round", part * piece))
-            turns = turns - call("round", turns)
-    folded = where(abs(turns) > 0.25, call("copysign", 0.5, turns) - turns, turns)
-    r = (folded * math.tau).to(x.dtype)
-    return r * _series(lambda k: (-1) ** k / math.factorial(2 * k + 1), r * r, 0, 2.47)
+def nearest(x: Term, unit: float = 1) -> Term:
+    """The nearest multiple of a power of two, in two additions. In float32, x is at most 2**22 units."""
+    magic = 1.5 * 2.0 ** _mantissa(x) * unit
+    return x + magic - magic
+
+
+def _window(x: Term) -> list[Term]:
+    """Three words of the fraction of `ulp(x) / 2pi`, for |x| of 1 or more, chosen by a barrel shifter."""
+    word, width = integer(x.dtype.bits, signed=False), x.dtype.bits
+    count = (_bias(x) + 1) // width + 3
+    table = _inverse_two_pi(count * width - _mantissa(x))
+    words = [Term(ex.const(table >> width * n, word)) for n in reversed(range(count))]
+    exponent = (x.bits(word) >> _mantissa(x)) - _bias(x)
+    while skip := (len(words) - 3) // 2:
+        far = (exponent << width - (skip * width).bit_length()).bits(integer(width)) < 0
+        words = [where(far, later, first) for first, later in zip(words, words[skip:], strict=False)]
+    # Each stage ends before the next begins, which frees its registers.
+    shift = helper("after", *words, exponent & width - 1)
+    first, *others = (helper("funnel", high, low, shift) for high, low in pairwise(words))
+    return [helper("after", *others, first), *others]
+
+
+def _turns(x: Term) -> list[Term]:
+    """Payne and Hanek's reduction: exact products, the largest first, whose sum is `|x| / 2pi` less a whole number."""
+    words, digits, width = _window(x), _mantissa(x), x.dtype.bits
+    size = (digits + 1) // 2  # of a piece, in bits
+
+    def piece(end: int) -> Term:
+        n, spare = (end - 1) // width, -end % width
+        field = words[n] >> spare if spare + size <= width else words[n] >> spare | words[n - 1] << width - spare
+        return (field & (1 << size) - 1 | _bias(x) + digits - end << digits).bits(x.dtype) - 2.0 ** (digits - end)
+
+    mantissa = (x.bits(words[0].dtype) & (1 << digits) - 1 | _bias(x) + digits << digits).bits(x.dtype)
+    high = nearest(mantissa, 2.0**size)
+    pieces = pairwise(map(piece, range(size, 8 * size, size)))
+    return [term for first, second in pieces for term in (high * second, (mantissa - high) * first)]
+
+
+def _quadrant(x: Term) -> tuple[Term, Term]:
+    """|x| as a whole number of quarter turns and an angle. The sum is exact as long as its terms can cancel."""
+    terms, small = _turns(x), abs(x) < 1
+    whole = nearest(terms[0] + terms[1] + (terms[2] + terms[3]), 0.25)
+    angle = sum(terms, -whole) * math.tau
+    quarters = (whole + 1.5 * 2.0 ** (_mantissa(x) - 2)).bits(integer(x.dtype.bits))  # in its low bits
+    return where(small, 0, quarters), where(small, abs(x), where(abs(x) < INF, angle, NAN))
+
+
+def _sine(x: Term, cosine: bool) -> Term:
+    quarters, angle = _quadrant(x)
+    quarters, whole, top = quarters + int(cosine), quarters.dtype, x.dtype.bits - 1
+    odd = quarters << top
+    r = where(odd < 0, math.pi / 2 + (angle.bits(whole) | odd).bits(x.dtype), angle)  # the complement of |angle|
+    y = r * _series(lambda k: (-1) ** k / math.factorial(2 * k + 1), r * r, 0, 2.47)
+    sign = quarters << top - 1 if cosine else call("xor", quarters << top - 1, x.bits(whole))
+    return call("xor", where(y > 1, 1, y).bits(whole), sign & -(1 << top)).bits(x.dtype)
 
 
 def _atan2(y: Term, x: Term) -> Term:
@@ -181,8 +222,8 @@ def _gelu(x: Term) -> Term:
     return x * where(x > 0, 1 - tail, tail)
 
 
-def _pow(x: Term, y: Term) -> Term:
-    size = call("exp2", call("log2", abs(x).to(float64)) * y.to(float64)).to(x.dtype)
+def power(x: Term, y: Term, wide: DType = float64) -> Term:
+    size = call("exp2", call("log2", abs(x).to(wide)) * y.to(wide)).to(x.dtype)
     whole = call("floor", y).equals(y)
     odd = whole & call("floor", y * 0.5).differs(y * 0.5)
     result = where((x < 0) & (x > -INF) & call("not", whole), NAN, where(odd, call("copysign", size, x), size))
@@ -196,8 +237,9 @@ def _mod(a: Term, b: Term) -> Term:
 
 def _floordiv(a: Term, b: Term) -> Term:
     rest = helper("fmod", a, b)
-    quotient = call("round", (a - rest) / b)
-    return where(b.equals(0), a / b, where(rest.differs(0) & (rest < 0).differs(b < 0), quotient - 1, quotient))
+    quotient = call("round", where(b.equals(0), a, a - rest) / b)
+    quotient = where(rest.differs(0) & (rest < 0).differs(b < 0), quotient - 1, quotient)
+    return call("copysign", quotient, a * call("copysign", 1, b))
 
 
 FORMULAS: dict[str, Callable[..., Term]] = {
@@ -211,9 +253,9 @@ FORMULAS: dict[str, Callable[..., Term]] = {
     "log": lambda x: _logarithm(x, False),
     "log2": lambda x: _logarithm(x, True),
     "log1p": _log1p,
-    "pow": _pow,
-    "sin": lambda x: _sine(x, 0),
-    "cos": lambda x: _sine(x, 0.25),
+    "pow": power,
+    "sin": lambda x: _sine(x, False),
+    "cos": lambda x: _sine(x, True),
     "tan": lambda x: call("sin", x) / call("cos", x),
     "atan2": _atan2,
     "atan": lambda x: call("atan2", x, 1),

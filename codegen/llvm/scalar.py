@@ -108,6 +108,10 @@ class Lowering(ABC):
                 return f.select(f.compare("slt", a, 0), f.binary("sub", 0, a), a) if sign == "s" else a
             case "min" | "max":
                 return f.intrinsic(sign + name, a, b)
+            case "funnel":  # the upper word of two that are shifted left together
+                return f.intrinsic("fshl", *args)
+            case "after":  # the last operand, once the others are computed
+                return b
             case "eq" | "ne":
                 return f.compare(name, a, b)
             case "lt" | "le":

@@ -137,6 +137,8 @@ class Operations:
                 return g("negate", a)
             case "div" if b.op == "constant" and not b.number & MANTISSA and 0 < b.number & EXPONENT < 254 << 23:
                 return g("mad", a, self._float(1 / (_float_of(b) or 1)), g.constant(0))
+            case "div" if a.op == "constant" and abs(_float_of(a) or 0) < 2:
+                return self._formula("div_small", args)
             case "pow" if _float_of(b) == 2:
                 return g("mad", a, a, g.constant(0))
             case "lt":  # equal infinities leave a NaN, which gives the right answer here
@@ -198,10 +200,15 @@ class Operations:
                 return g("subtract", g.constant(0), a)
             case "abs":
                 return a if dtype is uint32 else g("magnitude", a)
+            case "after":
+                return g("after", *args)
+            case "funnel":
+                upper, lower = g("shift_by", b, a), g("shift", args[1], number=-1)
+                return g("or", upper, g("shift_by", g("add", b, g.constant(-31)), lower))
             case "eq":
                 return g.is_zero(g("xor", a, b))
             case "lt":
-                return self._less(a, b, dtype)
+                return a if known == 0 and dtype.kind == "int" else self._less(a, b, dtype)
             case "le":
                 return g("not", self._less(b, a, dtype))
             case "min" | "max":

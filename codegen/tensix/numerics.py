@@ -12,22 +12,27 @@ from functools import cache, partial
 from corelane.codegen.llvm import maths
 from corelane.codegen.llvm.formulas import Term, call, polynomial, where
 from corelane.dataflow import ir
-from corelane.dataflow.ir.dtypes import DType, float32, uint32
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.dtypes import DType, float32, int32, uint32
 
 SIGN, EXPONENT, MANTISSA = 0x80000000, 0x7F800000, 0x007FFFFF
+_ONE = 0x3F800000
 Formula = tuple[tuple[ir.Var, ...], ir.Expr]
 
 
-def _divide(a: Term, b: Term) -> Term:
+def _divide(a: Term, b: Term, small: bool = False) -> Term:
     # b is m / scale, with m from 2 to 4. The scale is infinite for a zero, and zero for an infinity.
     bits = b.bits(uint32)
     m = (bits & MANTISSA | 0x40000000).bits(float32)
-    scaled = a * (EXPONENT - (bits & EXPONENT) | bits & SIGN).bits(float32)
+    scale = (EXPONENT - (bits & EXPONENT) | bits & SIGN).bits(float32)
+    scaled = a * scale
     y = m * (-2 / 17) + 12 / 17
     for _ in range(3):
         y = y * (1 - m * y) + y
     rough = scaled * y
     refined = (scaled - rough * m) * y + rough
+    if not small:  # unless a is below 2, `scaled` may overflow where the quotient does not
+        rough = where((bits << 1).bits(int32) < 0, rough, a * (y * scale))
     return where(b.differs(b), b, where(refined.differs(refined), rough, refined))
 
 
@@ -40,13 +45,19 @@ def _inverse_root(x: Term, iterations: int) -> Term:
 
 def _rsqrt(x: Term) -> Term:
     y = where(x.equals(math.inf), 0, _inverse_root(x, 3))
-    return where(x < 0, math.nan, where(x.equals(0), math.inf, y))
+    return where(x < 0, math.nan, where(x.equals(0), (x.bits(uint32) & SIGN | EXPONENT).bits(float32), y))
 
 
 def _sqrt(x: Term) -> Term:
-    y = _inverse_root(x, 2)
-    rough = x * y
-    return where(x < 0, math.nan, where(x.equals(0) | x.equals(math.inf), x, (x - rough * rough) * (y * 0.5) + rough))
+    # x is m * scale**2, with m from 1/2 to 2, so that the last step's residual cannot underflow.
+    m, scale = (
+        (x.bits(uint32) & 0x00FFFFFF | 0x3F000000).bits(float32),
+        ((x.bits(uint32) >> 24) + 64 << 23).bits(float32),
+    )
+    y = _inverse_root(m, 2)
+    rough = m * y
+    root = ((m - rough * rough) * (y * 0.5) + rough) * scale
+    return where(x > 0, where(x < math.inf, root, x), where(x < 0, math.nan, x))
 
 
 def _exponential(x: Term, base_two: bool) -> Term:
@@ -70,21 +81,23 @@ def _floor(x: Term) -> Term:
     return where(nearest > x, nearest - 1, nearest)
 
 
-def _sine(x: Term, cosine: bool) -> Term:
-    halves = call("round", x * (1 / math.pi) + (0.5 if cosine else 0))
-    n, r = halves - 0.5 if cosine else halves, x
-    pieces = (3.140625, 0.0009675025939941406)  # so short that their products with n are exact
-    for piece in (*pieces, math.pi - sum(pieces)):
-        r = r - n * piece
-    result = r * polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)])
-    return where(call("floor", halves * 0.5).differs(halves * 0.5), -result, result)
-
-
-def _power(x: Term, y: Term) -> Term:
-    size = call("exp2", call("log2", abs(x)) * y)
-    signed = where(call("floor", y * 0.5).equals(y * 0.5), size, call("copysign", size, x))
-    result = where(call("floor", y).equals(y), signed, where((x < 0) & (x > -math.inf), math.nan, size))
-    return where(y.equals(0) | x.equals(1), 1, result)
+def _remainder(a: Term, b: Term) -> Term:
+    """C's fmod by long division of the mantissas, twelve bits a step. Every step is exact."""
+    # These share no step with what comes after the division, which would hold a register all through it.
+    exponents = [x.bits(uint32) << 1 >> 24 for x in (a, b)]
+    rest, divisor = (((x.bits(uint32) | _ONE) & 0x3FFFFFFF).bits(float32) for x in (a, b))
+    high, inverse = (divisor.bits(uint32) & -(1 << 12)).bits(float32), 1 / divisor
+    gap = (exponents[0] - exponents[1]).to(int32)
+    steps = (gap.to(uint32) * 171 >> 11).to(int32)  # gap // 12
+    scale = (gap - steps * 12 + 127 << 23).bits(float32)
+    for step in range(22):
+        rest = rest * scale
+        quotient = maths.nearest(rest * inverse)
+        rest = rest - quotient * high - quotient * (divisor - high)
+        scale = where(call("sub", step, steps) < 0, Term(ex.const(4096, float32)), 1)
+    size = where(rest < 0, rest + divisor, rest) * (b.bits(uint32) & EXPONENT).bits(float32)
+    defined = (abs(a) < math.inf) & (abs(b) > 0)
+    return where(defined, where(abs(a) < abs(b), a, call("copysign", size, a)), math.nan)
 
 
 def _rounded_bits(x: Term, dropped: int) -> Term:
@@ -103,6 +116,7 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     "fmin": lambda a, b: where((a < b) | b.differs(b), a, b),
     "fmax": lambda a, b: where((a > b) | b.differs(b), a, b),
     "div": _divide,
+    "div_small": partial(_divide, small=True),
     "sqrt": _sqrt,
     "rsqrt": _rsqrt,
     "exp": partial(_exponential, base_two=False),
@@ -111,10 +125,8 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     "floor": _floor,
     "ceil": lambda x: -call("floor", -x),
     "trunc": lambda x: call("copysign", call("floor", abs(x)), x),
-    "fmod": lambda a, b: where(abs(a) < abs(b), a, a - call("trunc", a / b) * b),
-    "sin": partial(_sine, cosine=False),
-    "cos": partial(_sine, cosine=True),
-    "pow": _power,
+    "fmod": _remainder,
+    "pow": partial(maths.power, wide=float32),
     # A narrow float is held as the float32 of the same value, so a cast to one only rounds.
     "bfloat16": lambda x: where(x.differs(x), math.nan, _rounded_bits(x, 16)),
     "float16": _to_float16,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
 from corelane.codegen.tensix import isa
@@ -103,9 +103,16 @@ class Routine:
     tiles: int  # of Dst, with those that values were spilled to
 
 
-def assemble(results: Mapping[int, Node], inputs: Mapping[int, int], first_free_tile: int) -> Routine:
-    """Code that stores each result at its address. `inputs` has the address for each key, and may share addresses."""
-    return _Assembler(results, inputs, first_free_tile).run()
+def assemble(
+    results: Mapping[int, Node], inputs: Mapping[int, int], first_free_tile: int, spare: Container[int] = ()
+) -> Routine:
+    """Code that stores each result at its address. `inputs` has the address for each key, and may share addresses.
+
+    The inputs at the `spare` addresses have a tile each, which may be spilled to after their last use.
+    """
+    assembler = _Assembler(results, inputs, first_free_tile)
+    assembler.spills |= {at // isa.TILE_ROWS: node for node, at in assembler.in_dst.items() if at in spare}
+    return assembler.run()
 
 
 class _Assembler:
@@ -226,7 +233,8 @@ class _Assembler:
 
     def _compute(self, node: Node) -> None:
         args = node.args
-        self.busy.update(register for arg in args if (register := self._place(arg)) is not None)
+        read = args[-1:] if node.op == "after" else args
+        self.busy.update(register for arg in read if (register := self._place(arg)) is not None)
         if node.op == "mad" or node.op == "rotate" or node.op == "add_small" or node.op in _UNARY:
             sources = [self._operand(arg) for arg in args]
             target = self._result_register(args)
@@ -255,10 +263,14 @@ class _Assembler:
             high = self._scratch_copy(last, others)
             self._emit(isa.sfpu(Opcode.SFPSWAP, low, high, 1), low, high)
             return low if node.op == "least" else high
+        if node.op == "after":  # it only puts its other operands first
+            return self._scratch_copy(last, others)
         sources = [self._operand(arg) for arg in others]
         target = self._scratch_copy(last, others)
         if node.op == "shift":
             self._emit(isa.sfpu(Opcode.SFPSHFT, target, 0, 1, node.number), target)
+        elif node.op == "shift_by":  # left by the first operand, or right if that is negative
+            self._emit(isa.sfpu(Opcode.SFPSHFT, target, sources[0]), target, *sources)
         elif node.op == "choose":
             self._emit(isa.sfpu(Opcode.SFPSETCC, 0, sources[0]), sources[0])
             self._emit(isa.sfpu(Opcode.SFPMOV, target, sources[1]), sources[1], target)

@@ -16,7 +16,7 @@ from corelane.dataflow.analysis.accesses import Strided, strided
 from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
-from corelane.dataflow.ir.dtypes import DType, bool_, int32
+from corelane.dataflow.ir.dtypes import DType, bool_, int32, int64
 
 _FAR = 1 << 29  # further from zero than any lane's offset, and too near to overflow
 _COLUMN_GROUPS = (0, 2, FACE, FACE + 2)  # the Dst addresses that together hold a tile's first four rows
@@ -60,7 +60,8 @@ class VectorStep:
         addresses = {key: tile * isa.TILE_ROWS for tile, key in enumerate(keys)}
         stores = {tile * isa.TILE_ROWS: node for tile, node in enumerate(results)}
         stores = {at: node for at, node in stores.items() if node.op != "input" or addresses[node.number] != at}
-        routine = sfpu.assemble(stores, addresses, max(len(sources), len(results)))
+        spare = [at for at in addresses.values() if at in stores or at >= len(results) * isa.TILE_ROWS]
+        routine = sfpu.assemble(stores, addresses, max(len(sources), len(results)), spare)
         if routine.tiles > isa.DST_TILES:
             raise Unsupported("more operands than Dst holds")
         sweeps = [sweep for tile, source in enumerate(sources) for sweep in self._spread(tile, source)]
@@ -91,6 +92,9 @@ class VectorStep:
             return self._ramp(line)
         if isinstance(node, ir.Load):
             return self._input(self._page(node) or self._gather(node, varying), node.dtype)
+        if isinstance(node, ir.Cast) and not node.bitwise and node.value.dtype.bits > 32:
+            if not self.facts.fits(node.value) and (narrower := _sunk(node.value, node.dtype)):
+                return self._value(narrower)
         try:
             return self._compared(node) or self.operations.combine(node, self._value)
         except Unsupported as reason:
@@ -110,6 +114,11 @@ class VectorStep:
         if gap is None or sum(map(abs, gap.strides.values())) * self.lanes.side >= _FAR:
             return None
         start = ex.minimum(ex.maximum(ex.sub(gap.start, int(node.name == "le")), -_FAR), _FAR)
+        if self.facts.interval(gap.start) == int64.limits:  # the difference may wrap
+            a, b = (side.start for arg in node.args if (side := strided(arg, self.lanes.variables, self.facts)))
+            less = ex.op("le" if node.name == "le" else "lt", a, b)
+            far = ex.where(less, ex.index(-_FAR), ex.index(_FAR))
+            start = ex.where(ex.op("eq", less, ex.lt(start, 0)), start, far)
         ramp = self._ramp(Strided(start, gap.strides))
         if node.name in ("lt", "le"):
             return ramp
@@ -142,6 +151,18 @@ class VectorStep:
         x = _across_lanes(g, g("choose", first, g.input(0), g.constant(0)), lambda a, b: g("or", a, b))
         routine = sfpu.assemble({base + at: x for at in _COLUMN_GROUPS if at in used}, {0: base}, isa.DST_TILES)
         return [Sweep(routine.setup, routine.body, tuple(at for at in _ROW_GROUPS if at in used))]
+
+
+def _sunk(wide: ir.Expr, dtype: DType) -> ir.Expr | None:
+    """A cast of a 64-bit integer, moved towards its operands, which may fit a lane."""
+    match wide:
+        case ir.Where():
+            return ex.where(wide.condition, ex.cast(wide.then, dtype), ex.cast(wide.otherwise, dtype))
+        case ir.Op(name="add" | "sub" | "mul" | "neg" | "and" | "or" | "xor" | "not") if dtype.is_integer:
+            return ex.op(wide.name, *(ex.cast(arg, dtype) for arg in wide.args))
+        case ir.Cast(value=inner) if inner.dtype.kind == "uint" and inner.dtype.bits == 32:
+            return ex.cast(inner, dtype)
+    return None
 
 
 def _as_word(node: ir.Expr) -> ir.Expr:

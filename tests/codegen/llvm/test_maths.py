@@ -1,15 +1,17 @@
+import gpu
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 from blockwise import blockwise
+from float_sweeps import BINARY, UNARY, arguments, faults, pairs
 
 import corelane as cl
 from corelane.codegen.host.cpu import find_cpu
-from corelane.dataflow.ir.operations import FUNCTIONS, ROUNDINGS
+from corelane.dataflow.ir.dtypes import DTYPES
 
 SPECIAL = [0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, 2, -2, 3, -3, np.inf, -np.inf, np.nan, 1e-40, 88.5, -100, 1e30, -3e38]
-ACTIVATIONS = ("relu", "leaky_relu", "elu", "celu", "selu", "silu", "hardsigmoid", "softplus", "softsign")
+TARGETS = ["host", "interpreter", *["cuda"] * gpu.PRESENT]
+NARROW = [np.dtype(getattr(ml_dtypes, name, name)) for name, dtype in DTYPES.items() if dtype.is_narrow]
 
 
 def samples(dtype):
@@ -30,52 +32,47 @@ def stacked(functions, *inputs, **settings):
     return blockwise(rows, *inputs, shape=(len(functions), inputs[0].size), **settings)
 
 
-def reference(name, *inputs):
-    function = getattr(torch, name, None) or getattr(torch.nn.functional, name)
-    with np.errstate(over="ignore"):
-        return function(*(torch.from_numpy(x).double() for x in inputs)).numpy().astype(inputs[0].dtype)
-
-
-@pytest.mark.parametrize(("dtype", "rtol"), [(np.float32, 1e-6), (np.float64, 5e-14)])
-def test_functions_match_torch_in_double(dtype, rtol, target):
-    names = (
-        *FUNCTIONS,
-        *ROUNDINGS,
-        *ACTIVATIONS,
-        "frac",
-        "reciprocal",
-        "square",
-        "abs",
-        "sign",
-        "signbit",
-        "isnan",
-        "isinf",
-    )
-    x = samples(dtype)
-    for name, got in zip(names, stacked([getattr(cl.math, name) for name in names], x, target=target), strict=True):
-        # These subtract nearly equal numbers, so their error is relative to their input.
-        atol = rtol if name in ("gelu", "hardsigmoid") else 1e-37
-        keep = np.isfinite(x) if name == "gelu" else np.s_[:]
-        np.testing.assert_allclose(got[keep], reference(name, x)[keep], rtol=rtol, atol=atol, err_msg=name)
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_functions_over_the_whole_range(dtype, target):
+    assert faults(UNARY, arguments(dtype, 1500), target=target) == {}
+    assert faults(BINARY, *pairs(dtype, 1500), target=target) == {}
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_functions_of_two_operands(dtype, target):
-    values = np.concatenate([SPECIAL[:15], np.random.default_rng(1).uniform(-9, 9, 17)]).astype(dtype)
-    x, y = (grid.ravel() for grid in np.meshgrid(values, values))
-    pairs = [
-        *((getattr(cl.math, name), getattr(np, name)) for name in ("pow", "atan2", "copysign", "fmin", "fmax")),
-        (cl.maximum, np.maximum),
-        (cl.minimum, np.minimum),
-        (lambda a, b: a // b, np.floor_divide),
-        (lambda a, b: a % b, np.mod),
-    ]
-    results = stacked([ours for ours, _ in pairs], x, y, target=target)
-    for got, (_, theirs) in zip(results, pairs, strict=True):
-        with np.errstate(all="ignore"):
-            # A GPU has no C library, and our float64 formulas for these two are good to 1e-14.
-            ulps = 45 if (target, dtype) == ("cuda", np.float64) and theirs in (np.power, np.arctan2) else 5
-            np.testing.assert_allclose(got, theirs(x, y), rtol=ulps * np.finfo(dtype).eps, err_msg=theirs.__name__)
+def test_the_formulas_that_the_others_are_made_of(dtype, target):
+    """Without a GPU, these are the ones that are also assembled for one."""
+    assert faults(("expm1", "log1p", "rsqrt", "cos", "asin", "erf"), arguments(dtype, 100), target=target) == {}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+def test_functions_of_narrow_floats(dtype, target):
+    """A GPU takes quick quotients in a launch of narrow floats, unless it also rounds to whole numbers."""
+    x = arguments(dtype)[:: 1 if target == "cuda" or dtype.itemsize == 1 else 7]
+    quick = ("exp", "exp2", "sigmoid", "erf", "rsqrt", "tanh", "gelu", "gelu_tanh", "silu", "softplus", "softsign")
+    # The host runs the float32 code between two casts, so there the types share out the functions.
+    share = slice(NARROW.index(dtype), None, len(NARROW)) if target == "host" else slice(None)
+    assert faults(UNARY[share], x, target=target) == {}
+    assert target != "cuda" or faults(quick, x, target=target) == {}
+    assert faults(BINARY[share], *pairs(dtype, 500), target=target) == {}
+
+
+def test_the_float64_formulas_that_the_host_leaves_to_its_c_library(monkeypatch, tmp_path):
+    """A GPU has no such library, and runs them."""
+    monkeypatch.setattr("corelane.codegen.host.core._LIBM", ())
+    monkeypatch.setenv("CORELANE_CACHE_DIR", str(tmp_path))
+    assert faults(("sin", "cos", "tan", "erf"), arguments(np.float64, 4000), target="host", library=False) == {}
+    assert faults(("pow", "atan2"), *pairs(np.float64), target="host") == {}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_remainders_and_extremes_are_exact(dtype, target):
+    x, y = pairs(dtype, 500)
+    with np.errstate(all="ignore"):
+        want = [np.mod(x, y), np.fmax(x, y), np.minimum(x, y), np.copysign(x, y)]
+    got = stacked([lambda a, b: a % b, cl.math.fmax, cl.minimum, cl.math.copysign], x, y, target=target)
+    np.testing.assert_array_equal(got, want)
 
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
@@ -91,7 +88,8 @@ def test_narrow_floats_convert_exactly(name, cpu):
         ties = wide / 2 + np.roll(wide, 1) / 2
         near = np.concatenate([ties, np.nextafter(ties, np.float32(0)), ties * np.float32(1.1), samples(np.float32)])
         got = blockwise(lambda x: x, near, dtype=dtype, cpu=cpu)
-        np.testing.assert_array_equal(got.astype(np.float32), near.astype(dtype).astype(np.float32))
+        want = near.clip(-448, 448) if name == "float8_e4m3fn" else near
+        np.testing.assert_array_equal(got.astype(np.float32), want.astype(dtype).astype(np.float32))
 
 
 def test_float_to_integer_saturates(target):

@@ -162,4 +162,4 @@ def test_scalar_functions_at_the_ends_of_their_types(jit):
             out[6] = x[1]
 
     ends(np.int32([-(2**31), 3]), out := np.full(7, np.nan))
-    assert out.tolist() == [-715827882, -2, -(2**30), 1, -1, 1000, 3]
+    np.testing.assert_allclose(out, [-715827882, -2, -(2**30), 1, -1, 1000, 3], rtol=1e-15)

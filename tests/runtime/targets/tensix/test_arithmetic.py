@@ -1,5 +1,6 @@
 """The compute program, against the interpreter."""
 
+import float_sweeps
 import numpy as np
 import pytest
 from blockwise import blockwise
@@ -7,24 +8,32 @@ from random_kernels import random_case
 from wormhole_harness import BF16, HAS_LIBTTSIM, error, large, needs_libttsim, normal, on_both, quiet
 
 import corelane as cl
-from corelane.dataflow.ir.operations import FUNCTIONS, ROUNDINGS
 
 pytestmark = quiet
 SPECIAL = np.float32([0, 1, -1, 0.5, -0.5, 1.5, 2.5, 2, -3, np.inf, -np.inf, np.nan, -np.nan, 88.5, -100, 1e30])
-COMMON = ("exp", "log", "reciprocal", "sqrt", "rsqrt", "tanh", "sigmoid", "gelu", "relu")
-OTHERS = [name for name in (*FUNCTIONS, *ROUNDINGS, "abs") if name not in COMMON]
+COMMON = ("exp", "log", "reciprocal", "sqrt", "rsqrt", "tanh", "sigmoid", "gelu", "relu", "sin")
+COUNT = 1000 if HAS_LIBTTSIM else 32
 
 
-@pytest.mark.parametrize("name", [*COMMON, *map(large, OTHERS)])
-def test_function(name):
-    rng, count = np.random.default_rng(0), 2000 if HAS_LIBTTSIM else 24
-    wide = rng.choice([-1, 1], count) * 10 ** rng.uniform(-12, 12, count)
-    x = np.concatenate([SPECIAL, wide, rng.uniform(-9, 9, count)]).astype(np.float32)
-    periodic = name in ("sin", "cos", "tan")
-    x = x[abs(x) < 1e4] if periodic else x[np.isfinite(x)] if name == "gelu" else x
-    got, want = on_both(getattr(cl.math, name), x)
-    absolute = 1e-6 if name == "gelu" or periodic else 1e-37
-    np.testing.assert_allclose(got, want, rtol=1e-4 if name == "tan" else 1e-6, atol=absolute)
+@pytest.mark.parametrize("name", [name if name in COMMON else large(name) for name in float_sweeps.UNARY])
+def test_function_over_the_whole_range(name):
+    x = float_sweeps.arguments(np.float32, COUNT)
+    assert float_sweeps.faults([name], x if HAS_LIBTTSIM else np.append(x[:7], x[7::3]), target="wormhole") == {}
+
+
+@needs_libttsim
+@pytest.mark.parametrize("dtype", [BF16, np.float16])
+@pytest.mark.parametrize("names", [COMMON[:5], COMMON[5:]])
+def test_functions_of_every_narrow_float(names, dtype):
+    assert float_sweeps.faults(names, float_sweeps.arguments(dtype), target="wormhole") == {}
+
+
+@pytest.mark.parametrize("name", [name if name == "mod" else large(name) for name in float_sweeps.BINARY])
+def test_function_of_two_operands_over_the_whole_range(name):
+    x, y = (each[:: 1 if HAS_LIBTTSIM else 7] for each in float_sweeps.pairs(np.float32, COUNT))
+    if name in ("mod", "floordiv"):
+        y[abs(y) < 2.0**-103] = 0  # or the remainder may be subnormal
+    assert float_sweeps.faults([name], x, y, target="wormhole") == {}
 
 
 BINARY = {
@@ -191,3 +200,29 @@ def test_the_matrix_units_erratum_is_as_documented():
     inputs = np.full((2, 2), -(1 + 2**-23), np.float32), np.eye(2, dtype=np.float32)
     assert on_both(accumulate, *inputs)[0][0, 0] == -16
     assert on_both(accumulate, *inputs, fidelity="float32")[0][0, 0] == -(2**-23)
+
+
+@pytest.mark.parametrize("n", [-(2**63), 2**32, *map(large, (-1, 5, 2**63 - 1))])
+def test_blocks_against_a_wider_scalar(n):
+    def masks(x, n):
+        tests = x < n, x.astype(cl.uint32) >= n, cl.iota((4,), dtype=cl.int64) - 5 < n, cl.minimum(x, n) == x
+        return sum(test.astype(cl.int32) << bit for bit, test in enumerate(tests))
+
+    x = [-(2**31), 0, 7, 2**31 - 1]
+    want = [(a < n) + 2 * (a % 2**32 >= n) + 4 * (i - 5 < n) + 8 * (a <= n) for i, a in enumerate(x)]
+    assert blockwise(masks, np.int32(x), n=n, target="wormhole").tolist() == want
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b, c, n: cl.math.sin(a) * cl.math.cos(b) + cl.math.cos(a) * cl.math.sin(b) * c,
+        lambda a, b, c, n: a % b + a // b + c,
+        lambda a, b, c, n: cl.maximum(cl.iota((8,)) * 3, n) * b + (cl.minimum(cl.iota((8,)), n) + 1).astype(cl.int32),
+    ],
+)
+@needs_libttsim
+def test_long_formulas_and_wider_scalars_stay_on_the_vector_unit(function, monkeypatch):
+    monkeypatch.setattr("corelane.codegen.tensix.vectors.VectorStep._gather", None)
+    monkeypatch.setattr("corelane.codegen.tensix.planning.StepPlanner.note", None)
+    np.testing.assert_allclose(*on_both(function, *normal(3, 8) * 100, n=5), rtol=1e-6, atol=1e-4)
