@@ -19,6 +19,7 @@ from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import DType, bool_, int32, int64
 
 _FAR = 1 << 29  # further from zero than any lane's offset, and too near to overflow
+_FLAGS = -1  # an input's key
 _COLUMN_GROUPS = (0, 2, FACE, FACE + 2)  # the Dst addresses that together hold a tile's first four rows
 _ROW_GROUPS = tuple(half + row for half in (0, TILE) for row in range(0, FACE, 4))  # and its first even columns
 
@@ -48,6 +49,7 @@ class VectorStep:
         self.operations = Operations(self.graph)
         self.slow: list[str] = []  # what a processor has to compute
         self._sources: dict[Source, int] = {}
+        self._flags: dict[ir.Expr, int] = {}  # truths that all lanes share, which are the bits of one input
         self._done: dict[int, tuple[ir.Expr, Node]] = {}
 
     def statements(self, values: Sequence[ir.Expr]) -> list[ir.Stmt]:
@@ -56,7 +58,10 @@ class VectorStep:
             raise Unsupported("more than four results")
         results = [self._held(self._value(value), value.dtype) for value in values]
         keys = [node.number for node in sfpu.ordered(results) if node.op == "input"]
-        sources = [list(self._sources)[key] for key in keys]
+        word: ir.Expr = ex.const(0, int32)
+        for flag, bit in self._flags.items():
+            word = ex.op("or", word, ex.op("mul", _as_word(flag), ex.const(1 << bit, int32)))
+        sources = [Ramp(word, self.lanes) if key == _FLAGS else list(self._sources)[key] for key in keys]
         addresses = {key: tile * isa.TILE_ROWS for tile, key in enumerate(keys)}
         stores = {tile * isa.TILE_ROWS: node for tile, node in enumerate(results)}
         stores = {at: node for at, node in stores.items() if node.op != "input" or addresses[node.number] != at}
@@ -86,6 +91,9 @@ class VectorStep:
         if isinstance(node, ir.Const):
             return self.operations.constant(node)
         varying = [var for var in self.lanes.variables if var in walk.find(node, ir.Var)]
+        if not varying and node.dtype is bool_ and len(self._flags) < 32:
+            bit = self._flags.setdefault(node, len(self._flags))
+            return self.graph("shift", self.graph.input(_FLAGS), number=31 - bit)
         if not varying:
             return self._input(Ramp(_as_word(node), self.lanes), node.dtype)
         if line := strided(node, self.lanes.variables, self.facts):

@@ -219,6 +219,7 @@ def test_blocks_against_a_wider_scalar(n):
         lambda a, b, c, n: cl.math.sin(a) * cl.math.cos(b) + cl.math.cos(a) * cl.math.sin(b) * c,
         lambda a, b, c, n: a % b + a // b + c,
         lambda a, b, c, n: cl.maximum(cl.iota((8,)) * 3, n) * b + (cl.minimum(cl.iota((8,)), n) + 1).astype(cl.int32),
+        lambda a, b, c, n: cl.where((cl.iota((8,)) < n) & (cl.iota((8,)) * 2 >= n - 3), a, b),
     ],
 )
 @needs_libttsim
