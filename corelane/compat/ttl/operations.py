@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 import functools
+import gc
 import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from types import FunctionType, ModuleType
 from typing import Any, Literal
 
 import torch
@@ -24,6 +26,7 @@ from corelane.dataflow.errors import CompileError, Error
 from corelane.dataflow.frontend.engine import source
 from corelane.dataflow.frontend.engine.blocks import Block, SlotView, View
 from corelane.dataflow.frontend.engine.builder import Builder, caller_span
+from corelane.dataflow.frontend.engine.frames import Frame
 from corelane.dataflow.frontend.engine.statements import Engine
 from corelane.dataflow.frontend.engine.values import Scalar, Symbol
 from corelane.dataflow.frontend.explicit.declarations import add_program, outline, trace_launches
@@ -44,10 +47,17 @@ def _attribute(value: object, name: str) -> Any:
     return getattr(value, name)
 
 
-def _views_of(memory: ir.Local, value: object) -> int:
-    if isinstance(value, tuple | list | dict):
-        return sum(_views_of(memory, part) for part in (value.values() if isinstance(value, dict) else value))
-    return int(isinstance(value, View) and value.memory is memory)
+def _views_of(memory: ir.Local, frames: Sequence[Frame]) -> int:
+    """How many references to the memory the frames' names reach, through containers, objects and closures."""
+    count, pending, seen = 0, list[object](frames), set[int]()
+    while pending:
+        value = pending.pop()
+        count += isinstance(value, View) and value.memory is memory
+        if id(value) not in seen and not isinstance(value, Symbol | Engine | ast.AST | type | ModuleType):
+            seen.add(id(value))
+            is_function = isinstance(value, FunctionType)  # its globals were there before the thread
+            pending += getattr(value, "__closure__", None) or () if is_function else gc.get_referents(value)
+    return count
 
 
 class ThreadEngine(Engine):
@@ -76,7 +86,7 @@ class ThreadEngine(Engine):
             return super().updated(name, old, value)
         new = getattr(operator, f"__{name}__")(old, value)
         fits = isinstance(old.memory, ir.Buffer) and (new.shape, new.dtype) == (old.shape, old.dtype)
-        if not fits or _views_of(old.memory, self.values_besides(())) != 1:
+        if not fits or _views_of(old.memory, [*self.callers, self.frame]) != 1:
             return new
         old.store(new)
         return old

@@ -76,6 +76,11 @@ class Block(Operand):
     def __len__(self) -> int:
         return self.shape[0]
 
+    def __copy__(self, memo: object = None) -> View:
+        return Block.stored(self)
+
+    __deepcopy__ = __copy__
+
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         """Without this, NumPy would take the block apart and trace its elements one by one."""
         hint = "Use the block's own methods, or the language's functions."

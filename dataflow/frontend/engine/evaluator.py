@@ -170,8 +170,6 @@ class Evaluator(Native, ABC):
             return self._quantified(function is all, self.iterate(args[0]))
         if function in (min, max) and len(args) == 1 and isinstance(args[0], Iterator) and not kwargs:
             return self.native(intrinsics.extreme, function, args[0])
-        if isinstance(getattr(function, "__self__", None), str) and function.__name__ == "format":
-            intrinsics.check_text(*args, *kwargs.values())
         if function is print:
             return intrinsics.print_(*args, **kwargs)
         is_ufunc = type(function).__name__ == "ufunc"
@@ -264,8 +262,6 @@ class Evaluator(Native, ABC):
             links.append(links[-1].left)
         if len(links) < 8:
             left, right = self.operands(node.left, node.right)
-            if isinstance(left, str) and isinstance(node.op, ast.Mod):
-                intrinsics.check_text(*right if isinstance(right, tuple) else [right])
             if type(left) is type(right) is list and isinstance(node.op, ast.Add):
                 return self.objects.made(left + right)
             return self.binary(BINARY[type(node.op)], left, right)

@@ -15,7 +15,7 @@ from corelane.dataflow.frontend.engine import promotion
 from corelane.dataflow.frontend.engine.blocks import Block
 from corelane.dataflow.frontend.engine.builder import current
 from corelane.dataflow.frontend.engine.loops import Enumerated, Loop, Range
-from corelane.dataflow.frontend.engine.values import Operand, Scalar, Symbol, apply, as_index, as_scalar
+from corelane.dataflow.frontend.engine.values import Operand, Scalar, Symbol, apply, as_index, as_scalar, no_text
 from corelane.dataflow.ir import dtypes
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.operations import OPERATIONS
@@ -30,7 +30,7 @@ class Text(Symbol):
         ]
 
     def __eq__(self, other: object) -> NoReturn:
-        _no_text()
+        no_text()
 
 
 def is_symbolic(value: object) -> bool:
@@ -128,18 +128,6 @@ def _power(*values: Any) -> Operand:
     return apply("pow", *(_float(value) if isinstance(value, Scalar) else value for value in values))
 
 
-def check_text(*values: object) -> None:
-    """These are about to be formatted."""
-    if any(isinstance(value, Operand) for value in values):
-        _no_text()
-
-
-def _no_text(*_: object) -> NoReturn:
-    raise CompileError(
-        "a run-time value has no text while the kernel is compiled", hint="Pass it to print(), or use an f-string."
-    )
-
-
 ON_SYMBOLS: dict[Any, Callable[..., Any]] = {
     range: _range,
     min: partial(_fold, "min"),
@@ -148,9 +136,9 @@ ON_SYMBOLS: dict[Any, Callable[..., Any]] = {
     float: _float,
     bool: lambda value: Scalar(as_scalar(value, dtypes.bool_)),
     round: _round,
-    str: _no_text,
-    repr: _no_text,
-    format: _no_text,
+    str: no_text,
+    repr: no_text,
+    format: no_text,
     **{getattr(math, name): partial(apply, name) for name in OPERATIONS if hasattr(math, name)},
     **{getattr(math, name): partial(_integer, name) for name in ("floor", "ceil", "trunc")},
     math.pow: _power,

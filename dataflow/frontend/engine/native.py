@@ -23,7 +23,7 @@ from corelane.dataflow.frontend.engine.values import Scalar, Symbol
 END: Any = object()
 _INSPECTING = (isinstance, issubclass, callable, id)  # they run no code of their arguments'
 _CONSUMING = (len, sum, tuple, type, math.prod)  # they leave a list as it is, and put nothing where it can change
-_ARITHMETIC = (abs, divmod, pow, range, slice, int, float, bool, str, round, min, max)
+_ARITHMETIC = (abs, divmod, pow, range, slice, int, float, bool, round, min, max)
 _READERS = {
     *("copy", "count", "index", "get", "keys", "values", "items"),
     *("union", "intersection", "difference", "symmetric_difference", "isdisjoint", "issubset", "issuperset"),
@@ -117,7 +117,8 @@ class Native:
 
     def operate(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Apply one of Python's operators."""
-        return function(*operands) if is_plain(operands) else self.native(function, *operands)
+        is_direct = is_plain(operands) and not (isinstance(operands[0], str) and is_lazy(operands))
+        return function(*operands) if is_direct else self.native(function, *operands)
 
     def builtin(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call what is not written in Python. A few calls are known to need no watching, which would cost more."""
@@ -166,7 +167,9 @@ class Native:
     def iterate(self, items: Any) -> Iterator[Any]:
         """The items, each taken when it is asked for."""
         step: Callable[[], Any]
-        if isinstance(items, Symbol) or type(items) in (tuple, range, str, *CONTAINERS):
+        if type(items) is list:
+            step = partial(self._advance_in, items, iter(items))
+        elif isinstance(items, Symbol) or type(items) in (tuple, range, str, *CONTAINERS):
             step = partial(next, iter(items), END)
         else:
             iterator = self.native(iter, items)
@@ -179,6 +182,10 @@ class Native:
     def _advance(self, iterator: Iterator[Any], sources: list[Iterator[Any]]) -> Any:
         for source in sources:
             self.objects.advancing(source)
+        return next(iterator, END)
+
+    def _advance_in(self, items: list[Any], iterator: Iterator[Any]) -> Any:
+        self.objects.check_fresh(items)
         return next(iterator, END)
 
     def _counted(self, step: Callable[[], Any]) -> Iterator[Any]:

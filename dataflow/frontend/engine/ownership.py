@@ -19,11 +19,13 @@ from corelane.dataflow.frontend.engine.reachability import (
     MEMO,
     Snapshot,
     is_constant,
+    is_unrepeatable,
     random_generators,
     reachable,
 )
 
 _ONCE = "Python objects change once, while the kernel is compiled. Keep state in blocks or scalars."
+_DRAWS = "this draws once, while the kernel is compiled, and would give every iteration the same number"
 _AGAIN = "Make it where it is used, or make a tuple of its items."
 
 
@@ -118,8 +120,11 @@ class Ownership:
     def watching(self, roots: Sequence[object], attribute: str = "") -> Iterator[list[Any]]:
         """Run plain Python on some objects, and hold what it changes to the rules. Its result goes into the list."""
         strict = not self.is_unconditional
+        if strict and roots and callable(roots[0]) and is_unrepeatable(roots[0], roots[1:]):
+            raise NeedsConstant(_DRAWS, hint="Pass random numbers in a tensor.")
         before = reachable(roots, attribute)
         before += random_generators([*roots, *before]) if strict else ()
+        self.check_fresh(before)
         for value in before:
             if isinstance(value, Iterator) and (strict or self.was_made(value) or any(value is x for x in roots)):
                 self.advancing(value)
@@ -183,7 +188,7 @@ def _refusal(value: object, verb: str = "changes") -> str:
     if isinstance(value, FunctionType):  # its global variables
         return f"`{value.__name__}` changes a Python object inside a branch or loop"
     if "random" in kind.__module__ or kind.__name__ == "Generator":
-        return "this draws once, while the kernel is compiled, and would give every iteration the same number"
+        return _DRAWS
     name = "variable" if kind is CellType else kind.__name__
     noun = "constant array" if hasattr(kind, "tolist") else f"Python {name}"
     return f"this {verb} a {noun} that was made outside this branch, loop or program"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import logging
+import os
 import pickle
 import sys
 import types
@@ -11,7 +12,6 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from enum import Enum
 from functools import cache, lru_cache, partial
 from operator import is_, setitem
 from threading import Lock, RLock
@@ -22,8 +22,8 @@ from corelane.dataflow.frontend.engine.builder import is_library
 from corelane.dataflow.frontend.engine.values import Symbol
 
 CONTAINERS = (list, dict, set, deque)
+_ATOMS = (bool, int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType, types.CodeType)
 _CONSTANT = (
-    *(bool, int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType, Enum, types.CodeType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
     *(Symbol, logging.Logger, type(Lock()), type(RLock()), ref),
 )
@@ -50,7 +50,7 @@ def is_constant(value: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_constant_type(kind: type) -> bool:
-    if kind is object or issubclass(kind, _CONSTANT):
+    if kind is object or issubclass(kind, _CONSTANT) or (issubclass(kind, _ATOMS) and not _has_dict(kind)):
         return True
     if any(base.__name__ in _NUMERICS and is_builtin_type(base) for base in kind.__mro__):
         return True
@@ -141,26 +141,33 @@ def random_generators(code: Iterable[object]) -> list[object]:
     return [getattr(sys.modules[module], name) for module, name in _GENERATORS.items() if module in sys.modules]
 
 
+def is_unrepeatable(function: object, args: Sequence[object]) -> bool:
+    """Whether a call reads a clock or the system's entropy, as making a random generator without a seed does."""
+    module = getattr(function, "__module__", None) or ""
+    is_unseeded = (module == "random" or module.startswith("numpy.random")) and all(arg is None for arg in args)
+    return is_unseeded or function is os.urandom or module in ("time", "secrets", "uuid")
+
+
 def _hidden(value: Any) -> tuple[object, Callable[[], object] | None] | None:
     """The state that an object keeps in C, and a way to put that back. None if it will not tell."""
     if isinstance(value, CONTAINERS):
         items = list(value.items() if isinstance(value, dict) else value)
         return (), partial(_refill, value, items)
-    if isinstance(value, (*_TRANSPARENT, type, types.ModuleType, types.FunctionType, MEMO)):
+    if isinstance(value, (*_ATOMS, *_TRANSPARENT, type, types.ModuleType, types.FunctionType, MEMO)):
         return (), None
     if _is_torch(value):
-        if value.numel() > _LARGE and not value.is_inference():
-            return value._version, None
-        return repr(value.tolist()), partial(value.copy_, value.clone())
+        with suppress(Exception):  # some have no elements to read
+            if value.is_inference() or (value.is_cpu and value.numel() <= _LARGE):
+                return repr(value.tolist()), partial(value.copy_, value.clone())
+        return value._version, None
     if is_numpy(value):
         return (value.shape, value.dtype, value.tobytes()), partial(value.__setitem__, ..., value.copy())
     if isinstance(value, bytearray | array | memoryview):
         return bytes(value), None if isinstance(value, memoryview) else partial(setitem, value, slice(None), value[:])
     if type(value).__module__ == "torch._C" and hasattr(value, "get_state"):
         return (state := value.get_state()).tolist(), partial(value.set_state, state)
-    if not any(
-        is_builtin_type(base) or base.__module__ in ("_random", "torch._C") for base in type(value).__mro__[:-1]
-    ):
+    bases = (base for base in type(value).__mro__[:-1] if base.__module__ != "typing")
+    if not any(is_builtin_type(base) or base.__module__ in ("_random", "torch._C") for base in bases):
         return (), None
     try:
         saved = pickle.dumps(value)

@@ -34,6 +34,11 @@ class Symbol:
         """Hear a Python name that this goes by. Buffers and semaphores take the first for their own."""
 
 
+def no_text(*_: object) -> NoReturn:
+    hint = "Pass it to print(), or use an f-string."
+    raise CompileError("a run-time value has no text while the kernel is compiled", hint=hint)
+
+
 def _binary(name: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: Operand, other: object) -> Any:
         if not isinstance(other, Operand) and as_number(other) is None:
@@ -95,6 +100,10 @@ class Operand(Symbol):
 
     def __rdivmod__(self, other: object) -> tuple[Any, Any]:
         return other // self, other % self
+
+    def __str__(self) -> str:
+        builder = tracing()
+        return no_text() if builder and builder.is_eager else repr(self)
 
     def _unknown(self, *_: object) -> NoReturn:
         raise NeedsConstant(

@@ -1,10 +1,13 @@
 """The current dialect: its tutorials, agreement with Tenstorrent's simulator, and what we add to that."""
 
+import heapq
 import re
 import runpy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -49,6 +52,61 @@ def test_a_net_knows_each_nodes_part():
     with adapted("interpreter"):
         parts(out)
     assert ttnn.to_torch(out)[0, ::32].tolist() == [5, 6, 6, 8]
+
+
+def kept_by_a_star(block):
+    _, *rest = block + 1, block
+    return lambda: rest[0]
+
+
+def kept_by_an_object(block):
+    space = SimpleNamespace(block=block)
+    return lambda: space.block
+
+
+def kept_by_an_iterator(block):
+    return partial(next, iter((block,)))
+
+
+def _filled_by(function):
+    @ttl.operation(grid=(1, 1))
+    def fill(out):
+        results = ttl.make_dataflow_buffer_like(out, shape=(1, 1))
+
+        @ttl.compute()
+        def compute():
+            results.reserve().store(function())
+
+        @ttl.datamovement()
+        def write():
+            ttl.copy(results.wait(), out[0, 0])
+
+    out = ttnn.from_torch(torch.full((32, 32), torch.nan))
+    with adapted("interpreter"):
+        fill(out)
+    return ttnn.to_torch(out).unique().tolist()
+
+
+@pytest.mark.parametrize("keep", [kept_by_a_star, kept_by_an_object, kept_by_an_iterator])
+def test_a_block_that_is_kept_anywhere_does_not_see_an_update(keep):
+    def function():
+        block = ttl.block.fill(1, (1, 1))
+        kept = keep(block)
+        block += block
+        return kept() + block * 10
+
+    assert _filled_by(function) == [21]
+
+
+def test_a_thread_cannot_change_a_list_on_some_nodes():
+    def function():
+        heap = []
+        if ttl.node(dims=1) > 0:
+            heapq.heappush(heap, 1)
+        return ttl.block.fill(len(heap), (1, 1))
+
+    with pytest.raises(cl.CompileError, match="changes a Python list"):
+        _filled_by(function)
 
 
 def test_all_tutorials_are_found():

@@ -1,6 +1,7 @@
 """Iterators, kept reads and Python's objects: a kernel gives what plain Python does, or is refused at the line."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -231,6 +232,13 @@ def kept_from_a_block(block, o):
 
 
 @among(OF_BLOCKS)
+def copied_by_the_library(block, o):
+    shallow, (deep,) = copy.copy(block), copy.deepcopy([block])
+    block[:] = 0
+    o[0] = shallow[1] + deep[2]
+
+
+@among(OF_BLOCKS)
 def summed_while_it_changes(block, o):
     def scaled(n):
         block[:] = block * n
@@ -347,6 +355,20 @@ def noise():
 def a_helper_draws(x, o):
     for _ in range(x[0]):
         o[0] += noise()  # draws once
+
+
+@among(REFUSED)
+def a_generator_without_a_seed(x, o):
+    for _ in range(x[0]):
+        o[0] += int(np.random.default_rng().integers(9))  # draws once
+
+
+@among(REFUSED)
+def a_chosen_list_changes_during_a_loop_over_it(x, o):
+    a, b = [1, 2], [3, 4]
+    for value in a if x[0] > 0 else b:  # one list or another
+        a[1] = 9
+        o[0] += value
 
 
 @among(REFUSED)
