@@ -15,6 +15,7 @@ from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.distributed.ranks import agree, arrived, chunks, distributed, fitted, moved_part, reporting
 from corelane.kernels.explicit import results_of
+from corelane.runtime.memory.storage import versioned
 
 Placements = Placement | Sequence[Placement]
 _MOST_DIMENSIONS = 64  # torch's own limit
@@ -50,12 +51,20 @@ def on_shards(
             message = f"`inputs` places argument {last + 1} of {name}(), and only {len(args)} are passed by position"
             raise ArgumentError(message, caller_span())
         shards = [moved_part(value, moves[n]) if n in moves else _shard(value) for n, value in enumerate(args)]
-        moved = (n for n in moves if fitted(moves[n], mesh, args[n].ndim) != args[n].placements)
-        versions = {n: shards[n]._version for n in moved if not shards[n].is_inference()}
-        result = kernel(*shards, **{key: _shard(value) for key, value in kwargs.items()})
+        moved = [n for n in moves if fitted(moves[n], mesh, args[n].ndim) != args[n].placements]
+        shards = [versioned(shard) if n in moved else shard for n, shard in enumerate(shards)]
+        named = {key: _shard(value) for key, value in kwargs.items()}
+        versions = [
+            (n, whole, shard, shard._version)
+            for n, (whole, shard) in enumerate(zip([*args, *kwargs.values()], [*shards, *named.values()], strict=True))
+            if isinstance(whole, DTensor) and not shard.is_inference()
+        ]
+        result = kernel(*shards, **named)
         results = results_of(result)
-        for n, version in versions.items():
-            if shards[n]._version != version and not any(each is shards[n] for each in results):
+        for n, whole, shard, version in versions:
+            if shard._version != version and n not in moved:
+                torch.autograd.graph.increment_version(whole)  # autograd saves the DTensor, which has its own count
+            elif shard._version != version and not any(each is shard for each in results):
                 raise ArgumentError(
                     f"{name}() writes to argument {n + 1}, which `inputs` has moved, so it wrote to a copy",
                     caller_span(),

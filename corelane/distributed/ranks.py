@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor, Placement, Shard
 
 from corelane.dataflow.errors import ArgumentError, DeviceError
 from corelane.dataflow.frontend.engine.builder import caller_span
+from corelane.runtime.memory.storage import check_storage
 
 _DESCRIPTION_BYTES = 1024
 _CHECKSUM_BYTES = 4  # of the whole description, which may be cut short
@@ -148,6 +149,7 @@ def moved_part(tensor: object, placements: Sequence[Placement]) -> torch.Tensor:
         raise ArgumentError(f"expected a DTensor, not a {type(tensor).__name__}", caller_span())
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ArgumentError("kernels have no gradients", caller_span(), "Detach the tensor, or use torch.no_grad().")
+    check_storage(tensor._local_tensor)
     wanted = fitted(placements, tensor.device_mesh, tensor.ndim)
     if wanted == tensor.placements:
         return arrived(tensor)

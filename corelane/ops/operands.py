@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from functools import cache, wraps
 from itertools import chain
 from typing import Any, cast
@@ -12,8 +11,11 @@ import numpy as np
 
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
+from corelane.runtime.dispatch.dispatcher import blamed
 from corelane.runtime.dispatch.dynamo import Function, untraced
 from corelane.runtime.driver.session import Settings, current_session
+from corelane.runtime.memory.storage import check_storage, check_untraced
+from corelane.runtime.memory.tensors import is_torch, library_of
 from corelane.runtime.targets.registry import TARGETS
 from corelane.runtime.targets.tiling import Tiling, tiling_of
 
@@ -25,6 +27,17 @@ def require(condition: object, message: str) -> None:
         raise ArgumentError(message, caller_span())
 
 
+def _check_torch(name: str, value: object) -> None:
+    """An operation has torch view and copy its operands, before any kernel could refuse them."""
+    try:
+        if not (library_of(value) and is_torch(value)):
+            raise ArgumentError(f"`{name}` must be a NumPy array or a torch tensor, not a {type(value).__name__}")
+        check_untraced()
+        check_storage(value, f"`{name}`")
+    except ArgumentError as error:
+        raise blamed(error) from None
+
+
 def operation(function: Function) -> Function:
     """Marks a public operation. Its parameters that are annotated `Any` are tensors."""
     parameters = inspect.signature(function).parameters
@@ -32,10 +45,9 @@ def operation(function: Function) -> Function:
 
     @wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        kinds = np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray)
         for name, value in chain(zip(parameters, args, strict=False), kwargs.items()):
-            if name in defaults and not isinstance(value, kinds) and value is not defaults[name]:
-                require(False, f"`{name}` must be a NumPy array or a torch tensor, not a {type(value).__name__}")
+            if name in defaults and value is not defaults[name] and not isinstance(value, np.ndarray):
+                _check_torch(name, value)
         return function(*args, **kwargs)
 
     return cast(Function, untraced(checked))

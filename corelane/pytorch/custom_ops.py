@@ -12,6 +12,8 @@ from torch import Tensor
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.kernels.explicit import Kernel, results_of
+from corelane.runtime.dispatch.variants import remember
+from corelane.runtime.memory.storage import versioned
 from corelane.tuning.decorator import Tuned
 
 _SCHEMA_TYPES = {"int": "SymInt", "float": "float", "bool": "bool", "str": "str"}
@@ -48,8 +50,12 @@ def _define(name: str, kernel: Callable[..., Any], types: Sequence[str], outputs
     """An operator that gives a list of tensors."""
     count = _tensor_count(types)
     is_explicit = isinstance(kernel.function if isinstance(kernel, Tuned) else kernel, Kernel)
+    innocent: dict[object, None] = {}  # the kinds of call that have written to no input
 
     def run(*args: Any) -> list[Tensor]:
+        kind = tuple((x.dtype, x.shape) if isinstance(x, Tensor) else x for x in args)
+        if is_new := kind not in innocent:  # an alias costs as much as a launch, so each kind of call gets them once
+            args = tuple(versioned(x) if isinstance(x, Tensor) else x for x in args)
         results, versions = results_of(outputs(*args)), _versions(args[:count])
         if is_explicit:
             kernel(*args[:count], *results, *args[count:])
@@ -57,6 +63,8 @@ def _define(name: str, kernel: Callable[..., Any], types: Sequence[str], outputs
             results = _as_declared(name, results_of(kernel(*args)), results)
         if _versions(args[:count]) != versions:  # a compiled graph would drop the write, or move it
             raise ArgumentError(f"the kernel of {name} writes to an input, which an operator may not", caller_span())
+        if is_new:
+            remember(innocent, kind, None)
         return results
 
     schema = f"({', '.join(f'{type} a{n}' for n, type in enumerate(types))}) -> Tensor[]"
@@ -101,7 +109,7 @@ def _attach(forward: Any, name: str, kernel: Callable[..., Any], types: Sequence
     count = _tensor_count(types)
     operators: dict[int, Any] = {}  # by the number of results, which is first known when the operator runs
 
-    def remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         ctx.save_for_backward(*inputs[:count])
         ctx.others, results = inputs[count:], len(output)
 
@@ -116,4 +124,4 @@ def _attach(forward: Any, name: str, kernel: Callable[..., Any], types: Sequence
         found = iter(operators[len(incoming)](*(x.contiguous() for x in incoming), *tensors, *ctx.others))
         return *(next(found) if _has_gradient(x) else None for x in tensors), *[None] * len(ctx.others)
 
-    forward.register_autograd(differentiate, setup_context=remember)
+    forward.register_autograd(differentiate, setup_context=save)

@@ -17,7 +17,8 @@ from corelane.runtime.dispatch.shortcuts import FlatLaunch
 from corelane.runtime.driver.pipeline import APART, Compiled, Invocation
 from corelane.runtime.driver.session import current_session
 from corelane.runtime.driver.verdicts import Arguments
-from corelane.runtime.memory.tensors import LIBRARIES, TensorLayout, is_torch, named_layout, no_memory
+from corelane.runtime.memory.storage import check_untraced, locator
+from corelane.runtime.memory.tensors import LIBRARIES, TensorLayout, is_torch, named_layout
 from corelane.runtime.targets.registry import Direct
 
 
@@ -57,7 +58,8 @@ class Launcher:
                 check_output(tensor.name, layouts[tensor.name])
         self._scalars: list[int | float] = [sizes[var][0] if var in sizes else 0 for var in kernel.scalars]
         self._given = [(n, var) for n, var in enumerate(kernel.scalars) if var not in sizes]
-        self._address_of = [LIBRARIES[type(tensor)].address for tensor in tensors]
+        self._address_of = [locator(x) if is_torch(x) else LIBRARIES[type(x)].address for x in tensors]
+        self._has_torch = any(map(is_torch, tensors))
         self._direct: Direct | None = None
         reaches = [layout.reach for layout in layouts.values()]
         written = [tensor in compiled.written for tensor in kernel.tensors]
@@ -73,11 +75,10 @@ class Launcher:
 
     def run(self, tensors: Sequence[Any], values: Sequence[Any], dry: bool) -> Invocation | None:
         """`values` are the kernel's scalars other than sizes and strides, in order."""
-        try:
-            addresses = list(map(operator.call, self._address_of, tensors))
-        except RuntimeError:  # torch's way of saying that there is no storage
-            raise no_memory("a tensor") from None
-        if 0 in addresses:  # which is right only for an empty tensor
+        if self._has_torch:
+            check_untraced()
+        addresses: list[Any] = list(map(operator.call, self._address_of, tensors))
+        if None in addresses:  # the layout says what is wrong
             for wanted, tensor in zip(self.compiled.kernel.tensors, tensors, strict=True):
                 named_layout(wanted.name, tensor)
         if self._counted and not dry:
@@ -135,7 +136,7 @@ def _mismatch(name: str, what: str, wanted: Sequence[ir.Expr], actual: Sequence[
 
 def check_output(name: str, layout: TensorLayout) -> None:
     if not layout.writable:
-        raise ArgumentError(f"the kernel writes to `{name}`, which is read-only")
+        raise ArgumentError(f"the kernel writes to `{name}`, which is read-only, or which DLPack gave only as a copy")
     if 0 not in layout.shape and not is_injective(zip(layout.strides, layout.shape, strict=True)):
         raise ArgumentError(f"the kernel writes to `{name}`, whose elements share memory", hint="Pass a dense tensor.")
 

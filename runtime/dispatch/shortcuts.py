@@ -29,6 +29,7 @@ from typing import Any, NamedTuple
 from corelane.dataflow.frontend.engine.dependencies import Snapshot, fingerprint, is_fixed
 from corelane.runtime.dispatch.dynamo import opaque
 from corelane.runtime.driver.session import current_session
+from corelane.runtime.memory.storage import inline_guards
 from corelane.runtime.targets.registry import Direct
 
 MISSED = object()
@@ -95,6 +96,7 @@ class Shortcut:
         tests += [f"a{n} is not None" for n in call.free]  # which would leave the parameter out
         tests += [f"a{n} is a{first}" for n, first in firsts.items() if n != first]
         tests.append(f"alike({_listed('a{}', distinct)})")
+        tests += inline_guards({f"a{n}": call.values[n] for n in distinct}, names)
         if snapshot:
             names["is_current"] = snapshot.is_current
             tests.append("is_current()")

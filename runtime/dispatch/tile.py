@@ -27,14 +27,14 @@ from corelane.runtime.driver import distributed_memory
 from corelane.runtime.driver.derived import Derived
 from corelane.runtime.driver.session import Settings, current_session
 from corelane.runtime.memory.allocation import allocator_for
-from corelane.runtime.memory.tensors import TensorLayout, as_array, named_layout
+from corelane.runtime.memory.shards import indexable
+from corelane.runtime.memory.tensors import TensorLayout, as_array, is_torch, named_layout
 from corelane.runtime.targets.registry import TARGETS
 
 
 def _viewed(dtype: DType, shape: Sequence[int], strides: Sequence[int], tensor: Any) -> Any:
-    torch = sys.modules.get("torch")
-    if torch and isinstance(tensor, torch.Tensor):
-        return tensor.detach().view(-1).view(getattr(torch, dtype.name)).as_strided(shape, strides)
+    if is_torch(tensor):
+        return indexable(tensor).view(-1).view(getattr(sys.modules["torch"], dtype.name)).as_strided(shape, strides)
     flat = as_array(tensor).reshape(-1).view(np.uint8)
     return np.ndarray(shape, dtype.numpy, flat, 0, [stride * dtype.itemsize for stride in strides])
 

@@ -15,6 +15,7 @@ from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.frontend.explicit.functions import as_grid
 from corelane.dataflow.ir.expressions import constant_strides
 from corelane.dataflow.ir.sharding import Core, Sharding
+from corelane.runtime.memory.storage import check_storage
 from corelane.runtime.memory.tensors import (
     LIBRARIES,
     Library,
@@ -30,7 +31,10 @@ from corelane.runtime.memory.tensors import (
 def indexable(tensor: Any) -> Any:
     if isinstance(tensor, Shards):
         raise ArgumentError(f"expected a whole tensor, not {tensor}", caller_span(), "Pass its gather().")
-    return tensor.detach() if is_torch(tensor) else as_array(tensor)
+    if not is_torch(tensor):
+        return as_array(tensor)
+    check_storage(tensor)
+    return tensor.detach()
 
 
 def zeros_like(like: Any, shape: tuple[int, ...]) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.ir.dtypes import DType, as_dtype
 from corelane.runtime.memory.dlpack import Imported
+from corelane.runtime.memory.storage import USE_AN_OPERATOR, check_storage, check_untraced, has_memory, traced
 
 _HEADER, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
 
@@ -61,28 +62,20 @@ def _torch_key(tensor: Any) -> object:
         return tensor.layout
 
 
+def _symbolic_key(tensor: Any) -> object:
+    """For a subclass that may have symbolic sizes, which cannot be hashed."""
+    return type(tensor), str(_torch_key(tensor))
+
+
 def _torch_layout(tensor: Any) -> TensorLayout:
+    check_untraced()
     if str(tensor.layout) != "torch.strided" or tensor.is_nested or tensor.is_neg():
         raise ArgumentError("it is not a plain strided tensor", hint="Pass a dense copy.")
+    check_storage(tensor, "it")
     layout = TensorLayout(as_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride(), str(tensor.device), True)
-    if 0 not in layout.shape and not tensor.is_meta and not _has_memory(tensor):
-        raise no_memory()
+    if 0 not in layout.shape and not tensor.is_meta and not has_memory(tensor):
+        raise ArgumentError("it has no memory of its own: it is fake, or wraps other tensors", hint=USE_AN_OPERATOR)
     return layout
-
-
-def _has_memory(tensor: Any) -> bool:
-    try:
-        storage = tensor.untyped_storage()
-        return bool(storage.device == tensor.device and storage.data_ptr())
-    except RuntimeError:
-        return False
-
-
-def no_memory(subject: str = "it") -> ArgumentError:
-    return ArgumentError(
-        f"{subject} has no memory of its own: it is fake, or wraps other tensors, or its storage was freed",
-        hint="Under torch's tracers and transforms, register the kernel with corelane.pytorch.custom_op.",
-    )
 
 
 def _imported_layout(tensor: Imported) -> TensorLayout:
@@ -109,7 +102,10 @@ def library_of(value: object) -> Library | None:
         elif torch and isinstance(value, torch.Tensor):
             if hasattr(kind, "device_mesh"):  # its address is null
                 raise ArgumentError("a DTensor lies on several ranks", hint="Use corelane.distributed.on_shards().")
-            LIBRARIES[kind] = Library(_torch_key, _torch_layout, torch.Tensor.data_ptr)
+            key = _torch_key if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else _symbolic_key  # type: ignore[attr-defined]
+            LIBRARIES[kind] = Library(key, _torch_layout, torch.Tensor.data_ptr)
+        elif torch and isinstance(value, torch.fx.Proxy):
+            raise traced()
     return LIBRARIES.get(kind)
 
 
