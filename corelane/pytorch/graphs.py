@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import inspect
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import compress
@@ -11,14 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 
-from corelane.dataflow.errors import ArgumentError, CapacityError
+from corelane.dataflow.errors import ArgumentError, CapacityError, CompileError
 from corelane.pytorch import reports
-from corelane.pytorch.epilogues import Epilogue, example, find_epilogue, name_of
+from corelane.pytorch.epilogues import Epilogue, find_epilogue
+from corelane.pytorch.matching import Match, match_at
+from corelane.pytorch.nodes import example, reshaped_in_place
 from corelane.pytorch.replays import Replayer
-from corelane.pytorch.routes import ROUTES, Declined, Replacement
+from corelane.pytorch.routes import Declined
+from corelane.runtime.dispatch.dispatcher import blamed
+from corelane.runtime.memory.storage import check_storage
 from corelane.runtime.targets.host import launcher as host
 
 _FORMULAS = 8  # a scalar in an epilogue is compiled in, so one that takes more values than this ends the fusion
@@ -39,7 +41,7 @@ class _Recomputed(torch.autograd.Function):
         with torch.enable_grad():
             # Views keep the inputs' history for a second derivative, and are distinct where one input leads to another.
             saved = zip(context.saved_tensors, context.inputs, strict=True)
-            inputs = [other if x is None else x.view_as(x) for x, other in saved]
+            inputs = [other if x is None else _whole(x).view_as(x) for x, other in saved]
             sources, result = list(compress(inputs, wanted)), context.site.theirs(*inputs)
             found = iter(torch.autograd.grad(result, sources, gradient, create_graph=again, allow_unused=True))
         return None, *(next(found) if wants else None for wants in wanted)
@@ -51,34 +53,43 @@ _recomputed: Callable[..., Tensor] = _Recomputed.apply
 class CallSite:
     """One call of our kernels in a graph, with the nodes that it replaces kept for when it declines."""
 
-    def __init__(self, route: Replacement, head: fx.Node, epilogue: Epilogue) -> None:
-        nodes = [head, *epilogue.views, *epilogue.steps]
-        self.route, self.nodes, self._template = route, nodes, epilogue.template
+    def __init__(self, match: Match, epilogue: Epilogue) -> None:
+        nodes = [*match.nodes, *epilogue.views, *epilogue.steps]
+        self.route, self.nodes, self._template = match.route, nodes, epilogue.template
         self.inputs = list(dict.fromkeys(n for node in nodes for n in node.all_input_nodes if n not in nodes))
-        arguments = inspect.signature(route.run).bind(*head.args, **head.kwargs).arguments.values()
-        self._operands = [self.inputs.index(n) for n in arguments if isinstance(example(n), Tensor)]
+        # An operand that the site converts for itself has the shape of the input that it comes from.
+        operands = [n for n in match.arguments.values() if isinstance(example(n), Tensor)]
+        self._operands = [self.inputs.index(n.args[0] if n in nodes else n) for n in operands]
         self._formulas: dict[str, str] = {}
-        self._too_large = ""  # why, once a kernel has not fitted: finding that out again would take a compile a call
-        self.theirs = self._subgraph(nodes, None)
-        self._routed = self._subgraph([head, *epilogue.views], epilogue)
+        self._failure = ""  # why, once a kernel has not compiled: finding that out again would take a compile a call
+        self.theirs = self._subgraph(nodes[-1], None, epilogue)
+        self._routed = self._subgraph([*match.nodes, *epilogue.views][-1], match, epilogue)
         self.ours = Replayer(self._laid_out).run
         result = example(nodes[-1])
         # Later nodes were traced for torch's layout of the result, and may view it accordingly.
-        self._order = sorted(range(result.ndim), key=lambda axis: -(_hint(result.stride(axis)) or 0))
+        self._order = sorted(range(result.ndim), key=lambda axis: -_hint(result.stride(axis)))
         self._overwritten = [_is_overwritten(example(node)) for node in self.inputs]
 
-    def _subgraph(self, nodes: Sequence[fx.Node], epilogue: Epilogue | None) -> Callable[..., Tensor]:
+    def _subgraph(self, last: fx.Node, match: Match | None, epilogue: Epilogue) -> Callable[..., Tensor]:
+        """The node as a function of the inputs. A call of the route takes the place of a match."""
         graph = fx.Graph()
-        copies = {node: graph.placeholder(f"input{n}") for n, node in enumerate(self.inputs)}
-        extras: dict[str, Any] = {}
-        if epilogue and epilogue.steps:
-            formula = graph.call_function(_named(self._formula), tuple(copies[node] for node in epilogue.scalars))
-            extras = {"formula": formula, "residual": epilogue.residual and copies[epilogue.residual]}
-        for node in nodes:
-            copies[node] = copy = graph.node_copy(node, copies.__getitem__)
-            if epilogue and node is nodes[0]:
-                copy.op, copy.target, copy.kwargs = "call_function", self.route.run, {**copy.kwargs, **extras}
-        graph.output(copies[nodes[-1]])
+        copies = {
+            node: graph.call_function(_whole, (graph.placeholder(f"input{n}"),)) for n, node in enumerate(self.inputs)
+        }
+
+        def copied(node: fx.Node) -> fx.Node:
+            if node not in copies:
+                copies[node] = graph.node_copy(node, copied)
+            return copies[node]
+
+        if match:
+            arguments = dict(match.arguments)
+            if epilogue.steps:
+                formula = graph.call_function(_named(self._formula), tuple(map(copied, epilogue.scalars)))
+                copies[formula] = formula
+                arguments |= {"formula": formula, "residual": epilogue.residual}
+            copies[match.nodes[-1]] = graph.call_function(self.route.run, (), fx.map_arg(arguments, copied))
+        graph.output(copied(last))
         forward: Callable[..., Tensor] = fx.GraphModule({}, graph).forward
         return forward
 
@@ -97,12 +108,12 @@ class CallSite:
         return result.permute(order).contiguous().permute([order.index(n) for n in range(len(order))]).detach()
 
     def _run(self, inputs: tuple[Any, ...]) -> Tensor:
-        if self._too_large:
-            raise Declined(self._too_large)
+        if self._failure:
+            raise Declined(self._failure)
         if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
             raise Declined("it is inside a transform of torch.func, or forward-mode differentiation")
         if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
-            kept = (x.clone() if changes else x for x, changes in zip(inputs, self._overwritten, strict=True))
+            kept = (_whole(x).clone() if changes else x for x, changes in zip(inputs, self._overwritten, strict=True))
             return _recomputed(self, *kept)
         return self.ours(inputs)
 
@@ -110,10 +121,11 @@ class CallSite:
         reason = None
         try:
             result = self._run(inputs)
-        except (Declined, ArgumentError, CapacityError) as refusal:
+        except (Declined, ArgumentError, CapacityError, CompileError) as refusal:
             reason = getattr(refusal, "message", str(refusal))
-            if isinstance(refusal, CapacityError):
-                self._too_large = reason
+            if isinstance(refusal, CapacityError | CompileError):
+                self._failure = reason
+        if reason is not None:
             result = self.theirs(*inputs)  # if the call is really wrong, torch says so in its own words
         for report in reports.OPEN:
             work = self.route.work([inputs[n] for n in self._operands], result)
@@ -130,10 +142,21 @@ def _named(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _hint(size: Any) -> int | None:
-    """What a size was when it was traced, unless it depends on data."""
-    hint: int | None = size if isinstance(size, int) else size.node.hint
-    return hint
+def _whole(value: Any) -> Any:
+    """The value, unless it is a tensor that torch could not copy or compute with either."""
+    try:
+        if isinstance(value, Tensor):
+            check_storage(value)
+    except ArgumentError as error:
+        raise blamed(error) from None
+    return value
+
+
+def _hint(size: Any) -> int:
+    """What a size was when it was traced."""
+    if not isinstance(size, int) and (size := size.node.hint) is None:
+        raise Declined("its layout depends on data")
+    return int(size)
 
 
 def _is_overwritten(value: object) -> bool:
@@ -141,34 +164,14 @@ def _is_overwritten(value: object) -> bool:
     return isinstance(value, Tensor) and not value.is_inference() and value._version > 0
 
 
-def _reshaped_in_place(graph: fx.Graph) -> set[int]:
-    """The ids of the examples that `t_` and its like have changed, so that they no longer describe their nodes."""
-
-    def reshapes(node: fx.Node) -> bool:
-        operator = getattr(torch.ops.aten, name_of(node), None) if name_of(node).endswith("_") else None
-        overloads = [getattr(operator, name) for name in operator.overloads()] if operator else []
-        return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
-
-    return {id(example(node.args[0])) for node in graph.nodes if node.args and reshapes(node)}
-
-
-def _suits(route: Replacement, node: fx.Node) -> bool:
-    """Whether the node has plain tensors, all floats being of the result's type, and arguments that the route knows."""
-    result = example(node)
-    tensors = [x for x in (result, *map(example, node.all_input_nodes)) if isinstance(x, Tensor)]
-    plain = all(
-        type(x) is FakeTensor and x.layout == torch.strided and x.device.type in ("cpu", "cuda") for x in tensors
-    )
-    if not isinstance(result, Tensor) or not plain or not result.is_floating_point():
-        return False
-    if any(_hint(stride) is None for stride in result.stride()):
-        return False
+def _site_at(node: fx.Node, stale: set[int]) -> CallSite | None:
     try:
-        inspect.signature(route.run).bind(*node.args, **node.kwargs)
-    except TypeError:
-        return False
-    converts = node.kwargs.get("dtype") is not None
-    return converts or all(x.dtype == result.dtype for x in tensors if x.is_floating_point())
+        if (match := match_at(node)) is None:
+            return None
+        site = CallSite(match, find_epilogue(node) if match.route.has_epilogue else Epilogue())
+    except Exception:  # a graph may hold anything, and torch can run what we cannot read. Nothing has been changed yet
+        return None
+    return None if any(id(example(each)) in stale for each in (*site.nodes, *site.inputs)) else site
 
 
 @cache
@@ -181,14 +184,10 @@ def _torchs_team() -> int | None:
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """Pass it, or its name "corelane", as `torch.compile`'s `backend`."""
     graph, sites, taken = module.graph, set[fx.Node](), set[fx.Node]()
-    stale = _reshaped_in_place(graph)
-    has_duals = any(name_of(node) == "_enter_dual_level" for node in graph.nodes)  # which no site could notice
+    stale = reshaped_in_place(graph)
+    has_duals = any("_enter_dual_level" in str(node.target) for node in graph.nodes)  # which no site could notice
     for node in [] if has_duals else list(graph.nodes):
-        route = ROUTES.get(node.target) if node.op in ("call_function", "call_method") else None
-        if route is None or node in taken or not _suits(route, node):
-            continue
-        site = CallSite(route, node, find_epilogue(node) if route.has_epilogue else Epilogue())
-        if any(id(example(each)) in stale for each in (*site.nodes, *site.inputs)):
+        if node in taken or (site := _site_at(node, stale)) is None:
             continue
         last = site.nodes[-1]
         with graph.inserting_before(last):

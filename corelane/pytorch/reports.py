@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.utils.flop_counter import FlopCounterMode
 
-from corelane.pytorch.epilogues import name_of
+from corelane.pytorch.nodes import name_of
 
 _MOVES = ("cat", "stack", "clone", "contiguous", "reshape", "to", "getitem", "arange", "tensor")  # no arithmetic
 
@@ -63,7 +63,7 @@ class Counting(fx.Interpreter):
         inputs = [x for x in map(self.env.get, node.all_input_nodes) if isinstance(x, Tensor)]
         with FlopCounterMode(display=False) as counter:
             result = super().run_node(node)
-        name = name_of(node) or str(node.target)
+        name = name_of(node) or str(getattr(node.target, "__name__", node.target))
         if isinstance(result, Tensor):
             viewed = any(result is x or result._base is (x if x._base is None else x._base) for x in inputs)
             if name.endswith("_") or not viewed:
