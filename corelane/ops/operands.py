@@ -30,7 +30,8 @@ def require(condition: object, message: str) -> None:
 def _check_torch(name: str, value: object) -> None:
     """An operation has torch view and copy its operands, before any kernel could refuse them."""
     try:
-        if not (library_of(value) and is_torch(value)):
+        if not is_torch(value):
+            library_of(value)  # which knows a tracer's stand-in for a tensor
             raise ArgumentError(f"`{name}` must be a NumPy array or a torch tensor, not a {type(value).__name__}")
         check_untraced()
         check_storage(value, f"`{name}`")

@@ -29,7 +29,8 @@ def pointwise_kernel(x: Any, formula: str, dtype: str, width: int) -> Any:
 def pointwise(x: Any, formula: str) -> Any:
     size = math.prod(x.shape)
     width = 1024 if size < 1 << 16 else min(tiling_for(x).longest_row, 8192)
-    return pointwise_kernel(contiguous(x).reshape(size), formula, float_type(x), width).reshape(x.shape)
+    out = pointwise_kernel(contiguous(x).reshape(size), formula, float_type(x), width)
+    return out.reshape(*x.shape) if x.ndim else out.reshape(())  # torch takes twice as long over a tuple
 
 
 @operation

@@ -73,7 +73,7 @@ def softmax(x: Any, dim: int = -1) -> Any:
     if dim % x.ndim != x.ndim - 1:
         return contiguous(softmax(x.swapaxes(dim, -1)).swapaxes(dim, -1))
     rows, width = _tile(x, max(64, 1 << (x.shape[-1] - 1).bit_length()))
-    return softmax_kernel(_as_rows(x), float_type(x), rows, width, x.shape[-1] <= width).reshape(x.shape)
+    return softmax_kernel(_as_rows(x), float_type(x), rows, width, x.shape[-1] <= width).reshape(*x.shape)
 
 
 @T.jit
@@ -136,7 +136,7 @@ def _norm(x: Any, weight: Any, bias: Any, centred: bool, eps: float) -> Any:
         require(False, f"`eps` must be a number, not {eps!r}")
     dtype, rows, eps = float_type(x, weight, bias), _as_rows(x), float(eps)
     tile = _tile(x, x.shape[-1])
-    return norm_kernel(rows, contiguous(weight), contiguous(bias), dtype, centred, eps, *tile).reshape(x.shape)
+    return norm_kernel(rows, contiguous(weight), contiguous(bias), dtype, centred, eps, *tile).reshape(*x.shape)
 
 
 @operation

@@ -12,6 +12,7 @@ from corelane.runtime.driver.pipeline import Invocation
 from corelane.runtime.driver.session import session
 from corelane.runtime.memory.allocation import torch_allocator
 from corelane.runtime.memory.tensors import layout_of
+from corelane.runtime.targets.registry import packer
 
 
 class Replayer:
@@ -47,5 +48,5 @@ def _launch(seen: Invocation, inputs: Sequence[Any], result: Tensor) -> FlatLaun
         return None
     if any(start is not None and n not in places for n, start in enumerate(starts)):
         return None  # a tensor that the launch does not take may have been read for a constant
-    run = compiled.direct(seen.tensors)
-    return run and FlatLaunch(run, places, seen.scalars, (), [torch_allocator(layout)], len(inputs))
+    run, pack = compiled.direct(seen.tensors), packer(compiled.kernel).pack
+    return run and FlatLaunch(run, pack, places, seen.scalars, (), [torch_allocator(layout)], len(inputs))

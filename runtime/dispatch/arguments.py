@@ -19,7 +19,7 @@ from corelane.runtime.driver.session import current_session
 from corelane.runtime.driver.verdicts import Arguments
 from corelane.runtime.memory.storage import check_untraced, locator
 from corelane.runtime.memory.tensors import LIBRARIES, TensorLayout, is_torch, named_layout
-from corelane.runtime.targets.registry import Direct
+from corelane.runtime.targets.registry import Direct, packer
 
 
 def common_device(layouts: dict[str, TensorLayout]) -> str:
@@ -61,6 +61,7 @@ class Launcher:
         self._address_of = [locator(x) if is_torch(x) else LIBRARIES[type(x)].address for x in tensors]
         self._has_torch = any(map(is_torch, tensors))
         self._direct: Direct | None = None
+        self._pack = packer(kernel).pack
         reaches = [layout.reach for layout in layouts.values()]
         written = [tensor in compiled.written for tensor in kernel.tensors]
         # autograd counts the writes to a tensor, so as to refuse a backward pass that needs what it held before.
@@ -94,7 +95,7 @@ class Launcher:
         if self._direct and not (aliased or dry or current_session().observers):
             if self._given and self.compiled.guard:
                 self.compiled.guard.admit(Arguments(addresses, scalars, tensors, aliased))
-            self._direct(addresses, scalars)
+            self._direct(self._pack(*addresses, *scalars))
             return None
         launch = Invocation(addresses, scalars, tensors, aliased, self.compiled.for_aliased(aliased))
         if dry:
@@ -107,7 +108,8 @@ class Launcher:
     def flattened(self, places: Sequence[int], count: int) -> FlatLaunch | None:
         if not self._direct or self._given:
             return None
-        return FlatLaunch(self._direct, places, self._scalars, self._pairs, written=[places[n] for n in self._counted])
+        written = [places[n] for n in self._counted]
+        return FlatLaunch(self._direct, self._pack, places, self._scalars, self._pairs, written=written)
 
 
 def _match(tensor: ir.Tensor, layout: TensorLayout, sizes: dict[ir.Expr, tuple[int, str]]) -> None:
@@ -142,9 +144,9 @@ def check_output(name: str, layout: TensorLayout) -> None:
 
 
 def _scalar(var: ir.Var, value: object) -> int | float:
-    if var.dtype.is_float and isinstance(value, float | int | numbers.Real):
+    if var.dtype.is_float and isinstance(value, (float, int, numbers.Real)):
         return ex.const(float(value), var.dtype).value
-    if not var.dtype.is_float and (isinstance(value, int | numbers.Integral) or type(value).__name__ == "bool"):
+    if not var.dtype.is_float and (isinstance(value, (int, numbers.Integral)) or type(value).__name__ == "bool"):
         (low, high), number = var.dtype.limits, int(value)  # type: ignore[call-overload]
         if low <= number <= high:
             return int(number)

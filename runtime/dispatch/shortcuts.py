@@ -7,15 +7,16 @@ flat function is written that does only what that call needs:
         if len(args) != 3 or kwargs: return MISSED
         if (now := session()).observers or now.defaults is not defaults: return MISSED
         a0, a1, a2, = args
-        if not ((a2 is c2 or same(a2, c2)) and alike(a0, a1)): return MISSED
+        if not ((a2 is c2 or same(a2, c2)) and alike(a0, a1) and <their storages hold them>): return MISSED
         a3 = allocate0()
         addresses = address(a0), address(a1), address(a3),
-        if addresses != cleared:
+        known, packed = cleared
+        if addresses != known:
             p0, p1, p2, = addresses
             if not p0 or not p1 or low0 < p1 - p0 < high0: return general((a0, a1, a2, ))
-            cleared = addresses
+            cleared = addresses, (packed := pack(*addresses, *scalars))
         mark_written((a1, ))
-        run(addresses, scalars)
+        run(packed)
         return a3
 """
 
@@ -40,6 +41,7 @@ class FlatLaunch(NamedTuple):
     """The one launch that a call comes down to. Places count the call's values, and then the tensors it allocates."""
 
     run: Direct
+    pack: Callable[..., bytes]
     places: Sequence[int]  # of the kernel's tensors
     scalars: Sequence[int | float]
     overlaps: Sequence[tuple[int, int, int, int]] = ()  # two of those, and the distances between which they overlap
@@ -96,7 +98,7 @@ class Shortcut:
         tests += [f"a{n} is not None" for n in call.free]  # which would leave the parameter out
         tests += [f"a{n} is a{first}" for n, first in firsts.items() if n != first]
         tests.append(f"alike({_listed('a{}', distinct)})")
-        tests += inline_guards({f"a{n}": call.values[n] for n in distinct}, names)
+        tests += inline_guards({f"a{n}": call.values[n] for n in distinct}, names) if launch else []
         if snapshot:
             names["is_current"] = snapshot.is_current
             tests.append("is_current()")
@@ -116,7 +118,7 @@ class Shortcut:
 
 def _launching(launch: FlatLaunch, first_fresh: int, generally: str, names: dict[str, Any]) -> list[str]:
     torch = sys.modules["torch"]
-    names |= {"run": launch.run, "scalars": launch.scalars, "cleared": None}
+    names |= {"run": launch.run, "pack": launch.pack, "scalars": launch.scalars, "cleared": (None, b"")}
     names |= {"address": torch.Tensor.data_ptr, "mark_written": torch._C._increment_version}
     names |= {f"allocate{n}": allocator for n, allocator in enumerate(launch.allocators)}
     doubts = [f"not p{n}" for n, place in enumerate(launch.places) if place < first_fresh]  # it may have been freed
@@ -129,12 +131,13 @@ def _launching(launch: FlatLaunch, first_fresh: int, generally: str, names: dict
         *(f"a{first_fresh + n} = allocate{n}()" for n in range(len(launch.allocators))),
         f"addresses = ({_listed('address(a{})', launch.places)})",
         "global cleared",
-        "if addresses != cleared:",
+        "known, packed = cleared",
+        "if addresses != known:",
         f"    ({_listed('p{}', range(len(launch.places)))}) = addresses",
         f"    if {' or '.join(doubts) or False}: {generally}",
-        "    cleared = addresses",
+        "    cleared = addresses, (packed := pack(*addresses, *scalars))",
         *([f"mark_written(({_listed('a{}', written)}))"] if written else []),
-        "run(addresses, scalars)",
+        "run(packed)",
         "return" if launch.result is None else f"return a{launch.result}",
     ]
 

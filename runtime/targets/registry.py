@@ -18,8 +18,8 @@ from corelane.runtime.targets.tiling import Tiling
 Executable: TypeAlias = Callable[[Sequence[int], Sequence[int | float], Sequence[Any]], None]
 """Runs a kernel, given its tensors' addresses, its scalars' values, and the caller's objects for those tensors."""
 
-Direct: TypeAlias = Callable[[Sequence[int], Sequence[int | float]], None]
-"""Runs a kernel, given only addresses and scalars."""
+Direct: TypeAlias = Callable[[bytes], None]
+"""Runs a kernel, given only its addresses and scalars as `packer` packs them, which a repeated launch does once."""
 
 
 class Native(ABC):
@@ -30,10 +30,10 @@ class Native(ABC):
         """The quickest way to run on tensors of the same classes and device as these, if it needs no more of them."""
 
 
-def packer(kernel: ir.Kernel) -> Callable[..., bytes]:
+def packer(kernel: ir.Kernel) -> struct.Struct:
     """Packs a launch's addresses and then its scalars, each into eight bytes."""
     codes = ("d" if var.dtype.is_float else "q" if var.dtype.kind == "int" else "Q" for var in kernel.scalars)
-    return struct.Struct("Q" * len(kernel.tensors) + "".join(codes)).pack
+    return struct.Struct("Q" * len(kernel.tensors) + "".join(codes))
 
 
 @dataclass(frozen=True)

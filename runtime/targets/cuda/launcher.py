@@ -165,17 +165,16 @@ class Loaded(Native):
         self._number = devices.enrol(job.kernel, building.timeout(job))
         written = walk.written_tensors(*job.kernel.launches)
         self._written = [tensor in written for tensor in job.kernel.tensors]
-        self._key = packer(job.kernel)
+        self._packer = packer(job.kernel)
         self._calls: dict[Gpu, dict[bytes, list[Callable[[int], None]]]] = {}
         self._variants: dict[object, list[_Entry]] = {}
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any]) -> None:
         if (device := _device_of(tensors)) is None:
             self._on_copies(addresses, scalars, tensors)
-        elif direct := self.direct(tensors):
-            direct(addresses, scalars)
         else:
-            self._on(device, partial(_shared_stream, device.ordinal, tensors))(addresses, scalars)
+            run = self.direct(tensors) or self._on(device, partial(_shared_stream, device.ordinal, tensors))
+            run(self._packer.pack(*addresses, *scalars))
 
     def direct(self, tensors: Sequence[Any]) -> Direct | None:
         if any(isinstance(tensor, Imported) for tensor in tensors) or (device := _device_of(tensors)) is None:
@@ -183,14 +182,15 @@ class Loaded(Native):
         return self._on(device, _torchs_stream(device.ordinal))
 
     def _on(self, device: Gpu, stream: Callable[[], int]) -> Direct:
-        calls, pack, report = self._calls.setdefault(device, {}), self._key, device.report
+        calls, count, report = self._calls.setdefault(device, {}), len(self._kernel.tensors), device.report
 
-        def launch(addresses: Sequence[int], scalars: Sequence[int | float]) -> None:
-            runs = calls.get(key := pack(*addresses, *scalars))
+        def launch(arguments: bytes) -> None:
+            runs = calls.get(arguments)
             if runs is None:
                 if len(calls) >= _REMEMBERED:
                     calls.clear()
-                runs = calls[key] = [step.run for step in self._steps(device, addresses, scalars)]
+                values = self._packer.unpack(arguments)
+                runs = calls[arguments] = [step.run for step in self._steps(device, values[:count], values[count:])]
             if report[0]:
                 device.synchronize()
             for run in runs:

@@ -73,7 +73,7 @@ class _Workspace:
             raise CapacityError(message) from None
         with contextlib.suppress(AttributeError, OSError):
             self.memory.madvise(mmap.MADV_HUGEPAGE)
-        self.size, self.address = size, ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(self.memory)))
+        self.size, self.address = size, ctypes.byref(ctypes.c_char.from_buffer(self.memory))
 
 
 _idle: list[_Workspace] = []
@@ -85,7 +85,7 @@ class HostExecutable(Native):
         self._code = compiler.load_kernel(artifact.files["o"], _cpu(job), self._scheduler)
         # Its four arguments are pointers. They go undeclared, which spares ctypes a conversion for each.
         self._run = ctypes.PYFUNCTYPE(ctypes.c_int64)(self._scheduler.address(ENTRY))
-        self._pack = packer(job.kernel)
+        self._pack = packer(job.kernel).pack
         self._size = 0
         words = [len(self._facts), time.CLOCK_MONOTONIC]
         for launch, facts in zip(job.kernel.launches, self._facts, strict=True):
@@ -114,12 +114,12 @@ class HostExecutable(Native):
         return plan
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any]) -> None:
-        self._launch(addresses, scalars)
+        self._launch(self._pack(*addresses, *scalars))
 
     def direct(self, tensors: Sequence[Any]) -> Direct:
         return self._launch
 
-    def _launch(self, addresses: Sequence[int], scalars: Sequence[int | float]) -> None:
+    def _launch(self, arguments: bytes) -> None:
         try:
             workspace = _idle.pop()
         except IndexError:
@@ -129,7 +129,7 @@ class HostExecutable(Native):
             workspace = _Workspace(self._size)
         try:
             borrowed = None if (address := team.get()) is None else ctypes.c_void_p(address)
-            if self._run(self._plans, self._pack(*addresses, *scalars), workspace.address, borrowed):
+            if self._run(self._plans, arguments, workspace.address, borrowed):
                 report(self._kernel, self._facts, workspace.memory)
         finally:
             if workspace.size <= _KEPT_BYTES and len(_idle) < 2:
