@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
@@ -32,6 +33,10 @@ def _tensor_count(types: Sequence[str]) -> int:
 
 def _has_gradient(value: Tensor | None) -> bool:
     return value is not None and value.is_floating_point()
+
+
+def _has_tangent(value: object) -> bool:
+    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def _as_declared(name: str, made: list[Tensor], declared: list[Tensor]) -> list[Tensor]:
@@ -67,9 +72,17 @@ def _define(name: str, kernel: Callable[..., Any], types: Sequence[str], outputs
             remember(innocent, kind, None)
         return results
 
+    def each_in_turn(batch: Any, axes: Sequence[int | None], *args: Any) -> tuple[list[Tensor], int]:
+        items = [
+            operator(*(x if axis is None else x.select(axis, n) for x, axis in zip(args, axes, strict=True)))
+            for n in range(batch.batch_size)
+        ]
+        return list(map(torch.stack, zip(*items, strict=True))), 0
+
     schema = f"({', '.join(f'{type} a{n}' for n, type in enumerate(types))}) -> Tensor[]"
     operator = torch.library.custom_op(name, run, mutates_args=(), schema=schema)
     operator.register_fake(lambda *args: results_of(outputs(*args)))
+    operator.register_vmap(each_in_turn)
     return operator
 
 
@@ -99,6 +112,8 @@ def custom_op(
         ]
         if kwargs or len(args) > len(names) or any(value is inspect.Parameter.empty for value in rest):
             raise ArgumentError(f"{name} takes {signature}", caller_span())
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, (*args, *rest))):  # torch would give zeros
+            raise ArgumentError(f"{name} has no forward-mode derivative", caller_span())
         results = forward(*args, *rest)
         return results[0] if len(results) == 1 else tuple(results)
 
