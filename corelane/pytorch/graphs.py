@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import compress
@@ -13,13 +14,13 @@ from torch import Tensor, fx
 from torch.autograd import forward_ad
 
 from corelane.dataflow.errors import ArgumentError, CapacityError, CompileError
+from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.pytorch import reports
 from corelane.pytorch.epilogues import Epilogue, find_epilogue
 from corelane.pytorch.matching import Match, match_at
 from corelane.pytorch.nodes import example, reshaped_in_place
 from corelane.pytorch.replays import Replayer
 from corelane.pytorch.routes import Declined
-from corelane.runtime.dispatch.dispatcher import blamed
 from corelane.runtime.memory.storage import check_storage
 from corelane.runtime.targets.host import launcher as host
 
@@ -144,11 +145,8 @@ def _named(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _whole(value: Any) -> Any:
     """The value, unless it is a tensor that torch could not copy or compute with either."""
-    try:
-        if isinstance(value, Tensor):
-            check_storage(value)
-    except ArgumentError as error:
-        raise blamed(error) from None
+    if isinstance(value, Tensor):
+        check_storage(value)
     return value
 
 
@@ -184,6 +182,9 @@ def _torchs_team() -> int | None:
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """Pass it, or its name "corelane", as `torch.compile`'s `backend`."""
     graph, sites, taken = module.graph, set[fx.Node](), set[fx.Node]()
+    for node in graph.find_nodes(op="call_function", target=operator.pow):
+        if isinstance(node.args[0], int | float) and node.args[0] < 0:  # fx would write (-2) ** x as -2 ** x
+            node.target = _named(operator.pow)
     stale = reshaped_in_place(graph)
     has_duals = any("_enter_dual_level" in str(node.target) for node in graph.nodes)  # which no site could notice
     for node in [] if has_duals else list(graph.nodes):
@@ -204,6 +205,9 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[.
         token = host.team.set(_torchs_team() if torch.get_num_threads() > 1 else None)
         try:
             return reports.Counting(module, sites).run(*inputs) if reports.OPEN else module.forward(*inputs)
+        except ArgumentError as error:
+            error.span = caller_span()  # and not a line of the graph's generated code
+            raise
         finally:
             host.team.reset(token)
 

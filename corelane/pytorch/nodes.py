@@ -57,7 +57,7 @@ def reshaped_in_place(graph: Graph) -> set[int]:
     for node in graph.nodes:
         name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]  # an overload's name follows
         operator = getattr(torch.ops.aten, name, None) if node.op.startswith("call") and name.endswith("_") else None
-        overloads = operator.overloads() if isinstance(operator, torch._ops.OpOverloadPacket) else ()
+        overloads = operator.overloads() if isinstance(operator, torch._ops.OpOverloadPacket) else ()  # type: ignore[no-untyped-call]
         if any(torch.Tag.inplace_view in getattr(operator, overload).tags for overload in overloads):
             reshaped += node.all_input_nodes[:1]
         map_arg(node.kwargs.get("out"), reshaped.append)

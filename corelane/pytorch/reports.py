@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, fx
+from torch._ops import HigherOrderOperator
 from torch.utils.flop_counter import FlopCounterMode
 
 from corelane.pytorch.nodes import name_of
@@ -58,7 +59,8 @@ class Counting(fx.Interpreter):
         self._ours = ours
 
     def run_node(self, node: fx.Node) -> Any:
-        if node in self._ours or not node.op.startswith("call"):
+        # torch's counter would run both branches of a `cond`, and give the first one's result.
+        if node in self._ours or not node.op.startswith("call") or isinstance(node.target, HigherOrderOperator):
             return super().run_node(node)
         inputs = [x for x in map(self.env.get, node.all_input_nodes) if isinstance(x, Tensor)]
         with FlopCounterMode(display=False) as counter:
