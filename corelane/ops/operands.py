@@ -11,7 +11,6 @@ import numpy as np
 
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
-from corelane.runtime.dispatch.dispatcher import blamed
 from corelane.runtime.dispatch.dynamo import Function, untraced
 from corelane.runtime.driver.session import Settings, current_session
 from corelane.runtime.memory.storage import check_storage, check_untraced
@@ -29,14 +28,11 @@ def require(condition: object, message: str) -> None:
 
 def _check_torch(name: str, value: object) -> None:
     """An operation has torch view and copy its operands, before any kernel could refuse them."""
-    try:
-        if not is_torch(value):
-            library_of(value)  # which knows a tracer's stand-in for a tensor
-            raise ArgumentError(f"`{name}` must be a NumPy array or a torch tensor, not a {type(value).__name__}")
-        check_untraced()
-        check_storage(value, f"`{name}`")
-    except ArgumentError as error:
-        raise blamed(error) from None
+    if not is_torch(value):
+        library_of(value)  # which refuses a tracer's stand-in for a tensor
+        require(False, f"`{name}` must be a NumPy array or a torch tensor, not a {type(value).__name__}")
+    check_untraced()
+    check_storage(value, f"`{name}`")
 
 
 def operation(function: Function) -> Function:

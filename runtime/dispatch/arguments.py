@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import numbers
 import operator
 import sys
@@ -13,6 +14,7 @@ from corelane.dataflow.analysis.accesses import is_injective
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import printer
+from corelane.dataflow.ir.dtypes import float32
 from corelane.runtime.dispatch.shortcuts import FlatLaunch
 from corelane.runtime.driver.pipeline import APART, Compiled, Invocation
 from corelane.runtime.driver.session import current_session
@@ -144,6 +146,8 @@ def check_output(name: str, layout: TensorLayout) -> None:
 
 
 def _scalar(var: ir.Var, value: object) -> int | float:
+    if var.dtype is float32 and type(value) is float:  # the usual case, in a fifth of the time
+        return ctypes.c_float(value).value
     if var.dtype.is_float and isinstance(value, (float, int, numbers.Real)):
         return ex.const(float(value), var.dtype).value
     if not var.dtype.is_float and (isinstance(value, (int, numbers.Integral)) or type(value).__name__ == "bool"):

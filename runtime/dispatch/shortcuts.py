@@ -93,7 +93,7 @@ class Shortcut:
         given = {*range(call.positional), *call.keywords.values()}
         names = {f"c{n}": value for n, value in enumerate(call.values) if n in constants or n not in given}
         names |= {"MISSED": MISSED, "same": _same, "alike": alike, "general": general, "keywords": set(call.keywords)}
-        names |= {"session": current_session, "defaults": current_session().defaults}
+        names |= {"session": current_session, "defaults": current_session().defaults, "__name__": __name__}
         tests = [f"(a{n} is c{n} or same(a{n}, c{n}))" for n in constants if n in given]
         tests += [f"a{n} is not None" for n in call.free]  # which would leave the parameter out
         tests += [f"a{n} is a{first}" for n, first in firsts.items() if n != first]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -34,7 +35,10 @@ from corelane.runtime.targets.registry import TARGETS
 
 def _viewed(dtype: DType, shape: Sequence[int], strides: Sequence[int], tensor: Any) -> Any:
     if is_torch(tensor):
-        return indexable(tensor).view(-1).view(getattr(sys.modules["torch"], dtype.name)).as_strided(shape, strides)
+        torch, flat = sys.modules["torch"], indexable(tensor).view(-1)
+        # In inference mode, a write through a view of another type would not count as one to the tensor.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            return flat.view(getattr(torch, dtype.name)).as_strided(shape, strides)
     flat = as_array(tensor).reshape(-1).view(np.uint8)
     return np.ndarray(shape, dtype.numpy, flat, 0, [stride * dtype.itemsize for stride in strides])
 

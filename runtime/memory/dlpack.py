@@ -48,7 +48,8 @@ class _Versioned(ctypes.Structure):
 
 def _exported(source: Any) -> tuple[object, bool]:
     """A capsule, and whether it may hold the source's own memory. A copy is asked for last, and serves as an input."""
-    shared, refusal = True, None
+    shared = True
+    refusal: Exception | None = None
     for options in ({"max_version": _VERSION, "copy": False}, {"max_version": _VERSION}, {}):
         try:
             return source.__dlpack__(**options), shared

@@ -11,12 +11,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.frontend.engine.builder import caller_span
 
 USE_AN_OPERATOR = "Under torch's tracers and transforms, register the kernel with corelane.pytorch.custom_op."
 
 
 def traced() -> ArgumentError:
-    return ArgumentError("torch is tracing, and cannot record a direct call of a kernel", hint=USE_AN_OPERATOR)
+    return ArgumentError(
+        "torch is tracing, and cannot record a direct call of a kernel", caller_span(), USE_AN_OPERATOR
+    )
 
 
 def check_untraced() -> None:
@@ -56,7 +59,8 @@ def check_storage(tensor: Any, subject: str = "a tensor") -> None:
     if extent and length < end and not (tensor.is_meta or tensor._is_zerotensor()):
         raise ArgumentError(
             f"{subject} has no memory for its elements: they end at byte {end:,} of a storage of {length:,}",
-            hint="Its storage was freed or shrunk.",
+            caller_span(),
+            "Its storage was freed or shrunk.",
         )
 
 

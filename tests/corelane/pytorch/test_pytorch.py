@@ -104,6 +104,70 @@ def test_steps_that_only_look_like_an_epilogue_or_reshape_in_place():
     both(layers, torch.randn(18, 24), torch.randn(24, 24))
 
 
+def test_methods_that_are_called_by_their_special_names_are_left_to_torch():
+    def layer(x, weight):
+        hidden = F.linear(x, weight).__iadd__(x)
+        return hidden.__gt__(9).__and__(x.__ne__(0)), hidden.__getitem__(0), F.linear(x, weight).__eq__(0)
+
+    assert ["linear", "Corelane"] in both(layer, torch.randn(18, 24), torch.randn(24, 24))[0]
+
+
+def test_every_spelling_of_a_reshape_in_place_is_noticed():
+    def layers(x, weight):
+        first, second = F.linear(x, weight), F.linear(x, weight)
+        flat = first.view(-1) + second.view(-1)
+        torch.ops.aten.t_.default(first)
+        return flat, first, torch.ops.aten.transpose_(second, 0, 1)
+
+    both(layers, torch.randn(18, 24), torch.randn(24, 24))
+
+
+def test_a_node_that_the_analysis_fails_on_is_left_to_torch(monkeypatch):
+    monkeypatch.setattr("corelane.pytorch.graphs.find_epilogue", lambda node: node.no_such_field)
+    rows = both(lambda x, weight: F.gelu(F.linear(x, weight)), torch.randn(18, 24), torch.randn(24, 24))[0]
+    assert rows == [["linear", "torch"], ["gelu", "Corelane"]]
+
+
+@cpu_only
+def test_neither_counting_nor_generated_code_changes_a_result():
+    def function(x):
+        return torch.cond(x.sum() < 0, torch.sin, torch.cos, (x,)), (-2) ** x
+
+    both(function, x := torch.arange(4.0))
+    torch.testing.assert_close(torch.compile(function, backend="corelane")(x), function(x))
+
+
+def inverse_rms(x, dim=-1):
+    return torch.rsqrt(x.pow(2).mean(dim, keepdim=True) + 1e-3)
+
+
+def test_an_rms_norm_is_one_kernel_however_it_is_spelled():
+    def norms(x, weight):
+        return (
+            weight * (x * inverse_rms(x)).to(x.dtype),
+            (x * inverse_rms(x.float())).type_as(x) * weight,
+            torch.rsqrt(1e-3 + torch.mean(x * x, [1], True)) * x,
+        )
+
+    x, weight = torch.randn(18, 24), torch.randn(24)
+    assert both(norms, x, weight, dynamic=True)[0] == [["rms_norm", "Corelane"]]
+    versions = norms, torch.compile(norms, backend="corelane")
+    inputs = x.requires_grad_(), weight.requires_grad_()
+    torch.testing.assert_close(*(torch.autograd.grad(sum(each(*inputs)).sin().sum(), inputs) for each in versions))
+
+
+def test_what_only_looks_like_an_rms_norm_keeps_its_meaning():
+    def norms(x, other):
+        narrow = x.bfloat16()
+        wide, early, row = narrow.float(), inverse_rms(own := x.clone()), x[0] * inverse_rms(x[0])
+        narrow.add_(1), own.add_(1)
+        changed = own * early, narrow * inverse_rms(wide)
+        weighted = x * inverse_rms(x) * other[:, :1], x * inverse_rms(x) * other[0].double(), row * row
+        return changed, weighted, x * inverse_rms(x, 0), other * inverse_rms(x)
+
+    both(norms, torch.randn(24, 24), torch.randn(24, 24))
+
+
 def test_an_epilogue_keeps_torchs_special_values():
     def layer(x, weight, factor):
         return (1 / (F.linear(x, weight) * factor)) ** 0.5
