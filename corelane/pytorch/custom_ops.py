@@ -73,6 +73,8 @@ def _define(name: str, kernel: Callable[..., Any], types: Sequence[str], outputs
         return results
 
     def each_in_turn(batch: Any, axes: Sequence[int | None], *args: Any) -> tuple[list[Tensor], int]:
+        if not batch.batch_size:
+            raise ArgumentError(f"{name} cannot be mapped over an empty batch", caller_span())
         items = [
             operator(*(x if axis is None else x.select(axis, n) for x, axis in zip(args, axes, strict=True)))
             for n in range(batch.batch_size)

@@ -142,6 +142,25 @@ def test_a_storage_is_checked_before_torch_views_or_copies_it(call, shape, strid
         call(x)
 
 
+def test_a_placed_kernel_checks_storages_and_counts_its_writes():
+    @T.prim_func
+    def twice(x: T.Tensor((8, 8), "float32"), out: T.Tensor((8, 8), "float32")):
+        with T.Kernel(2, 2) as (column, row):
+            for i, j in T.Parallel(4, 4):
+                out[row * 4 + i, column * 4 + j] = x[row * 4 + i, column * 4 + j] * 2
+
+    for placement in (T.placement.full_shard(0, 1), T.placement.replicated()):  # `out` is viewed, and then copied
+        kernel = T.compile(twice, target="sunmmio", placements={"x": placement, "out": placement})
+        x, out = torch.randn(2, 8, 8)
+        version = out._version
+        with torch.inference_mode():
+            kernel(x, out)
+        assert torch.equal(out, x * 2) and out._version > version
+        out.untyped_storage().resize_(8 * 8 * 4)
+        with refused("freed or shrunk"):
+            kernel(x, out)
+
+
 @pytest.mark.parametrize("earlier", [1, 4], ids=["recorded", "replayed"])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
 def test_the_back_end_hands_torch_no_freed_storage_either(earlier, mode, device):
@@ -213,6 +232,8 @@ def test_a_mode_that_records_nothing_lets_a_kernel_run(device):
 def test_an_operator_under_transforms_is_right_or_refused(device):
     x = torch.randn(8, 3, device=device)
     assert torch.equal(torch.vmap(operator, in_dims=1, out_dims=1)(x.T.contiguous().T), x * 2)
+    with refused("empty batch"):
+        torch.vmap(operator)(x[:0])
     with refused("no forward-mode derivative"):
         torch.func.jvp(operator, (x[:, 0],), (x[:, 1],))
 
