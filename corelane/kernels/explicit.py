@@ -13,11 +13,12 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CompileError, Span
 from corelane.dataflow.frontend.engine import promotion
 from corelane.dataflow.frontend.engine.builder import caller_span
-from corelane.dataflow.frontend.engine.dependencies import fingerprint
 from corelane.dataflow.frontend.explicit.collectives import placed
 from corelane.dataflow.frontend.explicit.declarations import trace_launches
 from corelane.dataflow.frontend.explicit.functions import as_grid
 from corelane.dataflow.frontend.explicit.signature import Signature, Tensor, TensorType, tensor_type
+from corelane.dataflow.frontend.guards.guards import Guards
+from corelane.dataflow.ir import printer, walk
 from corelane.dataflow.ir.dtypes import DType
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.passes.legality import check_grid
@@ -25,7 +26,7 @@ from corelane.kernels.pickling import LikeAFunction
 from corelane.runtime.dispatch.arguments import common_device
 from corelane.runtime.dispatch.dispatcher import Dispatcher, Route, plain_signature
 from corelane.runtime.dispatch.shard_launcher import launcher_for
-from corelane.runtime.dispatch.variants import Variants
+from corelane.runtime.dispatch.variants import Variant, Variants
 from corelane.runtime.driver.pipeline import Compiled
 from corelane.runtime.driver.session import Settings
 from corelane.runtime.memory.tensors import library_of, named_layout
@@ -53,7 +54,11 @@ class Kernel(Dispatcher, LikeAFunction):
         signature = plain_signature(function, "a kernel")
         self._annotations = [self._annotation(parameter) for parameter in signature.parameters.values()]
         at_launch = [isinstance(annotation, DType) for annotation in self._annotations]
-        super().__init__(signature, at_launch, Variants(function, grid))
+        super().__init__(signature, at_launch, Variants(function.__name__, self._span, self._sources()))
+
+    def _sources(self) -> Sequence[object]:
+        """What a trace runs or reads, besides the arguments. Other dialects add to this."""
+        return [self._function, self._grid]
 
     def _annotation(self, parameter: inspect.Parameter) -> Tensor | DType | None:
         annotation = parameter.annotation
@@ -75,12 +80,13 @@ class Kernel(Dispatcher, LikeAFunction):
         Kernel.__init__(other, self._function, grid or self._grid, settings_from(self._settings, **settings))
         return other
 
-    def _route(self, values: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Route:
+    def _route(self, values: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Route, Guards]:
         scalars = [n for n, at_launch in enumerate(self.at_launch) if at_launch]
         tensors = [n for n, value in enumerate(values) if n not in scalars and library_of(value)]
-        return Route(launcher_for(self._compile(values), [values[n] for n in tensors]), tensors, scalars)
+        compiled, guards = self._specialised(values)
+        return Route(launcher_for(compiled, [values[n] for n in tensors]), tensors, scalars), guards
 
-    def _compile(self, values: Sequence[Any]) -> Compiled:
+    def _specialised(self, values: Sequence[Any]) -> Variant:
         kinds: dict[str, Any] = {}
         layouts = {}
         for name, annotation, value in zip(self._names, self._annotations, values, strict=True):
@@ -92,17 +98,18 @@ class Kernel(Dispatcher, LikeAFunction):
             else:
                 kinds[name] = value
         device = common_device(layouts)
-        key = (device, *(kind if isinstance(kind, TensorType) else fingerprint(kind) for kind in kinds.values()))
-        compiled: Compiled | None = self._variants.find(key)
-        if compiled is None:
-            settings = self._settings.resolved(device)
-            traced = self._trace(kinds, settings)
-            grids = [launch.grid for launch in traced.launches]
-            compiled = Compiled(
-                traced, settings, settings.mesh_for((max(r for r, _ in grids), max(c for _, c in grids)))
-            )
-            self._variants.add(key, compiled)
-        return compiled
+        constants = {name: kind for name, kind in kinds.items() if name not in layouts}
+        rest = device, *(kinds[name] for name in layouts)
+        return self._variants.find(constants, rest, functools.partial(self._compile, kinds, device))
+
+    def _compile(self, kinds: dict[str, Any], device: str) -> Compiled:
+        settings = self._settings.resolved(device)
+        traced = self._trace(kinds, settings)
+        grids = [launch.grid for launch in traced.launches]
+        mesh = settings.mesh_for((max(r for r, _ in grids), max(c for _, c in grids)))
+        spans = [statement.span for launch in traced.launches for statement in walk.launch_statements(launch)]
+        text = repr((settings, mesh, spans)) + printer.kernel(traced)
+        return self._variants.compile(text, lambda: Compiled(traced, settings, mesh))
 
     def _trace(self, kinds: dict[str, Any], settings: Settings) -> ir.Kernel:
         names = Names()

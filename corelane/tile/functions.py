@@ -7,30 +7,33 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
 from corelane.dataflow.errors import ArgumentError, CompileError
 from corelane.dataflow.frontend.engine import source
 from corelane.dataflow.frontend.engine.builder import caller_span, is_library
-from corelane.dataflow.frontend.engine.dependencies import fingerprint
 from corelane.dataflow.frontend.engine.frames import capture_annotation_scope
 from corelane.dataflow.frontend.engine.values import describe
+from corelane.dataflow.frontend.guards.guards import Guards
 from corelane.dataflow.frontend.tile import meshes, types
 from corelane.dataflow.frontend.tile.program import PrimFunc, evaluated_annotations, span_of, trace
 from corelane.dataflow.frontend.tile.signature import Actual, TensorType, Undeclared, ptr
+from corelane.dataflow.ir import walk
 from corelane.kernels.pickling import LikeAFunction
+from corelane.polyhedral.derivation import identity
 from corelane.runtime.dispatch.dispatcher import ABSENT, Dispatcher, Route, bound, plain_signature
 from corelane.runtime.dispatch.dynamo import untraced
 from corelane.runtime.dispatch.sizes import bind_sizes, evaluate
-from corelane.runtime.dispatch.variants import PLAIN, Variants, constants_key
-from corelane.runtime.driver.distributed_memory import wanted_grid
+from corelane.runtime.dispatch.variants import SIMPLE, Variant, Variants, constants_key
+from corelane.runtime.driver.distributed_memory import fitted, wanted_grid
 from corelane.runtime.memory.tensors import TensorLayout, adopt, library_of, named_layout
 from corelane.tile.kernels import JITKernel, Options
 
 
 class JITFunction(LikeAFunction):
-    """What both styles share: arguments matched to parameters, and caches that last while its globals do."""
+    """What both styles share: arguments matched to parameters, and caches that last while their guards hold."""
 
     is_lazy = True  # a call gives a kernel, and runs nothing
     signature: inspect.Signature
@@ -51,21 +54,32 @@ class JITFunction(LikeAFunction):
         return other
 
     def _restart(self, options: Options) -> None:
-        self.options, self._variants = options, Variants(self.func)
+        self.options, self._variants = options, Variants(self.func.__name__, span_of(self.func), [self.func])
 
     @untraced
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments."""
-        self._variants.refresh()
-        kernel: JITKernel | None = self._variants.calls.get(call := constants_key(args, kwargs))
-        if kernel is None:
-            key = fingerprint(bound(self.func.__name__, self.signature.bind, args, kwargs))
-            kernel = self._variants.find(key) or JITKernel(self._program(args, kwargs), self.options)
-            self._variants.add(key, kernel)
-            self._variants.add_call(call, kernel)
+        variants = self._variants
+        seen: dict[int, int] = {}
+        call = constants_key((*args, *kwargs.values()) if kwargs else args, kwargs, seen)
+        kernel: JITKernel
+        if (known := variants.calls.get(call)) and known[1](seen):
+            kernel, variants.streak = known[0], 0
+            return kernel
+        arguments = bound(self.func.__name__, self.signature.bind, args, kwargs)
+        kernel, guards = variants.find(arguments, (), lambda: self._kernel(self._program(args, kwargs)))
+        if not (seen and kwargs):  # the guards number objects in the parameters' order
+            variants.add_call(call, kernel, guards)
         return kernel
 
     __call__ = compile
+
+    def _kernel(self, program: PrimFunc) -> JITKernel:
+        program = fitted(program, self.options.settings)
+        kernel = program.kernel
+        spans = [(type(launch), [s.span for s in walk.statements(launch.body)]) for launch in kernel.launches]
+        text = identity(kernel) + repr((replace(program, kernel=replace(kernel, launches=()), again=None), spans))
+        return self._variants.compile(text, lambda: JITKernel(program, self.options))
 
     def _program(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PrimFunc:
         with meshes.traced_for(wanted_grid(self.options.settings)):
@@ -93,7 +107,7 @@ class EagerFunction(Dispatcher, JITFunction):
     """Calling it runs it. Its tensors are declared in its signature, or by annotations in its body."""
 
     is_lazy = False
-    _plain = PLAIN | {types.dtype}
+    _simple = SIMPLE | {types.dtype}
 
     def __init__(self, function: FunctionType, options: Options, annotated: Mapping[str, Any]) -> None:
         parameters, self._annotated = plain_signature(function, "a tile program").parameters, annotated
@@ -116,13 +130,17 @@ class EagerFunction(Dispatcher, JITFunction):
         """Keywords that name no parameter are values for T.const."""
         super()._check_call(args, {name: value for name, value in kwargs.items() if name in self._names})
 
-    def _route(self, values: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Route:
-        return self.compile(*args, **kwargs).executable.route(self._names, values)
+    def _route(self, values: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Route, Guards]:
+        kernel, guards = self._specialised(args, dict(kwargs))
+        return kernel.executable.route(self._names, values), guards
 
     @untraced
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel, which takes only the tensors and scalars. Sizes may be given by name in place of tensors."""
-        self._variants.refresh()
+        kernel: JITKernel = self._specialised(args, kwargs).compiled
+        return kernel
+
+    def _specialised(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Variant:
         constants = {name: kwargs.pop(name) for name in list(kwargs) if name not in self._names}
         arguments, layouts = bound(self.__name__, self.signature.bind_partial, args, kwargs), {}
         for (name, given), at_launch in zip(arguments.items(), self.at_launch, strict=True):
@@ -140,19 +158,19 @@ class EagerFunction(Dispatcher, JITFunction):
             elif given is ABSENT:
                 raise ArgumentError(f"{self.func.__name__}() needs a value for `{name}`", caller_span())
         fixed = {name: value for name, value in arguments.items() if not isinstance(value, Undeclared)}
-        kernels: list[JITKernel] = self._variants.find(key := fingerprint((fixed, constants, list(layouts)))) or []
-        for kernel in kernels:
+
+        def fits(kernel: JITKernel) -> bool:
             try:  # one that fits serves, whatever values its dynamic sizes take
                 bind_sizes([(p, layouts[p.name]) for p in kernel.prim_func.parameters if p.name in layouts], {})
-                return kernel
             except ArgumentError:
-                continue
-        with meshes.traced_for(wanted_grid(self.options.settings)):
-            kernel = JITKernel(trace(self.func, arguments, self._annotated, constants), self.options)
-        self._variants.traced()
-        if not kernel.prim_func.peeked:
-            self._variants.add(key, [kernel, *self._variants.trimmed(kernels)])
-        return kernel
+                return False
+            return True
+
+        def traced() -> JITKernel:
+            with meshes.traced_for(wanted_grid(self.options.settings)):
+                return self._kernel(trace(self.func, arguments, self._annotated, constants))
+
+        return self._variants.find(fixed | constants, layouts, traced, fits, lambda kernel: not kernel.prim_func.peeked)
 
 
 def _declarations(node: source.FunctionNode) -> dict[str, ast.expr]:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from corelane.dataflow.errors import ArgumentError, Error
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.frontend.engine.values import describe
+from corelane.dataflow.frontend.guards.guards import UNGUARDED, Guards
 from corelane.dataflow.frontend.tile.program import PrimFunc
 from corelane.kernels.explicit import settings_from
 from corelane.kernels.pickling import LikeAFunction
@@ -89,8 +90,8 @@ class JITKernel(Dispatcher, LikeAFunction):
             + " and ".join([str(len(args)), *(f"`{name}`" for name in kwargs)])
         )
 
-    def _route(self, values: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Route:
-        return self.executable.route(self._names, values)
+    def _route(self, values: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Route, Guards]:
+        return self.executable.route(self._names, values), UNGUARDED
 
     def get_kernel_source(self, kernel_only: bool = True) -> str:
         """The derived program, as Python in the explicit language."""

@@ -11,11 +11,12 @@ from typing import Any, TypeAlias
 
 from corelane.dataflow.errors import ArgumentError, CompileError
 from corelane.dataflow.frontend.engine.builder import caller_span
-from corelane.dataflow.frontend.engine.dependencies import fingerprint
+from corelane.dataflow.frontend.guards.fingerprints import fingerprint
+from corelane.dataflow.frontend.guards.guards import UNGUARDED, Guards
 from corelane.kernels.explicit import Kernel
 from corelane.kernels.pickling import LikeAFunction
 from corelane.runtime.dispatch.dynamo import untraced
-from corelane.runtime.dispatch.variants import PLAIN, call_key, remember
+from corelane.runtime.dispatch.variants import SIMPLE, call_key, remember
 from corelane.runtime.driver.session import current_session
 from corelane.runtime.memory.tensors import adopt, layout_of, library_of
 from corelane.runtime.targets.registry import TARGETS
@@ -56,7 +57,7 @@ class Tuned(LikeAFunction):
         self._parameters = inspect.signature(self._source).parameters
         at_launch = getattr(self.function, "at_launch", ())  # a lazy function has none
         self._unspecialised = set(itertools.compress(self._parameters, at_launch))
-        self._choices: dict[object, Choice] = {}
+        self._choices: dict[object, tuple[Choice, Guards, object]] = {}  # each with its configs' fingerprint
 
     def __repr__(self) -> str:
         return f"<autotuned {self.function!r}>"
@@ -89,10 +90,15 @@ class Tuned(LikeAFunction):
             key: object = (*given, fingerprint(self.key(*args, **kwargs)), current_session().defaults.key)
         else:
             values = [value for name, value in given.items() if name not in self._unspecialised]
-            key = call_key(values, itertools.repeat(False), PLAIN, tuple(given))
-        choice = self._choices.get(key)
-        if choice is None:
-            remember(self._choices, key, choice := self._choose(args, kwargs, given))
+            key = call_key(values, itertools.repeat(False), SIMPLE, tuple(given), {})
+        choice, guards, offered = self._choices.get(key) or (None, UNGUARDED, None)
+        if choice is None or not guards.hold():
+            guards = Guards([self.configs], {}, {}, caller_span()) if callable(self.configs) else UNGUARDED
+            listed = _listed(self.configs(*args, **kwargs) if callable(self.configs) else self.configs)
+            if offered != (offered := fingerprint(listed)) or choice is None:
+                choice = self._choose(listed, args, kwargs, given)
+            # Configs that are drawn at random must not start a search on every call.
+            remember(self._choices, key, (choice, guards if guards.hold() else UNGUARDED, offered))
         return choice
 
     def _given(self, args: Sequence[Any], kwargs: Config) -> dict[str, Any]:
@@ -133,8 +139,7 @@ class Tuned(LikeAFunction):
     def _made_up_inputs(self, kernel: Any) -> Sequence[Any]:
         return list(kernel.get_profiler()._get_inputs())
 
-    def _choose(self, args: Sequence[Any], kwargs: Config, given: Config) -> Choice:
-        listed = _listed(self.configs(*args, **kwargs) if callable(self.configs) else self.configs)
+    def _choose(self, listed: Sequence[Config], args: Sequence[Any], kwargs: Config, given: Config) -> Choice:
         configs = self._candidates(listed, given)
         if not any(configs) and self.mappings == 1:
             return Choice({}, None, (), self.function, {})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import fields, is_dataclass
 from typing import assert_never
@@ -15,7 +16,8 @@ from corelane.dataflow.ir.operations import OPERATIONS
 def expression(node: ir.Expr, inner: bool = False) -> str:
     match node:
         case ir.Const():
-            return repr(node.value) if node.dtype in (int64, bool_) else f"{node.value!r}:{node.dtype}"
+            sign = "-" * (node.value != node.value and math.copysign(1, node.value) < 0)  # which repr drops from a NaN
+            return repr(node.value) if node.dtype in (int64, bool_) else f"{sign}{node.value!r}:{node.dtype}"
         case ir.Var():
             return node.name
         case ir.CoreIndex():

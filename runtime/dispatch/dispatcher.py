@@ -10,14 +10,16 @@ from typing import Any
 
 from corelane.dataflow.errors import ArgumentError, CompileError, Error, Span
 from corelane.dataflow.frontend.engine.builder import caller_span
+from corelane.dataflow.frontend.guards.guards import Guards
 from corelane.runtime.dispatch.arguments import Plan
 from corelane.runtime.dispatch.dynamo import opaque, untraced
 from corelane.runtime.dispatch.shortcuts import MISSED, RecordedCall, Shortcut
-from corelane.runtime.dispatch.variants import PLAIN, Variants, call_key
+from corelane.runtime.dispatch.variants import SIMPLE, Variants, call_key
 from corelane.runtime.driver.pipeline import Invocation
 from corelane.runtime.memory.tensors import is_torch
 
 ABSENT: Any = inspect.Parameter.empty
+_UNKNOWN: Any = None, None
 
 
 def blamed(error: Error) -> Error:
@@ -68,7 +70,7 @@ class Dispatcher(ABC):
     """A kernel as a Python callable. A language gives its parameters, and makes the route for each new kind of call."""
 
     __name__: str
-    _plain: frozenset[type] = PLAIN
+    _simple: frozenset[type] = SIMPLE
 
     def __init__(self, signature: inspect.Signature, at_launch: Sequence[bool], variants: Variants) -> None:
         """The parameters that are `at_launch` are scalars that are not compiled in."""
@@ -80,7 +82,7 @@ class Dispatcher(ABC):
         self._variants, self._shortcut = variants, Shortcut()
 
     @abstractmethod
-    def _route(self, values: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Route:
+    def _route(self, values: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Route, Guards]:
         """Compile for this call, or find what was compiled. `values` has one for each parameter."""
 
     def _check_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -108,24 +110,28 @@ class Dispatcher(ABC):
         count, free, variants = len(args), self._free, self._variants
         rest = self._defaults[count:]
         values = [*args, *(map(kwargs.get, self._names[count:], rest) if kwargs else rest)]
-        key = call_key(values, free, self._plain, (count, *kwargs) if kwargs else count)
-        variants.refresh()
-        route: Route | None = variants.calls.get(key)
-        if route is None:
+        seen: dict[int, int] = {}
+        key = call_key(values, free, self._simple, (count, *kwargs) if kwargs else count, seen)
+        route, hold = variants.calls.get(key, _UNKNOWN)
+        if route and hold(seen):
+            variants.streak = 0
+        else:
             strangers = kwargs.keys() - self._names[count:]
             if strangers or count > self._positional or any(value is ABSENT for value in values):
                 self._check_call(args, kwargs)
-            route = self._route(values, args, kwargs)
-            route.is_learnable = all(map(is_torch, route.pick_tensors(values)))
+            route, guards = self._route(values, args, kwargs)
+            route.is_learnable, hold = not guards.doubt and all(map(is_torch, route.pick_tensors(values))), guards.hold
+            if not dry:
+                variants.launched_anew(self._names, key)
             if strangers:  # the language accepts them, and the key lacks their values
                 return route.run(values, dry)
             if any(free[n] for n in route.sizes):  # likewise, but later keys will have these
                 self._free = [is_free and n not in route.sizes for n, is_free in enumerate(self._free)]
             else:
-                variants.add_call(key, route)
+                variants.add_call(key, route, guards)
         result = route.plan.run(route.pick_tensors(values), route.pick_scalars(values), dry)
-        if route.is_learnable and not dry and self._shortcut.is_due():
+        if route.is_learnable and not dry and variants.streak < 2 and self._shortcut.is_due():
             keywords = {name: self._names.index(name) for name in kwargs}
             call = RecordedCall(values, route.tensors, route.free, count, keywords)
-            self._shortcut.learn(call, route.run, route.plan.flattened(route.tensors, len(values)), variants.snapshot)
+            self._shortcut.learn(call, route.run, route.plan.flattened(route.tensors, len(values)), hold)
         return result

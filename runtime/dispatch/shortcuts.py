@@ -27,7 +27,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from corelane.dataflow.frontend.engine.dependencies import Snapshot, fingerprint, is_fixed
+from corelane.dataflow.frontend.guards.fingerprints import fingerprint, is_fixed
+from corelane.dataflow.frontend.guards.guards import always
 from corelane.runtime.dispatch.dynamo import opaque
 from corelane.runtime.driver.session import current_session
 from corelane.runtime.memory.storage import inline_guards
@@ -80,9 +81,9 @@ class Shortcut:
         call: RecordedCall,
         general: Callable[[tuple[Any, ...]], Any],
         launch: FlatLaunch | None,
-        snapshot: Snapshot | None = None,
+        hold: Callable[[], bool] = always,
     ) -> None:
-        """`general` makes such a call from its values, whatever its addresses. It lasts while the snapshot is true."""
+        """`general` makes such a call from its values, whatever its addresses. It lasts while the guards `hold`."""
         constants = [n for n in range(len(call.values)) if n not in call.tensors and n not in call.free]
         # torch's test refuses a tensor that comes twice, so it is shown only the first place of each.
         firsts = {n: next(m for m in call.tensors if call.values[m] is call.values[n]) for n in call.tensors}
@@ -99,9 +100,9 @@ class Shortcut:
         tests += [f"a{n} is a{first}" for n, first in firsts.items() if n != first]
         tests.append(f"alike({_listed('a{}', distinct)})")
         tests += inline_guards({f"a{n}": call.values[n] for n in distinct}, names) if launch else []
-        if snapshot:
-            names["is_current"] = snapshot.is_current
-            tests.append("is_current()")
+        if hold is not always:
+            names["hold"] = hold
+            tests.append("hold()")
         lines = [
             f"if len(args) != {call.positional} or kwargs{'.keys() != keywords' * bool(call.keywords)}: return MISSED",
             "if (now := session()).observers or now.defaults is not defaults: return MISSED",

@@ -179,11 +179,14 @@ def _block_shape(tensor: TensorView, factors: tuple[int, int]) -> tuple[int, int
 
 class _EarlyKernel(Kernel):
     def __init__(self, function: Callable[..., Any], grid: Any, block_factors: Any) -> None:
+        self._block_factors = block_factors
         if callable(grid):
             super().__init__(function, lambda *args, **_: grid(*_tensors(args)), Settings())
         else:
             super().__init__(function, grid, Settings())
-        self._block_factors = block_factors
+
+    def _sources(self) -> Sequence[object]:
+        return [*super()._sources(), self._block_factors]
 
     def _launches(self, call: inspect.BoundArguments, names: Names, grid: tuple[int, int]) -> Sequence[ir.Launch]:
         tensors, factors = _tensors(call.args), self._block_factors

@@ -37,13 +37,17 @@ def _is_installed(module: str) -> bool:
     return is_library(module) or "site-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
 
 
-def _is_array(value: object) -> bool:
-    return hasattr(type(value), "tolist") and hasattr(type(value), "nbytes") and hasattr(type(value), "dtype")
+def is_array(kind: type) -> bool:
+    return hasattr(kind, "tolist") and hasattr(kind, "nbytes") and hasattr(kind, "dtype")
+
+
+def is_table(array: object) -> bool:
+    return id(array) in _tables
 
 
 def note_subscript(container: Any) -> None:
     """A program takes constants from this. If it is an array, its elements count from now on, however many."""
-    if _is_array(container) and type(container).__weakrefoffset__:  # which a NumPy scalar lacks
+    if is_array(type(container)) and type(container).__weakrefoffset__:  # which a NumPy scalar lacks
         _tables[id(container)] = container
 
 
@@ -135,7 +139,7 @@ def fingerprint(value: object, depth: int = 0) -> object:
         return value, fingerprint(_settings(value), depth + 2)
     if isinstance(value, memoryview):
         return value.format, value.shape, value.tobytes()
-    if _is_array(value):
+    if is_array(type(value)):
         array: Any = value
         if array.nbytes > _LARGE * array.itemsize and id(array) not in _tables:
             return str(array.dtype), tuple(array.shape), id(array)
@@ -145,39 +149,6 @@ def fingerprint(value: object, depth: int = 0) -> object:
     if parts is None:
         return value if type(value).__hash__ is not None else id(value)
     return type(value), tuple(fingerprint(part, depth + 1) for part in parts)
-
-
-class Snapshot:
-    """What a function could reach when it was traced."""
-
-    def __init__(self, *functions: object) -> None:
-        self._fixed: list[tuple[Callable[[], object], object]] = []
-        self._mutable: list[tuple[Callable[[], object], object]] = []
-        pending: list[object] = [function for function in functions if callable(function)]
-        seen = set(map(id, pending))
-        for each in pending:
-            for read in _readers(each) if isinstance(each, FunctionType) else [partial(lambda f: f, each)]:
-                value = read()
-                if _is_users(value) and id(value) not in seen:
-                    seen.add(id(value))
-                    pending.append(value)
-                if is_fixed(value):
-                    self._fixed.append((read, value))
-                else:
-                    self._mutable.append((read, fingerprint(value)))
-
-    def is_current(self) -> bool:
-        for read, value in self._fixed:
-            if (now := read()) is not value and fingerprint(now) != fingerprint(value):
-                return False
-        return not self._mutable or all(fingerprint(read()) == then for read, then in self._mutable)
-
-
-def is_fixed(value: object) -> bool:
-    """Whether the same object is sure to mean the same."""
-    if isinstance(value, tuple | frozenset):
-        return all(is_fixed(part) and not _is_users(part) and not _is_namespace(part) for part in value)
-    return isinstance(value, FunctionType) or (_parts(value) is None and not _is_array(value))
 
 
 def is_plain_python(value: object, depth: int = 0) -> bool:

@@ -1,0 +1,1 @@
+"""What a trace takes from Python, and tests that it has not changed since."""
