@@ -61,15 +61,17 @@ class JITFunction(LikeAFunction):
         """The kernel for these arguments."""
         variants = self._variants
         seen: dict[int, int] = {}
-        call = constants_key((*args, *kwargs.values()) if kwargs else args, kwargs, seen)
-        kernel: JITKernel
+        values = (*args, *kwargs.values()) if kwargs else args
+        call = constants_key(values, tuple(kwargs) if kwargs else None, seen)
         if (known := variants.calls.get(call)) and known[1](seen):
-            kernel, variants.streak = known[0], 0
+            variants.streak = 0
+            kernel: JITKernel = known[0]
             return kernel
         arguments = bound(self.func.__name__, self.signature.bind, args, kwargs)
-        kernel, guards = variants.find(arguments, (), lambda: self._kernel(self._program(args, kwargs)))
+        variant = variants.find(arguments, (), lambda: self._kernel(self._program(args, kwargs)))
+        kernel = variant.compiled
         if not (seen and kwargs):  # the guards number objects in the parameters' order
-            variants.add_call(call, kernel, guards)
+            variants.add_call(call, kernel, variant.guards)
         return kernel
 
     __call__ = compile

@@ -44,10 +44,12 @@ def call_key(values: list[Any], free: Iterable[bool], simple: frozenset[type], s
     return tuple(key)
 
 
-def constants_key(values: Iterable[object], spelling: Iterable[object], seen: Seen) -> object:
+def constants_key(values: Iterable[object], spelling: object, seen: Seen) -> object:
     """Like `call_key`, for values that are all compiled in, tensors too."""
-    marks = [value if type(value) is int else fingerprint(value, seen) for value in values]
-    return *marks, tuple(spelling), current_session().defaults.key
+    key = [spelling, current_session().defaults.key]
+    for value in values:
+        key.append(value if type(value) is int else fingerprint(value, seen))
+    return tuple(key)
 
 
 def remember(table: dict[Any, Any], key: object, value: object, limit: int = MOST_CALLS) -> bool:
@@ -113,8 +115,8 @@ class Variants:
     def compile(self, text: str, make: Callable[[], T]) -> T:
         """What was made from the same IR before, with its code and its verdicts, or else a new one."""
         key = text, current_session().defaults.key
-        compiled: T | None = self.compiled.get(key)
-        if compiled is None and remember(self.compiled, key, compiled := make(), MOST_COMPILED):
+        compiled: T = self.compiled.get(key) or make()
+        if key not in self.compiled and remember(self.compiled, key, compiled, MOST_COMPILED):
             kept = set(map(id, self.compiled.values()))
             traces = {key: [v for v in each if id(v.compiled) in kept] for key, each in list(self._traces.items())}
             self.calls, self._traces = {}, traces

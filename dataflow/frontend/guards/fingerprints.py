@@ -98,8 +98,6 @@ def _array(value: Any) -> Contents:
 
 
 def _function(value: types.FunctionType) -> Contents:
-    if is_exported(value):
-        return identity(value), ()
     cells = map(cell_value, value.__closure__ or ())
     parts = [value.__defaults__, value.__kwdefaults__, vars(value) or None, *cells]
     return (value.__code__, value.__name__, identity(value.__globals__)), parts
@@ -109,6 +107,7 @@ def _builtin(value: Any) -> Contents:
     return (value.__qualname__, getattr(value, "__module__", None)), [value.__self__]
 
 
+_EMPTY: dict[None, None] = {}
 _IMMUTABLE: dict[Any, Callable[[Any], Contents]] = {
     **dict.fromkeys([bool, type(None), types.CodeType], _itself),
     **dict.fromkeys([range, slice, complex, types.MethodType, staticmethod, classmethod, property], _nothing),
@@ -128,7 +127,7 @@ _IMMUTABLE: dict[Any, Callable[[Any], Contents]] = {
     frozenset: _items(frozenset),
 }
 _MUTABLE: dict[Any, Callable[[Any], Contents]] = {
-    **{base: _items(base) for base in (list, set, type({}.keys()), type({}.values()), type({}.items()))},
+    **{base: _items(base) for base in (list, set, *map(type, (_EMPTY.keys(), _EMPTY.values(), _EMPTY.items())))},
     **{base: _entries(base) for base in (dict, defaultdict, OrderedDict, types.MappingProxyType)},
     **dict.fromkeys([bytearray, memoryview, array.array], _buffer),
     **dict.fromkeys([object, partial, types.SimpleNamespace], _nothing),
@@ -159,11 +158,14 @@ class Reader(NamedTuple):
         return found
 
 
+_BY_IDENTITY = Reader(_stateless)
+
+
 @lru_cache(maxsize=1024)
 def reader_of(kind: Any) -> Reader:
     names = {f"{base.__module__}.{base.__name__}": base for base in kind.__mro__}
     if kind is object or issubclass(kind, _STATELESS) or not names.keys().isdisjoint(_STATELESS_NAMES):
-        return Reader(_stateless)
+        return _BY_IDENTITY
     if kind is types.FunctionType:
         return Reader(_function, True)
     if kind is type(os.environ):
@@ -172,7 +174,7 @@ def reader_of(kind: Any) -> Reader:
         return Reader(lambda scalar: (scalar.expr, ()))
     if package_of(kind.__module__) == "corelane":
         if any("__call__" in vars(base) for base in kind.__mro__) and not issubclass(kind, str):
-            return Reader(_stateless)  # a kernel, or one of the language's functions
+            return _BY_IDENTITY  # a kernel, or one of the language's functions
         if getattr(vars(kind).get("__dataclass_params__"), "frozen", False):
             return Reader(_itself)
     if is_array(kind):
@@ -210,10 +212,11 @@ def fingerprint(value: object, seen: Seen | None = None) -> object:
     marks: list[object] = []
     pending, seen = [value], {} if seen is None else seen
     for each in pending:
-        if (kind := type(each)) in PLAIN:
+        kind: Any = type(each)
+        if kind in PLAIN:
             marks.append(each)
             continue
-        reader = reader_of(kind)
+        reader = _BY_IDENTITY if kind is types.FunctionType and is_exported(each) else reader_of(kind)
         if reader.is_mutable:
             if (address := id(each)) in seen:
                 marks += ..., seen[address]

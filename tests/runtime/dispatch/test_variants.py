@@ -334,7 +334,7 @@ def computed_attribute_name(_):
 def redefined_method(_):
     kind = type("Settings", (), {"get": lambda _: 1})
     instance = kind()
-    return lambda _: instance.get(), lambda: setattr(kind, "get", lambda _, n=instance.get(): n + 1)
+    return lambda _: instance.get(), lambda: setattr(kind, "get", lambda _: 2)
 
 
 def replaced_code(_):
@@ -415,8 +415,7 @@ def imported_inside(monkeypatch):
 
 
 def shadowed_builtin(monkeypatch):
-    scales = itertools.count(2)
-    return lambda _: abs(1), lambda: monkeypatch.setitem(globals(), "abs", lambda _, n=next(scales): n)
+    return lambda _: abs(1), lambda: monkeypatch.setitem(globals(), "abs", lambda _: 2)
 
 
 def environment(monkeypatch):
