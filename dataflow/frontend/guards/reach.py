@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import is_dataclass
 from enum import Enum
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from importlib.util import resolve_name
 from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -29,10 +29,20 @@ NONE, FIELDS, METHODS, MACHINERY = Reflection
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _PROTOCOLS = ("shape", "dtype", "keys", "item", "tolist", "_value_", "_missing_", "_annotation_scope")
 """Attributes that Python, NumPy or the front end read without being told their names."""
-_REFLECTING = {"format": FIELDS, "format_map": FIELDS, "__dict__": METHODS, "__getattribute__": METHODS}
+_REFLECTING = {
+    "format": FIELDS,
+    "format_map": FIELDS,
+    "__match_args__": FIELDS,
+    "__dict__": METHODS,
+    "__getattribute__": METHODS,
+}
 _DOUBTED = frozenset(["__globals__", "rvs", "normal_", "uniform_", "random_", "bernoulli_", "exponential_"])
 _PASSIVE_BASES = ("builtins", "abc", "typing", "types", "enum", "argparse")  # they call no method of a subclass's
 NAMES = "(*{},)"  # reads the names in a class or a module, to which one may be added
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    **{property: ("fget", "fset"), cached_property: ("func",)},
+    **{classmethod: ("__func__",), staticmethod: ("__func__",)},
+}
 _MEMO = type(lru_cache(len))
 
 
@@ -131,6 +141,12 @@ class Reach:
             self._class(value, site, is_called=True)
         elif kind is FunctionType and not self._is_installed(value.__globals__.get("__name__", "")):
             self._function(value, site, watched)
+            if watched:
+                self._watch(vars(value), "len({})", len(vars(value)), site)
+                for name in ("__name__", "__doc__", "__annotations__"):
+                    self._when_named(
+                        name, partial(self._watch, value, f"{{}}.{name}", getattr(value, name), site), MACHINERY
+                    )
         elif not (callable(value) and self._installed_function(value, site)):
             self._object(value, site)
 
@@ -152,7 +168,7 @@ class Reach:
         self._names |= uses.attributes
         for name in _REFLECTING.keys() & uses.attributes:
             self._reflect(_REFLECTING[name])
-        if not uses.attributes.isdisjoint(["type", "__class__"]):
+        if "type" in uses.variables or "__class__" in uses.attributes:
             self._names.update(_CONSTRUCTORS)
         for name in _DOUBTED & uses.attributes:
             self._doubt(Site(name, Span(code.co_filename, code.co_firstlineno)))
@@ -167,8 +183,9 @@ class Reach:
             for use in each if name != "__class__" else ():  # the cell behind `super()`
                 here = Site(name, Span(code.co_filename, use.line) if code.co_filename[0] != "<" else site.span)
                 held = cell_value(cells[name]) if name in cells else scope.get(name)
-                if use.collects and type(held) in (list, set, deque):
+                if use.only_writes and _takes_quietly(held, use):
                     continue
+                self._names.update(use.path)
                 if name in cells:
                     self._use(self._cell(cells[name], here) if watched else held, use, here, watched)
                 else:
@@ -188,6 +205,9 @@ class Reach:
     def _global(self, scope: Mapping[str, Any], name: str, site: Site) -> object:
         if (value := self._entry(scope, name, site)) is not MISSING:
             return value
+        return self._builtin(name, site)
+
+    def _builtin(self, name: str, site: Site) -> object:
         value = vars(builtins).get(name)
         is_pythons = isinstance(value, type | BuiltinFunctionType) and value.__name__ == name
         return value if is_pythons else self._entry(vars(builtins), name, site)
@@ -197,7 +217,9 @@ class Reach:
         for name in use.path:
             if type(value) is not ModuleType and not (isinstance(value, ModuleType) and self._is_constant(value)):
                 break
-            if self._is_constant(value):
+            if value is builtins:
+                member = self._builtin(name, site)
+            elif self._is_constant(value):
                 if not isinstance(member := getattr(value, name, None), ModuleType):
                     return self._constant(member, site.dot(name))
             elif (member := self._entry(vars(value), name, site.dot(name))) is MISSING:
@@ -231,7 +253,8 @@ class Reach:
         if not self._is_new(kind, "called" if is_called else "class"):
             return
         if self._is_installed(kind.__module__) and not libraries.is_pure(kind.__module__, kind.__name__):
-            self._doubt(site)
+            if is_called or not issubclass(kind, tuple):  # such as `sys.float_info`
+                self._doubt(site)
         if kind.__module__ == "operator":
             self._reflect(libraries.reflection_of("operator", kind.__name__))
         if type(kind) is not type:
@@ -243,10 +266,10 @@ class Reach:
                 self._watch(base, "{}.__bases__", base.__bases__, site)
             for name, member in members.items():
                 step = partial(self._class_member, base, members, name, site.dot(name))
-                if isinstance(member, FunctionType | staticmethod | classmethod | property) or callable(member):
+                if type(member) in _WRAPPERS or callable(member):
                     is_implicit = is_called if name in _CONSTRUCTORS else _is_special(name) or is_driven
                     if not _is_generated(base, name, member):
-                        is_field = name in _CONSTRUCTORS or isinstance(member, property)
+                        is_field = name in _CONSTRUCTORS or type(member) in (property, cached_property)
                         self._when_named(name, step, NONE if is_implicit else FIELDS if is_field else METHODS)
                 elif issubclass(base, Enum) and name in base.__members__:
                     self._follow(base.__members__[name], site.dot(name))
@@ -268,10 +291,9 @@ class Reach:
     def _class_member(self, kind: type, members: Mapping[str, Any], name: str, site: Site) -> None:
         if isinstance(member := members[name], classmethod):
             self._class(kind, site, is_called=True)
-        if isinstance(member, property | classmethod | staticmethod):
-            part = "fget" if isinstance(member, property) else "__func__"
+        for part in _WRAPPERS.get(type(member), ()):
             self._follow(self._watch(members, f"{{}}[{name!r}].{part}", getattr(member, part), site), site, True)
-        else:
+        if type(member) not in _WRAPPERS:
             self._member(members, name, site)
 
     def _object(self, value: Any, site: Site) -> None:
@@ -302,6 +324,13 @@ class Reach:
                 self._follow(part, site)
             else:
                 self._when_named(name, partial(self._follow, part, site.dot(name)), FIELDS)
+
+
+def _takes_quietly(value: object, use: Use) -> bool:
+    """Whether writing to it runs no code that is written in Python."""
+    hooks = (*use.path, "__setattr__", "__setitem__", "__iadd__")
+    found = (inspect.getattr_static(type(value), name, None) for name in hooks)
+    return all(type(hook).__module__ == "builtins" and not isinstance(hook, FunctionType | property) for hook in found)
 
 
 def _is_special(name: str) -> bool:

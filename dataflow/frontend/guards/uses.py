@@ -20,7 +20,7 @@ class Use(NamedTuple):
 
     path: tuple[str, ...]
     line: int
-    collects: bool = False  # it is a statement such as `log.append(x)`, which learns nothing from a list
+    only_writes: bool = False  # as `count += 1`, `log[key] = x`, `totals.calls = n` and `log.append(x)` do
 
 
 class Uses(NamedTuple):
@@ -50,6 +50,7 @@ def _analysed(code: CodeType, tree: source.FunctionNode | None) -> Uses:
     """Bytecode says which names are outer ones, and the source, where there is any, says how they are used."""
     instructions = [each for part in _nested(code) for each in dis.get_instructions(part)]
     outer = [*code.co_freevars, *(i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "LOAD_NAME"))]
+    outer = [name for name in outer if name.isidentifier()]  # pytest adds others, to explain a failed assertion
     attributes = {name for part in _nested(code) for name in part.co_names}
     anyhow = Use((), code.co_firstlineno)
     if tree is None:
@@ -61,14 +62,16 @@ def _analysed(code: CodeType, tree: source.FunctionNode | None) -> Uses:
     outer += [node.id for node in annotated if isinstance(node, ast.Name) and node.id not in own]
     nodes = list(dict.fromkeys(nodes + annotated))
     named = [node for node in nodes if isinstance(node, ast.Attribute)]
-    attributes -= {node.attr for node in named}
-    attributes |= {node.attr for node in named if isinstance(node.ctx, ast.Load)}
-    spelling = set()  # of the calls of `getattr` that only spell out an attribute
+    stored = {node.attr for node in named} - {node.attr for node in named if isinstance(node.ctx, ast.Load)}
+    attributes = attributes.union(node.attr for node in named) - stored
+    spelling = set()  # the `getattr`s that only spell out an attribute
     for node in nodes:
         match node:
             case ast.Call(ast.Name("getattr") as function, [_, ast.Constant(str(name)), *_]):
                 attributes.add(name)
                 spelling.add(function)
+            case ast.MatchClass(patterns=positional, kwd_attrs=names):
+                attributes.update(names, ["__match_args__"] if positional else ())
     found = _by_name(nodes, spelling)
     imports = [
         (module, use._replace(path=prefix + use.path))
@@ -88,7 +91,6 @@ def _in_annotations(nodes: list[ast.AST]) -> Iterator[ast.AST]:
 
 
 def _by_name(nodes: list[ast.AST], harmless: set[ast.Name]) -> dict[str, list[Use]]:
-    """A name that is only written through, as in `count += 1` or `log[key] = x`, has no uses."""
     parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
     found: dict[str, list[Use]] = {}
     for name in (node for node in nodes if isinstance(node, ast.Name)):
@@ -96,10 +98,14 @@ def _by_name(nodes: list[ast.AST], harmless: set[ast.Name]) -> dict[str, list[Us
         end: ast.Name | ast.Attribute = name
         while isinstance(parent := parents.get(end), ast.Attribute):
             end, path = parent, [*path, parent.attr]
-        context = parent.ctx if isinstance(parent, ast.Subscript) and parent.value is end else end.ctx
-        if isinstance(context, ast.Load) and name not in harmless:
-            is_statement = isinstance(parent, ast.Call) and isinstance(parents.get(parent), ast.Expr)
-            uses.append(Use(tuple(path), name.lineno, is_statement and len(path) == 1 and path[0] in _COLLECTING))
+        if isinstance(parent, ast.Subscript) and parent.value is end:
+            only_writes = not path and not isinstance(parent.ctx, ast.Load)
+        elif isinstance(parent, ast.Call) and isinstance(parents.get(parent), ast.Expr) and parent.func is end:
+            only_writes = len(path) == 1 and path[0] in _COLLECTING
+        else:
+            only_writes = len(path) <= 1 and not isinstance(end.ctx, ast.Load)
+        if name not in harmless:
+            uses.append(Use(tuple(path), name.lineno, only_writes))
     return found
 
 

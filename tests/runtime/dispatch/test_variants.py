@@ -321,6 +321,33 @@ def metaclass_property(_):
     return lambda _: settings.scale, set_scale
 
 
+def cached_property(_):
+    instance = type("Settings", (), {"scale": functools.cached_property(lambda _: SCALE)})()
+    return lambda _: instance.scale, lambda: (set_scale(), vars(instance).clear())
+
+
+def property_in_a_pattern(_):
+    instance = type("Settings", (), {"hidden": property(lambda _: SCALE)})()
+
+    def read(_):
+        match instance:
+            case object(hidden=scale):
+                return scale
+
+    return read, set_scale
+
+
+def setter(_):
+    written = {}
+    instance = type("Settings", (), {"hidden": property(None, lambda _, by: written.update(scale=by * SCALE))})()
+
+    def read(_):
+        instance.hidden = 1
+        return written["scale"]
+
+    return read, set_scale
+
+
 def descriptor(_):
     instance = type("Settings", (), {"scale": type("Field", (), {"__get__": lambda *_: SCALE})()})()
     return lambda _: instance.scale, set_scale
@@ -437,6 +464,7 @@ CHANGES = [
     *(global_behind_methods, class_attribute, attribute_that_is_added, metaclass_property, descriptor),
     *(computed_attribute_name, redefined_method, replaced_code, mutable_default, function_attribute),
     *(helper_in_a_container, wrapped_helper, dispatched_helper, cleared_memo, enum_member, torch_module),
+    *(cached_property, property_in_a_pattern, setter),
     *(imported_inside, shadowed_builtin, environment, command_line, without_source),
 ]
 
@@ -588,6 +616,7 @@ def test_what_a_trace_only_writes_or_never_names_costs_nothing(traces):
         totals["calls"] += 1
         log.append(1)
         LOG.debug("tracing")
+        assert settings.scale > sys.float_info.epsilon
         print("tracing", file=sys.stderr)
         return settings.get() * math.prod(np.arange(1, 3).tolist()) + torch.finfo(torch.float16).bits
 
