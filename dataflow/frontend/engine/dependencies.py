@@ -1,4 +1,4 @@
-"""The Python values that a function can reach besides its arguments, and whether they have changed."""
+"""What a program takes from Python: the helpers that can simply be called, and the arrays that serve as tables."""
 
 from __future__ import annotations
 
@@ -13,14 +13,11 @@ from typing import Any, TypeGuard
 from weakref import WeakValueDictionary
 
 from corelane.dataflow.frontend.engine.builder import is_library
-from corelane.dataflow.frontend.engine.values import Scalar
 from corelane.dataflow.ir.dtypes import DType
 
 _MISSING = object()
 _ATOMS = (bool, int, float, complex, str, bytes, type(None), range, DType)
-_INTEGERS = frozenset([int])
 _DEEPEST = 8  # how far references are followed, which also ends cycles
-_LARGE = 4096  # an array with more elements is data, not a table of constants, and counts by identity
 _tables: WeakValueDictionary[int, Any] = WeakValueDictionary()  # the arrays that programs have read, by their ids
 
 
@@ -107,48 +104,6 @@ def _parts(value: object) -> list[object] | None:
 
 def _is_users(value: object) -> TypeGuard[FunctionType]:
     return isinstance(value, FunctionType) and not is_library(value.__globals__.get("__name__", ""))
-
-
-def _is_namespace(value: object) -> bool:
-    """Whether it is a class or a module of the user's, either of which may hold a kernel's configuration."""
-    if isinstance(value, ModuleType):
-        return not _is_installed(value.__name__)
-    return isinstance(value, type) and not _is_installed(value.__module__)
-
-
-def _settings(namespace: object) -> dict[str, object]:
-    holders = reversed(namespace.__mro__) if isinstance(namespace, type) else [namespace]
-    members = {name: x for holder in holders for name, x in vars(holder).items() if not name.startswith("_")}
-    return {name: x for name, x in members.items() if not callable(x) and not isinstance(x, ModuleType)}
-
-
-def fingerprint(value: object, depth: int = 0) -> object:
-    """Equal for values that compile alike. Unlike `==`, it tells 1 from 1.0 and True, and sees into mutable objects."""
-    if type(value) is tuple and _INTEGERS.issuperset(map(type, value)):  # a shape, and so on the path of every launch
-        return tuple, value
-    if isinstance(value, _ATOMS):
-        return type(value), value.hex() if isinstance(value, float) else value
-    if isinstance(value, Scalar):  # a tile program's dynamic size
-        return value.expr
-    if _is_users(value) and depth < _DEEPEST:
-        reached = [value.__defaults__, value.__kwdefaults__, *(read() for read in _readers(value))]
-        # Of a class or a module, only what the function names counts, and that has been read.
-        marks = (x if _is_namespace(x) else fingerprint(x, depth + 2) for x in reached if x is not value)
-        return value.__code__, tuple(marks)
-    if _is_namespace(value) and depth < _DEEPEST:
-        return value, fingerprint(_settings(value), depth + 2)
-    if isinstance(value, memoryview):
-        return value.format, value.shape, value.tobytes()
-    if is_array(type(value)):
-        array: Any = value
-        if array.nbytes > _LARGE * array.itemsize and id(array) not in _tables:
-            return str(array.dtype), tuple(array.shape), id(array)
-        has_bytes = hasattr(array, "tobytes") and not getattr(array.dtype, "hasobject", True)
-        return str(array.dtype), tuple(array.shape), array.tobytes() if has_bytes else repr(array.tolist())
-    parts = _parts(value) if depth < _DEEPEST else None
-    if parts is None:
-        return value if type(value).__hash__ is not None else id(value)
-    return type(value), tuple(fingerprint(part, depth + 1) for part in parts)
 
 
 def is_plain_python(value: object, depth: int = 0) -> bool:
