@@ -22,7 +22,7 @@ from corelane.dataflow.frontend.engine.frames import Closure, Frame
 from corelane.dataflow.frontend.engine.intrinsics import Text, is_symbolic
 from corelane.dataflow.frontend.engine.loops import Loop, Range
 from corelane.dataflow.frontend.engine.merging import Unusable, move_all, phi_for
-from corelane.dataflow.frontend.engine.native import END, Generator, Native, is_lazy, is_plain
+from corelane.dataflow.frontend.engine.native import END, Countdown, Generator, Native, is_lazy, is_plain
 from corelane.dataflow.frontend.engine.reachability import CONTAINERS
 from corelane.dataflow.frontend.engine.values import (
     Operand,
@@ -158,7 +158,8 @@ class Evaluator(Native, ABC):
             return function(*given, **named)
         if isinstance(function, FunctionType):
             is_users = not is_library(function.__globals__.get("__name__", ""))
-            if not is_users or (not is_lazy(tuple(args)) and is_plain_python((function, args, kwargs))):
+            constants = tuple(arg.rest if isinstance(arg, Countdown) else arg for arg in args)
+            if not is_users or (not is_lazy(constants) and is_plain_python((function, constants, kwargs))):
                 return self.native(function, *args, named=kwargs)
             return self.inline(self.closure_of(function), args, kwargs)
         if isinstance(getattr(type(function), "__call__", None), FunctionType):  # noqa: B004
@@ -362,7 +363,7 @@ class Evaluator(Native, ABC):
 
     def _contains(self, items: Any, value: Any) -> Any:
         if not is_symbolic((value, items)) and not isinstance(items, Iterator):
-            is_direct = type(items) in CONTAINERS and is_plain(value)
+            is_direct = type(items) in (set, dict) and is_plain(value)
             return value in items if is_direct else self.operate(operator.contains, items, value)
         if isinstance(items, range) and isinstance(value, Scalar) and value.dtype.is_integer:
             items = Range(items.start, items.stop, items.step)

@@ -160,7 +160,8 @@ class Native:
     def item(self, container: Any, key: Any) -> Any:
         if (type(container) is list and isinstance(key, slice)) or (is_numpy(container) and container.dtype != object):
             return self.objects.made(container[key])  # a change to a view shows in its base, which has its own owner
-        if isinstance(container, Symbol) or type(container) in (tuple, list, dict) or hasattr(container, "tolist"):
+        is_simple = type(container) in (tuple, list, dict) and (is_plain(key) or isinstance(key, slice))
+        if is_simple or isinstance(container, Symbol) or hasattr(container, "tolist"):
             return container[key]
         return self.operate(_item, container, key)
 
