@@ -26,7 +26,9 @@ class _Value(View):
 
 
 def _value(block: Block) -> Block:
-    return _Value(block.memory, block.origin, block.shape, block.axes) if isinstance(block, View) else block
+    if not isinstance(block, View):
+        return block
+    return values.kept(_Value(block.memory, block.origin, block.shape, block.axes))
 
 
 def axes_of(block: object, dims: Sequence[int], extra: int = 0) -> list[int]:

@@ -116,7 +116,7 @@ def empty(shape: object, dtype: object = dtypes.float32, *, space: str | None = 
 
 def full(shape: object, value: object, dtype: object = None) -> Block:
     element = as_scalar(value, meeting_type([value]) if dtype is None else as_dtype(dtype))
-    return Lazy(as_shape(shape), element.dtype, lambda _: element)
+    return kept(Lazy(as_shape(shape), element.dtype, lambda _: element))
 
 
 def zeros(shape: object, dtype: object = dtypes.float32) -> Block:
@@ -127,7 +127,7 @@ def iota(shape: object, axis: int = -1, dtype: object = dtypes.int32) -> Block:
     """A block in which every element is its own index along `axis`."""
     sizes, wanted = as_shape(shape), as_dtype(dtype)
     along = as_axis(axis, len(sizes), f"shape {sizes}")
-    return Lazy(sizes, wanted, lambda indices: ex.cast(indices[along], wanted))
+    return kept(Lazy(sizes, wanted, lambda indices: ex.cast(indices[along], wanted)))
 
 
 def cast(value: object, dtype: object) -> Any:

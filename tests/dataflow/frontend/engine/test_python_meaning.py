@@ -424,6 +424,20 @@ def test_refused_at_the_line(function, run):
     assert (caught.value.span.file, caught.value.span.line) == (__file__, line)
 
 
+def test_a_block_that_a_class_makes_is_one_block():
+    class Total:
+        def __init__(self):
+            self.block = cl.zeros(2, cl.int64)
+
+    def function(x, o):
+        total = Total()
+        alias = total.block
+        alias += x[0]
+        o[0] = total.block[1]
+
+    assert explicitly(function)[0] == 5
+
+
 def test_an_outer_iterator_serves_one_program():
     @cl.kernel(grid=(1, 1), target="interpreter")
     def kernel(o, programs):
