@@ -54,7 +54,7 @@ def broadcast(block: Block, dims: Sequence[int], shape: Sequence[int]) -> Block:
         raise CompileError(f"cannot broadcast shape {have} along {list(dims)} to {tuple(shape)}")
     sources = [None if d in axes else d for d in range(block.ndim)]
     spread = block.rearranged(in_elements(shape, is_tiled(block)), sources)
-    return Lazy(spread.shape, spread.dtype, spread.element)
+    return values.kept(Lazy(spread.shape, spread.dtype, spread.element))
 
 
 def where(condition: Any, true_value: object, false_value: object) -> Any:

@@ -11,7 +11,7 @@ from corelane.compat.ttl.buffers import in_elements, in_units, is_tiled
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.engine.blocks import Block, Lazy, Product
-from corelane.dataflow.frontend.engine.values import describe, where
+from corelane.dataflow.frontend.engine.values import describe, kept, where
 from corelane.dataflow.frontend.explicit.functions import cast, maximum, minimum
 from corelane.dataflow.ir import expressions as ex
 
@@ -122,7 +122,7 @@ def _reduced(op: str, block: Block, dims: Sequence[int], shape: Sequence[int]) -
         total = totals.element([ex.ZERO if d in axes else index for d, index in enumerate(indices)])
         return ex.where(first, total, ex.const(0, total.dtype))
 
-    return Lazy(sizes, totals.dtype, at)
+    return kept(Lazy(sizes, totals.dtype, at))
 
 
 def reduce_sum(block: Block, dims: Sequence[int], shape: Sequence[int]) -> Block:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import math
 import operator
 from abc import ABC, abstractmethod
@@ -152,6 +153,8 @@ class Evaluator(Native, ABC):
             return self.call(function.func, [*function.args, *args], {**function.keywords, **kwargs})
         if isinstance(function, MethodType):
             return self.call(function.__func__, [function.__self__, *args], kwargs)
+        if function in (copy.copy, copy.deepcopy) and any(map(_is_data, args)):
+            raise CompileError(f"Python cannot copy {describe(args[0])}", hint="Use the language's own copy().")
         if _is_ours(function):
             given = [list(self.iterate(arg)) if isinstance(arg, Iterator) else arg for arg in args]
             named = {name: list(self.iterate(x)) if isinstance(x, Iterator) else x for name, x in kwargs.items()}

@@ -397,6 +397,11 @@ def the_identity_of_a_chosen_list(x, o):
 
 
 @among(REFUSED)
+def a_copy_of_a_tensor(x, o):
+    o[0] = copy.copy(x)[0]  # Python cannot copy
+
+
+@among(REFUSED)
 def the_text_of_a_value(x, o):
     o[0] = len("%s" % x[0])  # noqa: UP031  # has no text
 
