@@ -77,7 +77,9 @@ def softmax(x: Any, dim: int = -1) -> Any:
 
 
 @T.jit
-def norm_kernel(x: Any, weight: Any, bias: Any, dtype: str, centred: bool, eps: float, rows: int, width: int) -> Any:
+def norm_kernel(
+    x: Any, weight: Any, bias: Any, dtype: str, centred: bool, eps: float, rows: int, width: int, branches: bool
+) -> Any:
     (m, pitch), n = T.dynamic("m, pitch"), T.const("n")
     x: T.StridedTensor((m, n), (pitch, 1), dtype)
     weight: T.Tensor((n,), dtype)
@@ -103,17 +105,20 @@ def norm_kernel(x: Any, weight: Any, bias: Any, dtype: str, centred: bool, eps: 
         load(0, first=True)
         if centred:
             # Shifted data: what is summed is the distance from a guess, which is exact for a constant row. The guess
-            # is the median of two elements and zero, so that an outlier cannot spoil it.
+            # is zero unless two elements nearly agree, so an outlier cannot spoil it, and most rows need no shift.
             T.clear(total)
             load(0)
             for i in T.Parallel(rows):
                 a, b = T.cast(tile[i, 0], wide), T.cast(tile[i, min(1, width - 1)], wide)
-                mean[i] = T.clamp(a, T.min(b, 0), T.max(b, 0))
+                mean[i] = a if T.abs(a - b) < T.abs(a) / 64 else 0
             for piece in T.serial(pieces):
                 load(piece)
-                for i, j in T.Parallel(rows, width):
-                    work[i, j] = deviation(i, j) if inside(piece, j) else 0
-                T.reduce_sum(work, total, clear=False)
+                if branches and not T.any_of(mean):
+                    T.reduce_sum(tile, total, clear=False)
+                else:
+                    for i, j in T.Parallel(rows, width):
+                        work[i, j] = deviation(i, j) if inside(piece, j) else 0
+                    T.reduce_sum(work, total, clear=False)
             for i in T.Parallel(rows):
                 mean[i] += total[i] / n
         for piece in T.serial(pieces):
@@ -135,7 +140,8 @@ def _norm(x: Any, weight: Any, bias: Any, centred: bool, eps: float) -> Any:
     if not hasattr(eps, "__float__"):
         require(False, f"`eps` must be a number, not {eps!r}")
     dtype, rows, eps = float_type(x, weight, bias), _as_rows(x), float(eps)
-    tile = _tile(x, x.shape[-1])
+    tiling = tiling_for(x)
+    tile = *_tile(x, x.shape[-1]), not (tiling.warps or tiling.unit)  # a branch pays only on a CPU
     return norm_kernel(rows, contiguous(weight), contiguous(bias), dtype, centred, eps, *tile).reshape(*x.shape)
 
 
