@@ -263,16 +263,20 @@ def _compared(name: str, a: Any, b: Any) -> Operand:
     """An integer block against an integer scalar, in the block's own width: a scalar beyond it decides alone."""
     scalar, block = (a, b) if isinstance(a, Scalar) else (b, a)
     not_below, not_above = _within(scalar, block.dtype)
-    # The comparison is false unless `may_hold`, and true unless `may_fail`.
-    may_hold, may_fail = (not_above, not_below) if scalar is a else (not_below, not_above)
-    if name in ("eq", "ne"):
-        fits = ex.all_of(not_below, not_above)
-        may_hold, may_fail = (fits, ex.TRUE) if name == "eq" else (ex.TRUE, fits)
+    # Saturating the scalar changes the answer only where it makes the two equal, at one end or at both.
+    ends = {"lt": not_below if scalar is a else not_above, "le": not_above if scalar is a else not_below}
+    unchanged, near = ends.get(name) or ex.all_of(not_below, not_above), Scalar(_saturated(scalar, block.dtype))
 
     def compare(left: ir.Expr, right: ir.Expr) -> ir.Expr:
-        return ex.op("or", ex.op("and", ex.op(name, left, right), may_hold), ex.op("not", may_fail))
+        test = ex.op(name, left, right)
+        return ex.op("and", test, unchanged) if name in ("le", "eq") else ex.op("or", test, ex.op("not", unchanged))
 
-    return combine(compare, converted(a, block.dtype), converted(b, block.dtype))
+    return combine(compare, *(near if value is scalar else value for value in (a, b)))
+
+
+def _saturated(scalar: Scalar, dtype: DType) -> ir.Expr:
+    (not_below, not_above), (low, high) = _within(scalar, dtype), (ex.const(end, dtype) for end in dtype.limits)
+    return ex.where(not_below, ex.where(not_above, ex.cast(scalar.expr, dtype), high), low)
 
 
 def converted(value: object, dtype: DType) -> Operand:
@@ -293,9 +297,7 @@ def atomic_operand(op: str, value: object, dtype: DType) -> ir.Expr:
     """A value in its element's type. For a minimum or a maximum an integer saturates, which keeps its order."""
     if op not in ("min", "max") or not (dtype.is_integer and typed(value).dtype.is_integer):
         return as_scalar(value, dtype)
-    scalar = Scalar(as_scalar(value, meeting_type([value])))
-    (not_below, not_above), (low, high) = _within(scalar, dtype), (ex.const(end, dtype) for end in dtype.limits)
-    return ex.where(not_below, ex.where(not_above, ex.cast(scalar.expr, dtype), high), low)
+    return _saturated(Scalar(as_scalar(value, meeting_type([value]))), dtype)
 
 
 def as_index(value: object) -> ir.Expr:
