@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from functools import cache, wraps
 from itertools import chain
 from typing import Any, cast
@@ -14,7 +15,7 @@ from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.runtime.dispatch.dynamo import Function, untraced
 from corelane.runtime.driver.session import Settings, current_session
 from corelane.runtime.memory.storage import check_storage, check_untraced
-from corelane.runtime.memory.tensors import is_torch, library_of
+from corelane.runtime.memory.tensors import library_of
 from corelane.runtime.targets.registry import TARGETS
 from corelane.runtime.targets.tiling import Tiling, tiling_of
 
@@ -26,38 +27,37 @@ def require(condition: object, message: str) -> None:
         raise ArgumentError(message, caller_span())
 
 
-def _check_torch(name: str, value: object) -> None:
-    """An operation has torch view and copy its operands, before any kernel could refuse them."""
-    if not is_torch(value):
-        library_of(value)  # which refuses a tracer's stand-in for a tensor
-        require(False, f"`{name}` must be a NumPy array or a torch tensor, not a {type(value).__name__}")
-    check_untraced()
-    check_storage(value, f"`{name}`")
-
-
 def operation(function: Function) -> Function:
     """Marks a public operation. Its parameters that are annotated `Any` are tensors."""
     parameters = inspect.signature(function).parameters
+    names = tuple(parameters)
     defaults = {name: each.default for name, each in parameters.items() if each.annotation == "Any"}
 
     @wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        for name, value in chain(zip(parameters, args, strict=False), kwargs.items()):
-            if name in defaults and value is not defaults[name] and not isinstance(value, np.ndarray):
-                _check_torch(name, value)
+        tensor, has_torch = getattr(sys.modules.get("torch"), "Tensor", ()), False
+        for name, value in chain(zip(names, args), kwargs.items()) if kwargs else zip(names, args):  # noqa: B905
+            if isinstance(value, tensor):  # torch will view and copy it, before any kernel could refuse it
+                if not has_torch:
+                    check_untraced()
+                check_storage(value, f"`{name}`")
+                has_torch = True
+            elif name in defaults and value is not defaults[name] and not isinstance(value, np.ndarray):
+                library_of(value)  # which refuses a tracer's stand-in for a tensor
+                require(False, f"`{name}` must be a NumPy array or a torch tensor, not a {type(value).__name__}")
         return function(*args, **kwargs)
 
     return cast(Function, untraced(checked))
 
 
-@cache
-def _name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def float_type(*tensors: Any) -> str:
     """The one floating-point type of these tensors. None stands for one that was left out."""
-    names = [_name(getattr(tensor, "dtype", "something else")) for tensor in tensors if tensor is not None]
+    return _float_type(*[getattr(tensor, "dtype", "something else") for tensor in tensors if tensor is not None])
+
+
+@cache
+def _float_type(*dtypes: object) -> str:
+    names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
     if names[0] not in _FLOATS or names.count(names[0]) < len(names):
         require(False, f"the tensors must all have one type among {', '.join(_FLOATS)}; they have {', '.join(names)}")
     return names[0]

@@ -142,7 +142,7 @@ def matmul(a: Any, b: Any) -> Any:
     if b.ndim == 2 and a.ndim > 2:  # the batch is just more rows
         return matmul(a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[1])
     try:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        batch = a.shape[:-2] if a.shape[:-2] == b.shape[:-2] else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     except ValueError:
         require(False, f"the batches of shapes {tuple(a.shape)} and {tuple(b.shape)} do not broadcast")
     a, b = (broadcast(x, (*batch, *x.shape[-2:])).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, b))

@@ -9,12 +9,9 @@ flat function is written that does only what that call needs:
         a0, a1, a2, = args
         if not ((a2 is c2 or same(a2, c2)) and alike(a0, a1) and <their storages hold them>): return MISSED
         a3 = allocate0()
-        addresses = address(a0), address(a1), address(a3),
-        known, packed = cleared
-        if addresses != known:
-            p0, p1, p2, = addresses
-            if not p0 or not p1 or low0 < p1 - p0 < high0: return general((a0, a1, a2, ))
-            cleared = addresses, (packed := pack(*addresses, *scalars))
+        p0 = address(a0); p1 = address(a1); p2 = address(a3)
+        if not p0 or not p1 or low0 < p1 - p0 < high0: return general((a0, a1, a2, ))
+        packed = pack(p0, p1, p2, s0)
         mark_written((a1, ))
         run(packed)
         return a3
@@ -119,7 +116,7 @@ class Shortcut:
 
 def _launching(launch: FlatLaunch, first_fresh: int, generally: str, names: dict[str, Any]) -> list[str]:
     torch = sys.modules["torch"]
-    names |= {"run": launch.run, "pack": launch.pack, "scalars": launch.scalars, "cleared": (None, b"")}
+    names |= {"run": launch.run, "pack": launch.pack} | {f"s{n}": value for n, value in enumerate(launch.scalars)}
     names |= {"address": torch.Tensor.data_ptr, "mark_written": torch._C._increment_version}
     names |= {f"allocate{n}": allocator for n, allocator in enumerate(launch.allocators)}
     doubts = [f"not p{n}" for n, place in enumerate(launch.places) if place < first_fresh]  # it may have been freed
@@ -128,15 +125,16 @@ def _launching(launch: FlatLaunch, first_fresh: int, generally: str, names: dict
             names |= {f"low{n}": low, f"high{n}": high}
             doubts.append(f"low{n} < p{a} - p{b} < high{n}")
     written = [place for place in launch.written if place < first_fresh]
+    addresses, scalars = _listed("p{}", range(len(launch.places))), _listed("s{}", range(len(launch.scalars)))
+    clearing = [f"if {' or '.join(doubts) or False}: {generally}", f"packed = pack({addresses}{scalars})"]
+    if not launch.allocators:  # the addresses are likely to be the last call's
+        names["cleared"], kept = (None, b""), [*clearing, f"cleared = ({addresses}), packed"]
+        clearing = ["global cleared", "known, packed = cleared", f"if ({addresses}) != known:"]
+        clearing += [f"    {line}" for line in kept]
     return [
         *(f"a{first_fresh + n} = allocate{n}()" for n in range(len(launch.allocators))),
-        f"addresses = ({_listed('address(a{})', launch.places)})",
-        "global cleared",
-        "known, packed = cleared",
-        "if addresses != known:",
-        f"    ({_listed('p{}', range(len(launch.places)))}) = addresses",
-        f"    if {' or '.join(doubts) or False}: {generally}",
-        "    cleared = addresses, (packed := pack(*addresses, *scalars))",
+        *(f"p{n} = address(a{place})" for n, place in enumerate(launch.places)),
+        *clearing,
         *([f"mark_written(({_listed('a{}', written)}))"] if written else []),
         "run(packed)",
         "return" if launch.result is None else f"return a{launch.result}",

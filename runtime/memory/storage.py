@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
+from operator import mul
 from typing import Any
 
 from corelane.dataflow.errors import ArgumentError
@@ -37,8 +38,8 @@ def _extent(tensor: Any) -> int:
     """The bytes from its first element to the end of its last. torch has no negative strides."""
     if tensor.is_contiguous() or not tensor.numel():
         return int(tensor.nbytes)
-    steps = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return int((steps + 1) * tensor.itemsize)
+    strides = tensor.stride()
+    return int((sum(map(mul, tensor.shape, strides)) - sum(strides) + 1) * tensor.itemsize)
 
 
 def has_memory(tensor: Any) -> bool:

@@ -19,7 +19,7 @@ Executable: TypeAlias = Callable[[Sequence[int], Sequence[int | float], Sequence
 """Runs a kernel, given its tensors' addresses, its scalars' values, and the caller's objects for those tensors."""
 
 Direct: TypeAlias = Callable[[bytes], None]
-"""Runs a kernel, given only its addresses and scalars as `packer` packs them, which a repeated launch does once."""
+"""Runs a kernel, given only its addresses and scalars as `packer` packs them."""
 
 
 class Native(ABC):
