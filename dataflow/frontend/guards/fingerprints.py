@@ -91,10 +91,10 @@ def _array(value: Any) -> Contents:
     if not hasattr(value, "tobytes"):
         elements = b"" if getattr(value, "is_meta", False) else value.flatten().tolist()
         packed = array.array("d", elements).tobytes() if elements and type(elements[0]) is float else repr(elements)
-        return (value.dtype, shape, str(value.device), value.stride(), packed), ()
+        return (value.dtype, shape, str(value.device), value.stride(), value.requires_grad, packed), ()
     if value.dtype.hasobject:
         return (value.dtype, shape), [value.tolist()]
-    return (value.dtype, shape, value.strides, value.tobytes()), ()
+    return (value.dtype, shape, value.strides, value.flags.writeable, value.tobytes()), ()
 
 
 def _function(value: types.FunctionType) -> Contents:
@@ -184,9 +184,9 @@ def reader_of(kind: Any) -> Reader:
     if name in _IMMUTABLE:
         return Reader(_IMMUTABLE[name])
     members = [each for part in kind.__mro__ for each in vars(part).values()]
-    slots = [each for each in members if isinstance(each, types.MemberDescriptorType) and each.__name__[-2:] != "__"]
-    if base in (types.MethodType, staticmethod, classmethod, types.GenericAlias, types.UnionType):
-        slots = [each for each in vars(base).values() if isinstance(each, types.MemberDescriptorType)]
+    slots = [each for each in members if isinstance(each, types.MemberDescriptorType)]
+    if base in _MUTABLE:  # its special members are C's own
+        slots = [slot for slot in slots if slot.__objclass__ is not base or slot.__name__[-2:] != "__"]
     if _hides_state(kind, base):
         return Reader(opaque)
     has_dict = bool(kind.__dictoffset__) and kind not in (staticmethod, classmethod)

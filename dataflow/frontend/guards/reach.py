@@ -8,20 +8,23 @@ from __future__ import annotations
 
 import builtins
 import inspect
+import logging
 import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import cached_property, lru_cache, partial
 from importlib.util import resolve_name
+from operator import attrgetter
 from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from corelane.dataflow.errors import Span
 from corelane.dataflow.frontend.guards import libraries
-from corelane.dataflow.frontend.guards.fingerprints import MISSING, PLAIN, cell_value, opaque, reader_of
+from corelane.dataflow.frontend.guards.fingerprints import MISSING, PLAIN, cell_value, is_fixed, opaque, reader_of
 from corelane.dataflow.frontend.guards.libraries import Reflection
 from corelane.dataflow.frontend.guards.uses import Use, uses_of
 
@@ -36,7 +39,10 @@ _REFLECTING = {
     "__dict__": METHODS,
     "__getattribute__": METHODS,
 }
-_DOUBTED = frozenset(["__globals__", "rvs", "normal_", "uniform_", "random_", "bernoulli_", "exponential_"])
+_DOUBTED = frozenset(
+    ["__globals__", "__subclasses__", "rvs", "normal_", "uniform_", "random_", "bernoulli_", "exponential_"]
+)
+_COMPARING = ("__repr__", "__eq__", "__hash__", "__lt__", "__le__", "__gt__", "__ge__")
 _PASSIVE_BASES = ("builtins", "abc", "typing", "types", "enum", "argparse")  # they call no method of a subclass's
 NAMES = "(*{},)"  # reads the names in a class or a module, to which one may be added
 _WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -73,8 +79,8 @@ class Reach:
         self.doubt: Site | None = None
         self._names, self._reflection = set(_PROTOCOLS), NONE
         self._visited: dict[tuple[int, str], object] = {}
-        self._ready: deque[Callable[[], None]] = deque()
-        self._waiting: list[tuple[str, Reflection, Callable[[], None]]] = []
+        self._ready: deque[Callable[[], object]] = deque()
+        self._waiting: list[tuple[str, Reflection, Callable[[], object]]] = []
         modules = (each.__globals__.get("__name__", "") for each in functions if isinstance(each, FunctionType))
         self._homes = set(map(libraries.package_of, modules)) - {"corelane"}  # these are read even if installed
         for function in functions:
@@ -98,7 +104,7 @@ class Reach:
                 self._waiting.append((name, reflection, step))
         return bool(self._ready)
 
-    def _when_named(self, name: str, step: Callable[[], None], reflection: Reflection) -> None:
+    def _when_named(self, name: str, step: Callable[[], object], reflection: Reflection) -> None:
         self._waiting.append((name, reflection, step))
 
     def _reflect(self, reflection: Reflection) -> None:
@@ -214,18 +220,26 @@ class Reach:
 
     def _use(self, value: Any, use: Use, site: Site, watched: bool = True) -> None:
         """Follow a path through modules, of which nothing else then counts."""
-        for name in use.path:
+        for n, name in enumerate(use.path):
             if type(value) is not ModuleType and not (isinstance(value, ModuleType) and self._is_constant(value)):
                 break
             if value is builtins:
                 member = self._builtin(name, site)
             elif self._is_constant(value):
                 if not isinstance(member := getattr(value, name, None), ModuleType):
+                    if not callable(member) and (name not in vars(value) or not is_fixed(member)):
+                        self._setting(value, ".".join(use.path[n:]), site)
                     return self._constant(member, site.dot(name))
             elif (member := self._entry(vars(value), name, site.dot(name))) is MISSING:
                 break
             value, site, watched = member, site.dot(name), True
         self._follow(value, site, watched)
+
+    def _setting(self, holder: object, path: str, site: Site) -> None:
+        """Watch a switch that an installed package keeps behind a property, such as `torch.backends.cudnn.enabled`."""
+        with suppress(Exception):
+            if type(value := attrgetter(path)(holder)) in (bool, int, float, str):
+                self._watch(holder, f"{{}}.{path}", value, site.dot(path))
 
     def _is_constant(self, module: ModuleType) -> bool:
         """Whether its variables need no guards. Those of `sys` and `os`, such as `argv` and `environ`, do."""
@@ -286,7 +300,8 @@ class Reach:
     def _is_driven(self, kind: type) -> bool:
         """Whether installed code among its bases may use any of its attributes."""
         modules = (base.__module__ for base in kind.__mro__ if self._is_installed(base.__module__))
-        return any(module not in _PASSIVE_BASES for module in modules) or kind.__module__ == "builtins"
+        is_pythons = kind.__module__ == "builtins" or issubclass(kind, tuple(_WRAPPERS))
+        return is_pythons or any(module not in _PASSIVE_BASES for module in modules)
 
     def _class_member(self, kind: type, members: Mapping[str, Any], name: str, site: Site) -> None:
         if isinstance(member := members[name], classmethod):
@@ -311,6 +326,10 @@ class Reach:
         elif callable(value) and not reader.is_mutable and "__wrapped__" in getattr(value, "__dict__", ()):
             self._member(vars(value), "__wrapped__", site)  # a kernel, or a memo
             self.memos += [value] if kind is _MEMO else []
+        elif isinstance(value, logging.Logger):
+            for name in ("level", "isEnabledFor", "getEffectiveLevel"):
+                read = partial(self._watch, value, "{}.getEffectiveLevel()", value.getEffectiveLevel(), site)
+                self._when_named(name, read, MACHINERY)
         elif kind.__name__ == "ufunc" and "vectorized" in value.__name__:
             self._doubt(site)
         try:
@@ -324,6 +343,20 @@ class Reach:
                 self._follow(part, site)
             else:
                 self._when_named(name, partial(self._follow, part, site.dot(name)), FIELDS)
+                self._ready.append(partial(self._compared, part, site.dot(name)))
+
+    def _compared(self, value: object, site: Site) -> None:
+        """An attribute that nothing names. A dataclass's `==` or `repr` may still run the user's code in it."""
+        kind: Any = type(value)
+        if kind in PLAIN or not self._is_new(value, "compared"):
+            return
+        own = (base for base in kind.__mro__ if not self._is_installed(base.__module__))
+        if any(vars(b).get(name) and not _is_generated(b, name, vars(b)[name]) for b in own for name in _COMPARING):
+            return self._follow(value, site)
+        with suppress(Exception):
+            reader = reader_of(kind)
+            parts = [*reader.contents(value)[1], *(part for _, part in reader.attributes(value))]
+            self._ready += (partial(self._compared, part, site) for part in parts)
 
 
 def _takes_quietly(value: object, use: Use) -> bool:

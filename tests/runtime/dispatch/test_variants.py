@@ -348,6 +348,26 @@ def setter(_):
     return read, set_scale
 
 
+def property_subclass(_):
+    instance = type("Settings", (), {"scale": type("Field", (property,), {})(lambda _: SCALE)})()
+    return lambda _: instance.scale, set_scale
+
+
+def field_that_is_printed(_):
+    instance = Base([type("Stars", (), {"__repr__": lambda _: "*" * SCALE})()])
+    return lambda _: repr(instance).count("*"), set_scale
+
+
+def level_of_a_logger(_):
+    logger = logging.Logger("own", 1)
+    return lambda _: logger.getEffectiveLevel(), lambda: logger.setLevel(2)
+
+
+def switch_of_torch_s(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    return lambda _: 1 + torch.backends.cudnn.benchmark, lambda: setattr(torch.backends.cudnn, "benchmark", True)
+
+
 def descriptor(_):
     instance = type("Settings", (), {"scale": type("Field", (), {"__get__": lambda *_: SCALE})()})()
     return lambda _: instance.scale, set_scale
@@ -464,7 +484,8 @@ CHANGES = [
     *(global_behind_methods, class_attribute, attribute_that_is_added, metaclass_property, descriptor),
     *(computed_attribute_name, redefined_method, replaced_code, mutable_default, function_attribute),
     *(helper_in_a_container, wrapped_helper, dispatched_helper, cleared_memo, enum_member, torch_module),
-    *(cached_property, property_in_a_pattern, setter),
+    *(cached_property, property_in_a_pattern, setter, property_subclass, field_that_is_printed),
+    *(level_of_a_logger, switch_of_torch_s),
     *(imported_inside, shadowed_builtin, environment, command_line, without_source),
 ]
 
