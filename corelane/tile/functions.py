@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 from corelane.dataflow.errors import ArgumentError, CompileError
 from corelane.dataflow.frontend.engine import source
@@ -69,7 +69,7 @@ class JITFunction(LikeAFunction):
             return kernel
         arguments = bound(self.func.__name__, self.signature.bind, args, kwargs)
         variant = variants.find(arguments, (), lambda: self._kernel(self._program(args, kwargs)))
-        kernel = variant.compiled
+        kernel = cast(JITKernel, variant.compiled)
         if not (seen and kwargs):  # the guards number objects in the parameters' order
             variants.add_call(call, kernel, variant.guards)
         return kernel

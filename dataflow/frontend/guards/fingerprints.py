@@ -14,6 +14,7 @@ import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import fields
 from enum import Enum
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -61,6 +62,15 @@ def _nothing(value: object) -> Contents:
 
 
 def _itself(value: object) -> Contents:
+    return value, ()
+
+
+def _record(value: Any) -> Contents:
+    """One of the language's frozen dataclasses, which may yet hold a list or a dict."""
+    try:
+        hash(value)
+    except TypeError:
+        return None, [getattr(value, field.name) for field in fields(value)]
     return value, ()
 
 
@@ -176,7 +186,7 @@ def reader_of(kind: Any) -> Reader:
         if any("__call__" in vars(base) for base in kind.__mro__) and not issubclass(kind, str):
             return _BY_IDENTITY  # a kernel, or one of the language's functions
         if getattr(vars(kind).get("__dataclass_params__"), "frozen", False):
-            return Reader(_itself)
+            return Reader(_record)
     if is_array(kind):
         is_scalar = "numpy.generic" in names and "numpy.void" not in names
         return Reader(_array, not is_scalar, has_dict=bool(kind.__dictoffset__))

@@ -187,15 +187,21 @@ class Reach:
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for name, each in uses.variables.items():
             for use in each if name != "__class__" else ():  # the cell behind `super()`
-                here = Site(name, Span(code.co_filename, use.line) if code.co_filename[0] != "<" else site.span)
+                here = Site(name, Span(code.co_filename, use.line) if code.co_filename != "<string>" else site.span)
                 held = cell_value(cells[name]) if name in cells else scope.get(name)
                 if use.only_writes and _takes_quietly(held, use):
                     continue
                 self._names.update(use.path)
-                if name in cells:
-                    self._use(self._cell(cells[name], here) if watched else held, use, here, watched)
-                else:
-                    self._use(self._global(scope, name, here), use, here)
+                fields, value = ((), held) if use.only_writes else _fields(held, use.path)
+                is_watched = watched or name not in cells
+                if fields:  # nothing else in the object counts
+                    holder, read = (cells[name], "{}.cell_contents") if name in cells else (scope, f"{{}}[{name!r}]")
+                    here = here.dot(".".join(fields))
+                    if is_watched:
+                        self._watch(holder, ".".join([read, *fields]), value, here)
+                elif is_watched:
+                    value = self._cell(cells[name], here) if name in cells else self._global(scope, name, here)
+                self._use(value, use._replace(path=use.path[len(fields) :]), here, is_watched)
         for name, use in uses.imports:
             here = Site(name, Span(code.co_filename, use.line))
             try:
@@ -357,6 +363,19 @@ class Reach:
             reader = reader_of(kind)
             parts = [*reader.contents(value)[1], *(part for _, part in reader.attributes(value))]
             self._ready += (partial(self._compared, part, site) for part in parts)
+
+
+def _fields(value: object, path: Sequence[str]) -> tuple[Sequence[str], object]:
+    """The start of a path that only reads the fields of mutable objects, and the value that it leads to."""
+    for n, name in enumerate(path):
+        kind: Any = type(value)
+        reader, member = reader_of(kind), inspect.getattr_static(kind, name, None)
+        fields = dict(reader.attributes(value)) if reader.is_mutable else {}
+        is_computed = hasattr(type(member), "__get__") and not inspect.ismemberdescriptor(member)
+        if name not in fields or is_computed or isinstance(kind.__getattribute__, FunctionType):
+            return path[:n], value
+        value = fields[name]
+    return path, value
 
 
 def _takes_quietly(value: object, use: Use) -> bool:

@@ -104,6 +104,8 @@ def _by_name(nodes: list[ast.AST], harmless: set[ast.Name]) -> dict[str, list[Us
             only_writes = len(path) == 1 and path[0] in _COLLECTING
         else:
             only_writes = len(path) <= 1 and not isinstance(end.ctx, ast.Load)
+        if not only_writes and not isinstance(end.ctx, ast.Load):
+            path = path[:-1]  # the object that is written to may have a say
         if name not in harmless:
             uses.append(Use(tuple(path), name.lineno, only_writes))
     return found

@@ -224,6 +224,7 @@ ARGUMENTS = {
     "builtin method": (lambda n: {0: n}.get, lambda c: c(0)),
     "itemgetter": (operator.itemgetter, lambda c: c((5, 6, 7, 8))),
     "dtype": (lambda n: (cl.int8, torch.int16, np.dtype("int32"))[n - 1], lambda c: c.itemsize),
+    "annotation": (lambda n: cl.Tensor([n], cl.int8), lambda c: c.shape[0]),
     "deep": (nested, innermost),
     "cyclic": (cyclic, first),
 }
@@ -645,6 +646,16 @@ def test_what_a_trace_only_writes_or_never_names_costs_nothing(traces):
     with warnings.catch_warnings(action="error"):
         assert [run() for _ in range(4)] == [22] * 4
     assert len(traces) == count == 1
+
+
+def test_of_an_object_whose_fields_are_read_no_others_count(traces):
+    layer = torch.nn.Linear(2, 2)
+    layer.config, layer.steps = Plain(1), 0
+    run = explicit(lambda _: layer.config.scale)
+    for layer.config in (Plain(1), Frozen(1), Plain(2)):
+        layer.steps += 1
+        assert run() == layer.config.scale
+    assert len(traces) == 2
 
 
 @pytest.mark.parametrize("changing", ["global", "argument"])
