@@ -178,7 +178,7 @@ class Reach:
             self._names.update(_CONSTRUCTORS)
         for name in _DOUBTED & uses.attributes:
             self._doubt(Site(name, Span(code.co_filename, code.co_firstlineno)))
-        parts = {"__code__": code, "__defaults__": function.__defaults__}
+        parts: dict[str, object] = {"__code__": code, "__defaults__": function.__defaults__}
         parts |= {f"__kwdefaults__[{name!r}]": value for name, value in (function.__kwdefaults__ or {}).items()}
         for part, value in parts.items():
             self._follow(self._watch(function, f"{{}}.{part}", value, site) if watched else value, site)
