@@ -15,7 +15,7 @@ from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.sharding import HERE, Shard, Sharding, constant_shape, shard_of
 from corelane.dataflow.ir.tile import CoreLaunch, TileKernel, TileLaunch
 from corelane.polyhedral.derivation import names_in
-from corelane.polyhedral.model.accesses import Access, BlockProgram
+from corelane.polyhedral.model.accesses import BlockProgram, NestAccess
 from corelane.polyhedral.model.dependences import Aliases
 from corelane.polyhedral.model.relations import Solver
 from corelane.polyhedral.movement.exchanges import Exchanges
@@ -64,13 +64,13 @@ def distribute(
     return Distributed(placed, "".join(f"{line}\n" for line in lines))
 
 
-def _writes(block: BlockProgram) -> list[Access]:
+def _writes(block: BlockProgram) -> list[NestAccess]:
     """Those to the largest tensor first."""
     writes = [access for access in block.accesses if access.mode != "read"]
     return sorted(writes, key=lambda access: -math.prod(constant_shape(access.tensor.name, access.tensor.shape)))
 
 
-def _drivers(block: BlockProgram, write: Access) -> dict[int, tuple[ir.Var, int, int]]:
+def _drivers(block: BlockProgram, write: NestAccess) -> dict[int, tuple[ir.Var, int, int]]:
     """For each axis of a write that one block index moves along: that index, its stride, and the number of blocks."""
     counts = dict(zip(block.launch.blocks, map(ex.constant, block.extents), strict=True))
     found: dict[int, tuple[ir.Var, int, int]] = {}
@@ -83,7 +83,7 @@ def _drivers(block: BlockProgram, write: Access) -> dict[int, tuple[ir.Var, int,
     return found
 
 
-def _natural_placement(block: BlockProgram, write: Access) -> ir.Placement:
+def _natural_placement(block: BlockProgram, write: NestAccess) -> ir.Placement:
     counts = {axis: count for axis, (_, _, count) in _drivers(block, write).items() if count > 1}
     axes = sorted(sorted(counts, key=lambda axis: -counts[axis])[:2])
     return ir.Placement(axes[0], axes[-1], line=len(axes) == 1) if axes else ir.Placement()

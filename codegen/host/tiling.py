@@ -11,7 +11,7 @@ from corelane.dataflow.ir.dtypes import DType
 
 
 @dataclass(frozen=True)
-class Tiling:
+class Microkernel:
     """A tile is up to `rows` by `width`. Each step loads its vectors of b and broadcasts its rows of a."""
 
     rows: int
@@ -19,14 +19,14 @@ class Tiling:
     lanes: int  # of one vector
 
 
-def tiling(statement: ir.Matmul, cpu: Cpu) -> Tiling:
+def tiling(statement: ir.Matmul, cpu: Cpu) -> Microkernel:
     (m, n), lanes = statement.dst.shape, cpu.lanes(max(statement.dst.dtype.widened.itemsize, 4))
     # 6 x 4 vectors needs fewer loads than 14 x 2. With few rows, a wider tile keeps enough sums in flight.
     vectors = 8 if m == 1 else 4 if cpu.vector_bytes == 64 or m < 3 else 2
     vectors = min(vectors, -(-n // lanes))
     # A single row uses each vector of b once, so it needs no registers to keep them in.
     rows = max((cpu.registers - vectors - 2) // vectors, 1)
-    return Tiling(min(rows, 14), vectors * lanes, lanes)
+    return Microkernel(min(rows, 14), vectors * lanes, lanes)
 
 
 @dataclass(frozen=True)

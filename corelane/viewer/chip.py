@@ -50,7 +50,7 @@ def flows_of(scene: Scene) -> list[Flow]:
     return list(flows.values())
 
 
-class Chip:
+class ChipDrawing:
     """Links and banks are numbered by their places in `links`, which `ports` continues, and in the fabric's `banks`."""
 
     def __init__(self, scene: Scene) -> None:

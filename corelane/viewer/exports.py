@@ -10,7 +10,7 @@ from typing import Any
 
 from corelane.dataflow.timing.breakdown import STATES, transfer_text
 from corelane.viewer import diagrams, summary, svg, wiring
-from corelane.viewer.chip import Chip
+from corelane.viewer.chip import ChipDrawing
 from corelane.viewer.study import Scene, Study
 
 _WIDTH, _PANEL, _PAD = 1000, 540, 20
@@ -40,7 +40,7 @@ def _legend(y: float) -> Iterator[str]:
 
 def _still(scene: Scene) -> tuple[list[str], float]:
     """A scene's elements and its height."""
-    chip, diagram = Chip(scene), diagrams.CoreDiagram(scene.launch)
+    chip, diagram = ChipDrawing(scene), diagrams.CoreDiagram(scene.launch)
     core = scene.culprits[0].event.core if scene.culprits else chip.cores[min(1, len(chip.cores) - 1)]
     counts = diagram.counts(wiring.uses(scene).get(core, Counter()))
     subtitle = f"on {summary.machine(scene)}: {summary.verdict(scene.study)}"

@@ -20,9 +20,9 @@ from corelane.dataflow.ir import walk
 from corelane.dataflow.machine.fabric import Link
 from corelane.dataflow.stepping.events import Site
 from corelane.dataflow.timing.breakdown import STATES, Activity, Interval
-from corelane.dataflow.timing.network import Attachment, Route, Wire
+from corelane.dataflow.timing.network import Attachment, LinkPath, Wire
 from corelane.viewer import diagrams, summary, svg, tracks, wiring
-from corelane.viewer.chip import Chip
+from corelane.viewer.chip import ChipDrawing
 from corelane.viewer.study import Scene, Study
 
 PIECES = 400_000
@@ -65,7 +65,7 @@ class _Packer:
 
     def __init__(self, scene: Scene, pieces: int) -> None:
         self.scene, self.study, self.schedule, self.pieces = scene, scene.study, scene.stage.schedule, pieces
-        self.listing, self.chip, self.diagram = _Listing(scene), Chip(scene), diagrams.CoreDiagram(scene.launch)
+        self.listing, self.chip, self.diagram = _Listing(scene), ChipDrawing(scene), diagrams.CoreDiagram(scene.launch)
         self.is_stuck = bool(scene.sites) and isinstance(self.study.verdict.error, DeadlockError)
         self.length = (self.schedule.cycles or 1) / (1 - _STUCK * self.is_stuck)
         self.scale = tracks.TICKS / self.length
@@ -107,7 +107,7 @@ class _Packer:
 
     def _heat(self) -> dict[str, Any]:
         network, bins = self.chip.network, min(_BINS, max(self.pieces // (len(self.chip.links) + 1), 8))
-        by_route: defaultdict[Route, list[tuple[float, float, float]]] = defaultdict(list)
+        by_route: defaultdict[LinkPath, list[tuple[float, float, float]]] = defaultdict(list)
         for route, start, end, busy in network.passages:
             by_route[route].append((start, end, busy))
         shares: defaultdict[Wire, Any] = defaultdict(lambda: np.zeros(bins))

@@ -22,10 +22,10 @@ _BINARY = {"|": 5, "^": 6, "&": 7, "<<": 8, ">>": 8, "+": 9, "-": 9, "*": 10, "/
 _RESERVED = (*keyword.kwlist, "cl", "math", "np", "abs", "max", "min", "print", "range")
 
 
-class Scope:
+class PythonNames:
     """The Python names of declarations and variables. A suffix that only made a name unique in the IR is dropped."""
 
-    def __init__(self, outer: Scope | None = None) -> None:
+    def __init__(self, outer: PythonNames | None = None) -> None:
         self.names: dict[object, str] = dict(outer.names) if outer else {}
 
     def declare(self, thing: object, wish: str, keep_suffix: bool = False) -> str:
@@ -71,7 +71,7 @@ def listed(parts: Iterable[object]) -> str:
 
 
 class Expressions:
-    def __init__(self, scope: Scope, constants: Iterable[ir.Var] = ()) -> None:
+    def __init__(self, scope: PythonNames, constants: Iterable[ir.Var] = ()) -> None:
         self.scope = scope
         self.blocks: dict[ir.Load, str] = {}  # loads that stand for whole blocks, while a Map is written without a loop
         self._constants = set(constants)  # variables that Python may hold as plain numbers

@@ -10,7 +10,7 @@ from corelane.dataflow.errors import CompileError
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import groups, walk
 from corelane.dataflow.ir.dtypes import float32, float64, int64
-from corelane.dataflow.ir.python_expressions import Expressions, Scope, dtype_name, listed, literal
+from corelane.dataflow.ir.python_expressions import Expressions, PythonNames, dtype_name, listed, literal
 from corelane.dataflow.ir.sharding import HERE
 
 _EXAMPLE_SIZE = 256  # for the sizes that are known only at launch
@@ -29,8 +29,8 @@ def _space(memory: ir.Buffer | ir.Ring) -> str:
 
 
 class _Program:
-    def __init__(self, program: ir.Program, grid: tuple[int, int], outer: Scope) -> None:
-        self.program, self.grid, self.scope = program, grid, Scope(outer)
+    def __init__(self, program: ir.Program, grid: tuple[int, int], outer: PythonNames) -> None:
+        self.program, self.grid, self.scope = program, grid, PythonNames(outer)
         self.given = [thing for thing in outer.names if isinstance(thing, ir.Var)]
         assignments = [s for s in walk.statements(program.body) if isinstance(s, ir.Assign)]
         self.show = Expressions(self.scope, (s.var for s in assignments if isinstance(s.value, ir.Const)))
@@ -233,7 +233,7 @@ def _held(body: list[ir.Stmt]) -> tuple[list[ir.Stmt], list[ir.Stmt]] | None:
     return None
 
 
-def _launch(launch: ir.Launch, scope: Scope) -> Iterator[str]:
+def _launch(launch: ir.Launch, scope: PythonNames) -> Iterator[str]:
     for ring in launch.rings:
         kind = f"{listed(ring.shape)}, {dtype_name(ring.dtype)}, depth={ring.depth}{_space(ring)}"
         yield f"{scope.declare(ring, ring.name, keep_suffix=True)} = cl.CircularBuffer({kind})"
@@ -244,7 +244,7 @@ def _launch(launch: ir.Launch, scope: Scope) -> Iterator[str]:
         yield from _indented(_Program(program, launch.grid, scope).lines())
 
 
-def _annotation(tensor: ir.Tensor, scope: Scope) -> str:
+def _annotation(tensor: ir.Tensor, scope: PythonNames) -> str:
     sizes = (f'"{scope[size]}"' if isinstance(size, ir.Var) else ex.constant(size) for size in tensor.shape)
     flags = _keywords(overlapping=tensor.overlapping)  # a placed tensor is printed as its stacked shards
     return f"cl.Tensor({listed(sizes)}, {dtype_name(tensor.dtype)}{flags})"
@@ -255,7 +255,7 @@ def python_source(kernel: ir.Kernel, about: str = "") -> str:
 
     The kernel takes the tensors, and then those scalars that are neither sizes nor unused strides.
     """
-    scope = Scope()
+    scope = PythonNames()
     bodies = tuple(program.body for launch in kernel.launches for program in launch.programs)
     used = walk.variables(bodies)
     things: list[ir.Tensor | ir.Var] = [*kernel.tensors, *kernel.scalars]

@@ -52,7 +52,7 @@ class _Lane:
 
 
 @dataclass(slots=True, eq=False)
-class Route:
+class LinkPath:
     source: End
     targets: tuple[End, ...]
     links: list[Link]
@@ -74,7 +74,7 @@ class Flight:
 @dataclass(slots=True, eq=False)
 class _Burst:
     flight: Flight
-    route: Route
+    route: LinkPath
     nbytes: int
     length: float  # the cycles for which it uses each wire
     hold: float  # the cycles for which it keeps its lanes, if nothing is in its way
@@ -98,10 +98,10 @@ class Network:
         sharers = hardware.cores if hardware.private_dram else len(self.banks)
         self.bank_rate = hardware.dram_rate / sharers if hardware.dram_rate else math.inf
         self.wires: defaultdict[Link | Attachment, Wire] = defaultdict(Wire)
-        self.passages: list[tuple[Route, float, float, float]] = []  # each burst's start, end and cycles on a wire
+        self.passages: list[tuple[LinkPath, float, float, float]] = []  # each burst's start, end and cycles on a wire
         self.services: defaultdict[Wire, list[tuple[float, float]]] = defaultdict(list)  # when each bank is busy
         self._lanes: defaultdict[tuple[Link | Attachment, int], _Lane] = defaultdict(_Lane)
-        self._routes: dict[tuple[End, tuple[End, ...], int], Route] = {}
+        self._routes: dict[tuple[End, tuple[End, ...], int], LinkPath] = {}
         self._agenda: list[tuple[float, int, Callable[[float, Any], None], Any]] = []
         self._order = itertools.count()
 
@@ -200,12 +200,12 @@ class Network:
 
     # Routes.
 
-    def route(self, source: End, targets: tuple[End, ...], network: int) -> Route:
+    def route(self, source: End, targets: tuple[End, ...], network: int) -> LinkPath:
         key = source, targets, network
         if (route := self._routes.get(key)) is None:
             links, names, hops, round_trip = _plan(self.fabric, *key)
             lanes, wires = [self._lanes[name] for name in names], [self.wires[wire] for wire, _ in names]
-            route = self._routes[key] = Route(source, targets, links, lanes, wires, hops, round_trip)
+            route = self._routes[key] = LinkPath(source, targets, links, lanes, wires, hops, round_trip)
         return route
 
     # A burst's life.

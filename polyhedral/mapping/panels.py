@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from corelane.dataflow import ir
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
-from corelane.polyhedral.model.accesses import Access, NestLoop
+from corelane.polyhedral.model.accesses import NestAccess, NestLoop
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Panel:
         return walk.rewrite(statement, moved)
 
 
-def find_panel(access: Access, edges_matter: bool) -> Panel | None:
+def find_panel(access: NestAccess, edges_matter: bool) -> Panel | None:
     """The panel of a load whose loops are constant, and whose tiles lie side by side.
 
     If `edges_matter`, an index might leave the tile, where it must not find the next one.

@@ -16,7 +16,7 @@ from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.tile import Pipelined
 from corelane.polyhedral.mapping.panels import Panel, find_panel
 from corelane.polyhedral.model import counting
-from corelane.polyhedral.model.accesses import Access, BlockProgram, Guard, Nest, NestLoop, control
+from corelane.polyhedral.model.accesses import BlockProgram, Guard, Nest, NestAccess, NestLoop, control
 from corelane.polyhedral.model.rates import Rates
 from corelane.polyhedral.model.relations import Instance, Solver, System
 from corelane.polyhedral.staging.preparation import Prepared
@@ -44,7 +44,7 @@ class Prefetch:
     """A load that the reader does. Its `access` is in terms of the axes."""
 
     ring: ir.Ring
-    access: Access
+    access: NestAccess
     fixed: frozenset[int]  # along these axes, blocks read the same tiles at the same steps
     # Or do so for as long as they loop: whether start and stop rise.
     trends: dict[int, dict[NestLoop, tuple[bool, bool]]]
@@ -72,7 +72,7 @@ class Space:
     def domain(self) -> tuple[NestLoop, ...]:
         return tuple(counting.span(axis.var, axis.extent) for axis in self.axes)
 
-    def in_axes(self, access: Access) -> Access:
+    def in_axes(self, access: NestAccess) -> NestAccess:
         return replace(access, origin=walk.substitute(access.origin, self.blocks), nest=self._nest(access.nest))
 
     def _nest(self, nest: Nest) -> Nest:
@@ -159,7 +159,7 @@ class Space:
             self._work = self._weigh()
         return number
 
-    def _prefetch(self, access: Access) -> Prefetch:
+    def _prefetch(self, access: NestAccess) -> Prefetch:
         copy = access.statement
         assert isinstance(copy, ir.Copy) and isinstance(copy.dst.memory, ir.Slot)
         ring = copy.dst.memory.ring
@@ -180,7 +180,7 @@ class Space:
         panel = find_panel(access, copy.dst.memory in self.block.overrun) if fixed or access.loops else None
         return Prefetch(ring, access, frozenset(fixed), trends, panel)
 
-    def _neighbours(self, access: Access, number: int) -> tuple[System, Instance, Instance]:
+    def _neighbours(self, access: NestAccess, number: int) -> tuple[System, Instance, Instance]:
         """Two blocks that are next to each other on one axis, at the same iteration of every loop."""
         var = self.axes[number].var
         shared = (*self.block.scalars, *(axis.var for axis in self.axes), *(loop.var for loop in access.loops))
@@ -190,7 +190,7 @@ class Space:
         system.require(f"{system.value(var, there)} = {system.value(var, here)} + 1")
         return system, here, there
 
-    def _varies(self, access: Access, number: int, nodes: list[ir.Expr]) -> bool:
+    def _varies(self, access: NestAccess, number: int, nodes: list[ir.Expr]) -> bool:
         nodes = [node for node in nodes if self.axes[number].var in walk.variables(node)]
         if not nodes:
             return False
@@ -198,7 +198,7 @@ class Space:
         system.differ(nodes, here, there)
         return not self._solver.is_empty(system)
 
-    def _trend(self, access: Access, number: int, loop: NestLoop) -> tuple[bool, bool] | None:
+    def _trend(self, access: NestAccess, number: int, loop: NestLoop) -> tuple[bool, bool] | None:
         """Whether a loop's start and its stop rise or fall along an axis, if each does only one of those."""
 
         def rises(bound: ir.Expr) -> bool | None:

@@ -10,7 +10,7 @@ from corelane.polyhedral.mapping.reuse import Lockstep, Reuse, hull
 from corelane.polyhedral.mapping.schedule import Schedule
 from corelane.polyhedral.mapping.space import Prefetch, Space
 from corelane.polyhedral.model import counting
-from corelane.polyhedral.model.accesses import Access, Guard, Nest, NestLoop
+from corelane.polyhedral.model.accesses import Guard, Nest, NestAccess, NestLoop
 from corelane.polyhedral.model.counting import Values
 
 
@@ -27,7 +27,7 @@ class TrafficModel:
         self.direct_reads = sum(nbytes for mode, nbytes in moved if mode != "write")
         self.written = sum(nbytes for mode, nbytes in moved if mode != "read")
 
-    def _bytes(self, access: Access, nest: Nest) -> float:
+    def _bytes(self, access: NestAccess, nest: Nest) -> float:
         factors = list(zip(counting.elements(access), access.extents, strict=True))
         return float(counting.total(nest, factors, self.values, self.exact)) * access.tensor.dtype.itemsize
 

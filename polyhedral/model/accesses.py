@@ -45,7 +45,7 @@ Nest: TypeAlias = tuple[NestLoop | Guard, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Access:
+class NestAccess:
     """A box of a tensor. Its expressions are `canonical`, with the definitions of variables written out."""
 
     statement: ir.Stmt
@@ -87,7 +87,7 @@ class BlockProgram:
         self.extents = tuple(n if counts.interval(n)[0] >= 0 else ex.maximum(n, 0) for n in extents)
         for var, extent in zip(launch.blocks, self.extents, strict=True):
             facts.assume(var, Values(0, max(min(facts.interval(extent)[1], LARGEST_SIZE) - 1, 0)))
-        self.accesses: list[Access] = []
+        self.accesses: list[NestAccess] = []
         self.statements: list[tuple[ir.Stmt, Nest]] = []  # each without its bodies
         self.definitions: set[ir.Stmt] = set()  # assignments that only name a function of indices and scalars
         self.overrun: set[ir.Memory] = set()  # the slots with an index that cannot be proved to stay inside them
@@ -99,7 +99,7 @@ class BlockProgram:
         known = {*self.launch.blocks, *self.scalars, *(level.var for level in nest if isinstance(level, NestLoop))}
         return walk.variables(node) <= known and not walk.find(node, ir.Load)
 
-    def is_static(self, access: Access) -> bool:
+    def is_static(self, access: NestAccess) -> bool:
         """Whether no data decides where or how often an access happens."""
         steady = not any(loop.jumps for loop in access.loops)
         return steady and self.is_known((*access.origin, *control(access.nest)), access.nest)
@@ -132,7 +132,7 @@ class BlockProgram:
                 if isinstance(memory, ir.Tensor):
                     place = tuple(map(self._written_out, origin))
                     part = None if isinstance(node, ir.Statement) else node
-                    self.accesses.append(Access(s, part, memory, mode, place, extents, inner, len(self.accesses)))
+                    self.accesses.append(NestAccess(s, part, memory, mode, place, extents, inner, len(self.accesses)))
                 elif isinstance(memory, ir.Slot) and self._facts.inside(origin, memory.shape, extents) != ex.TRUE:
                     self.overrun.add(memory)
             for side, each in enumerate(walk.bodies(s)):

@@ -8,7 +8,7 @@ from itertools import combinations_with_replacement, takewhile
 
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
-from corelane.polyhedral.model.accesses import Access, BlockProgram, NestLoop
+from corelane.polyhedral.model.accesses import BlockProgram, NestAccess, NestLoop
 from corelane.polyhedral.model.relations import Formula, Solver, System, instance
 
 
@@ -27,7 +27,7 @@ class Aliases:
         return {a.tensor for a in block.accesses if any(self.meet(a.tensor, tensor) for tensor in written)}
 
 
-def follows(block: BlockProgram, first: Access, second: Access, solver: Solver) -> bool:
+def follows(block: BlockProgram, first: NestAccess, second: NestAccess, solver: Solver) -> bool:
     """Whether, in one block, `second` may touch an element after `first` did."""
     pairs = takewhile(lambda pair: pair[0] is pair[1], zip(first.nest, second.nest, strict=False))
     common = [level for level, _ in pairs if isinstance(level, NestLoop)]
@@ -55,7 +55,7 @@ def ordered_copies(block: BlockProgram, pinned: Collection[ir.Stmt], aliases: Al
     follows a write to its elements, nor a store to the writer if the compute program touches its elements later.
     """
 
-    def depends(first: Access, second: Access) -> bool:
+    def depends(first: NestAccess, second: NestAccess) -> bool:
         return aliases.meet(first.tensor, second.tensor) and follows(block, first, second, solver)
 
     writes = [access for access in block.accesses if access.mode != "read"]
@@ -74,8 +74,8 @@ def ordered_copies(block: BlockProgram, pinned: Collection[ir.Stmt], aliases: Al
 class Overlap:
     """Two blocks may touch one element, and `write` changes it."""
 
-    write: Access
-    other: Access
+    write: NestAccess
+    other: NestAccess
     certain: bool  # for some sizes it does happen
 
 

@@ -15,7 +15,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import bool_, int64
-from corelane.polyhedral.model.accesses import Access, BlockProgram, Guard, Nest, NestLoop
+from corelane.polyhedral.model.accesses import BlockProgram, Guard, Nest, NestAccess, NestLoop
 
 if TYPE_CHECKING:
     import islpy
@@ -151,7 +151,7 @@ class System:
                 self.require(f"({var} - ({start})) mod {abs(step)} = 0")
             self.exact &= step is not None and not level.jumps
 
-    def touches(self, access: Access, at: Instance) -> list[str]:
+    def touches(self, access: NestAccess, at: Instance) -> list[str]:
         """Require that the access touches the element whose coordinates this returns."""
         element = [self.symbol(("element", axis), f"x{axis}") for axis in range(len(access.origin))]
         for x, origin, extent, size in zip(element, access.origin, access.extents, access.tensor.shape, strict=True):

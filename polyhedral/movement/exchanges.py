@@ -20,7 +20,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.ports import Channel
 from corelane.dataflow.ir.sharding import Shard, Sharding
-from corelane.polyhedral.model.accesses import Access, BlockProgram, Guard, NestLoop
+from corelane.polyhedral.model.accesses import BlockProgram, Guard, NestAccess, NestLoop
 from corelane.polyhedral.model.relations import Solver, System, instance
 from corelane.polyhedral.staging.boxes import elementwise
 
@@ -64,7 +64,7 @@ class Exchanges:
 
     # Questions for isl.
 
-    def _never(self, access: Access, fault: Callable[[Sequence[ir.Expr]], ir.Expr]) -> bool:
+    def _never(self, access: NestAccess, fault: Callable[[Sequence[ir.Expr]], ir.Expr]) -> bool:
         """Whether no element of any of the access's tiles has the fault."""
         offsets = [ir.Var(f"<offset {axis}>") for axis in range(len(access.origin))]
         condition = fault([ex.add(*pair) for pair in zip(access.origin, offsets, strict=True)])
@@ -77,7 +77,7 @@ class Exchanges:
         system.require(system.truth(condition, at))
         return self.solver.is_empty(system)
 
-    def _lies_on(self, access: Access, holder: Place, mesh_axes: Sequence[int] = (0, 1)) -> bool:
+    def _lies_on(self, access: NestAccess, holder: Place, mesh_axes: Sequence[int] = (0, 1)) -> bool:
         """Whether a copy from or to one core's shard does all that the access does."""
         sharding = self.shards[access.tensor].sharding
 
@@ -94,7 +94,7 @@ class Exchanges:
 
         return self._never(access, fault)
 
-    def _is_local(self, access: Access) -> bool:
+    def _is_local(self, access: NestAccess) -> bool:
         sharding = self.shards[access.tensor].sharding
         if access.mode == "read":
             return self._lies_on(access, self.here)
@@ -108,7 +108,7 @@ class Exchanges:
     def body(self) -> ir.Body:
         return self._in_step(self.block.launch.body, 0, ())
 
-    def _first_remote(self, body: Sequence[ir.Stmt]) -> Access | None:
+    def _first_remote(self, body: Sequence[ir.Stmt]) -> NestAccess | None:
         return next((self.remote[s] for s in walk.statements(body) if s in self.remote), None)
 
     def _differs(self, node: object) -> bool:
@@ -205,7 +205,7 @@ class Exchanges:
     def _channel(self, tile: ir.Region, span: Span) -> Channel:
         return Channel(tile.memory.name, tile.dtype, tile.shape, self.names, span)
 
-    def _load(self, copy: ir.Copy, access: Access, active: Conditions, siblings: ir.Body) -> ir.Body:
+    def _load(self, copy: ir.Copy, access: NestAccess, active: Conditions, siblings: ir.Body) -> ir.Body:
         sharding, tile, span = self.shards[access.tensor].sharding, replace(copy.src, origin=access.origin), copy.span
         spans = [sharding.splits(n) and self.here[n] not in walk.variables(tile.origin) for n in (0, 1)]
         holder = [

@@ -13,7 +13,7 @@ from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.tile import Pipelined
-from corelane.polyhedral.model.accesses import Access, BlockProgram, NestLoop
+from corelane.polyhedral.model.accesses import BlockProgram, NestAccess, NestLoop
 from corelane.polyhedral.model.dependences import Aliases
 from corelane.polyhedral.staging.address_slice import AddressSlice
 
@@ -49,10 +49,10 @@ class _Box:
     base: tuple[affine.Linear, ...]
     low: list[int]
     high: list[int]
-    offsets: dict[Access, list[affine.Linear]] = field(default_factory=dict)  # from `base`
+    offsets: dict[NestAccess, list[affine.Linear]] = field(default_factory=dict)  # from `base`
 
     @property
-    def first(self) -> Access:
+    def first(self) -> NestAccess:
         return next(iter(self.offsets))
 
     @property
@@ -76,11 +76,11 @@ class _Box:
         return True
 
 
-def _pad(access: Access) -> str:
+def _pad(access: NestAccess) -> str:
     return repr(access.node.pad) if isinstance(access.node, ir.Load) else ""  # as text, so that NaN equals NaN
 
 
-def _sweep(access: Access, unit: ir.Stmt, loops: Sequence[NestLoop]) -> _Box | None:
+def _sweep(access: NestAccess, unit: ir.Stmt, loops: Sequence[NestLoop]) -> _Box | None:
     """The box of an access over these loops, if it is affine in them and uses at least half of that box."""
     ranges = {loop.var: loop.values for loop in loops}
     changing = set(walk.assigned([unit] if loops else []))
@@ -118,7 +118,7 @@ class _Stager:
         self.around: dict[ir.Stmt, tuple[list[ir.Stmt], list[ir.Stmt]]] = defaultdict(lambda: ([], []))
         self.elements: dict[ir.Stmt, dict[object, ir.Load]] = defaultdict(dict)
 
-    def box(self, access: Access) -> _Box | None:
+    def box(self, access: NestAccess) -> _Box | None:
         """The box over as many of the loops around an access as it can be staged for."""
         loops = access.loops
         for start, outer in enumerate(loops):
@@ -141,7 +141,7 @@ class _Stager:
     def _is_foreseen(self, box: _Box) -> bool:
         return self.address_slice.sees(tuple(term for base in box.base for term in base.terms))
 
-    def _is_plain_loop(self, access: Access, unit: ir.Stmt) -> bool:
+    def _is_plain_loop(self, access: NestAccess, unit: ir.Stmt) -> bool:
         """Whether to load ahead of a serial loop. One over integers often searches a table, and steers other copies."""
         tiled = isinstance(unit, Pipelined) or any(isinstance(s, ir.Copy) for s in walk.statements([unit]))
         return access.tensor not in self.changing and access.tensor.dtype.is_float and not tiled

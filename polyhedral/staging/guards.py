@@ -7,11 +7,11 @@ from dataclasses import replace
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
-from corelane.polyhedral.model.accesses import Access, BlockProgram, Guard
+from corelane.polyhedral.model.accesses import BlockProgram, Guard, NestAccess
 from corelane.polyhedral.model.relations import Solver, System, instance
 
 
-def _only_bounds(block: BlockProgram, store: Access, solver: Solver) -> bool:
+def _only_bounds(block: BlockProgram, store: NestAccess, solver: Solver) -> bool:
     """Whether the condition around a store holds wherever its element is inside the tensor."""
     *outer, guard = store.nest
     assert isinstance(guard, Guard)

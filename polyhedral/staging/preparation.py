@@ -9,7 +9,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.tile import TileKernel, TileLaunch
-from corelane.polyhedral.model.accesses import Access, BlockProgram
+from corelane.polyhedral.model.accesses import BlockProgram, NestAccess
 from corelane.polyhedral.model.dependences import Aliases, Overlap, ordered_copies, overlaps
 from corelane.polyhedral.model.rates import Rates
 from corelane.polyhedral.model.relations import Solver
@@ -25,7 +25,7 @@ class Prepared:
     slots: Slotted
     changing: set[ir.Tensor]
     overlaps: dict[ir.Tensor, Overlap]
-    kept: list[tuple[Access, str]]  # the copies that stay in the compute program, and why
+    kept: list[tuple[NestAccess, str]]  # the copies that stay in the compute program, and why
 
 
 def prepare(

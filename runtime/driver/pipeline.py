@@ -16,7 +16,7 @@ from corelane.runtime import cache
 from corelane.runtime.cache import Artifact
 from corelane.runtime.driver.session import Settings, current_session
 from corelane.runtime.driver.verdicts import Arguments, LaunchChecker
-from corelane.runtime.targets.registry import TARGETS, Direct, Executable, Job, Native
+from corelane.runtime.targets.registry import TARGETS, Direct, Executable, Job, NativeExecutable
 
 
 @dataclass(slots=True)
@@ -89,4 +89,8 @@ class Compiled:
         It holds for tensors that share no memory, and for scalars that the checker has admitted.
         """
         executable = self._executables.get(APART)
-        return executable.direct(tensors) if isinstance(executable, Native) and self.settings.check != "run" else None
+        return (
+            executable.direct(tensors)
+            if isinstance(executable, NativeExecutable) and self.settings.check != "run"
+            else None
+        )

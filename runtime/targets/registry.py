@@ -22,7 +22,7 @@ Direct: TypeAlias = Callable[[bytes], None]
 """Runs a kernel, given only its addresses and scalars as `packer` packs them."""
 
 
-class Native(ABC):
+class NativeExecutable(ABC):
     """An executable whose code may reach the tensors where they lie."""
 
     @abstractmethod

@@ -125,8 +125,8 @@ class Parallel(Loop):
         builder.emit(ir.Map(indices, self.shape, tuple(body), span=span))
 
 
-class Distribution(Loop):
-    """This core's blocks of an array, dealt out like cards. Every core takes the same number of iterations."""
+class DistributedLoop(Loop):
+    """This core's blocks of an array, distributed cyclically. Every core takes the same number of iterations."""
 
     def __init__(self, counts: Sequence[ir.Expr], grid: tuple[int, int], single: bool) -> None:
         row, column = HERE

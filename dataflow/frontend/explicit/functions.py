@@ -12,7 +12,7 @@ from corelane.dataflow.frontend.engine import blocks
 from corelane.dataflow.frontend.engine.blocks import Block, Lazy, Product, View
 from corelane.dataflow.frontend.engine.builder import STEP_LIMIT, caller_span, current, too_long
 from corelane.dataflow.frontend.engine.indexing import parse_key
-from corelane.dataflow.frontend.engine.loops import Distribution, Parallel
+from corelane.dataflow.frontend.engine.loops import DistributedLoop, Parallel
 from corelane.dataflow.frontend.engine.values import (
     Operand,
     Scalar,
@@ -72,16 +72,16 @@ def grid_shape() -> tuple[int, int]:
 
 def cdiv(a: Any, b: Any) -> Any:
     """The ceiling of `a / b`."""
-    if isinstance(a, Scalar) and isinstance(b, int) and a.dtype is dtypes.int64:
+    is_data = isinstance(a, Block) or (isinstance(a, Scalar) and walk.find(a.expr, ir.Load))  # and so no affine index
+    if isinstance(a, Scalar) and isinstance(b, int) and a.dtype is dtypes.int64 and not is_data:
         return Scalar(ex.cdiv(a.expr, b))
     quotient = a // b
-    is_data = isinstance(a, Block) or (isinstance(a, Scalar) and walk.find(a.expr, ir.Load))  # and so no affine index
     if isinstance(quotient, Operand) and (is_data or quotient.dtype.kind == "uint" or quotient.dtype.bits < 32):
         return quotient + (a % b != 0)  # `-a` may wrap
     return -(-a // b)
 
 
-def distribute(shape: Any, block: Any) -> Distribution:
+def distribute(shape: Any, block: Any) -> DistributedLoop:
     """This core's share of the blocks of a tensor or a shape, as indices for `block()`.
 
     The last two axes go over the grid's rows and columns; a single axis goes over all cores. Every core takes the same
@@ -93,7 +93,7 @@ def distribute(shape: Any, block: Any) -> Distribution:
     if not 0 < len(block) <= len(sizes):
         raise CompileError(f"cannot cut {len(sizes)} dimensions into blocks of shape {block}", caller_span())
     padded = (1,) * (len(sizes) - len(block)) + block
-    return Distribution([ex.cdiv(as_index(n), b) for n, b in zip(sizes, padded, strict=True)], grid_shape(), single)
+    return DistributedLoop([ex.cdiv(as_index(n), b) for n, b in zip(sizes, padded, strict=True)], grid_shape(), single)
 
 
 def parallel(*shape: object) -> Parallel:

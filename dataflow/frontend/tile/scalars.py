@@ -130,6 +130,8 @@ def fmod(a: Any, b: Any) -> Any:
     """The remainder with the sign of `a`."""
     if _are_numbers(a, b):
         return math.fmod(a, b) if b and math.isfinite(a) else math.nan
+    if not any(typed(x).dtype.is_float for x in (a, b)):  # they may have more digits than a float
+        return truncmod(a, b) * 1.0
     return apply("copysign", apply("mod", abs(a), abs(b)), a)
 
 

@@ -25,7 +25,7 @@ from corelane.runtime.memory.dlpack import Imported
 from corelane.runtime.memory.tensors import layout_of
 from corelane.runtime.targets.cuda import building, devices, driver, reports, staging
 from corelane.runtime.targets.cuda.devices import Gpu
-from corelane.runtime.targets.registry import Direct, Job, Native, packer
+from corelane.runtime.targets.registry import Direct, Job, NativeExecutable, packer
 
 _REMEMBERED = 1024
 _REGISTERS, _MOST_DYNAMIC_SHARED = 4, 8  # attributes of a function
@@ -158,7 +158,7 @@ def _word(var: ir.Var, value: int | float) -> bytes:
     return (int(value) % (1 << 64)).to_bytes(8, "little")
 
 
-class Loaded(Native):
+class Loaded(NativeExecutable):
     def __init__(self, job: Job, artifact: Artifact) -> None:
         driver.library()
         self._job, self._artifact, self._kernel = job, artifact, job.kernel

@@ -25,7 +25,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.runtime import cache as disk
 from corelane.runtime.cache import Artifact
 from corelane.runtime.targets.host.reports import report
-from corelane.runtime.targets.registry import Direct, Job, Native, packer
+from corelane.runtime.targets.registry import Direct, Job, NativeExecutable, packer
 
 _EAGER_BYTES = 1 << 20  # with this much in its tensors, a launch is sure to repay starting threads
 _KEPT_BYTES = 512 << 20  # a larger workspace goes back to the system after its launch
@@ -79,7 +79,7 @@ class _Workspace:
 _idle: list[_Workspace] = []
 
 
-class HostExecutable(Native):
+class HostExecutable(NativeExecutable):
     def __init__(self, job: Job, artifact: Artifact) -> None:
         self._kernel, self._facts, self._scheduler = job.kernel, artifact.facts["launches"], _scheduler()
         self._code = compiler.load_kernel(artifact.files["o"], _cpu(job), self._scheduler)

@@ -308,3 +308,20 @@ def test_updates_through_two_stores_are_not_lost(jit):
     kernel(out)
     assert out.tolist() == [[1, *[2] * 30, 1], [1] * 16 + [2] * 16]
     assert "in (16,):" in str(kernel.get_tir(out)), "halves that cannot collide stay parallel"
+
+
+def test_division_of_integers_that_no_float_holds(target):
+    @T.jit(target=target)
+    def divide(a, rests, quotients):
+        a: T.Tensor((4,), "int64")
+        rests: T.Tensor((4,), "float32")
+        quotients: T.Tensor((4,), "int64")
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                rests[i] = T.fmod(a[i], 10)
+                quotients[i] = T.ceildiv(a[i], 4)
+
+    values = [2**63 - 1, -(2**63), 2**24 + 1, -(2**24) - 3]
+    rests, quotients = np.full(4, np.nan, np.float32), np.full(4, 99)
+    divide(np.array(values), rests, quotients)
+    assert rests.tolist() == [7, -8, 7, -9] and quotients.tolist() == [-(-n // 4) for n in values]
