@@ -63,7 +63,7 @@ class JITFunction(LikeAFunction):
         seen: dict[int, int] = {}
         values = (*args, *kwargs.values()) if kwargs else args
         call = constants_key(values, tuple(kwargs) if kwargs else None, seen)
-        if (known := variants.calls.get(call)) and known[1](seen):
+        if (known := variants.calls.get(call)) and known[1].hold(seen):
             variants.streak = 0
             kernel: JITKernel = known[0]
             return kernel

@@ -112,15 +112,15 @@ class Dispatcher(ABC):
         values = [*args, *(map(kwargs.get, self._names[count:], rest) if kwargs else rest)]
         seen: dict[int, int] = {}
         key = call_key(values, free, self._simple, (count, *kwargs) if kwargs else count, seen)
-        route, hold = variants.calls.get(key, _UNKNOWN)
-        if route and hold(seen):
+        route, guards = variants.calls.get(key, _UNKNOWN)
+        if route and guards.hold(seen):
             variants.streak = 0
         else:
             strangers = kwargs.keys() - self._names[count:]
             if strangers or count > self._positional or any(value is ABSENT for value in values):
                 self._check_call(args, kwargs)
             route, guards = self._route(values, args, kwargs)
-            route.is_learnable, hold = not guards.doubt and all(map(is_torch, route.pick_tensors(values))), guards.hold
+            route.is_learnable = not guards.doubt and all(map(is_torch, route.pick_tensors(values)))
             if not dry:
                 variants.launched_anew(self._names, key)
             if strangers:  # the language accepts them, and the key lacks their values
@@ -133,5 +133,5 @@ class Dispatcher(ABC):
         if route.is_learnable and not dry and variants.streak < 2 and self._shortcut.is_due():
             keywords = {name: self._names.index(name) for name in kwargs}
             call = RecordedCall(values, route.tensors, route.free, count, keywords)
-            self._shortcut.learn(call, route.run, route.plan.flattened(route.tensors, len(values)), hold)
+            self._shortcut.learn(call, route.run, route.plan.flattened(route.tensors, len(values)), guards)
         return result

@@ -25,7 +25,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from corelane.dataflow.frontend.guards.fingerprints import fingerprint, is_fixed
-from corelane.dataflow.frontend.guards.guards import always
+from corelane.dataflow.frontend.guards.guards import UNGUARDED, Guards
 from corelane.runtime.dispatch.dynamo import opaque
 from corelane.runtime.driver.session import current_session
 from corelane.runtime.memory.storage import inline_guards
@@ -78,9 +78,9 @@ class Shortcut:
         call: RecordedCall,
         general: Callable[[tuple[Any, ...]], Any],
         launch: FlatLaunch | None,
-        hold: Callable[[], bool] = always,
+        guards: Guards = UNGUARDED,
     ) -> None:
-        """`general` makes such a call from its values, whatever its addresses. It lasts while the guards `hold`."""
+        """`general` makes such a call from its values, whatever its addresses. It lasts while the guards hold."""
         constants = [n for n in range(len(call.values)) if n not in call.tensors and n not in call.free]
         # torch's test refuses a tensor that comes twice, so it is shown only the first place of each.
         firsts = {n: next(m for m in call.tensors if call.values[m] is call.values[n]) for n in call.tensors}
@@ -97,9 +97,7 @@ class Shortcut:
         tests += [f"a{n} is a{first}" for n, first in firsts.items() if n != first]
         tests.append(f"alike({_listed('a{}', distinct)})")
         tests += inline_guards({f"a{n}": call.values[n] for n in distinct}, names) if launch else []
-        if hold is not always:
-            names["hold"] = hold
-            tests.append("hold()")
+        names |= guards.names
         lines = [
             f"if len(args) != {call.positional} or kwargs{'.keys() != keywords' * bool(call.keywords)}: return MISSED",
             "if (now := session()).observers or now.defaults is not defaults: return MISSED",
@@ -107,6 +105,9 @@ class Shortcut:
             *(f"a{n} = kwargs[{name!r}]" for name, n in call.keywords.items()),
             *(f"a{n} = c{n}" for n in range(len(call.values)) if n not in given),
             f"if not ({' and '.join(tests)}): return MISSED",
+            "try:",
+            f"    if not ({guards.test}): return MISSED",
+            "except GONE: return MISSED",
         ]
         generally = f"return general(({_listed('a{}', range(len(call.values)))}))"
         lines += _launching(launch, len(call.values), generally, names) if launch else [generally]

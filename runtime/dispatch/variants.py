@@ -74,7 +74,7 @@ class Variants:
     def __init__(self, name: str = "", span: Span = NOWHERE, functions: Sequence[object] = ()) -> None:
         """`functions` are all that a trace runs or reads, besides the arguments."""
         self._name, self._span, self._functions = name, span, functions
-        self.calls: dict[object, tuple[Any, Callable[..., bool]]] = {}  # each with its guards' `hold`
+        self.calls: dict[object, tuple[Any, Guards]] = {}
         self._traces: dict[object, list[Variant]] = {}
         self.compiled: dict[object, Any] = {}
         self.streak = 0  # traces since one was last reused
@@ -124,7 +124,7 @@ class Variants:
 
     def add_call(self, key: object, outcome: object, guards: Guards) -> None:
         if not guards.doubt:
-            remember(self.calls, key, (outcome, guards.hold))
+            remember(self.calls, key, (outcome, guards))
 
     def launched_anew(self, names: Sequence[str], key: Sequence[object]) -> None:
         """A call that no earlier one is like has been traced for a launch."""

@@ -15,11 +15,7 @@ from corelane.dataflow.errors import NOWHERE, Span
 from corelane.dataflow.frontend.guards.fingerprints import Seen, fingerprint, is_fixed
 from corelane.dataflow.frontend.guards.reach import NAMES, Reach, Site
 
-_GONE = (KeyError, ValueError, AttributeError, TypeError)  # from reading a variable that has been deleted
-
-
-def always(seen: object = ()) -> bool:
-    return True
+GONE = (KeyError, ValueError, AttributeError, TypeError)  # from reading a variable that has been deleted
 
 
 class Guards:
@@ -34,12 +30,13 @@ class Guards:
     def __init__(self, functions: Sequence[object], arguments: Mapping[str, object], seen: Seen, span: Span) -> None:
         reach = Reach(functions, arguments, span)
         self.doubt = reach.doubt
-        self._names: dict[str, Any] = {"fingerprint": fingerprint, "GONE": _GONE}
+        self.names: dict[str, Any] = {"fingerprint": fingerprint, "GONE": GONE, "seen": ()}
+        self.test = "False"  # an expression over `names`, which may raise one of GONE
         self._tests: list[tuple[str, Site]] = []
         if self.doubt:
             self.hold = lambda seen=(): False
             return
-        names, tests, mutable = self._names, list[str](), {}
+        names, tests, mutable = self.names, list[str](), {}
         for n, (holder, pattern, value, site) in enumerate(reach.variables.values()):
             names[f"h{n}"], read = holder, pattern.replace("{}", f"h{n}")
             if (id(value), "{}.__code__") in reach.variables:  # a function whose parts have guards of their own
@@ -59,16 +56,17 @@ class Guards:
         if mutable:
             names["contents"] = fingerprint(tuple(mutable.values()), dict(seen))
             tests.append(f"fingerprint(({', '.join(mutable)},), dict(seen)) == contents")
-        exec(_compiled(" and ".join(tests) or "True"), names)
-        self.hold = names.pop("hold") if tests else always
+        self.test = " and ".join(tests) or "True"
+        exec(_compiled(self.test), names)
+        self.hold = names.pop("hold")
 
     def changed(self) -> Site | None:
         """A variable that has another value by now."""
         for test, site in self._tests:
             try:
-                if not eval(test, self._names):
+                if not eval(test, self.names):
                     return site
-            except _GONE:
+            except GONE:
                 return site
         return None
 
