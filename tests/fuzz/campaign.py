@@ -17,7 +17,7 @@ GENERATORS = {"compute": "random_kernels", "movement": "fuzz.movement", "tile": 
 GENERATORS |= {"python": "fuzz.idioms", "changes": "fuzz.changes"}
 LANGUAGES = {
     "explicit": ("compute", "movement"),
-    "both": ("compute", "movement", "tile", "python"),
+    "both": ("compute", "movement", "tile", "python", "changes"),
     "all": tuple(GENERATORS),
 }
 LANGUAGES |= {name: (name,) for name in GENERATORS}
@@ -66,7 +66,7 @@ def _parser():
     parser = argparse.ArgumentParser(prog="python tests/fuzz", description=__doc__)
     add = parser.add_argument
     add("--target", default="interpreter,host", help="targets, with commas between (default: %(default)s)")
-    add("--language", default="both", choices=LANGUAGES, help="a generator, or several (default: explicit and tile)")
+    add("--language", default="both", choices=LANGUAGES, help="a generator, or several (default: all but ops)")
     add("--seeds", default=range(100), type=_seeds, help="START:STOP, or a count; for each generator (default: 100)")
     add("--set", default=[], type=_setting, action="append", metavar="NAME=VALUE", help="such as cpu=avx2")
     add("--timeout", default=120, type=float, help="seconds before a program counts as hung (default: 120)")
@@ -111,6 +111,8 @@ def _run(worker, kind, seed, options):
 def main(arguments=None):
     options, start = _parser().parse_args(arguments), time.monotonic()
     tallies = {kind: Counter() for kind in LANGUAGES[options.language]}
+    for kind in tallies:  # NumPy's first import is not safe from several threads
+        importlib.import_module(GENERATORS[kind])
     waiting, lock = deque((kind, seed) for seed in options.seeds for kind in tallies), threading.Lock()
 
     def summary():

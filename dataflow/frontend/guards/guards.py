@@ -13,7 +13,7 @@ from typing import Any
 
 from corelane.dataflow.errors import NOWHERE, Span
 from corelane.dataflow.frontend.guards.fingerprints import Seen, fingerprint, is_fixed
-from corelane.dataflow.frontend.guards.reach import NAMES, Reach, Site
+from corelane.dataflow.frontend.guards.reach import NAMES, Mention, Reach
 
 GONE = (KeyError, ValueError, AttributeError, TypeError)  # from reading a variable that has been deleted
 
@@ -32,7 +32,7 @@ class Guards:
         self.doubt = reach.doubt
         self.names: dict[str, Any] = {"fingerprint": fingerprint, "GONE": GONE, "seen": ()}
         self.test = "False"  # an expression over `names`, which may raise one of GONE
-        self._tests: list[tuple[str, Site]] = []
+        self._tests: list[tuple[str, Mention]] = []
         if self.doubt:
             self.hold = lambda seen=(): False
             return
@@ -60,7 +60,7 @@ class Guards:
         exec(_compiled(self.test), names)
         self.hold = names.pop("hold")
 
-    def changed(self) -> Site | None:
+    def changed(self) -> Mention | None:
         """A variable that has another value by now."""
         for test, site in self._tests:
             try:

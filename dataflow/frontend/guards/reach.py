@@ -52,31 +52,31 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 _MEMO = type(lru_cache(len))
 
 
-class Site(NamedTuple):
+class Mention(NamedTuple):
     """Where the user's code gets a value, and what it calls it there."""
 
     name: str
     span: Span
 
-    def dot(self, attribute: str) -> Site:
-        return Site(f"{self.name}.{attribute}", self.span)
+    def dot(self, attribute: str) -> Mention:
+        return Mention(f"{self.name}.{attribute}", self.span)
 
 
-class Variable(NamedTuple):
+class Binding(NamedTuple):
     """A place that holds a value. `read` is Python that gets it, in which `{}` stands for the holder."""
 
     holder: object
     read: str
     value: object
-    site: Site
+    site: Mention
 
 
 class Reach:
     def __init__(self, functions: Sequence[object], arguments: Mapping[str, object], span: Span) -> None:
         """The variables of `functions` are listed. Those in `arguments` are not, since a call's key covers them."""
-        self.variables: dict[tuple[int, str], Variable] = {}
+        self.variables: dict[tuple[int, str], Binding] = {}
         self.memos: list[Any] = []  # functions that remember their results
-        self.doubt: Site | None = None
+        self.doubt: Mention | None = None
         self._names, self._reflection = set(_PROTOCOLS), NONE
         self._visited: dict[tuple[int, str], object] = {}
         self._ready: deque[Callable[[], object]] = deque()
@@ -84,13 +84,13 @@ class Reach:
         modules = (each.__globals__.get("__name__", "") for each in functions if isinstance(each, FunctionType))
         self._homes = set(map(libraries.package_of, modules)) - {"corelane"}  # these are read even if installed
         for function in functions:
-            site = Site(getattr(function, "__name__", "a setting"), span)
+            site = Mention(getattr(function, "__name__", "a setting"), span)
             if isinstance(function, FunctionType):
                 self._function(function, site, watched=True)
             else:
                 self._follow(self._watch((function,), "{}[0]", function, site), site, watched=True)
         for name, value in arguments.items():
-            self._follow(value, Site(name, span))
+            self._follow(value, Mention(name, span))
         while self._ready or self._release():
             self._ready.popleft()()
 
@@ -118,28 +118,28 @@ class Reach:
     def _is_installed(self, module: str) -> bool:
         return libraries.package_of(module) not in self._homes and libraries.is_installed(module)
 
-    def _doubt(self, site: Site) -> None:
+    def _doubt(self, site: Mention) -> None:
         self.doubt = self.doubt or site
 
-    def _watch(self, holder: object, read: str, value: object, site: Site) -> Any:
-        self.variables.setdefault((id(holder), read), Variable(holder, read, value, site))
+    def _watch(self, holder: object, read: str, value: object, site: Mention) -> Any:
+        self.variables.setdefault((id(holder), read), Binding(holder, read, value, site))
         return value
 
-    def _entry(self, table: Mapping[str, Any], name: str, site: Site) -> Any:
+    def _entry(self, table: Mapping[str, Any], name: str, site: Mention) -> Any:
         if name in table:
             return self._watch(table, f"{{}}[{name!r}]", table[name], site)
         self._watch(table, f"({name!r} in {{}})", False, site)
         return MISSING
 
-    def _member(self, table: Mapping[str, Any], name: str, site: Site) -> None:
+    def _member(self, table: Mapping[str, Any], name: str, site: Mention) -> None:
         self._follow(self._entry(table, name, site), site, watched=True)
 
-    def _follow(self, value: object, site: Site, watched: bool = False) -> None:
+    def _follow(self, value: object, site: Mention, watched: bool = False) -> None:
         """A function is `watched` if a variable holds it directly. Else its holder's fingerprint covers its cells."""
         if type(value) not in PLAIN and self._is_new(value, "watched" if watched else "held"):
             self._ready.append(partial(self._visit, value, site, watched))
 
-    def _visit(self, value: Any, site: Site, watched: bool) -> None:
+    def _visit(self, value: Any, site: Mention, watched: bool) -> None:
         kind: type = type(value)
         if issubclass(kind, ModuleType):
             self._module(value, site)
@@ -156,7 +156,7 @@ class Reach:
         elif not (callable(value) and self._installed_function(value, site)):
             self._object(value, site)
 
-    def _installed_function(self, value: Any, site: Site) -> bool:
+    def _installed_function(self, value: Any, site: Mention) -> bool:
         """Judge it by its name, if it has one in an installed package. What wraps the user's code has none."""
         is_builtin = type(value) is BuiltinFunctionType and isinstance(value.__self__, ModuleType | None)
         if not is_builtin and (not libraries.is_exported(value) or not self._is_installed(value.__module__)):
@@ -166,10 +166,10 @@ class Reach:
             self._doubt(site)
         self._reflect(libraries.reflection_of(module, value.__name__))
         if value is os.getenv:
-            self._member(vars(os), "environ", Site("os.environ", site.span))
+            self._member(vars(os), "environ", Mention("os.environ", site.span))
         return True
 
-    def _function(self, function: FunctionType, site: Site, watched: bool) -> None:
+    def _function(self, function: FunctionType, site: Mention, watched: bool) -> None:
         code, scope, uses = function.__code__, function.__globals__, uses_of(function)
         self._names |= uses.attributes
         for name in _REFLECTING.keys() & uses.attributes:
@@ -177,7 +177,7 @@ class Reach:
         if "type" in uses.variables or "__class__" in uses.attributes:
             self._names.update(_CONSTRUCTORS)
         for name in _DOUBTED & uses.attributes:
-            self._doubt(Site(name, Span(code.co_filename, code.co_firstlineno)))
+            self._doubt(Mention(name, Span(code.co_filename, code.co_firstlineno)))
         parts: dict[str, object] = {"__code__": code, "__defaults__": function.__defaults__}
         parts |= {f"__kwdefaults__[{name!r}]": value for name, value in (function.__kwdefaults__ or {}).items()}
         for part, value in parts.items():
@@ -187,7 +187,7 @@ class Reach:
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for name, each in uses.variables.items():
             for use in each if name != "__class__" else ():  # the cell behind `super()`
-                here = Site(name, Span(code.co_filename, use.line) if code.co_filename != "<string>" else site.span)
+                here = Mention(name, Span(code.co_filename, use.line) if code.co_filename != "<string>" else site.span)
                 held = cell_value(cells[name]) if name in cells else scope.get(name)
                 if use.only_writes and _takes_quietly(held, use):
                     continue
@@ -203,28 +203,28 @@ class Reach:
                     value = self._cell(cells[name], here) if name in cells else self._global(scope, name, here)
                 self._use(value, use._replace(path=use.path[len(fields) :]), here, is_watched)
         for name, use in uses.imports:
-            here = Site(name, Span(code.co_filename, use.line))
+            here = Mention(name, Span(code.co_filename, use.line))
             try:
                 self._use(self._entry(sys.modules, resolve_name(name, scope.get("__package__")), here), use, here)
             except ImportError:
                 self._doubt(here)
 
-    def _cell(self, cell: CellType, site: Site) -> object:
+    def _cell(self, cell: CellType, site: Mention) -> object:
         if (value := cell_value(cell)) is MISSING:
             return self._watch(partial(cell_value, cell), "{}()", value, site)
         return self._watch(cell, "{}.cell_contents", value, site)
 
-    def _global(self, scope: Mapping[str, Any], name: str, site: Site) -> object:
+    def _global(self, scope: Mapping[str, Any], name: str, site: Mention) -> object:
         if (value := self._entry(scope, name, site)) is not MISSING:
             return value
         return self._builtin(name, site)
 
-    def _builtin(self, name: str, site: Site) -> object:
+    def _builtin(self, name: str, site: Mention) -> object:
         value = vars(builtins).get(name)
         is_pythons = isinstance(value, type | BuiltinFunctionType) and value.__name__ == name
         return value if is_pythons else self._entry(vars(builtins), name, site)
 
-    def _use(self, value: Any, use: Use, site: Site, watched: bool = True) -> None:
+    def _use(self, value: Any, use: Use, site: Mention, watched: bool = True) -> None:
         """Follow a path through modules, of which nothing else then counts."""
         for n, name in enumerate(use.path):
             if type(value) is not ModuleType and not (isinstance(value, ModuleType) and self._is_constant(value)):
@@ -241,7 +241,7 @@ class Reach:
             value, site, watched = member, site.dot(name), True
         self._follow(value, site, watched)
 
-    def _setting(self, holder: object, path: str, site: Site) -> None:
+    def _setting(self, holder: object, path: str, site: Mention) -> None:
         """Watch a switch that an installed package keeps behind a property, such as `torch.backends.cudnn.enabled`."""
         with suppress(Exception):
             if type(value := attrgetter(path)(holder)) in (bool, int, float, str):
@@ -252,11 +252,11 @@ class Reach:
         name = module.__name__
         return self._is_installed(name) and (not libraries.is_standard(name) or libraries.is_pure(name, ""))
 
-    def _constant(self, member: object, site: Site) -> None:
+    def _constant(self, member: object, site: Mention) -> None:
         if callable(member) or isinstance(member, ModuleType):
             self._follow(member, site)
 
-    def _module(self, module: ModuleType, site: Site) -> None:
+    def _module(self, module: ModuleType, site: Mention) -> None:
         """One that is passed around, so that any name may be asked of it."""
         members = vars(module)
         if self._is_constant(module):
@@ -269,7 +269,7 @@ class Reach:
             step = partial(self._member, members, name, site.dot(name))
             self._when_named(name, step, NONE if name == "__getattr__" else _needed(name))
 
-    def _class(self, kind: type, site: Site, is_called: bool = False) -> None:
+    def _class(self, kind: type, site: Mention, is_called: bool = False) -> None:
         if not self._is_new(kind, "called" if is_called else "class"):
             return
         if self._is_installed(kind.__module__) and not libraries.is_pure(kind.__module__, kind.__name__):
@@ -309,7 +309,7 @@ class Reach:
         is_pythons = kind.__module__ == "builtins" or issubclass(kind, tuple(_WRAPPERS))
         return is_pythons or any(module not in _PASSIVE_BASES for module in modules)
 
-    def _class_member(self, kind: type, members: Mapping[str, Any], name: str, site: Site) -> None:
+    def _class_member(self, kind: type, members: Mapping[str, Any], name: str, site: Mention) -> None:
         if isinstance(member := members[name], classmethod):
             self._class(kind, site, is_called=True)
         for part in _WRAPPERS.get(type(member), ()):
@@ -317,7 +317,7 @@ class Reach:
         if type(member) not in _WRAPPERS:
             self._member(members, name, site)
 
-    def _object(self, value: Any, site: Site) -> None:
+    def _object(self, value: Any, site: Mention) -> None:
         kind: type = type(value)
         reader = reader_of(kind)
         if reader.contents is opaque:
@@ -351,7 +351,7 @@ class Reach:
                 self._when_named(name, partial(self._follow, part, site.dot(name)), FIELDS)
                 self._ready.append(partial(self._compared, part, site.dot(name)))
 
-    def _compared(self, value: object, site: Site) -> None:
+    def _compared(self, value: object, site: Mention) -> None:
         """An attribute that nothing names. A dataclass's `==` or `repr` may still run the user's code in it."""
         kind: Any = type(value)
         if kind in PLAIN or not self._is_new(value, "compared"):
