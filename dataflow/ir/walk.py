@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
 from functools import cache
 from operator import is_
-from typing import Any, Literal, TypeAlias, TypeVar, overload
+from typing import Any, Literal, TypeAlias, TypeVar, get_args, overload
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import Span
@@ -16,26 +16,33 @@ T = TypeVar("T")
 Mode: TypeAlias = Literal["read", "write", "atomic"]
 LARGEST_TREE = 256  # nodes of an expression that may be walked as a tree, although it shares subtrees
 Path: TypeAlias = tuple[tuple[ir.Stmt, int], ...]
+# Tuples of classes, since these tests are the compiler's hottest, and `A | B` builds a union each time.
+_SEQUENCES, _NESTS, _PLACES = (tuple, list), (ir.For, ir.While, ir.Map), (ir.Region, ir.Cores)
+_EXPRESSIONS: tuple[Any, ...] = get_args(ir.Expr)
 _COMPOSITE = (ir.Op, ir.Where, ir.Cast, ir.Load, ir.SlotNumber, ir.Region, ir.Cores, ir.Statement)
 
 
-@cache
-def _fields(kind: type) -> tuple[str, ...]:
-    return tuple(f.name for f in fields(kind) if f.name not in ("span", "name", "dtype", "shape", "axes"))
+def _child_fields(kind: Any) -> tuple[str, ...]:
+    """Those that may hold other nodes. A leaf has none."""
+    plain = ("span", "name", "dtype", "shape", "axes", "bitwise", "guarded")
+    return tuple(f.name for f in fields(kind) if f.name not in plain) if issubclass(kind, _COMPOSITE) else ()
+
+
+_fields: Callable[[type], tuple[str, ...]] = cache(_child_fields)
 
 
 def bodies(statement: ir.Stmt) -> tuple[ir.Body, ...]:
     """The bodies directly inside a statement."""
     if isinstance(statement, ir.If):
         return statement.then, statement.otherwise
-    return (statement.body,) if isinstance(statement, ir.For | ir.While | ir.Map) else ()
+    return (statement.body,) if isinstance(statement, _NESTS) else ()
 
 
 def with_bodies(statement: ir.Stmt, change: Callable[[ir.Body], ir.Body]) -> ir.Stmt:
     """The statement with `change` applied to each body directly inside it."""
     if isinstance(statement, ir.If):
         return replace(statement, then=change(statement.then), otherwise=change(statement.otherwise))
-    if isinstance(statement, ir.For | ir.While | ir.Map):
+    if isinstance(statement, _NESTS):
         return replace(statement, body=change(statement.body))
     return statement
 
@@ -87,16 +94,16 @@ def find(node: object, kind: Any, *, nested: bool = True) -> list[Any]:
     found: dict[Any, None] = {}
     seen: set[int] = set()  # expressions share subtrees
 
-    def visit(item: object) -> None:
+    def visit(item: Any) -> None:
         if isinstance(item, kind):
             found[item] = None
-        if isinstance(item, tuple | list):
+        if isinstance(item, _SEQUENCES):
             for part in item:
                 if nested or not isinstance(part, ir.Statement):
                     visit(part)
-        elif isinstance(item, _COMPOSITE) and id(item) not in seen:
+        elif (names := _fields(type(item))) and id(item) not in seen:
             seen.add(id(item))
-            for name in _fields(type(item)):  # type: ignore[arg-type]
+            for name in names:
                 visit(getattr(item, name))
 
     visit(node)
@@ -120,12 +127,12 @@ def tree_size(node: ir.Expr, sizes: Mapping[ir.Var, int] | None = None) -> int:
 def operands(node: ir.Stmt | ir.Expr | ir.Region | ir.Cores) -> list[ir.Expr]:
     """The expressions directly in a node, or in its regions and rectangles of cores."""
     result: list[ir.Expr] = []
-    for name in _fields(type(node)):  # type: ignore[arg-type]
+    for name in _fields(type(node)):
         value = getattr(node, name)
         for part in value if isinstance(value, tuple) else (value,):
-            if isinstance(part, ir.Region | ir.Cores):
+            if isinstance(part, _PLACES):
                 result += operands(part)
-            elif isinstance(part, ir.Expr):
+            elif isinstance(part, _EXPRESSIONS):
                 result.append(part)
     return result
 
@@ -143,13 +150,12 @@ def rewrite(node: T, change: Callable[[Any], Any], *, nested: bool = True) -> T:
             parts = tuple(visit(part) for part in item)
             return item if all(map(is_, parts, item)) else parts
         is_skipped = not nested and item is not node and isinstance(item, ir.Statement)
-        if item is None or isinstance(item, str | int) or is_skipped:
+        if item is None or isinstance(item, (str, int)) or is_skipped:
             return item
         if id(item) not in done:
             new = item
-            if isinstance(item, _COMPOSITE):
-                olds = {name: getattr(item, name) for name in _fields(type(item))}  # type: ignore[arg-type]
-                if changed := {name: part for name, old in olds.items() if (part := visit(old)) is not old}:
+            if names := _fields(type(item)):
+                if changed := {name: part for name in names if (part := visit(old := getattr(item, name))) is not old}:
                     new = _refolded(replace(item, **changed))
             result = change(new)
             done[id(item)] = new if result is None else result

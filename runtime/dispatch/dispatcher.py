@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
+from corelane.dataflow import collector
 from corelane.dataflow.errors import ArgumentError, CompileError, Error, Span
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.frontend.guards.guards import Guards
@@ -119,7 +120,8 @@ class Dispatcher(ABC):
             strangers = kwargs.keys() - self._names[count:]
             if strangers or count > self._positional or any(value is ABSENT for value in values):
                 self._check_call(args, kwargs)
-            route, guards = self._route(values, args, kwargs)
+            with collector.paused():
+                route, guards = self._route(values, args, kwargs)
             route.is_learnable = not guards.doubt and all(map(is_torch, route.pick_tensors(values)))
             if not dry:
                 variants.launched_anew(self._names, key)

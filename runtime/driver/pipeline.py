@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from corelane.dataflow import ir
+from corelane.dataflow import collector, ir
 from corelane.dataflow.ir import printer, walk
 from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.passes.lists import LEGALISE, PREPARE
@@ -79,8 +79,9 @@ class Compiled:
             self.guard.admit(launch)
         executable = self._executables.get(launch.aliased)
         if executable is None:
-            job = self.job(launch.aliased)
-            executable = self._executables[launch.aliased] = self.runs_on.load(job, self.artifact(job))
+            with collector.paused():
+                job = self.job(launch.aliased)
+                executable = self._executables[launch.aliased] = self.runs_on.load(job, self.artifact(job))
         executable(launch.addresses, launch.scalars, launch.tensors)
 
     def direct(self, tensors: Sequence[Any]) -> Direct | None:
