@@ -104,6 +104,7 @@ class Variants:
                 stale.append(variant)
         guards = Guards(self._functions, constants, seen, self._span)
         variant = Variant(trace(), guards)
+        guards.traced()
         self.streak += 1
         self._explain(guards, guards.hold(seen), stale)
         if not guards.doubt and (is_general is None or is_general(variant.compiled)):

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from operator import is_, setitem
+from pathlib import PurePath
 from threading import Lock, RLock
 from typing import Any, cast
 from weakref import ref
@@ -25,7 +26,7 @@ CONTAINERS = (list, dict, set, deque)
 _ATOMS = (bool, int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType, types.CodeType)
 _CONSTANT = (
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
-    *(Symbol, logging.Logger, type(Lock()), type(RLock()), ref),
+    *(Symbol, logging.Logger, PurePath, type(Lock()), type(RLock()), ref),
 )
 _TRANSPARENT: tuple[type, ...] = (  # written in C, and with no state but the objects that they refer to
     *(tuple, frozenset, slice, partial, property, staticmethod, classmethod, types.SimpleNamespace, types.CellType),
@@ -76,7 +77,7 @@ def _parts(value: Any) -> list[object]:
         named = (value.__globals__.get(name) for name in _names(value.__code__))
         return [*named, *(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, vars(value)]
     if isinstance(value, type | types.ModuleType):
-        return list(vars(value).values())
+        return [member for name, member in vars(value).items() if name != "__slotnames__"]  # which `copy` caches
     if isinstance(value, MEMO):
         return [value.__wrapped__]
     if type(value).__module__.startswith("corelane."):

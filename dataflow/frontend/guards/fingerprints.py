@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import fields
 from enum import Enum
 from functools import lru_cache, partial
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from corelane.dataflow.frontend.engine.dependencies import is_array, is_table
@@ -97,14 +98,20 @@ def _array(value: Any) -> Contents:
         if id(value) not in _tokens:
             _tokens[id(value)] = object()
             weakref.finalize(value, _tokens.pop, id(value), None)
-        return (value.dtype, shape, _tokens[id(value)]), ()
+        return (value.dtype, shape, _layout(value), _tokens[id(value)]), ()
     if not hasattr(value, "tobytes"):
         elements = b"" if getattr(value, "is_meta", False) else value.flatten().tolist()
         packed = array.array("d", elements).tobytes() if elements and type(elements[0]) is float else repr(elements)
-        return (value.dtype, shape, str(value.device), value.stride(), value.requires_grad, packed), ()
+        return (value.dtype, shape, _layout(value), packed), ()
     if value.dtype.hasobject:
         return (value.dtype, shape), [value.tolist()]
-    return (value.dtype, shape, value.strides, value.flags.writeable, value.tobytes()), ()
+    return (value.dtype, shape, _layout(value), value.tobytes()), ()
+
+
+def _layout(array: Any) -> object:
+    if hasattr(array, "requires_grad"):
+        return array.device, array.stride(), array.requires_grad
+    return array.strides, getattr(array.flags, "writeable", None)
 
 
 def _function(value: types.FunctionType) -> Contents:
@@ -124,6 +131,7 @@ _IMMUTABLE: dict[Any, Callable[[Any], Contents]] = {
     **dict.fromkeys([types.BuiltinFunctionType, types.MethodWrapperType], _builtin),
     **dict.fromkeys([types.GenericAlias, types.UnionType], _nothing),
     **dict.fromkeys(["decimal.Decimal", "datetime.timedelta", "torch.finfo", "torch.iinfo"], _printed),
+    **dict.fromkeys([PurePath, "torch.memory_format"], _printed),
     **dict.fromkeys(["re.Pattern", "numpy.dtype", "torch.dtype", "torch.device", "torch.layout"], _itself),
     **dict.fromkeys(
         ["operator.itemgetter", "operator.attrgetter", "operator.methodcaller"], lambda x: (None, x.__reduce__())
@@ -133,7 +141,7 @@ _IMMUTABLE: dict[Any, Callable[[Any], Contents]] = {
     float: lambda value: (_bits(value), ()),
     str: lambda value: (str.__str__(value), ()),
     bytes: lambda value: (bytes.__bytes__(value), ()),
-    tuple: _items(tuple),
+    **dict.fromkeys([tuple, "torch.Size"], _items(tuple)),
     frozenset: _items(frozenset),
 }
 _MUTABLE: dict[Any, Callable[[Any], Contents]] = {
@@ -191,8 +199,8 @@ def reader_of(kind: Any) -> Reader:
         is_scalar = "numpy.generic" in names and "numpy.void" not in names
         return Reader(_array, not is_scalar, has_dict=bool(kind.__dictoffset__))
     name, base = next((n, base) for n, base in names.items() if base in _MUTABLE or {n, base} & _IMMUTABLE.keys())
-    if name in _IMMUTABLE:
-        return Reader(_IMMUTABLE[name])
+    if name in _IMMUTABLE or base is PurePath:  # whose slots are caches
+        return Reader(_IMMUTABLE.get(name) or _IMMUTABLE[base])
     members = [each for part in kind.__mro__ for each in vars(part).values()]
     slots = [each for each in members if isinstance(each, types.MemberDescriptorType)]
     if base in _MUTABLE:  # its special members are C's own

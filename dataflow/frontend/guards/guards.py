@@ -6,6 +6,9 @@ h0['helper'] is v0 and h1.__code__ is v1 and (h2['SCALE'] is v2 or fingerprint(h
 
 from __future__ import annotations
 
+import gc
+import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from types import CodeType
@@ -33,6 +36,8 @@ class Guards:
         self.names: dict[str, Any] = {"fingerprint": fingerprint, "GONE": GONE, "seen": ()}
         self.test = "False"  # an expression over `names`, which may raise one of GONE
         self._tests: list[tuple[str, Mention]] = []
+        self._memories = [_Memory(memo) for memo in reach.memos]
+        self._draws = reach.may_draw and (reach.may_draw, _torch_generator())
         if self.doubt:
             self.hold = lambda seen=(): False
             return
@@ -50,8 +55,8 @@ class Guards:
                 mutable[read], test = value, f"hash(fingerprint({read})) == {hash(fingerprint(value))}"
             self._tests.append((test, site))
             tests += [] if read in mutable else [test]
-        for n, memo in enumerate(reach.memos):
-            names[f"m{n}"] = _uncleared(memo)
+        for n, memory in enumerate(self._memories):
+            names[f"m{n}"] = memory.is_kept
             tests.append(f"m{n}()")
         if mutable:
             names["contents"] = fingerprint(tuple(mutable.values()), dict(seen))
@@ -59,6 +64,14 @@ class Guards:
         self.test = " and ".join(tests) or "True"
         exec(_compiled(self.test), names)
         self.hold = names.pop("hold")
+
+    def traced(self) -> None:
+        """The trace is over. It may have filled caches, and drawn from torch's generator."""
+        for memory in filter(_Memory.is_kept, self._memories):
+            memory.note()
+        draws, self._draws = self._draws, None
+        if draws and draws[1] != _torch_generator():
+            self.doubt, self.test, self.hold = self.doubt or draws[0], "False", lambda seen=(): False
 
     def changed(self) -> Mention | None:
         """A variable that has another value by now."""
@@ -76,16 +89,38 @@ def _compiled(test: str) -> CodeType:
     return compile(f"def hold(seen=()):\n try: return {test}\n except GONE: return False", "<corelane guards>", "exec")
 
 
-def _uncleared(memo: Any) -> Callable[[], bool]:
-    """A test that a function under `functools.cache` has kept its results, which may be older than its globals."""
-    most = memo.cache_info().misses
+class _Memory:
+    """What a function under `functools.cache` remembers, which may be older than its globals, or be changed since."""
 
-    def test() -> bool:
-        nonlocal most
-        most = max(most, now := memo.cache_info().misses)
-        return bool(now == most)
+    def __init__(self, memo: Any) -> None:
+        self._memo = memo
+        self.note()
 
-    return test
+    def note(self) -> None:
+        """Take it as it is now."""
+        self._hits, self._misses, *_ = self._memo.cache_info()
+        self._results = [result for result in _results(self._memo) if not is_fixed(result)]
+        self._contents = fingerprint(self._results)
+
+    def is_kept(self) -> bool:
+        hits, misses, *_ = self._memo.cache_info()
+        if hits < self._hits or misses < self._misses:  # it was cleared
+            self._misses = math.inf
+            return False
+        self._hits, self._misses = hits, misses
+        return not self._results or fingerprint(self._results) == self._contents
+
+
+def _results(memo: Any) -> list[object]:
+    """An unbounded cache keeps them in its table. A bounded one refers to them itself, before the table."""
+    parts = [part for part in gc.get_referents(memo) if part is not vars(memo) and part is not memo.__wrapped__]
+    table = next(part for part in reversed(parts) if type(part) is dict)
+    others = set(map(id, [table, *table]))
+    return [part for part in (*parts, *table.values()) if id(part) not in others]
+
+
+def _torch_generator() -> object:
+    return sys.modules["torch"].default_generator.get_state().tolist()
 
 
 UNGUARDED = Guards((), {}, {}, NOWHERE)

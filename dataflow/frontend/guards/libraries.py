@@ -18,8 +18,10 @@ _PURE = {
 }
 """Of the standard library. Anything else in it may ask the clock, a file or the system."""
 _PURE_NAMES = ("argparse.Namespace", "os._Environ", "os.getenv", "datetime.timedelta")
+_GETTERS = re.compile(r"(posix|nt)\.cpu_count|torch\.(get_(default_dtype|num_threads)|is_grad_enabled)")
 _IMPURE_NAMES = re.compile(
-    r"builtins\.(__import__|breakpoint|eval|exec|globals|id|input)|inspect\.(currentframe|stack)|corelane\..*\.rand.*"
+    r"builtins\.(__import__|breakpoint|eval|exec|globals|id|input)|inspect\.(currentframe|stack|getmodule)"
+    r"|corelane\..*\.rand.*"
 )
 _STATEFUL = re.compile(
     r"(^|[._])(rand(n|int|perm|om)?|seed|rng|bernoulli|multinomial|normal|poisson|dropout|distribut(ed|ions)|read|open"
@@ -77,7 +79,13 @@ def is_pure(module: str, name: str) -> bool:
         return False
     if is_standard(module):
         return package_of(module).lstrip("_") in _PURE or full in _PURE_NAMES
-    return package_of(module) == "corelane" or not _STATEFUL.search(full)
+    is_layer = module.startswith("torch.nn.modules.")  # guards see from torch's generator whether one drew
+    return package_of(module) == "corelane" or is_layer or not _STATEFUL.search(full)
+
+
+def is_getter(module: str, name: str) -> bool:
+    """Whether a function takes nothing and gives a setting, so that a guard can call it too."""
+    return bool(_GETTERS.fullmatch(f"{module}.{name}"))
 
 
 def reflection_of(module: str, name: str) -> Reflection:

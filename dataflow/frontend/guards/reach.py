@@ -19,10 +19,12 @@ from enum import Enum
 from functools import cached_property, lru_cache, partial
 from importlib.util import resolve_name
 from operator import attrgetter
+from pathlib import Path, PurePath
 from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from corelane.dataflow.errors import Span
+from corelane.dataflow.frontend.engine.dependencies import is_array
 from corelane.dataflow.frontend.guards import libraries
 from corelane.dataflow.frontend.guards.fingerprints import MISSING, PLAIN, cell_value, is_fixed, opaque, reader_of
 from corelane.dataflow.frontend.guards.libraries import Reflection
@@ -42,6 +44,7 @@ _REFLECTING = {
 _DOUBTED = frozenset(
     ["__globals__", "__subclasses__", "rvs", "normal_", "uniform_", "random_", "bernoulli_", "exponential_"]
 )
+_ON_DISK = frozenset(dir(Path)) - {*dir(PurePath), "replace"}  # which only writes, and is common on other objects
 _COMPARING = ("__repr__", "__eq__", "__hash__", "__lt__", "__le__", "__gt__", "__ge__")
 _PASSIVE_BASES = ("builtins", "abc", "typing", "types", "enum", "argparse")  # they call no method of a subclass's
 NAMES = "(*{},)"  # reads the names in a class or a module, to which one may be added
@@ -77,6 +80,7 @@ class Reach:
         self.variables: dict[tuple[int, str], Binding] = {}
         self.memos: list[Any] = []  # functions that remember their results
         self.doubt: Mention | None = None
+        self.may_draw: Mention | None = None  # something of `torch.nn`, which draws weights and masks under many names
         self._names, self._reflection = set(_PROTOCOLS), NONE
         self._visited: dict[tuple[int, str], object] = {}
         self._ready: deque[Callable[[], object]] = deque()
@@ -91,7 +95,7 @@ class Reach:
                 self._follow(self._watch((function,), "{}[0]", function, site), site, watched=True)
         for name, value in arguments.items():
             self._follow(value, Mention(name, span))
-        while self._ready or self._release():
+        while not self.doubt and (self._ready or self._release()):
             self._ready.popleft()()
 
     def _release(self) -> bool:
@@ -120,6 +124,10 @@ class Reach:
 
     def _doubt(self, site: Mention) -> None:
         self.doubt = self.doubt or site
+
+    def _doubt_if_named(self, names: Iterable[str], site: Mention) -> None:
+        for name in names:
+            self._when_named(name, partial(self._doubt, site), MACHINERY)
 
     def _watch(self, holder: object, read: str, value: object, site: Mention) -> Any:
         self.variables.setdefault((id(holder), read), Binding(holder, read, value, site))
@@ -162,12 +170,23 @@ class Reach:
         if not is_builtin and (not libraries.is_exported(value) or not self._is_installed(value.__module__)):
             return False
         module = value.__module__ or ""
-        if not libraries.is_installed(module) or not libraries.is_pure(module, value.__name__):
+        self._note_torch(module, site)
+        if libraries.is_getter(module, value.__name__):
+            self._watch(value, "{}()", value(), site)
+        elif not libraries.is_installed(module) or not libraries.is_pure(module, value.__name__):
             self._doubt(site)
         self._reflect(libraries.reflection_of(module, value.__name__))
         if value is os.getenv:
             self._member(vars(os), "environ", Mention("os.environ", site.span))
         return True
+
+    def _note_torch(self, module: str, site: Mention) -> None:
+        """What torch makes depends on its default type, and perhaps on its generator."""
+        if libraries.package_of(module) == "torch":
+            default = sys.modules["torch"].get_default_dtype
+            self._watch(default, "{}()", default(), Mention("torch.get_default_dtype", site.span))
+        if module.startswith("torch.nn."):
+            self.may_draw = self.may_draw or site
 
     def _function(self, function: FunctionType, site: Mention, watched: bool) -> None:
         code, scope, uses = function.__code__, function.__globals__, uses_of(function)
@@ -275,6 +294,9 @@ class Reach:
         if self._is_installed(kind.__module__) and not libraries.is_pure(kind.__module__, kind.__name__):
             if is_called or not issubclass(kind, tuple):  # such as `sys.float_info`
                 self._doubt(site)
+        for base in kind.__mro__:
+            if base.__module__.startswith("torch.nn."):
+                self._note_torch(base.__module__, site)
         if kind.__module__ == "operator":
             self._reflect(libraries.reflection_of("operator", kind.__name__))
         if type(kind) is not type:
@@ -324,7 +346,11 @@ class Reach:
             if value is not sys.stdout and value is not sys.stderr:
                 self._doubt(site)
             return
+        if isinstance(value, PurePath) and self._is_installed(kind.__module__):
+            return self._doubt_if_named(_ON_DISK, site)
         self._class(kind, site)
+        if hasattr(kind, "grad") and is_array(kind):  # which its fingerprint leaves out
+            self._doubt_if_named(["grad"], site)
         if isinstance(value, Enum):
             self._watch(vars(value), "len({})", len(vars(value)), site)
             for name in (name for name in vars(value) if name == "_value_" or name[0] != "_" or name[-1] != "_"):

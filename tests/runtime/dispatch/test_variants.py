@@ -17,6 +17,7 @@ import logging
 import math
 import operator
 import os
+import pathlib
 import random
 import sys
 import threading
@@ -435,6 +436,51 @@ def cleared_memo(_):
     return lambda _: helper(), lambda: (set_scale(), helper.cache_clear())
 
 
+def refilled_memo(_):
+    helper = functools.cache(lambda: SCALE)
+    helper()
+    return lambda _: helper(), lambda: (set_scale(), helper.cache_clear(), helper())
+
+
+def result_of_a_memo(_):
+    settings = functools.cache(lambda: Plain(1))
+    return lambda _: settings().scale, lambda: bump(settings())()
+
+
+def result_of_a_bounded_memo(_):
+    settings = functools.lru_cache(4)(lambda name: {"scale": 1})
+    return lambda _: settings("a")["scale"], lambda: settings("a").update(scale=2)
+
+
+def layout_of_a_large_tensor(_):
+    weight = torch.ones(5000)
+    return lambda _: 1 + weight.requires_grad, weight.requires_grad_
+
+
+def getter(_):
+    return lambda _: 2 - torch.is_grad_enabled(), lambda: torch.set_grad_enabled(not torch.is_grad_enabled())
+
+
+def default_type(_):
+    types = [torch.float32, torch.float64]
+    return lambda _: torch.zeros(1).element_size() // 4, lambda: torch.set_default_dtype(types.pop())
+
+
+def name_of_a_path(_):
+    settings = argparse.Namespace(folder=pathlib.Path("1"))
+    return lambda _: int(str(vars(settings)["folder"])), lambda: vars(settings).update(folder=pathlib.Path("2"))
+
+
+def torch_size(_):
+    shapes = [torch.Size([1])]
+    return lambda _: shapes[0].numel(), lambda: shapes.insert(0, torch.Size([2]))
+
+
+def layer_beside_a_dropout(_):
+    model = torch.nn.Sequential(torch.nn.LayerNorm(2, eps=1), torch.nn.Dropout())
+    return lambda _: model[0].eps, lambda: setattr(model[0], "eps", 2)
+
+
 def enum_member(_):
     kind = enum.Enum("Kind", "A B")
     kind.A.scale = 1
@@ -486,7 +532,8 @@ CHANGES = [
     *(computed_attribute_name, redefined_method, replaced_code, mutable_default, function_attribute),
     *(helper_in_a_container, wrapped_helper, dispatched_helper, cleared_memo, enum_member, torch_module),
     *(cached_property, property_in_a_pattern, setter, property_subclass, field_that_is_printed),
-    *(level_of_a_logger, switch_of_torch_s),
+    *(level_of_a_logger, switch_of_torch_s, refilled_memo, result_of_a_memo, result_of_a_bounded_memo),
+    *(layout_of_a_large_tensor, getter, default_type, name_of_a_path, torch_size, layer_beside_a_dropout),
     *(imported_inside, shadowed_builtin, environment, command_line, without_source),
 ]
 
@@ -576,9 +623,10 @@ def drawn(_):
 
 def unknowns(path):
     counter, local, variable = itertools.count(), threading.local(), contextvars.ContextVar("scale")
-    generator = np.random.default_rng(0)
+    generator, dropout, weight = np.random.default_rng(0), torch.nn.Dropout(), torch.ones(())
 
     def prepare(n):
+        weight.grad = torch.tensor(float(n))
         random.seed(n), np.random.seed(n), torch.manual_seed(n), path.write_text(str(n)), variable.set(n)
         generator.bit_generator.state = np.random.default_rng(n).bit_generator.state
         globals()["SCALE"] = local.scale = n
@@ -587,6 +635,10 @@ def unknowns(path):
         "random.random": drawn,
         "np.random.rand": lambda _: np.random.rand(),
         "torch.rand": lambda _: torch.rand(1).item(),
+        "torch.nn.Linear": lambda _: torch.nn.Linear(1, 1).bias.item(),
+        "torch.nn.init.orthogonal_": lambda _: torch.nn.init.orthogonal_(torch.empty(2, 2))[0, 0].item(),
+        "dropout": lambda _: dropout(torch.ones(99)).sum().item(),
+        "weight": lambda _: weight.grad.item(),
         "generator": lambda _: generator.random(),
         "path": lambda _: int(path.read_text()),
         "np.loadtxt": lambda _, name=str(path): float(np.loadtxt(name)),
@@ -646,6 +698,13 @@ def test_what_a_trace_only_writes_or_never_names_costs_nothing(traces):
     with warnings.catch_warnings(action="error"):
         assert [run() for _ in range(4)] == [22] * 4
     assert len(traces) == count == 1
+
+
+def test_a_trace_that_changes_what_a_memo_remembers_runs_every_time():
+    queue = functools.cache(lambda: [3, 2, 1])
+    queue()
+    run = explicit(lambda _: queue().pop())
+    assert [run(), run(), run()] == [1, 2, 3]
 
 
 def test_of_an_object_whose_fields_are_read_no_others_count(traces):
