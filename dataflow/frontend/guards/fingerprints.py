@@ -111,7 +111,7 @@ def _array(value: Any) -> Contents:
 def _layout(array: Any) -> object:
     if hasattr(array, "requires_grad"):
         return array.device, array.stride(), array.requires_grad
-    return array.strides, getattr(array.flags, "writeable", None)
+    return getattr(array, "strides", None), getattr(getattr(array, "flags", None), "writeable", None)
 
 
 def _function(value: types.FunctionType) -> Contents:
@@ -199,7 +199,7 @@ def reader_of(kind: Any) -> Reader:
         is_scalar = "numpy.generic" in names and "numpy.void" not in names
         return Reader(_array, not is_scalar, has_dict=bool(kind.__dictoffset__))
     name, base = next((n, base) for n, base in names.items() if base in _MUTABLE or {n, base} & _IMMUTABLE.keys())
-    if name in _IMMUTABLE or base is PurePath:  # whose slots are caches
+    if name in _IMMUTABLE or (base is PurePath and not kind.__dictoffset__):  # a path's slots are caches
         return Reader(_IMMUTABLE.get(name) or _IMMUTABLE[base])
     members = [each for part in kind.__mro__ for each in vars(part).values()]
     slots = [each for each in members if isinstance(each, types.MemberDescriptorType)]

@@ -11,6 +11,7 @@ import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from itertools import filterfalse, islice
 from types import CodeType
 from typing import Any
 
@@ -18,6 +19,7 @@ from corelane.dataflow.errors import NOWHERE, Span
 from corelane.dataflow.frontend.guards.fingerprints import Seen, fingerprint, is_fixed
 from corelane.dataflow.frontend.guards.reach import NAMES, Mention, Reach
 
+_MOST_RESULTS = 256  # that can change, in one cache. Comparing more would cost more than a trace
 GONE = (KeyError, ValueError, AttributeError, TypeError)  # from reading a variable that has been deleted
 
 
@@ -32,11 +34,11 @@ class Guards:
 
     def __init__(self, functions: Sequence[object], arguments: Mapping[str, object], seen: Seen, span: Span) -> None:
         reach = Reach(functions, arguments, span)
-        self.doubt = reach.doubt
+        self._memories = [] if reach.doubt else [_Memory(*memo) for memo in reach.memos]
+        self.doubt = reach.doubt or self._too_many_results()
         self.names: dict[str, Any] = {"fingerprint": fingerprint, "GONE": GONE, "seen": ()}
         self.test = "False"  # an expression over `names`, which may raise one of GONE
         self._tests: list[tuple[str, Mention]] = []
-        self._memories = [_Memory(memo) for memo in reach.memos]
         self._draws = reach.may_draw and (reach.may_draw, _torch_generator())
         if self.doubt:
             self.hold = lambda seen=(): False
@@ -67,11 +69,17 @@ class Guards:
 
     def traced(self) -> None:
         """The trace is over. It may have filled caches, and drawn from torch's generator."""
+        if self.doubt:
+            return
         for memory in filter(_Memory.is_kept, self._memories):
             memory.note()
         draws, self._draws = self._draws, None
-        if draws and draws[1] != _torch_generator():
-            self.doubt, self.test, self.hold = self.doubt or draws[0], "False", lambda seen=(): False
+        self.doubt = draws[0] if draws and draws[1] != _torch_generator() else self._too_many_results()
+        if self.doubt:
+            self.test, self.hold = "False", lambda seen=(): False
+
+    def _too_many_results(self) -> Mention | None:
+        return next((memory.doubt for memory in self._memories if memory.doubt), None)
 
     def changed(self) -> Mention | None:
         """A variable that has another value by now."""
@@ -92,14 +100,15 @@ def _compiled(test: str) -> CodeType:
 class _Memory:
     """What a function under `functools.cache` remembers, which may be older than its globals, or be changed since."""
 
-    def __init__(self, memo: Any) -> None:
-        self._memo = memo
+    def __init__(self, memo: Any, site: Mention) -> None:
+        self._memo, self._site = memo, site
         self.note()
 
     def note(self) -> None:
         """Take it as it is now."""
         self._hits, self._misses, *_ = self._memo.cache_info()
-        self._results = [result for result in _results(self._memo) if not is_fixed(result)]
+        self._results = list(islice(filterfalse(is_fixed, _results(self._memo)), _MOST_RESULTS + 1))
+        self.doubt = self._site if len(self._results) > _MOST_RESULTS else None
         self._contents = fingerprint(self._results)
 
     def is_kept(self) -> bool:

@@ -78,7 +78,7 @@ class Reach:
     def __init__(self, functions: Sequence[object], arguments: Mapping[str, object], span: Span) -> None:
         """The variables of `functions` are listed. Those in `arguments` are not, since a call's key covers them."""
         self.variables: dict[tuple[int, str], Binding] = {}
-        self.memos: list[Any] = []  # functions that remember their results
+        self.memos: list[tuple[Any, Mention]] = []  # functions that remember their results
         self.doubt: Mention | None = None
         self.may_draw: Mention | None = None  # something of `torch.nn`, which draws weights and masks under many names
         self._names, self._reflection = set(_PROTOCOLS), NONE
@@ -357,7 +357,7 @@ class Reach:
                 self._member(vars(value), name, site.dot(name))
         elif callable(value) and not reader.is_mutable and "__wrapped__" in getattr(value, "__dict__", ()):
             self._member(vars(value), "__wrapped__", site)  # a kernel, or a memo
-            self.memos += [value] if kind is _MEMO else []
+            self.memos += [(value, site)] if kind is _MEMO else []
         elif isinstance(value, logging.Logger):
             for name in ("level", "isEnabledFor", "getEffectiveLevel"):
                 read = partial(self._watch, value, "{}.getEffectiveLevel()", value.getEffectiveLevel(), site)

@@ -471,6 +471,12 @@ def name_of_a_path(_):
     return lambda _: int(str(vars(settings)["folder"])), lambda: vars(settings).update(folder=pathlib.Path("2"))
 
 
+def attribute_of_a_path(_):
+    folder = type("Folder", (pathlib.PurePosixPath,), {})("a")
+    folder.scale = 1
+    return lambda _: [folder][0].scale, bump(folder)
+
+
 def torch_size(_):
     shapes = [torch.Size([1])]
     return lambda _: shapes[0].numel(), lambda: shapes.insert(0, torch.Size([2]))
@@ -534,6 +540,7 @@ CHANGES = [
     *(cached_property, property_in_a_pattern, setter, property_subclass, field_that_is_printed),
     *(level_of_a_logger, switch_of_torch_s, refilled_memo, result_of_a_memo, result_of_a_bounded_memo),
     *(layout_of_a_large_tensor, getter, default_type, name_of_a_path, torch_size, layer_beside_a_dropout),
+    attribute_of_a_path,
     *(imported_inside, shadowed_builtin, environment, command_line, without_source),
 ]
 
@@ -624,9 +631,12 @@ def drawn(_):
 def unknowns(path):
     counter, local, variable = itertools.count(), threading.local(), contextvars.ContextVar("scale")
     generator, dropout, weight = np.random.default_rng(0), torch.nn.Dropout(), torch.ones(())
+    rows = functools.cache(lambda n: [n])
 
     def prepare(n):
         weight.grad = torch.tensor(float(n))
+        for row in map(rows, range(300)):
+            row[0] = n
         random.seed(n), np.random.seed(n), torch.manual_seed(n), path.write_text(str(n)), variable.set(n)
         generator.bit_generator.state = np.random.default_rng(n).bit_generator.state
         globals()["SCALE"] = local.scale = n
@@ -638,6 +648,7 @@ def unknowns(path):
         "torch.nn.Linear": lambda _: torch.nn.Linear(1, 1).bias.item(),
         "torch.nn.init.orthogonal_": lambda _: torch.nn.init.orthogonal_(torch.empty(2, 2))[0, 0].item(),
         "dropout": lambda _: dropout(torch.ones(99)).sum().item(),
+        "rows": lambda _: rows(299)[0],
         "weight": lambda _: weight.grad.item(),
         "generator": lambda _: generator.random(),
         "path": lambda _: int(path.read_text()),
