@@ -394,6 +394,8 @@ class Evaluator(Native, ABC):
         for keyword, value in zip(node.keywords, values[len(node.args) :], strict=True):
             kwargs.update({keyword.arg: value} if keyword.arg else value)
         self.builder.wish = wish
+        if function is super and not values:  # Python finds these two in the method's frame
+            return super(self.frame.look_up("__class__"), next(iter(self.frame.locals.values())))
         return self.call(function, _spread(node.args, values[: len(node.args)]), kwargs)
 
     def on_Lambda(self, node: ast.Lambda) -> Any:

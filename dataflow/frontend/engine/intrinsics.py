@@ -13,7 +13,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.engine import promotion
 from corelane.dataflow.frontend.engine.blocks import Block
-from corelane.dataflow.frontend.engine.builder import current
+from corelane.dataflow.frontend.engine.builder import NeedsConstant, current
 from corelane.dataflow.frontend.engine.loops import Enumerated, Loop, Range
 from corelane.dataflow.frontend.engine.values import Operand, Scalar, Symbol, apply, as_index, as_scalar, no_text
 from corelane.dataflow.ir import dtypes
@@ -87,7 +87,10 @@ def enumerated(iterable: Any, start: Any = 0) -> Any:
     return enumerate(iterable, start)
 
 
-def _fold(name: str, *values: Any) -> Any:
+def _fold(name: str, *values: Any, **options: object) -> Any:
+    if options:
+        message = f"`{name}` of run-time values takes no `{next(iter(options))}`"
+        raise NeedsConstant(message, hint="Compare them, and choose with `a if condition else b`.")
     return reduce(partial(apply, name), values[0] if len(values) == 1 else values)
 
 

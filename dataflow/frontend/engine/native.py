@@ -153,7 +153,7 @@ class Native:
         if is_plain(value) or type(value) in CONTAINERS:
             return getattr(value, name)
         found = inspect.getattr_static(value, name, END)
-        if _is_data(found) and (found is not END or inspect.ismodule(value)):
+        if _is_data(found) and (found is not END or inspect.ismodule(value) or _is_layer(value)):
             return getattr(value, name)
         return self.native(getattr, value, name, attribute=name)
 
@@ -200,6 +200,11 @@ def _is_data(member: object) -> bool:
     if isinstance(member, cached_property) or not hasattr(type(member), "__get__"):
         return True
     return is_builtin_type(type(member)) and not isinstance(member, property)
+
+
+def _is_layer(value: object) -> bool:
+    """Whether torch finds its other attributes, which only looks them up. Watching a whole model would cost more."""
+    return getattr(getattr(type(value), "__getattr__", None), "__module__", None) == "torch.nn.modules.module"
 
 
 def _item(container: Any, key: Any) -> Any:

@@ -23,14 +23,14 @@ from corelane.dataflow.frontend.engine.builder import is_library
 from corelane.dataflow.frontend.engine.values import Symbol
 
 CONTAINERS = (list, dict, set, deque)
-_ATOMS = (bool, int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType, types.CodeType)
+_ATOMS = (bool, int, float, complex, str, bytes, range, PurePath, types.NoneType, types.EllipsisType, types.CodeType)
 _CONSTANT = (
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
-    *(Symbol, logging.Logger, PurePath, type(Lock()), type(RLock()), ref),
+    *(Symbol, logging.Logger, type(Lock()), type(RLock()), ref),
 )
 _TRANSPARENT: tuple[type, ...] = (  # written in C, and with no state but the objects that they refer to
     *(tuple, frozenset, slice, partial, property, staticmethod, classmethod, types.SimpleNamespace, types.CellType),
-    *(types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType, types.MappingProxyType),
+    *(types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType, types.MappingProxyType, super),
     *(type({}.keys()), type({}.values()), type({}.items())),
 )
 _NUMERICS = ("generic", "dtype", "ufunc", "_ArrayFunctionDispatcher", "cython_function_or_method", "PyCapsule")

@@ -11,12 +11,14 @@ import itertools
 import logging
 import math
 import operator
+import pathlib
 import random
 import re
 import types
 
 import numpy as np
 import pytest
+import torch
 from like_python import explicitly, in_python, in_tiles
 
 import corelane as cl
@@ -291,6 +293,43 @@ def total_unless_negative(x):
     return sum(parts)
 
 
+class Scaling:
+    def apply(self, value):
+        return value * 2
+
+
+class Shifted(Scaling):
+    def apply(self, value):
+        return super().apply(value) + 1 if value > 0 else super().apply(value)
+
+
+@among(SAME)
+def a_method_calls_its_base(x, o):
+    for i in range(x[1]):
+        o[0] += Shifted().apply(x[0] - i)
+
+
+@among(SAME)
+def libraries_fill_their_caches(x, o):
+    path, kind = pathlib.PurePath("a", "b"), dataclasses.make_dataclass("Fresh", ["n"])
+    for _ in range(x[1]):
+        o[0] += len(str(path)) + copy.deepcopy(kind(2)).n
+
+
+LAYERS = torch.nn.ModuleDict({"first": torch.nn.Linear(2, 3)})
+
+
+@among(SAME)
+def a_layer_of_a_model(x, o):
+    for _ in range(x[1]):
+        o[0] += LAYERS.first.out_features * LAYERS.first.weight.shape[1]
+
+
+@among(REFUSED)
+def the_greatest_by_a_key(x, o):
+    o[0] = max(x[0], x[1], key=abs)  # key
+
+
 @among(SAME)
 def built_after_an_early_return(x, o):
     o[0] = total_unless_negative(x)
@@ -424,8 +463,9 @@ def test_same_as_numpy(function):
 def test_refused_at_the_line(function, run):
     lines, first = inspect.getsourcelines(function)
     ((line, words),) = [(first + n, text.rpartition("# ")[2].strip()) for n, text in enumerate(lines) if "# " in text]
-    with pytest.raises(cl.CompileError, match=words) as caught:
+    with pytest.raises(cl.CompileError) as caught:
         run(function)
+    assert re.search(words, caught.value.message)  # the whole text quotes the line, and so these words too
     assert (caught.value.span.file, caught.value.span.line) == (__file__, line)
 
 
