@@ -152,6 +152,8 @@ class Native:
     def attribute(self, value: Any, name: str) -> Any:
         if is_plain(value) or type(value) in CONTAINERS:
             return getattr(value, name)
+        if is_numpy(value) and name == "flat":  # a new iterator each time
+            return self.objects.made(value.flat)
         found = inspect.getattr_static(value, name, END)
         if _is_data(found) and (found is not END or inspect.ismodule(value) or _is_layer(value)):
             return getattr(value, name)

@@ -86,6 +86,8 @@ def _parts(value: Any) -> list[object]:
         return [*value, *value.values()]
     if _is_torch(value):
         return [value._base]
+    if type(value).__name__ == "flatiter":
+        return [value.base]
     if is_numpy(value):
         return [value.base, *(value.flat if value.dtype == object else ())]
     return [object.__getattribute__(value, "__dict__") if _has_dict(type(value)) else None, *gc.get_referents(value)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import sysconfig
@@ -17,7 +18,10 @@ _PURE = {
     *("typing", "unicodedata", "warnings", "weakref", "zlib"),
 }
 """Of the standard library. Anything else in it may ask the clock, a file or the system."""
-_PURE_NAMES = ("argparse.Namespace", "os._Environ", "os.getenv", "datetime.timedelta")
+_PURE_NAMES = (
+    *("argparse.Namespace", "os._Environ", "os.getenv", "datetime.timedelta"),
+    *(f"{os.path.__name__}.{name}" for name in ("basename", "dirname", "join", "splitext")),
+)
 _GETTERS = re.compile(r"(posix|nt)\.cpu_count|torch\.(get_(default_dtype|num_threads)|is_grad_enabled)")
 _IMPURE_NAMES = re.compile(
     r"builtins\.(__import__|breakpoint|eval|exec|globals|id|input)|inspect\.(currentframe|stack|getmodule)"

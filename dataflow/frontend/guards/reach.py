@@ -357,7 +357,10 @@ class Reach:
                 self._member(vars(value), name, site.dot(name))
         elif callable(value) and not reader.is_mutable and "__wrapped__" in getattr(value, "__dict__", ()):
             self._member(vars(value), "__wrapped__", site)  # a kernel, or a memo
-            self.memos += [(value, site)] if kind is _MEMO else []
+            if kind is _MEMO:
+                self.memos.append((value, site))
+                for name in vars(value).keys() - {"cache_parameters"}:
+                    self._when_named(name, partial(self._member, vars(value), name, site.dot(name)), MACHINERY)
         elif isinstance(value, logging.Logger):
             for name in ("level", "isEnabledFor", "getEffectiveLevel"):
                 read = partial(self._watch, value, "{}.getEffectiveLevel()", value.getEffectiveLevel(), site)

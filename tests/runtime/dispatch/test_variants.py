@@ -452,6 +452,12 @@ def result_of_a_bounded_memo(_):
     return lambda _: settings("a")["scale"], lambda: settings("a").update(scale=2)
 
 
+def attribute_of_a_memo(_):
+    helper = functools.cache(lambda: 0)
+    helper.scale = 1
+    return lambda _: helper.scale, bump(helper)
+
+
 def layout_of_a_large_tensor(_):
     weight = torch.ones(5000)
     return lambda _: 1 + weight.requires_grad, weight.requires_grad_
@@ -540,7 +546,7 @@ CHANGES = [
     *(cached_property, property_in_a_pattern, setter, property_subclass, field_that_is_printed),
     *(level_of_a_logger, switch_of_torch_s, refilled_memo, result_of_a_memo, result_of_a_bounded_memo),
     *(layout_of_a_large_tensor, getter, default_type, name_of_a_path, torch_size, layer_beside_a_dropout),
-    attribute_of_a_path,
+    *(attribute_of_a_path, attribute_of_a_memo),
     *(imported_inside, shadowed_builtin, environment, command_line, without_source),
 ]
 
@@ -700,7 +706,7 @@ def test_what_a_trace_only_writes_or_never_names_costs_nothing(traces):
         count += 1
         totals["calls"] += 1
         log.append(1)
-        LOG.debug("tracing")
+        LOG.debug("tracing %s on %d CPUs", os.path.basename(__file__), os.cpu_count())
         assert settings.scale > sys.float_info.epsilon
         print("tracing", file=sys.stderr)
         return settings.get() * math.prod(np.arange(1, 3).tolist()) + torch.finfo(torch.float16).bits

@@ -316,6 +316,21 @@ def libraries_fill_their_caches(x, o):
         o[0] += len(str(path)) + copy.deepcopy(kind(2)).n
 
 
+@among(SAME)
+def the_elements_of_an_array(x, o):
+    taps = np.array([[1, 2], [3, 4]])
+    for _ in range(x[1]):
+        o[0] += sum(x[0] * tap for tap in taps.flat)
+
+
+@among(REFUSED)
+def an_array_changed_through_its_elements(x, o):
+    taps = np.array([[1, 2], [3, 4]])
+    if x[0] > 99:
+        taps.flat[0] = 7  # constant array
+    o[0] = taps[0, 0]
+
+
 LAYERS = torch.nn.ModuleDict({"first": torch.nn.Linear(2, 3)})
 
 
