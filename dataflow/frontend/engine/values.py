@@ -231,6 +231,12 @@ def _holding(dtype: DType, scalar: Scalar) -> DType:
     return promotion.common_type(dtype, scalar.dtype)
 
 
+def _exact_type(values: Sequence[object], arithmetic: bool = False) -> DType:
+    """The type for `_exactly`. An integer block of 32 bits or more keeps its own, since later arithmetic may wrap."""
+    own = meeting_type(values, arithmetic, holds_scalars=False)
+    return own if own.is_integer and own.bits >= 32 else meeting_type(values, arithmetic)
+
+
 def _within(scalar: Scalar, dtype: DType) -> tuple[ir.Expr, ir.Expr]:
     """Whether an integer is not below a type's range, and whether it is not above it."""
     builder, (low, high) = tracing(), dtype.limits
@@ -246,10 +252,10 @@ def _fits(scalar: Scalar, dtype: DType) -> ir.Expr:
 
 
 def _exactly(values: Sequence[object], dtype: DType) -> list[Operand]:
-    """The values in their `meeting_type`. Where no type could hold them all, scalars are checked at run time."""
+    """The values in their `_exact_type`. A scalar that it might not hold is checked at run time."""
     for value in values:
         if dtype.is_integer and _meets_integer_block(value, values) and (fits := _fits(value, dtype)) != ex.TRUE:
-            message = f"no integer type holds both the block and this {value.dtype}. Cast one of them"
+            message = f"the block's type, {dtype}, cannot hold this {value.dtype}. Cast one of them"
             current().emit(ir.Check(fits, "assert", message))
     return [converted(value, dtype) for value in values]
 
@@ -386,7 +392,7 @@ def apply(name: str, *values: object) -> Operand:
         if _outgrown(dtype, values):
             dtype = meeting_type(values, arithmetic=True)
     else:
-        dtype = meeting_type(values, arithmetic=True, holds_scalars=exact)
+        dtype = _exact_type(values, True) if exact else meeting_type(values, arithmetic=True, holds_scalars=False)
     if dtype is dtypes.bool_ and row.takes in ("number", "integer") and all(k.rank != promotion.BLOCK for k in kinds):
         dtype = dtypes.int64  # single truths count as Python's do, whether or not they are constants
     exponent = as_number(values[-1]) if name == "pow" else None
@@ -401,6 +407,9 @@ def apply(name: str, *values: object) -> Operand:
         dtype = promotion.plain_float.get()
     if dtype is dtypes.bool_:
         name = {"add": "or", "mul": "and"}.get(name, name)
+    if scalar is not None and name in ("min", "max") and dtype.is_integer:  # one beyond the block's range never wins
+        end, inside = ex.const(dtype.limits[name == "min"], scalar.dtype), _within(scalar, dtype)[name == "min"]
+        values = tuple(Scalar(ex.where(inside, scalar.expr, end)) if x is scalar else x for x in values)
     operands = _exactly(values, dtype) if exact else [converted(value, dtype) for value in values]
     if scalar is not None and name in ("min", "max") and any(kind.dtype.bits < dtype.bits for kind in kinds):
         # As a choice, a target can narrow it again where it is stored in the block's own type.
@@ -426,5 +435,5 @@ def _power(base: ir.Expr, exponent: int) -> ir.Expr:
 
 def where(condition: object, then: object, otherwise: object) -> Any:
     """`then` where the condition holds and `otherwise` elsewhere."""
-    dtype = meeting_type([then, otherwise])
+    dtype = _exact_type([then, otherwise])
     return combine(ex.where, converted(condition, dtypes.bool_), *_exactly([then, otherwise], dtype))

@@ -106,7 +106,7 @@ def test_every_processor_has_a_tiling_for_every_shape(vector_bytes, registers):
     cpu = replace(find_cpu(), vector_bytes=vector_bytes, registers=registers)
     for m, n, dtype in itertools.product((1, 2, 3, 50), (1, 17, 500), (cl.float32, cl.float64, cl.int32)):
         tile = tiling(SimpleNamespace(dst=SimpleNamespace(shape=(m, n), dtype=dtype)), cpu)
-        assert 0 < tile.rows * tile.vectors < registers
+        assert 0 < tile.rows * tile.width // tile.lanes < registers
 
 
 @pytest.mark.skipif(not find_cpu().is_x86, reason="the levels are x86's")

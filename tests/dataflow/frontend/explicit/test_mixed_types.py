@@ -79,27 +79,37 @@ def test_comparisons_with_any_scalar_are_exact(block, scalar, target):
     ("block", "scalar"), [("uint8", "int64"), ("int32", "int64"), ("uint32", "int32"), ("int32", "uint32")]
 )
 def test_choices_quotients_and_shifts_with_a_wider_scalar_are_exact(block, scalar, target):
+    """A narrow block widens for any scalar. Another takes those that it can hold."""
     ours, theirs = zip(*EXACT, strict=True)
-    x, scalars = edges(block), np.array(SCALARS).astype(scalar)
-    assert beside_each(ours, x, scalars, target=target) == in_python(theirs, x, scalars)
+    x, scalars, limits = edges(block), np.array(SCALARS).astype(scalar), np.iinfo(block)
+    scalars = scalars[[limits.bits < 32 or limits.min <= n <= limits.max for n in scalars.tolist()]]
+    want = np.array(in_python(theirs, x, scalars)).astype(np.int64 if limits.bits < 32 else block)  # -2**31 // -1 wraps
+    assert beside_each(ours, x, scalars, target=target) == want.tolist()
+
+
+@pytest.mark.parametrize(("row", "n"), [(0, 2**40), (1, -(2**40)), (6, 2**40), (6, -1)])
+def test_a_scalar_that_cannot_be_the_result_may_be_of_any_size(row, n, target):
+    (ours, theirs), x, scalars = EXACT[row], edges("uint32"), np.array([n])
+    assert beside_each([ours], x, scalars, target=target) == in_python([theirs], x, scalars)
+
+
+@pytest.mark.parametrize(("row", "n"), [(0, -1), (1, 2**32), (2, -1), (3, 2**32), (4, -10), (5, 2**32), (7, 2**32)])
+def test_a_scalar_that_the_block_cannot_hold_is_an_error(row, n, target):
+    with pytest.raises(cl.DeviceError, match=r"\.py:\d+: .*uint32, cannot hold this int64"):
+        beside_each([EXACT[row][0]], edges("uint32"), np.array([n]), target=target)
 
 
 def test_a_scalar_that_no_type_shares_with_the_block_is_checked(target):
     x = edges(np.uint64)
     assert blockwise(operator.mod, x, n=10, target=target).tolist() == [a % 10 for a in x.tolist()]
-    with pytest.raises(cl.DeviceError, match=r"\.py:\d+: .*no integer type holds both"):
+    with pytest.raises(cl.DeviceError, match=r"\.py:\d+: .*cannot hold this"):
         blockwise(operator.mod, x, n=-10, target=target)
 
 
-def test_a_block_keeps_32_bits_beside_a_scalar_that_is_known_to_fit():
-    def widths(x, n):
-        bits = cl.zeros((4,), cl.int32)
-        for i in range(1000):
-            for place, scalar in enumerate((i * 1000, cl.core()[0], n, i * 2**40)):
-                bits[place] = cl.where(x > 0, x, scalar).dtype.bits
-        return bits
-
-    assert blockwise(widths, edges(np.int32), shape=(4,), n=1).tolist() == [32, 32, 64, 64]
+def test_a_hash_still_wraps_after_a_remainder_by_a_wider_scalar(target):
+    x = edges(np.uint32)
+    got = blockwise(lambda x, n: cl.maximum(x % n, n - 999) * 2654435761 >> 16, x, n=1001, target=target)
+    assert got.tolist() == (np.maximum(x % 1001, 2) * np.uint32(2654435761) >> 16).tolist()
 
 
 def test_a_narrow_float_block_widens_for_an_integer(target):
