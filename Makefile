@@ -3,7 +3,10 @@ BIN := .venv/bin
 # Many tests start Python afresh, and compiling the sources each time would double their cost.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test gpu-test gpu-bench chromium lint
+# These run whole programs: a release's, the manual's, other people's, and models.
+SLOW := tests/release tests/test_docs.py tests/conformance tests/corelane/pytorch/test_models.py
+
+.PHONY: demo test slow-test gpu-test gpu-bench chromium lint
 
 demo: .venv/core
 	$(BIN)/python examples/matmul.py --time
@@ -11,7 +14,10 @@ demo: .venv/core
 
 test:
 	$(MAKE) -j 2 lint chromium
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 $(addprefix --ignore=,$(SLOW))
+
+slow-test: .venv/installed
+	$(BIN)/pytest -q -n 2 $(SLOW)
 
 gpu-test: .venv/installed
 	$(BIN)/pytest -q -n 8 -k cuda
