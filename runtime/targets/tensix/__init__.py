@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from corelane.codegen.tensix.chips import CHIPS
+from typing import TYPE_CHECKING
+
 from corelane.dataflow.machine.mesh import Mesh, find_mesh
 from corelane.runtime.cache import Artifact
 from corelane.runtime.targets.registry import Executable, Job, Target
 from corelane.runtime.targets.tiling import SCRATCHPAD
+
+if TYPE_CHECKING:
+    from corelane.codegen.tensix.chips import Chip
 
 
 class TensixTarget(Target):
@@ -16,7 +20,13 @@ class TensixTarget(Target):
     has_clock = False  # it would time the simulator
 
     def __init__(self, name: str) -> None:
-        self.name, self.chip = name, CHIPS[name]
+        self.name = name
+
+    @property
+    def chip(self) -> Chip:
+        from corelane.codegen.tensix.chips import CHIPS
+
+        return CHIPS[self.name]
 
     def default_mesh(self, grid: tuple[int, int] | None) -> Mesh:
         return find_mesh(self.chip.machine, grid)

@@ -205,12 +205,19 @@ def test_the_matrix_units_erratum_is_as_documented():
 @pytest.mark.parametrize("n", [-(2**63), 2**32, *map(large, (-1, 5, 2**63 - 1))])
 def test_blocks_against_a_wider_scalar(n):
     def masks(x, n):
-        tests = x < n, x.astype(cl.uint32) >= n, cl.iota((4,), dtype=cl.int64) - 5 < n, cl.minimum(x, n) == x
+        held = cl.minimum(x, n) if is_above else cl.maximum(x, n)
+        tests = x < n, x.astype(cl.uint32) >= n, cl.iota((4,), dtype=cl.int64) - 5 < n, held == x
         return sum(test.astype(cl.int32) << bit for bit, test in enumerate(tests))
 
-    x = [-(2**31), 0, 7, 2**31 - 1]
-    want = [(a < n) + 2 * (a % 2**32 >= n) + 4 * (i - 5 < n) + 8 * (a <= n) for i, a in enumerate(x)]
+    x, is_above = [-(2**31), 0, 7, 2**31 - 1], n >= -(2**31)
+    kept = [(min if is_above else max)(a, n) == a for a in x]
+    want = [(a < n) + 2 * (a % 2**32 >= n) + 4 * (i - 5 < n) + 8 * kept[i] for i, a in enumerate(x)]
     assert blockwise(masks, np.int32(x), n=n, target="wormhole").tolist() == want
+
+
+def test_a_result_that_the_block_s_type_cannot_hold_is_refused():
+    with pytest.raises(cl.DeviceError, match="int32, cannot hold this int64"):
+        blockwise(lambda x, n: cl.minimum(x, n), np.int32([0, 7]), n=-(2**63), target="wormhole")
 
 
 @pytest.mark.parametrize(
