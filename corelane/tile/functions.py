@@ -139,6 +139,7 @@ class EagerFunction(Dispatcher, JITFunction):
     @untraced
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel, which takes only the tensors and scalars. Sizes may be given by name in place of tensors."""
+        self._renew_defaults()
         kernel: JITKernel = self._specialised(args, kwargs).compiled
         return kernel
 

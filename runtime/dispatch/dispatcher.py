@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from operator import itemgetter
+from operator import is_, itemgetter
 from typing import Any
 
 from corelane.dataflow import collector
@@ -90,6 +90,16 @@ class Dispatcher(ABC):
         """Refuse a call whose arguments do not match the parameters."""
         bound(self.__name__, self.signature.bind, args, kwargs)
 
+    def _renew_defaults(self) -> bool:
+        """Read the function's defaults again, and say whether they were reassigned. That fails every guard."""
+        function = vars(self).get("__wrapped__")
+        signature = inspect.signature(function) if function else self.signature
+        defaults = tuple(parameter.default for parameter in signature.parameters.values())
+        if all(map(is_, defaults, self._defaults)):
+            return False
+        self.signature, self._defaults = signature, defaults
+        return True
+
     @opaque
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -116,6 +126,8 @@ class Dispatcher(ABC):
         route, guards = variants.calls.get(key, _UNKNOWN)
         if route and guards.hold(seen):
             variants.streak = 0
+        elif self._renew_defaults():
+            return self._dispatch(args, kwargs, dry)
         else:
             strangers = kwargs.keys() - self._names[count:]
             if strangers or count > self._positional or any(value is ABSENT for value in values):

@@ -112,8 +112,9 @@ class _Memory:
         self._contents = fingerprint(self._results)
 
     def is_kept(self) -> bool:
-        hits, misses, *_ = self._memo.cache_info()
-        if hits < self._hits or misses < self._misses:  # it was cleared
+        hits, misses, room, size = self._memo.cache_info()
+        may_have_evicted = misses > self._misses and 0 < size == room
+        if may_have_evicted or hits < self._hits or misses < self._misses:  # or it was cleared
             self._misses = math.inf
             return False
         self._hits, self._misses = hits, misses

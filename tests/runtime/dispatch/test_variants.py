@@ -452,6 +452,18 @@ def result_of_a_bounded_memo(_):
     return lambda _: settings("a")["scale"], lambda: settings("a").update(scale=2)
 
 
+def evicted_from_a_memo(_):
+    helper = functools.lru_cache(1)(lambda name: SCALE)
+    helper("a")
+    return lambda _: helper("a"), lambda: (set_scale(), helper("b"), helper("a"))
+
+
+def changed_result_evicted_from_a_memo(_):
+    settings = functools.lru_cache(1)(lambda name: {"scale": 2})
+    settings("a")["scale"] = 1
+    return lambda _: settings("a")["scale"], lambda: settings("b")
+
+
 def attribute_of_a_memo(_):
     helper = functools.cache(lambda: 0)
     helper.scale = 1
@@ -546,7 +558,7 @@ CHANGES = [
     *(cached_property, property_in_a_pattern, setter, property_subclass, field_that_is_printed),
     *(level_of_a_logger, switch_of_torch_s, refilled_memo, result_of_a_memo, result_of_a_bounded_memo),
     *(layout_of_a_large_tensor, getter, default_type, name_of_a_path, torch_size, layer_beside_a_dropout),
-    *(attribute_of_a_path, attribute_of_a_memo),
+    *(attribute_of_a_path, attribute_of_a_memo, evicted_from_a_memo, changed_result_evicted_from_a_memo),
     *(imported_inside, shadowed_builtin, environment, command_line, without_source),
 ]
 
@@ -562,6 +574,16 @@ def test_a_change_is_noticed_wherever_it_lies(language, case, monkeypatch, trace
             before = len(traces)
             assert run() == wanted == read(None) and len(traces) == before
             change()
+
+
+@pytest.mark.parametrize("language", [explicit, eager])
+def test_a_kernel_s_own_defaults_are_reassigned(language):
+    kernel, out = language(lambda value: value, "host").args[0], torch.zeros(1, dtype=torch.float64)
+    for default in (1, 2, 1):
+        kernel.__wrapped__.__defaults__ = (default,)
+        for _ in range(4):
+            kernel(out.fill_(-99))
+            assert out.item() == default
 
 
 @pytest.mark.parametrize("language", [explicit, eager, lazy])
