@@ -3,8 +3,8 @@ BIN := .venv/bin
 # Many tests start Python afresh, and compiling the sources each time would double their cost.
 unexport PYTHONDONTWRITEBYTECODE
 
-# These run whole programs: a release's, the manual's, other people's, and models.
-SLOW := tests/release tests/test_docs.py tests/conformance tests/corelane/pytorch/test_models.py
+# These run whole programs: a release's, the manual's, and models.
+SLOW := tests/release tests/test_docs.py tests/corelane/pytorch/test_models.py
 
 .PHONY: demo test slow-test gpu-test gpu-bench chromium lint
 
