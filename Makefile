@@ -3,9 +3,6 @@ BIN := .venv/bin
 # Many tests start Python afresh, and compiling the sources each time would double their cost.
 unexport PYTHONDONTWRITEBYTECODE
 
-# These run whole programs: a release's, the manual's, and models.
-SLOW := tests/release tests/test_docs.py tests/corelane/pytorch/test_models.py
-
 .PHONY: demo test slow-test gpu-test gpu-bench chromium lint
 
 demo: .venv/core
@@ -14,10 +11,10 @@ demo: .venv/core
 
 test:
 	$(MAKE) -j 2 lint chromium
-	$(BIN)/pytest -q -n 2 $(addprefix --ignore=,$(SLOW))
+	$(BIN)/pytest -q -n 2 -m "not slow"
 
 slow-test: .venv/installed
-	$(BIN)/pytest -q -n 2 $(SLOW)
+	$(BIN)/pytest -q -n 2 -m slow
 
 gpu-test: .venv/installed
 	$(BIN)/pytest -q -n 8 -k cuda

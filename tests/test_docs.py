@@ -17,6 +17,7 @@ from manual import FENCE, PAGES, ROOT, blocks, quoted
 from corelane.cli import make_parser
 from corelane.dataflow.machine.mesh import find_mesh
 
+pytestmark = pytest.mark.slow
 PROGRAMS = ("corelane", "make", "pip", "python", "torchrun")
 COMMANDS = [line.partition(" #")[0].strip() for p in PAGES for b in blocks(p, "sh") for line in b.splitlines()]
 

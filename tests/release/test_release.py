@@ -13,7 +13,10 @@ from release.history import RELEASES, ROOT, export, python
 from corelane.dataflow.machine.mesh import find_mesh
 
 HERE = Path(__file__).parent
-pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="the releases come from git history")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (ROOT / ".git").exists(), reason="the releases come from git history"),
+]
 
 
 def each_file(*patterns):

@@ -5,6 +5,7 @@ import torch
 
 from corelane.pytorch import report
 
+pytestmark = pytest.mark.slow
 transformers = pytest.importorskip("transformers")
 
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
