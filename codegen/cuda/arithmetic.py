@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from corelane.codegen.cuda import ptx
 from corelane.codegen.llvm.builder import Function, Value, literal
-from corelane.codegen.llvm.formulas import Term, call, where
 from corelane.codegen.llvm.scalar import Lowering
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.analysis.ranges import ANY_POWER, alignment
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir.dtypes import DType, bfloat16, float16, float32, int32, int64, uint32
+from corelane.dataflow.ir.formulas import Term, call, where
 from corelane.dataflow.ir.operations import ROUNDINGS
 
 _LN2_HIGH = 0.693147182464599609375  # ln 2 as a float32

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from functools import cache
 
-from corelane.codegen.llvm.formulas import Term, where
 from corelane.dataflow import ir
 from corelane.dataflow.ir.dtypes import DType, bfloat16, float8_e4m3fn, float32, int32, integer
+from corelane.dataflow.ir.formulas import Term, where
 
 _MANTISSA = {"float16": 10, "bfloat16": 7, "float8_e4m3fn": 3, "float8_e5m2": 2}
 

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
 
-from corelane.codegen.llvm.formulas import Term, call, helper, polynomial, where
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import DType, float32, float64, integer
+from corelane.dataflow.ir.formulas import Term, call, helper, polynomial, where
 
 INF, NAN, LN2 = math.inf, math.nan, math.log(2)
 _LN2_HIGH = 0.693359375  # so few bits that its product with an exponent is exact

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from functools import cache, partial
 
 from corelane.codegen.llvm import maths
-from corelane.codegen.llvm.formulas import Term, call, polynomial, where
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import DType, float32, int32, uint32
+from corelane.dataflow.ir.formulas import Term, call, polynomial, where
 
 SIGN, EXPONENT, MANTISSA = 0x80000000, 0x7F800000, 0x007FFFFF
 _ONE = 0x3F800000

@@ -7,13 +7,13 @@ from functools import partial
 
 from corelane.codegen.llvm import builder as llvm
 from corelane.codegen.llvm.builder import Value
-from corelane.codegen.llvm.formulas import Term, call, helper, where
 from corelane.codegen.llvm.scalar import Lowering
 from corelane.codegen.tensix import numerics
 from corelane.codegen.tensix.numerics import EXPONENT, MANTISSA, SIGN, Formula
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import DType, bool_, float32, int32, uint32, uint64
+from corelane.dataflow.ir.formulas import Term, call, helper, where
 
 _NAN = 0x7FC00000
 
