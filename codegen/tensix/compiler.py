@@ -53,7 +53,7 @@ def check_support(kernel: ir.Kernel, context: Binaries) -> None:
             )
         for semaphore in launch.semaphores:
             if not -(1 << 31) <= semaphore.initial < 1 << 31:
-                message = f"a semaphore on Wormhole has 32 bits, which cannot hold {semaphore.initial}"
+                message = f"a semaphore on {chip.title} has 32 bits, which cannot hold {semaphore.initial}"
                 raise CompileError(message, semaphore.span)
         movers = [program for program in launch.programs if program.role == "datamovement"]
         if len(movers) > 2:

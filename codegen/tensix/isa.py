@@ -1,8 +1,13 @@
-"""Encodings of the Tensix instructions that we use, and the registers that configure them."""
+"""Encodings of the Tensix instructions that we use, and the registers that configure them.
+
+A word from here is the same for every chip, unless its function takes a `Coprocessor`. `encoded` finishes it for one.
+"""
 
 from __future__ import annotations
 
 from enum import IntEnum
+
+from corelane.codegen.tensix.chips import Coprocessor
 
 
 class Opcode(IntEnum):
@@ -51,10 +56,9 @@ DST_TILES, TILE_ROWS = 8, 64
 
 # What STALLWAIT holds back, and what it waits for.
 HOLD_SYNC, HOLD_PACK, HOLD_UNPACK, HOLD_FPU, HOLD_CONFIG, HOLD_SFPU = 2, 4, 8, 64, 128, 256
-FPU_IDLE, CONFIG_STORED, SFPU_IDLE = 0x80, 0x2000, 0x4000
+FPU_IDLE, SFPU_IDLE, CONFIG_STORED, UNPACKERS_IDLE, PACKERS_IDLE = 1, 2, 4, 8, 16
 
-# Each stream's own registers, for SETC16.
-DST_OFFSET, SRCA_ADDRESSING = 1, 3
+DST_OFFSET = 1  # one of each stream's own registers, for SETC16
 
 # The vector unit's read-only registers. We put -1.0 in MINUS_ONE; lane i of TWICE_LANE holds 2 * i.
 ZERO, ONE, MINUS_ONE, TWICE_LANE = 9, 10, 11, 15
@@ -63,6 +67,13 @@ SPARE_CONSTANTS = (12, 13, 14)
 
 def word(op: Opcode, operands: int = 0) -> int:
     return op << 24 | operands
+
+
+def encoded(unit: Coprocessor, instruction: int) -> int:
+    """With a STALLWAIT's conditions as the chip numbers them."""
+    if instruction >> 24 != Opcode.STALLWAIT:
+        return instruction
+    return instruction & ~0x7FFF | sum(bits for n, bits in enumerate(unit.conditions) if instruction >> n & 1)
 
 
 def embedded(instruction: int) -> int:
@@ -103,16 +114,32 @@ def address_counters(units: int, last_datum: int) -> list[int]:
     ]
 
 
-def address_mode(mode: int, a: int = 0, b: int = 0, next_phase: bool = False) -> list[int]:
+def address_mode(unit: Coprocessor, mode: int, a: int = 0, b: int = 0, next_phase: bool = False) -> list[int]:
     """Set what an instruction that names `mode` adds to the SrcA and SrcB counters. A new phase clears them."""
-    return [setc16(7 + 2 * mode, a | b << 8 | 0x8080 * next_phase), setc16(23 + mode, next_phase << 13)]
+    steps = a | b << 8 | 0x8080 * next_phase
+    return [setc16(unit.source_modes[mode], steps), setc16(unit.dst_modes[mode], next_phase << 13)]
+
+
+def mvmul(unit: Coprocessor, mode: int, row: int) -> int:
+    return word(Opcode.MVMUL, mode << unit.mode_shift | row)
 
 
 def unpack(unpacker: int, hand_over: bool) -> int:
     return word(Opcode.UNPACR, unpacker << 23 | 1 << 7 | hand_over << 6 | 1)
 
 
-PACK_TILE = word(Opcode.PACR, 15 << 8 | 1)  # each of the four packers takes one face
+def start_packers(unit: Coprocessor) -> list[int]:
+    """Set the counters and the address modes that `pack_tile` relies on."""
+    if len(unit.packers) == 4:
+        return address_counters(4, 255)
+    onward, rewind = unit.pack_modes
+    return [setc16(onward, 4), setc16(rewind, 1 << 5), *address_counters(4, 15)]
+
+
+def pack_tile(unit: Coprocessor) -> list[int]:
+    if len(unit.packers) == 4:
+        return [word(Opcode.PACR, 15 << 8 | 1)]
+    return [*[word(Opcode.PACR)] * 15, word(Opcode.PACR, 1 << 15 | 1)]
 
 
 def sfpu(op: Opcode, target: int = 0, source: int = 0, mode: int = 0, immediate: int = 0) -> int:

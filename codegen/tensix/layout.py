@@ -99,7 +99,7 @@ def local_bytes(memory: ir.Local | ir.Ring) -> int:
 
 @dataclass(frozen=True)
 class Paging:
-    """A tensor in DRAM. Page n is in bank n % 6. The elements past its edges, and one more page, hold `padding`."""
+    """A tensor in DRAM. Pages go round the banks. The elements past its edges, and one more page, hold `padding`."""
 
     layout: PageLayout
     padding: float
@@ -155,7 +155,8 @@ class Memory:
     def place(self, key: object, size: int = 0) -> int:
         """The address of something, which gets `size` bytes when it is first asked for."""
         if key not in self._places:
-            self._places[key] = -(-self.end // 32) * 32
+            alignment = self.chip.network.read_alignment
+            self._places[key] = -(-self.end // alignment) * alignment
             self.end = self._places[key] + size
         return self._places[key]
 

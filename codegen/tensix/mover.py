@@ -14,7 +14,7 @@ from functools import reduce
 from corelane.codegen.llvm.builder import Function, Value, i32
 from corelane.codegen.tensix import chips
 from corelane.codegen.tensix.layout import TILE, PageLayout, held_as, local_bytes, local_layout, pad_of, page_bytes
-from corelane.codegen.tensix.noc import ATOMICS, LARGEST_PACKET, READS, WRITES, Noc, Receivers
+from corelane.codegen.tensix.noc import ATOMICS, READS, WRITES, Noc, Receivers
 from corelane.codegen.tensix.processor import Processor, Shared, Word
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
@@ -34,7 +34,7 @@ class Mover(Processor):
         super().__init__(shared, hart, body, function)
         self.noc = Noc(self, network)
         self._copies = walk.find(body, ir.Copy)
-        self._spare = self.memory.place(("spare", hart), _SHIFTED_BYTES + 32)
+        self._spare = self.memory.place(("spare", hart), _SHIFTED_BYTES + self.chip.network.read_alignment)
 
     def start(self) -> None:
         self.noc.start()
@@ -67,7 +67,7 @@ class Mover(Processor):
     def _count(self, s: ir.SemaphoreWait | ir.Signal) -> Value:
         if s.semaphore in self.shared.declared and not self.facts.fits(s.value):
             fits = ex.all_of(ex.le(-(1 << 31), s.value), ex.lt(s.value, 1 << 31))
-            message = "a semaphore on Wormhole has 32 bits, which cannot hold {}"
+            message = f"a semaphore on {self.chip.title} has 32 bits, which cannot hold {{}}"
             self.statement(ir.Check(fits, "assert", message, (s.value,), span=s.span))
         return self.word(s.value)
 
@@ -114,7 +114,7 @@ class Mover(Processor):
 
     def spare_like(self, address: Value) -> Value:
         """A place in the spare buffer that is aligned as `address` is."""
-        return self.f.add(self.f.binary("and", address, 31), self._spare)
+        return self.f.add(self.f.binary("and", address, self.chip.network.read_alignment - 1), self._spare)
 
     def fetch(self, memory: ir.Memory, at: tuple[ir.Expr, ...]) -> Value:
         if not isinstance(memory, ir.Tensor):
@@ -184,12 +184,12 @@ class _Copying:
     def _whole_block(self) -> None:
         src, dst = self.src.memory, self.dst.memory
         assert not isinstance(src, ir.Tensor) and not isinstance(dst, ir.Tensor)
-        size = local_bytes(src)
-        with self.m.iterations(-(-size // LARGEST_PACKET)) as packet:
-            start = ex.mul(packet, LARGEST_PACKET)
+        size, largest = local_bytes(src), self.noc.network.largest_packet
+        with self.m.iterations(-(-size // largest)) as packet:
+            start = ex.mul(packet, largest)
             source, destination = (self.f.add(self.m.base(end), self.m.word(start)) for end in (src, dst))
-            length = self.m.word(ex.minimum(ex.sub(size, start), LARGEST_PACKET))
-            more = self.m.word(ex.index(ex.lt(ex.add(start, LARGEST_PACKET), size)))
+            length = self.m.word(ex.minimum(ex.sub(size, start), largest))
+            more = self.m.word(ex.index(ex.lt(ex.add(start, largest), size)))
             self.noc.write(source, self.receivers, destination, length, more)
 
     def _moves_whole(self, dimension: int, offsets: Sequence[ir.Expr]) -> ir.Expr:
@@ -278,7 +278,8 @@ class _Copying:
         else:
             far = self._local(self.far, offsets)
         source, destination = (near, far) if self.near is self.src else (far, near)
-        alike = f.compare("eq", f.binary("and", f.binary("xor", near, far), 31 if self.reading else 15), 0)
+        alignment = noc.network.read_alignment if self.reading else 16
+        alike = f.compare("eq", f.binary("and", f.binary("xor", near, far), alignment - 1), 0)
         for direct in f.branches(alike):
             if not direct:
                 m.set("moved", f.intrinsic("umin", m.get("moved"), i32(_SHIFTED_BYTES)))

@@ -9,14 +9,13 @@ from corelane.codegen.tensix.processor import Processor, Word, as_word
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 
-_TARGET, _RETURN, _TAG, _CONTROL, _LENGTH, _DATA, _GO, _NODE = 0x00, 0x0C, 0x18, 0x1C, 0x20, 0x24, 0x28, 0x2C
+_TARGET, _RETURN, _CONTROL, _LENGTH = 0x00, 0x0C, 0x1C, 0x20
 ATOMICS, WRITES, READS = 0x200, 0x204, 0x208  # the counters of responses
 EXPECTED = [("expected", counter) for counter in (ATOMICS, WRITES, READS)]  # variables: what each will come to
 _READ, _ATOMIC, _WRITE = 0x2090, 0x2091, 0x2092  # acknowledged, on virtual channel 1
 _MULTICAST = 0x281B2  # on channel 4 with its path reserved; the sender is included if the rectangle covers it
 _LINKED = 1 << 6
 _ADD_32_BITS = 0x107C
-LARGEST_PACKET = 8192
 
 
 class Receivers(NamedTuple):
@@ -31,16 +30,17 @@ class Noc:
 
     def __init__(self, processor: Processor, number: int) -> None:
         self.p, self.f, self.number = processor, processor.f, number
+        self.network = processor.chip.network
         self.base = 0xFFB20000 + 0x10000 * number
-        self.here = self.f.binary("and", processor.peek(self.base + _NODE), 0xFFF)
+        self.here = self.f.binary("and", processor.peek(self.base + self.network.own_coordinates), 0xFFF)
 
     def start(self) -> None:
         p = self.p
-        p.poke(self.base + _TAG, 0)
+        for register in self.network.unused:
+            p.poke(self.base + register, 0)
         for counter in (ATOMICS, WRITES, READS):  # they survive a reset of the processor
             p.set(("expected", counter), p.peek(self.base + counter))
-        right, bottom = p.chip.last_router
-        banks = [(right - x, bottom - y) if self.number else (x, y) for x, y in p.chip.dram_banks]
+        banks = p.chip.banks_on(self.number)
         table = ", ".join(f"i32 {x | y << 6}" for x, y in banks)
         p.module.lines.append(f"@banks = internal constant [{len(banks)} x i32] [{table}]")
 
@@ -49,8 +49,12 @@ class Noc:
         return self.f.load("i32", self.f.offset(Value("ptr", "@banks"), which, "i32"))
 
     def core(self, row: ir.Expr, column: ir.Expr) -> Value:
-        x, y = self.p.chip.first_worker
-        return self.p.word(ex.add(ex.add(column, ex.mul(row, 64)), x | y << 6))
+        xs, ys = self.p.chip.columns, self.p.chip.rows
+        place = ex.add(ex.add(column, ex.mul(row, 64)), xs[0] | ys[0] << 6)
+        for number in range(1, min(len(xs), self.p.shared.launch.grid[1])):
+            if gap := xs[number] - xs[number - 1] - 1:
+                place = ex.add(place, ex.mul(ex.index(ex.le(number, column)), gap))
+        return self.p.word(place)
 
     def receivers(self, cores: ir.Cores) -> Receivers:
         first = self.core(cores.row, cores.column)
@@ -62,19 +66,19 @@ class Noc:
         return Receivers(corners, self.p.word(ex.mul(cores.rows, cores.columns)))
 
     def _request(self, control: Word, target: tuple[Value, Word], back: tuple[Value, Word], length: Word) -> None:
-        p = self.p
+        p, (offset, shift) = self.p, self.network.coordinates
         for register, (place, address) in ((_TARGET, target), (_RETURN, back)):
             p.poke(self.base + register, address)
-            p.poke(self.base + register + 4, self.f.binary("shl", place, 4))
+            p.poke(self.base + register + offset, self.f.binary("shl", place, shift))
         p.poke(self.base + _CONTROL, control)
         p.poke(self.base + _LENGTH, length)
-        p.poke(self.base + _GO, 1)
+        p.poke(self.base + self.network.go, 1)
 
     def _await_registers(self) -> None:
-        self.p.spin(lambda: self.f.compare("eq", self.p.peek(self.base + _GO), 0))
+        self.p.spin(lambda: self.f.compare("eq", self.p.peek(self.base + self.network.go), 0))
 
     def read(self, bank: Value, source: Word, destination: Word, length: Word) -> None:
-        """The addresses agree modulo 32."""
+        """The addresses agree modulo the network's `read_alignment`."""
         self._await_registers()
         self._request(_READ, (bank, source), (self.here, destination), length)
         self.p.count(("expected", READS))
@@ -88,7 +92,7 @@ class Noc:
 
     def add(self, core: Value, address: Word, amount: Value) -> None:
         self._await_registers()
-        self.p.poke(self.base + _DATA, amount)
+        self.p.poke(self.base + self.network.data, amount)
         unwanted = self.p.memory.place(("old value", self.number), 16)
         self._request(_ATOMIC, (core, address), (self.here, unwanted), _ADD_32_BITS)
         self.p.count(("expected", ATOMICS))

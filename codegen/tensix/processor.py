@@ -22,6 +22,7 @@ from corelane.dataflow.ir.dtypes import DType, bfloat16, bool_, int32, int64, ui
 
 TRIPLE = "riscv32-unknown-elf"
 Word = Value | int
+_RETURN = 0x00008067
 
 
 @dataclass
@@ -53,6 +54,8 @@ class Processor(SoftFloat):
         self._body = body
 
     def generate(self) -> llvm.Module:
+        if bits := self.chip.cache_bits:  # a cache would not see what the other processors and the NoC write
+            self.execute("uncached", [bits & ~0xFFF | 0x2B7, (bits & 0x7FF) << 20 | 0x28293, 0x7C02A073])  # li, csrs
         self.start()
         self.body(self._body)
         self.finish()
@@ -69,6 +72,14 @@ class Processor(SoftFloat):
 
     def idle(self) -> None:
         """What runs again and again for as long as the program may be waiting for another."""
+
+    def execute(self, name: str, words: Sequence[int]) -> None:
+        """Call instructions that LLVM cannot assemble, as an array that ends in a return."""
+        if ("routine", name) not in self.variables:
+            self.variables["routine", name] = Value("ptr", f"@{name}")
+            code = ", ".join(f"i32 {word}" for word in (*words, _RETURN))
+            self.module.lines.append(f"@{name} = internal constant [{len(words) + 1} x i32] [{code}], align 4")
+        self.f.emit(f"call void @{name}() nounwind")
 
     def _park(self) -> None:
         label = self.f.fresh("parked")

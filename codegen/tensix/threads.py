@@ -7,6 +7,7 @@ changes the configuration only then too.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 
 from corelane.codegen.llvm.builder import Value
@@ -20,7 +21,6 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import DType, bfloat16, float32, int32
 
-_RETURN = 0x00008067
 _HALF_ROWS = isa.DST_TILES // 2 * isa.TILE_ROWS
 _THREADS = (chips.UNPACK, chips.MATH, chips.PACK)
 _CONFIGURED, _MEETINGS = 12, 16  # offsets among the counters, which start with each processor's steps
@@ -44,16 +44,13 @@ class TensixThread(Processor):
 
     def __init__(self, shared: Shared, hart: chips.Hart, body: ir.Body) -> None:
         super().__init__(shared, hart, body)
+        self.unit = self.chip.coprocessor
         self.configured = self.memory.counters + _CONFIGURED  # set once the packer's processor has chosen the formats
         self._routines: dict[tuple[int, ...], str] = {}
 
     def issue(self, *words: int) -> None:
-        """Call the instructions, as an array that ends in a return: LLVM cannot assemble them."""
-        if words not in self._routines:
-            self._routines[words] = name = f"tensix.{len(self._routines)}"
-            code = ", ".join(f"i32 {word}" for word in (*map(isa.embedded, words), _RETURN))
-            self.module.lines.append(f"@{name} = internal constant [{len(words) + 1} x i32] [{code}], align 4")
-        self.f.emit(f"call void @{self._routines[words]}() nounwind")
+        name = self._routines.setdefault(words, f"tensix.{len(self._routines)}")
+        self.execute(name, [isa.embedded(isa.encoded(self.unit, word)) for word in words])
 
     def push(self, word: int, operands: Word = 0) -> None:
         """Issue one instruction, with operands that are known only now."""
@@ -119,27 +116,25 @@ class TensixThread(Processor):
 
 
 class Unpack(TensixThread):
-    _DESCRIPTORS = (52, 92)  # the first configuration word of the unpackers for SrcA and SrcB
-
     def start(self) -> None:
-        for first in self._DESCRIPTORS:
+        for first in self.unit.unpackers:
             self.configure({first + 1: 1 | 4 << 16, first + 9: 1})  # four faces, uncompressed
-        self.configure({74: FACE * FACE})
+        self.configure({self.unit.unpackers[0] + 22: FACE * FACE})
         self.issue(*isa.address_counters(3, PAGE - 1))
 
     def _prepare(self, unpacker: int, dtype: DType, transposed: bool = False, dst_row: Value | None = None) -> None:
-        first, format = self._DESCRIPTORS[unpacker], _format(dtype)
+        first, format = self.unit.unpackers[unpacker], _format(dtype)
         converted = isa.TF32 if format == isa.FP32 and dst_row is None else format
         self.configure({first: format | 1 << 4 | FACE * FACE << 16, first + 8: converted | 2 << 4 | transposed << 8})
         if unpacker == 0:
             bias = 4 * FACE  # this unpacker's addresses start four rows in
             address = bias if dst_row is None else self.f.add(self.f.mul(dst_row, FACE), bias)
-            self.configure({first + 9: 1 | (dst_row is not None) << 4, 72: address})
-            self.push(isa.setc16(isa.SRCA_ADDRESSING, 4 * (dst_row is None)))
+            self.configure({first + 9: 1 | (dst_row is not None) << 4, first + 20: address})
+            self.push(isa.setc16(self.unit.srca_addressing, 4 * (dst_row is None)))
 
     def _unpack(self, addresses: dict[int, Value], hand_over: bool) -> None:
         for unpacker, address in addresses.items():  # in units of 16 bytes, less a header that we do not have
-            self.configure({self._DESCRIPTORS[unpacker] + 12: self.f.add(self.f.binary("lshr", address, 4), -1)})
+            self.configure({self.unit.unpackers[unpacker] + 12: self.f.add(self.f.binary("lshr", address, 4), -1)})
         self.issue(isa.stallwait(isa.HOLD_UNPACK, isa.CONFIG_STORED), *(isa.unpack(n, hand_over) for n in addresses))
         self.drain()
 
@@ -199,7 +194,9 @@ class Unpack(TensixThread):
 
 class Math(TensixThread):
     def start(self) -> None:
-        modes = (*isa.address_mode(0, b=8), *isa.address_mode(2, a=48, b=8), *isa.address_mode(3, next_phase=True))
+        mode = partial(isa.address_mode, self.unit)
+        modes = [*mode(0, b=8), *mode(2, a=48, b=8), *mode(3, next_phase=True)]
+        modes += [isa.setc16(register, 1) for register in self.unit.implied_formats]
         self.issue(*modes, isa.reset_counters(), isa.ALL_LANES, *isa.set_constant(isa.MINUS_ONE, 0xBF800000))
         self.issue(isa.SETTLE)
         self.wait_for_count(self.configured, 1, "the pack processor")
@@ -253,33 +250,33 @@ class Math(TensixThread):
         """For each column of faces, SrcB runs through its groups of eight rows, and SrcA alternates two faces."""
         between_faces = FACE if page_of(s.b, 0, 0).transposed else 2 * FACE
         back = 2 if between_faces == FACE else 1
-        self.issue(isa.SETTLE, *isa.address_mode(1, a=between_faces, b=8), isa.reset_counters())
+        self.issue(isa.SETTLE, *isa.address_mode(self.unit, 1, a=between_faces, b=8), isa.reset_counters())
         phase = []
         for column in range(2):
             modes = [0, 1, 0, back, 0, 1, 0, 3 if column else 3 - back]
             rows = [group // 4 * TILE + column * FACE + group % 2 * 8 for group in range(8)]
-            phase += [isa.word(isa.Opcode.MVMUL, mode << 15 | row) for mode, row in zip(modes, rows, strict=True)]
+            phase += [isa.mvmul(self.unit, mode, row) for mode, row in zip(modes, rows, strict=True)]
         for i, _, j in self.products(s):
             self._point_at(ex.add(ex.mul(i, -(-s.b.shape[1] // TILE)), j))
             self.issue(*phase * s.phases, isa.reset_counters(release_a=True, release_b=True))
 
 
 class Pack(TensixThread):
-    _PACKERS = (56, 84, 96, 124)  # the first configuration word of each; packer n takes face n
-
     def start(self) -> None:
-        for face, first in enumerate(self._PACKERS):
-            self.configure({first: 0, first + 3: 0, 24 + face: FACE << 8})
-        self.configure({14: 1, 20: 0xFFFF})  # Dst is 32 bits wide; no column is masked
+        unit = self.unit
+        for number, first in enumerate(unit.packers):
+            self.configure({first: 0, first + 3: 0, unit.face_rows + number: FACE << 8})
+        self.configure({unit.dst_width: 1, unit.edge_mask: 0xFFFF})  # Dst is 32 bits wide; no column is masked
         self._set_format(isa.FP32)
-        self.issue(*isa.address_counters(4, FACE * FACE - 1), isa.stallwait(isa.HOLD_PACK, isa.CONFIG_STORED))
+        self.issue(*isa.start_packers(unit), isa.stallwait(isa.HOLD_PACK, isa.CONFIG_STORED))
         self.settle(isa.CONFIG + 4)
         self.poke(self.configured, 1)
 
     def _set_format(self, format: int) -> None:
         # The matrix unit reads the rest of word 1, which never changes: a bfloat16 in its registers is a TF32 too.
         self.configure({1: isa.TF32 << 17 | isa.TF32 << 21 | format << 25 | 3 << 29})
-        self.configure({first + 2: 1 | format << 4 | format << 8 for first in self._PACKERS})
+        self.configure({first + 2: 1 | format << 4 | format << 8 for first in self.unit.packers})
+        self.configure({self.unit.row_stride: FACE * (2 if format == isa.BF16 else 4) << 16})
         self.set("format", format)
 
     def _pack(self, tile: int, address: Word, dtype: DType) -> None:
@@ -287,10 +284,12 @@ class Pack(TensixThread):
         with f.when(f.compare("ne", self.get("format"), _format(dtype))):
             self._set_format(_format(dtype))
         start = f.binary("lshr", as_word(address), 4)
-        for face, first in enumerate(self._PACKERS):
+        for face, first in enumerate(self.unit.packers):
             row = f.add(self.get("first row"), tile * isa.TILE_ROWS + face * FACE)
-            self.configure({first + 1: f.add(start, face * page_bytes(dtype) // 64 - 1), 152 + face: row})
-        self.issue(isa.stallwait(isa.HOLD_PACK, isa.CONFIG_STORED), isa.PACK_TILE)
+            self.configure(
+                {first + 1: f.add(start, face * page_bytes(dtype) // 64 - 1), self.unit.first_row + face: row}
+            )
+        self.issue(isa.stallwait(isa.HOLD_PACK, isa.CONFIG_STORED), *isa.pack_tile(self.unit))
         self.drain()
 
     def own(self, s: ir.Statement) -> None:

@@ -133,6 +133,7 @@ TARGETS = Registry(
     host="corelane.runtime.targets.host:HOST",
     cuda="corelane.runtime.targets.cuda:CUDA",
     wormhole="corelane.runtime.targets.tensix:WORMHOLE",
+    blackhole="corelane.runtime.targets.tensix:BLACKHOLE",
     interpreter="corelane.runtime.targets.interpreter:INTERPRETER",
 )
 

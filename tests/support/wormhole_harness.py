@@ -1,4 +1,7 @@
-"""The Wormhole tests run on the device that the environment chooses. The larger ones need Tenstorrent's simulator."""
+"""The Tensix tests run on the chip and the device that the environment chooses: CORELANE_TEST_CHIP names the target.
+
+The larger ones need Tenstorrent's simulator.
+"""
 
 import os
 import runpy
@@ -10,6 +13,10 @@ import numpy as np
 import pytest
 from blockwise import blockwise
 
+from corelane.codegen.tensix.chips import CHIPS
+
+TARGET = os.environ.get("CORELANE_TEST_CHIP", "wormhole")
+CHIP, DEVICE_VARIABLE = CHIPS[TARGET], f"CORELANE_{TARGET.upper()}"
 BF16 = np.dtype(ml_dtypes.bfloat16)
 EXAMPLES = Path(__file__).parents[2] / "examples"
 HAS_LIBTTSIM = bool(os.environ.get("TT_METAL_SIMULATOR"))
@@ -38,7 +45,7 @@ def error(got, want):
 
 
 def on_both(function, *inputs, fidelity=3, **settings):
-    """A function of blocks on Wormhole and on the interpreter, as float64 unless the results are integers."""
-    got = blockwise(function, *inputs, target="wormhole", fidelity=fidelity, **settings)
+    """A function of blocks on the chip and on the interpreter, as float64 unless the results are integers."""
+    got = blockwise(function, *inputs, target=TARGET, fidelity=fidelity, **settings)
     want = blockwise(function, *inputs, target="interpreter", **settings)
     return tuple(x if x.dtype.kind in "biu" else x.astype(np.float64) for x in (got, want))

@@ -44,3 +44,4 @@ class TensixTarget(Target):
 
 
 WORMHOLE = TensixTarget("wormhole")
+BLACKHOLE = TensixTarget("blackhole")

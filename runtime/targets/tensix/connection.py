@@ -13,6 +13,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from corelane.codegen.tensix.chips import Chip
 from corelane.dataflow.errors import ArgumentError, DeviceError, Error
 from corelane.runtime.targets.tensix.devices import DEVICES
 
@@ -20,10 +21,11 @@ Request = tuple[Any, ...]  # the name of a Device's method, and its arguments
 _SETTINGS = ("TT_METAL_SIMULATOR", "TT_SIM_COST_MODEL")
 
 
-def chosen_device() -> str:
-    name = os.environ.get("CORELANE_WORMHOLE") or ("libttsim" if os.environ.get("TT_METAL_SIMULATOR") else "wolfpine")
+def chosen_device(chip: Chip) -> str:
+    variable = f"CORELANE_{chip.title.upper()}"
+    name = os.environ.get(variable) or ("libttsim" if os.environ.get("TT_METAL_SIMULATOR") else "wolfpine")
     if name not in DEVICES:
-        raise ArgumentError(f"CORELANE_WORMHOLE names no device: {name!r}", hint=f"Use one of {', '.join(DEVICES)}.")
+        raise ArgumentError(f"{variable} names no device: {name!r}", hint=f"Use one of {', '.join(DEVICES)}.")
     return name
 
 
@@ -70,16 +72,16 @@ def disconnect() -> None:
 
 
 @contextlib.contextmanager
-def connected(grid: tuple[int, int]) -> Iterator[Connection]:
+def connected(chip: Chip, grid: tuple[int, int]) -> Iterator[Connection]:
     """The device, for one kernel. After a failure its state is unknown, so the next kernel gets a new one."""
-    name = chosen_device()
-    key = name, os.getpid(), *map(os.environ.get, _SETTINGS)
+    name = chosen_device(chip)
+    key = name, chip.title, os.getpid(), *map(os.environ.get, _SETTINGS)
     with _lock:
         try:
             if key not in _open:
                 disconnect()
                 _open[key] = Connection(name)
-            _open[key]([("open", name, grid)])
+            _open[key]([("open", name, chip, grid)])
             yield _open[key]
         except BaseException:
             disconnect()
@@ -99,7 +101,7 @@ def serve() -> None:
                 if method != "open":
                     reply.append(getattr(device, method)(*arguments))
                 elif device is None or arguments[0] == "wolfpine":  # the others have one whole chip a process
-                    device = DEVICES[arguments[0]](arguments[1])
+                    device = DEVICES[arguments[0]](*arguments[1:])
         except DeviceError as error:
             reply = DeviceError(str(error))
         except Exception as error:

@@ -1,11 +1,10 @@
-"""The things that run Wormhole code, behind three calls. Each lives in a process of its own: see `connection`."""
+"""The things that run Tensix code, behind three calls. Each lives in a process of its own: see `connection`."""
 
 from __future__ import annotations
 
 import ctypes
 import importlib
 import os
-import struct
 import time
 from collections.abc import Iterator
 from itertools import product
@@ -33,13 +32,13 @@ def _module(name: str, package: str, version: str = "") -> Any:
         return importlib.import_module(name)
     except ImportError as error:
         hint = f"pip install {package}{version}"
-        raise DeviceError(f"this Wormhole device needs the package {package} ({error})", hint=hint) from None
+        raise DeviceError(f"this device needs the package {package} ({error})", hint=hint) from None
 
 
-def _simulator_library() -> str:
+def _simulator_library(chip: chips.Chip) -> str:
     path = os.environ.get("TT_METAL_SIMULATOR", "")
     if not Path(path).is_file():
-        raise DeviceError(f"TT_METAL_SIMULATOR must name a libttsim for Wormhole, and there is no file {path!r}")
+        raise DeviceError(f"TT_METAL_SIMULATOR must name a libttsim for {chip.title}, and there is no file {path!r}")
     return str(Path(path).absolute())
 
 
@@ -48,12 +47,14 @@ class Wolfpine:
 
     stride = 50
 
-    def __init__(self, grid: tuple[int, int]) -> None:
-        model = _module("framework.device.wormhole", "wolfpine", "==2.2").Wormhole
-        # Its host interface has coordinates of its own.
-        places = product(*map(range, grid))
-        cores = {chips.WORMHOLE.worker(row, column): (18 + column, 16 + (row + 2) % 10) for row, column in places}
-        self._places = dict(zip(chips.WORMHOLE.dram_banks, model.DRAM_CHANNEL_UNIFIED_COORDS, strict=True)) | cores
+    def __init__(self, chip: chips.Chip, grid: tuple[int, int]) -> None:
+        name = chip.title.lower()
+        model = getattr(_module(f"framework.device.{name}", "wolfpine", "==2.2"), chip.title)
+        profile = getattr(importlib.import_module("framework.arch"), f"{name.upper()}_PROFILE")
+        cores = {chip.worker(*core): chip.worker(*core) for core in product(*map(range, grid))}
+        if chip.title == "Wormhole":  # its host interface has coordinates of its own
+            cores = {(x, y): (x, 16 + (y - 16) % 10) for x, y in cores}
+        self._places = dict(zip(chip.dram_banks, profile.dram_channel_unified_coords, strict=True)) | cores
         self._chip = model(tensix_coords=list(cores.values()), noc_translation=True)
         self._chip.reset()
 
@@ -71,10 +72,10 @@ class Libttsim:
     """Tenstorrent's simulator, through the PCI interface that it offers."""
 
     stride = 1000
-    _WINDOW, _WINDOW_SETTINGS = 1 << 20, 0x1FC00000
+    _WINDOW_SETTINGS = 0x1FC00000
 
-    def __init__(self, grid: tuple[int, int]) -> None:
-        path = _simulator_library()
+    def __init__(self, chip: chips.Chip, grid: tuple[int, int]) -> None:
+        path = _simulator_library(chip)
         try:
             self._library = library = ctypes.CDLL(path)
             for access in (library.libttsim_pci_mem_rd_bytes, library.libttsim_pci_mem_wr_bytes):
@@ -84,18 +85,25 @@ class Libttsim:
         library.libttsim_pci_config_rd32.restype = ctypes.c_uint32
         library.libttsim_init()
         identity, low, high = (library.libttsim_pci_config_rd32(0, at) for at in (0, 0x10, 0x14))
-        if identity != 0x401E1E52:
-            raise DeviceError(f"{path} does not simulate a Wormhole: its PCI id is {identity:#x}")
-        self._bar = high << 32 | low & ~0xF
+        if identity != chip.pci_id:
+            others = (f"it is a {other.title}" for other in chips.CHIPS.values() if other.pci_id == identity)
+            why = next(others, f"its PCI id is {identity:#x}")
+            hint = "ttsim has a library for each chip. Name the right one in TT_METAL_SIMULATOR."
+            raise DeviceError(f"{path} does not simulate a {chip.title}: {why}", hint=hint)
+        self._bar, self._window = high << 32 | low & ~0xF, chip.window
 
     def _windows(self, place: Place, address: int, size: int) -> Iterator[tuple[int, int, int]]:
-        """Aim the first window at each megabyte of a range, giving the bus address, the offset and the length."""
-        done, strictly_ordered = 0, 1 << 42
+        """Aim the first window at each part of a range, giving the bus address, the offset and the length."""
+        bits, x_shift, ordering_shift, setting_bytes = self._window
+        done, strictly_ordered = 0, 1 << ordering_shift
         while done < size:
-            window, offset = divmod(address + done, self._WINDOW)
-            length = min(size - done, self._WINDOW - offset)
-            setting = struct.pack("<Q", window | place[0] << 16 | place[1] << 22 | strictly_ordered)
-            self._library.libttsim_pci_mem_wr_bytes(self._bar + self._WINDOW_SETTINGS, setting, 8)
+            part, offset = divmod(address + done, 1 << bits)
+            length = min(size - done, (1 << bits) - offset)
+            setting = (part | (place[0] | place[1] << 6) << x_shift | strictly_ordered).to_bytes(
+                setting_bytes, "little"
+            )
+            for at in range(0, setting_bytes, 4):
+                self._library.libttsim_pci_mem_wr_bytes(self._bar + self._WINDOW_SETTINGS + at, setting[at : at + 4], 4)
             yield self._bar + offset, done, length
             done += length
 
@@ -119,19 +127,20 @@ class Driver:
 
     stride = 200
 
-    def __init__(self, grid: tuple[int, int]) -> None:
+    def __init__(self, chip: chips.Chip, grid: tuple[int, int]) -> None:
         umd = _module("tt_umd", "tt-umd")
+        self._first_core = chip.worker(0, 0)
         self._simulated = bool(os.environ.get("TT_METAL_SIMULATOR"))
         if self._simulated:
-            self._chip = umd.create_simulation_tt_device(_simulator_library())
+            self._chip = umd.create_simulation_tt_device(_simulator_library(chip))
             return
         cards = umd.PCIDevice.enumerate_devices()
         if not cards:
             raise DeviceError("the driver finds no Tenstorrent card")
         self._chip = umd.TTDevice.create(cards[0])
         self._chip.init_tt_device()
-        if self._chip.get_arch() != umd.ARCH.WORMHOLE_B0:
-            raise DeviceError(f"the first card is a {self._chip.get_arch()}, not a Wormhole")
+        if self._chip.get_arch() != {"Wormhole": umd.ARCH.WORMHOLE_B0, "Blackhole": umd.ARCH.BLACKHOLE}[chip.title]:
+            raise DeviceError(f"the first card is a {self._chip.get_arch()}, not a {chip.title}")
 
     def write(self, place: Place, address: int, data: bytes) -> None:
         self._chip.noc_write(*place, address, data)
@@ -144,7 +153,7 @@ class Driver:
             time.sleep(clocks * 1e-6)  # far longer than they take
             return
         for _ in range(clocks):  # the driver gives the simulator at least one clock for each read
-            self.read(chips.WORMHOLE.worker(0, 0), mailbox.STATUS, 4)
+            self.read(self._first_core, mailbox.STATUS, 4)
 
 
 DEVICES: dict[str, type[Wolfpine | Libttsim | Driver]] = {"wolfpine": Wolfpine, "libttsim": Libttsim, "umd": Driver}

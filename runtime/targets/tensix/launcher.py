@@ -31,12 +31,12 @@ last_clocks: list[int] = []
 """How long the latest kernel's launches took, in the device's clocks. Only wolfpine's cost model makes them cycles."""
 
 
-def _warn_of_rounding(span: Span) -> None:
+def _warn_of_rounding(chip: chips.Chip, span: Span) -> None:
     global _warned
     if not _warned:
         _warned = True
         text = (
-            "Wormhole's matrix unit cuts float32 operands to TF32, which costs about 0.1% of the product. "
+            f"{chip.title}'s matrix unit cuts float32 operands to TF32, which costs about 0.1% of the product. "
             'The kernel setting fidelity="float32" keeps every bit, but is far slower.'
         )
         warn(text, span)
@@ -49,7 +49,7 @@ class TensixExecutable:
         self.paging = [(PageLayout(*axes), padding) for axes, padding, _ in artifact.facts["tensors"]]
         self.written = walk.written_tensors(*job.kernel.launches)
         if (place := artifact.facts["rounded"]) is not None:
-            _warn_of_rounding(spans(job.kernel)[place])
+            _warn_of_rounding(chip, spans(job.kernel)[place])
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], objects: Sequence[Any]) -> None:
         kernel, arrays = self.kernel, [as_array(item) for item in objects]
@@ -62,7 +62,7 @@ class TensixExecutable:
             arguments += held.tobytes().ljust(8, b"\0")
         rows, columns = (max(launch.grid[axis] for launch in kernel.launches) for axis in range(2))
         placed = list(zip(kernel.tensors, arrays, starts, self.paging, strict=True))
-        with connected((rows, columns)) as device:
+        with connected(self.chip, (rows, columns)) as device:
             for tensor, array, start, (layout, padding) in placed:
                 pages = paged(array, tensor.dtype, layout, padding)
                 banks = enumerate(self.chip.dram_banks[: len(pages)])
@@ -85,7 +85,8 @@ class TensixExecutable:
             starts.append(end)
             end += (page_count(array.shape, layout) // self.banks + 1) * page_bytes(tensor.dtype)
             if end > self.chip.bank_bytes or max(array.shape, default=0) > LARGEST_SIZE:
-                raise CapacityError(f"`{tensor.name}` does not fit in Wormhole's DRAM, in its pages", self.kernel.span)
+                message = f"`{tensor.name}` does not fit in {self.chip.title}'s DRAM, in its pages"
+                raise CapacityError(message, self.kernel.span)
         for first, second in combinations([n for n, tensor in enumerate(tensors) if tensor.name in self.aliased], 2):
             a, b = arrays[first], arrays[second]
             if (a.ctypes.data, a.shape, a.strides, a.dtype) == (b.ctypes.data, b.shape, b.strides, b.dtype):
@@ -94,7 +95,7 @@ class TensixExecutable:
                 raise ArgumentError(
                     f"`{tensors[first].name}` and `{tensors[second].name}` overlap in part, and one is written",
                     self.kernel.span,
-                    "On Wormhole each tensor has its own pages. Pass the very same view twice, or a copy.",
+                    "On the chip each tensor has its own pages. Pass the very same view twice, or a copy.",
                 )
         return starts
 
@@ -110,6 +111,7 @@ class TensixExecutable:
             control[start : start + len(own)] = own
             requests.append(reset(self.chip, core))
             pieces = [(mailbox.STATUS, bytes(control)), *code]
+            pieces += [(register, struct.pack("<I", value)) for register, value in self.chip.start_registers]
             requests += [("write", self.chip.worker(*core), *piece) for piece in pieces]
         # A reset must last some clocks. No core may start before all are ready, since it may signal at once.
         harts = [self.chip.harts[number] for number, _, _ in facts["harts"]]

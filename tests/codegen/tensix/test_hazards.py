@@ -13,7 +13,7 @@ from wormhole_harness import BF16, example, normal
 
 import corelane as cl
 from corelane.codegen.tensix import isa, sfpu, threads
-from corelane.codegen.tensix.chips import WORMHOLE
+from corelane.codegen.tensix.chips import CHIPS
 from corelane.codegen.tensix.layout import Memory
 from corelane.runtime.driver.session import PROCESS, Settings
 from corelane.runtime.targets.registry import TARGETS
@@ -21,6 +21,10 @@ from corelane.runtime.targets.registry import TARGETS
 PUSH, DONE_CHECK, CONFIG = 0xFFE40000, 0xFFE80004, 0xFFEF0000
 WRITES_DST, UNPACR, PACR, INCRWC, STALLWAIT, SETC16 = (0x10, 0x12, 0x26), 0x42, 0x41, 0x38, 0xA2, 0xB2
 LOAD, LOADI, STORE, MAD, TRANSP, NOP, SFPCONFIG, SWAP, SHFT2 = 0x70, 0x71, 0x72, 0x84, 0x8C, 0x8F, 0x91, 0x92, 0x94
+CONDITIONS = {
+    "wormhole": {"matrix": 0x80, "vector": 0x4000, "configuration": 0x2000},
+    "blackhole": {"matrix": 0x10, "vector": 0x800, "configuration": 0x400},
+}
 
 
 class State(NamedTuple):
@@ -41,16 +45,16 @@ def registers_read(word):
     return special.get(opcode, {target} if opcode == 0x7A else {c} if overwrites_only else {c, target})
 
 
-def after_instruction(state, word):
+def after_instruction(state, word, chip):
     opcode, running = word >> 24, set(state.running)
     late, rotating, stored = state.late, state.rotating, (*state.stored[-3:], None)
     if opcode == STALLWAIT:
         hold, until = word >> 15 & 0x1FF, word & 0x7FFF
         assert hold & 2, "a wait must hold back the next wait"
-        if until & 0x2000 and hold & 12:
+        if until & CONDITIONS[chip]["configuration"] and hold & 12:
             state = state._replace(unseen_config=False)
         if hold & 0x1C0 == 0x1C0:
-            running -= {unit for unit, bit in (("matrix", 0x80), ("vector", 0x4000)) if until & bit}
+            running -= {unit for unit in ("matrix", "vector") if until & CONDITIONS[chip][unit]}
         stored = stored if "vector" in running else ()
     elif opcode in (UNPACR, PACR):
         assert not state.unseen_config, "configuration may not have landed"
@@ -76,8 +80,8 @@ def after_instruction(state, word):
 
 
 class Listing:
-    def __init__(self, text, counters):
-        self.counters, self.seen = counters, set()
+    def __init__(self, text, counters, chip):
+        self.counters, self.chip, self.seen = counters, chip, set()
         arrays = re.findall(r"^(@tensix\.\d+) = .*?\] \[(.*)\]", text, re.M)
         rotated = {
             name: [int(x) & 0xFFFFFFFF for x in re.findall(r"i32 (-?\d+)", words)][:-1] for name, words in arrays
@@ -97,10 +101,10 @@ class Listing:
         raise AssertionError(f"{operand} has no opcode")
 
     def after_line(self, state, line):
-        if call := re.search(r"call void (\S+)\(\)", line):
+        if call := re.search(r"call void (@tensix\S+)\(\)", line):
             for word in self.routines[call[1]]:
                 self.seen.add(word >> 24)
-                state = after_instruction(state, word)
+                state = after_instruction(state, word, self.chip)
             return state
         access = re.search(r"(load|store) volatile i32 ?([^,]*), ptr inttoptr \(i32 (-?\d+)", line)
         kind, operand, address = (access[1], access[2], int(access[3]) & 0xFFFFFFFF) if access else (None, None, 0)
@@ -108,7 +112,7 @@ class Listing:
             assert kind == "store" or state.asked, "the done check's load may overtake an instruction"
             return state._replace(asked=True) if kind == "store" else State(unseen_config=state.unseen_config)
         if kind == "store" and address == PUSH:
-            return after_instruction(state, self.pushed(operand))
+            return after_instruction(state, self.pushed(operand), self.chip)
         if kind == "store" and address >= CONFIG:
             assert "transfer" not in state.running, "a unit is configured while it runs"
             return state._replace(unseen_config=True)
@@ -128,18 +132,18 @@ class Listing:
         return self.seen
 
 
-def opcodes_checked(monkeypatch, run):
+def opcodes_checked(monkeypatch, run, chip="wormhole"):
     """Check the kernels that `run` launches, which the host stands in for."""
     seen = set()
 
     def check(launch):
         job = launch.compiled.job()
-        files, (only,) = TARGETS["wormhole"].build(job, listings=True).files, job.kernel.launches
-        memory = Memory(job.kernel, only, WORMHOLE)
+        files, (only,) = TARGETS[chip].build(job, listings=True).files, job.kernel.launches
+        memory = Memory(job.kernel, only, CHIPS[chip])
         rings = [memory.place(("counters", ring)) for ring in only.rings]
         counters = {*range(memory.counters, memory.counters + 12, 4), *rings, *(at + 4 for at in rings)}
         for name in ("unpack", "math", "pack"):
-            seen.update(Listing(files[f"{name}.ll"].decode(), counters).follow())
+            seen.update(Listing(files[f"{name}.ll"].decode(), counters, chip).follow())
 
     monkeypatch.setattr(PROCESS, "defaults", Settings("interpreter", check=False))
     monkeypatch.setattr(PROCESS, "observers", [check])
@@ -172,8 +176,9 @@ def attention():
     ("run", "expected"),
     [(mixed, {0x12, 0x26, SHFT2, TRANSP, SWAP}), (every_function, {MAD}), (matmul, {0x26}), (attention, {0x26, MAD})],
 )
-def test_streams_obey_the_rules(run, expected, monkeypatch):
-    assert opcodes_checked(monkeypatch, run) >= {UNPACR, PACR, *expected}
+@pytest.mark.parametrize("chip", CHIPS)
+def test_streams_obey_the_rules(run, expected, chip, monkeypatch):
+    assert opcodes_checked(monkeypatch, run, chip) >= {UNPACR, PACR, *expected}
 
 
 def without_gaps(self, word, *reads):

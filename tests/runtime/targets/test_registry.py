@@ -95,7 +95,7 @@ def test_the_commands_find_a_target_by_its_entry_point(installed):
     [
         ("lost", "the target 'lost' cannot be loaded from no_such_module:TARGET"),
         ("other", "toy_target:TOY is not a Target with the name 'other'"),
-        ("tpu", "unknown target 'tpu'(?s:.*)Use one of cuda, host, interpreter, lost, other, wormhole"),
+        ("tpu", "unknown target 'tpu'(?s:.*)Use one of blackhole, cuda, host, interpreter, lost, other, wormhole"),
     ],
 )
 def test_a_target_that_cannot_be_had_is_an_error_at_the_call_and_harms_no_other(name, message, installed):

@@ -5,7 +5,17 @@ import numpy as np
 import pytest
 from blockwise import blockwise
 from random_kernels import random_case
-from wormhole_harness import BF16, HAS_LIBTTSIM, error, large, needs_libttsim, normal, on_both, quiet
+from wormhole_harness import (
+    BF16,
+    HAS_LIBTTSIM,
+    TARGET,
+    error,
+    large,
+    needs_libttsim,
+    normal,
+    on_both,
+    quiet,
+)
 
 import corelane as cl
 
@@ -18,14 +28,14 @@ COUNT = 1000 if HAS_LIBTTSIM else 32
 @pytest.mark.parametrize("name", [name if name in COMMON else large(name) for name in float_sweeps.UNARY])
 def test_function_over_the_whole_range(name):
     x = float_sweeps.arguments(np.float32, COUNT)
-    assert float_sweeps.faults([name], x if HAS_LIBTTSIM else np.append(x[:7], x[7::3]), target="wormhole") == {}
+    assert float_sweeps.faults([name], x if HAS_LIBTTSIM else np.append(x[:7], x[7::3]), target=TARGET) == {}
 
 
 @needs_libttsim
 @pytest.mark.parametrize("dtype", [BF16, np.float16])
 @pytest.mark.parametrize("names", [COMMON[:5], COMMON[5:]])
 def test_functions_of_every_narrow_float(names, dtype):
-    assert float_sweeps.faults(names, float_sweeps.arguments(dtype), target="wormhole") == {}
+    assert float_sweeps.faults(names, float_sweeps.arguments(dtype), target=TARGET) == {}
 
 
 @pytest.mark.parametrize("name", [name if name == "mod" else large(name) for name in float_sweeps.BINARY])
@@ -33,7 +43,7 @@ def test_function_of_two_operands_over_the_whole_range(name):
     x, y = (each[:: 1 if HAS_LIBTTSIM else 7] for each in float_sweeps.pairs(np.float32, COUNT))
     if name in ("mod", "floordiv"):
         y[abs(y) < 2.0**-103] = 0  # or the remainder may be subnormal
-    assert float_sweeps.faults([name], x, y, target="wormhole") == {}
+    assert float_sweeps.faults([name], x, y, target=TARGET) == {}
 
 
 BINARY = {
@@ -179,7 +189,7 @@ def test_a_matmul_off_the_matrix_unit_is_exact(dtype):
 def test_rounding_float32_operands_is_announced_once(monkeypatch, recwarn):
     monkeypatch.setattr("corelane.runtime.targets.tensix.launcher._warned", False)
     for _ in range(2):
-        blockwise(lambda a: a @ a, normal(32, 32), target="wormhole", fidelity=1)
+        blockwise(lambda a: a @ a, normal(32, 32), target=TARGET, fidelity=1)
     (warning,) = (w for w in recwarn if w.category is cl.KernelWarning)
     assert warning.filename == __file__ and "TF32" in str(warning.message)
 
@@ -187,7 +197,7 @@ def test_rounding_float32_operands_is_announced_once(monkeypatch, recwarn):
 @needs_libttsim
 @pytest.mark.parametrize("seed", [seed for seed in range(12) if random_case(seed).dtype != "float64"])
 def test_random_kernels(seed):
-    random_case(seed).check(target="wormhole", fidelity="float32")
+    random_case(seed).check(target=TARGET, fidelity="float32")
 
 
 @needs_libttsim
@@ -212,12 +222,12 @@ def test_blocks_against_a_wider_scalar(n):
     x, is_above = [-(2**31), 0, 7, 2**31 - 1], n >= -(2**31)
     kept = [(min if is_above else max)(a, n) == a for a in x]
     want = [(a < n) + 2 * (a % 2**32 >= n) + 4 * (i - 5 < n) + 8 * kept[i] for i, a in enumerate(x)]
-    assert blockwise(masks, np.int32(x), n=n, target="wormhole").tolist() == want
+    assert blockwise(masks, np.int32(x), n=n, target=TARGET).tolist() == want
 
 
 def test_a_result_that_the_block_s_type_cannot_hold_is_refused():
     with pytest.raises(cl.DeviceError, match="int32, cannot hold this int64"):
-        blockwise(lambda x, n: cl.minimum(x, n), np.int32([0, 7]), n=-(2**63), target="wormhole")
+        blockwise(lambda x, n: cl.minimum(x, n), np.int32([0, 7]), n=-(2**63), target=TARGET)
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,10 @@ import sys
 import numpy as np
 import pytest
 from blockwise import blockwise, poisoned
-from wormhole_harness import EXAMPLES, needs_libttsim, normal
+from wormhole_harness import CHIP, DEVICE_VARIABLE, EXAMPLES, TARGET, needs_libttsim, normal
 
 import corelane as cl
 from corelane.cli import main
-from corelane.codegen.tensix import chips
 from corelane.runtime.driver.session import PROCESS
 from corelane.runtime.targets.tensix.connection import connected
 from corelane.runtime.targets.tensix.monitor import Progress
@@ -19,11 +18,11 @@ X = normal(8)
 
 
 def works():
-    return (blockwise(lambda x: -x, X, target="wormhole") == -X).all()
+    return (blockwise(lambda x: -x, X, target=TARGET) == -X).all()
 
 
 def test_a_third_mover():
-    @cl.kernel(grid=(1, 1), target="wormhole", check=False)
+    @cl.kernel(grid=(1, 1), target=TARGET, check=False)
     def crowded(out):
         for n in range(3):
 
@@ -31,27 +30,27 @@ def test_a_third_mover():
             def move():
                 out[n] = 1  # noqa: B023
 
-    with pytest.raises(cl.CompileError, match=r"test_failures.py:\d+: a Wormhole core has two data movers"):
+    with pytest.raises(cl.CompileError, match=rf"test_failures.py:\d+: a {CHIP.title} core has two data movers"):
         crowded(poisoned(3, np.float32))
 
 
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x.astype(cl.float64) / 3, "Wormhole has no float64"),
-        (lambda x: x.astype(cl.float8_e5m2), "Wormhole has no float8_e5m2"),
+        (lambda x: x.astype(cl.float64) / 3, f"{CHIP.title} has no float64"),
+        (lambda x: x.astype(cl.float8_e5m2), f"{CHIP.title} has no float8_e5m2"),
         (lambda x: cl.bitcast(x.astype(cl.float16), cl.int16), "cannot be reinterpreted"),
         (lambda x: cl.full((400, 2, 9), x[0]).stored().sum(0)[0, :8], "padded to 32 x 32 tiles"),
     ],
 )
 def test_what_the_chip_lacks_is_refused_at_its_line(function, message):
     with pytest.raises((cl.CompileError, cl.CapacityError), match=rf"(?s)\.py:\d+: .*{message}"):
-        blockwise(function, X, target="wormhole")
+        blockwise(function, X, target=TARGET)
 
 
 @pytest.mark.parametrize(("initial", "amount", "error"), [(2**31, 1, cl.CompileError), (0, 2**32, cl.DeviceError)])
 def test_a_value_that_a_semaphore_cannot_hold(initial, amount, error):
-    @cl.kernel(grid=(1, 1), target="wormhole")
+    @cl.kernel(grid=(1, 1), target=TARGET)
     def signal(out):
         counter = cl.Semaphore(initial)
 
@@ -60,13 +59,13 @@ def test_a_value_that_a_semaphore_cannot_hold(initial, amount, error):
             counter.increment(amount)
             counter.wait_at_least(1)
 
-    with pytest.raises(error, match=r"test_failures.py:\d+: a semaphore on Wormhole has 32 bits"):
+    with pytest.raises(error, match=rf"test_failures.py:\d+: a semaphore on {CHIP.title} has 32 bits"):
         signal(poisoned(3, np.float32))
 
 
 @pytest.mark.parametrize(("role", "message"), [(cl.compute, "cannot reach DRAM"), (cl.datamovement, "no atomics")])
 def test_tensor_elements_out_of_reach(role, message):
-    @cl.kernel(grid=(1, 1), target="wormhole")
+    @cl.kernel(grid=(1, 1), target=TARGET)
     def count(out):
         @role
         def program():
@@ -79,14 +78,14 @@ def test_tensor_elements_out_of_reach(role, message):
 
 def test_bad_settings(monkeypatch):
     with pytest.raises(cl.ArgumentError, match="no fidelity 5"):
-        blockwise(lambda x: x, X, target="wormhole", fidelity=5)
-    monkeypatch.setenv("CORELANE_WORMHOLE", "card")
+        blockwise(lambda x: x, X, target=TARGET, fidelity=5)
+    monkeypatch.setenv(DEVICE_VARIABLE, "card")
     with pytest.raises(cl.ArgumentError, match="Use one of wolfpine, libttsim, umd"):
         works()
 
 
 def test_a_hang_names_the_line_of_each_processor():
-    @cl.kernel(grid=(1, 1), target="wormhole", check=False)
+    @cl.kernel(grid=(1, 1), target=TARGET, check=False)
     def stuck(x):
         never, blocks = cl.Semaphore(), cl.CircularBuffer((8,), x.dtype)
 
@@ -113,9 +112,9 @@ def test_failed_checks():
         return x + x[n]
 
     with pytest.raises(cl.BoundsError, match=r"(?s)test_failures.py:\d+: index \[9\] is outside.*core \(0, 0\)"):
-        blockwise(checked, X, n=9, target="wormhole", check=False)
+        blockwise(checked, X, n=9, target=TARGET, check=False)
     with pytest.raises(cl.DeviceError, match=r"test_failures.py:\d+: .*not three"):
-        blockwise(checked, X, n=3, target="wormhole", check=False)
+        blockwise(checked, X, n=3, target=TARGET, check=False)
 
 
 def test_print(capsys):
@@ -124,7 +123,7 @@ def test_print(capsys):
         return x
 
     outputs = []
-    for target in ("wormhole", "interpreter"):
+    for target in (TARGET, "interpreter"):
         blockwise(talk, normal(3, 4), n=2, target=target)
         outputs.append(capsys.readouterr().out)
     assert outputs[0] == outputs[1] and outputs[0].startswith("n is -2 True")
@@ -132,7 +131,7 @@ def test_print(capsys):
 
 @pytest.mark.parametrize(("library", "message"), [("missing.so", "there is no file"), (__file__, "that loads")])
 def test_a_bad_simulator_library(library, message, monkeypatch):
-    monkeypatch.delenv("CORELANE_WORMHOLE", raising=False)
+    monkeypatch.delenv(DEVICE_VARIABLE, raising=False)
     monkeypatch.setenv("TT_METAL_SIMULATOR", library)
     with pytest.raises(cl.DeviceError, match=message):
         works()
@@ -140,8 +139,11 @@ def test_a_bad_simulator_library(library, message, monkeypatch):
 
 @needs_libttsim
 def test_libttsim_ending_its_process_does_not_end_ours(monkeypatch):
-    monkeypatch.setenv("CORELANE_WORMHOLE", "libttsim")
-    with pytest.raises(cl.DeviceError, match=r"(?s)libttsim stopped with status 1.*ERROR"), connected((1, 1)) as device:
+    monkeypatch.setenv(DEVICE_VARIABLE, "libttsim")
+    with (
+        pytest.raises(cl.DeviceError, match=r"(?s)libttsim stopped with status 1.*ERROR"),
+        connected(CHIP, (1, 1)) as device,
+    ):
         device([("read", (40, 40), 0, 4)])
     assert works()
 
@@ -156,8 +158,8 @@ def test_a_long_simulation_shows_progress(monkeypatch, capsys):
 
 def test_build_writes_an_executable_for_each_processor(tmp_path, monkeypatch):
     monkeypatch.setattr(PROCESS, "defaults", PROCESS.defaults)  # the command changes them
-    assert main(["build", "--target", "wormhole", "-o", str(tmp_path), str(EXAMPLES / "matmul.py")]) == 0
-    for hart in chips.WORMHOLE.harts:
+    assert main(["build", "--target", TARGET, "-o", str(tmp_path), str(EXAMPLES / "matmul.py")]) == 0
+    for hart in CHIP.harts:
         file = (tmp_path / f"matmul.{hart.name}.elf").read_bytes()
         assert file[:4] == b"\x7fELF" and struct.unpack_from("<HHII", file, 16) == (2, 243, 1, hart.start)
     report = (tmp_path / "matmul.report.txt").read_text()

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from blockwise import poisoned
 from channel_kernels import CASES, arguments
-from wormhole_harness import BF16, HAS_LIBTTSIM, large, normal
+from wormhole_harness import BF16, HAS_LIBTTSIM, TARGET, large, normal
 
 import corelane as cl
 
 
 def on_both(kernel, *arguments):
     results = []
-    for target in ("wormhole", "interpreter"):
+    for target in (TARGET, "interpreter"):
         copies = [x.copy() if isinstance(x, np.ndarray) else x for x in arguments]
         kernel.using(target=target)(*copies)
         results.append([x.astype(np.float64) for x in copies if isinstance(x, np.ndarray)])
@@ -63,7 +63,7 @@ def test_a_block_across_the_middle_axes_of_a_strided_tensor():
             cl.copy(block, out[head]).wait()
 
     x, out = normal(2, 64, 2, 128)[..., ::2], poisoned((64, 32, 2), np.float32).T
-    heads.using(target="wormhole")(x, out)
+    heads.using(target=TARGET)(x, out)
     np.testing.assert_array_equal(out, x[1, 32:].transpose(1, 0, 2))
 
 
@@ -88,10 +88,10 @@ def test_single_elements_and_two_launches():
 def test_a_tensor_may_be_passed_twice_but_not_overlap():
     x = normal(32, 64)
     want = np.tile(x[:, :32], 2)
-    window.using(target="wormhole")(x, x, 0, 0, 0, 32, (32, 32))
+    window.using(target=TARGET)(x, x, 0, 0, 0, 32, (32, 32))
     np.testing.assert_array_equal(x, want)
     with pytest.raises(cl.ArgumentError, match="`x` and `out` overlap in part"):
-        window.using(target="wormhole", check=False)(x[:, :40], x[:, 24:], 0, 0, 0, 8, (32, 16))
+        window.using(target=TARGET, check=False)(x[:, :40], x[:, 24:], 0, 0, 0, 8, (32, 16))
 
 
 QUICK = ("sends ahead", "shared rows")
@@ -103,7 +103,7 @@ def test_channels(name):
     on_both(kernel, *arguments(grid))
 
 
-@cl.kernel(grid=(1, 2), target="wormhole", check=False)
+@cl.kernel(grid=(1, 2), target=TARGET, check=False)
 def unanswered(x, count: cl.int64, room):
     pipe = cl.Pipe()
 
@@ -162,5 +162,5 @@ def test_whole_tiles_with_pads_that_round_to_one_float():
                 cl.copy(block[31, 30:], out[n]).wait()
 
     out = np.zeros((2, 2), np.int64)
-    pads.using(target="wormhole")(np.ones((1, 1), np.int64), out)
+    pads.using(target=TARGET)(np.ones((1, 1), np.int64), out)
     assert out.tolist() == [[2**60] * 2, [2**60 + 1] * 2]

@@ -7,7 +7,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 from blockwise import poisoned
-from wormhole_harness import BF16, EXAMPLES, HAS_LIBTTSIM, error, example, large, needs_libttsim, normal, quiet
+from wormhole_harness import (
+    BF16,
+    DEVICE_VARIABLE,
+    EXAMPLES,
+    HAS_LIBTTSIM,
+    TARGET,
+    error,
+    example,
+    large,
+    needs_libttsim,
+    normal,
+    quiet,
+)
 
 from corelane import DeviceError
 from corelane.cli import main
@@ -20,7 +32,7 @@ pytestmark = quiet
 
 def difference(kernel, inputs, out, *rest, **settings):
     results = [out.copy(), out.copy()]
-    for target, result in zip(("wormhole", "interpreter"), results, strict=True):
+    for target, result in zip((TARGET, "interpreter"), results, strict=True):
         kernel.using(target=target, **settings)(*inputs, result, *rest)
     return error(*results)
 
@@ -54,7 +66,7 @@ def test_matmul(name, size, grid, blocks):
 
 def test_matmul_when_transfers_take_time(monkeypatch):
     """Only wolfpine's cost model would show a missing wait for the NoC."""
-    monkeypatch.setenv("CORELANE_WORMHOLE", "wolfpine")
+    monkeypatch.setenv(DEVICE_VARIABLE, "wolfpine")
     monkeypatch.setenv("TT_SIM_COST_MODEL", "1")
     assert matmul_error("matmul", (64, 96, 64), (2, 2), (32, 32, 32)) < 1e-3
     assert launcher.last_clocks[0] > 1500  # three round trips to DRAM
@@ -67,7 +79,7 @@ DESCRIBED = HAS_LIBTTSIM and Path(os.environ["TT_METAL_SIMULATOR"]).with_name("s
     not (DESCRIBED and find_spec("tt_umd")), reason="needs tt-umd, and libttsim with soc_descriptor.yaml"
 )
 def test_matmul_through_the_driver(monkeypatch):
-    monkeypatch.setenv("CORELANE_WORMHOLE", "umd")
+    monkeypatch.setenv(DEVICE_VARIABLE, "umd")
     assert matmul_error("matmul", (64, 96, 64), (2, 2), (32, 32, 32)) < 1e-3
 
 
@@ -84,7 +96,7 @@ def test_softmax(shape, dtype, limit):
 
 def tile_difference(monkeypatch, program, *arguments, **options):
     results = []
-    for target in ("wormhole", "interpreter"):
+    for target in (TARGET, "interpreter"):
         monkeypatch.setattr(PROCESS, "defaults", Settings(target))
         results.append(example.__wrapped__(f"tile_{program}")[program](*arguments, **options))
     return error(*results)
@@ -135,7 +147,7 @@ SCRIPTS = (
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_example_script(script, capsys, monkeypatch):
     monkeypatch.setattr(PROCESS, "defaults", PROCESS.defaults)  # the command changes them
-    assert main(["run", "--target", "wormhole", str(EXAMPLES / f"{script}.py")]) == 0
+    assert main(["run", "--target", TARGET, str(EXAMPLES / f"{script}.py")]) == 0
     assert "Passed" in capsys.readouterr().out
 
 
@@ -155,7 +167,7 @@ def test_ttlang_tutorial(name, size, tmp_path):
     from ttl_harness import TUTORIALS, run_edited
 
     edits = {r"\b(8192|2048)\b": str(size)}
-    got, want = (run_edited(TUTORIALS / f"{name}.py", tmp_path, edits, t)["y"] for t in ("wormhole", "interpreter"))
+    got, want = (run_edited(TUTORIALS / f"{name}.py", tmp_path, edits, t)["y"] for t in (TARGET, "interpreter"))
     assert error(got.float(), want.float()) <= (3e-3 if "matmul" in name else 0)
 
 
@@ -164,12 +176,12 @@ def test_ttlang_early_matmul(shared, tmp_path):
     from ttl_harness import run_edited
 
     source = shared / "programs/custom_dm_matmul.py"
-    script = run_edited(source, tmp_path, {r"assert_allclose\(out.*": ""}, "wormhole")  # which needs true float32
+    script = run_edited(source, tmp_path, {r"assert_allclose\(out.*": ""}, TARGET)  # which needs true float32
     assert error(script["out"], script["golden"]) < 2e-3
 
 
 def test_an_embedding_checks_its_indices_in_the_reader():
-    kernel, table = embedding_kernel.using(target="wormhole", mapping={"grid": (1, 2)}), normal(9, 32)
+    kernel, table = embedding_kernel.using(target=TARGET, mapping={"grid": (1, 2)}), normal(9, 32)
     np.testing.assert_array_equal(kernel(np.int32([8, 0, 3]), table, "int32", "float32"), table[[8, 0, 3]])
     with pytest.raises(DeviceError, match="index 9 is outside a table of 9 rows"):
         kernel(np.int32([8, 9, 3]), table, "int32", "float32")
