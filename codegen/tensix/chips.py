@@ -65,7 +65,7 @@ class Window(NamedTuple):
 class Chip(NamedTuple):
     title: str
     machine: str  # the hardware file of its default mesh
-    cards: tuple[str, ...]  # all the hardware files that describe it
+    variable: str  # of the environment, which chooses the device
     pci_id: int
     window: Window
     harts: tuple[Hart, ...]  # by their numbers
@@ -118,7 +118,7 @@ def _start_registers(addresses: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
 WORMHOLE = Chip(
     title="Wormhole",
     machine="n150",
-    cards=("n150", "n300"),
+    variable="CORELANE_WORMHOLE",
     pci_id=0x401E1E52,
     window=Window(bits=20, x_shift=16, ordering_shift=42, setting_bytes=8),
     harts=_harts(4096),
@@ -160,7 +160,7 @@ WORMHOLE = Chip(
 BLACKHOLE = Chip(
     title="Blackhole",
     machine="p150",
-    cards=("p100a", "p150"),
+    variable="CORELANE_BLACKHOLE",
     pci_id=0xB1401E52,
     window=Window(bits=21, x_shift=43, ordering_shift=70, setting_bytes=12),
     harts=_harts(8192),

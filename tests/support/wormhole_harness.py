@@ -16,7 +16,8 @@ from blockwise import blockwise
 from corelane.codegen.tensix.chips import CHIPS
 
 TARGET = os.environ.get("CORELANE_TEST_CHIP", "wormhole")
-CHIP, DEVICE_VARIABLE = CHIPS[TARGET], f"CORELANE_{TARGET.upper()}"
+CHIP = CHIPS[TARGET]
+DEVICE_VARIABLE = CHIP.variable
 BF16 = np.dtype(ml_dtypes.bfloat16)
 EXAMPLES = Path(__file__).parents[2] / "examples"
 HAS_LIBTTSIM = bool(os.environ.get("TT_METAL_SIMULATOR"))

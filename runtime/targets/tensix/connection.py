@@ -22,10 +22,9 @@ _SETTINGS = ("TT_METAL_SIMULATOR", "TT_SIM_COST_MODEL")
 
 
 def chosen_device(chip: Chip) -> str:
-    variable = f"CORELANE_{chip.title.upper()}"
-    name = os.environ.get(variable) or ("libttsim" if os.environ.get("TT_METAL_SIMULATOR") else "wolfpine")
+    name = os.environ.get(chip.variable) or ("libttsim" if os.environ.get("TT_METAL_SIMULATOR") else "wolfpine")
     if name not in DEVICES:
-        raise ArgumentError(f"{variable} names no device: {name!r}", hint=f"Use one of {', '.join(DEVICES)}.")
+        raise ArgumentError(f"{chip.variable} names no device: {name!r}", hint=f"Use one of {', '.join(DEVICES)}.")
     return name
 
 
