@@ -9,6 +9,7 @@ from typing import Any
 
 from corelane.codegen.llvm import builder as llvm
 from corelane.codegen.tensix import chips, softfloat
+from corelane.codegen.tensix.bitcasts import expand_bitcasts
 from corelane.codegen.tensix.elf import Relocatable
 from corelane.codegen.tensix.layout import Memory, is_supported, tensor_paging
 from corelane.codegen.tensix.matmuls import MatmulPlanner
@@ -70,9 +71,7 @@ def check_support(kernel: ir.Kernel, context: Binaries) -> None:
 def _check_statement(chip: chips.Chip, program: ir.Program, s: ir.Stmt) -> None:
     for dtype in [node.dtype for node in walk.find(s, (ir.Var, ir.Const, ir.Cast, ir.Load, ir.Region))]:
         if not is_supported(dtype):
-            raise CompileError(f"{chip.title} has no {dtype}", s.span, "Its floats are float32, bfloat16 and float16.")
-    if any(cast.bitwise and (cast.dtype.is_narrow or cast.value.dtype.is_narrow) for cast in walk.find(s, ir.Cast)):
-        raise CompileError(f"on {chip.title}, the bits of a 16-bit float cannot be reinterpreted", s.span)
+            raise CompileError(f"{chip.title} has no {dtype}", s.span, "Its widest float is float32.")
     if isinstance(s, ir.Atomic) and isinstance(s.memory, ir.Tensor):
         raise CompileError(f"{chip.title} has no atomics in DRAM, where `{s.memory.name}` is", s.span)
     if program.role == "compute" and (tensors := walk.find(s, ir.Tensor)):
@@ -99,7 +98,7 @@ def plan_steps(kernel: ir.Kernel, context: Binaries) -> ir.Kernel:
     return walk.with_programs(kernel, planned)
 
 
-PASSES: tuple[Pass[Binaries], ...] = (check_support, expand_shared_loads, plan_steps)
+PASSES: tuple[Pass[Binaries], ...] = (check_support, expand_bitcasts, expand_shared_loads, plan_steps)
 
 
 def compile_kernel(

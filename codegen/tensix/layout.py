@@ -20,7 +20,7 @@ TILE, FACE, PAGE = 32, 16, 1024
 def held_as(dtype: DType) -> DType:
     """The type of an element on the chip. Those that the vector unit cannot read are widened, which loses nothing."""
     if dtype.is_float:
-        return float32 if dtype is float16 else dtype
+        return float32 if dtype is float16 else bfloat16 if dtype.is_narrow else dtype
     return dtype if dtype.bits >= 32 else int32
 
 
@@ -133,7 +133,7 @@ def _matching(far: ir.Region, near: ir.Region) -> PageLayout | None:
 
 
 def is_supported(dtype: DType) -> bool:
-    return not dtype.is_float or dtype in (bfloat16, float16, float32)
+    return not dtype.is_float or dtype.bits <= 32
 
 
 class Memory:
@@ -174,6 +174,6 @@ class Memory:
             f"and {self.chip.title} has {limit:,}\n"
             + "\n".join(f"  {memory.name}: {self._blocks[memory]:,} ({memory.span})" for memory in largest),
             largest[0].span if largest else self.kernel.span,
-            "Blocks are padded to 32 x 32 tiles, and types other than bfloat16 take at least 32 bits. "
+            "Blocks are padded to 32 x 32 tiles, and types other than bfloat16 and float8 take at least 32 bits. "
             "Use smaller blocks or shallower buffers.",
         )

@@ -12,10 +12,12 @@ from functools import cache, partial
 from corelane.codegen.llvm import maths
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
-from corelane.dataflow.ir.dtypes import DType, float32, int32, uint32
+from corelane.dataflow.ir.dtypes import DType, bfloat16, float8_e4m3fn, float8_e5m2, float16, float32, int32, uint32
 from corelane.dataflow.ir.formulas import Term, call, polynomial, where
 
 SIGN, EXPONENT, MANTISSA = 0x80000000, 0x7F800000, 0x007FFFFF
+STORED_DIGITS = {bfloat16: 7, float16: 10, float8_e4m3fn: 3, float8_e5m2: 2}  # of a mantissa
+_LARGEST = {float16: 65504, float8_e4m3fn: 448, float8_e5m2: 57344}
 _ONE = 0x3F800000
 Formula = tuple[tuple[ir.Var, ...], ir.Expr]
 
@@ -105,9 +107,16 @@ def _rounded_bits(x: Term, dropped: int) -> Term:
     return (bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1) & -(1 << dropped)).bits(float32)
 
 
-def _to_float16(x: Term) -> Term:
-    size = where(abs(x) < 2.0**-14, abs(x) + 0.5 - 0.5, _rounded_bits(abs(x), 13))
-    return where(x.differs(x), x, call("copysign", where(size > 65504, math.inf, size), x))
+def least_exponent(dtype: DType) -> int:
+    """Of a narrow float's normal numbers."""
+    return 2 - (1 << dtype.bits - STORED_DIGITS[dtype] - 2)
+
+
+def _narrowed(dtype: DType, x: Term) -> Term:
+    least, dropped = least_exponent(dtype), 23 - STORED_DIGITS[dtype]
+    magic = 2.0 ** (least + dropped)  # its last place is the gap between subnormal numbers
+    size = where(abs(x) < 2.0**least, abs(x) + magic - magic, _rounded_bits(abs(x), dropped))
+    return where(x.differs(x), x, call("copysign", where(size > _LARGEST[dtype], dtype.ceiling, size), x))
 
 
 _FORMULAS: dict[str, Callable[..., Term]] = {
@@ -129,7 +138,7 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     "pow": partial(maths.power, wide=float32),
     # A narrow float is held as the float32 of the same value, so a cast to one only rounds.
     "bfloat16": lambda x: where(x.differs(x), math.nan, _rounded_bits(x, 16)),
-    "float16": _to_float16,
+    **{dtype.name: partial(_narrowed, dtype) for dtype in _LARGEST},
 }
 
 

@@ -256,11 +256,11 @@ class Processor(SoftFloat):
         if not dtype.is_float:
             return self.cast(value, dtype, held_as(dtype))
         bits = f.convert("bitcast", value, "i32")
-        return f.convert("trunc", f.binary("lshr", bits, 16), "i16") if dtype is bfloat16 else bits
+        return f.convert("trunc", f.binary("lshr", bits, 16), "i16") if held_as(dtype) is bfloat16 else bits
 
     def read_element(self, address: Word, dtype: DType) -> Value:
         f, bits = self.f, self.peek(address, f"i{held_as(dtype).bits}")
-        if dtype is bfloat16:
+        if held_as(dtype) is bfloat16:
             bits = f.binary("shl", f.convert("zext", bits, "i32"), 16)
         return f.convert("bitcast", bits, "float") if dtype.is_float else self.cast(bits, held_as(dtype), dtype)
 

@@ -12,7 +12,7 @@ from itertools import groupby
 
 from corelane.codegen.llvm.builder import Value
 from corelane.codegen.tensix import chips, isa, steps
-from corelane.codegen.tensix.layout import FACE, PAGE, TILE, page_bytes
+from corelane.codegen.tensix.layout import FACE, PAGE, TILE, held_as, page_bytes
 from corelane.codegen.tensix.processor import Processor, Shared, Word, as_word
 from corelane.codegen.tensix.steps import Gather, Multiply, Page, Scatter, Source, page_of
 from corelane.codegen.tensix.vectors import ramp_words
@@ -27,12 +27,12 @@ _CONFIGURED, _MEETINGS = 12, 16  # offsets among the counters, which start with 
 
 
 def _format(dtype: DType) -> int:
-    return isa.BF16 if dtype is bfloat16 else isa.FP32 if dtype.is_float else isa.INT32
+    return isa.BF16 if held_as(dtype) is bfloat16 else isa.FP32 if dtype.is_float else isa.INT32
 
 
 def _through_srca(source: Source) -> bool:
     """The unpacker writes only 32-bit elements straight to Dst, and cannot transpose those."""
-    return isinstance(source, Page) and (source.memory.dtype is bfloat16 or source.transposed)
+    return isinstance(source, Page) and (held_as(source.memory.dtype) is bfloat16 or source.transposed)
 
 
 def _straight_to_dst(source: Source) -> bool:

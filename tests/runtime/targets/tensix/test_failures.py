@@ -38,8 +38,6 @@ def test_a_third_mover():
     ("function", "message"),
     [
         (lambda x: x.astype(cl.float64) / 3, f"{CHIP.title} has no float64"),
-        (lambda x: x.astype(cl.float8_e5m2), f"{CHIP.title} has no float8_e5m2"),
-        (lambda x: cl.bitcast(x.astype(cl.float16), cl.int16), "cannot be reinterpreted"),
         (lambda x: cl.full((400, 2, 9), x[0]).stored().sum(0)[0, :8], "padded to 32 x 32 tiles"),
     ],
 )
