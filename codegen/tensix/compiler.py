@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -16,9 +16,10 @@ from corelane.codegen.tensix.matmuls import MatmulPlanner
 from corelane.codegen.tensix.mover import Mover
 from corelane.codegen.tensix.pipes import Pipework, PipingMover, ends_in
 from corelane.codegen.tensix.processor import TRIPLE, Processor, Shared
+from corelane.codegen.tensix.steps import Fence
 from corelane.codegen.tensix.threads import Math, Pack, Unpack
 from corelane.dataflow import ir
-from corelane.dataflow.analysis import effects
+from corelane.dataflow.analysis import effects, occupancy
 from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.errors import ArgumentError, CapacityError, CompileError, Span
 from corelane.dataflow.ir import walk
@@ -114,7 +115,8 @@ def compile_kernel(
     paging, rounded = tensor_paging(kernel, aliased), result.rounded and places.get(result.rounded, 0)
     result.facts = {"tensors": [astuple(paging[t]) for t in kernel.tensors], "launches": [], "rounded": rounded}
     for number, launch in enumerate(kernel.launches):
-        shared = Shared(kernel, launch, paging, Memory(kernel, launch, chip, Pipework(launch).nbytes), declared)
+        memory = Memory(kernel, launch, chip, Pipework(launch).nbytes, _holders(kernel, launch))
+        shared = Shared(kernel, launch, paging, memory, declared)
         processors = list(_movers(shared))
         for program in (program for program in launch.programs if program.role == "compute"):
             threads = ((Unpack, chips.UNPACK), (Math, chips.MATH), (Pack, chips.PACK))
@@ -132,6 +134,16 @@ def compile_kernel(
         end, initial = shared.memory.control_end, list(shared.memory.initial.items())
         result.facts["launches"].append({"harts": harts, "control_end": end, "initial": initial, "sites": sites})
     return result
+
+
+def _holders(kernel: ir.Kernel, launch: ir.Launch) -> occupancy.Holders:
+    """A fence may name a block that never leaves Dst."""
+
+    def unfenced(body: ir.Body) -> ir.Body:
+        return tuple(walk.with_bodies(s, unfenced) for s in body if not isinstance(s, Fence))
+
+    programs = tuple(replace(program, body=unfenced(program.body)) for program in launch.programs)
+    return occupancy.holders(kernel, replace(launch, programs=programs))
 
 
 def _movers(shared: Shared) -> Iterator[tuple[ir.Program, Processor]]:

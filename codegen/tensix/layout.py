@@ -1,100 +1,33 @@
-"""How blocks and tensors are cut into pages of 1,024 elements, and where a launch's blocks lie in L1."""
+"""How tensors are cut into pages, and where a launch's blocks lie in L1."""
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from corelane.codegen.tensix import chips, mailbox
 from corelane.dataflow import ir
+from corelane.dataflow.analysis import occupancy
 from corelane.dataflow.errors import CapacityError
-from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
-from corelane.dataflow.ir.dtypes import DType, bfloat16, float16, float32, int32
+from corelane.dataflow.ir.dtypes import DType
+from corelane.dataflow.machine.paging import (
+    FACE,
+    PAGE,
+    TILE,
+    PageLayout,
+    held_as,
+    local_bytes,
+    local_layout,
+    page_bytes,
+    storage_bytes,
+    tile_element,
+)
+from corelane.dataflow.passes.capacity import PADDING, SMALLER, Usage
 
-TILE, FACE, PAGE = 32, 16, 1024
+__all__ = ["FACE", "PAGE", "TILE", "PageLayout", "held_as", "local_bytes", "local_layout", "page_bytes", "tile_element"]
 
-
-def held_as(dtype: DType) -> DType:
-    """The type of an element on the chip. Those that the vector unit cannot read are widened, which loses nothing."""
-    if dtype.is_float:
-        return float32 if dtype is float16 else bfloat16 if dtype.is_narrow else dtype
-    return dtype if dtype.bits >= 32 else int32
-
-
-def page_bytes(dtype: DType) -> int:
-    return PAGE * held_as(dtype).itemsize
-
-
-@dataclass(frozen=True)
-class PageLayout:
-    """With a `row_axis`, a page is a 32 x 32 tile, stored as four 16 x 16 faces. Without, it is a line of elements."""
-
-    row_axis: int | None
-    column_axis: int | None
-
-    @property
-    def tiled(self) -> bool:
-        return self.row_axis is not None
-
-    @property
-    def axes(self) -> list[int]:
-        """Those that a page extends along."""
-        return [axis for axis in (self.row_axis, self.column_axis) if axis is not None]
-
-    def side(self, axis: int | None) -> int:
-        """A page's extent along an axis."""
-        return 1 if axis not in self.axes else TILE if self.tiled else PAGE
-
-    def order(self, rank: int) -> list[int]:
-        """The axes, from the one along which pages are furthest apart."""
-        return [axis for axis in range(rank) if axis not in self.axes] + self.axes
-
-    def pages(self, shape: Sequence[int | ir.Expr]) -> ir.Expr:
-        return ex.product([ex.cdiv(size, self.side(axis)) for axis, size in enumerate(shape)])
-
-    def page(self, shape: Sequence[int | ir.Expr], at: Sequence[ir.Expr]) -> ir.Expr:
-        axes = self.order(len(shape))
-        counts = [ex.cdiv(shape[axis], self.side(axis)) for axis in axes]
-        return ex.flattened([ex.floordiv(at[axis], self.side(axis)) for axis in axes], counts)
-
-    def element(self, at: Sequence[ir.Expr]) -> ir.Expr:
-        """The place of an element in its page."""
-        if self.column_axis is None:
-            return ex.ZERO
-        if self.row_axis is None:
-            return ex.mod(at[self.column_axis], PAGE)
-        return tile_element(at[self.row_axis], at[self.column_axis])
-
-    def run(self, axis: int, at: ir.Expr) -> ir.Expr:
-        """How many elements along `axis` are adjacent, from index `at` on."""
-        length = 1 if axis != self.column_axis else FACE if self.tiled else PAGE
-        return ex.sub(length, ex.mod(at, length))
-
-
-def tile_element(row: ir.Expr, column: ir.Expr) -> ir.Expr:
-    def bits(index: ir.Expr, mask: int) -> ir.Expr:
-        return ex.op("and", index, ex.index(mask))
-
-    face = ex.add(ex.mul(bits(row, FACE), TILE), ex.mul(bits(column, FACE), FACE))
-    return ex.add(face, ex.add(ex.mul(bits(row, FACE - 1), FACE), bits(column, FACE - 1)))
-
-
-def local_layout(shape: Sequence[int]) -> PageLayout:
-    """Tiles over the last two long axes, unless there are so few rows that lines waste less."""
-    long = [axis for axis, size in enumerate(shape) if size > 1]
-    if len(long) < 2:
-        return PageLayout(None, long[0] if long else None)
-    rows, columns = (shape[axis] for axis in long[-2:])
-    in_lines = rows <= 8 and rows * math.ceil(columns / PAGE) < math.ceil(columns / TILE)
-    return PageLayout(None if in_lines else long[-2], long[-1])
-
-
-def local_bytes(memory: ir.Local | ir.Ring) -> int:
-    """Of a buffer, or of one slot."""
-    return (ex.constant(local_layout(memory.shape).pages(memory.shape)) or 0) * page_bytes(memory.dtype)
+SLACK = 4 * PAGE  # at the end of L1: a page that is read from the middle of a line may reach this far on
 
 
 @dataclass(frozen=True)
@@ -137,13 +70,19 @@ def is_supported(dtype: DType) -> bool:
 
 
 class Memory:
-    """One launch's use of L1. Every core has the same plan."""
+    """One launch's use of L1. Every core has the same plan, in which blocks that no core holds together overlap."""
 
-    def __init__(self, kernel: ir.Kernel, launch: ir.Launch, chip: chips.Chip, pipe_bytes: int = 0) -> None:
+    def __init__(
+        self,
+        kernel: ir.Kernel,
+        launch: ir.Launch,
+        chip: chips.Chip,
+        pipe_bytes: int = 0,
+        held: occupancy.Holders | None = None,
+    ) -> None:
         self.kernel, self.chip = kernel, chip
         self.end = mailbox.ARGUMENTS + 8 * (2 + len(kernel.tensors) + len(kernel.scalars))
         self._places: dict[object, int] = {}
-        self._blocks: dict[ir.Buffer | ir.Ring, int] = {}
         # The host writes these words before a launch. Any that the NoC touches needs 16 bytes to itself.
         self.counters = self.place("counters", 32)
         for ring in launch.rings:
@@ -151,6 +90,11 @@ class Memory:
         self.initial = {self.place(semaphore, 16): semaphore.initial for semaphore in launch.semaphores}
         self.pipes = self.place("pipes", pipe_bytes)
         self.control_end = self.end
+        self._held = held or occupancy.holders(kernel, launch)
+        self._sizes = {storage: storage_bytes(storage) for storage in self._held}
+        overlay = occupancy.Overlay(self._sizes, self._held)
+        start = self.place("blocks", overlay.nbytes)
+        self._places |= {storage: start + offset for storage, offset in overlay.offsets.items()}
 
     def place(self, key: object, size: int = 0) -> int:
         """The address of something, which gets `size` bytes when it is first asked for."""
@@ -161,19 +105,15 @@ class Memory:
         return self._places[key]
 
     def block(self, memory: ir.Buffer | ir.Ring) -> int:
-        self._blocks[memory] = local_bytes(memory) * (memory.depth if isinstance(memory, ir.Ring) else 1)
-        return self.place(memory, self._blocks[memory])
+        return self.place(memory, storage_bytes(memory))
 
     def check_capacity(self) -> None:
-        limit = self.chip.l1_bytes - 4 * PAGE  # a page that is read from the middle of a line may reach this far on
-        if self.end <= limit:
-            return
-        largest = sorted(self._blocks, key=lambda memory: -self._blocks[memory])[:6]
-        raise CapacityError(
-            f"the kernel needs {self.end:,} bytes of L1 on each core, with its code, "
-            f"and {self.chip.title} has {limit:,}\n"
-            + "\n".join(f"  {memory.name}: {self._blocks[memory]:,} ({memory.span})" for memory in largest),
-            largest[0].span if largest else self.kernel.span,
-            "Blocks are padded to 32 x 32 tiles, and types other than bfloat16 and float8 take at least 32 bits. "
-            "Use smaller blocks or shallower buffers.",
-        )
+        limit = self.chip.l1_bytes - SLACK
+        if self.end > limit:
+            usage = Usage.of("L1", limit, self.end, self._sizes, self._held)
+            raise CapacityError(
+                f"the kernel needs {self.end:,} bytes of L1 on {usage.where}, with its code, "
+                f"and {self.chip.title} has {limit:,}{usage.listed()}",
+                usage.span or self.kernel.span,
+                f"{PADDING} {SMALLER}",
+            )

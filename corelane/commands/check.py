@@ -30,7 +30,7 @@ def _check(options: argparse.Namespace) -> int:
         key = compiled, guard.key(launch)
         if (verdict := verdicts.get(key)) is None:
             with progress_bar(f"checking {compiled.kernel.name}") as progress:
-                verdict = verdicts[key] = guard.check_fully(launch, progress)
+                verdict = verdicts[key] = compiled.with_warnings(guard.check_fully(launch, progress))
             _show(verdict, str(verdict))
             if verdict.status == "not proved":
                 run = guard.check_run(launch)

@@ -39,4 +39,4 @@ def first_launch(kernel: Callable[..., object], /, *args: Any, **kwargs: Any) ->
 def check(kernel: Callable[..., object], /, *args: Any, **kwargs: Any) -> Verdict:
     """The full verdict for `kernel(*args, **kwargs)`, in any of the languages. Nothing runs and nothing is written."""
     launch = first_launch(kernel, *args, **kwargs)
-    return launch.compiled.checker.check_fully(launch)
+    return launch.compiled.with_warnings(launch.compiled.checker.check_fully(launch))

@@ -10,6 +10,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.checker.proof import check
 from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.errors import ArgumentError, Error
+from corelane.dataflow.passes.capacity import fullest_memory
 from corelane.dataflow.passes.lists import TIDY
 from corelane.dataflow.passes.manager import PassContext, run_passes
 from corelane.dataflow.stepping import named_scalars
@@ -48,6 +49,8 @@ class Study:
                 raise
             self.verdict = Verdict(self.kernel.name, "faulty", error=error.with_traceback(None))
             self.prediction = self._predict(events)
+        self.verdict = self.compiled.with_warnings(self.verdict)
+        self.memory = fullest_memory(self.kernel, self.mesh)
 
     def _predict(self, events: int) -> Prediction:
         timed = partial(predict, self.kernel, self.mesh, self.scalars, fidelity=self.fidelity)

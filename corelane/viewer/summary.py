@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from corelane.dataflow.errors import NOWHERE, Span
+from corelane.dataflow.passes.capacity import Usage
 from corelane.dataflow.timing.breakdown import BUSY, Activity
 from corelane.dataflow.timing.roofline import roofline_of
 from corelane.dataflow.timing.units import bytes_text, rate_text, time_text
@@ -47,7 +48,16 @@ def figures(study: Study) -> list[tuple[str, str, str]]:
         ("lower bound", f"{bound:,.0f} {hardware.unit}", f"set by {_RESOURCES[resource]}"),
         ("predicted speed", speed, f"{share:.0%} of these cores' peak" if share else "no arithmetic at a known rate"),
         ("DRAM traffic", bytes_text(read + written), f"{bytes_text(read)} read, {bytes_text(written)} written"),
+        *([_memory(study.memory)] if study.memory else []),
     ]
+
+
+def _memory(usage: Usage) -> tuple[str, str, str]:
+    return (
+        "local memory",
+        bytes_text(usage.nbytes),
+        f"of {bytes_text(usage.capacity)} of {usage.space} on {usage.where}",
+    )
 
 
 def advice(study: Study) -> list[tuple[str, Span]]:

@@ -42,6 +42,8 @@ class Hardware:
     memories: tuple[tuple[str, int], ...]
     max_rings: int | None
     register_bytes: int | None  # of a core whose accumulators live in registers
+    tiled: bool  # whether its cores keep blocks in the pages of `paging`
+    reserved_bytes: int  # of such a core's first memory, which its code takes
     hertz: float | None  # cycles in a second
     unit: Literal["cycles", "ns"]  # a chip with rates by the second but no known clock counts in nanoseconds
     matrix: Mapping[str, float]  # operations, by precision; a multiply-add is two

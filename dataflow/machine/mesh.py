@@ -43,6 +43,11 @@ class Mesh:
         """Whether each core has main memory of its own, and reaches no other."""
         return self.description is not None and self.description.private_dram
 
+    @property
+    def tiled(self) -> bool:
+        """Whether its cores pad blocks to Tenstorrent's pages."""
+        return self.description is not None and self.description.tiled
+
     @cached_property
     def fabric(self) -> Fabric:
         from corelane.dataflow.machine.fabric import Fabric

@@ -24,7 +24,14 @@ _DEEP_KEY = r"""(?m)(?:^|[{,])[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]
 
 _TABLES: dict[str, dict[str, Callable[[object], Any]]] = {
     "": {"version": q.count, "name": q.text, "title": q.text, "base": q.text},
-    "cores": {"grid": q.extent, "clock": q.frequency, "max_circular_buffers": q.count, "registers": q.size},
+    "cores": {
+        "grid": q.extent,
+        "clock": q.frequency,
+        "max_circular_buffers": q.count,
+        "registers": q.size,
+        "tiled": q.flag,
+        "reserved": q.size,
+    },
     "memories": {},  # its keys are the user's names
     "compute": {**dict.fromkeys((*PRECISIONS, "vector"), q.operations), "passes": q.count},
     "dram": {"size": q.size, "bandwidth": q.bandwidth, "private": q.flag, "cache": q.size},
@@ -167,6 +174,8 @@ def _assemble(figures: Figures) -> Hardware:
         memories=tuple(memories.items()),
         max_rings=cores.get("max_circular_buffers"),
         register_bytes=cores.get("registers"),
+        tiled=cores.get("tiled", False),
+        reserved_bytes=cores.get("reserved", 0),
         hertz=hertz,
         unit="ns" if hertz and "clock" not in cores else "cycles",
         matrix=matrix,

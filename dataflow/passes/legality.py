@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CapacityError, CompileError, Span
 from corelane.dataflow.ir import MAX_CORES, walk
-from corelane.dataflow.machine.mesh import Mesh
+from corelane.dataflow.passes.capacity import check_memory
 from corelane.dataflow.passes.dead_code import without_dead_code
 from corelane.dataflow.passes.manager import MeshContext, PassContext
 
@@ -74,27 +72,4 @@ def check_capacity(kernel: ir.Kernel, context: MeshContext) -> None:
                 f"{len(launch.rings)} circular buffers are more than the {mesh.name} mesh's {mesh.max_rings}",
                 launch.rings[mesh.max_rings].span,
             )
-        _check_memory(launch, mesh)
-
-
-def _check_memory(launch: ir.Launch, mesh: Mesh) -> None:
-    capacities, used = dict(mesh.memories), Counter[str]()
-    buffers = [buffer for program in launch.programs for buffer in walk.find(program.body, ir.Buffer)]
-    memories: list[ir.Ring | ir.Buffer] = [*launch.rings, *buffers]
-    # A mesh with one memory puts everything there, so a kernel that names spaces still runs on it.
-    spaces = {m: m.space if m.space and len(capacities) > 1 else mesh.memories[0][0] for m in memories}
-    for memory, space in spaces.items():
-        if space not in capacities:
-            known = ", ".join(capacities)
-            raise CompileError(f"the {mesh.name} mesh has no memory {space!r}, only {known}", memory.span)
-        used[space] += memory.nbytes
-    for space, total in used.items():
-        if total > capacities[space]:
-            largest = sorted((m for m in memories if spaces[m] == space), key=lambda m: -m.nbytes)
-            raise CapacityError(
-                f"the buffers need {total:,} bytes of {space} memory on each core, "
-                f"and the {mesh.name} mesh has {capacities[space]:,}\n"
-                + "\n".join(f"  {m.name}: {m.nbytes:,} ({m.span})" for m in largest[:6]),
-                largest[0].span,
-                "Use smaller blocks or shallower buffers.",
-            )
+        check_memory(kernel, launch, mesh)

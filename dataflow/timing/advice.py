@@ -13,6 +13,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.groups import SPANS, group_of
 from corelane.dataflow.ir.sharding import HERE
+from corelane.dataflow.passes.capacity import padding_warnings
 from corelane.dataflow.passes.legality import check_capacity
 from corelane.dataflow.passes.manager import MeshContext
 from corelane.dataflow.passes.scopes import Storage, with_storage
@@ -79,7 +80,7 @@ def _fits(kernel: ir.Kernel, prediction: Prediction) -> bool:
         check_capacity(kernel, MeshContext(prediction.mesh))
     except Error:
         return False
-    return True
+    return len(padding_warnings(kernel, prediction.mesh)) <= len(padding_warnings(prediction.kernel, prediction.mesh))
 
 
 def _trials(prediction: Prediction) -> Iterator[_Trial]:

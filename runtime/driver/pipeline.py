@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from corelane.dataflow import collector, ir
+from corelane.dataflow.checker.verdict import Verdict
+from corelane.dataflow.errors import warn
 from corelane.dataflow.ir import printer, walk
 from corelane.dataflow.machine.mesh import Mesh
+from corelane.dataflow.passes.capacity import padding_warnings
 from corelane.dataflow.passes.lists import LEGALISE, PREPARE
 from corelane.dataflow.passes.manager import MeshContext, run_passes
 from corelane.runtime import cache
@@ -55,6 +58,14 @@ class Compiled:
         """For those who ask for a verdict, whatever the settings say of the `guard` that stands before launches."""
         return LaunchChecker(self.kernel, lambda: self.text)
 
+    @cached_property
+    def warnings(self) -> list[str]:
+        """What the mesh's own chip would refuse, although other targets run it."""
+        return padding_warnings(self.kernel, self.mesh)
+
+    def with_warnings(self, verdict: Verdict) -> Verdict:
+        return replace(verdict, warnings=(*verdict.warnings, *self.warnings))
+
     def for_aliased(self, aliased: frozenset[str]) -> Compiled:
         """The kernel to launch when these tensors share memory."""
         return self
@@ -82,6 +93,9 @@ class Compiled:
             with collector.paused():
                 job = self.job(launch.aliased)
                 executable = self._executables[launch.aliased] = self.runs_on.load(job, self.artifact(job))
+            # The chip's own target counts exactly, and `corelane check` prints these with its verdict.
+            for warning in () if self.runs_on.counts_memory or self.settings.on_host else self.warnings:
+                warn(warning, self.kernel.span)
         executable(launch.addresses, launch.scalars, launch.tensors)
 
     def direct(self, tensors: Sequence[Any]) -> Direct | None:

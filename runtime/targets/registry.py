@@ -53,6 +53,7 @@ class Target(ABC):
     options: Sequence[str] = ()  # the settings that a kernel may pass on to it
     devices: Sequence[str] = ()  # the kinds of device whose tensors choose it. Every target reaches the CPU's
     has_clock = True  # whether timing a launch says how fast the kernel is; if not, the tuner asks the timing model
+    counts_memory = False  # whether it lays out local memory as the chip does, and refuses what does not fit
     tiling = Tiling()
 
     def default_mesh(self, grid: tuple[int, int] | None) -> Mesh:

@@ -17,6 +17,7 @@ class TensixTarget(Target):
     """One generation of chip, by its name in `CHIPS`."""
 
     options, tiling = ("fidelity",), SCRATCHPAD
+    counts_memory = True
     has_clock = False  # it would time the simulator
 
     def __init__(self, name: str) -> None:
