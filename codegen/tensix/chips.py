@@ -36,6 +36,7 @@ class Coprocessor(NamedTuple):
     """Where a chip's Tensix unit has the fields and registers that moved between generations."""
 
     conditions: tuple[int, ...]  # STALLWAIT's bits for those of `isa`, in their order
+    signed_zeros: bool  # whether a multiply-add can give -0
     mode_shift: int  # of the address mode in a matrix instruction
     # Each stream's own registers, for SETC16.
     srca_addressing: int
@@ -51,6 +52,9 @@ class Coprocessor(NamedTuple):
     edge_mask: int
     face_rows: int  # this and the next have a word for each packer
     first_row: int
+    # What other programs set, and we need to be zero. ttsim, which runs Tenstorrent's own, refuses most of the rest.
+    stale_registers: tuple[int, ...]
+    stale_words: tuple[int, ...]
 
 
 class Window(NamedTuple):
@@ -69,7 +73,7 @@ class Chip(NamedTuple):
     pci_id: int
     window: Window
     harts: tuple[Hart, ...]  # by their numbers
-    start_registers: tuple[tuple[int, int], ...]  # what the host writes where, for the processors to start as they say
+    start_registers: tuple[tuple[int, int], ...]  # what to write where, for the processors to start as they say
     cache_bits: int  # those of CSR 0x7C0 that turn off a processor's data cache, if it has one
     l1_bytes: int
     columns: tuple[int, ...]  # the cores' x. Coordinates are translated, so they are the same on both NoCs,
@@ -109,10 +113,10 @@ def _harts(private_bytes: int) -> tuple[Hart, ...]:
     )
 
 
-def _start_registers(addresses: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+def _start_registers(first: int) -> tuple[tuple[int, int], ...]:
     """Six registers: where the three compute processors start, which of them do, and the same for NCRISC."""
     _, unpack, math, pack, ncrisc = (hart.start for hart in _harts(0))
-    return tuple(zip(addresses, (unpack, math, pack, 7, ncrisc, 1), strict=True))
+    return tuple(zip(range(first, first + 24, 4), (unpack, math, pack, 7, ncrisc, 1), strict=True))
 
 
 WORMHOLE = Chip(
@@ -122,7 +126,7 @@ WORMHOLE = Chip(
     pci_id=0x401E1E52,
     window=Window(bits=20, x_shift=16, ordering_shift=42, setting_bytes=8),
     harts=_harts(4096),
-    start_registers=(),
+    start_registers=_start_registers(0xFFEF0278),
     cache_bits=0,
     l1_bytes=1464 << 10,
     columns=tuple(range(18, 26)),
@@ -141,6 +145,7 @@ WORMHOLE = Chip(
     ),
     coprocessor=Coprocessor(
         conditions=(0x80, 0x4000, 0x2000, 0x6, 0x78),
+        signed_zeros=False,
         mode_shift=15,
         srca_addressing=3,
         source_modes=(7, 9, 11, 13),
@@ -154,6 +159,8 @@ WORMHOLE = Chip(
         edge_mask=20,
         face_rows=24,
         first_row=152,
+        stale_registers=(0, 1, 2, 3, 5, 6, *range(7, 15, 2), *range(23, 27), 31, 32, 39, *range(48, 52)),
+        stale_words=(0, 2, 9, 16, 17, 21, 22, 23, 41, 44, 45, 47, 80),
     ),
 )
 
@@ -164,7 +171,7 @@ BLACKHOLE = Chip(
     pci_id=0xB1401E52,
     window=Window(bits=21, x_shift=43, ordering_shift=70, setting_bytes=12),
     harts=_harts(8192),
-    start_registers=_start_registers(tuple(range(0xFFB12228, 0xFFB12240, 4))),
+    start_registers=_start_registers(0xFFB12228),
     cache_bits=1 << 3 | 1 << 18,  # the second keeps Tensix instructions from being fused
     l1_bytes=1536 << 10,
     columns=(*range(1, 8), *range(10, 17)),
@@ -183,6 +190,7 @@ BLACKHOLE = Chip(
     ),
     coprocessor=Coprocessor(
         conditions=(0x10, 0x800, 0x400, 0x6, 0x8),
+        signed_zeros=True,
         mode_shift=14,
         srca_addressing=5,
         source_modes=(12, 13, 14, 15),
@@ -196,6 +204,8 @@ BLACKHOLE = Chip(
         edge_mask=24,
         face_rows=28,
         first_row=180,
+        stale_registers=(0, 1, 5, 7, *range(12, 16), *range(28, 32), 37, 38, 41, *range(47, 51)),
+        stale_words=(0, 2, 13, 14, 15, 17, 20, 21, 25, 50, 56, 57, 59, 92, 119, 220),
     ),
 )
 

@@ -63,17 +63,21 @@ DST_OFFSET = 1  # one of each stream's own registers, for SETC16
 # The vector unit's read-only registers. We put -1.0 in MINUS_ONE; lane i of TWICE_LANE holds 2 * i.
 ZERO, ONE, MINUS_ONE, TWICE_LANE = 9, 10, 11, 15
 SPARE_CONSTANTS = (12, 13, 14)
+NO_MINUS_ZERO = 1 << 23  # our own flag on a multiply-add
 
 
 def word(op: Opcode, operands: int = 0) -> int:
     return op << 24 | operands
 
 
-def encoded(unit: Coprocessor, instruction: int) -> int:
-    """With a STALLWAIT's conditions as the chip numbers them."""
-    if instruction >> 24 != Opcode.STALLWAIT:
-        return instruction
-    return instruction & ~0x7FFF | sum(bits for n, bits in enumerate(unit.conditions) if instruction >> n & 1)
+def encoded(unit: Coprocessor, instruction: int) -> list[int]:
+    """With a STALLWAIT's conditions as the chip numbers them, and a multiply-add's NO_MINUS_ZERO seen to."""
+    if instruction >> 24 == Opcode.STALLWAIT:
+        return [instruction & ~0x7FFF | sum(bits for n, bits in enumerate(unit.conditions) if instruction >> n & 1)]
+    if instruction >> 24 == Opcode.SFPMAD and instruction & NO_MINUS_ZERO:
+        plain, target = instruction ^ NO_MINUS_ZERO, instruction >> 4 & 15
+        return [plain, NOP, mad(target, target, ONE, ZERO)] if unit.signed_zeros else [plain]
+    return [instruction]
 
 
 def embedded(instruction: int) -> int:
@@ -178,3 +182,4 @@ def set_constant(register: int, bits: int) -> list[int]:
 
 NOP = word(Opcode.SFPNOP)
 ALL_LANES = sfpu(Opcode.SFPENCC, mode=10, immediate=3)
+PLAIN_LANES = sfpu(Opcode.SFPCONFIG, 15, mode=1)  # clears the lanes' configuration

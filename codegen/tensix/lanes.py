@@ -10,7 +10,7 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 
-from corelane.codegen.tensix import numerics
+from corelane.codegen.tensix import isa, numerics
 from corelane.codegen.tensix.numerics import EXPONENT, MANTISSA, SIGN
 from corelane.codegen.tensix.sfpu import Graph, Node
 from corelane.dataflow import ir
@@ -111,7 +111,7 @@ class Operations:
             return self._sum(a, self.g("negate", b))
         if factors := self._factors(b):
             return self.g("mad", factors[0], self.g("negate", factors[1]), a)
-        return self._gap(a, b)
+        return self.g("mad", b, self._float(-1), a)
 
     def _factors(self, x: Node) -> tuple[Node, ...]:
         return x.args[:2] if x.op == "mad" and x.args[2] is self.g.constant(0) else ()
@@ -121,8 +121,8 @@ class Operations:
         return self.g("mad", *(self._factors(a) or (a, self._float(1))), b)
 
     def _gap(self, a: Node, b: Node) -> Node:
-        """`a - b` for a comparison, which must see each operand rounded."""
-        return self.g("mad", b, self._float(-1), a)
+        """`a - b` for a comparison, which must see each operand rounded, and which reads the result's sign."""
+        return self.g("mad", b, self._float(-1), a, number=isa.NO_MINUS_ZERO)
 
     def _on_floats(self, name: str, args: Sequence[Node]) -> Node:
         g, a, b = self.g, args[0], args[-1]

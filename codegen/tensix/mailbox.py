@@ -1,8 +1,8 @@
 """The words of L1 through which a core's processors and the host talk."""
 
-# They lie above the code. A processor's status word holds RUNNING, DONE, or FIRST_SITE plus the number of the
-# place where it has stopped. The upper half counts its waits, so that the host can tell progress from a hang.
+# They lie above the code. A processor's status word holds UNSTARTED, RUNNING, DONE, or FIRST_SITE plus the number of
+# the place where it has stopped. The upper half counts its waits, so that the host can tell progress from a hang.
 STATUS = 0x16000
-RUNNING, DONE, FIRST_SITE = 0, 1, 2
+UNSTARTED, DONE, RUNNING, FIRST_SITE = range(4)
 IN_FLIGHT = STATUS + 20  # for each data mover, how many sends and receives it has started and not finished
 ARGUMENTS = STATUS + 32  # eight bytes each: the core's row and column, the tensors' addresses, the scalars

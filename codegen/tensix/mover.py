@@ -129,8 +129,7 @@ class Mover(Processor):
             return super().deposit(memory, at, value)
         bank, address = self.element_in_dram(memory, at)
         staged = self.spare_like(address)
-        self.poke(staged, self.held(value, memory.dtype))
-        self.settle(staged)
+        self.poke_element(staged, value, memory.dtype)
         self.noc.write(staged, Receivers(bank), address, held_as(memory.dtype).itemsize)
         self.noc.finish(WRITES)
 
@@ -266,7 +265,8 @@ class _Copying:
         pad, size = m.held(m.constant(ex.const(pad_of(self.copy), dtype)), dtype), m.get("moved")
         with self.f.loop(0, size, self.item, type="i32") as at:
             m.poke(self.f.add(address, at), pad)
-        m.settle(self.f.add(address, self.f.add(size, -self.item)))
+        for back in range(self.item, 0, -4):
+            m.settle(self.f.add(address, self.f.add(size, -back)))
 
     def _move(self, offsets: Sequence[ir.Expr]) -> None:
         """Move the variable `moved` bytes, or fewer, saying so there."""

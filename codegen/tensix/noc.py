@@ -11,6 +11,7 @@ from corelane.dataflow.ir import expressions as ex
 
 _TARGET, _RETURN, _CONTROL, _LENGTH = 0x00, 0x0C, 0x1C, 0x20
 ATOMICS, WRITES, READS = 0x200, 0x204, 0x208  # the counters of responses
+_KINDS = {ATOMICS: "an atomic", WRITES: "a write", READS: "a read"}
 EXPECTED = [("expected", counter) for counter in (ATOMICS, WRITES, READS)]  # variables: what each will come to
 _READ, _ATOMIC, _WRITE = 0x2090, 0x2091, 0x2092  # acknowledged, on virtual channel 1
 _MULTICAST = 0x281B2  # on channel 4 with its path reserved; the sender is included if the rectangle covers it
@@ -75,7 +76,8 @@ class Noc:
         p.poke(self.base + self.network.go, 1)
 
     def _await_registers(self) -> None:
-        self.p.spin(lambda: self.f.compare("eq", self.p.peek(self.base + self.network.go), 0))
+        p, what = self.p, f"NoC {self.number} to take a request"
+        p.await_hardware(lambda: self.f.compare("eq", p.peek(self.base + self.network.go), 0), what)
 
     def read(self, bank: Value, source: Word, destination: Word, length: Word) -> None:
         """The addresses agree modulo the network's `read_alignment`."""
@@ -99,4 +101,5 @@ class Noc:
 
     def finish(self, counter: int) -> None:
         """Wait for the responses to all requests of one kind."""
-        self.p.spin(lambda: self.f.compare("eq", self.p.peek(self.base + counter), self.p.get(("expected", counter))))
+        p, what = self.p, f"NoC {self.number} to answer {_KINDS[counter]}"
+        p.await_hardware(lambda: self.f.compare("eq", p.peek(self.base + counter), p.get(("expected", counter))), what)

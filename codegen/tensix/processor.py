@@ -10,7 +10,7 @@ from typing import Any
 
 from corelane.codegen.llvm import builder as llvm
 from corelane.codegen.llvm.builder import Value, i32
-from corelane.codegen.tensix import chips, mailbox
+from corelane.codegen.tensix import chips, mailbox, startup
 from corelane.codegen.tensix.layout import PAGE, Memory, Paging, held_as, local_bytes, local_layout
 from corelane.codegen.tensix.softfloat import SoftFloat
 from corelane.dataflow import ir
@@ -52,10 +52,12 @@ class Processor(SoftFloat):
         self._loops: list[tuple[str, str]] = []
         self._status = mailbox.STATUS + 4 * hart.number
         self._body = body
+        self._doing = mailbox.RUNNING  # the status between waits
 
     def generate(self) -> llvm.Module:
-        if bits := self.chip.cache_bits:  # a cache would not see what the other processors and the NoC write
-            self.execute("uncached", [bits & ~0xFFF | 0x2B7, (bits & 0x7FF) << 20 | 0x28293, 0x7C02A073])  # li, csrs
+        if self.chip.cache_bits:
+            self.execute("uncached", startup.cache_off(self.chip))
+        self._resume()
         self.start()
         self.body(self._body)
         self.finish()
@@ -98,8 +100,12 @@ class Processor(SoftFloat):
         self.f.emit(f"store volatile {as_word(value)}, {self._pointer(address)}")
 
     def settle(self, address: Word) -> None:
-        """Let a store land, by loading it back and using the value. The chip's `fence` does nothing."""
-        self.poke(chips.PRIVATE_RAM, self.peek(self.f.binary("and", as_word(address), -4)))
+        """Let a store land, by loading it back and using the value. The chip's `fence` does not wait for that.
+
+        A load is ordered only after a store that starts at the very same byte. Registers are read as whole words.
+        """
+        whole = isinstance(address, int) and address % 4 == 0
+        self.poke(chips.PRIVATE_RAM, self.peek(address, "i32" if whole else "i8"))
 
     # Variables, the program's and our own.
 
@@ -208,7 +214,23 @@ class Processor(SoftFloat):
         with self.f.when(self.f.binary("xor", ready(), 1)):
             self._report(kind=kind, what=what)
             self.spin(ready_after_idling)
-            self.poke(self._status, self.get("waits"))
+            self._resume()
+
+    def await_hardware(self, ready: Callable[[], Value], what: str) -> None:
+        """Wait for what no program can hold up. The host gives that longer, and then names the line."""
+        with self.f.when(self.f.binary("xor", ready(), 1)), self.in_hardware(what):
+            self.spin(ready)
+
+    @contextmanager
+    def in_hardware(self, what: str) -> Iterator[None]:
+        """Code that takes little time, unless the hardware stalls it."""
+        outer, self._doing = self._doing, self._report(kind="hardware", what=what)
+        yield
+        self._doing = outer
+        self._resume()
+
+    def _resume(self) -> None:
+        self.poke(self._status, self.f.binary("or", self.get("waits"), self._doing))
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -227,10 +249,11 @@ class Processor(SoftFloat):
         """Wait until a counter that only rises, and may wrap, has reached `count`."""
         self.wait(lambda: self.f.compare("sge", self.f.binary("sub", self.peek(address), count), 0), what)
 
-    def _report(self, **site: Any) -> None:
+    def _report(self, **site: Any) -> int:
         self.shared.sites.append((self.span, site))
         number = mailbox.FIRST_SITE + len(self.shared.sites) - 1
         self.poke(self._status, self.f.binary("or", self.count("waits", 1 << 16), number))
+        return number
 
     def _record(self, values: Sequence[Value]) -> int:
         """Leave values for the host, eight bytes each."""
@@ -238,6 +261,8 @@ class Processor(SoftFloat):
         for number, value in enumerate(values):
             self.poke(start + 8 * number, value)
             self.settle(start + 8 * number)
+            if value.type == "i64":
+                self.settle(start + 8 * number + 4)
         return start
 
     # Elements of L1.
@@ -271,8 +296,13 @@ class Processor(SoftFloat):
     def deposit(self, memory: ir.Memory, at: tuple[ir.Expr, ...], value: Value) -> None:
         assert not isinstance(memory, ir.Tensor)
         address = self.address(memory, at)
-        self.poke(address, self.held(value, memory.dtype))
-        self.settle(address)
+        self.poke_element(address, value, memory.dtype)
+
+    def poke_element(self, address: Value, value: Value, dtype: DType) -> None:
+        """Store, and let it land. One of 64 bits is two stores, in either order."""
+        self.poke(address, self.held(value, dtype))
+        for offset in range(0, held_as(dtype).itemsize, 4):
+            self.settle(self.f.add(address, offset))
 
     def load(self, node: ir.Load) -> Value:
         # Even without a pad: both sides of a choice are evaluated, and so are lanes that nothing uses.

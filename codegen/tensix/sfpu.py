@@ -23,7 +23,7 @@ _ROTATE, _KEEP_FLAGS = 3, 4  # modes of SFPSHFT2 and SFPIADD
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Node:
-    """32 lanes of 32 bits. `number` is a constant's bits, an input's key, a shift's distance, or an addend."""
+    """32 lanes of 32 bits. `number` is a constant's bits, an input's key, a distance, an addend, or flags."""
 
     op: str
     args: tuple[Node, ...] = ()
@@ -239,7 +239,7 @@ class _Assembler:
             sources = [self._operand(arg) for arg in args]
             target = self._result_register(args)
             if node.op == "mad":
-                self._emit(isa.mad(target, *sources), *sources)
+                self._emit(isa.mad(target, *sources) | node.number, *sources)
                 self.late = target
             elif node.op == "rotate":
                 self._emit(isa.sfpu(Opcode.SFPSHFT2, target, sources[0], _ROTATE), *sources)

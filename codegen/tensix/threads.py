@@ -7,6 +7,7 @@ changes the configuration only then too.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import groupby
 
@@ -48,9 +49,24 @@ class TensixThread(Processor):
         self.configured = self.memory.counters + _CONFIGURED  # set once the packer's processor has chosen the formats
         self._routines: dict[tuple[int, ...], str] = {}
 
+    def start(self) -> None:
+        """Whatever ran before has left its settings behind."""
+        with self.on_unit():
+            self.issue(*(isa.setc16(register, 0) for register in self.unit.stale_registers))
+            self.set_up()
+        if self.hart.number != chips.PACK:
+            self.wait_for_count(self.configured, 1, "the pack processor")
+
+    def set_up(self) -> None:
+        """This processor's part of the configuration that never changes."""
+
+    def on_unit(self) -> AbstractContextManager[None]:
+        """Any instruction may find its queue full, and so hold up the processor."""
+        return self.in_hardware("the Tensix unit")
+
     def issue(self, *words: int) -> None:
         name = self._routines.setdefault(words, f"tensix.{len(self._routines)}")
-        self.execute(name, [isa.embedded(isa.encoded(self.unit, word)) for word in words])
+        self.execute(name, [isa.embedded(part) for word in words for part in isa.encoded(self.unit, word)])
 
     def push(self, word: int, operands: Word = 0) -> None:
         """Issue one instruction, with operands that are known only now."""
@@ -116,7 +132,7 @@ class TensixThread(Processor):
 
 
 class Unpack(TensixThread):
-    def start(self) -> None:
+    def set_up(self) -> None:
         for first in self.unit.unpackers:
             self.configure({first + 1: 1 | 4 << 16, first + 9: 1})  # four faces, uncompressed
         self.configure({self.unit.unpackers[0] + 22: FACE * FACE})
@@ -135,8 +151,11 @@ class Unpack(TensixThread):
     def _unpack(self, addresses: dict[int, Value], hand_over: bool) -> None:
         for unpacker, address in addresses.items():  # in units of 16 bytes, less a header that we do not have
             self.configure({self.unit.unpackers[unpacker] + 12: self.f.add(self.f.binary("lshr", address, 4), -1)})
-        self.issue(isa.stallwait(isa.HOLD_UNPACK, isa.CONFIG_STORED), *(isa.unpack(n, hand_over) for n in addresses))
-        self.drain()
+        with self.on_unit():
+            self.issue(
+                isa.stallwait(isa.HOLD_UNPACK, isa.CONFIG_STORED), *(isa.unpack(n, hand_over) for n in addresses)
+            )
+            self.drain()
 
     def open(self, sources: Sequence[Source]) -> None:
         waited = False
@@ -193,19 +212,25 @@ class Unpack(TensixThread):
 
 
 class Math(TensixThread):
-    def start(self) -> None:
+    def set_up(self) -> None:
         mode = partial(isa.address_mode, self.unit)
         modes = [*mode(0, b=8), *mode(2, a=48, b=8), *mode(3, next_phase=True)]
         modes += [isa.setc16(register, 1) for register in self.unit.implied_formats]
-        self.issue(*modes, isa.reset_counters(), isa.ALL_LANES, *isa.set_constant(isa.MINUS_ONE, 0xBF800000))
+        self.issue(*modes, isa.reset_counters(), isa.ALL_LANES, isa.PLAIN_LANES, isa.NOP)
+        self.issue(*isa.set_constant(isa.MINUS_ONE, 0xBF800000))
         self.issue(isa.SETTLE)
-        self.wait_for_count(self.configured, 1, "the pack processor")
 
     def _point_at(self, tile: ir.Expr) -> None:
         self.push(isa.setc16(isa.DST_OFFSET, 0), self.f.add(self.get("first row"), self.word(ex.mul(tile, 64))))
 
     def open(self, sources: Sequence[Source]) -> None:
         self.wait_for_dst()
+        with self.on_unit():
+            self._fill(sources)
+        if any(map(_straight_to_dst, sources)):
+            self.wait_for(chips.UNPACK, self.get("step"))
+
+    def _fill(self, sources: Sequence[Source]) -> None:
         for tile, source in enumerate(sources):
             if source == steps.ZEROS:  # which marks rows as zero, eight at a time, at absolute addresses
                 first = self.f.add(self.f.binary("lshr", self.get("first row"), 3), 8 * tile)
@@ -224,17 +249,18 @@ class Math(TensixThread):
                 self.push(isa.load_half(0, upper=False), self.f.binary("and", start, 0xFFFF))
                 self.push(isa.load_half(0, upper=True), self.f.binary("lshr", start, 16))
                 self.issue(isa.SETTLE, *ramp_words(source, tile))
-        if any(map(_straight_to_dst, sources)):
-            self.wait_for(chips.UNPACK, self.get("step"))
 
     def own(self, s: ir.Statement) -> None:
         match s:
             case steps.Sweep():
-                self._sweep(s)
+                with self.on_unit():
+                    self._sweep(s)
             case Multiply():
-                self._multiply(s)
+                with self.on_unit():
+                    self._multiply(s)
             case steps.Close():
-                self.drain()
+                with self.on_unit():
+                    self.drain()
                 self.finish_step()
 
     def _sweep(self, s: steps.Sweep) -> None:
@@ -262,8 +288,9 @@ class Math(TensixThread):
 
 
 class Pack(TensixThread):
-    def start(self) -> None:
+    def set_up(self) -> None:
         unit = self.unit
+        self.configure(dict.fromkeys(unit.stale_words, 0))
         for number, first in enumerate(unit.packers):
             self.configure({first: 0, first + 3: 0, unit.face_rows + number: FACE << 8})
         self.configure({unit.dst_width: 1, unit.edge_mask: 0xFFFF})  # Dst is 32 bits wide; no column is masked
@@ -289,8 +316,9 @@ class Pack(TensixThread):
             self.configure(
                 {first + 1: f.add(start, face * page_bytes(dtype) // 64 - 1), self.unit.first_row + face: row}
             )
-        self.issue(isa.stallwait(isa.HOLD_PACK, isa.CONFIG_STORED), *isa.pack_tile(self.unit))
-        self.drain()
+        with self.on_unit():
+            self.issue(isa.stallwait(isa.HOLD_PACK, isa.CONFIG_STORED), *isa.pack_tile(self.unit))
+            self.drain()
 
     def own(self, s: ir.Statement) -> None:
         if isinstance(s, ir.Push):

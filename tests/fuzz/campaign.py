@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
+from corelane.codegen.tensix.chips import CHIPS
 from fuzz.worker import Worker
 
 GENERATORS = {"compute": "random_kernels", "movement": "fuzz.movement", "tile": "fuzz.tiles", "ops": "fuzz.operations"}
@@ -92,14 +93,14 @@ def _run(worker, kind, seed, options):
     for number, target in enumerate(options.target.split(",")):
         # The checker must find no fault in any program. Its verdict is the same for every target, so one asks for it.
         settings = {"target": target, "check": number == 0, **dict(options.set)}
-        if (target, kind) == ("wormhole", "compute"):  # its operands are not small integers, which TF32 would keep
+        if target in CHIPS and kind == "compute":  # its operands are not small integers, which TF32 would keep
             settings.setdefault("fidelity", "float32")
         failure = worker.run(case, settings)
         if failure and failure.kind == "unsuitable":
             return "had no exact answer"
         if failure and failure.kind == "rightly refused":
             return "rightly refused"
-        if failure and target == "wormhole" and failure.kind in ("CapacityError", "CompileError"):
+        if failure and target in CHIPS and failure.kind in ("CapacityError", "CompileError"):
             print(f"{kind}_{seed}_{target}: refused: {failure.message}", flush=True)
             return "refused"
         if failure:

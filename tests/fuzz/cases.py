@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from random_kernels import numpy_type
 
+from corelane.codegen.tensix.chips import CHIPS
 from fuzz.choices import Choices, Tape
 
 
@@ -83,8 +84,8 @@ class Case:
         with np.errstate(all="ignore"):
             self.run_model(for_model)
         self.run(for_target, settings)
-        # On Wormhole, a NaN becomes an infinity in the matrix unit's sums and when it is stored as bfloat16.
-        loses_nans = settings.get("target") == "wormhole" and (" @ " in self.source or "bfloat16" in self.source)
+        # On Tensix, a NaN becomes an infinity in the matrix unit's sums and when it is stored as bfloat16.
+        loses_nans = settings.get("target") in CHIPS and (" @ " in self.source or "bfloat16" in self.source)
         for name, memory in memories.items():
             if loses_nans and memory.dtype.kind not in "iub":
                 memory[np.isnan(wanted[name]) & np.isinf(memory)] = np.nan

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from corelane import ops
+from corelane.codegen.tensix.chips import CHIPS
 from corelane.runtime.driver.session import PROCESS
 from corelane.tile.functions import JITFunction
 from fuzz.cases import Array, Case, listed
@@ -56,7 +57,7 @@ class OperationCase(Case):
                         patches.enter_context(mock.patch.object(module, name, kernel.using(**settings)))
             got = self.scope(self.source, ops=ops)["kernel"](*arrays)
         assert (got.shape, got.dtype) == (wanted.shape, arrays[0].dtype), (got.shape, got.dtype)
-        tolerance = max(TOLERANCE[got.dtype.name], 2e-2 * (target == "wormhole"))
+        tolerance = max(TOLERANCE[got.dtype.name], 2e-2 * (target in CHIPS))
         np.testing.assert_allclose(got.astype(np.float64), wanted, 0, tolerance * np.abs(wanted).max(initial=1))
 
 

@@ -12,6 +12,7 @@ from blockwise import poisoned
 
 import corelane as cl
 import corelane.tile as T
+from corelane.codegen.tensix.chips import CHIPS
 
 _TERMS = ((4, 1), (-2, 4), (-1, 5), (-1, 6))  # of Bailey, Borwein and Plouffe's series
 _PI = Fraction(sum((a << 1200 - 4 * k) // (8 * k + b) for k in range(300) for a, b in _TERMS), 1 << 1200)
@@ -119,7 +120,7 @@ def computed(names, *inputs, **settings):
     functions, (size,) = [_OURS[name] for name in names], inputs[0].shape
     out, step = (
         poisoned((len(names), size), inputs[0].dtype),
-        min(size, 128 if size < 5000 and settings["target"] != "wormhole" else 1024),
+        min(size, 128 if size < 5000 and settings["target"] not in CHIPS else 1024),
     )
 
     @cl.kernel(grid=(1, 1), **settings)
@@ -157,9 +158,9 @@ def tolerance(name, dtype, target):
     """The relative and absolute error that the manual allows before the result is rounded to its type."""
     double = dtype == np.float64
     relative, absolute = 5e-14 if double else 1e-6, 0.0 if double else 3e-45
-    if name == "gelu_tanh" or (name, target) == ("pow", "wormhole") or (double and name == "pow"):
+    if name == "gelu_tanh" or (name == "pow" and target in CHIPS) or (double and name == "pow"):
         relative = 5e-13 if double else 2e-5
-    if target == "wormhole" or (target == "cuda" and dtype.itemsize < 4):
+    if target in CHIPS or (target == "cuda" and dtype.itemsize < 4):
         absolute = 2e-38
     if target == "cuda" and dtype.itemsize < 4:
         relative = 2e-4 if name == "erf" else 2e-5
@@ -177,7 +178,7 @@ def _rounded(x, dtype):
 def faults(names, *inputs, target, library=True):
     """For each function that errs, its first few arguments, results and references."""
     dtype, found = inputs[0].dtype, {}
-    if target == "wormhole":  # where a subnormal counts as zero
+    if target in CHIPS:  # where a subnormal counts as zero
         inputs = [np.where(abs(x.astype(np.float32)) < 2.0**-126, np.zeros_like(x), x) for x in inputs]
     for name, row in zip(names, computed(names, *inputs, target=target), strict=True):
         got, want = row.astype(np.float64), reference(name, *inputs)
@@ -187,9 +188,9 @@ def faults(names, *inputs, target, library=True):
             slack += (1 + want**2) * 1e-27 * (abs(inputs[0]) > 1e8)  # the C library's error in reducing an angle
         right = (_rounded(want - slack, dtype) <= got) & (got <= _rounded(want + slack, dtype))
         right &= abs(got) <= _BOUNDS.get(name, math.inf)
-        if target != "wormhole" and name not in _EITHER_ZERO:
+        if target not in CHIPS and name not in _EITHER_ZERO:
             right &= (want != 0) | (np.signbit(got) == np.signbit(want))
-        lost = np.isinf(got) if (target, dtype.name) == ("wormhole", "bfloat16") else False
+        lost = np.isinf(got) if target in CHIPS and dtype.name == "bfloat16" else False
         if len(wrong := np.flatnonzero(~np.where(np.isnan(want), np.isnan(got) | lost, right))):
             found[name] = [(*(float(x[n]) for x in inputs), float(got[n]), float(want[n])) for n in wrong[:4]]
     return found

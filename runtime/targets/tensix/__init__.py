@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from corelane.dataflow.errors import warn
 from corelane.dataflow.machine.mesh import Mesh, find_mesh
 from corelane.runtime.cache import Artifact
 from corelane.runtime.targets.registry import Executable, Job, Target
@@ -29,19 +30,36 @@ class TensixTarget(Target):
 
         return CHIPS[self.name]
 
+    def _describes(self, mesh: Mesh) -> bool:
+        """Whether a mesh is a card with this chip. Cards differ in what is disabled, and never in their network."""
+        own = self.default_mesh(None).hardware
+        return (mesh.hardware.topology, mesh.hardware.routers) == (own.topology, own.routers)
+
+    def chip_of(self, mesh: Mesh) -> Chip:
+        """Without the banks of DRAM that a card has disabled, which are numbered last."""
+        banks = len(mesh.hardware.banks) if self._describes(mesh) else 0
+        return self.chip._replace(dram_banks=self.chip.dram_banks[: banks or None])
+
+    def _warn_of_other_chip(self, job: Job) -> None:
+        for other in (WORMHOLE, BLACKHOLE):
+            if other.name != self.name and other._describes(job.mesh):
+                text = f"the mesh {job.mesh.name} is a {other.chip.title}, but the code is for {self.chip.title}"
+                warn(f'{text}. For that chip, use target="{other.name}".', job.kernel.span)
+
     def default_mesh(self, grid: tuple[int, int] | None) -> Mesh:
         return find_mesh(self.chip.machine, grid)
 
     def build(self, job: Job, listings: bool) -> Artifact:
         from corelane.codegen.tensix.compiler import compile_kernel
 
-        binaries = compile_kernel(job.kernel, self.chip, job.aliased, job.options, listings)
+        binaries = compile_kernel(job.kernel, self.chip_of(job.mesh), job.aliased, job.options, listings)
         return Artifact(binaries.files, binaries.facts, binaries.notes)
 
     def load(self, job: Job, artifact: Artifact) -> Executable:
         from corelane.runtime.targets.tensix.launcher import TensixExecutable
 
-        return TensixExecutable(self.chip, job, artifact)
+        self._warn_of_other_chip(job)
+        return TensixExecutable(self.chip_of(job.mesh), job, artifact)
 
 
 WORMHOLE = TensixTarget("wormhole")

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from corelane.dataflow.errors import ArgumentError, DeviceError, Error
 from corelane.runtime.targets.tensix.devices import DEVICES
 
 Request = tuple[Any, ...]  # the name of a Device's method, and its arguments
+_CLOSING_SECONDS = 10
 _SETTINGS = ("TT_METAL_SIMULATOR", "TT_SIM_COST_MODEL")
 
 
@@ -31,6 +33,7 @@ def chosen_device(chip: Chip) -> str:
 class Connection:
     def __init__(self, name: str) -> None:
         self.name, self.stride, self.owner = name, DEVICES[name].stride, os.getpid()
+        self.patience = DEVICES[name].patience
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
         start = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve()"
         self._child = subprocess.Popen(
@@ -54,8 +57,11 @@ class Connection:
 
     def close(self) -> None:
         if self.owner == os.getpid():
+            if self.name == "umd":  # at the end of its input, the child stops the cores and gives up the card
+                with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                    self._child.communicate(timeout=_CLOSING_SECONDS)
             self._child.kill()
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, ValueError):
                 self._child.communicate()
             self._log.close()
 
@@ -91,19 +97,23 @@ def serve() -> None:
     """The child's main loop. What a device prints goes to the log."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it here too, but the parent decides what follows
     device: Any = None
-    requests = open(0, "rb")  # noqa: SIM115
-    while requests.peek(1):
-        reply: Any = []
-        try:
-            for method, *arguments in pickle.load(requests):
-                if method != "open":
-                    reply.append(getattr(device, method)(*arguments))
-                elif device is None or arguments[0] == "wolfpine":  # the others have one whole chip a process
-                    device = DEVICES[arguments[0]](*arguments[1:])
-        except DeviceError as error:
-            reply = DeviceError(str(error))
-        except Exception as error:
-            reply = DeviceError(f"the device failed: {type(error).__name__}: {error}")
-        pickle.dump(reply, replies)
-        replies.flush()
+    with open(0, "rb") as requests, contextlib.ExitStack() as closing:
+        while requests.peek(1):
+            reply: Any = []
+            try:
+                for method, *arguments in pickle.load(requests):
+                    if method != "open":
+                        reply.append(getattr(device, method)(*arguments))
+                        continue
+                    if device is None or arguments[0] == "wolfpine":  # the others have one whole chip a process
+                        closing.close()
+                        device = closing.enter_context(contextlib.closing(DEVICES[arguments[0]](*arguments[1:])))
+                    device.admit(*arguments[1:])
+            except Error as error:
+                reply = type(error)(str(error))
+            except Exception as error:
+                reply = DeviceError(f"the device failed: {type(error).__name__}: {error}")
+            pickle.dump(reply, replies)
+            replies.flush()

@@ -6,25 +6,41 @@ import ctypes
 import importlib
 import os
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from corelane.codegen.tensix import chips, mailbox
 from corelane.dataflow.errors import DeviceError
+from corelane.runtime.targets.tensix import amendments
+from corelane.runtime.targets.tensix.cards import Card
 
 Place = tuple[int, int]  # a core or a DRAM bank, as (x, y) on NoC 0
 
 
-class Device(Protocol):
+class Device(ABC):
     stride: int  # how many clocks to let pass between looks at the cores
+    patience = 200_000, 0.0  # the clocks and the seconds after which a wait for the hardware counts as a hang
 
+    @abstractmethod
+    def __init__(self, chip: chips.Chip, grid: tuple[int, int]) -> None: ...
+
+    @abstractmethod
     def write(self, place: Place, address: int, data: bytes) -> None: ...
 
+    @abstractmethod
     def read(self, place: Place, address: int, size: int) -> bytes: ...
 
+    @abstractmethod
     def advance(self, clocks: int) -> None: ...
+
+    def admit(self, chip: chips.Chip, grid: tuple[int, int]) -> None:  # noqa: B027
+        """Refuse a kernel that needs what this very device lacks."""
+
+    def close(self) -> None:  # noqa: B027
+        """Leave the hardware as others expect to find it."""
 
 
 def _module(name: str, package: str, version: str = "") -> Any:
@@ -42,7 +58,7 @@ def _simulator_library(chip: chips.Chip) -> str:
     return str(Path(path).absolute())
 
 
-class Wolfpine:
+class Wolfpine(Device):
     """A simulator in Python, with only the cores that are asked for."""
 
     stride = 50
@@ -50,6 +66,7 @@ class Wolfpine:
     def __init__(self, chip: chips.Chip, grid: tuple[int, int]) -> None:
         name = chip.title.lower()
         model = getattr(_module(f"framework.device.{name}", "wolfpine", "==2.2"), chip.title)
+        amendments.apply(chip)
         profile = getattr(importlib.import_module("framework.arch"), f"{name.upper()}_PROFILE")
         cores = {chip.worker(*core): chip.worker(*core) for core in product(*map(range, grid))}
         if chip.title == "Wormhole":  # its host interface has coordinates of its own
@@ -68,7 +85,7 @@ class Wolfpine:
         self._chip.run(clocks)
 
 
-class Libttsim:
+class Libttsim(Device):
     """Tenstorrent's simulator, through the PCI interface that it offers."""
 
     stride = 1000
@@ -122,25 +139,23 @@ class Libttsim:
         self._library.libttsim_clock(clocks)
 
 
-class Driver:
+class Driver(Device):
     """Tenstorrent's user-mode driver: over libttsim if TT_METAL_SIMULATOR is set, and else on the first card."""
 
-    stride = 200
+    stride, patience = 200, (0, 10.0)
 
     def __init__(self, chip: chips.Chip, grid: tuple[int, int]) -> None:
-        umd = _module("tt_umd", "tt-umd")
-        self._first_core = chip.worker(0, 0)
-        self._simulated = bool(os.environ.get("TT_METAL_SIMULATOR"))
-        if self._simulated:
-            self._chip = umd.create_simulation_tt_device(_simulator_library(chip))
-            return
-        cards = umd.PCIDevice.enumerate_devices()
-        if not cards:
-            raise DeviceError("the driver finds no Tenstorrent card")
-        self._chip = umd.TTDevice.create(cards[0])
-        self._chip.init_tt_device()
-        if self._chip.get_arch() != {"Wormhole": umd.ARCH.WORMHOLE_B0, "Blackhole": umd.ARCH.BLACKHOLE}[chip.title]:
-            raise DeviceError(f"the first card is a {self._chip.get_arch()}, not a {chip.title}")
+        umd, self._first_core = _module("tt_umd", "tt-umd"), chip.worker(0, 0)
+        self._card = None if os.environ.get("TT_METAL_SIMULATOR") else Card(umd, chip)
+        self._chip = self._card.device if self._card else umd.create_simulation_tt_device(_simulator_library(chip))
+
+    def admit(self, chip: chips.Chip, grid: tuple[int, int]) -> None:
+        if self._card:
+            self._card.admit(chip, grid)
+
+    def close(self) -> None:
+        if self._card:
+            self._card.close()
 
     def write(self, place: Place, address: int, data: bytes) -> None:
         self._chip.noc_write(*place, address, data)
@@ -149,11 +164,11 @@ class Driver:
         return bytes(self._chip.noc_read(*place, address, size))
 
     def advance(self, clocks: int) -> None:
-        if not self._simulated:
+        if self._card:
             time.sleep(clocks * 1e-6)  # far longer than they take
             return
         for _ in range(clocks):  # the driver gives the simulator at least one clock for each read
             self.read(self._first_core, mailbox.STATUS, 4)
 
 
-DEVICES: dict[str, type[Wolfpine | Libttsim | Driver]] = {"wolfpine": Wolfpine, "libttsim": Libttsim, "umd": Driver}
+DEVICES: dict[str, type[Device]] = {"wolfpine": Wolfpine, "libttsim": Libttsim, "umd": Driver}

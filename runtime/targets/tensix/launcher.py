@@ -21,8 +21,9 @@ from corelane.runtime.cache import Artifact
 from corelane.runtime.memory.tensors import as_array
 from corelane.runtime.targets.registry import Job
 from corelane.runtime.targets.tensix.connection import Connection, Request, connected
-from corelane.runtime.targets.tensix.monitor import Monitor, reset
+from corelane.runtime.targets.tensix.monitor import Monitor
 from corelane.runtime.targets.tensix.pages import Array, page_count, paged, unpaged
+from corelane.runtime.targets.tensix.resets import RESET_CLOCKS, boot, reset
 
 _FIRST_ADDRESS = 1 << 20  # the driver has uses for the start of each bank
 _warned = False
@@ -105,15 +106,14 @@ class TensixExecutable:
         control = bytearray(-(-(facts["control_end"] - mailbox.STATUS) // 32) * 32)
         for address, value in facts["initial"]:
             struct.pack_into("<I", control, address - mailbox.STATUS, value & 0xFFFFFFFF)
+        boot(self.chip, device, cores, self.kernel.span)
         requests: list[Request] = []
         for core in cores:
             start, own = mailbox.ARGUMENTS - mailbox.STATUS, struct.pack("<QQ", *core) + arguments
             control[start : start + len(own)] = own
-            requests.append(reset(self.chip, core))
             pieces = [(mailbox.STATUS, bytes(control)), *code]
-            pieces += [(register, struct.pack("<I", value)) for register, value in self.chip.start_registers]
             requests += [("write", self.chip.worker(*core), *piece) for piece in pieces]
         # A reset must last some clocks. No core may start before all are ready, since it may signal at once.
         harts = [self.chip.harts[number] for number, _, _ in facts["harts"]]
-        device([*requests, ("advance", 16), *(reset(self.chip, core, harts) for core in cores)])
+        device([*requests, ("advance", RESET_CLOCKS), *(reset(self.chip, core, harts) for core in cores)])
         return Monitor(self.chip, device, self.kernel, cores, facts).run()

@@ -16,20 +16,16 @@ from corelane.codegen.tensix.layout import held_as, local_layout, page_bytes
 from corelane.dataflow import errors, ir
 from corelane.dataflow.ir.dtypes import as_dtype
 from corelane.runtime.targets.printing import format_value
-from corelane.runtime.targets.tensix.connection import Connection, Request
+from corelane.runtime.targets.tensix.connection import Connection
 from corelane.runtime.targets.tensix.pages import page_count, unpaged
+from corelane.runtime.targets.tensix.resets import RESET_HINT, reset
 
 Core = tuple[int, int]
 _STILL_CLOCKS = 4000  # longer than any signal is on its way, and than a processor takes to see it
 _CLOCKS_A_TRANSFER = 100  # more than a waiting mover takes to look at each of its unfinished ones
 _WORDS = struct.Struct("<5I2I")  # each processor's status, and then `mailbox.IN_FLIGHT`
+_UNSTARTED = {"kind": "hardware", "what": "its start, which has not come", "place": 0}
 _FAULTS = {"bounds": errors.BoundsError, "assert": errors.DeviceError, "protocol": errors.ProtocolError}
-
-
-def reset(chip: chips.Chip, core: Core, running: Sequence[chips.Hart] = ()) -> Request:
-    """Hold a core's processors in reset, apart from those that are to run."""
-    held = sum(1 << hart.reset_bit for hart in chip.harts if hart not in running)
-    return "write", chip.worker(*core), chips.SOFT_RESET, struct.pack("<I", held)
 
 
 class Progress:
@@ -63,7 +59,7 @@ class Monitor:
 
     def run(self) -> int:
         """Return the clocks that passed."""
-        device, clocks, changed = self.device, 0, 0
+        device, clocks, changed = self.device, 0, (0, time.monotonic())
         running, before = list(self.cores), dict[tuple[Core, int], int]()
         try:
             while running:
@@ -75,8 +71,8 @@ class Monitor:
                 busy = [self._attend(core, hart, word) for (core, hart), word in now.items()]
                 in_flight = max(count for core in running for count in words[core][len(self.chip.harts) :])
                 if any(busy) or now != before:
-                    before, changed = now, clocks
-                elif clocks - changed >= _STILL_CLOCKS + _CLOCKS_A_TRANSFER * in_flight:
+                    before, changed = now, (clocks, time.monotonic())
+                elif self._has_hung(now, clocks - changed[0] - _CLOCKS_A_TRANSFER * in_flight, changed[1]):
                     raise self._deadlock(now)
                 unfinished = {core for core, _ in now}
                 if finished := [core for core in running if core not in unfinished]:
@@ -89,12 +85,26 @@ class Monitor:
         return clocks
 
     def _site(self, word: int) -> dict[str, Any] | None:
-        return None if word & 0xFFFF == mailbox.RUNNING else self.sites[(word & 0xFFFF) - mailbox.FIRST_SITE]
+        number = word & 0xFFFF
+        if number >= mailbox.FIRST_SITE + len(self.sites):
+            message = f"the status of a processor reads as {word:#x}, which `{self.name}` does not write"
+            raise errors.DeviceError(message, self.spans[0], RESET_HINT)
+        if number == mailbox.UNSTARTED:
+            return _UNSTARTED
+        return self.sites[number - mailbox.FIRST_SITE] if number >= mailbox.FIRST_SITE else None
+
+    def _in_hardware(self, words: dict[tuple[Core, int], int]) -> bool:
+        return any(site["kind"] == "hardware" for site in map(self._site, words.values()) if site)
+
+    def _has_hung(self, words: dict[tuple[Core, int], int], clocks: int, since: float) -> bool:
+        """Nothing has changed for so many clocks. That proves a deadlock soon, unless the hardware may be at work."""
+        least_clocks, least_seconds = self.device.patience if self._in_hardware(words) else (0, 0)
+        return clocks >= max(least_clocks, _STILL_CLOCKS) and time.monotonic() - since >= least_seconds
 
     def _attend(self, core: Core, hart: int, word: int) -> bool:
         """Whether the processor is busy, rather than waiting for another."""
         site = self._site(word)
-        if site is None or site["kind"] in ("wait", "room"):
+        if site is None or site["kind"] in ("wait", "room", "hardware"):
             return site is None
         record = self._read(core, site["record"], 8 * site["count"])
         if site["kind"] == "print":
@@ -137,4 +147,4 @@ class Monitor:
                 hint = "Wait for some of them before starting more."
                 return errors.CapacityError(f"{who} finds no {site['what']}", self.spans[site["place"]], hint)
             lines.append(errors.located(f"{who} waits for {site['what']}", self.spans[site["place"]]))
-        return errors.DeadlockError("\n".join(lines))
+        return errors.DeadlockError("\n".join([*lines, *[RESET_HINT] * self._in_hardware(words)]))

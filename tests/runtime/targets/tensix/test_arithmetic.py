@@ -208,7 +208,7 @@ def test_the_matrix_units_erratum_is_as_documented():
         return total
 
     inputs = np.full((2, 2), -(1 + 2**-23), np.float32), np.eye(2, dtype=np.float32)
-    assert on_both(accumulate, *inputs)[0][0, 0] == -16
+    assert on_both(accumulate, *inputs)[0][0, 0] == (-16 if TARGET == "wormhole" else -(2**-23))
     assert on_both(accumulate, *inputs, fidelity="float32")[0][0, 0] == -(2**-23)
 
 
