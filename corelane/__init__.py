@@ -43,17 +43,25 @@ from corelane.dataflow.frontend.explicit.functions import (
 from corelane.dataflow.frontend.explicit.movement import CircularBuffer, Pipe, Semaphore, Transfers, copy, shared_load
 from corelane.dataflow.frontend.explicit.signature import Tensor
 from corelane.dataflow.ir.dtypes import (
+    bfloat4_b,
+    bfloat8_b,
     bfloat16,
     bool_,
+    float4_e2m1,
     float8_e4m3fn,
     float8_e5m2,
     float16,
     float32,
     float64,
+    int4,
     int8,
     int16,
     int32,
     int64,
+    mxfp4,
+    mxfp8,
+    mxfp8_e5m2,
+    uint4,
     uint8,
     uint16,
     uint32,
@@ -62,6 +70,7 @@ from corelane.dataflow.ir.dtypes import (
 from corelane.inspection.checking import check
 from corelane.inspection.viewing import View, view
 from corelane.kernels.explicit import kernel
+from corelane.runtime.memory.packed import Packed
 from corelane.runtime.memory.shards import Shards
 from corelane.runtime.targets.registry import synchronize
 from corelane.runtime.version import VERSION
@@ -81,6 +90,7 @@ __all__ = [
     "Error",
     "Group",
     "KernelWarning",
+    "Packed",
     "Pipe",
     "ProtocolError",
     "RaceError",
@@ -92,6 +102,8 @@ __all__ = [
     "View",
     "atomic",
     "autotune",
+    "bfloat4_b",
+    "bfloat8_b",
     "bfloat16",
     "bitcast",
     "bool_",
@@ -104,6 +116,7 @@ __all__ = [
     "datamovement",
     "distribute",
     "empty",
+    "float4_e2m1",
     "float8_e4m3fn",
     "float8_e5m2",
     "float16",
@@ -111,6 +124,7 @@ __all__ = [
     "float64",
     "full",
     "grid_shape",
+    "int4",
     "int8",
     "int16",
     "int32",
@@ -121,6 +135,9 @@ __all__ = [
     "matmul",
     "maximum",
     "minimum",
+    "mxfp4",
+    "mxfp8",
+    "mxfp8_e5m2",
     "next_launch",
     "parallel",
     "placement",
@@ -128,6 +145,7 @@ __all__ = [
     "scan",
     "shared_load",
     "synchronize",
+    "uint4",
     "uint8",
     "uint16",
     "uint32",

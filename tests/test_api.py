@@ -47,7 +47,7 @@ def test_every_module_on_the_page_is_compared():
 
 @pytest.mark.parametrize(
     ("module", "pages"),
-    [("corelane.math", ["language.md"]), ("corelane.tile.language", ["tile.md", "sunmmio.md"])],
+    [("corelane.math", ["language.md"]), ("corelane.tile.language", ["tile.md", "sunmmio.md", "formats.md"])],
 )
 def test_the_languages_names_are_described(module, pages):
     prose = "".join((ROOT / "docs" / page).read_text() for page in pages)

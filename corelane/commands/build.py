@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from corelane.commands.scripts import add_script_arguments, run_script
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.ir import printer
 from corelane.dataflow.passes.lists import LEGALISE, PREPARE
-from corelane.dataflow.passes.manager import PASS, MeshContext, run_passes
+from corelane.dataflow.passes.manager import PASS, run_passes
 from corelane.runtime.driver.pipeline import Invocation
 from corelane.runtime.driver.session import Settings
 
@@ -27,8 +28,9 @@ def register(commands: Any) -> None:
 def _files(launch: Invocation, passes: bool) -> dict[str, bytes]:
     """By the endings of their names."""
     compiled = launch.compiled
-    run_passes(compiled.traced, (*LEGALISE, *PREPARE), shared := MeshContext(compiled.mesh, listings=True))
-    artifact = compiled.target.build(compiled.job(launch.aliased), listings=True)
+    shared = replace(compiled.context(compiled.target), listings=True)
+    run_passes(compiled.traced, (*LEGALISE, *PREPARE), shared)
+    artifact = compiled.target.build(compiled.job(launch.aliased, compiled.target), listings=True)
     report = "".join(f"{note}\n" for note in (*artifact.notes, *dict.fromkeys(shared.notes)))
     texts = {**compiled.sources, "ir": compiled.text, "report.txt": report}
     files = {ending: text.encode() for ending, text in texts.items()} | shared.files | dict(artifact.files)

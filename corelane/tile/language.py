@@ -76,6 +76,8 @@ bool, int8, int16, int32, int64 = map(dtype, ("bool", "int8", "int16", "int32", 
 uint8, uint16, uint32, uint64 = map(dtype, ("uint8", "uint16", "uint32", "uint64"))
 float16, bfloat16, tfloat32, float32, float64 = map(dtype, ("float16", "bfloat16", "tfloat32", "float32", "float64"))
 float8_e4m3fn, float8_e5m2 = map(dtype, ("float8_e4m3fn", "float8_e5m2"))
+int4, uint4, float4_e2m1, bfloat8_b, bfloat4_b = map(dtype, ("int4", "uint4", "float4_e2m1", "bfloat8_b", "bfloat4_b"))
+mxfp8, mxfp8_e5m2, mxfp4 = map(dtype, ("mxfp8", "mxfp8_e5m2", "mxfp4"))
 short, int, uint, long, ulong = int16, int32, uint32, int64, uint64
 half, float, double, float8_e4m3 = float16, float32, float64, float8_e4m3fn
 Tensor = Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = _signature.Annotation()
@@ -154,6 +156,8 @@ __all__ = [  # noqa: RUF022
     "sigmoid", "sin", "sinh", "sqrt", "symbolic", "sync_threads", "tan", "tanh", "tfloat32", "transpose", "trunc",
     "truncdiv", "truncmod", "uint", "uint16", "uint32", "uint64", "uint8", "ulong", "unroll", "use_swizzle",
     "vectorized", "view",
+    # Storage formats: docs/formats.md.
+    "bfloat4_b", "bfloat8_b", "float4_e2m1", "int4", "mxfp4", "mxfp8", "mxfp8_e5m2", "uint4",
     # For meshes with private memories: docs/sunmmio.md.
     "MeshReplicationType", "MeshShardingPolicy", "MeshTensor", "Tiles", "annotate_tileview", "comm", "mesh_ncols",
     "mesh_ncores", "mesh_nrows", "placement",

@@ -31,12 +31,22 @@ def const(value: bool | int | float, dtype: DType) -> ir.Const:
     """The value as a Cast to `dtype` would leave it."""
     if dtype is bool_:
         return ir.Const(bool(value), dtype)
+    check_value_type(dtype)
     if dtype.is_float:
         return ir.Const(_rounded(float(value), dtype), dtype)
     low, high = dtype.limits
     if isinstance(value, float):
         value = 0 if math.isnan(value) else int(max(low, min(high, value)))
     return ir.Const(wrapped(int(value), dtype), dtype)
+
+
+def check_value_type(dtype: DType) -> DType:
+    if dtype.is_packed:
+        hint = f"Use {dtype.computed}, and store the result in a buffer of {dtype}."
+        raise CompileError(
+            f"{dtype} is a storage format, which tensors and buffers have but single values do not", hint=hint
+        )
+    return dtype
 
 
 def wrapped(value: int, dtype: DType = int64) -> int:
@@ -77,11 +87,11 @@ def cast(value: ir.Expr, dtype: DType) -> ir.Expr:
     if isinstance(value, ir.Cast) and not value.bitwise and value.value.dtype is dtype:
         if dtype.is_narrow and value.dtype is float32:  # widening lost nothing
             return value.value
-    return ir.Cast(value, dtype)
+    return ir.Cast(value, check_value_type(dtype))
 
 
 def bitcast(value: ir.Expr, dtype: DType) -> ir.Expr:
-    if value.dtype.bits != dtype.bits or bool_ in (dtype, value.dtype):
+    if value.dtype.bits != check_value_type(dtype).bits or bool_ in (dtype, value.dtype):
         raise CompileError(f"cannot reinterpret the bits of {value.dtype} as {dtype}")
     return value if value.dtype is dtype else ir.Cast(value, dtype, bitwise=True)
 
@@ -207,5 +217,5 @@ def element(region: ir.Region, indices: Sequence[ir.Expr]) -> tuple[ir.Expr, ...
 def load(memory: ir.Memory, indices: Sequence[ir.Expr], pad: ir.Const | None = None) -> ir.Load:
     """One element. A tensor's is padded with zero unless told otherwise."""
     if pad is None and isinstance(memory, ir.Tensor):
-        pad = const(0, memory.dtype)
+        pad = const(0, memory.dtype.computed)
     return ir.Load(memory, tuple(indices), pad)

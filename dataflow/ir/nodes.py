@@ -3,6 +3,10 @@
 Expressions and regions compare by structure. Declarations and statements compare by identity, so they can key a
 dict. Names are unique in a kernel, except that programs may each have a variable of the same name.
 Indices, sizes, core coordinates and semaphore values are int64.
+
+A memory may be packed: its type is then a `Format`, which no value has. Loads and stores use its `computed` type.
+Transfers move whole groups, as they are. Only a Map writes to it otherwise, by one Store that fills whole groups,
+which are rounded together.
 """
 
 from __future__ import annotations
@@ -90,7 +94,7 @@ class Load:
 
     @property
     def dtype(self) -> DType:
-        return self.memory.dtype
+        return self.memory.dtype.computed
 
 
 Expr: TypeAlias = Const | Var | CoreIndex | SlotNumber | Op | Where | Cast | Load
@@ -134,7 +138,7 @@ class Buffer(Named):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self.dtype.nbytes(math.prod(self.shape))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -148,7 +152,7 @@ class Ring(Named):
 
     @property
     def slot_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self.dtype.nbytes(math.prod(self.shape))
 
     @property
     def nbytes(self) -> int:
@@ -210,7 +214,7 @@ class Region:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self.dtype.nbytes(math.prod(self.shape))
 
     @property
     def extents(self) -> tuple[int, ...]:

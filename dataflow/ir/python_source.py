@@ -282,7 +282,9 @@ def python_source(kernel: ir.Kernel, about: str = "") -> str:
     examples = []
     for tensor in kernel.tensors:
         shape = listed(_EXAMPLE_SIZE if isinstance(size, ir.Var) else ex.constant(size) for size in tensor.shape)
-        examples.append(f"np.zeros({shape}, {dtype_name(tensor.dtype)}.numpy),")
+        name_of_type = dtype_name(tensor.dtype)
+        packed, plain = f"cl.Packed(np.zeros({shape}), {name_of_type}),", f"np.zeros({shape}, {name_of_type}.numpy),"
+        examples.append(packed if tensor.dtype.is_packed else plain)
     definition_lines = [f"@cl.kernel(grid={kernel.launches[0].grid})", f"def {name}("]
     definition_lines += [*(_indented(parameters) if parameters else ()), "):", *_indented(body)]
     arguments = [*examples, *["1,"] * len(passed)]

@@ -81,6 +81,8 @@ def _indices(memory: ir.Memory, indices: tuple[ir.Expr, ...]) -> None:
 
 def _part(node: ir.Expr | ir.Region | ir.Cores, s: ir.Stmt) -> None:
     match node:
+        case ir.Const() | ir.Var() | ir.Cast() if node.dtype.is_packed:
+            _require(False, "no value has a storage format")
         case ir.Const() if not node.dtype.is_float:
             _require(node == ex.const(node.value, node.dtype), "a constant fits its type")
         case ir.Op():
@@ -117,7 +119,7 @@ def _statement(s: ir.Stmt) -> None:
             _require(s.value.dtype is s.var.dtype, "a variable gets a value of its type")
         case ir.Store() | ir.Atomic():
             _indices(s.memory, s.indices)
-            _require(s.value.dtype is s.memory.dtype, "a stored value has its memory's type")
+            _require(s.value.dtype is s.memory.dtype.computed, "a stored value has its memory's type")
         case ir.If() | ir.While() | ir.Check():
             _require(s.condition.dtype is bool_, "a condition is a bool")
         case ir.For():

@@ -307,4 +307,5 @@ def defining_store(statement: ir.Stmt) -> ir.Store | None:
     if not isinstance(statement, ir.Map) or not statement.body or not isinstance(store := statement.body[-1], ir.Store):
         return None
     whole = store.memory.shape == statement.shape and store.indices in (statement.indices, _own_element(statement))
-    return store if whole and all(isinstance(s, ir.Assign) for s in statement.body[:-1]) else None
+    plain = not store.memory.dtype.is_packed  # or the elements would not get the value that is stored
+    return store if whole and plain and all(isinstance(s, ir.Assign) for s in statement.body[:-1]) else None

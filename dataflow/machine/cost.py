@@ -22,6 +22,8 @@ FIDELITIES = {"lofi": 1, "hifi2": 2, "hifi3": 3, "hifi4": 4}
 PRECISION_OF = {
     **{"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"},
     **{"float8_e4m3fn": "fp8", "float8_e5m2": "fp8", "int8": "int8", "uint8": "int8"},
+    **dict.fromkeys(("bfloat8_b", "bfloat4_b", "mxfp8", "mxfp8_e5m2", "mxfp4", "float4_e2m1"), "fp8"),
+    **dict.fromkeys(("int4", "uint4"), "int8"),
 }
 """By a type's name, the precision under which a hardware file gives its matrix rate."""
 

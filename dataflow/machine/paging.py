@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
-from corelane.dataflow.ir.dtypes import DType, bfloat16, float16, float32, int32
+from corelane.dataflow.ir.dtypes import DType, Format, bfloat4_b, bfloat8_b, bfloat16, float16, float32, int32, uint8
 
 TILE, FACE, PAGE = 32, 16, 1024
+BLOCK_FLOATS = (bfloat8_b, bfloat4_b)  # the storage formats that the chip has
 
 
 def held_as(dtype: DType) -> DType:
@@ -21,7 +22,7 @@ def held_as(dtype: DType) -> DType:
 
 
 def page_bytes(dtype: DType) -> int:
-    return PAGE * held_as(dtype).itemsize
+    return held_as(dtype).nbytes(PAGE)
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,15 @@ def local_layout(shape: Sequence[int]) -> PageLayout:
 
 
 def local_bytes(memory: ir.Local | ir.Ring) -> int:
-    """Of a buffer, or of one slot."""
-    return (ex.constant(local_layout(memory.shape).pages(memory.shape)) or 0) * page_bytes(memory.dtype)
+    """Of a buffer, or of one slot. A storage format that the chip lacks is kept as planes of bytes."""
+    shape, dtype = memory.shape, memory.dtype
+    if isinstance(dtype, Format) and dtype not in BLOCK_FLOATS:
+        return sum(_block_bytes((*shape[:-1], shape[-1] // divisor), uint8) for divisor in dtype.divisors)
+    return _block_bytes(shape, dtype)
+
+
+def _block_bytes(shape: Sequence[int], dtype: DType) -> int:
+    return (ex.constant(local_layout(shape).pages(shape)) or 0) * page_bytes(dtype)
 
 
 def storage_bytes(storage: ir.Buffer | ir.Ring) -> int:

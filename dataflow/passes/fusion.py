@@ -212,6 +212,8 @@ def _built_in_place(code: _Indexed, at: int, store: ir.Store, source: ir.Buffer)
     target = store.memory
     if isinstance(target, ir.Tensor) or store.value != ir.Load(source, store.indices) or target.shape != source.shape:
         return None
+    if source.dtype.is_packed:
+        return None
     space = target.space if isinstance(target, ir.Buffer) else target.ring.space
     first = code.touching(source)[0]
     start = code.statements[first]

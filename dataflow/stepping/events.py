@@ -110,8 +110,8 @@ class BoxAccess:
     def nbytes(self) -> int:
         """The bytes touched. If the access is not exact, this is an upper bound."""
         if self.elements is not None:
-            return len(self.elements) * self.memory.dtype.itemsize
-        return math.prod(max(b - a, 0) for a, b in zip(*self.box(), strict=True)) * self.memory.dtype.itemsize
+            return self.memory.dtype.nbytes(len(self.elements))
+        return self.memory.dtype.nbytes(math.prod(max(b - a, 0) for a, b in zip(*self.box(), strict=True)))
 
 
 @dataclass(slots=True, eq=False)

@@ -51,6 +51,10 @@ class Lanes(ABC):
     def array(self, memory: ir.Memory) -> Array:
         """What a memory holds."""
 
+    def values_of(self, memory: ir.Memory, cells: Array) -> Array:
+        """What some of the items of that array stand for."""
+        return cells
+
     # Expressions.
 
     def evaluate(self, root: ir.Expr, mask: Array = ALL) -> Array:
@@ -66,7 +70,7 @@ class Lanes(ABC):
                 valid = _inside(args, array.shape)
                 if self.touched is not None or (valid is not ALL and node.pad is None):
                     loads[id(node)] = args, valid
-                value = _gather(array, args, valid, node)
+                value = self._gather(array, args, valid, node)
             else:
                 value = self._compute(node, args)
             done[id(node)] = node, value
@@ -88,6 +92,17 @@ class Lanes(ABC):
                 assert isinstance(load, ir.Load)
                 self._access(load.memory, "read", indices, valid, live[key], load.pad is not None)
         return result
+
+    def _gather(self, array: Array, indices: list[Array], valid: Array, node: ir.Load) -> Array:
+        if valid is ALL:
+            return self.values_of(node.memory, array[tuple(indices)])
+        pad = arithmetic.typed(node.pad.value if node.pad else 0, node.dtype)
+        if not array.size:
+            return pad
+        near = (
+            np.clip(np.asarray(index, np.int64), 0, size - 1) for index, size in zip(indices, array.shape, strict=True)
+        )
+        return np.where(valid, self.values_of(node.memory, array[tuple(near)]), pad)
 
     def _compute(self, node: ir.Expr, args: list[Array]) -> Array:
         match node:
@@ -187,12 +202,16 @@ class Lanes(ABC):
         valid = _inside(indices, array.shape)
         if isinstance(s, ir.Store):
             self._access(s.memory, "write", indices, valid, mask, s.guarded)
-            self.store(array, indices, value, mask & valid)
+            self.store(array, indices, self.cells_of(s, indices, value), mask & valid)
         else:
             self._access(s.memory, "atomic", indices, valid, mask, True)
             old = self.atomic(s, array, indices, value, np.broadcast_to(mask & valid, self.shape))
             if s.old is not None:
                 self._assign(s.old, old, mask)
+
+    def cells_of(self, s: ir.Store, indices: list[Array], value: Array) -> Array:
+        """What a store leaves in its memory's array."""
+        return value
 
     def store(self, array: Array, indices: list[Array], value: Array, lanes: Array) -> None:
         if not indices:
@@ -260,16 +279,6 @@ def _select(lanes: Array, arrays: Sequence[Array]) -> list[Array]:
     """Each array's values in these lanes, flattened."""
     lanes, *spread = np.broadcast_arrays(lanes, *arrays)
     return [array[lanes] for array in spread]
-
-
-def _gather(array: Array, indices: list[Array], valid: Array, node: ir.Load) -> Array:
-    if valid is ALL:
-        return array[tuple(indices)]
-    pad = arithmetic.typed(node.pad.value if node.pad else 0, node.dtype)
-    if not array.size:
-        return pad
-    near = (np.clip(np.asarray(index, np.int64), 0, size - 1) for index, size in zip(indices, array.shape, strict=True))
-    return np.where(valid, array[tuple(near)], pad)
 
 
 def _recorded(memory: ir.Memory, mode: Mode, indices: list[Array], lanes: Array, shape: Point, block: int) -> BoxAccess:

@@ -23,7 +23,7 @@ def probe(s: ir.Map, tensor: ir.Tensor, mode: Mode, outside: Dependence) -> ir.M
             if mode != "read":
                 kind = ir.Store if mode == "write" else ir.Atomic
                 places = [each.indices] if isinstance(each, kind) and each.memory is tensor else []
-            stores = [ir.Store(tensor, indices, ex.const(0, tensor.dtype), guarded=True) for indices in places]
+            stores = [ir.Store(tensor, indices, ex.const(0, tensor.dtype.computed), guarded=True) for indices in places]
             marks.update(stores)
             result += [*stores, walk.with_bodies(each, marked)]
         return tuple(result)

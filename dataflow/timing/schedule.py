@@ -179,4 +179,4 @@ _STARTS = {kind: f"_{kind}" for kind in ("copy", "send", "receive", "shared_load
 def _most_bytes(event: Event, access: BoxAccess) -> int:
     """A gather could touch all of a tensor, but only one element for each index of its map."""
     count = math.prod(event.statement.shape) if isinstance(event.statement, ir.Map) else 1
-    return min(access.nbytes, count * access.memory.dtype.itemsize)
+    return min(access.nbytes, access.memory.dtype.nbytes(count))

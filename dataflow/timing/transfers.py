@@ -47,7 +47,7 @@ def pages(access: BoxAccess, nbytes: int, banks: int) -> tuple[tuple[End, int], 
     *_, top, left = 0, 0, *access.origin
     *_, width = 1, *access.bounds
     *_, height, length = 1, 1, *access.extents
-    count, stride = -(-nbytes // (_TILE * _TILE * access.memory.dtype.itemsize)), -(-width // _TILE)
+    count, stride = -(-nbytes // access.memory.dtype.nbytes(_TILE * _TILE)), -(-width // _TILE)
     columns = min(length // _TILE, count) if min(height, length) >= _TILE else count
     first = top // _TILE * stride + left // _TILE + sum(access.origin[:-2])
     return _interleaved(first % banks, stride % banks, count // columns, columns, banks)

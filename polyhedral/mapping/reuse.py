@@ -161,7 +161,7 @@ class Planner:
             level = residence(space, prefetch, schedule)
             if level is None or (panel.loops and not self._keeps_panels):
                 continue
-            needs = math.prod(panel.shape) * prefetch.ring.dtype.itemsize - plan.rings[prefetch.ring].nbytes
+            needs = prefetch.ring.dtype.nbytes(math.prod(panel.shape)) - plan.rings[prefetch.ring].nbytes
             if needs <= 0 or plan.nbytes + needs <= _PANEL_SHARE * machine.ring_capacity:
                 trial = self._fitted(schedule, {**plan.reuses, prefetch: replace(chosen[prefetch], level=level)})
                 plan = trial if trial.nbytes <= machine.capacity else plan

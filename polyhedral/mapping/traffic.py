@@ -29,7 +29,7 @@ class TrafficModel:
 
     def _bytes(self, access: NestAccess, nest: Nest) -> float:
         factors = list(zip(counting.elements(access), access.extents, strict=True))
-        return float(counting.total(nest, factors, self.values, self.exact)) * access.tensor.dtype.itemsize
+        return float(counting.total(nest, factors, self.values, self.exact)) * access.tensor.dtype.nbytes(1024) / 1024
 
     def distinct(self, prefetch: Prefetch, lockstep: Lockstep | None = None, resident: bool = False) -> float:
         """The bytes that a load reads in the blocks at index zero of the axes that it does not depend on."""

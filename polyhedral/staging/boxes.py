@@ -11,6 +11,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.analysis.accesses import is_dense, is_injective
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.dtypes import Format
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.tile import Pipelined
 from corelane.polyhedral.model.accesses import BlockProgram, NestAccess, NestLoop
@@ -61,7 +62,7 @@ class _Box:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.extents) * self.first.tensor.dtype.itemsize
+        return self.first.tensor.dtype.nbytes(math.prod(self.extents))
 
     def absorb(self, other: _Box) -> bool:
         """Grow over another box of loads, as a stencil's neighbours do, if one copy is no larger than two."""
@@ -78,6 +79,14 @@ class _Box:
 
 def _pad(access: NestAccess) -> str:
     return repr(access.node.pad) if isinstance(access.node, ir.Load) else ""  # as text, so that NaN equals NaN
+
+
+def _is_copyable(box: _Box) -> bool:
+    """Only whole groups of a packed tensor can be copied, and they are padded with zeros."""
+    if not isinstance(dtype := box.first.tensor.dtype, Format):
+        return True
+    node, numbers = box.first.node, (*box.base[-1].terms.values(), box.low[-1], box.extents[-1])
+    return not any(n % dtype.group for n in numbers) and not (isinstance(node, ir.Load) and node.pad and node.pad.value)
 
 
 def _sweep(access: NestAccess, unit: ir.Stmt, loops: Sequence[NestLoop]) -> _Box | None:
@@ -139,7 +148,7 @@ class _Stager:
         return box if box and self._is_foreseen(box) else None
 
     def _is_foreseen(self, box: _Box) -> bool:
-        return self.address_slice.sees(tuple(term for base in box.base for term in base.terms))
+        return _is_copyable(box) and self.address_slice.sees(tuple(term for base in box.base for term in base.terms))
 
     def _is_plain_loop(self, access: NestAccess, unit: ir.Stmt) -> bool:
         """Whether to load ahead of a serial loop. One over integers often searches a table, and steers other copies."""

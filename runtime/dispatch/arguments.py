@@ -6,7 +6,7 @@ import ctypes
 import numbers
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from corelane.dataflow import ir
@@ -19,6 +19,7 @@ from corelane.runtime.dispatch.shortcuts import FlatLaunch
 from corelane.runtime.driver.pipeline import APART, Compiled, Invocation
 from corelane.runtime.driver.session import current_session
 from corelane.runtime.driver.verdicts import Arguments
+from corelane.runtime.memory.packed import check_twins, in_planes
 from corelane.runtime.memory.storage import check_untraced, locator
 from corelane.runtime.memory.tensors import LIBRARIES, TensorLayout, is_torch, named_layout
 from corelane.runtime.targets.registry import Direct, packer
@@ -63,7 +64,8 @@ class Launcher:
         self._address_of = [locator(x) if is_torch(x) else LIBRARIES[type(x)].address for x in tensors]
         self._has_torch = any(map(is_torch, tensors))
         self._direct: Direct | None = None
-        self._pack = packer(kernel).pack
+        self._pack: Callable[..., bytes]  # set with `_direct`
+        self._is_packed = any(tensor.dtype.is_packed for tensor in kernel.tensors)
         reaches = [layout.reach for layout in layouts.values()]
         written = [tensor in compiled.written for tensor in kernel.tensors]
         # autograd counts the writes to a tensor, so as to refuse a backward pass that needs what it held before.
@@ -94,9 +96,13 @@ class Launcher:
         for a, b, low, high in self._pairs:
             if low < addresses[a] - addresses[b] < high:
                 aliased |= {self.compiled.kernel.tensors[n].name for n in (a, b)}
+                if self._is_packed:
+                    check_twins({self.compiled.kernel.tensors[n].name: tensors[n] for n in (a, b)})
         if self._direct and not (aliased or dry or current_session().observers):
             if self._given and self.compiled.guard:
                 self.compiled.guard.admit(Arguments(addresses, scalars, tensors, aliased))
+            if self._is_packed:
+                addresses, scalars, _ = in_planes(self.compiled.planes, addresses, scalars, tensors)
             self._direct(self._pack(*addresses, *scalars))
             return None
         launch = Invocation(addresses, scalars, tensors, aliased, self.compiled.for_aliased(aliased))
@@ -104,11 +110,12 @@ class Launcher:
             return launch
         launch.compiled.launch(launch)
         if not aliased and not self._direct:
-            self._direct = self.compiled.direct(tensors)
+            self._pack = packer(self.compiled.job().kernel).pack
+            self._direct = self.compiled.direct(in_planes(self.compiled.planes, addresses, scalars, tensors)[2])
         return None
 
     def flattened(self, places: Sequence[int], count: int) -> FlatLaunch | None:
-        if not self._direct or self._given:
+        if not self._direct or self._given or self._is_packed:
             return None
         written = [places[n] for n in self._counted]
         return FlatLaunch(self._direct, self._pack, places, self._scalars, self._pairs, written=written)

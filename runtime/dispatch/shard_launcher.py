@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import combinations
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.ir.sharding import Sharding, Stacked
 from corelane.runtime.dispatch.arguments import Launcher, check_output
+from corelane.runtime.dispatch.packing_launcher import PackingLauncher, needs_packing
 from corelane.runtime.driver.pipeline import Compiled, Invocation
 from corelane.runtime.memory.shards import Shards, indexable
 from corelane.runtime.memory.tensors import LIBRARIES, TensorLayout, named_layout
@@ -117,5 +119,7 @@ class ShardLauncher(Launcher):
 
 
 def launcher_for(compiled: Compiled, tensors: Sequence[Any]) -> Launcher:
+    if any(map(needs_packing, tensors)):
+        return PackingLauncher(compiled, partial(launcher_for, compiled))
     is_placed = any(isinstance(tensor, Stacked) for tensor in compiled.kernel.tensors)
     return (ShardLauncher if is_placed else Launcher)(compiled, tensors)

@@ -45,6 +45,8 @@ def _viewed(dtype: DType, shape: Sequence[int], strides: Sequence[int], tensor: 
 
 def _viewer(name: str, kind: TensorType, sizes: Sizes, base: TensorLayout) -> Callable[[Any], Any]:
     """Makes the view of a parameter that the kernel takes in its place."""
+    if base.dtype.is_packed or kind.dtype.stored.is_packed:
+        raise ArgumentError(f"the kernel views `{name}` under another shape or type, and one of them is packed")
     view = base._replace(
         dtype=kind.dtype.stored, shape=evaluate(kind.shape, sizes), strides=evaluate(kind.strides, sizes)
     )

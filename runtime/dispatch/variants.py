@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from corelane.dataflow.errors import NOWHERE, Span, warn
 from corelane.dataflow.frontend.guards.fingerprints import PLAIN, Seen, fingerprint
 from corelane.dataflow.frontend.guards.guards import Guards
-from corelane.dataflow.ir.dtypes import DType
+from corelane.dataflow.ir.dtypes import DType, Format
 from corelane.runtime.driver.session import current_session
 from corelane.runtime.memory.tensors import LIBRARIES, adopt, library_of
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 MOST_COMPILED, MOST_CALLS = 256, 4096  # of one function, before the oldest are dropped
 _MOST_STALE = 3  # traces that are kept for one call, in case its globals change back
 _SELF_CHANGES, _CHANGES, _NEW_CALLS = 3, 16, 64  # traces in a row, for each cause, before the user is told
-SIMPLE = frozenset([bool, DType])  # types whose values are their own keys, beside that type
+SIMPLE = frozenset([bool, DType, Format])  # types whose values are their own keys, beside that type
 _CONSTANTS = frozenset([float, tuple, list, dict])  # common, and surely no tensors
 
 

@@ -15,11 +15,13 @@ from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.passes.capacity import padding_warnings
 from corelane.dataflow.passes.lists import LEGALISE, PREPARE
 from corelane.dataflow.passes.manager import MeshContext, run_passes
+from corelane.dataflow.passes.unpacking import Planes, TargetContext
 from corelane.runtime import cache
 from corelane.runtime.cache import Artifact
 from corelane.runtime.driver.session import Settings, current_session
 from corelane.runtime.driver.verdicts import Arguments, LaunchChecker
-from corelane.runtime.targets.registry import TARGETS, Direct, Executable, Job, NativeExecutable
+from corelane.runtime.memory.packed import in_planes
+from corelane.runtime.targets.registry import TARGETS, Direct, Executable, Job, NativeExecutable, Target
 
 
 @dataclass(slots=True)
@@ -44,10 +46,20 @@ class Compiled:
         self.written = walk.written_tensors(*self.kernel.launches)
         self.guard = LaunchChecker(self.kernel, lambda: self.text, settings.check) if settings.check else None
         self._executables: dict[frozenset[str], Executable] = {}
+        self._kernels: dict[Target, tuple[ir.Kernel, Planes]] = {}
 
-    @cached_property
-    def _guarded(self) -> ir.Kernel:
-        return run_passes(self.kernel, PREPARE, MeshContext(self.mesh))
+    def context(self, target: Target) -> TargetContext:
+        return TargetContext(self.mesh, lambda kernel: target.keeps_packed(kernel, self.settings.options))
+
+    def _prepared(self, target: Target) -> tuple[ir.Kernel, Planes]:
+        if target not in self._kernels:
+            context = self.context(target)
+            self._kernels[target] = run_passes(self.kernel, PREPARE, context), context.planes
+        return self._kernels[target]
+
+    @property
+    def planes(self) -> Planes:
+        return self._prepared(self.runs_on)[1]
 
     @cached_property
     def text(self) -> str:
@@ -70,11 +82,15 @@ class Compiled:
         """The kernel to launch when these tensors share memory."""
         return self
 
-    def job(self, aliased: frozenset[str] = APART) -> Job:
-        return Job(self._guarded, self.mesh, aliased, self.settings.options)
+    def job(self, aliased: frozenset[str] = APART, target: Target | None = None) -> Job:
+        """By default, for the target that runs it."""
+        kernel, planes = self._prepared(target or self.runs_on)
+        scales = zip(planes.scaled, kernel.tensors[len(self.kernel.tensors) :], strict=False)
+        aliased |= {tensor.name for n, tensor in scales if kernel.tensors[n].name in aliased}
+        return Job(kernel, self.mesh, aliased, self.settings.options)
 
     def artifact(self, job: Job) -> Artifact:
-        choices = repr((self.mesh, sorted(job.aliased), sorted(job.options.items())))
+        choices = repr((self.mesh, sorted(job.aliased), sorted(job.options.items()), self.planes))
         key = cache.key(self.runs_on.name, self.runs_on.fingerprint(), choices, self.text)
         artifact = cache.fetch(key)
         if artifact is None:
@@ -96,7 +112,7 @@ class Compiled:
             # The chip's own target counts exactly, and `corelane check` prints these with its verdict.
             for warning in () if self.runs_on.counts_memory or self.settings.on_host else self.warnings:
                 warn(warning, self.kernel.span)
-        executable(launch.addresses, launch.scalars, launch.tensors)
+        executable(*in_planes(self.planes, launch.addresses, launch.scalars, launch.tensors))
 
     def direct(self, tensors: Sequence[Any]) -> Direct | None:
         """A way to repeat a launch on tensors like these at other addresses, past the observers and the checker.

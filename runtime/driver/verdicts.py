@@ -18,7 +18,8 @@ from corelane.dataflow.ir import walk
 from corelane.runtime import cache
 from corelane.runtime.cache import Artifact
 from corelane.runtime.driver.session import current_session
-from corelane.runtime.memory.tensors import as_array, layout_of
+from corelane.runtime.memory.packed import arrays_of
+from corelane.runtime.memory.tensors import layout_of
 
 if TYPE_CHECKING:  # a launch whose verdict is cached never pays for importing the checker
     from corelane.dataflow.checker.proof import Progress
@@ -209,10 +210,11 @@ def copies(kernel: ir.Kernel, tensors: Sequence[Any], aliases: Aliases) -> list[
             stretch, offset = aliases[declared.name]
             sizes[stretch] = max(sizes.get(stretch, 0), offset + layout_of(tensor).reach[1])
     memories = {stretch: np.empty(size, np.uint8) for stretch, size in sizes.items()}
-    arrays = []
-    for declared, tensor in zip(kernel.tensors, tensors, strict=True):
-        array = as_array(tensor.cpu() if hasattr(tensor, "cpu") else tensor)
-        if declared.name in aliases:
+    arrays, given = [], arrays_of([tensor.cpu() if hasattr(tensor, "cpu") else tensor for tensor in tensors])
+    for declared, tensor, array in zip(kernel.tensors, tensors, given, strict=True):
+        if declared.dtype.is_packed:
+            arrays.append(array)
+        elif declared.name in aliases:
             stretch, offset = aliases[declared.name]
             strides = [stride * array.itemsize for stride in layout_of(tensor).strides]
             arrays.append(np.ndarray(array.shape, array.dtype, memories[stretch], offset, strides))

@@ -9,19 +9,27 @@ from typing import Any
 
 import numpy as np
 
+from corelane.dataflow.ir.dtypes import Format
 from corelane.dataflow.ir.expressions import constant_strides
+from corelane.runtime.memory import packed
 from corelane.runtime.memory.tensors import TensorLayout, is_torch
 
 
 def allocator_for(tensors: Sequence[Any], device: str) -> Callable[[TensorLayout], Callable[[], Any]]:
     """Results are NumPy's if they lie in main memory and torch is not in use, or has no part in a call's tensors."""
-    in_use = any(map(is_torch, tensors)) if tensors else sys.modules.get("torch")
+    in_use = (
+        any(is_torch(x.codes if isinstance(x, packed.Packed) else x) for x in tensors)
+        if tensors
+        else sys.modules.get("torch")
+    )
     return torch_allocator if in_use or device != "cpu" else numpy_allocator
 
 
 def numpy_allocator(layout: TensorLayout) -> Callable[[], Any]:
     """Makes arrays with undefined contents."""
     dtype, shape, strides = layout[:3]
+    if isinstance(dtype, Format):
+        return partial(packed.zeros, shape, dtype, None)
     if strides == constant_strides(shape):
         return partial(np.empty, shape, dtype.numpy)
     nbytes, steps = layout.reach[1], [stride * dtype.itemsize for stride in strides]
@@ -33,6 +41,8 @@ def torch_allocator(layout: TensorLayout) -> Callable[[], Any]:
     import torch
 
     shape, strides = layout.shape, layout.strides
+    if isinstance(layout.dtype, Format):
+        return partial(packed.zeros, shape, layout.dtype, torch.empty(0, device=layout.device))
     dtype, device = getattr(torch, layout.dtype.name), torch.device(layout.device)
     public = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     quick = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)

@@ -12,6 +12,7 @@ import numpy as np
 
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.ir.dtypes import DType, as_dtype
+from corelane.dataflow.ir.expressions import constant_strides
 from corelane.runtime.memory.dlpack import Imported
 from corelane.runtime.memory.storage import USE_AN_OPERATOR, check_storage, check_untraced, has_memory, traced
 
@@ -27,12 +28,12 @@ class TensorLayout(NamedTuple):
 
     @property
     def reach(self) -> tuple[int, int]:
-        """Where its bytes start and end, counted from its address."""
+        """Where its bytes start and end, counted from its address. Those of a packed tensor are its codes."""
         if 0 in self.shape:
             return 0, 0
         spans = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        item = self.dtype.itemsize
-        return sum(min(span, 0) for span in spans) * item, (sum(max(span, 0) for span in spans) + 1) * item
+        first, end = sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + 1
+        return first * self.dtype.bits // 8, end * self.dtype.bits // 8
 
 
 class Library(NamedTuple):
@@ -46,8 +47,10 @@ class Library(NamedTuple):
 def _numpy_layout(array: np.ndarray[Any, Any]) -> TensorLayout:
     if not array.dtype.isnative or not array.flags.aligned or any(step % array.itemsize for step in array.strides):
         raise ArgumentError("its elements are unaligned or byte-swapped", hint="Pass a copy made with astype().")
-    strides = tuple(step // array.itemsize for step in array.strides)
-    return TensorLayout(as_dtype(array.dtype), array.shape, strides, "cpu", array.flags.writeable)
+    dtype, strides = as_dtype(array.dtype), tuple(step // array.itemsize for step in array.strides)
+    if dtype.is_packed:  # it has a byte for each element, and a kernel is given a packed copy
+        strides = constant_strides(array.shape)
+    return TensorLayout(dtype, array.shape, strides, "cpu", array.flags.writeable)
 
 
 def _numpy_address(array: np.ndarray[Any, Any]) -> int:
@@ -75,7 +78,16 @@ def _torch_layout(tensor: Any) -> TensorLayout:
     layout = TensorLayout(as_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride(), str(tensor.device), True)
     if 0 not in layout.shape and not tensor.is_meta and not has_memory(tensor):
         raise ArgumentError("it has no memory of its own: it is fake, or wraps other tensors", hint=USE_AN_OPERATOR)
-    return layout
+    return _in_pairs(tensor, layout) if layout.dtype.is_packed else layout
+
+
+def _in_pairs(tensor: Any, layout: TensorLayout) -> TensorLayout:
+    """torch counts the bytes of a tensor of float4_e2m1fn_x2, and we count its elements."""
+    if not str(tensor.dtype).endswith("_x2") or layout.strides[-1:] != (1,):
+        hint = "Pass corelane.Packed(values, dtype)."
+        raise ArgumentError(f"its {tensor.dtype} elements are not packed along the last axis", hint=hint)
+    strides = (*(2 * stride for stride in layout.strides[:-1]), 1)
+    return layout._replace(shape=(*layout.shape[:-1], 2 * layout.shape[-1]), strides=strides)
 
 
 def _imported_layout(tensor: Imported) -> TensorLayout:
@@ -127,6 +139,8 @@ def as_array(tensor: Any) -> np.ndarray[Any, Any]:
         return np.asarray(tensor)
     tensor = adopt(tensor)
     layout = layout_of(tensor)
+    if layout.dtype.is_packed:
+        raise ArgumentError(f"a packed tensor of {layout.dtype} cannot be used here", hint="Pass what unpack() gives.")
     if layout.device != "cpu":
         raise ArgumentError(f"a tensor on {layout.device} cannot be read from the CPU")
     start, end = layout.reach

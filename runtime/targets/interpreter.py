@@ -10,24 +10,36 @@ import numpy as np
 
 from corelane.dataflow import ir, stepping
 from corelane.dataflow.ir import walk
-from corelane.dataflow.ir.dtypes import DType
+from corelane.dataflow.ir.dtypes import DType, Format
+from corelane.dataflow.ir.formats import packed_memories
 from corelane.dataflow.ir.operations import identity
 from corelane.dataflow.stepping import arithmetic
 from corelane.dataflow.stepping.events import BoxAccess, Core, Event, Thread, Trace
 from corelane.dataflow.stepping.lanes import Array, Lanes
 from corelane.dataflow.stepping.translation import Scalars, Values, outside, unbound
 from corelane.runtime.cache import Artifact
-from corelane.runtime.memory.tensors import as_array
+from corelane.runtime.memory import packed, quantisation
 from corelane.runtime.targets.printing import format_value
-from corelane.runtime.targets.registry import Executable, Job, Target
+from corelane.runtime.targets.registry import Executable, Job, Options, Target
 
 
 class InterpreterTarget(Target):
     name = "interpreter"
 
+    def keeps_packed(self, kernel: ir.Kernel, options: Options) -> Collection[ir.Tensor | ir.Ring | ir.Buffer]:
+        return packed_memories(kernel)
+
     def load(self, job: Job, artifact: Artifact) -> Executable:
+        written = walk.written_tensors(*job.kernel.launches)
+
         def run(addresses: Sequence[int], scalars: Sequence[int | float], objects: Sequence[Any]) -> None:
-            interpret(job.kernel, [as_array(item) for item in objects], stepping.named_scalars(job.kernel, scalars))
+            arrays = packed.arrays_of(objects)
+            try:
+                interpret(job.kernel, arrays, stepping.named_scalars(job.kernel, scalars))
+            finally:
+                for tensor, item, array in zip(job.kernel.tensors, objects, arrays, strict=True):
+                    if tensor.dtype.is_packed and tensor in written:
+                        packed.put_cells(item, array)
 
         return run
 
@@ -36,7 +48,10 @@ INTERPRETER = InterpreterTarget()
 
 
 def interpret(kernel: ir.Kernel, arrays: Sequence[Array], scalars: Scalars | None = None) -> None:
-    """Run a kernel on one NumPy array for each of its tensors, with its scalar parameters by name."""
+    """Run a kernel on one NumPy array for each of its tensors, with its scalar parameters by name.
+
+    A packed memory's array holds the cells of `quantisation`.
+    """
     with np.errstate(all="ignore"):
         for launch in kernel.launches:
             for _ in _Run(kernel, arrays, recording=False, silent=False, followed=()).events(launch, scalars or {}):
@@ -61,6 +76,8 @@ def record(
 
 def _poison(dtype: DType) -> Array:
     """What undefined memory holds: NaN, or a value too odd to pass for a result."""
+    if isinstance(dtype, Format):
+        return np.uint16(0xFF00 | 0x55 >> 8 - dtype.bits)
     if dtype.is_float:
         return arithmetic.typed(float("nan"), dtype)
     return arithmetic.typed(0x5A5A5A5A5A5A5A5A >> (64 - dtype.bits), dtype)
@@ -117,7 +134,8 @@ class _Run:
         source, destination = start.accesses
         block = self.sources[start]
         if block.shape != source.extents:
-            pad = arithmetic.typed(start.statement.pad.value if start.statement.pad else 0, source.memory.dtype)
+            dtype, given = source.memory.dtype, start.statement.pad
+            pad = np.uint16(0) if dtype.is_packed else arithmetic.typed(given.value if given else 0, dtype)
             inside, block = block, np.full(source.extents, pad)
             block[_part(source, inside)] = inside
         for core in start.cores.members() if start.kind == "copy" and start.cores else [start.core]:
@@ -143,6 +161,20 @@ class _ThreadLanes(Lanes):
         if isinstance(memory, ir.Slot) and block < 0:
             raise unbound(self.statement, self.thread, memory)
         return self.memories.array(memory, self.thread.core, block)
+
+    def values_of(self, memory: ir.Memory, cells: Array) -> Array:
+        return _values(memory, cells)
+
+    def cells_of(self, s: ir.Store, indices: list[Array], value: Array) -> Array:
+        if not isinstance(dtype := s.memory.dtype, Format):
+            return value
+        along = int(np.argmax(np.shape(indices[-1])))  # the Map's index that runs through the groups
+        groups = np.moveaxis(np.broadcast_to(value, self.shape), along, -1)
+        return np.moveaxis(quantisation.encode(groups, dtype), -1, along)
+
+
+def _values(memory: ir.Memory, cells: Array) -> Array:
+    return quantisation.decode(cells, memory.dtype) if isinstance(memory.dtype, Format) else cells
 
 
 class _ThreadData:
@@ -180,17 +212,17 @@ class _ThreadData:
             raise outside(lanes.statement, self.thread, access)
         if lanes.touched is not None:
             lanes.touched.append(access)
-        return format_value(elements.reshape(part.shape))
+        return format_value(_values(part.memory, elements).reshape(part.shape))
 
     def compute(self, event: Event) -> None:
         s = event.statement
         wide = s.dst.dtype.widened
         sources = []
         for (region, _), access in zip(walk.regions(s)[:-1], event.accesses, strict=False):
-            elements = self.run.view(access, event.core)
+            elements = _values(region.memory, self.run.view(access, event.core))
             transposed = list(region.axes) != sorted(region.axes)
             elements = elements.reshape(region.shape[::-1]).T if transposed else elements.reshape(region.shape)
-            sources.append(arithmetic.cast(elements, region.dtype, wide))
+            sources.append(arithmetic.cast(elements, region.dtype.computed, wide))
         if isinstance(s, ir.Matmul):
             result = sources[0] @ sources[1]
             result = result + sources[2] if s.accumulate else result

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pkgutil
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -17,6 +17,8 @@ from corelane.runtime.targets.tiling import Tiling
 
 Executable: TypeAlias = Callable[[Sequence[int], Sequence[int | float], Sequence[Any]], None]
 """Runs a kernel, given its tensors' addresses, its scalars' values, and the caller's objects for those tensors."""
+
+Options: TypeAlias = Mapping[str, bool | int | str]
 
 Direct: TypeAlias = Callable[[bytes], None]
 """Runs a kernel, given only its addresses and scalars as `packer` packs them."""
@@ -43,7 +45,7 @@ class Job:
     kernel: ir.Kernel
     mesh: Mesh
     aliased: frozenset[str] = frozenset()  # tensors that share memory with another one, either being written
-    options: Mapping[str, bool | int | str] = field(default_factory=dict)  # each target reads the keys it knows
+    options: Options = field(default_factory=dict)  # each target reads the keys it knows
 
 
 class Target(ABC):
@@ -67,6 +69,10 @@ class Target(ABC):
     def fingerprint(self) -> str:
         """What shapes the code besides the job, such as the processor's features."""
         return ""
+
+    def keeps_packed(self, kernel: ir.Kernel, options: Options) -> Collection[ir.Tensor | ir.Ring | ir.Buffer]:
+        """The packed memories that its code can hold as they are. `unpack_formats` makes the others planes of bytes."""
+        return ()
 
     def build(self, job: Job, listings: bool) -> Artifact:
         """Compile, without needing a device. `listings` adds files that are only for people to read."""

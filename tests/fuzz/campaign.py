@@ -15,10 +15,10 @@ from corelane.codegen.tensix.chips import CHIPS
 from fuzz.worker import Worker
 
 GENERATORS = {"compute": "random_kernels", "movement": "fuzz.movement", "tile": "fuzz.tiles", "ops": "fuzz.operations"}
-GENERATORS |= {"python": "fuzz.idioms", "changes": "fuzz.changes"}
+GENERATORS |= {"python": "fuzz.idioms", "changes": "fuzz.changes", "formats": "fuzz.formats"}
 LANGUAGES = {
     "explicit": ("compute", "movement"),
-    "both": ("compute", "movement", "tile", "python", "changes"),
+    "both": ("compute", "movement", "tile", "python", "changes", "formats"),
     "all": tuple(GENERATORS),
 }
 LANGUAGES |= {name: (name,) for name in GENERATORS}

@@ -16,7 +16,7 @@ from fuzz.worker import Failure, Worker, attempt
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("kind", ["movement", "tile"])
+@pytest.mark.parametrize("kind", ["movement", "tile", "formats"])
 def test_a_target_agrees_with_the_model(kind, seed, target):
     assert attempt(campaign.generate(kind, seed), {"target": target, "check": target == "interpreter"}) is None
 

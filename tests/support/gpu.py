@@ -17,6 +17,7 @@ import pytest
 
 from corelane.runtime.driver.session import PROCESS, Settings
 from corelane.runtime.targets.cuda import CUDA, driver
+from corelane.runtime.targets.registry import TARGETS
 
 PRESENT = driver.available()
 PTXAS = shutil.which("ptxas")
@@ -47,7 +48,7 @@ def build_by_both_paths(compiled, aliased):
     if digest not in _built:
         _built.add(digest)
         for path in PATHS:
-            job = replace(compiled.job(aliased), options={"gpu": path})
+            job = replace(compiled.job(aliased, TARGETS["cuda"]), options={"gpu": path})
             assemble(CUDA.build(job, listings=False).files["ptx"])
 
 
@@ -60,7 +61,7 @@ class Builds:
     def __call__(self, invocation):
         key = invocation.compiled, invocation.aliased
         if key not in self.compiled:
-            self.compiled[key] = invocation.compiled.job(invocation.aliased)
+            self.compiled[key] = invocation.compiled.job(invocation.aliased, TARGETS["cuda"])
             if not PRESENT:
                 assemble(self.last.files["ptx"])
 

@@ -24,9 +24,9 @@ from corelane.dataflow.frontend.engine.values import (
     broadcast_element,
     broadcast_shape,
     chained,
-    converted,
     describe,
     kept,
+    storable,
 )
 from corelane.dataflow.ir import dtypes, walk
 from corelane.dataflow.ir import expressions as ex
@@ -66,6 +66,13 @@ class Block(Operand):
     def stored(self, name: str = "block") -> View:
         """The values, in memory."""
         view = allocate(self.shape, self.dtype, name)
+        view.store(self)
+        return view
+
+    def astype(self, dtype: object) -> Any:
+        if not (wanted := dtypes.as_dtype(dtype)).is_packed:
+            return super().astype(wanted)
+        view = allocate(self.shape, wanted, "packed")
         view.store(self)
         return view
 
@@ -221,7 +228,7 @@ class View(Block):
         self, memory: ir.Local, origin: Sequence[ir.Expr], shape: Sequence[int], axes: Sequence[int | None]
     ) -> None:
         self.memory, self.origin, self.shape, self.axes = memory, tuple(origin), tuple(shape), tuple(axes)
-        self.dtype, self.span = memory.dtype, caller_span()
+        self.dtype, self.span = memory.dtype.computed, caller_span()
 
     def _element(self, indices: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
         offsets = dict(zip(self.axes, indices, strict=True))
@@ -285,7 +292,7 @@ class View(Block):
         if isinstance(value, Product) and value.can_write(self):
             value.write(self)
             return
-        source = converted(value, self.dtype)
+        source = storable(value, self.memory.dtype)
         if isinstance(source, Block) and source.ndim > self.ndim and math.prod(source.shape[: -self.ndim or None]) == 1:
             source = source.reshape(source.shape[source.ndim - self.ndim :])
         if not _broadcasts(source.shape, self.shape):
@@ -373,7 +380,7 @@ class Product(Block):
         rounds_once = self.addend is None or not dst.dtype.is_narrow or self.addend.dtype is dst.dtype
         apart = not any(may_alias(dst.memory, operand.memory) for operand in (self.a, self.b))
         axes = dst.region().axes
-        plain = len(axes) == dst.ndim and list(axes) == sorted(axes)
+        plain = len(axes) == dst.ndim and list(axes) == sorted(axes) and not dst.memory.dtype.is_packed
         return dst.shape == self.shape and dst.dtype.widened is self.dtype and rounds_once and apart and plain
 
     def write(self, dst: View) -> None:

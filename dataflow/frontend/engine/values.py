@@ -292,6 +292,14 @@ def converted(value: object, dtype: DType) -> Operand:
     return Scalar(ex.const(_number(value), dtype))
 
 
+def storable(value: object, dtype: DType) -> Operand:
+    """A value as a memory of this type is given it. A float saturates at the limits of a packed integer."""
+    if dtype.is_packed and dtype.is_integer and typed(value).dtype.is_float:
+        low, high = (ex.const(end, dtype.computed) for end in dtype.limits)
+        return _combined(lambda x: ex.op("max", ex.op("min", x, high), low), converted(value, dtype.computed))
+    return converted(value, dtype.computed)
+
+
 def as_scalar(value: object, dtype: DType) -> ir.Expr:
     operand = converted(value, dtype)
     if any(size != 1 for size in operand.shape):

@@ -115,6 +115,8 @@ def empty(shape: object, dtype: object = dtypes.float32, *, space: str | None = 
 
 
 def full(shape: object, value: object, dtype: object = None) -> Block:
+    if dtype is not None and as_dtype(dtype).is_packed:
+        return cast(full(shape, value), dtype)  # type: ignore[no-any-return]
     element = as_scalar(value, meeting_type([value]) if dtype is None else as_dtype(dtype))
     return kept(Lazy(as_shape(shape), element.dtype, lambda _: element))
 
@@ -132,6 +134,8 @@ def iota(shape: object, axis: int = -1, dtype: object = dtypes.int32) -> Block:
 
 def cast(value: object, dtype: object) -> Any:
     """The value in another type. A block that has that type is given back itself, where `astype` would copy it."""
+    if isinstance(value, Block) and as_dtype(dtype).is_packed:
+        return value.astype(dtype)
     return kept(converted(value, as_dtype(dtype)))
 
 
@@ -158,6 +162,8 @@ def minimum(a: Any, b: Any) -> Any:
 def _destination(out: object, shape: tuple[int, ...], *sources: View) -> View:
     if not isinstance(out, View) or out.region().shape != out.shape:
         raise CompileError(f"`out` must be a slot, a scratch block or a slice of one, not {describe(out)}")
+    if out.memory.dtype.is_packed:
+        raise CompileError(f"`out` cannot be packed, as {out.memory.dtype} is", hint="Store the result in it instead.")
     if out.shape != shape:
         raise ProtocolError(f"the result has shape {shape}, and `out` has {out.shape}")
     if list(out.region().axes) != sorted(out.region().axes):
@@ -220,6 +226,8 @@ def atomic(op: Any, target: object, index: object, value: object) -> Scalar:
         memory, cell = target.memory, element.origin
     else:
         raise CompileError("an atomic acts on one element of a tensor or a block")
+    if memory.dtype.is_packed:
+        raise CompileError(f"there are no atomics on {memory.dtype}, whose elements share bytes")
     names = ("add", "min", "max", "fmin", "fmax", "and", "or", "xor", "exchange")
     if op not in names or (op != "exchange" and not OPERATIONS[op].accepts(memory.dtype)):
         raise CompileError(f"there is no atomic {op!r} on {memory.dtype}", hint=f"The atomics are {', '.join(names)}.")

@@ -189,7 +189,7 @@ def _pad(value: object, dtype: DType) -> ir.Const | None:
     number = as_number(value)
     if value is not None and number is None:
         raise CompileError(f"`pad` must be a constant number, not {describe(value)}")
-    return None if number is None else ex.const(number, dtype)
+    return None if number is None else ex.const(number, dtype.computed)
 
 
 def copy(source: object, destination: object, *, pad: object = None, to: object = None) -> Handle:

@@ -90,7 +90,7 @@ class Signature:
         self._sizes: dict[str, ir.Expr] = {}
 
     def scalar(self, name: str, dtype: DType = int64) -> Scalar:
-        self.scalars.append(ir.Var(self._names.fresh(name), dtype))
+        self.scalars.append(ir.Var(self._names.fresh(name), ex.check_value_type(dtype)))
         return Scalar(self.scalars[-1])
 
     def tensor(self, name: str, kind: TensorType) -> TensorView:

@@ -9,7 +9,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import BoundsError, CompileError, ProtocolError
 from corelane.dataflow.frontend.engine.builder import caller_span, current
 from corelane.dataflow.frontend.engine.indexing import check_in_slice, entries, slice_length
-from corelane.dataflow.frontend.engine.values import Scalar, Symbol, as_index, as_scalar, from_index, kept
+from corelane.dataflow.frontend.engine.values import Scalar, Symbol, as_index, as_scalar, from_index, kept, storable
 from corelane.dataflow.ir import expressions as ex
 
 
@@ -80,11 +80,17 @@ class TensorView(Symbol):
         return view.origin
 
     def __setitem__(self, key: object, value: object) -> None:
-        current().emit(ir.Store(self.tensor, self.locate(key), as_scalar(value, self.dtype), guarded=True))
+        current().emit(
+            ir.Store(
+                self.tensor, self.locate(key), as_scalar(storable(value, self.dtype), self.dtype.computed), guarded=True
+            )
+        )
 
     def get(self, *indices: object, pad: Any = 0) -> Scalar:
         """One element, or `pad` if the indices are outside the tensor."""
-        return kept(Scalar(ex.load(self.tensor, self.at(*indices).position((), False), ex.const(pad, self.dtype))))
+        return kept(
+            Scalar(ex.load(self.tensor, self.at(*indices).position((), False), ex.const(pad, self.dtype.computed)))
+        )
 
     def block(self, *indices: object) -> TensorBlock:
         """The block at these indices, which count blocks. It takes its shape from the other side of the copy."""

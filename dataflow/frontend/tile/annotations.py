@@ -67,7 +67,7 @@ def annotate_safe_value(safe_value_map: Mapping[Any, object]) -> None:
     for array, value in safe_value_map.items():
         if not isinstance(array, Array) or not array.is_global:
             raise CompileError("only a tensor has a value outside its bounds")
-        pad = as_scalar(value, array.dtype.stored)
+        pad = as_scalar(value, array.dtype.stored.computed)
         if not isinstance(pad, ir.Const):
             raise CompileError(f"the safe value of `{array.name}` must be a constant")
         program().pads[array.memory] = pad

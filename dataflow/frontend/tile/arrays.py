@@ -9,7 +9,16 @@ from typing import Any, NamedTuple, NoReturn
 from corelane.dataflow import ir
 from corelane.dataflow.errors import BoundsError, CompileError
 from corelane.dataflow.frontend.engine.indexing import entries
-from corelane.dataflow.frontend.engine.values import Scalar, Symbol, as_axis, as_number, as_scalar, describe, from_index
+from corelane.dataflow.frontend.engine.values import (
+    Scalar,
+    Symbol,
+    as_axis,
+    as_number,
+    as_scalar,
+    describe,
+    from_index,
+    storable,
+)
 from corelane.dataflow.frontend.tile import types
 from corelane.dataflow.frontend.tile.indices import SYMBOL, constant, index, length
 from corelane.dataflow.frontend.tile.tracing import program
@@ -72,7 +81,7 @@ class Array(Symbol):
         return ex.load(self.memory, indices, program().pads.get(self.memory))
 
     def store(self, indices: Sequence[ir.Expr], value: object) -> None:
-        element = as_scalar(value, self.dtype.stored)
+        element = as_scalar(storable(value, self.dtype.stored), self.dtype.stored.computed)
         program().emit(ir.Store(self.memory, tuple(indices), element, guarded=self.is_global))
 
     def locate(self, indices: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:

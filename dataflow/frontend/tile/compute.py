@@ -213,7 +213,7 @@ def _atomic(op: str, dst: object, value: object, return_prev: bool) -> Scalar | 
 
     def emit(array: Array, at: Any, operand: object, old: ir.Var | None = None) -> None:
         dtype = array.dtype.stored
-        if not OPERATIONS[op].accepts(dtype):
+        if dtype.is_packed or not OPERATIONS[op].accepts(dtype):
             raise CompileError(f"there is no atomic {op} on {array.dtype}")
         how: Any = combiner(op, dtype) if op in ("min", "max") else op
         builder.emit(ir.Atomic(how, array.memory, array.locate(at), atomic_operand(op, operand, dtype), old))

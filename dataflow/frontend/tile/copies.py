@@ -9,7 +9,7 @@ from dataclasses import replace
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError, warn
 from corelane.dataflow.frontend.engine.loops import Range
-from corelane.dataflow.frontend.engine.values import Scalar, as_scalar, where
+from corelane.dataflow.frontend.engine.values import Scalar, as_scalar, storable, where
 from corelane.dataflow.frontend.tile import indices, types
 from corelane.dataflow.frontend.tile.allocation import scratch
 from corelane.dataflow.frontend.tile.arrays import Array, Dim, Element, Region, Variable, as_region, spelled
@@ -198,7 +198,8 @@ def fill(buffer: object, value: object, annotations: object = None) -> None:
         buffer.store(value)
         return
     region = as_region(buffer, "what is filled")
-    element = Scalar(program().define(as_scalar(value, region.dtype.stored), "value"))
+    stored = region.dtype.stored
+    element = Scalar(program().define(as_scalar(storable(value, stored), stored.computed), "value"))
     compute(region.pinned(region.array.memory), lambda _: element)
 
 

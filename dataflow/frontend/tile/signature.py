@@ -210,7 +210,7 @@ class Signature:
                 f"`{name}` is annotated with {describe(annotation)}",
                 hint="A parameter is a T.Tensor(shape, dtype), a T.StridedTensor, a T.ptr, or a type such as T.int32.",
             )
-        self.scalars.append(var := ir.Var(name, annotation.stored))
+        self.scalars.append(var := ir.Var(name, ex.check_value_type(annotation.stored)))
         promotion.note_argument(var.dtype)
         self.builder.wide.add(var)
         self.parameters[name] = Parameter(name, "scalar", var=var)

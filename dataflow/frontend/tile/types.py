@@ -13,13 +13,13 @@ from corelane.dataflow.frontend.engine.values import Scalar, as_number, as_scala
 from corelane.dataflow.frontend.tile.tracing import marked_wide
 from corelane.dataflow.ir import dtypes
 from corelane.dataflow.ir import expressions as ex
-from corelane.dataflow.ir.dtypes import DTYPES, DType, as_dtype
+from corelane.dataflow.ir.dtypes import DTYPES, FORMATS, DType, as_dtype
 
 ALIASES = {
     **{"short": "int16", "int": "int32", "uint": "uint32", "long": "int64", "ulong": "uint64"},
     **{"half": "float16", "float": "float32", "double": "float64", "float8_e4m3": "float8_e4m3fn"},
 }
-NAMES = (*DTYPES, "tfloat32", *ALIASES)
+NAMES = (*DTYPES, *FORMATS, "tfloat32", *ALIASES)
 
 
 class dtype(str):
@@ -30,7 +30,9 @@ class dtype(str):
     def __new__(cls, value: object) -> dtype:
         name = dtypes.name_of(value) or str(value)
         if name not in NAMES:
-            raise ArgumentError(f"unsupported dtype {name}", caller_span(), f"Use one of {', '.join(DTYPES)}.")
+            raise ArgumentError(
+                f"unsupported dtype {name}", caller_span(), f"Use one of {', '.join(DTYPES | FORMATS)}."
+            )
         return super().__new__(cls, ALIASES.get(name, name))
 
     def __eq__(self, other: object) -> bool:
@@ -78,7 +80,8 @@ class Constant(Scalar):
 
 
 def stored_as(name: object) -> DType:
-    return dtype(name).stored
+    """The type of a single value."""
+    return ex.check_value_type(dtype(name).stored)
 
 
 def cast(value: object, dtype: object) -> Any:

@@ -105,6 +105,8 @@ def view(src: object, shape: object = None, dtype: object = None) -> Array:
         )
     if (sizes, kind) == (src.sizes, src.dtype):
         return src
+    if src.dtype.stored.is_packed or kind.stored.is_packed:
+        raise CompileError(f"a packed memory has no views, and this is from {src.dtype} to {kind}")
     if src.is_global:
         return make_tensor(src, shape or src.shape, kind)
     if kind.bits > src.memory.dtype.bits:
