@@ -189,8 +189,7 @@ def test_capacity_and_traffic_are_counted_packed():
     with pytest.raises(cl.CapacityError, match="2,228,224 bytes"):
         cl.check(hold, zeros(shape, cl.bfloat8_b))
     assert not cl.check(hold, zeros(shape, cl.bfloat4_b)).warnings
-    packed, plain = (cl.view(hold, x).cycles for x in (zeros((512, 1024), cl.bfloat4_b), np.zeros((512, 1024), "f2")))
-    assert 0.25 < packed / plain < 0.35
+    assert cl.view(hold, zeros((512, 1024), cl.bfloat4_b))._study.prediction.dram_bytes == (512 * 576, 0)
 
 
 def test_a_tile_program_returns_a_packed_tensor_and_prints_as_python(target, tmp_path):

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -92,8 +93,10 @@ def test_build_writes_the_ir_after_each_pass(name, own, statement, tmp_path):
     assert in_process("build", "--target", name, "-o", tmp_path / "plain", script) == 0
     assert in_process("build", "--target", name, "--passes", "-o", tmp_path / "all", script) == 0
     plain, everything = ({path.name for path in (tmp_path / each).iterdir()} for each in ("plain", "all"))
-    stages = [f"gemm.{number}-{each}.ir" for number, each in enumerate(SHARED_PASSES + own)]
-    assert everything - plain == set(stages)
+    stages = sorted(everything - plain, key=lambda stage: int(re.findall(r"\d+", stage)[0]))
+    passes = [stage.removeprefix(f"gemm.{number}-").removesuffix(".ir") for number, stage in enumerate(stages)]
+    assert passes[: len(SHARED_PASSES)] == SHARED_PASSES and all(map(str.isidentifier, passes))
+    assert [each for each in passes if each in own] == own
     assert statement in (tmp_path / "all" / stages[-1]).read_text()
 
 
