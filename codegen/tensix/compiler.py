@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -11,11 +11,12 @@ from corelane.codegen.llvm import builder as llvm
 from corelane.codegen.tensix import chips, softfloat
 from corelane.codegen.tensix.bitcasts import expand_bitcasts
 from corelane.codegen.tensix.elf import Relocatable
-from corelane.codegen.tensix.layout import Memory, is_supported, tensor_paging
+from corelane.codegen.tensix.layout import Memory, Paging, is_supported, tensor_paging
 from corelane.codegen.tensix.matmuls import MatmulPlanner
 from corelane.codegen.tensix.mover import Mover
 from corelane.codegen.tensix.pipes import Pipework, PipingMover, ends_in
 from corelane.codegen.tensix.processor import TRIPLE, Processor, Shared
+from corelane.codegen.tensix.shards import ShardRing, with_own_shards, with_shard_fences
 from corelane.codegen.tensix.steps import Fence
 from corelane.codegen.tensix.threads import Math, Pack, Unpack
 from corelane.dataflow import ir
@@ -35,6 +36,7 @@ _DEFAULT_FIDELITY = 3  # a fourth pass adds little, and sets off the matrix unit
 class Binaries(PassContext):
     chip: chips.Chip
     phases: int  # the matrix unit's fidelity
+    aliased: frozenset[str] = frozenset()
     rounded: Span | None = None  # the first product whose float32 operands lose bits unasked
     facts: dict[str, Any] = field(default_factory=dict)
 
@@ -42,6 +44,10 @@ class Binaries(PassContext):
 def spans(kernel: ir.Kernel) -> list[Span]:
     """Code is cached without positions, so it names a place by its number in this list."""
     return [kernel.span, *(s.span for launch in kernel.launches for s in walk.launch_statements(launch))]
+
+
+def bind_shards(kernel: ir.Kernel, context: Binaries) -> ir.Kernel | None:
+    return with_own_shards(kernel, context.aliased)
 
 
 def check_support(kernel: ir.Kernel, context: Binaries) -> None:
@@ -94,26 +100,33 @@ def plan_steps(kernel: ir.Kernel, context: Binaries) -> ir.Kernel:
         body = planner.planned(program.body)
         context.notes += planner.notes
         context.rounded = context.rounded or planner.rounded
-        return body
+        return with_shard_fences(body, effects.written(program.body), context.aliased)
 
     return walk.with_programs(kernel, planned)
 
 
-PASSES: tuple[Pass[Binaries], ...] = (check_support, expand_bitcasts, expand_shared_loads, plan_steps)
+PASSES: tuple[Pass[Binaries], ...] = (bind_shards, check_support, expand_bitcasts, expand_shared_loads, plan_steps)
 
 
 def compile_kernel(
-    kernel: ir.Kernel, chip: chips.Chip, aliased: frozenset[str], options: Mapping[str, Any], listings: bool
+    kernel: ir.Kernel,
+    chip: chips.Chip,
+    aliased: frozenset[str],
+    options: Mapping[str, Any],
+    listings: bool,
+    given: Sequence[Paging | None] = (),
 ) -> Binaries:
+    """The tensors that are on the chip already have their paging `given`."""
     fidelity = options.get("fidelity", _DEFAULT_FIDELITY)
     if str(fidelity).lower() not in _FIDELITIES:
         raise ArgumentError(f"there is no fidelity {fidelity!r}", kernel.span, 'Use 1, 2, 3, 4 or "float32".')
     places = {span: number for number, span in reversed(list(enumerate(spans(kernel))))}
     declared = frozenset(semaphore for launch in kernel.launches for semaphore in launch.semaphores)
-    result = Binaries(chip, _FIDELITIES[str(fidelity).lower()], listings=listings)
+    result = Binaries(chip, _FIDELITIES[str(fidelity).lower()], aliased, listings=listings)
     kernel = run_passes(kernel, PASSES, result)
-    paging, rounded = tensor_paging(kernel, aliased), result.rounded and places.get(result.rounded, 0)
-    result.facts = {"tensors": [astuple(paging[t]) for t in kernel.tensors], "launches": [], "rounded": rounded}
+    paging, rounded = tensor_paging(kernel, aliased, given), result.rounded and places.get(result.rounded, 0)
+    tensors = [(astuple(paging[tensor].layout), paging[tensor].padding) for tensor in kernel.tensors]
+    result.facts = {"tensors": tensors, "launches": [], "rounded": rounded}
     for number, launch in enumerate(kernel.launches):
         memory = Memory(kernel, launch, chip, Pipework(launch).nbytes, _holders(kernel, launch))
         shared = Shared(kernel, launch, paging, memory, declared)
@@ -123,16 +136,19 @@ def compile_kernel(
             processors += [(program, kind(shared, chip.harts[hart], program.body)) for kind, hart in threads]
         stem = f"{number}." if len(kernel.launches) > 1 else ""
         modules = [processor.generate() for _, processor in processors]
+        objects = []
         for (program, processor), module in zip(processors, modules, strict=True):
             name = stem + processor.hart.name
-            size = _emit(module, processor.hart, shared.memory, name, result.files, listings)
+            size, base, stack = _emit(module, processor.hart, shared.memory, name, result.files, listings)
+            objects.append((processor.hart.number, f"{name}.o", base, stack))
             result.notes.append(f"{name} runs `{program.name}`: {size:,} bytes of code")
         shared.memory.check_capacity()
         result.notes.append(f"{shared.memory.end:,} of {chip.l1_bytes:,} bytes of L1 are in use")
         harts = [(p.hart.number, program.name, f"{stem}{p.hart.name}.elf") for program, p in processors]
         sites = [{**site, "place": places.get(span, 0)} for span, site in shared.sites]
         end, initial = shared.memory.control_end, list(shared.memory.initial.items())
-        result.facts["launches"].append({"harts": harts, "control_end": end, "initial": initial, "sites": sites})
+        facts = {"harts": harts, "objects": objects, "control_end": end, "initial": initial, "sites": sites}
+        result.facts["launches"].append({**facts, "traffic": memory.traffic, "end": memory.end})
     return result
 
 
@@ -143,7 +159,8 @@ def _holders(kernel: ir.Kernel, launch: ir.Launch) -> occupancy.Holders:
         return tuple(walk.with_bodies(s, unfenced) for s in body if not isinstance(s, Fence))
 
     programs = tuple(replace(program, body=unfenced(program.body)) for program in launch.programs)
-    return occupancy.holders(kernel, replace(launch, programs=programs))
+    held = occupancy.holders(kernel, replace(launch, programs=programs))
+    return {storage: cores for storage, cores in held.items() if not isinstance(storage, ShardRing)}
 
 
 def _movers(shared: Shared) -> Iterator[tuple[ir.Program, Processor]]:
@@ -164,7 +181,8 @@ def _machine() -> Any:
 
 def _emit(
     module: llvm.Module, hart: chips.Hart, memory: Memory, name: str, files: dict[str, bytes], listings: bool
-) -> int:
+) -> tuple[int, int | None, int | None]:
+    """The code's size. If it, or its stack, needs room among the blocks, where that is."""
     with llvm.LOCK:
         optimised = llvm.optimised(str(module), _machine(), level=2)
         listing = optimised.clone() if listings else None
@@ -180,5 +198,5 @@ def _emit(
     base = None if code.fits(hart) else memory.place(("code", hart), len(code.image))
     depth = code.stack_bytes
     stack = None if depth < hart.private_bytes else memory.place(("stack", hart), depth) + depth
-    files[f"{name}.elf"] = code.link(hart, base, stack)
-    return len(code.image)
+    files[f"{name}.o"], files[f"{name}.elf"] = code.data, code.link(hart, base, stack)
+    return len(code.image), base, stack

@@ -10,6 +10,7 @@ from corelane.codegen.tensix.chips import PRIVATE_RAM, Hart
 _HEADER, _SEGMENT = struct.Struct("<16sHHIIIIIHHHHHH"), struct.Struct("<8I")
 _SYMBOLS, _RELOCATIONS, _ZEROS, _ALLOCATED, _EXECUTABLE = 2, 4, 8, 2, 4
 _STUB_BYTES = 16
+ENTRY_BYTES = 256  # where a processor starts: for the stub, and for the boot code that runs before a launch
 
 
 class _Section(NamedTuple):
@@ -62,7 +63,7 @@ class Relocatable:
 
     def fits(self, hart: Hart) -> bool:
         """Whether the code can lie where the processor starts."""
-        return _STUB_BYTES + len(self.image) <= hart.room
+        return ENTRY_BYTES + len(self.image) <= hart.room
 
     @property
     def stack_bytes(self) -> int:

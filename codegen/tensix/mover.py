@@ -6,19 +6,22 @@ addresses are not aligned alike go through a small buffer, where the processor s
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
+from itertools import starmap
 
 from corelane.codegen.llvm.builder import Function, Value, i32
 from corelane.codegen.tensix import chips
 from corelane.codegen.tensix.layout import TILE, PageLayout, held_as, local_bytes, local_layout, pad_of, page_bytes
 from corelane.codegen.tensix.noc import ATOMICS, READS, WRITES, Noc, Receivers
-from corelane.codegen.tensix.processor import Processor, Shared, Word
+from corelane.codegen.tensix.processor import Processor, Shared, Word, as_word
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.sharding import Core
 
 _SHIFTED_BYTES = 256  # at a time
 
@@ -98,15 +101,48 @@ class Mover(Processor):
     def finish(self) -> None:
         self.noc.finish(ATOMICS)
         self.noc.finish(WRITES)
+        for number, kind in enumerate((READS, WRITES)):
+            if ("DRAM", kind) in self.variables:
+                self.poke(
+                    address := self.memory.traffic + 16 * self.noc.number + 8 * number, self.get(("DRAM", kind), "i64")
+                )
+                self.settle(address)
+                self.settle(address + 4)
 
     # Tensors.
 
     def in_dram(self, tensor: ir.Tensor, page: ir.Expr, element: ir.Expr = ex.ZERO) -> tuple[Value, Value]:
-        """An element's bank, and its address there."""
-        f, number = self.f, self.word(page)
-        start = f.mul(f.binary("udiv", number, len(self.chip.dram_banks)), page_bytes(tensor.dtype))
-        start = f.add(start, self.argument(2 + self.shared.kernel.tensors.index(tensor)))
-        return self.noc.bank(number), f.add(start, self.word(ex.mul(element, held_as(tensor.dtype).itemsize)))
+        """The bank or the core that holds an element, and its address there."""
+        f, spread = self.f, self.shared.paging[tensor].spread
+        number = self.named(self.word(page), (0, (1 << 31) - 1))
+        memory, place = map(self.word, spread.locate(number, len(self.chip.dram_banks)))
+        start = f.add(f.mul(place, page_bytes(tensor.dtype)), self.start_of(tensor))
+        address = f.add(start, self.word(ex.mul(element, held_as(tensor.dtype).itemsize)))
+        if spread.cores:
+            return self._one_of(spread.cores, memory), address
+        return self.noc.bank(memory), address
+
+    def _one_of(self, cores: Sequence[Core], number: Value) -> Value:
+        places = ", ".join(f"i32 {x | y << 6}" for x, y in starmap(self.chip.worker, cores))
+        name = f"@cores.{zlib.crc32(places.encode())}"
+        if (line := f"{name} = internal constant [{len(cores)} x i32] [{places}]") not in self.module.lines:
+            self.module.lines.append(line)
+        return self.f.load("i32", self.f.offset(Value("ptr", name), number, "i32"))
+
+    def read_tensor(self, tensor: ir.Tensor, place: Value, source: Word, destination: Word, size: Word) -> None:
+        self.noc.read(place, source, destination, size)
+        self._tally(tensor, READS, size)
+
+    def write_tensor(self, tensor: ir.Tensor, source: Word, place: Value, destination: Word, size: Word) -> None:
+        self.noc.write(source, Receivers(place), destination, size)
+        self._tally(tensor, WRITES, size)
+
+    def _tally(self, tensor: ir.Tensor, kind: int, size: Word) -> None:
+        if not self.shared.paging[tensor].spread.cores:
+            self.set(
+                ("DRAM", kind),
+                self.f.add(self.get(("DRAM", kind), "i64"), self.f.convert("zext", as_word(size), "i64")),
+            )
 
     def element_in_dram(self, tensor: ir.Tensor, at: Sequence[ir.Expr]) -> tuple[Value, Value]:
         layout = self.shared.paging[tensor].layout
@@ -120,7 +156,7 @@ class Mover(Processor):
         if not isinstance(memory, ir.Tensor):
             return super().fetch(memory, at)
         bank, address = self.element_in_dram(memory, at)
-        self.noc.read(bank, address, self.spare_like(address), held_as(memory.dtype).itemsize)
+        self.read_tensor(memory, bank, address, self.spare_like(address), held_as(memory.dtype).itemsize)
         self.noc.finish(READS)
         return self.read_element(self.spare_like(address), memory.dtype)
 
@@ -130,7 +166,7 @@ class Mover(Processor):
         bank, address = self.element_in_dram(memory, at)
         staged = self.spare_like(address)
         self.poke_element(staged, value, memory.dtype)
-        self.noc.write(staged, Receivers(bank), address, held_as(memory.dtype).itemsize)
+        self.write_tensor(memory, staged, bank, address, held_as(memory.dtype).itemsize)
         self.noc.finish(WRITES)
 
 
@@ -211,7 +247,9 @@ class _Copying:
     def _pads_differently(self) -> bool:
         if not (self.reading and self.tensor):
             return False
-        pads = pad_of(self.copy), self.m.shared.paging[self.tensor].padding
+        if (padding := self.m.shared.paging[self.tensor].padding) is None:
+            return True
+        pads = pad_of(self.copy), padding
         wanted, held = (repr(ex.const(pad, self.tensor.dtype).value) for pad in pads)  # as text, so that NaN equals NaN
         return wanted != held
 
@@ -223,11 +261,13 @@ class _Copying:
         layout, at = self._layout(self.far), ex.element(self.far, offsets)
         inside, page = self.facts.inside(at, tensor.shape), layout.page(tensor.shape, at)
         if self.reading:
-            return self.noc.read(*m.in_dram(tensor, ex.where(inside, page, layout.pages(tensor.shape))), near, size)
+            return m.read_tensor(
+                tensor, *m.in_dram(tensor, ex.where(inside, page, layout.pages(tensor.shape))), near, size
+            )
         for taken in m.cases(inside):
             if taken:
                 bank, address = m.in_dram(tensor, page)
-                self.noc.write(near, Receivers(bank), address, size)
+                m.write_tensor(tensor, near, bank, address, size)
 
     def _line(self, start: Sequence[ir.Expr], across: int | None, length: ir.Expr) -> None:
         """Move `length` elements along one dimension, a run at a time."""
@@ -284,19 +324,25 @@ class _Copying:
             if not direct:
                 m.set("moved", f.intrinsic("umin", m.get("moved"), i32(_SHIFTED_BYTES)))
             size = m.get("moved")
-            if self.reading:
+            if self.reading and self.tensor:
                 landing = destination if direct else m.spare_like(source)
-                noc.read(receivers.place, source, landing, size)
+                m.read_tensor(self.tensor, receivers.place, source, landing, size)
                 if not direct:
                     noc.finish(READS)
                     self._shift(landing, destination, size)
             elif direct:
-                noc.write(source, receivers, destination, size)
+                self._write(source, receivers, destination, size)
             else:
                 staged = m.spare_like(destination)
                 self._shift(source, staged, size)
-                noc.write(staged, receivers, destination, size)
+                self._write(staged, receivers, destination, size)
                 noc.finish(WRITES)
+
+    def _write(self, source: Value, receivers: Receivers, destination: Value, size: Value) -> None:
+        if self.tensor:
+            self.m.write_tensor(self.tensor, source, receivers.place, destination, size)
+        else:
+            self.noc.write(source, receivers, destination, size)
 
     def _shift(self, source: Word, destination: Value, size: Value) -> None:
         m, f, step = self.m, self.f, min(self.item, 4)

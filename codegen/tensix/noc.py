@@ -45,9 +45,8 @@ class Noc:
         table = ", ".join(f"i32 {x | y << 6}" for x, y in banks)
         p.module.lines.append(f"@banks = internal constant [{len(banks)} x i32] [{table}]")
 
-    def bank(self, page: Value) -> Value:
-        which = self.f.binary("urem", page, len(self.p.chip.dram_banks))
-        return self.f.load("i32", self.f.offset(Value("ptr", "@banks"), which, "i32"))
+    def bank(self, number: Value) -> Value:
+        return self.f.load("i32", self.f.offset(Value("ptr", "@banks"), number, "i32"))
 
     def core(self, row: ir.Expr, column: ir.Expr) -> Value:
         xs, ys = self.p.chip.columns, self.p.chip.rows

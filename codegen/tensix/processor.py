@@ -12,6 +12,7 @@ from corelane.codegen.llvm import builder as llvm
 from corelane.codegen.llvm.builder import Value, i32
 from corelane.codegen.tensix import chips, mailbox, startup
 from corelane.codegen.tensix.layout import PAGE, Memory, Paging, held_as, local_bytes, local_layout
+from corelane.codegen.tensix.shards import ShardRing
 from corelane.codegen.tensix.softfloat import SoftFloat
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.facts import Facts
@@ -134,6 +135,10 @@ class Processor(SoftFloat):
                 value = self.f.load(type, self._pointer(mailbox.ARGUMENTS + 8 * number))
                 self.variables["argument", number] = self.f.convert("trunc", value, llvm.register_type(dtype.widened))
         return self.variables["argument", number]
+
+    def start_of(self, tensor: ir.Tensor) -> Value:
+        """Its address in each memory that holds some of its pages."""
+        return self.argument(2 + self.shared.kernel.tensors.index(tensor))
 
     def leaf(self, node: ir.Var | ir.CoreIndex | ir.SlotNumber) -> Value:
         kernel = self.shared.kernel
@@ -327,7 +332,9 @@ class Processor(SoftFloat):
     def _bind(self, slot: ir.Slot, number: Value) -> None:
         offset = self.f.mul(self.f.binary("urem", number, slot.ring.depth), local_bytes(slot))
         self.set(("number", slot), number)
-        self.point(slot, self.f.add(offset, self.memory.block(slot.ring)))
+        ring = slot.ring
+        start = self.start_of(ring.tensor) if isinstance(ring, ShardRing) else self.memory.block(ring)
+        self.point(slot, self.f.add(offset, start))
 
     def point(self, slot: ir.Slot, address: Value) -> None:
         self.set(("address", slot), address)

@@ -16,6 +16,11 @@ Core = tuple[int, int]
 HERE = (ir.CoreIndex(0), ir.CoreIndex(1))
 
 
+@dataclass(frozen=True, slots=True)
+class LocalPlacement(ir.Placement):
+    """Each shard lies in its core's local memory. The core computes on it in place, and other cores may copy it."""
+
+
 @dataclass(frozen=True)
 class Sharding:
     """Shards have one shape, rounded up. Those at the end of an axis may hold fewer elements, or none, and padding."""
@@ -37,6 +42,10 @@ class Sharding:
     @property
     def axes(self) -> tuple[int | None, int | None]:
         return self.placement.rows, self.placement.columns
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.placement, LocalPlacement)
 
     def splits(self, mesh_axis: int) -> bool:
         """Whether cores that differ along this axis of the grid hold different elements."""
@@ -97,6 +106,9 @@ class Sharding:
 
 def spelled(placement: ir.Placement) -> str:
     rows, columns = placement.rows, placement.columns
+    if isinstance(placement, LocalPlacement):
+        plain = spelled(ir.Placement(rows, columns, placement.line))
+        return f"{plain[:-1]}, local=True)".replace("(, ", "(")
     if placement.line:
         return f"mesh_as_line({rows})"
     if rows is None:
@@ -143,4 +155,33 @@ def stacked(shard: Shard, scalar: Callable[[str], ir.Expr]) -> Stacked:
     """Its strides are passed at launch, so that one kernel serves separate shards and a view of a whole tensor."""
     sharding, shape = shard.sharding, (*map(ex.index, shard.sharding.grid), *shard.shape)
     strides = (*(scalar(f"{shard.name}_step{axis}") for axis in range(len(shape) - 1)), ex.ONE)
-    return Stacked(shard.name, shard.dtype, shape, strides, ir.Placement(0, 1), sharding=sharding, span=shard.span)
+    placement = LocalPlacement(0, 1) if sharding.is_local else ir.Placement(0, 1)
+    return Stacked(shard.name, shard.dtype, shape, strides, placement, sharding=sharding, span=shard.span)
+
+
+def is_local(memory: object) -> bool:
+    """Whether it is a tensor whose shards lie in the cores' local memories."""
+    return isinstance(memory, Stacked) and memory.sharding.is_local
+
+
+def shard_shape(tensor: ir.Tensor) -> tuple[int, ...]:
+    """Of a Stacked tensor."""
+    return constant_shape(tensor.name, tensor.shape[2:])
+
+
+def is_own(region: ir.Region) -> bool:
+    """Whether it is in the shard that this core has in its local memory."""
+    return is_local(region.memory) and region.origin[:2] == HERE
+
+
+def in_place(s: ir.Stmt, region: ir.Region) -> bool:
+    """Whether a statement takes a region of a tensor where the IR asks for a local one. It may then not overhang.
+
+    That is an operand or a result of arithmetic, or one end of a copy between two tensors: the destination, if it can.
+    """
+    if not is_own(region) or isinstance(s, ir.SharedLoad):
+        return False
+    if isinstance(s, ir.Copy):
+        between_tensors = isinstance(s.src.memory, ir.Tensor) and isinstance(s.dst.memory, ir.Tensor)
+        return between_tensors and region is (s.dst if is_own(s.dst) else s.src)
+    return True

@@ -12,7 +12,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.analysis import occupancy
 from corelane.dataflow.analysis.occupancy import Holders, Storage
 from corelane.dataflow.errors import CapacityError, CompileError, Span, located
-from corelane.dataflow.ir.sharding import Core
+from corelane.dataflow.ir.sharding import Core, is_local, shard_shape
 from corelane.dataflow.machine import paging
 from corelane.dataflow.machine.mesh import Mesh
 
@@ -61,6 +61,12 @@ class Usage:
         return "".join(f"\n  {part.name}: {size:,} ({part.span})" for part, size in list(self.parts.items())[:6])
 
 
+def shard_bytes(kernel: ir.Kernel, padded: bool) -> dict[ir.Named, int]:
+    """What each core holds of the tensors that lie in local memory."""
+    shards = {t: ir.Buffer(t.name, t.dtype, shard_shape(t)) for t in kernel.tensors if is_local(t)}
+    return {tensor: paging.storage_bytes(block) if padded else block.nbytes for tensor, block in shards.items()}
+
+
 class Footprint:
     """One launch's use of local memory. A core pays only for what it holds."""
 
@@ -85,9 +91,10 @@ class Footprint:
 
     def _fixed(self, space: str, padded: bool) -> dict[ir.Named, int]:
         """What every core has in a memory besides the launch's buffers."""
-        if space != self.mesh.memories[0][0] or not padded:
+        if space != self.mesh.memories[0][0]:
             return {}
-        return {ir.Named("code", span=self.kernel.span): self.mesh.hardware.reserved_bytes}
+        code = {ir.Named("code", span=self.kernel.span): self.mesh.hardware.reserved_bytes} if padded else {}
+        return shard_bytes(self.kernel, padded) | code
 
     def usage(self, space: str, padded: bool) -> Usage:
         """If `padded`, it is as a Tenstorrent chip lays them out: in pages, each at one address on all cores."""

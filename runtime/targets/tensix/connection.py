@@ -16,7 +16,7 @@ from typing import Any
 
 from corelane.codegen.tensix.chips import Chip
 from corelane.dataflow.errors import ArgumentError, DeviceError, Error
-from corelane.runtime.targets.tensix.devices import DEVICES
+from corelane.runtime.targets.tensix.devices import DEVICES, Place
 
 Request = tuple[Any, ...]  # the name of a Device's method, and its arguments
 _CLOSING_SECONDS = 10
@@ -34,6 +34,7 @@ class Connection:
     def __init__(self, name: str) -> None:
         self.name, self.stride, self.owner = name, DEVICES[name].stride, os.getpid()
         self.patience = DEVICES[name].patience
+        self.has_only_grid = name == "wolfpine"  # the others have one whole chip a process
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
         start = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve()"
         self._child = subprocess.Popen(
@@ -54,6 +55,10 @@ class Connection:
         if isinstance(reply, Error):
             raise reply
         return reply
+
+    @property
+    def is_open(self) -> bool:
+        return self.owner == os.getpid() and self._child.poll() is None
 
     def close(self) -> None:
         if self.owner == os.getpid():
@@ -77,16 +82,19 @@ def disconnect() -> None:
 
 
 @contextlib.contextmanager
-def connected(chip: Chip, grid: tuple[int, int]) -> Iterator[Connection]:
-    """The device, for one kernel. After a failure its state is unknown, so the next kernel gets a new one."""
+def connected(chip: Chip, grid: tuple[int, int], kept: Sequence[tuple[Place, int, int]] = ()) -> Iterator[Connection]:
+    """The device, for one kernel. After a failure its state is unknown, so the next kernel gets a new one.
+
+    A simulator that is made anew for another grid keeps the `kept` ranges of its memories.
+    """
     name = chosen_device(chip)
     key = name, chip.title, os.getpid(), *map(os.environ.get, _SETTINGS)
     with _lock:
         try:
-            if key not in _open:
+            if key not in _open or not _open[key].is_open:
                 disconnect()
                 _open[key] = Connection(name)
-            _open[key]([("open", name, chip, grid)])
+            _open[key]([("open", name, chip, grid, kept)])
             yield _open[key]
         except BaseException:
             disconnect()
@@ -99,6 +107,7 @@ def serve() -> None:
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it here too, but the parent decides what follows
     device: Any = None
+    made = None
     with open(0, "rb") as requests, contextlib.ExitStack() as closing:
         while requests.peek(1):
             reply: Any = []
@@ -107,10 +116,17 @@ def serve() -> None:
                     if method != "open":
                         reply.append(getattr(device, method)(*arguments))
                         continue
-                    if device is None or arguments[0] == "wolfpine":  # the others have one whole chip a process
+                    name, chip, grid, kept = arguments
+                    if device is None or (name == "wolfpine" and made != (chip, grid)):
+                        contents = [(place, at, device.read(place, at, size)) for place, at, size in kept if device]
                         closing.close()
-                        device = closing.enter_context(contextlib.closing(DEVICES[arguments[0]](*arguments[1:])))
-                    device.admit(*arguments[1:])
+                        device, made = (
+                            closing.enter_context(contextlib.closing(DEVICES[name](chip, grid))),
+                            (chip, grid),
+                        )
+                        for piece in contents:
+                            device.write(*piece)
+                    device.admit(chip, grid)
             except Error as error:
                 reply = type(error)(str(error))
             except Exception as error:

@@ -47,3 +47,13 @@ def unpaged(pages: Array, shape: Sequence[int], dtype: DType, layout: PageLayout
         pages = pages.reshape(-1, sizes[-1] // (2 * FACE), 2, 2, FACE, FACE).transpose(0, 2, 4, 1, 3, 5)
     with np.errstate(invalid="ignore"):
         return _valid_part(pages.reshape(sizes), shape, layout).astype(dtype.numpy)
+
+
+def as_pages(values: Any, dtype: DType, layout: PageLayout, padding: float) -> Array:
+    """The bytes of a tensor in main memory: a row for each page, and one more of padding."""
+    return paged(values, dtype, layout, padding).view(np.uint8)
+
+
+def from_pages(pages: Array, shape: Sequence[int], dtype: DType, layout: PageLayout) -> Any:
+    """A tensor in main memory, from a row of bytes for each page."""
+    return np.ascontiguousarray(unpaged(pages.view(held_as(dtype).numpy), shape, dtype, layout)).reshape(shape)

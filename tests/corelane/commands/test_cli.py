@@ -85,7 +85,7 @@ gemm(np.ones((128, 512), ml_dtypes.bfloat16), np.ones((512, 64), ml_dtypes.bfloa
     [
         ("host", [], "+= "),
         ("cuda", ["fold_masks", "pipeline_loops"], "Drain(product=<"),
-        ("wormhole", ["expand_shared_loads", "plan_steps"], "Multiply(a="),
+        ("wormhole", ["expand_bitcasts", "expand_shared_loads", "plan_steps"], "Multiply(a="),
     ],
 )
 def test_build_writes_the_ir_after_each_pass(name, own, statement, tmp_path):
