@@ -10,8 +10,10 @@ from typing import Any
 from corelane.codegen.llvm import builder as llvm
 from corelane.codegen.tensix import chips, softfloat
 from corelane.codegen.tensix.bitcasts import expand_bitcasts
+from corelane.codegen.tensix.coroutines import Host, PipingHost
 from corelane.codegen.tensix.elf import Relocatable
 from corelane.codegen.tensix.layout import Memory, Paging, is_supported, tensor_paging
+from corelane.codegen.tensix.locks import lock_atomics
 from corelane.codegen.tensix.matmuls import MatmulPlanner
 from corelane.codegen.tensix.mover import Mover
 from corelane.codegen.tensix.pipes import Pipework, PipingMover, ends_in
@@ -25,18 +27,19 @@ from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.errors import ArgumentError, CapacityError, CompileError, Span
 from corelane.dataflow.ir import walk
 from corelane.dataflow.machine.cost import FIDELITIES
-from corelane.dataflow.passes.manager import Pass, PassContext, run_passes
+from corelane.dataflow.passes.manager import Pass, run_passes
 from corelane.dataflow.passes.shared_loads import expand_shared_loads
+from corelane.dataflow.passes.tensor_routing import SERVER, AliasContext, route_tensors
 
 _FIDELITIES = {**FIDELITIES, **{str(n): n for n in FIDELITIES.values()}, "float32": 0}
+_MOVERS = (chips.BRISC, chips.NCRISC)
 _DEFAULT_FIDELITY = 3  # a fourth pass adds little, and sets off the matrix unit's erratum far more often
 
 
 @dataclass
-class Binaries(PassContext):
+class Binaries(AliasContext):
     chip: chips.Chip
     phases: int  # the matrix unit's fidelity
-    aliased: frozenset[str] = frozenset()
     rounded: Span | None = None  # the first product whose float32 operands lose bits unasked
     facts: dict[str, Any] = field(default_factory=dict)
 
@@ -63,30 +66,17 @@ def check_support(kernel: ir.Kernel, context: Binaries) -> None:
             if not -(1 << 31) <= semaphore.initial < 1 << 31:
                 message = f"a semaphore on {chip.title} has 32 bits, which cannot hold {semaphore.initial}"
                 raise CompileError(message, semaphore.span)
-        movers = [program for program in launch.programs if program.role == "datamovement"]
-        if len(movers) > 2:
+        piping = [program for program in launch.programs if ends_in(program.body)]
+        if len(piping) > len(_MOVERS):
             raise CompileError(
-                f"a {chip.title} core has two data movers, and `{movers[2].name}` is a third",
-                movers[2].span,
+                f"two programs of a {chip.title} core can use pipes, and `{piping[2].name}` is a third",
+                piping[2].span,
                 "Merge two of the data-movement programs.",
             )
-        for program in launch.programs:
-            for statement in walk.statements(program.body):
-                _check_statement(chip, program, walk.head(statement))
-
-
-def _check_statement(chip: chips.Chip, program: ir.Program, s: ir.Stmt) -> None:
-    for dtype in [node.dtype for node in walk.find(s, (ir.Var, ir.Const, ir.Cast, ir.Load, ir.Region))]:
-        if not is_supported(dtype):
-            raise CompileError(f"{chip.title} has no {dtype}", s.span, "Its widest float is float32.")
-    if isinstance(s, ir.Atomic) and isinstance(s.memory, ir.Tensor):
-        raise CompileError(f"{chip.title} has no atomics in DRAM, where `{s.memory.name}` is", s.span)
-    if program.role == "compute" and (tensors := walk.find(s, ir.Tensor)):
-        raise CompileError(
-            f"on {chip.title} the compute program cannot reach DRAM, where `{tensors[0].name}` is",
-            s.span,
-            "Let a data-movement program bring the values in a circular buffer.",
-        )
+        for s in walk.launch_statements(launch):
+            for node in walk.find(s, (ir.Var, ir.Const, ir.Cast, ir.Load, ir.Region), nested=False):
+                if not is_supported(node.dtype):
+                    raise CompileError(f"{chip.title} has no {node.dtype}", s.span, "Its widest float is float32.")
 
 
 def plan_steps(kernel: ir.Kernel, context: Binaries) -> ir.Kernel:
@@ -105,7 +95,15 @@ def plan_steps(kernel: ir.Kernel, context: Binaries) -> ir.Kernel:
     return walk.with_programs(kernel, planned)
 
 
-PASSES: tuple[Pass[Binaries], ...] = (bind_shards, check_support, expand_bitcasts, expand_shared_loads, plan_steps)
+PASSES: tuple[Pass[Binaries], ...] = (
+    bind_shards,
+    check_support,
+    expand_bitcasts,
+    lock_atomics,
+    route_tensors,
+    expand_shared_loads,
+    plan_steps,
+)
 
 
 def compile_kernel(
@@ -122,7 +120,7 @@ def compile_kernel(
         raise ArgumentError(f"there is no fidelity {fidelity!r}", kernel.span, 'Use 1, 2, 3, 4 or "float32".')
     places = {span: number for number, span in reversed(list(enumerate(spans(kernel))))}
     declared = frozenset(semaphore for launch in kernel.launches for semaphore in launch.semaphores)
-    result = Binaries(chip, _FIDELITIES[str(fidelity).lower()], aliased, listings=listings)
+    result = Binaries(chip, _FIDELITIES[str(fidelity).lower()], aliased=aliased, listings=listings)
     kernel = run_passes(kernel, PASSES, result)
     paging, rounded = tensor_paging(kernel, aliased, given), result.rounded and places.get(result.rounded, 0)
     tensors = [(astuple(paging[tensor].layout), paging[tensor].padding) for tensor in kernel.tensors]
@@ -164,12 +162,16 @@ def _holders(kernel: ir.Kernel, launch: ir.Launch) -> occupancy.Holders:
 
 
 def _movers(shared: Shared) -> Iterator[tuple[ir.Program, Processor]]:
-    """Each has a NoC to itself. Reads do best on NoC 0, and writes on NoC 1."""
+    """Each has a NoC to itself. Reads do best on NoC 0, and writes on NoC 1. Further programs are guests."""
     programs = [program for program in shared.launch.programs if program.role == "datamovement"]
     programs.sort(key=lambda program: not effects.tensors(effects.read(program.body)))
-    for network, (program, hart) in enumerate(zip(programs, (chips.BRISC, chips.NCRISC), strict=False)):
-        kind = PipingMover if ends_in(program.body) else Mover
-        yield program, kind(shared, shared.memory.chip.harts[hart], program.body, network)
+    hosts = sorted(programs, key=lambda program: (not ends_in(program.body), program.name.endswith(SERVER)))[:2]
+    for network, host in enumerate(program for program in programs if program in hosts):
+        hart, piping = shared.memory.chip.harts[_MOVERS[network]], bool(ends_in(host.body))
+        if guests := [program for program in programs if program not in hosts][1 - network :: 2]:
+            yield host, (PipingHost if piping else Host)(shared, hart, [host, *guests], network)
+        else:
+            yield host, (PipingMover if piping else Mover)(shared, hart, host.body, network)
 
 
 @cache

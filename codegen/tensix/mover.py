@@ -14,7 +14,7 @@ from functools import reduce
 from itertools import starmap
 
 from corelane.codegen.llvm.builder import Function, Value, i32
-from corelane.codegen.tensix import chips
+from corelane.codegen.tensix import chips, locks
 from corelane.codegen.tensix.layout import TILE, PageLayout, held_as, local_bytes, local_layout, pad_of, page_bytes
 from corelane.codegen.tensix.noc import ATOMICS, READS, WRITES, Noc, Receivers
 from corelane.codegen.tensix.processor import Processor, Shared, Word, as_word
@@ -59,6 +59,8 @@ class Mover(Processor):
                 self.wait(lambda: self.f.compare(test, self.peek(address), value), f"semaphore `{s.semaphore.name}`")
             case ir.Signal():
                 self._signal(s)
+            case locks.Lock() | locks.Unlock():
+                locks.emit(self.noc, s)
             case _:
                 super().statement(s)
 

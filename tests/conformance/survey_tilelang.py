@@ -30,8 +30,6 @@ from unittest.mock import MagicMock
 
 import run_tilelang
 import torch
-import torch._dynamo
-import torch.utils.flop_counter  # these two look for triton, and must not find a stand-in
 from tilelang_examples import CHECKED, UNCHECKED
 
 from corelane import compat
@@ -164,6 +162,7 @@ def shorten():
     autotuner._Tuned._candidates = lambda *args: candidates(*args)[:1]
     profiler.do_bench = stopwatch.do_bench = lambda function, *args, **kwargs: (function(), 1.0)[1]
     torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.compile = lambda function=None, **options: function or torch.compile  # it would take a stand-in for triton
     warnings.simplefilter("ignore")
 
 

@@ -115,7 +115,8 @@ class Monitor:
             self.device([("write", self.chip.worker(*core), status, struct.pack("<I", mailbox.RUNNING))])
             return True
         message = site["message"].format(*struct.unpack(f"<{site['count']}q", record))
-        raise _FAULTS[site["kind"]](f"{message}\nin `{self.programs[hart]}` on core {core}", self.spans[site["place"]])
+        program = site.get("program", self.programs[hart])
+        raise _FAULTS[site["kind"]](f"{message}\nin `{program}` on core {core}", self.spans[site["place"]])
 
     def _read(self, core: Core, address: int, size: int) -> bytes:
         return bytes(self.device([("read", self.chip.worker(*core), address, size)])[0]) if size else b""
@@ -142,7 +143,7 @@ class Monitor:
             site = self._site(word)
             assert site is not None
             where = ", ".join(map(str, cores[:4])) + (f" and {len(cores) - 4} more" if len(cores) > 4 else "")
-            who = f"`{self.programs[hart]}` ({self.chip.harts[hart].name}) on core {where}"
+            who = f"`{site.get('program', self.programs[hart])}` ({self.chip.harts[hart].name}) on core {where}"
             if site["kind"] == "room":
                 hint = "Wait for some of them before starting more."
                 return errors.CapacityError(f"{who} finds no {site['what']}", self.spans[site["place"]], hint)

@@ -21,16 +21,17 @@ def works():
     return (blockwise(lambda x: -x, X, target=TARGET) == -X).all()
 
 
-def test_a_third_mover():
+def test_a_third_program_with_pipes():
     @cl.kernel(grid=(1, 1), target=TARGET, check=False)
     def crowded(out):
-        for n in range(3):
+        for _ in range(3):
+            pipe = cl.Pipe()
 
             @cl.datamovement
             def move():
-                out[n] = 1  # noqa: B023
+                pipe.send(cl.empty((8,)), (0, 0)).wait()  # noqa: B023
 
-    with pytest.raises(cl.CompileError, match=rf"test_failures.py:\d+: a {CHIP.title} core has two data movers"):
+    with pytest.raises(cl.CompileError, match=r"test_failures.py:\d+: two programs of a \w+ core can use pipes"):
         crowded(poisoned(3, np.float32))
 
 
@@ -59,19 +60,6 @@ def test_a_value_that_a_semaphore_cannot_hold(initial, amount, error):
 
     with pytest.raises(error, match=rf"test_failures.py:\d+: a semaphore on {CHIP.title} has 32 bits"):
         signal(poisoned(3, np.float32))
-
-
-@pytest.mark.parametrize(("role", "message"), [(cl.compute, "cannot reach DRAM"), (cl.datamovement, "no atomics")])
-def test_tensor_elements_out_of_reach(role, message):
-    @cl.kernel(grid=(1, 1), target=TARGET)
-    def count(out):
-        @role
-        def program():
-            out[0] = 1
-            cl.atomic("add", out, 1, 1)
-
-    with pytest.raises(cl.CompileError, match=rf"test_failures.py:\d+: .*{message}"):
-        count(np.zeros(2, np.int32))
 
 
 def test_bad_settings(monkeypatch):
