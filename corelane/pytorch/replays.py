@@ -49,4 +49,5 @@ def _launch(seen: Invocation, inputs: Sequence[Any], result: Tensor) -> FlatLaun
     if any(start is not None and n not in places for n, start in enumerate(starts)):
         return None  # a tensor that the launch does not take may have been read for a constant
     run, pack = compiled.direct(seen.tensors), packer(compiled.kernel).pack
-    return run and FlatLaunch(run, pack, places, seen.scalars, (), [torch_allocator(layout)], len(inputs))
+    addresses = [Tensor.data_ptr] * len(places)
+    return run and FlatLaunch(run, pack, places, addresses, seen.scalars, (), [torch_allocator(layout)], len(inputs))

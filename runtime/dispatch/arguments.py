@@ -7,7 +7,8 @@ import numbers
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.accesses import is_injective
@@ -15,10 +16,10 @@ from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import printer
 from corelane.dataflow.ir.dtypes import float32
-from corelane.runtime.dispatch.shortcuts import FlatLaunch
+from corelane.runtime.dispatch.shortcuts import FlatLaunch, GivenScalar
 from corelane.runtime.driver.pipeline import APART, Compiled, Invocation
 from corelane.runtime.driver.session import current_session
-from corelane.runtime.driver.verdicts import Arguments
+from corelane.runtime.driver.verdicts import Arguments, LaunchChecker
 from corelane.runtime.memory.packed import check_twins, in_planes
 from corelane.runtime.memory.storage import check_untraced, locator
 from corelane.runtime.memory.tensors import LIBRARIES, TensorLayout, is_torch, named_layout
@@ -39,8 +40,14 @@ class Plan(Protocol):
     def run(self, tensors: Sequence[Any], scalars: Sequence[Any], dry: bool, /) -> Any:
         """Make the call, and give its results. A `dry` one stops short of the launch, and gives its `Invocation`."""
 
-    def flattened(self, places: Sequence[int], count: int, /) -> FlatLaunch | None:
-        """The one launch that it always comes down to, in a call of `count` values with the tensors at these places."""
+    def flattened(self, tensors: Sequence[int], scalars: Sequence[int], count: int, /) -> FlatLaunch | None:
+        """The one launch that it always comes down to, in a call of `count` values with these arguments."""
+
+
+class Fixed(NamedTuple):
+    """A scalar that no call gives, since the layouts decide it."""
+
+    value: object
 
 
 class Launcher:
@@ -62,6 +69,7 @@ class Launcher:
         self._scalars: list[int | float] = [sizes[var][0] if var in sizes else 0 for var in kernel.scalars]
         self._given = [(n, var) for n, var in enumerate(kernel.scalars) if var not in sizes]
         self._address_of = [locator(x) if is_torch(x) else LIBRARIES[type(x)].address for x in tensors]
+        self._bare_addresses = [LIBRARIES[type(x)].address for x in tensors]
         self._has_torch = any(map(is_torch, tensors))
         self._direct: Direct | None = None
         self._pack: Callable[..., bytes]  # set with `_direct`
@@ -114,11 +122,23 @@ class Launcher:
             self._direct = self.compiled.direct(in_planes(self.compiled.planes, addresses, scalars, tensors)[2])
         return None
 
-    def flattened(self, places: Sequence[int], count: int) -> FlatLaunch | None:
-        if not self._direct or self._given or self._is_packed:
+    def flattened(self, tensors: Sequence[int], scalars: Sequence[int | Fixed], count: int) -> FlatLaunch | None:
+        if not self._direct or self._is_packed:
             return None
-        written = [places[n] for n in self._counted]
-        return FlatLaunch(self._direct, self._pack, places, self._scalars, self._pairs, written=written)
+        values, given, guard = list(self._scalars), [], self.compiled.guard
+        for (n, var), place in zip(self._given, scalars, strict=True):
+            if isinstance(place, Fixed):
+                values[n] = _scalar(var, place.value)
+            else:
+                given.append(GivenScalar(n, place, partial(_scalar, var)))
+        launch = FlatLaunch(self._direct, self._pack, tensors, self._bare_addresses, values, self._pairs, given=given)
+        if guard and given and guard.is_steered_by([scalar.number for scalar in given]):
+            launch = launch._replace(admit=partial(_admit, guard))
+        return launch._replace(written=[tensors[n] for n in self._counted])
+
+
+def _admit(guard: LaunchChecker, addresses: Sequence[int], scalars: Sequence[Any], tensors: Sequence[Any]) -> None:
+    guard.admit(Arguments(addresses, scalars, tensors, APART))
 
 
 def _match(tensor: ir.Tensor, layout: TensorLayout, sizes: dict[ir.Expr, tuple[int, str]]) -> None:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import is_, itemgetter
 from typing import Any
 
+import numpy as np
+
 from corelane.dataflow import collector
 from corelane.dataflow.errors import ArgumentError, CompileError, Error, Span
 from corelane.dataflow.frontend.engine.builder import caller_span
@@ -58,9 +60,9 @@ class Route:
     """A plan, and the places of its tensors and scalars among a call's values. Those at `sizes` shaped the plan."""
 
     def __init__(self, plan: Plan, tensors: Sequence[int], scalars: Sequence[int], sizes: Sequence[int] = ()) -> None:
-        self.plan, self.tensors, self.sizes = plan, tensors, sizes
+        self.plan, self.tensors, self.scalars, self.sizes = plan, tensors, scalars, sizes
         self.free = [n for n in scalars if n not in sizes]
-        self.is_learnable = False  # only torch's tensors can be recognised at once
+        self.is_learnable = False  # only torch's and NumPy's tensors can be recognised at once
         self.pick_tensors, self.pick_scalars = _picker(tensors), _picker(scalars)
 
     def run(self, values: Sequence[Any], dry: bool = False) -> Any:
@@ -134,7 +136,9 @@ class Dispatcher(ABC):
                 self._check_call(args, kwargs)
             with collector.paused():
                 route, guards = self._route(values, args, kwargs)
-            route.is_learnable = not guards.doubt and all(map(is_torch, route.pick_tensors(values)))
+            route.is_learnable = not guards.doubt and all(
+                is_torch(x) or isinstance(x, np.ndarray) for x in route.pick_tensors(values)
+            )
             if not dry:
                 variants.launched_anew(self._names, key)
             if strangers:  # the language accepts them, and the key lacks their values
@@ -147,5 +151,6 @@ class Dispatcher(ABC):
         if route.is_learnable and not dry and variants.streak < 2 and self._shortcut.is_due():
             keywords = {name: self._names.index(name) for name in kwargs}
             call = RecordedCall(values, route.tensors, route.free, count, keywords)
-            self._shortcut.learn(call, route.run, route.plan.flattened(route.tensors, len(values)), guards)
+            launch = route.plan.flattened(route.tensors, route.scalars, len(values))
+            self._shortcut.learn(call, route.run, launch, guards)
         return result

@@ -43,5 +43,5 @@ class PackingLauncher(Launcher):
                 tensor[...] = copies[id(tensor)].unpack()
         return launch
 
-    def flattened(self, places: Sequence[int], count: int) -> None:
+    def flattened(self, tensors: Sequence[int], scalars: Sequence[object], count: int) -> None:
         return None

@@ -94,7 +94,7 @@ class ShardLauncher(Launcher):
                 shards.gather(tensors[n])
         return launch
 
-    def flattened(self, places: Sequence[int], count: int) -> None:
+    def flattened(self, tensors: Sequence[int], scalars: Sequence[object], count: int) -> None:
         return None
 
     def _twins(self, tensors: Sequence[Any]) -> dict[int, int]:

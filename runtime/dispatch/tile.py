@@ -19,7 +19,7 @@ from corelane.dataflow.frontend.tile.signature import TensorType
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import DType
 from corelane.dataflow.ir.expressions import constant_strides
-from corelane.runtime.dispatch.arguments import Launcher, common_device
+from corelane.runtime.dispatch.arguments import Fixed, Launcher, common_device
 from corelane.runtime.dispatch.dispatcher import Route
 from corelane.runtime.dispatch.shard_launcher import launcher_for
 from corelane.runtime.dispatch.shortcuts import FlatLaunch
@@ -99,11 +99,12 @@ class CallPlan:
             return tensors[result]
         return self._collect([tensors[n] for n in result]) if isinstance(result, list) else None
 
-    def flattened(self, places: Sequence[int], count: int) -> FlatLaunch | None:
+    def flattened(self, tensors: Sequence[int], scalars: Sequence[int], count: int) -> FlatLaunch | None:
         if self._launcher is None or not self._as_given or not isinstance(self._result, int | None):
             return None
-        places = [*places, *range(count, count + len(self._allocators))]
-        launch = self._launcher.flattened(places, count)
+        places = [*tensors, *range(count, count + len(self._allocators))]
+        values = [Fixed(size) if n is None else scalars[n] for n, size in self._values]
+        launch = self._launcher.flattened(places, values, count)
         result = None if self._result is None else places[self._result]
         return launch and launch._replace(allocators=self._allocators, result=result)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
@@ -70,6 +70,7 @@ class LaunchChecker:
         self.kernel, self._text, self._checks_runs = kernel, text, mode == "run"
         self._policy, self._verdicts_left = policy, policy.verdicts
         self._verdicts: dict[object, Verdict] = {}
+        self._controls: dict[frozenset[str], Sequence[int]] = {}
         self._pickers: dict[frozenset[str], Callable[[Sequence[int | float]], object]] = {}
 
     def admit(self, launch: Arguments) -> None:
@@ -96,10 +97,22 @@ class LaunchChecker:
         """Equal for launches that must get the same verdict."""
         scalars, aliased = launch.scalars, launch.aliased
         if (pick := self._pickers.get(aliased)) is None:
-            pick = self._pickers[aliased] = _control_scalars(self.kernel, aliased)
+            pick = self._pickers[aliased] = _picker(self.kernel, self._control_scalars(aliased))
         if aliased:
             return pick(scalars), *sorted(aliases_of(self.kernel, launch).items())
         return pick(scalars)
+
+    def is_steered_by(self, scalars: Iterable[int]) -> bool:
+        """Whether a launch on tensors that share no memory could get another verdict when these scalars change."""
+        return bool(self._verdicts_left) and not set(scalars).isdisjoint(self._control_scalars(frozenset()))
+
+    def _control_scalars(self, aliased: frozenset[str]) -> Sequence[int]:
+        if self.kernel.scalars and aliased not in self._controls:
+            name = cache.key("control scalars", self._text(), repr(sorted(aliased)))
+            if (entry := cache.fetch(name)) is None:
+                cache.store(name, entry := Artifact({}, {"chosen": _control_scalars(self.kernel, aliased)}))
+            self._controls[aliased] = entry.facts["chosen"]
+        return self._controls.get(aliased, ())
 
     def _cached(self, key: object, launch: Arguments) -> Verdict:
         statements = (s for launch in self.kernel.launches for s in walk.launch_statements(launch))
@@ -168,19 +181,22 @@ def checked_run(kernel: ir.Kernel, launch: Arguments) -> tuple[Verdict, Trace | 
     return check_run(trace, values, aliases), trace
 
 
-def _control_scalars(kernel: ir.Kernel, aliased: frozenset[str]) -> Callable[[Sequence[int | float]], object]:
-    """Picks out the scalars that matter: those that steer, or that place an access to memory that is written."""
+def _control_scalars(kernel: ir.Kernel, aliased: frozenset[str]) -> list[int]:
+    """The scalars that matter: those that steer, or that place an access to memory that is written."""
+    from corelane.dataflow.checker.independence import steering_scalars
+    from corelane.dataflow.stepping import translated
+
     shared = tuple(tensor for tensor in kernel.tensors if tensor.name in aliased)
     names = {var.name for tensor in shared for var in walk.find((tensor.shape, tensor.strides), ir.Var)}
-    for launch in kernel.launches if kernel.scalars else ():
-        from corelane.dataflow.checker.independence import steering_scalars
-        from corelane.dataflow.stepping import translated
-
+    for launch in kernel.launches:
         tensors = frozenset(t for t in walk.written_tensors(launch) if not t.overlapping).union(shared)
         for program in launch.programs:
             names |= translated(program, kernel.scalars, False, tensors).inputs
             names |= steering_scalars(program, kernel.scalars, shared)
-    chosen = [n for n, var in enumerate(kernel.scalars) if var.name in names]
+    return [n for n, var in enumerate(kernel.scalars) if var.name in names]
+
+
+def _picker(kernel: ir.Kernel, chosen: Sequence[int]) -> Callable[[Sequence[int | float]], object]:
     if any(kernel.scalars[n].dtype.is_float for n in chosen):
         return lambda scalars: tuple(repr(scalars[n]) for n in chosen)  # NaN is not itself, and -0.0 equals 0.0
     return itemgetter(*chosen) if chosen else lambda scalars: ()

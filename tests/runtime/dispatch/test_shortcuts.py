@@ -5,6 +5,7 @@ import pickle
 import random
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -164,3 +165,46 @@ def test_a_tensor_that_is_passed_twice_takes_the_shortcut_too():
     for other in (a, a.T):
         kernel(b, other, c, out.fill_(torch.nan))
         assert torch.equal(out, b * other + c)
+
+
+@cl.kernel(grid=(1, 1))
+def shifted(x, out, amount: cl.float32, pushes: cl.int32):
+    ring = cl.CircularBuffer((1,), cl.int32, depth=2)
+
+    @cl.compute
+    def shift():
+        for _ in range(pushes):  # a third would wait for ever
+            with ring.reserve() as slot:
+                slot.store(0)
+        for i in range(x.shape[0]):
+            out[i] = x[i] + amount
+
+
+@pytest.mark.parametrize("library", [torch.tensor, np.array], ids=["torch", "numpy"])
+def test_shapes_in_turn_and_new_scalars_skip_the_launcher_but_not_the_checker(library, monkeypatch):
+    kernel, calls = shifted.using(), [(library([1.0] * n), library([0.0] * n)) for n in (2, 3, 4)]
+    for x, out in calls * 8:
+        kernel(x, out, 0.0, 1)
+    monkeypatch.delattr(arguments.Launcher, "run")
+    for amount, (x, out) in enumerate(calls * 2):
+        kernel(x, out, amount, amount % 3)
+        assert out.tolist() == [1 + amount] * len(out)
+    with pytest.raises(cl.DeadlockError):
+        kernel(x, out, 100.0, 3)
+    with pytest.raises(cl.ArgumentError, match="`pushes` must be a number that fits int32"):
+        kernel(x, out, 100.0, 1 << 31)
+    assert out.tolist() == [6] * 4
+
+
+def test_each_change_to_an_array_is_noticed():
+    kernel, memory = explicit.using(), np.arange(16, dtype=np.float32)
+    for _ in range(3):
+        kernel(memory[:4], out := np.zeros(4, np.float32))
+    for x in (memory[:8:2], memory[3::-1], memory[:4].astype(np.int32), torch.arange(4.0) + 5):
+        kernel(x, out)
+        assert out.tolist() == [2 * value + 1 for value in x.tolist()]
+    kernel(memory[:4], memory[1:5])
+    assert memory[:5].tolist() == [0, 1, 3, 7, 15]
+    out.flags.writeable = False
+    with pytest.raises(cl.ArgumentError, match="read-only"):
+        kernel(memory[:4], out)
