@@ -47,6 +47,7 @@ class Coprocessor(NamedTuple):
     # Words of the configuration that the streams share.
     unpackers: tuple[int, int]  # the first of those for SrcA and for SrcB
     packers: tuple[int, ...]  # the first of each. Four take a face each, and one takes four rows at a time
+    accumulation: tuple[int, int]  # the bits of a packer's third and fourth words that make it add to what L1 holds
     row_stride: int
     dst_width: int
     edge_mask: int
@@ -144,7 +145,7 @@ WORMHOLE = Chip(
         read_alignment=32,
     ),
     coprocessor=Coprocessor(
-        conditions=(0x80, 0x4000, 0x2000, 0x6, 0x78),
+        conditions=(0x80, 0x4000, 0x2000, 0x6, 0x78, 0x1),
         signed_zeros=False,
         mode_shift=15,
         srca_addressing=3,
@@ -154,6 +155,7 @@ WORMHOLE = Chip(
         implied_formats=(),
         unpackers=(52, 92),
         packers=(56, 84, 96, 124),
+        accumulation=(0, 3 << 21),
         row_stride=8,
         dst_width=14,
         edge_mask=20,
@@ -189,7 +191,7 @@ BLACKHOLE = Chip(
         read_alignment=64,
     ),
     coprocessor=Coprocessor(
-        conditions=(0x10, 0x800, 0x400, 0x6, 0x8),
+        conditions=(0x10, 0x800, 0x400, 0x6, 0x8, 0x1),
         signed_zeros=True,
         mode_shift=14,
         srca_addressing=5,
@@ -199,6 +201,7 @@ BLACKHOLE = Chip(
         implied_formats=(2, 3),
         unpackers=(64, 112),
         packers=(68,),
+        accumulation=(1 << 2, 1 << 19),
         row_stride=12,
         dst_width=18,
         edge_mask=24,

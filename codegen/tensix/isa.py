@@ -11,6 +11,8 @@ from corelane.codegen.tensix.chips import Coprocessor
 
 
 class Opcode(IntEnum):
+    NOP = 0x02
+    REPLAY = 0x04
     ZEROACC = 0x10
     MOVA2D = 0x12
     MVMUL = 0x26
@@ -18,8 +20,10 @@ class Opcode(IntEnum):
     INCRWC = 0x38
     PACR = 0x41
     UNPACR = 0x42
+    SETDMAREG = 0x45
     SETADCXY = 0x51
     SETADCZW = 0x54
+    ADDDMAREG = 0x58
     SETADCXX = 0x5E
     SFPLOAD = 0x70
     SFPLOADI = 0x71
@@ -42,12 +46,15 @@ class Opcode(IntEnum):
     SFPSWAP = 0x92
     SFPSHFT2 = 0x94
     STALLWAIT = 0xA2
+    WRCFG = 0xB0
     SETC16 = 0xB2
 
 
 PUSH = 0xFFE40000  # a word stored here joins the processor's stream of Tensix instructions
 DONE_CHECK = 0xFFE80004  # a load from here returns once that stream has finished
 CONFIG = 0xFFEF0000  # the configuration words, which the three streams share
+
+UNPACKER_ADDRESS = 12  # among an unpacker's words: its tile's address in units of 16 bytes, less one for a header
 
 FP32, TF32, BF16, INT32 = 0, 4, 5, 8
 
@@ -56,7 +63,7 @@ DST_TILES, TILE_ROWS = 8, 64
 
 # What STALLWAIT holds back, and what it waits for.
 HOLD_SYNC, HOLD_PACK, HOLD_UNPACK, HOLD_FPU, HOLD_CONFIG, HOLD_SFPU = 2, 4, 8, 64, 128, 256
-FPU_IDLE, SFPU_IDLE, CONFIG_STORED, UNPACKERS_IDLE, PACKERS_IDLE = 1, 2, 4, 8, 16
+FPU_IDLE, SFPU_IDLE, CONFIG_STORED, UNPACKERS_IDLE, PACKERS_IDLE, SCALAR_IDLE = 1, 2, 4, 8, 16, 32
 
 DST_OFFSET = 1  # one of each stream's own registers, for SETC16
 
@@ -96,6 +103,34 @@ SETTLE = stallwait(HOLD_FPU | HOLD_SFPU | HOLD_CONFIG, FPU_IDLE | SFPU_IDLE)
 
 def setc16(register: int, value: int) -> int:
     return word(Opcode.SETC16, register << 16 | value)
+
+
+def replay(first: int, count: int, record: bool = False) -> int:
+    """Run instructions from the stream's buffer of 32, or put those that follow there in place of running them."""
+    return word(Opcode.REPLAY, first << 14 | count << 4 | record)
+
+
+def set_half(register: int, upper: bool, half: int = 0) -> int:
+    """Of one of the scalar unit's registers."""
+    return word(Opcode.SETDMAREG, half << 8 | register << 1 | upper)
+
+
+def set_register(register: int, value: int) -> list[int]:
+    return [set_half(register, False, value & 0xFFFF), set_half(register, True, value >> 16 & 0xFFFF)]
+
+
+def add_registers(target: int, addend: int) -> int:
+    return word(Opcode.ADDDMAREG, target << 12 | addend << 6 | target)
+
+
+def configure_from(register: int, number: int) -> list[int]:
+    """Copy a register to a word of the configuration, in order with the stream. The write takes two cycles."""
+    return [stallwait(HOLD_CONFIG, SCALAR_IDLE), word(Opcode.WRCFG, register << 16 | number), word(Opcode.NOP)]
+
+
+def zero_dst(whole: bool) -> int:
+    """Mark all of Dst as zero, or the half that the lowest bit names."""
+    return word(Opcode.ZEROACC, (3 if whole else 2) << 19)
 
 
 def reset_counters(release_a: bool = False, release_b: bool = False) -> int:

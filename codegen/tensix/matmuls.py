@@ -10,6 +10,7 @@ from itertools import product
 from corelane.codegen.tensix import isa
 from corelane.codegen.tensix.layout import TILE, local_layout
 from corelane.codegen.tensix.planning import StepPlanner, local, read
+from corelane.codegen.tensix.products import fetched_bytes
 from corelane.codegen.tensix.steps import ZEROS, Close, Fence, Multiply, Open, Page, Source, page_of
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.facts import Facts
@@ -106,16 +107,19 @@ class MatmulPlanner(StepPlanner):
             dst = self.scratch(float32, [count * TILE for count in _tiles(dst)])
             if s.accumulate:
                 self.assign(dst, lambda at: read(s.dst, at, float32))
-        self.emit(Fence((local(a), local(b), local(dst))))
+        # The packer adds to a float32 block where it lies, so the unpackers neither fetch it nor wait for it.
+        adding = s.accumulate and dst.dtype is float32
+        self.emit(Fence((local(a), local(b), *[local(dst)] * (not adding))))
         tiles, inner = _tiles(dst), a.shape[1]
         divisors = ([n for n in range(1, _HALF + 1) if count % n == 0] for count in tiles)
-        rows, columns = max((x for x in product(*divisors) if x[0] * x[1] <= _HALF), key=lambda x: x[0] * x[1])
+        shapes = (x for x in product(*divisors) if x[0] * x[1] <= _HALF)
+        rows, columns = min(shapes, key=lambda x: fetched_bytes(x[0], x[1], a, b) / (x[0] * x[1]))
         with self.iterations(tiles[0] // rows) as i, self.iterations(tiles[1] // columns) as j:
             top, left, shape = ex.mul(i, rows * TILE), ex.mul(j, columns * TILE), (rows * TILE, columns * TILE)
             pages = _pages(_part(dst, (top, left), shape))
             strips = _part(a, (top, ex.ZERO), (shape[0], inner)), _part(b, (ex.ZERO, left), (inner, shape[1]))
-            sources = pages if s.accumulate else (ZEROS,) * len(pages)
-            self.emit(Open(sources, wide=False), Multiply(*strips, self.phases), Close(pages))
+            sources = pages if s.accumulate and not adding else (ZEROS,) * len(pages)
+            self.emit(Open(sources, wide=False), Multiply(*strips, self.phases), Close(pages, adding))
         if dst is not s.dst:
             self.assign(s.dst, lambda at: read(dst, at, float32))
 

@@ -92,7 +92,7 @@ class Scatter:
 
 
 Source: TypeAlias = Page | Gather | Ramp | Literal["zeros"]
-ZEROS: Source = "zeros"
+ZEROS: Source = "zeros"  # for all of a step's tiles or none
 Sink: TypeAlias = Page | Scatter
 
 
@@ -136,9 +136,10 @@ class Multiply(ir.TargetStatement):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Close(ir.TargetStatement):
-    """End a step, with tile n going to sink n."""
+    """End a step, with tile n going to sink n. If `adding`, the packer adds it to the float32 page that is there."""
 
     sinks: tuple[Sink, ...]
+    adding: bool = False
 
 
 def page_of(region: ir.Region, row: ir.Expr | int, column: ir.Expr | int) -> Page:

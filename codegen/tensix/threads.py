@@ -1,19 +1,19 @@
 """The compute program on its three processors, which feed the unpackers, the arithmetic units and the packers.
 
 They keep in step by counters in L1. A processor raises one only after its Tensix instructions have finished, and
-changes the configuration only then too.
+changes the configuration only then too, but for the addresses of a product's operands.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import groupby
 
 from corelane.codegen.llvm.builder import Value
-from corelane.codegen.tensix import chips, isa, steps
-from corelane.codegen.tensix.layout import FACE, PAGE, TILE, held_as, page_bytes
+from corelane.codegen.tensix import chips, isa, products, steps
+from corelane.codegen.tensix.layout import FACE, PAGE, held_as, page_bytes
 from corelane.codegen.tensix.processor import Processor, Shared, Word, as_word
 from corelane.codegen.tensix.steps import Gather, Multiply, Page, Scatter, Source, page_of
 from corelane.codegen.tensix.vectors import ramp_words
@@ -124,21 +124,35 @@ class TensixThread(Processor):
     def own(self, s: ir.Statement) -> None:
         """This processor's part in a statement, if it has one."""
 
-    def products(self, s: Multiply) -> Iterator[tuple[ir.Expr, ir.Expr, ir.Expr]]:
-        """Loop over the pairs of tiles, giving the row, the inner place and the column."""
-        rows, inner, columns = (-(-size // TILE) for size in (*s.a.shape, s.b.shape[1]))
-        with self.nest([inner, rows, columns]) as (k, i, j):
-            yield i, k, j
-
 
 class Unpack(TensixThread):
     def set_up(self) -> None:
         for first in self.unit.unpackers:
             self.configure({first + 1: 1 | 4 << 16, first + 9: 1})  # four faces, uncompressed
         self.configure({self.unit.unpackers[0] + 22: FACE * FACE})
-        self.issue(*isa.address_counters(3, PAGE - 1))
+        self.issue(*isa.address_counters(3, PAGE - 1), isa.stallwait(isa.HOLD_UNPACK, isa.CONFIG_STORED))
+
+    def __init__(self, shared: Shared, hart: chips.Hart, body: ir.Body) -> None:
+        super().__init__(shared, hart, body)
+        self._runs_ahead = bool(walk.find(body, Multiply))
+        self._preparations: dict[object, int] = {}  # the variable `prepared` has the number of the one in force
+
+    def finish(self) -> None:
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Let the unpackers finish with the operands of products."""
+        if self._runs_ahead:
+            with self.on_unit():
+                self.drain()
+
+    def statement(self, s: ir.Statement) -> None:
+        if isinstance(s, steps.Barrier | ir.Pop) or (isinstance(s, ir.If) and s.condition == steps.ON_UNPACKER):
+            self._catch_up()
+        super().statement(s)
 
     def _prepare(self, unpacker: int, dtype: DType, transposed: bool = False, dst_row: Value | None = None) -> None:
+        self.set("prepared", 0)
         first, format = self.unit.unpackers[unpacker], _format(dtype)
         converted = isa.TF32 if format == isa.FP32 and dst_row is None else format
         self.configure({first: format | 1 << 4 | FACE * FACE << 16, first + 8: converted | 2 << 4 | transposed << 8})
@@ -148,16 +162,37 @@ class Unpack(TensixThread):
             self.configure({first + 9: 1 | (dst_row is not None) << 4, first + 20: address})
             self.push(isa.setc16(self.unit.srca_addressing, 4 * (dst_row is None)))
 
-    def _unpack(self, addresses: dict[int, Value], hand_over: bool) -> None:
-        for unpacker, address in addresses.items():  # in units of 16 bytes, less a header that we do not have
-            self.configure({self.unit.unpackers[unpacker] + 12: self.f.add(self.f.binary("lshr", address, 4), -1)})
+    def _units(self, address: Value) -> Value:
+        return self.f.add(self.f.binary("lshr", address, 4), -1)
+
+    def _unpack(self, address: Value, hand_over: bool) -> None:
+        self.configure({self.unit.unpackers[0] + isa.UNPACKER_ADDRESS: self._units(address)})
         with self.on_unit():
-            self.issue(
-                isa.stallwait(isa.HOLD_UNPACK, isa.CONFIG_STORED), *(isa.unpack(n, hand_over) for n in addresses)
-            )
+            self.issue(isa.stallwait(isa.HOLD_UNPACK, isa.CONFIG_STORED), isa.unpack(0, hand_over))
             self.drain()
 
+    def _multiply(self, s: Multiply) -> None:
+        f, operands, turned = self.f, products.operands(s), products.is_turned(s)
+        strides, fetches = products.unpacking(self.unit, s)
+        number = self._preparations.setdefault((s.a.dtype, s.b.dtype, turned, strides), 1 + len(self._preparations))
+        with f.when(f.compare("ne", self.get("prepared"), number)):
+            self.drain()
+            for unpacker, operand in enumerate(operands):
+                self._prepare(unpacker, operand.dtype, turned and unpacker == 0)
+            self.issue(isa.stallwait(isa.HOLD_UNPACK, isa.CONFIG_STORED), *strides)
+            self.set("prepared", number)
+        for register, first in enumerate(page_of(operand, 0, 0) for operand in operands):
+            units = self._units(self.address(first.memory, first.at))
+            self.push(isa.set_half(register, False), f.binary("shl", f.binary("and", units, 0xFFFF), 8))
+            self.push(isa.set_half(register, True), f.binary("shl", f.binary("lshr", units, 16), 8))
+        with self.iterations(products.inner_tiles(s)):
+            self.issue(*fetches)
+
     def open(self, sources: Sequence[Source]) -> None:
+        if steps.ZEROS in sources:
+            self.set("last zeroed", self.get("step"))
+        elif any(isinstance(source, Page | Gather) for source in sources):
+            self._catch_up()
         waited = False
         for tile, source in enumerate(sources):
             if isinstance(source, Page):
@@ -171,9 +206,11 @@ class Unpack(TensixThread):
             else:
                 if not waited:
                     self.wait_for_dst()
+                    if self._runs_ahead:  # on Blackhole, a write to Dst is lost if it meets a ZEROACC in the other half
+                        self.wait_for(chips.MATH, self.get("last zeroed"))
                 waited = True
                 self._prepare(0, dtype, dst_row=self.f.add(self.get("first row"), tile * isa.TILE_ROWS))
-            self._unpack({0: address}, hand_over=_through_srca(source))
+            self._unpack(address, hand_over=_through_srca(source))
         if waited:
             self.finish_step()
 
@@ -193,11 +230,8 @@ class Unpack(TensixThread):
                 for storage in dict.fromkeys(map(walk.storage, s.memories)):
                     self._await_writes(storage)
             case Multiply():
-                self._prepare(0, s.b.dtype, page_of(s.b, 0, 0).transposed)  # the unit computes SrcB @ SrcA
-                self._prepare(1, s.a.dtype)
-                for i, k, j in self.products(s):
-                    pages = page_of(s.b, k, j), page_of(s.a, i, k)
-                    self._unpack({n: self.address(page.memory, page.at) for n, page in enumerate(pages)}, True)
+                with self.on_unit():
+                    self._multiply(s)
             case steps.Close():
                 for sink in s.sinks:
                     self.set(("written", walk.storage(sink.memory)), self.get("step"))
@@ -219,6 +253,8 @@ class Math(TensixThread):
         self.issue(*modes, isa.reset_counters(), isa.ALL_LANES, isa.PLAIN_LANES, isa.NOP)
         self.issue(*isa.set_constant(isa.MINUS_ONE, 0xBF800000))
         self.issue(isa.SETTLE)
+        for turned in sorted(set(map(products.is_turned, walk.find(self._body, Multiply)))):
+            self.issue(*products.recording(self.unit, turned))
 
     def _point_at(self, tile: ir.Expr) -> None:
         self.push(isa.setc16(isa.DST_OFFSET, 0), self.f.add(self.get("first row"), self.word(ex.mul(tile, 64))))
@@ -231,12 +267,11 @@ class Math(TensixThread):
             self.wait_for(chips.UNPACK, self.get("step"))
 
     def _fill(self, sources: Sequence[Source]) -> None:
+        if steps.ZEROS in sources:
+            half = self.f.binary("udiv", self.get("first row"), _HALF_ROWS)
+            self.push(isa.zero_dst(whole=len(sources) > isa.DST_TILES // 2), half)
         for tile, source in enumerate(sources):
-            if source == steps.ZEROS:  # which marks rows as zero, eight at a time, at absolute addresses
-                first = self.f.add(self.f.binary("lshr", self.get("first row"), 3), 8 * tile)
-                for rows in range(8):
-                    self.push(isa.word(isa.Opcode.ZEROACC, 1 << 19), self.f.add(first, rows))
-            elif isinstance(source, Page) and _through_srca(source):
+            if isinstance(source, Page) and _through_srca(source):
                 self._point_at(ex.index(tile))
                 faces = (0, 2, 1, 3) if source.transposed else (0, 1, 2, 3)
                 pairs = [(FACE * face + half, FACE * n + half) for n, face in enumerate(faces) for half in (0, 8)]
@@ -273,18 +308,11 @@ class Math(TensixThread):
         self.issue(isa.reset_counters())
 
     def _multiply(self, s: Multiply) -> None:
-        """For each column of faces, SrcB runs through its groups of eight rows, and SrcA alternates two faces."""
-        between_faces = FACE if page_of(s.b, 0, 0).transposed else 2 * FACE
-        back = 2 if between_faces == FACE else 1
-        self.issue(isa.SETTLE, *isa.address_mode(self.unit, 1, a=between_faces, b=8), isa.reset_counters())
-        phase = []
-        for column in range(2):
-            modes = [0, 1, 0, back, 0, 1, 0, 3 if column else 3 - back]
-            rows = [group // 4 * TILE + column * FACE + group % 2 * 8 for group in range(8)]
-            phase += [isa.mvmul(self.unit, mode, row) for mode, row in zip(modes, rows, strict=True)]
-        for i, _, j in self.products(s):
-            self._point_at(ex.add(ex.mul(i, -(-s.b.shape[1] // TILE)), j))
-            self.issue(*phase * s.phases, isa.reset_counters(release_a=True, release_b=True))
+        self.issue(*products.preparation(self.unit, s))
+        with self.iterations(products.inner_tiles(s)):
+            for tile, words in products.multiplying(s):
+                self._point_at(ex.index(tile))
+                self.issue(*words)
 
 
 class Pack(TensixThread):
@@ -292,24 +320,26 @@ class Pack(TensixThread):
         unit = self.unit
         self.configure(dict.fromkeys(unit.stale_words, 0))
         for number, first in enumerate(unit.packers):
-            self.configure({first: 0, first + 3: 0, unit.face_rows + number: FACE << 8})
+            self.configure({first: 0, unit.face_rows + number: FACE << 8})
         self.configure({unit.dst_width: 1, unit.edge_mask: 0xFFFF})  # Dst is 32 bits wide; no column is masked
         self._set_format(isa.FP32)
         self.issue(*isa.start_packers(unit), isa.stallwait(isa.HOLD_PACK, isa.CONFIG_STORED))
         self.settle(isa.CONFIG + 4)
         self.poke(self.configured, 1)
 
-    def _set_format(self, format: int) -> None:
+    def _set_format(self, format: int, adding: bool = False) -> None:
         # The matrix unit reads the rest of word 1, which never changes: a bfloat16 in its registers is a TF32 too.
         self.configure({1: isa.TF32 << 17 | isa.TF32 << 21 | format << 25 | 3 << 29})
-        self.configure({first + 2: 1 | format << 4 | format << 8 for first in self.unit.packers})
+        third, fourth = self.unit.accumulation if adding else (0, 0)
+        for first in self.unit.packers:
+            self.configure({first + 2: 1 | format << 4 | format << 8 | third, first + 3: fourth})
         self.configure({self.unit.row_stride: FACE * (2 if format == isa.BF16 else 4) << 16})
-        self.set("format", format)
+        self.set("format", format << 1 | adding)
 
-    def _pack(self, tile: int, address: Word, dtype: DType) -> None:
+    def _pack(self, tile: int, address: Word, dtype: DType, adding: bool = False) -> None:
         f = self.f
-        with f.when(f.compare("ne", self.get("format"), _format(dtype))):
-            self._set_format(_format(dtype))
+        with f.when(f.compare("ne", self.get("format"), _format(dtype) << 1 | adding)):
+            self._set_format(_format(dtype), adding)
         start = f.binary("lshr", as_word(address), 4)
         for face, first in enumerate(self.unit.packers):
             row = f.add(self.get("first row"), tile * isa.TILE_ROWS + face * FACE)
@@ -327,7 +357,7 @@ class Pack(TensixThread):
             self.wait_for(chips.MATH, self.get("step"))
             for tile, sink in enumerate(s.sinks):
                 if isinstance(sink, Page):
-                    self._pack(tile, self.address(sink.memory, sink.at), sink.memory.dtype)
+                    self._pack(tile, self.address(sink.memory, sink.at), sink.memory.dtype, s.adding)
                 else:
                     self._scatter(tile, sink)
             self.finish_step()

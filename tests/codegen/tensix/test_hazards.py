@@ -12,7 +12,7 @@ from blockwise import blockwise
 from wormhole_harness import BF16, example, normal
 
 import corelane as cl
-from corelane.codegen.tensix import isa, sfpu, threads
+from corelane.codegen.tensix import isa, products, sfpu, threads
 from corelane.codegen.tensix.chips import CHIPS
 from corelane.codegen.tensix.layout import Memory
 from corelane.runtime.driver.session import PROCESS, Settings
@@ -21,6 +21,8 @@ from corelane.runtime.targets.registry import TARGETS
 PUSH, DONE_CHECK, CONFIG = 0xFFE40000, 0xFFE80004, 0xFFEF0000
 WRITES_DST, UNPACR, PACR, INCRWC, STALLWAIT, SETC16 = (0x10, 0x12, 0x26), 0x42, 0x41, 0x38, 0xA2, 0xB2
 LOAD, LOADI, STORE, MAD, TRANSP, NOP, SFPCONFIG, SWAP, SHFT2 = 0x70, 0x71, 0x72, 0x84, 0x8C, 0x8F, 0x91, 0x92, 0x94
+REPLAY, WRCFG = 0x04, 0xB0
+ADDRESS_WORDS = {"wormhole": (64, 104), "blackhole": (76, 124)}  # an UNPACR reads these before the stream goes on
 CONDITIONS = {
     "wormhole": {"matrix": 0x80, "vector": 0x4000, "configuration": 0x2000},
     "blackhole": {"matrix": 0x10, "vector": 0x800, "configuration": 0x400},
@@ -34,6 +36,8 @@ class State(NamedTuple):
     rotating: bool = False
     stored: tuple = ()  # the Dst addresses that the last four instructions stored to
     asked: bool = False  # whether the done check has been stored to since the last instruction
+    writing_config: bool = False  # the last instruction was a WRCFG
+    recorded: tuple = (None,) * 32  # the replay buffer
 
 
 def registers_read(word):
@@ -58,7 +62,10 @@ def after_instruction(state, word, chip):
         stored = stored if "vector" in running else ()
     elif opcode in (UNPACR, PACR):
         assert not state.unseen_config, "configuration may not have landed"
+        assert not state.writing_config, "a word of the configuration is read too soon"
         running.add("transfer")
+    elif opcode == WRCFG:
+        assert "transfer" not in running or word & 0x7FF in ADDRESS_WORDS[chip], "a unit is configured while it runs"
     elif opcode in WRITES_DST:
         assert "vector" not in running, "the matrix unit may overtake the vector unit"
         running.add("matrix")
@@ -74,9 +81,25 @@ def after_instruction(state, word, chip):
         late, rotating = word >> 4 & 15 if opcode == MAD else -1, opcode == SHFT2
         stored = (*stored[:-1], word & 0x3FF if opcode == STORE else None)
         running.add("vector")
+    stored = stored if any(x is not None for x in stored) else ()
     return State(
-        frozenset(running), state.unseen_config, late, rotating, stored if any(x is not None for x in stored) else ()
+        frozenset(running), state.unseen_config, late, rotating, stored, False, opcode == WRCFG, state.recorded
     )
+
+
+def expanded(words, recorded):
+    """The instructions that leave the replay expander, and what its buffer then holds."""
+    result, buffer, words = [], list(recorded), iter(words)
+    for word in words:
+        places = range(word >> 14 & 31, (word >> 14 & 31) + (word >> 4 & 63))
+        if word >> 24 != REPLAY:
+            result.append(word)
+        elif word & 1:
+            buffer[places.start : places.stop] = [next(words) for _ in places]
+        else:
+            result += [buffer[place] for place in places]
+    assert None not in result, "instructions are replayed that were not recorded"
+    return result, tuple(buffer)
 
 
 class Listing:
@@ -102,7 +125,9 @@ class Listing:
 
     def after_line(self, state, line):
         if call := re.search(r"call void (@tensix\S+)\(\)", line):
-            for word in self.routines[call[1]]:
+            words, recorded = expanded(self.routines[call[1]], state.recorded)
+            state = state._replace(recorded=recorded)
+            for word in words:
                 self.seen.add(word >> 24)
                 state = after_instruction(state, word, self.chip)
             return state
@@ -110,7 +135,8 @@ class Listing:
         kind, operand, address = (access[1], access[2], int(access[3]) & 0xFFFFFFFF) if access else (None, None, 0)
         if address == DONE_CHECK:
             assert kind == "store" or state.asked, "the done check's load may overtake an instruction"
-            return state._replace(asked=True) if kind == "store" else State(unseen_config=state.unseen_config)
+            idle = State(unseen_config=state.unseen_config, recorded=state.recorded)
+            return state._replace(asked=True) if kind == "store" else idle
         if kind == "store" and address == PUSH:
             return after_instruction(state, self.pushed(operand), self.chip)
         if kind == "store" and address >= CONFIG:
@@ -168,13 +194,23 @@ def matmul():
     example("matmul")["matmul"].using(grid=(1, 1))(*normal(3, 128, 128), 64, 128, 32)
 
 
+def matmul_summed_in_l1():
+    example("matmul")["matmul"].using(grid=(1, 1))(*normal(3, 128, 128), 128, 128, 64)
+
+
 def attention():
     example.__wrapped__("tile_attention")["attention"](*normal(3, 1, 1, 64, 32), True, 32, 32)
 
 
 @pytest.mark.parametrize(
     ("run", "expected"),
-    [(mixed, {0x12, 0x26, SHFT2, TRANSP, SWAP}), (every_function, {MAD}), (matmul, {0x26}), (attention, {0x26, MAD})],
+    [
+        (mixed, {0x12, 0x26, SHFT2, TRANSP, SWAP}),
+        (every_function, {MAD}),
+        (matmul, {0x26, WRCFG}),
+        (matmul_summed_in_l1, {0x26}),
+        (attention, {0x26, MAD}),
+    ],
 )
 @pytest.mark.parametrize("chip", CHIPS)
 def test_streams_obey_the_rules(run, expected, chip, monkeypatch):
@@ -191,6 +227,9 @@ def without_gaps(self, word, *reads):
         (sfpu._Assembler, "_emit", without_gaps, "read too soon"),
         (isa, "SETTLE", isa.reset_counters(), "may overtake|configured while"),
         (isa, "CONFIG_STORED", 1, "may not have landed"),
+        (isa, "configure_from", lambda register, number: [WRCFG << 24 | register << 16 | number], "read too soon"),
+        (products, "recording", lambda unit, turned: [], "not recorded"),
+        (threads.Unpack, "_catch_up", lambda self: None, "configured while|before the work is done"),
         (threads.Math, "drain", lambda self: None, "before the work is done"),
         (threads.Unpack, "drain", lambda self: None, "configured while|before the work is done"),
     ],

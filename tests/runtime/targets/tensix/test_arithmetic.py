@@ -202,14 +202,15 @@ def test_random_kernels(seed):
 
 @needs_libttsim
 def test_the_matrix_units_erratum_is_as_documented():
-    def accumulate(old, ones):
+    def accumulate(old, ones, n):
         total = old + 0
-        total += ones @ ones
+        for _ in range(n):  # which keeps the sum in Dst
+            total += ones @ ones
         return total
 
-    inputs = np.full((2, 2), -(1 + 2**-23), np.float32), np.eye(2, dtype=np.float32)
-    assert on_both(accumulate, *inputs)[0][0, 0] == (-16 if TARGET == "wormhole" else -(2**-23))
-    assert on_both(accumulate, *inputs, fidelity="float32")[0][0, 0] == -(2**-23)
+    inputs = np.full((32, 32), -(1 + 2**-23), np.float32), np.eye(32, dtype=np.float32)
+    assert on_both(accumulate, *inputs, n=1)[0][0, 0] == (-16 if TARGET == "wormhole" else -(2**-23))
+    assert on_both(accumulate, *inputs, n=1, fidelity="float32")[0][0, 0] == -(2**-23)
 
 
 @pytest.mark.parametrize("n", [-(2**63), 2**32, *map(large, (-1, 5, 2**63 - 1))])

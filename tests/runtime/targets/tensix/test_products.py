@@ -1,0 +1,81 @@
+"""Products in every arrangement of tiles, on small integers, which the matrix unit multiplies exactly."""
+
+import random
+
+import numpy as np
+import pytest
+from blockwise import poisoned
+from wormhole_harness import BF16, TARGET, large, quiet
+
+import corelane as cl
+from corelane.runtime.targets.tensix import launcher
+
+pytestmark = quiet
+
+
+@cl.kernel(grid=(1, 1), target=TARGET, check=False)
+def summed(a, b, start, out, steps=2, skip=0, turned=False):
+    """`start` plus `steps` products, which leave out the first `skip` places of the inner axis."""
+    left, right = cl.CircularBuffer(a.shape, a.dtype), cl.CircularBuffer(b.shape, b.dtype)
+    first, done = cl.CircularBuffer(out.shape, out.dtype, depth=1), cl.CircularBuffer(out.shape, out.dtype, depth=1)
+
+    @cl.datamovement
+    def move():
+        with first.reserve() as block:
+            cl.copy(start, block).wait()
+        for step in range(steps):
+            with left.reserve() as p, right.reserve() as q:
+                if step < 2:
+                    cl.copy(a, p).wait()
+                    cl.copy(b, q).wait()
+        with done.wait() as result:
+            cl.copy(result, out).wait()
+
+    @cl.compute
+    def multiply():
+        with first.wait() as block:
+            total = block * 1
+        for _ in range(steps):
+            with left.wait() as p, right.wait() as q:
+                total += p[:, skip:] @ (q[:, skip:].T if turned else q[skip:])
+        with done.reserve() as result:
+            result.store(total)
+
+
+def check(tiles, dtypes=(BF16, BF16), skip=0, turned=False, steps=2, **settings):
+    (m, k, n), rng = (32 * count for count in tiles), np.random.default_rng(tiles)
+    a, b, start = (rng.integers(-4, 5, shape).astype(np.float32) for shape in ((m, k), (k, n), (m, n)))
+    out, stored = poisoned((m, n), np.float32), np.ascontiguousarray(b.T) if turned else b
+    summed.using(**settings)(a.astype(dtypes[0]), stored.astype(dtypes[1]), start, out, steps, skip, turned)
+    np.testing.assert_array_equal(out, start + steps * a[:, skip:] @ b[skip:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["wormhole", "blackhole"])
+def test_the_packer_adds_to_a_block_that_is_too_large_for_dst(chip, monkeypatch):
+    monkeypatch.setenv(f"CORELANE_{chip.upper()}", "wolfpine")
+    check((3, 1, 3), target=chip, fidelity=1)
+
+
+@pytest.mark.parametrize("seed", [large(seed) for seed in range(24)])
+def test_any_arrangement(seed):
+    pick = random.Random(seed).choice
+    tiles, dtypes = [pick([1, 2, 3, 4, 6]) for _ in "mkn"], [pick([BF16, np.float32, np.float16]) for _ in "ab"]
+    check(tiles, dtypes, 32 * pick(range(tiles[1])), pick([False, True]), fidelity=pick([1, 2, 3]))
+
+
+@pytest.mark.parametrize("turned", [large(False), large(True)])
+def test_operands_beyond_the_first_megabyte(turned):
+    check((1, 136, 1), skip=32 * 133, turned=turned)
+
+
+@pytest.mark.slow
+def test_an_operand_stays_in_its_register(monkeypatch):
+    """By wolfpine's count of cycles. The unpackers need 64 for a product if they fetch both its tiles."""
+    monkeypatch.setenv(f"CORELANE_{TARGET.upper()}", "wolfpine")
+    monkeypatch.setenv("TT_SIM_COST_MODEL", "1")
+    clocks = []
+    for steps in (3, 5):
+        check((2, 4, 2), steps=steps, fidelity=1)
+        clocks += launcher.last_clocks
+    assert (clocks[1] - clocks[0]) / (2 * 16) < 45
