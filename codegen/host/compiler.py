@@ -1,18 +1,17 @@
-"""A kernel to an object file, and an object file to callable code."""
+"""A kernel to an object file."""
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from corelane.codegen.host.cpu import Cpu
 from corelane.codegen.host.forwarding import ForwardedOutput, find_forwarded_outputs
-from corelane.codegen.host.layout import LaunchLayout, aligned
+from corelane.codegen.host.layout import LaunchLayout
 from corelane.codegen.host.programs import step_code
+from corelane.codegen.host.records import aligned
 from corelane.codegen.host.references import Reference, find_references
-from corelane.codegen.host.scheduler import PYTHON_CALLS, SERVICES, scheduler_module
+from corelane.codegen.host.scheduler import scheduler_module
 from corelane.codegen.llvm import builder as llvm
 from corelane.codegen.llvm.spaces import record_spaces
 from corelane.dataflow import ir
@@ -65,30 +64,3 @@ def compile_scheduler(cpu: Cpu) -> dict[str, bytes]:
     """Unoptimised, since it only keeps books, and the first kernel on a machine waits for it."""
     with llvm.LOCK, cpu.machine(0) as machine, llvm.optimised(str(scheduler_module(cpu)), machine, level=0) as module:
         return {"o": machine.emit_object(module)}
-
-
-class LoadedCode:
-    """An object file in executable memory, which is freed with this."""
-
-    def __init__(self, image: bytes, cpu: Cpu, imports: Mapping[str, int]) -> None:
-        binding = llvm.binding()
-        with llvm.LOCK:
-            for name, address in imports.items():
-                binding.add_symbol(name, address)
-            machine = cpu.machine()
-            self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
-            self._engine.add_object_file(binding.ObjectFileRef.from_data(image))
-            self._engine.finalize_object()
-
-    def address(self, name: str) -> int:
-        with llvm.LOCK:
-            return int(self._engine.get_function_address(name))
-
-
-def load_scheduler(image: bytes, cpu: Cpu) -> LoadedCode:
-    calls = {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in PYTHON_CALLS}
-    return LoadedCode(image, cpu, calls)
-
-
-def load_kernel(image: bytes, cpu: Cpu, scheduler: LoadedCode) -> LoadedCode:
-    return LoadedCode(image, cpu, {name: scheduler.address(name) for name in SERVICES})

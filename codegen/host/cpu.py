@@ -26,6 +26,10 @@ class Cpu:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")
 
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
 

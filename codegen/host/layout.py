@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from corelane.codegen.host.cpu import Cpu
 from corelane.codegen.host.forwarding import ForwardedOutput
-from corelane.codegen.host.records import FRAME, LINE
+from corelane.codegen.host.records import FRAME, LINE, aligned
 from corelane.codegen.host.references import Reference, TensorBlocks
 from corelane.codegen.host.tiling import Packing
 from corelane.codegen.llvm.builder import Module
@@ -18,10 +18,6 @@ from corelane.dataflow.ir import walk
 
 CACHE_BYTES = 56 << 20
 _MOST_CACHED = 8192  # blocks of one tensor; each has a byte to clear at every launch
-
-
-def aligned(size: int, unit: int = LINE) -> int:
-    return -(-size // unit) * unit
 
 
 class Area:

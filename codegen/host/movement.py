@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from corelane.codegen.host.atomics import NULL
 from corelane.codegen.host.boxes import Window, copy_box
 from corelane.codegen.host.core import TRUE, Core, Index, Place
-from corelane.codegen.host.layout import LaunchLayout, aligned
-from corelane.codegen.host.records import MESSAGE, STATE
-from corelane.codegen.host.scheduler import NULL, frame_of
+from corelane.codegen.host.layout import LaunchLayout
+from corelane.codegen.host.records import MESSAGE, STATE, aligned
+from corelane.codegen.host.scheduler import frame_of
 from corelane.codegen.host.slots import slot_address
 from corelane.codegen.llvm.builder import Value, i64
 from corelane.dataflow import ir

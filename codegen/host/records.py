@@ -9,6 +9,20 @@ from corelane.codegen.llvm.builder import Function, Value
 FAULT_VALUES = 32  # the most numbers that a failed check reports
 LOG_BYTES = 16 << 20
 LINE = 64
+ENTRY, POOL = "corelane_run", "corelane_pool"  # the scheduler's symbols
+MOST_THREADS = 256
+
+
+def aligned(size: int, unit: int = LINE) -> int:
+    return -(-size // unit) * unit
+
+
+def _room(name: str, nbytes: int) -> list[str]:
+    """A field of several words."""
+    return [name, *[""] * (nbytes // 8 - 1)]
+
+
+_APART = _room("", 2 * LINE)  # between fields that different threads change, so that they share no cache line
 
 
 class Record:
@@ -34,26 +48,28 @@ class Record:
 
 PLAN = Record(
     *("step", "cores", "threads"),
-    "eager",  # start the other threads at once, not only when the launch turns out to be long
+    "expected",  # nanoseconds of work, on all threads together. Each launch leaves a new guess
     "isolated",  # cores never meet, so each runs to its end and the next reuses its thread's data
-    *("frames", "frame_bytes", "data", "data_bytes", "scratch", "scratch_bytes", "cache"),
-    "zeroed",  # how many bytes from `frames` on start as zero
+    *("frames", "frame_bytes", "marks_bytes", "data", "data_bytes", "scratch", "scratch_bytes", "cache"),
 )
-"""One launch. The places are offsets into the workspace."""
+"""One launch. The places are offsets into the workspace, and the marks follow the last frame."""
 
 STATE = Record(
     *("outcome", "launch", "site", "core", "log_used", "log_lost", *[f"value{n}" for n in range(FAULT_VALUES)]),
-    *("arguments", "python", "clock", "started", "polled", "spawned", "handles", "members"),
-    *PLAN.fields,
-    *("lock", "unstarted", "head", "tail", "running", "finished"),
+    *("arguments", "caller", *PLAN.fields, *_room("rounding", 64)),
+    *("recruited", *_APART, "python", "weighed", "polled"),
+    *(*_APART, "lock", "unstarted", "head", "tail", "running"),
+    *(*_APART, "helpers", "guests", "finished", "stepped", "busy"),
 )
 """The start of the workspace. It holds a copy of the current plan, with the places made addresses."""
 
-WORKER = Record("state", "fuel", "main", "scratch", "data")
-"""One thread."""
+WORKER = Record("state", "fuel", "number", "scratch", "taken")
+"""One thread's part in a launch."""
 
-HANDLE = Record("state", "number", "thread")
-"""What a started thread is given, and then its `pthread_t`."""
+THREAD = Record("job", "asleep", "started", *_room("handle", 104), *_room("mutex", 64), *_room("condition", 64))
+"""A thread of the pool. `job` is zero, or the state of the launch that it is offered or at work on."""
+
+POOL_BYTES = THREAD.size * MOST_THREADS
 
 FRAME = Record("status", "next", "messages", "index", "progress")
 """The start of a core's control state."""

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from corelane.codegen.host.atomics import NULL
 from corelane.codegen.host.boxes import Window
 from corelane.codegen.host.core import TRUE, Core, Place, unit_axis
 from corelane.codegen.host.forwarding import ForwardedOutput
-from corelane.codegen.host.layout import LaunchLayout, Shelf, aligned
+from corelane.codegen.host.layout import LaunchLayout, Shelf
 from corelane.codegen.host.matmul import pack
-from corelane.codegen.host.records import STATE
-from corelane.codegen.host.scheduler import NULL, frame_of
+from corelane.codegen.host.records import STATE, aligned
+from corelane.codegen.host.scheduler import frame_of
 from corelane.codegen.llvm.builder import Value, i64
 from corelane.dataflow import ir
 from corelane.dataflow.ir.expressions import constant_strides

@@ -7,27 +7,22 @@ import ctypes
 import math
 import mmap
 import os
-import struct
-import time
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-from corelane.codegen.host import compiler
 from corelane.codegen.host.cpu import Cpu, find_cpu
-from corelane.codegen.host.layout import aligned
-from corelane.codegen.host.records import LOG, LOG_BYTES, PLAN
-from corelane.codegen.host.scheduler import ENTRY, MOST_THREADS
+from corelane.codegen.host.loading import Scheduler
+from corelane.codegen.host.records import LOG, LOG_BYTES, MOST_THREADS, PLAN, aligned
 from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CapacityError
 from corelane.dataflow.ir import expressions as ex
 from corelane.runtime import cache as disk
 from corelane.runtime.cache import Artifact
-from corelane.runtime.targets.host.reports import report
 from corelane.runtime.targets.registry import Direct, Job, NativeExecutable, packer
 
-_EAGER_BYTES = 1 << 20  # with this much in its tensors, a launch is sure to repay starting threads
+_BYTES_A_NANOSECOND = 32  # of its tensors, for a first guess at how long a launch takes
 _KEPT_BYTES = 512 << 20  # a larger workspace goes back to the system after its launch
 _PAGE = 4096
 
@@ -41,16 +36,20 @@ def _cpu(job: Job) -> Cpu:
 
 
 def build(job: Job, listings: bool) -> Artifact:
+    from corelane.codegen.host import compiler
+
     built = compiler.compile_kernel(job.kernel, job.aliased, _cpu(job), listings)
     return Artifact(built.files, {"launches": built.launches}, built.notes)
 
 
 @cache
-def _scheduler() -> compiler.LoadedCode:
+def _scheduler() -> Scheduler:
     key = disk.key("host scheduler", repr(find_cpu()))
     if (artifact := disk.fetch(key)) is None:
-        disk.store(key, artifact := Artifact(compiler.compile_scheduler(find_cpu())))
-    return compiler.load_scheduler(artifact.files["o"], find_cpu())
+        from corelane.codegen.host.compiler import compile_scheduler
+
+        disk.store(key, artifact := Artifact(compile_scheduler(find_cpu())))
+    return Scheduler(artifact.files["o"], find_cpu())
 
 
 def _thread_count(options: Mapping[str, Any]) -> int:
@@ -81,28 +80,25 @@ _idle: list[_Workspace] = []
 
 class HostExecutable(NativeExecutable):
     def __init__(self, job: Job, artifact: Artifact) -> None:
-        self._kernel, self._facts, self._scheduler = job.kernel, artifact.facts["launches"], _scheduler()
-        self._code = compiler.load_kernel(artifact.files["o"], _cpu(job), self._scheduler)
-        # Its four arguments are pointers. They go undeclared, which spares ctypes a conversion for each.
-        self._run = ctypes.PYFUNCTYPE(ctypes.c_int64)(self._scheduler.address(ENTRY))
+        self._kernel, self._facts, self._run = job.kernel, artifact.facts["launches"], _scheduler().run
+        self._code = _scheduler().load(artifact.files["o"], _cpu(job))
         self._pack = packer(job.kernel).pack
         self._size = 0
-        words = [len(self._facts), time.CLOCK_MONOTONIC]
+        words = [len(self._facts)]
         for launch, facts in zip(job.kernel.launches, self._facts, strict=True):
             plan = self._plan(launch, facts, _thread_count(job.options))
             words += [plan[field] for field in PLAN.fields]
-        self._plans = struct.pack(f"{len(words)}Q", *words)
+        self._plans = ctypes.byref((ctypes.c_uint64 * len(words))(*words))
 
     def _plan(self, launch: ir.Launch, facts: Mapping[str, Any], threads: int) -> dict[str, int]:
         cores = math.prod(launch.grid)
         threads = min(threads, cores)
         bulk = sum(math.prod(ex.constant(n) or 1 for n in t.shape) * t.dtype.itemsize for t in self._kernel.tensors)
         plan = {"step": self._code.address(facts["step"]), "cores": cores, "threads": threads}
-        plan |= {"eager": bulk >= _EAGER_BYTES, "isolated": facts["isolated"]}
-        plan |= {f"{area}_bytes": facts[area] for area in ("frame", "data", "scratch")}
-        plan["zeroed"] = cores * facts["frame"] + facts["marks"]
+        plan |= {"expected": min(bulk // _BYTES_A_NANOSECOND, 10**6), "isolated": facts["isolated"]}
+        plan |= {f"{area}_bytes": facts[area] for area in ("frame", "marks", "data", "scratch")}
         sizes = {
-            "frames": plan["zeroed"],
+            "frames": cores * facts["frame"] + facts["marks"],
             "data": facts["data"] * (threads if facts["isolated"] else cores),
             "scratch": facts["scratch"] * threads,
             "cache": facts["cache"],
@@ -130,6 +126,8 @@ class HostExecutable(NativeExecutable):
         try:
             borrowed = None if (address := team.get()) is None else ctypes.c_void_p(address)
             if self._run(self._plans, arguments, workspace.address, borrowed):
+                from corelane.runtime.targets.host.reports import report
+
                 report(self._kernel, self._facts, workspace.memory)
         finally:
             if workspace.size <= _KEPT_BYTES and len(_idle) < 2:

@@ -25,7 +25,7 @@ def _word(memory: mmap.mmap, offset: int) -> int:
 
 
 def report(kernel: ir.Kernel, facts: Sequence[Mapping[str, Any]], memory: mmap.mmap) -> None:
-    state = {field: _word(memory, STATE[field]) for field in STATE.fields}
+    state = {field: _word(memory, STATE[field]) for field in STATE.fields if field}
     _show_log(kernel, memory[LOG : LOG + state["log_used"]])
     if state["log_lost"]:
         print(f"[{state['log_lost']:,} more prints did not fit the launch's log of {LOG_BYTES >> 20} MiB]")

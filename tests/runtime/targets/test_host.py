@@ -3,9 +3,12 @@
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -218,3 +221,74 @@ def test_results_computed_in_the_tensor_land_as_copies_would(depth):
     stripes(outs[0])
     stripes.using(target="interpreter")(outs[1])
     np.testing.assert_array_equal(outs[0], outs[1])
+
+
+@cl.kernel(grid=(4, 4), check=False, threads=4)
+def halve(x, out, times: cl.int32):
+    @cl.compute
+    def compute():
+        row, column = cl.core()
+        value = x[row, column]
+        for _ in range(times):
+            value = value * 0.5 if value > 1e-39 else value + 1e-44
+        out[row, column] = value
+
+
+def in_new_process(function):
+    """What a function of this file prints, in a process with no other threads."""
+    program = f"import sys; sys.path[:0] = {[os.path.dirname(__file__), *sys.path]}; import test_host as tests\n"
+    command = [sys.executable, "-c", f"{program}tests.{function.__name__}()"]
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True, timeout=600).stdout
+
+
+def watch_the_pool():
+    def threads():
+        return {task.name: (task / "stat").read_text().split()[2] for task in Path("/proc/self/task").iterdir()}
+
+    x, out = np.ones((2, 4, 4), np.float32)
+    before = threads()
+    halve(x, out, 3_000_000)
+    pool = threads().keys() - before.keys()
+    for _ in range(20):
+        halve(x, out, 30_000)
+    lasted = threads().keys() - before.keys() == pool
+    for _ in range(600):
+        if asleep := all(threads()[name] == "S" for name in pool):
+            break
+        time.sleep(0.1)
+    if not (child := os.fork()):
+        before = threads()
+        halve(x, out, 3_000_000)
+        os._exit(len(threads()) - len(before))
+    print(len(pool), lasted, asleep, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    halve(x, out, 30_000)  # the process ends while they spin
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="it counts threads as Linux shows them")
+def test_threads_outlive_a_launch_sleep_when_idle_and_start_again_after_a_fork():
+    assert in_new_process(watch_the_pool).split() == ["3", "True", "True", "3"]
+
+
+def test_the_pools_threads_flush_subnormals_as_the_caller_does():
+    torch, (x, out) = pytest.importorskip("torch"), np.ones((2, 4, 4), np.float32)
+    halve(x, out, 1_000_000)
+    assert (out.view(np.int32) != 0).all()
+    try:
+        torch.set_flush_denormal(True)
+        halve(x, out, 1_000_000)
+    finally:
+        torch.set_flush_denormal(False)
+    assert (out.view(np.int32) == 0).all()
+
+
+def test_many_short_launches_share_the_pool():
+    def repeat(seed):
+        x, out = np.full((4, 4), 2.0**seed, np.float32), poisoned((4, 4), np.float32)
+        for number in range(300):
+            halve(x, out, 10 if number % 7 else 3000)
+            assert (out == x / 1024).all() if number % 7 else (out < 1e-38).all()
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(repeat, range(3)))
