@@ -70,7 +70,9 @@ from corelane.dataflow.ir.dtypes import (
 from corelane.inspection.checking import check
 from corelane.inspection.viewing import View, view
 from corelane.kernels.explicit import kernel
+from corelane.runtime.driver.residence import to_device
 from corelane.runtime.memory.packed import Packed
+from corelane.runtime.memory.resident import device_traffic
 from corelane.runtime.memory.shards import Shards
 from corelane.runtime.targets.registry import synchronize
 from corelane.runtime.version import VERSION
@@ -114,6 +116,7 @@ __all__ = [
     "copy",
     "core",
     "datamovement",
+    "device_traffic",
     "distribute",
     "empty",
     "float4_e2m1",
@@ -145,6 +148,7 @@ __all__ = [
     "scan",
     "shared_load",
     "synchronize",
+    "to_device",
     "uint4",
     "uint8",
     "uint16",

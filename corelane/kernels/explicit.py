@@ -13,9 +13,9 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CompileError, Span
 from corelane.dataflow.frontend.engine import promotion
 from corelane.dataflow.frontend.engine.builder import caller_span
-from corelane.dataflow.frontend.explicit.collectives import placed
 from corelane.dataflow.frontend.explicit.declarations import trace_launches
 from corelane.dataflow.frontend.explicit.functions import as_grid
+from corelane.dataflow.frontend.explicit.shards import placed
 from corelane.dataflow.frontend.explicit.signature import Signature, Tensor, TensorType, tensor_type
 from corelane.dataflow.frontend.guards.guards import Guards
 from corelane.dataflow.ir import printer, walk

@@ -123,7 +123,7 @@ class MainMemory:
     ) -> None:
         self.machine, self.ordering, self.findings = machine, ordering, findings
         self.layouts, self.coverage = layouts, coverage
-        self.flights: dict[Event, Touch] = {}
+        self.flights: dict[Event, list[Touch]] = {}  # a copy between shards has two
         self.histories: dict[ir.Memory, History] = {}
         self.by_address: dict[ir.Memory, int] = {}  # tensors whose boxes cannot be compared, and a unit of bytes
 
@@ -153,10 +153,10 @@ class MainMemory:
         self.machine.charge(2 + history.compare(touch, self.ordering, self.findings) // 8)
         history.add(touch)
         if not over:
-            self.flights[event] = touch
+            self.flights.setdefault(event, []).append(touch)
 
     def complete(self, start: Event, end: Event) -> None:
-        if (touch := self.flights.pop(start, None)) is not None:
+        for touch in self.flights.pop(start, ()):
             touch.end = end
 
     def _find_addresses(self, touch: Touch) -> Any:

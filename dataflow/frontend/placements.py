@@ -1,4 +1,4 @@
-"""The five ways to place a tensor on a grid of cores with private memories."""
+"""The five ways to place a tensor on a grid of cores. With `local`, each shard lies in its core's local memory."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from numbers import Integral
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.ir import Placement
+from corelane.dataflow.ir.sharding import LocalPlacement
 
 __all__ = ["col_shard", "full_shard", "mesh_as_line", "replicated", "row_shard"]
 
@@ -17,25 +18,31 @@ def _axis(dim: object) -> int:
     return int(dim)
 
 
-def full_shard(row_dim: int, col_dim: int) -> Placement:
+def _kind(local: object) -> type[Placement]:
+    if not isinstance(local, bool):
+        raise ArgumentError(f"`local` is True or False, not {local!r}", caller_span())
+    return LocalPlacement if local else Placement
+
+
+def full_shard(row_dim: int, col_dim: int, *, local: bool = False) -> Placement:
     """One axis over the grid's rows and one over its columns. If they are the same, rows split it first."""
-    return Placement(_axis(row_dim), _axis(col_dim))
+    return _kind(local)(_axis(row_dim), _axis(col_dim))
 
 
-def row_shard(dim: int) -> Placement:
+def row_shard(dim: int, *, local: bool = False) -> Placement:
     """An axis over the grid's rows. The cores of a row hold the same elements."""
-    return Placement(rows=_axis(dim))
+    return _kind(local)(rows=_axis(dim))
 
 
-def col_shard(dim: int) -> Placement:
+def col_shard(dim: int, *, local: bool = False) -> Placement:
     """An axis over the grid's columns. The cores of a column hold the same elements."""
-    return Placement(columns=_axis(dim))
+    return _kind(local)(columns=_axis(dim))
 
 
-def replicated() -> Placement:
-    return Placement()
+def replicated(*, local: bool = False) -> Placement:
+    return _kind(local)()
 
 
-def mesh_as_line(dim: int) -> Placement:
+def mesh_as_line(dim: int, *, local: bool = False) -> Placement:
     """An axis over all the cores, row by row."""
-    return Placement(_axis(dim), _axis(dim), line=True)
+    return _kind(local)(_axis(dim), _axis(dim), line=True)

@@ -4,6 +4,8 @@ Expressions and regions compare by structure. Declarations and statements compar
 dict. Names are unique in a kernel, except that programs may each have a variable of the same name.
 Indices, sizes, core coordinates and semaphore values are int64.
 
+A core's own shard of a tensor that lies in local memory counts as a local region where `sharding.in_place` says so.
+
 A memory may be packed: its type is then a `Format`, which no value has. Loads and stores use its `computed` type.
 Transfers move whole groups, as they are. Only a Map writes to it otherwise, by one Store that fills whole groups,
 which are rounded together.

@@ -164,6 +164,10 @@ def is_local(memory: object) -> bool:
     return isinstance(memory, Stacked) and memory.sharding.is_local
 
 
+def in_main_memory(memory: object) -> bool:
+    return isinstance(memory, ir.Tensor) and not is_local(memory)
+
+
 def shard_shape(tensor: ir.Tensor) -> tuple[int, ...]:
     """Of a Stacked tensor."""
     return constant_shape(tensor.name, tensor.shape[2:])
@@ -179,7 +183,7 @@ def in_place(s: ir.Stmt, region: ir.Region) -> bool:
 
     That is an operand or a result of arithmetic, or one end of a copy between two tensors: the destination, if it can.
     """
-    if not is_own(region) or isinstance(s, ir.SharedLoad):
+    if not is_own(region) or isinstance(s, ir.SharedLoad | ir.Send | ir.Receive):
         return False
     if isinstance(s, ir.Copy):
         between_tensors = isinstance(s.src.memory, ir.Tensor) and isinstance(s.dst.memory, ir.Tensor)

@@ -10,6 +10,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import printer, walk
 from corelane.dataflow.ir.dtypes import bool_, int64
 from corelane.dataflow.ir.operations import COMBINERS, OPERATIONS
+from corelane.dataflow.ir.sharding import in_place
 
 
 class InvalidIR(Exception):
@@ -109,8 +110,9 @@ def _part(node: ir.Expr | ir.Region | ir.Cores, s: ir.Stmt) -> None:
             _require(axes == in_order or may_transpose, "only a matmul's operands are transposed")
 
 
-def _local(*regions: ir.Region) -> None:
-    _require(not any(isinstance(region.memory, ir.Tensor) for region in regions), "these regions are local")
+def _local(s: ir.Stmt, *regions: ir.Region) -> None:
+    far = (isinstance(region.memory, ir.Tensor) and not in_place(s, region) for region in regions)
+    _require(not any(far), "these regions are local")
 
 
 def _statement(s: ir.Stmt) -> None:
@@ -128,23 +130,23 @@ def _statement(s: ir.Stmt) -> None:
         case ir.Map():
             _require(len(set(s.indices)) == len(s.indices) == len(s.shape), "a map has one index for each axis")
         case ir.Matmul():
-            _local(s.dst, s.a, s.b)
+            _local(s, s.dst, s.a, s.b)
             _require(len(s.a.shape) == len(s.b.shape) == 2 and s.a.shape[1] == s.b.shape[0], "the operands chain")
             _require(s.dst.shape == (s.a.shape[0], s.b.shape[1]), "the result has the product's shape")
             _require(s.dst.memory not in (s.a.memory, s.b.memory), "the result shares no memory with an operand")
         case ir.Reduce() | ir.Scan():
-            _local(s.dst, s.src)
+            _local(s, s.dst, s.src)
             _require(s.op in COMBINERS and 0 <= s.axis < len(s.src.shape), "it combines along one of its axes")
             shape = tuple(n for axis, n in enumerate(s.src.shape) if axis != s.axis or isinstance(s, ir.Scan))
             _require(s.dst.shape == shape, "the result has the source's shape, less a reduced axis")
         case ir.Copy() | ir.SharedLoad():
             _require(s.src.shape == s.dst.shape and s.src.dtype is s.dst.dtype, "a copy keeps its shape and type")
-            far = [isinstance(end.memory, ir.Tensor) for end in (s.src, s.dst)]
+            far = [isinstance(end.memory, ir.Tensor) and not in_place(s, end) for end in (s.src, s.dst)]
             _require(not all(far), "at most one end of a copy is in a tensor")
             if isinstance(s, ir.SharedLoad) or s.cores:
                 _require(isinstance(s.dst.memory, ir.Slot), "data for other cores lands in a slot")
                 _require(far[0] == isinstance(s, ir.SharedLoad), "only a shared load brings a tensor to other cores")
         case ir.Send() | ir.Receive():
-            _local(s.src if isinstance(s, ir.Send) else s.dst)
+            _local(s, s.src if isinstance(s, ir.Send) else s.dst)
         case ir.SemaphoreWait() | ir.Signal():
             _require(s.value.dtype is int64, "semaphores are int64")

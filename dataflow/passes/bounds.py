@@ -15,6 +15,7 @@ from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.errors import NOWHERE
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.sharding import in_place, shard_shape
 from corelane.dataflow.passes.manager import PassContext
 
 
@@ -73,12 +74,14 @@ class _Guard:
             if not (isinstance(head, ir.Store) and head.guarded):
                 yield self._element_check(head.memory, head.indices, ex.TRUE)
         for region in walk.find(head, ir.Region):
-            if not isinstance(memory := region.memory, ir.Tensor):
-                place = f"a block of shape {region.extents} at {_braces(len(region.origin))}"
-                inside = self.facts.inside(region.origin, memory.shape, region.extents)
-                yield ir.Check(
-                    inside, "bounds", f"{place} leaves `{memory.name}`, of shape {memory.shape}", region.origin
-                )
+            memory = region.memory
+            if not isinstance(memory, ir.Tensor) or in_place(head, region):
+                shape = shard_shape(memory) if isinstance(memory, ir.Tensor) else memory.shape
+                first = len(region.origin) - len(shape)
+                origin, extents = region.origin[first:], region.extents[first:]
+                place = f"a block of shape {extents} at {_braces(len(origin))}"
+                inside = self.facts.inside(origin, shape, extents)
+                yield ir.Check(inside, "bounds", f"{place} leaves `{memory.name}`, of shape {shape}", origin)
         for cores in walk.find(head, ir.Cores):
             inside = self.facts.inside((cores.row, cores.column), self.grid, (cores.rows, cores.columns))
             nobody = ex.op("or", ex.le(cores.rows, 0), ex.le(cores.columns, 0))

@@ -10,6 +10,7 @@ from corelane.dataflow.passes.indices import simplify_indices
 from corelane.dataflow.passes.legality import check_capacity, check_roles
 from corelane.dataflow.passes.manager import MeshContext, Pass, PassContext
 from corelane.dataflow.passes.scopes import assign_scopes, check_ownership, check_scopes
+from corelane.dataflow.passes.shards import stage_shards
 from corelane.dataflow.passes.unpacking import TargetContext, unpack_formats
 
 TIDY: tuple[Pass[PassContext], ...] = (remove_dead_code, fuse_maps)
@@ -25,5 +26,5 @@ LEGALISE: tuple[Pass[MeshContext], ...] = (
 )
 """From a front end's IR to the kernel that is checked, timed and drawn, and that keys the cache."""
 
-PREPARE: tuple[Pass[TargetContext], ...] = (guard_bounds, unpack_formats, simplify_indices)
+PREPARE: tuple[Pass[TargetContext], ...] = (guard_bounds, unpack_formats, stage_shards, simplify_indices)
 """From there to the kernel that a target is given."""

@@ -16,7 +16,7 @@ from corelane.dataflow.analysis.accesses import accesses
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
-from corelane.dataflow.ir.sharding import HERE, Stacked
+from corelane.dataflow.ir.sharding import HERE, Stacked, is_local
 from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.passes.manager import MeshContext
 
@@ -36,18 +36,25 @@ def has_operand_memories(mesh: Mesh) -> bool:
 
 
 def check_ownership(kernel: ir.Kernel, context: MeshContext) -> None:
-    """Every access to a placed tensor names this core's shard. With private main memory, every tensor is placed."""
+    """Every access to a placed tensor names this core's shard, except a mover's to one in local memory.
+
+    With private main memory there is no exception, and every tensor is placed.
+    """
     mesh = context.mesh
     if not mesh.private_dram and not any(tensor.placement for tensor in kernel.tensors):
         return
     for launch in kernel.launches:
-        for statement in walk.launch_statements(launch):
+        for program, statement in ((p, s) for p in launch.programs for s in walk.statements(p.body)):
             for tensor, _, origin, *_ in accesses(statement):
                 if not isinstance(tensor, ir.Tensor):
                     continue
                 if isinstance(tensor, Stacked) and tensor.sharding.grid != launch.grid:
                     raise CompileError(f"`{tensor.name}` is placed on another grid than this launch's", statement.span)
-                if tensor.placement and (origin[:2] != HERE or isinstance(statement, ir.SharedLoad)):
+                foreign = origin[:2] != HERE or isinstance(statement, ir.SharedLoad)
+                if is_local(tensor) and foreign and program.role == "compute":
+                    message = f"the compute program reaches only its own shard of `{tensor.name}`"
+                    raise CompileError(message, statement.span, "Let a data-movement program copy another core's.")
+                if tensor.placement and foreign and (mesh.private_dram or not is_local(tensor)):
                     raise CompileError(
                         f"a core reaches only its own shard of `{tensor.name}`",
                         statement.span,
@@ -131,8 +138,7 @@ def _staged(body: ir.Body, stages: dict[object, ir.Buffer]) -> ir.Body:
     for s in body:
         operands = []
         for region, side in ((s.a, LEFT), (s.b, RIGHT)) if isinstance(s, ir.Matmul) else ():
-            assert not isinstance(region.memory, ir.Tensor)
-            if walk.storage(region.memory).space != side:
+            if isinstance(region.memory, ir.Tensor) or walk.storage(region.memory).space != side:
                 # A staged operand is dead after its matmul, so all those of one kind share a buffer.
                 name = f"{region.memory.name}.{side}{len(stages)}"
                 fresh = ir.Buffer(name, region.dtype, region.shape, side, span=s.span)

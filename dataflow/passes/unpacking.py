@@ -39,6 +39,7 @@ class Planes:
 @dataclass
 class TargetContext(MeshContext):
     keeps: Callable[[ir.Kernel], Collection[Holder]] = lambda kernel: ()  # the packed memories that the target can hold
+    has_shards: bool = False  # whether it computes on a shard in local memory where that lies
     planes: Planes = field(default_factory=Planes)
 
 

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import Span
+from corelane.dataflow.ir.sharding import in_main_memory
 from corelane.dataflow.ir.walk import Mode
 
 Core: TypeAlias = tuple[int, int]
@@ -165,7 +166,7 @@ class Event:
         read = written = 0
         if self.kind != "shared_load" or self.value:
             for access in self.accesses:
-                if isinstance(access.memory, ir.Tensor):
+                if in_main_memory(access.memory):
                     region = self.statement.src if self.kind in ("copy", "shared_load") else None
                     nbytes = access.nbytes if access.exact or region is None else min(access.nbytes, region.nbytes)
                     read += nbytes * (access.mode != "write")

@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from corelane.dataflow import ir, stepping
+from corelane.dataflow.ir.sharding import in_main_memory
 from corelane.dataflow.machine.cost import Work, total
 from corelane.dataflow.stepping.events import Event, TooManyEvents
 from corelane.dataflow.stepping.machine import threads_of
@@ -85,8 +86,8 @@ def extrapolated(schedule: Timeline, census: Census, multicast: bool) -> Totals:
         for s, count in counts.items():
             if isinstance(s, ir.Copy | ir.SharedLoad):
                 sharers = census.sharers.get(s, 1) if multicast else 1
-                read += count * s.src.nbytes / sharers * isinstance(s.src.memory, ir.Tensor)
-                written += count * s.dst.nbytes * isinstance(s.dst.memory, ir.Tensor)
+                read += count * s.src.nbytes / sharers * in_main_memory(s.src.memory)
+                written += count * s.dst.nbytes * in_main_memory(s.dst.memory)
             else:
                 parts.append(schedule.processor.work(s).times(count))
         cores.append(total(parts))

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from corelane.dataflow import ir
+from corelane.dataflow.ir.sharding import is_local
 from corelane.dataflow.machine.cost import CoreCosts
 from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.stepping.events import BoxAccess, Event
@@ -80,10 +81,10 @@ class Timeline:
             start[index], cause[index] = clock, previous
             if kind == "compute" or kind == "scalar":
                 for access in event.accesses:
-                    if isinstance(access.memory, ir.Tensor):
+                    if _is_far(event, access):
                         nbytes = access.nbytes if access.exact else _most_bytes(event, access)
                         done = partial(self._arrive, [event], index)
-                        self.transfers.dram(clock, event, access, nbytes, access.mode == "read", done)
+                        self.transfers.tensor(clock, event, access, nbytes, access.mode == "read", done)
                         if index not in self._arrivals:
                             yield ~index
                         clock = self._arrivals.pop(index)[0]
@@ -108,9 +109,9 @@ class Timeline:
         if event.cores is not None:
             return self.transfers.to_cores(time, event, event.cores.members(), done)
         for access in (source, destination):
-            if isinstance(access.memory, ir.Tensor):
+            if _is_far(event, access):
                 nbytes = min(access.nbytes, event.nbytes)
-                return self.transfers.dram(time, event, access, nbytes, access is source, done)
+                return self.transfers.tensor(time, event, access, nbytes, access is source, done)
         return self.transfers.within_core(time, event, done)
 
     # Channels. Each receiver tells the sender that it has room, and the sender then multicasts and says so.
@@ -120,9 +121,9 @@ class Timeline:
         nbytes = min(source.nbytes, event.nbytes)
         if not self._multicasts:
             done = partial(self._arrive, [event], event.index)
-            return self.transfers.dram(time, event, source, nbytes, True, done)
+            return self.transfers.tensor(time, event, source, nbytes, True, done)
         if event.value:
-            return self.transfers.dram(time, event, source, nbytes, True, partial(self._gather, event, event))
+            return self.transfers.tensor(time, event, source, nbytes, True, partial(self._gather, event, event))
         return self._offer_room(time, event, next((member for member in event.partners if member.value), None))
 
     def _send(self, time: float, event: Event) -> float:
@@ -174,6 +175,11 @@ class Timeline:
 
 
 _STARTS = {kind: f"_{kind}" for kind in ("copy", "send", "receive", "shared_load", "signal")}
+
+
+def _is_far(event: Event, access: BoxAccess) -> bool:
+    """Whether it is in main memory, or in the shard that another core holds."""
+    return access.origin[:2] != event.core if is_local(access.memory) else isinstance(access.memory, ir.Tensor)
 
 
 def _most_bytes(event: Event, access: BoxAccess) -> int:

@@ -10,6 +10,7 @@ from functools import lru_cache
 
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
+from corelane.dataflow.ir.sharding import is_local
 from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.stepping.events import BoxAccess, Core, Event
 from corelane.dataflow.timing.network import End, Flight, Network
@@ -80,10 +81,24 @@ class TransferModel:
         self.movements.append(movement)
         return Flight(landed)
 
-    def dram(self, time: float, event: Event, access: BoxAccess, nbytes: int, reading: bool, done: Done) -> float:
+    def tensor(self, time: float, event: Event, access: BoxAccess, nbytes: int, reading: bool, done: Done) -> float:
+        """To or from main memory, or the shard in a core's local memory."""
         if not nbytes:  # all overhang
             done(time)
             return time
+        if not is_local(access.memory):
+            return self._dram(time, event, access, nbytes, reading, done)
+        core, owner, network = event.core, (access.origin[0], access.origin[1]), self.networks[event.program]
+        if owner == core:
+            return self.within_core(time, event, done)
+        source, target = (owner, core) if reading else (core, owner)
+        flight = self._flight(Movement(event, (source,), (target,), network, nbytes, time), done)
+        count, size = self.network.packets(nbytes)
+        return self.network.unicast(
+            time, flight, core, [(owner, count)], size, network, reading=reading, gap=self.timing.issue
+        )
+
+    def _dram(self, time: float, event: Event, access: BoxAccess, nbytes: int, reading: bool, done: Done) -> float:
         core, network, banks = event.core, self.networks[event.program], len(self.network.banks)
         legs: Sequence[tuple[End, int]]
         if self._own_bank or banks == 1:

@@ -23,11 +23,13 @@ from corelane.runtime.driver.verdicts import Arguments, LaunchChecker
 from corelane.runtime.memory.packed import check_twins, in_planes
 from corelane.runtime.memory.storage import check_untraced, locator
 from corelane.runtime.memory.tensors import LIBRARIES, TensorLayout, is_torch, named_layout
-from corelane.runtime.targets.registry import Direct, packer
+from corelane.runtime.targets.registry import TARGETS, Direct, packer
 
 
 def common_device(layouts: dict[str, TensorLayout]) -> str:
     devices = {layout.device for layout in layouts.values()}
+    if len(devices) == 2 and "cpu" in devices and TARGETS.for_device(other := min(devices - {"cpu"})).has_memory:
+        return other  # which takes a copy of the CPU's tensors for the call
     if len(devices) > 1:
         places = ", ".join(f"`{name}` on {layout.device}" for name, layout in layouts.items())
         raise ArgumentError(f"the tensors are on different devices: {places}")

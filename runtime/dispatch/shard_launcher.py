@@ -15,14 +15,14 @@ from corelane.dataflow.ir.sharding import Sharding, Stacked
 from corelane.runtime.dispatch.arguments import Launcher, check_output
 from corelane.runtime.dispatch.packing_launcher import PackingLauncher, needs_packing
 from corelane.runtime.driver.pipeline import Compiled, Invocation
-from corelane.runtime.memory.shards import Shards, indexable
+from corelane.runtime.memory.shards import Shards, indexable, is_on_device
 from corelane.runtime.memory.tensors import LIBRARIES, TensorLayout, named_layout
 
 
 def _view(sharding: Sharding, layout: TensorLayout, written: bool) -> Callable[[Any], Any] | None:
     """A way to see a whole tensor as its shards with no copy, if they have no padding and no replica is written."""
     repeated = any(size > 1 and not sharding.splits(axis) for axis, size in enumerate(sharding.grid))
-    if (written and repeated) or layout.strides[-1] != 1 or sharding.is_padded:
+    if (written and repeated) or layout.strides[-1] != 1 or sharding.is_padded or layout.dtype.is_packed:
         return None
     shape = (*sharding.grid, *sharding.local_shape)
     strides = (*(sharding.step(n) * layout.strides[axis or 0] for n, axis in enumerate(sharding.axes)), *layout.strides)
@@ -62,6 +62,9 @@ class ShardLauncher(Launcher):
                 if given._sharding != wanted.sharding:
                     raise ArgumentError(f"`{wanted.name}` must be {wanted.sharding}, not {given._sharding}")
                 self._views[n] = lambda shards: shards._stacked
+            elif is_on_device(given):
+                hint = "Pass to_device(Shards(tensor, placement, grid))."
+                raise ArgumentError(f"`{wanted.name}` must be {wanted.sharding}, and {given} is whole", hint=hint)
             elif layout.shape != wanted.sharding.shape:
                 raise ArgumentError(f"`{wanted.name}` must have shape {wanted.sharding.shape}, not {layout.shape}")
             elif view := _view(wanted.sharding, layout, wanted in compiled.written):

@@ -19,6 +19,7 @@ from corelane.dataflow.frontend.tile.signature import TensorType
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import DType
 from corelane.dataflow.ir.expressions import constant_strides
+from corelane.dataflow.ir.sharding import Stacked
 from corelane.runtime.dispatch.arguments import Fixed, Launcher, common_device
 from corelane.runtime.dispatch.dispatcher import Route
 from corelane.runtime.dispatch.shard_launcher import launcher_for
@@ -27,7 +28,7 @@ from corelane.runtime.dispatch.sizes import Sizes, bind_sizes, evaluate, fits, s
 from corelane.runtime.driver import distributed_memory
 from corelane.runtime.driver.derived import Derived
 from corelane.runtime.driver.session import Settings, current_session
-from corelane.runtime.memory.allocation import allocator_for
+from corelane.runtime.memory.allocation import allocate_beside, allocator_for, resident_part
 from corelane.runtime.memory.shards import indexable
 from corelane.runtime.memory.tensors import TensorLayout, as_array, is_torch, named_layout
 from corelane.runtime.targets.registry import TARGETS
@@ -47,6 +48,8 @@ def _viewer(name: str, kind: TensorType, sizes: Sizes, base: TensorLayout) -> Ca
     """Makes the view of a parameter that the kernel takes in its place."""
     if base.dtype.is_packed or kind.dtype.stored.is_packed:
         raise ArgumentError(f"the kernel views `{name}` under another shape or type, and one of them is packed")
+    if TARGETS.for_device(base.device).has_memory:
+        raise ArgumentError(f"the kernel views `{name}` under another shape or type, and it is on {base.device}")
     view = base._replace(
         dtype=kind.dtype.stored, shape=evaluate(kind.shape, sizes), strides=evaluate(kind.strides, sizes)
     )
@@ -68,7 +71,6 @@ class CallPlan:
         sizes = bind_sizes(list(zip(kernel.tensors, layouts.values(), strict=True)), kernel.sizes_among(scalars))
         device = common_device(layouts) if layouts else kernel.default_device
         fresh = {p.name: sized_layout(p.name, p.type, sizes, device) for p in kernel.allocated if p.type}
-        self._allocators = list(map(allocator_for(tensors, device), fresh.values()))
         layouts |= fresh
         places = {name: n for n, name in enumerate(layouts)}
         self._sources = [
@@ -81,10 +83,16 @@ class CallPlan:
         self._collect = kernel.collect
         self._compiled = kernel.placed(device, sizes, layouts) or kernel.compiled(device)
         self._launcher: Launcher | None = None
+        self._anchor = next((n for n, tensor in enumerate(tensors) if resident_part(tensor) is not None), None)
+        if self._anchor is None:
+            self._allocators: list[Callable[..., Any]] = list(map(allocator_for(tensors, device), fresh.values()))
+        else:
+            shardings = {t.name: t.sharding for t in self._compiled.kernel.tensors if isinstance(t, Stacked)}
+            self._allocators = [partial(allocate_beside, layout, shardings.get(name)) for name, layout in fresh.items()]
 
     def run(self, tensors: Sequence[Any], scalars: Sequence[Any], dry: bool) -> Any:
         for allocate in self._allocators:
-            tensors = (*tensors, allocate())
+            tensors = (*tensors, allocate() if self._anchor is None else allocate(tensors[self._anchor]))
         arguments = tensors
         if not self._as_given:
             arguments = [view(tensors[n]) if view else tensors[n] for n, view in self._sources]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -45,11 +45,13 @@ class Compiled:
         self.sources = sources or {}  # earlier stages, for `corelane build`, by the ending of their file's name
         self.written = walk.written_tensors(*self.kernel.launches)
         self.guard = LaunchChecker(self.kernel, lambda: self.text, settings.check) if settings.check else None
-        self._executables: dict[frozenset[str], Executable] = {}
+        self._executables: dict[tuple[frozenset[str], Hashable], Executable] = {}
         self._kernels: dict[Target, tuple[ir.Kernel, Planes]] = {}
 
     def context(self, target: Target) -> TargetContext:
-        return TargetContext(self.mesh, lambda kernel: target.keeps_packed(kernel, self.settings.options))
+        return TargetContext(
+            self.mesh, lambda kernel: target.keeps_packed(kernel, self.settings.options), target.has_shards
+        )
 
     def _prepared(self, target: Target) -> tuple[ir.Kernel, Planes]:
         if target not in self._kernels:
@@ -90,7 +92,7 @@ class Compiled:
         return Job(kernel, self.mesh, aliased, self.settings.options)
 
     def artifact(self, job: Job) -> Artifact:
-        choices = repr((self.mesh, sorted(job.aliased), sorted(job.options.items()), self.planes))
+        choices = repr((self.mesh, sorted(job.aliased), sorted(job.options.items()), self.planes, job.homes))
         key = cache.key(self.runs_on.name, self.runs_on.fingerprint(), choices, self.text)
         artifact = cache.fetch(key)
         if artifact is None:
@@ -104,22 +106,24 @@ class Compiled:
             observer(launch)
         if self.guard:
             self.guard.admit(launch)
-        executable = self._executables.get(launch.aliased)
+        addresses, scalars, tensors = in_planes(self.planes, launch.addresses, launch.scalars, launch.tensors)
+        key = launch.aliased, self.runs_on.homes(tensors)
+        executable = self._executables.get(key)
         if executable is None:
             with collector.paused():
-                job = self.job(launch.aliased)
-                executable = self._executables[launch.aliased] = self.runs_on.load(job, self.artifact(job))
+                job = replace(self.job(launch.aliased), homes=key[1])
+                executable = self._executables[key] = self.runs_on.load(job, self.artifact(job))
             # The chip's own target counts exactly, and `corelane check` prints these with its verdict.
             for warning in () if self.runs_on.counts_memory or self.settings.on_host else self.warnings:
                 warn(warning, self.kernel.span)
-        executable(*in_planes(self.planes, launch.addresses, launch.scalars, launch.tensors))
+        executable(addresses, scalars, tensors)
 
     def direct(self, tensors: Sequence[Any]) -> Direct | None:
         """A way to repeat a launch on tensors like these at other addresses, past the observers and the checker.
 
         It holds for tensors that share no memory, and for scalars that the checker has admitted.
         """
-        executable = self._executables.get(APART)
+        executable = self._executables.get((APART, None))
         return (
             executable.direct(tensors)
             if isinstance(executable, NativeExecutable) and self.settings.check != "run"

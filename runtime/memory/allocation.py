@@ -9,9 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from corelane.dataflow.ir.dtypes import Format
+from corelane.dataflow.ir.dtypes import Format, uint8
 from corelane.dataflow.ir.expressions import constant_strides
+from corelane.dataflow.ir.sharding import Sharding
 from corelane.runtime.memory import packed
+from corelane.runtime.memory.resident import DeviceTensor
+from corelane.runtime.memory.shards import Shards
 from corelane.runtime.memory.tensors import TensorLayout, is_torch
 
 
@@ -53,3 +56,24 @@ def torch_allocator(layout: TensorLayout) -> Callable[[], Any]:
     torch.cuda.current_device()  # which starts CUDA, as the quick allocator does not
     current, ordinal = torch._C._cuda_getDevice, device.index
     return lambda: quick(shape, strides, dtype) if current() == ordinal else public()
+
+
+def resident_part(tensor: Any) -> DeviceTensor | None:
+    """What holds a tensor, or some of it, in memory that the host cannot address."""
+    tensor = tensor._stacked if isinstance(tensor, Shards) else tensor
+    tensor = tensor.codes if isinstance(tensor, packed.Packed) else tensor
+    return tensor if isinstance(tensor, DeviceTensor) else None
+
+
+def allocate_beside(layout: TensorLayout, sharding: Sharding | None, other: Any) -> Any:
+    """A result on the device that another tensor stays on. One that is placed on the cores is made as Shards."""
+    anchor, dtype = resident_part(other), layout.dtype
+    assert anchor is not None
+    shape = (*sharding.grid, *sharding.local_shape) if sharding else layout.shape
+    if isinstance(dtype, Format):
+        result: Any = packed.with_planes(
+            packed.zeros(shape, dtype, None), lambda plane: anchor.beside(uint8, plane.shape, sharding)
+        )
+    else:
+        result = anchor.beside(dtype, shape, sharding)
+    return Shards._of(sharding, result) if sharding else result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,7 @@ from corelane.dataflow.ir.expressions import constant_strides
 from corelane.dataflow.passes.unpacking import Planes
 from corelane.runtime.memory import quantisation
 from corelane.runtime.memory.quantisation import Array
+from corelane.runtime.memory.resident import DeviceTensor
 from corelane.runtime.memory.tensors import LIBRARIES, Library, TensorLayout, adopt, as_array, is_torch, layout_of
 
 
@@ -35,7 +36,10 @@ def _as_format(value: object) -> Format:
     return dtype
 
 
-def _in_main_memory(tensor: Any) -> Array:
+def in_main_memory(tensor: Any) -> Array:
+    """A view of a tensor that is there already, and else a copy."""
+    if isinstance(tensor, DeviceTensor):
+        return np.asarray(tensor)
     return as_array(tensor.detach().cpu() if is_torch(tensor) else tensor)
 
 
@@ -76,7 +80,7 @@ class Packed:
             check_groups(layout.shape, self.dtype)
             if layout.dtype.is_packed and not isinstance(source, np.ndarray):
                 source = as_packed(source).unpack()
-            cells = quantisation.encode(_computed(_in_main_memory(source), self.dtype), self.dtype)
+            cells = quantisation.encode(_computed(in_main_memory(source), self.dtype), self.dtype)
         self.codes, self.scales = (_beside(plane, source) for plane in quantisation.planes_of(cells, self.dtype))
 
     @classmethod
@@ -147,11 +151,11 @@ class Packed:
 
     def _assign(self, planes: Sequence[Any]) -> None:
         for own, new in zip(self._planes, planes, strict=False):
-            own[...] = new if is_torch(own) and is_torch(new) else _beside(_in_main_memory(new), own)
+            own[...] = new if is_torch(own) and is_torch(new) else _beside(in_main_memory(new), own)
 
     def _cells(self) -> Array:
-        scales = None if self.scales is None else _in_main_memory(self.scales)
-        return quantisation.cells_of(_in_main_memory(self.codes), scales, self.dtype)
+        scales = None if self.scales is None else in_main_memory(self.scales)
+        return quantisation.cells_of(in_main_memory(self.codes), scales, self.dtype)
 
     def _new_zeros(self, shape: tuple[int, ...]) -> Packed:
         return zeros(shape, self.dtype, self.codes)
@@ -178,6 +182,11 @@ def zeros(shape: Sequence[int], dtype: Format, like: Any) -> Packed:
     if is_torch(like):
         return _of(dtype, *(like.new_zeros(each, dtype=sys.modules["torch"].uint8) for each in shapes))
     return _of(dtype, *(np.zeros(each, np.uint8) for each in shapes))
+
+
+def with_planes(packed: Packed, change: Callable[[Any], Any]) -> Packed:
+    """The same values, with each plane put elsewhere."""
+    return _of(packed.dtype, *map(change, packed._planes))
 
 
 def as_packed(tensor: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -16,11 +16,14 @@ from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.ir.dtypes import DType
 from corelane.dataflow.ir.expressions import constant_strides
+from corelane.dataflow.ir.sharding import Sharding
 from corelane.runtime.memory.tensors import LIBRARIES, Library, TensorLayout, adopt, as_array, library_of
 
 
 class DeviceTensor(ABC):
     """A tensor in memory that the host cannot address. It is read and written as a whole."""
+
+    paging: Hashable  # how its elements lie, in its target's terms
 
     def __init__(self, dtype: DType, shape: tuple[int, ...], device: str, start: int) -> None:
         """`start` tells it from the device's other tensors: it is its address in each memory that holds some."""
@@ -50,19 +53,32 @@ class DeviceTensor(ABC):
     def write(self, values: Any) -> None:
         """From a tensor in main memory, of this shape and type."""
 
+    @abstractmethod
+    def beside(self, dtype: DType, shape: tuple[int, ...], sharding: Sharding | None) -> DeviceTensor:
+        """A new tensor on its device, for a result. With a `sharding`, the shape is that of the stacked shards."""
+
+    def __getitem__(self, key: object) -> DeviceTensor:
+        parts = zip(key if isinstance(key, tuple) else (key,), (*self.shape, 1), strict=False)
+        if not all(x is Ellipsis or (isinstance(x, slice) and x.indices(n) == (0, n, 1)) for x, n in parts):
+            raise ArgumentError(f"{self} has no views", caller_span(), "Read it with np.asarray(), and index that.")
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(np.asarray(self))
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         if copy is False:
             raise ValueError(f"{self} cannot be read without a copy")
         return np.asarray(self.cpu(), dtype)
 
     def __setitem__(self, key: object, values: object) -> None:
-        self.write(whole_value(self, key, values))
+        self.write(whole_value(self, self._layout.dtype, key, values))
 
     def __reduce__(self) -> Any:
         raise TypeError(f"{self} cannot be copied or pickled. Read it with np.asarray().")
 
 
-def whole_value(tensor: Any, key: object, values: object) -> Any:
+def whole_value(tensor: Any, dtype: DType, key: object, values: object) -> Any:
     """What `tensor[...] = values` stores: they are broadcast and cast, as NumPy would."""
     if key is not Ellipsis and not (isinstance(key, slice) and key == slice(None)):
         raise ArgumentError(f"{tensor} is written as a whole", caller_span(), "Assign to tensor[...].")
@@ -70,7 +86,7 @@ def whole_value(tensor: Any, key: object, values: object) -> Any:
         np.asarray(values) if isinstance(values, DeviceTensor) or not library_of(adopt(values)) else as_array(values)
     )
     try:
-        return np.broadcast_to(values.astype(tensor.dtype, copy=False), tensor.shape)
+        return np.broadcast_to(values.astype(dtype.numpy, copy=False), tensor.shape)
     except (TypeError, ValueError):
         raise ArgumentError(f"cannot put {values.dtype}{list(values.shape)} into {tensor}", caller_span()) from None
 

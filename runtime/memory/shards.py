@@ -13,8 +13,11 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.frontend.explicit.functions import as_grid
+from corelane.dataflow.ir.dtypes import DType, Format
 from corelane.dataflow.ir.expressions import constant_strides
 from corelane.dataflow.ir.sharding import Core, Sharding
+from corelane.runtime.memory.packed import Packed, in_main_memory, with_planes
+from corelane.runtime.memory.resident import DeviceTensor, whole_value
 from corelane.runtime.memory.storage import check_storage
 from corelane.runtime.memory.tensors import (
     LIBRARIES,
@@ -31,6 +34,8 @@ from corelane.runtime.memory.tensors import (
 def indexable(tensor: Any) -> Any:
     if isinstance(tensor, Shards):
         raise ArgumentError(f"expected a whole tensor, not {tensor}", caller_span(), "Pass its gather().")
+    if isinstance(tensor, Packed):
+        return tensor
     if not is_torch(tensor):
         return as_array(tensor)
     check_storage(tensor)
@@ -38,7 +43,30 @@ def indexable(tensor: Any) -> Any:
 
 
 def zeros_like(like: Any, shape: tuple[int, ...]) -> Any:
+    if isinstance(like, Packed):
+        return like._new_zeros(shape)
     return np.zeros(shape, like.dtype) if isinstance(like, np.ndarray) else like.new_zeros(shape)
+
+
+def _check_groups(sharding: Sharding, dtype: DType) -> None:
+    steps = [sharding.step(n) for n, axis in enumerate(sharding.axes) if axis == len(sharding.shape) - 1]
+    if isinstance(dtype, Format) and any(size % dtype.group for size in (sharding.local_shape[-1], *steps)):
+        message = f"{dtype} has groups of {dtype.group} along the last axis, which the shards of {sharding} would cut"
+        raise ArgumentError(message, hint="Pad that axis with zeros, or split another.")
+
+
+def is_on_device(tensor: Any) -> bool:
+    """Whether the host cannot address it."""
+    return isinstance(tensor.codes if isinstance(tensor, Packed) else tensor, DeviceTensor)
+
+
+def _read_back(tensor: Any) -> Any:
+    """A copy that is read-only, since a write would not reach the device."""
+    if isinstance(tensor, Packed):
+        return with_planes(tensor, _read_back)
+    array = np.asarray(tensor)
+    array.flags.writeable = False
+    return array
 
 
 class Shards:
@@ -50,6 +78,7 @@ class Shards:
         try:
             self.shape = layout_of(adopt(tensor)).shape
             self._sharding, whole = Sharding(self.shape, placement, as_grid(grid)), indexable(tensor)
+            _check_groups(self._sharding, layout_of(whole).dtype)
         except ArgumentError as error:
             error.span = error.span or caller_span()
             raise
@@ -59,17 +88,49 @@ class Shards:
             self[core][...] = whole[box]
 
     def __repr__(self) -> str:
-        return f"<shards of {self._sharding}>"
+        where = f" on {self._stacked.device}" if is_on_device(self._stacked) else ""
+        return f"<shards of {self._sharding}{where}>"
+
+    @classmethod
+    def _of(cls, sharding: Sharding, stacked: Any) -> Shards:
+        shards = object.__new__(cls)
+        shards.shape, shards._sharding, shards._stacked = sharding.shape, sharding, stacked
+        shards._boxes = {core: sharding.box(core) for core in sharding.cores()}
+        return shards
+
+    def _readable(self) -> Shards:
+        return Shards._of(self._sharding, _read_back(self._stacked)) if is_on_device(self._stacked) else self
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if copy is False:
+            raise ValueError(f"{self} cannot be read without a copy")
+        whole = self.gather()
+        return np.asarray(in_main_memory(whole.unpack() if isinstance(whole, Packed) else whole), dtype)
+
+    def __setitem__(self, key: object, values: Any) -> None:
+        """`shards[...] = tensor` gives every core new values."""
+        dtype = layout_of(self._stacked).dtype
+        if not (dtype.is_packed and isinstance(values, Packed) and values.dtype is dtype and key is Ellipsis):
+            values = whole_value(self, dtype.computed, key, values)
+            values = Packed(values, dtype) if dtype.is_packed else values
+        if values.shape != self.shape:
+            raise ArgumentError(f"cannot put shape {values.shape} into {self}", caller_span())
+        stacked = Shards(values, self._sharding.placement, self._sharding.grid)._stacked
+        if is_torch(self._stacked):
+            stacked = sys.modules["torch"].from_numpy(stacked.view(np.uint8)).view(self._stacked.dtype)
+        self._stacked[...] = stacked
 
     def __getitem__(self, core: Core) -> Any:
-        """A view of one core's elements, without its padding."""
+        """A view of one core's elements, without its padding. From a device, it is a read-only copy."""
         if not isinstance(core, tuple) or not all(isinstance(n, Integral) for n in core) or core not in self._boxes:
             rows, columns = self._sharding.grid
             raise ArgumentError(f"expected a (row, column) on the {rows} x {columns} grid, not {core!r}", caller_span())
-        return self._stacked[(*core, *(slice(part.stop - part.start) for part in self._boxes[core]))]
+        return self._readable()._stacked[(*core, *(slice(part.stop - part.start) for part in self._boxes[core]))]
 
     def gather(self, out: Any = None) -> Any:
         """The whole tensor. Of the cores that hold an element, the first gives its value."""
+        if is_on_device(self._stacked):
+            return self._readable().gather(out)
         out = zeros_like(self._stacked, self.shape) if out is None else out
         layout, dtype = named_layout("out", adopt(out)), layout_of(self._stacked).dtype
         if layout.shape != self.shape:
@@ -80,7 +141,7 @@ class Shards:
         mixed = isinstance(whole, np.ndarray) != isinstance(self._stacked, np.ndarray)
         whole = as_array(whole) if mixed else whole
         # A kernel may write to a tensor that was made in inference mode, and torch allows that only there.
-        with nullcontext() if isinstance(whole, np.ndarray) else sys.modules["torch"].inference_mode():
+        with sys.modules["torch"].inference_mode() if is_torch(whole) else nullcontext():
             for core, box in self._boxes.items():
                 if not (core[0] and repeats[0]) and not (core[1] and repeats[1]):
                     whole[box] = as_array(self[core]) if mixed else self[core]

@@ -25,6 +25,7 @@ from corelane.runtime.targets.registry import Executable, Job, Options, Target
 
 class InterpreterTarget(Target):
     name = "interpreter"
+    has_shards = True
 
     def keeps_packed(self, kernel: ir.Kernel, options: Options) -> Collection[ir.Tensor | ir.Ring | ir.Buffer]:
         return packed_memories(kernel)

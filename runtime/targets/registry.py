@@ -5,14 +5,16 @@ from __future__ import annotations
 import pkgutil
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.ir.sharding import Sharding
 from corelane.dataflow.machine.mesh import Mesh, generic_mesh
 from corelane.runtime.cache import Artifact
+from corelane.runtime.memory.resident import DeviceTensor
 from corelane.runtime.targets.tiling import Tiling
 
 Executable: TypeAlias = Callable[[Sequence[int], Sequence[int | float], Sequence[Any]], None]
@@ -46,6 +48,7 @@ class Job:
     mesh: Mesh
     aliased: frozenset[str] = frozenset()  # tensors that share memory with another one, either being written
     options: Options = field(default_factory=dict)  # each target reads the keys it knows
+    homes: Any = None  # what the target's `homes` gave
 
 
 class Target(ABC):
@@ -55,6 +58,8 @@ class Target(ABC):
     options: Sequence[str] = ()  # the settings that a kernel may pass on to it
     devices: Sequence[str] = ()  # the kinds of device whose tensors choose it. Every target reaches the CPU's
     has_clock = True  # whether timing a launch says how fast the kernel is; if not, the tuner asks the timing model
+    has_memory = False  # whether `store` can keep tensors on its device. A call may then mix those with the CPU's
+    has_shards = False  # whether it computes on a shard where that lies. `stage_shards` serves the others
     counts_memory = False  # whether it lays out local memory as the chip does, and refuses what does not fit
     tiling = Tiling()
 
@@ -73,6 +78,14 @@ class Target(ABC):
     def keeps_packed(self, kernel: ir.Kernel, options: Options) -> Collection[ir.Tensor | ir.Ring | ir.Buffer]:
         """The packed memories that its code can hold as they are. `unpack_formats` makes the others planes of bytes."""
         return ()
+
+    def store(self, values: Any, sharding: Sharding | None, mesh: Mesh) -> DeviceTensor:
+        """A copy of a NumPy array on its device. With a `sharding`, the array holds the stacked shards."""
+        raise ArgumentError(f"the {self.name} target has no memory of its own")
+
+    def homes(self, tensors: Sequence[Any]) -> Hashable:
+        """How a launch's tensors lie on its device, if that shapes the code."""
+        return None
 
     def build(self, job: Job, listings: bool) -> Artifact:
         """Compile, without needing a device. `listings` adds files that are only for people to read."""

@@ -270,7 +270,7 @@ class View(Block):
                 what = f"index {start}" if pick.size is None else f"a slice of {pick.size} from {start or 0}"
                 raise BoundsError(f"{what} leaves axis {pick.axis} of {describe(self)}")
             along = None if pick.axis is None else self.axes[pick.axis]
-            if along is not None and size < self.memory.shape[along]:
+            if along is not None and ex.lt(size, self.memory.shape[along]) == ex.TRUE:
                 check_in_slice(pick.start, pick.size, size, self.memory.name)
         sliced = [(pick.size, pick.axis) for pick in picks if pick.size is not None]
         axes = [None if axis is None else self.axes[axis] for _, axis in sliced]

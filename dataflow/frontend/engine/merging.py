@@ -164,7 +164,9 @@ def move_all(moves: Sequence[tuple[Any, Any]], others: Sequence[Any] = ()) -> No
             current().emit(ir.Rebind(phi.slot, source.expr))
         elif isinstance(phi, View):
             rest = [*others, *(other for _, other in flat[:n] + flat[n + 1 :])]
-            shared = isinstance(value, View) and (isinstance(value.memory, ir.Slot) or _reaches(rest, value.memory))
+            shared = isinstance(value, View) and (
+                not isinstance(value.memory, ir.Buffer) or _reaches(rest, value.memory)
+            )
             with current().copying(phi.memory, Source(value.memory if isinstance(value, View) else None, shared)):
                 phi.store(source)
         else:

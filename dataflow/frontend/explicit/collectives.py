@@ -1,4 +1,4 @@
-"""The explicit language's view of a placed tensor, and its collectives, which are made of sends and receives."""
+"""The explicit language's collectives, which are made of sends and receives."""
 
 from __future__ import annotations
 
@@ -12,34 +12,11 @@ from corelane.dataflow.frontend.engine.loops import Range
 from corelane.dataflow.frontend.engine.values import Scalar, Symbol, as_axis, as_index, as_shape, describe, from_index
 from corelane.dataflow.frontend.explicit import functions, movement
 from corelane.dataflow.frontend.explicit.declarations import outline
-from corelane.dataflow.frontend.explicit.signature import Signature
-from corelane.dataflow.frontend.explicit.tensors import TensorView
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import groups
 from corelane.dataflow.ir.dtypes import as_dtype, int32
 from corelane.dataflow.ir.operations import COMBINERS
-from corelane.dataflow.ir.sharding import HERE, Stacked, shard_of, stacked
-
-
-class ShardView(TensorView):
-    """This core's shard. `extent` is how much of its shape holds elements, and `start` where those lie in the whole."""
-
-    def __init__(self, tensor: Stacked) -> None:
-        sharding, axes = tensor.sharding, range(len(tensor.sharding.shape))
-        super().__init__(tensor, (*HERE, *[ex.ZERO] * len(axes)), {axis + 2: None for axis in axes})
-        self.global_shape = sharding.shape
-        self.start = tuple(from_index(sharding.bounds(axis)[0]) for axis in axes)
-        self.extent = tuple(from_index(sharding.extent(axis)) for axis in axes)
-
-
-def placed(argument: object, signature: Signature, grid: tuple[int, int]) -> object:
-    """What a kernel's function gets for an argument, once the grid is known."""
-    if not isinstance(argument, TensorView) or argument.tensor.placement is None:
-        return argument
-    whole = argument.tensor
-    tensor = stacked(shard_of(whole, argument.tensor.placement, grid), lambda name: signature.scalar(name).expr)
-    signature.tensors[signature.tensors.index(whole)] = tensor
-    return ShardView(tensor)
+from corelane.dataflow.ir.sharding import HERE
 
 
 def _apart(source: object, destination: object) -> object:

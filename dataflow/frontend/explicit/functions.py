@@ -30,6 +30,7 @@ from corelane.dataflow.frontend.engine.values import (
     typed,
 )
 from corelane.dataflow.frontend.explicit import declarations
+from corelane.dataflow.frontend.explicit.shards import LocalShard
 from corelane.dataflow.frontend.explicit.tensors import TensorView
 from corelane.dataflow.ir import dtypes, walk
 from corelane.dataflow.ir import expressions as ex
@@ -87,7 +88,7 @@ def distribute(shape: Any, block: Any) -> DistributedLoop:
     The last two axes go over the grid's rows and columns; a single axis goes over all cores. Every core takes the same
     number of iterations, so some blocks may lie outside the tensor.
     """
-    sizes = shape.shape if isinstance(shape, TensorView) else shape
+    sizes = shape.shape if isinstance(shape, TensorView | LocalShard) else shape
     single = not isinstance(sizes, tuple | list)
     sizes, block = [sizes] if single else sizes, as_shape(block)
     if not 0 < len(block) <= len(sizes):

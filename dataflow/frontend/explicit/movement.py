@@ -90,13 +90,13 @@ class Pipe(Declared[ir.Pipe]):
     def send(self, block: object, to: object) -> Handle:
         """Start sending to the cores `to`. If there are none, nothing happens."""
         handle = new_handle("sent")
-        current().emit(ir.Send(self.node, ex.squeezed(local_region(block)), as_cores(to), handle.transfer))
+        current().emit(ir.Send(self.node, _piped(block), as_cores(to), handle.transfer))
         return handle
 
     def receive(self, block: object, sender: object) -> Handle:
         """Start receiving the next block that the core `sender` sends here."""
         handle = new_handle("received")
-        current().emit(ir.Receive(self.node, ex.squeezed(local_region(block)), _one_core(sender), handle.transfer))
+        current().emit(ir.Receive(self.node, _piped(block), _one_core(sender), handle.transfer))
         return handle
 
 
@@ -157,6 +157,14 @@ def local_region(block: object) -> ir.Region:
     if block.repeats or list(long) != sorted(long):
         raise CompileError("a copy cannot transpose or broadcast", hint="Do that in the compute program.")
     return region if list(region.axes) == sorted(region.axes) else ex.squeezed(region)
+
+
+def _piped(block: object) -> ir.Region:
+    region = local_region(block)
+    if isinstance(region.memory, ir.Tensor):
+        hint = "Copy it through a slot, or let the other core copy from shard.on(core)."
+        raise CompileError(f"a pipe does not reach into the shard of `{region.memory.name}`", hint=hint)
+    return ex.squeezed(region)
 
 
 def _matched(source: object, destination: object) -> tuple[ir.Region, ir.Region]:

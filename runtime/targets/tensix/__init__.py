@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from corelane.dataflow.errors import warn
+from corelane.dataflow.ir.dtypes import as_dtype
+from corelane.dataflow.ir.sharding import Sharding
 from corelane.dataflow.machine.mesh import Mesh, find_mesh
 from corelane.runtime.cache import Artifact
+from corelane.runtime.memory.resident import DeviceTensor
 from corelane.runtime.targets.registry import Executable, Job, Target
 from corelane.runtime.targets.tiling import SCRATCHPAD
 
@@ -18,11 +22,11 @@ class TensixTarget(Target):
     """One generation of chip, by its name in `CHIPS`."""
 
     options, tiling = ("fidelity",), SCRATCHPAD
-    counts_memory = True
+    has_memory = has_shards = counts_memory = True
     has_clock = False  # it would time the simulator
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self.devices = name, (name,)
 
     @property
     def chip(self) -> Chip:
@@ -49,10 +53,21 @@ class TensixTarget(Target):
     def default_mesh(self, grid: tuple[int, int] | None) -> Mesh:
         return find_mesh(self.chip.machine, grid)
 
+    def store(self, values: Any, sharding: Sharding | None, mesh: Mesh) -> DeviceTensor:
+        from corelane.runtime.targets.tensix.board import stored
+
+        return stored(self.chip_of(mesh), as_dtype(values.dtype), values.shape, sharding, values)
+
+    def homes(self, tensors: Sequence[Any]) -> Hashable:
+        pagings = tuple(tensor.paging if isinstance(tensor, DeviceTensor) else None for tensor in tensors)
+        return pagings if any(pagings) else None
+
     def build(self, job: Job, listings: bool) -> Artifact:
         from corelane.codegen.tensix.compiler import compile_kernel
 
-        binaries = compile_kernel(job.kernel, self.chip_of(job.mesh), job.aliased, job.options, listings)
+        binaries = compile_kernel(
+            job.kernel, self.chip_of(job.mesh), job.aliased, job.options, listings, job.homes or ()
+        )
         return Artifact(binaries.files, binaries.facts, binaries.notes)
 
     def load(self, job: Job, artifact: Artifact) -> Executable:

@@ -48,21 +48,21 @@ class Arena:
 
 @dataclass
 class Room:
-    """The part of L1 for one processor's code. Programs gather there until one does not fit, which clears it."""
+    """The part of L1 for one processor's code. Programs go round it, each pushing out the oldest."""
 
     start: int
     end: int
     _next: int = 0
-    _held: dict[Hashable, tuple[int, set[Core]]] = field(default_factory=dict)
+    _held: dict[Hashable, tuple[range, set[Core]]] = field(default_factory=dict)
 
     def place(self, key: Hashable, size: int, cores: Collection[Core]) -> tuple[int, set[Core]]:
         """A program's address, and the cores that it must now be written to."""
         if key not in self._held:
-            if self.start + self._next + size > self.end:
-                self._next, self._held = 0, {}
-            self._held[key] = self.start + self._next, set()
-            self._next += size
-        address, loaded = self._held[key]
+            first = self._next if self.start <= self._next <= self.end - size else self.start
+            new, self._next = range(first, first + size), first + size
+            self._held = {k: old for k, old in self._held.items() if old[0].stop <= first or new.stop <= old[0].start}
+            self._held[key] = new, set()
+        addresses, loaded = self._held[key]
         missing = set(cores) - loaded
         loaded |= missing
-        return address, missing
+        return addresses.start, missing

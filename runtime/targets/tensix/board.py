@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -12,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from corelane.codegen.tensix import chips, elf, mailbox
-from corelane.codegen.tensix.layout import SLACK, Paging, page_bytes
+from corelane.codegen.tensix.layout import PAGE, SLACK, Paging, is_supported, lasting_paging, page_bytes
 from corelane.dataflow import ir
-from corelane.dataflow.errors import CapacityError, DeviceError, Span
+from corelane.dataflow.errors import ArgumentError, CapacityError, DeviceError, Span
 from corelane.dataflow.ir.dtypes import DType
-from corelane.dataflow.ir.sharding import Core
+from corelane.dataflow.ir.sharding import Core, Sharding
 from corelane.runtime.memory.resident import DeviceTensor, count_traffic
 from corelane.runtime.targets.tensix.arenas import Arena, Room
 from corelane.runtime.targets.tensix.connection import Connection, Request, connected
@@ -34,6 +35,8 @@ _FREE_SOME = "A tensor on a device is freed when its last reference goes."
 class Resident(DeviceTensor):
     """Its pages lie at one address, in the DRAM banks or in the L1 of some cores."""
 
+    paging: Paging
+
     def __init__(self, board: Board, dtype: DType, shape: tuple[int, ...], paging: Paging, start: int) -> None:
         super().__init__(dtype, shape, board.chip.title.lower(), start | bool(paging.spread.cores) << 40)
         self.board, self.chip, self.paging, self.start = board, board.chip, paging, start
@@ -46,6 +49,9 @@ class Resident(DeviceTensor):
     def write(self, values: Any) -> None:
         with opened(self.chip, tensors=[self]) as board:
             board.upload(self, values)
+
+    def beside(self, dtype: DType, shape: tuple[int, ...], sharding: Sharding | None) -> Resident:
+        return stored(self.chip, dtype, shape, sharding)
 
 
 class Board:
@@ -105,6 +111,17 @@ class Board:
         requests = [("write", place, tensor.start, pages[part].tobytes()) for place, part in parts]
         self.device(requests)
         count_traffic(to_device=sum(len(request[-1]) for request in requests))
+
+    def clear_padding(self, tensor: Resident, is_padded: bool) -> None:
+        """Make zero what no kernel writes: the rest of its last pages or shards, and the page that follows it."""
+        dtype, paging = tensor._layout.dtype, tensor.paging
+        pages = page_count(tensor.shape, paging.layout)
+        if is_padded or (paging.padding is not None and pages * PAGE != math.prod(tensor.shape)):
+            self.upload(tensor, np.zeros(tensor.shape, dtype.numpy))
+        elif paging.padding is not None:
+            row, bank = divmod(pages, len(tensor.chip.dram_banks))
+            size = page_bytes(dtype)
+            self.device([("write", tensor.chip.dram_banks[bank], tensor.start + row * size, bytes(size))])
 
     def download(self, tensor: Resident) -> Any:
         dtype, layout = tensor._layout.dtype, tensor.paging.layout
@@ -204,6 +221,26 @@ def opened(chip: chips.Chip, grid: tuple[int, int] = (1, 1), tensors: Sequence[R
                 refusal = error
     if refusal:
         raise refusal
+
+
+def stored(
+    chip: chips.Chip, dtype: DType, shape: tuple[int, ...], sharding: Sharding | None, values: Any = None
+) -> Resident:
+    """A tensor that stays on the chip. With a `sharding`, the shape is that of the stacked shards."""
+    if not is_supported(dtype):
+        raise ArgumentError(f"{chip.title} has no {dtype}", hint="Its widest float is float32.")
+    grid = sharding.grid if sharding and sharding.is_local else (1, 1)
+    if grid[0] > chip.grid[0] or grid[1] > chip.grid[1]:
+        cores = f"{chip.grid[0]} x {chip.grid[1]} cores"
+        raise CapacityError(f"a {grid[0]} x {grid[1]} grid does not fit a {chip.title}, which has {cores}")
+    what = f"a shard of {sharding}" if sharding else f"a tensor of shape {shape}"
+    with opened(chip, grid) as board:
+        tensor = board.allocate(dtype, shape, lasting_paging(shape, sharding), what, None)
+        if values is None:
+            board.clear_padding(tensor, bool(sharding and sharding.is_padded))
+        else:
+            board.upload(tensor, values)
+    return tensor
 
 
 def _check_alive(tensors: Sequence[Resident], board: Board | None) -> None:

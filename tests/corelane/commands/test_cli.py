@@ -13,7 +13,7 @@ def corelane(*arguments):
     return subprocess.run([sys.executable, "-m", "corelane", *map(str, arguments)], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("name", ["elementwise", "matmul", "matmul_semaphores", "softmax", "stencil"])
+@pytest.mark.parametrize("name", ["elementwise", "matmul", "matmul_semaphores", "resident_layer", "softmax", "stencil"])
 def test_examples_check_themselves(name, target, capsys, recwarn):
     assert in_process("run", "--target", target, EXAMPLES / f"{name}.py") == 0
     out, err = capsys.readouterr()
