@@ -17,10 +17,11 @@ import torch
 
 from corelane.compat.ttl import completion
 from corelane.compat.ttl.buffers import TensorArgument, in_units, is_tiled
+from corelane.compat.ttl.launching import run_on_device
 from corelane.compat.ttl.state import State, current_state, state
 from corelane.compat.ttl.tables import membership
 from corelane.compat.ttnn import Layout, Tensor
-from corelane.compat.ttnn.tensors import common_mesh, on_device
+from corelane.compat.ttnn.tensors import common_mesh
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError, Error
 from corelane.dataflow.frontend.engine import source
@@ -134,7 +135,7 @@ class _OnOneDevice(Kernel):
         for name, value in call.arguments.items():
             if isinstance(value, TensorView):
                 layout = self._layouts.get(name) or Layout.TILE
-                call.arguments[name] = TensorArgument(value, layout, getattr(torch, value.dtype.name))
+                call.arguments[name] = TensorArgument(value, layout, getattr(torch, value.dtype.name, value.dtype))
         found, routes = State(), {}
 
         def declare() -> None:
@@ -190,8 +191,7 @@ class Operation:
             by_name = dict(zip((*self._names[: len(args)], *kwargs), layouts, strict=False))
             kernel = self._kernels[key] = _OnOneDevice(self._function, self._grid, by_name)
         for device in range(common_mesh(values).num_devices):
-            local = on_device(values, device)
-            kernel(*local[: len(args)], **dict(zip(kwargs, local[len(args) :], strict=True)))
+            run_on_device(kernel, args, kwargs, device)
 
 
 def operation(

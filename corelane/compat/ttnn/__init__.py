@@ -63,9 +63,9 @@ from corelane.compat.ttnn.tensors import (
     from_torch,
     to_torch,
 )
+from corelane.dataflow.ir.dtypes import bfloat4_b, bfloat8_b
 
 TILE_LAYOUT, ROW_MAJOR_LAYOUT = Layout.TILE, Layout.ROW_MAJOR
-bfloat8_b = bfloat16  # the block format is held at a precision that covers it
 close_mesh_device = close_device
 # A composer says which axes lie along the mesh, just as a mapper does.
 ConcatMeshToTensor, ConcatMesh2dToTensor = ShardTensorToMesh, ShardTensor2dMesh
@@ -101,6 +101,7 @@ __all__ = [
     "add",
     "all_gather",
     "all_reduce",
+    "bfloat4_b",
     "bfloat8_b",
     "bfloat16",
     "close_device",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -90,7 +91,7 @@ class ShardSpec(NamedTuple):
 
 
 class MemoryConfig(NamedTuple):
-    """Where a chip would keep a tensor. It changes no value, so it is only carried along."""
+    """Where a chip would keep a tensor. It changes no value."""
 
     memory_layout: Any = TensorMemoryLayout.INTERLEAVED
     buffer_type: Any = BufferType.DRAM
@@ -100,6 +101,19 @@ class MemoryConfig(NamedTuple):
 DRAM_MEMORY_CONFIG, L1_MEMORY_CONFIG = MemoryConfig(), MemoryConfig(buffer_type=BufferType.L1)
 
 
+def _sides(grid: Any) -> tuple[int, int]:
+    """The rows of a set of cores, and the cores in each."""
+    if isinstance(grid, CoreGrid | CoreCoord):
+        return grid.y, grid.x
+    if not isinstance(grid, CoreRangeSet | CoreRange):
+        return (1, 1) if grid is None else (grid[0], grid[-1])
+    cores = [
+        core for part in (grid.ranges() if isinstance(grid, CoreRangeSet) else [grid]) for core in part.cores(True)
+    ]
+    rows = len({core.y for core in cores}) or 1
+    return rows, max(len(cores) // rows, 1)
+
+
 def create_sharded_memory_config(
     shape: Sequence[int],
     core_grid: object,
@@ -107,7 +121,13 @@ def create_sharded_memory_config(
     orientation: ShardOrientation | None = None,
     use_height_and_width_as_shard_shape: bool = False,
 ) -> MemoryConfig:
-    spec = ShardSpec(core_grid, tuple(shape), orientation or ShardOrientation.ROW_MAJOR)
+    *leading, width = shape
+    height, (rows, columns) = math.prod(leading), _sides(core_grid)
+    if not use_height_and_width_as_shard_shape:
+        block = (columns, rows) if orientation is ShardOrientation.COL_MAJOR else (rows, columns)
+        down, across = {"HEIGHT": (rows * columns, 1), "WIDTH": (1, rows * columns), "BLOCK": block}[strategy.name]
+        height, width = math.ceil(height / down), math.ceil(width / across)
+    spec = ShardSpec(core_grid, (height, width), orientation or ShardOrientation.ROW_MAJOR)
     return MemoryConfig(TensorMemoryLayout[f"{strategy.name}_SHARDED"], BufferType.L1, spec)
 
 

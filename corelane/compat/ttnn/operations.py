@@ -9,18 +9,25 @@ from typing import Any
 import torch
 
 from corelane.compat.ttnn.devices import Layout, MemoryConfig, MeshDevice
-from corelane.compat.ttnn.tensors import Tensor, by_torch, checked, from_torch, on_each_device, reshaped
+from corelane.compat.ttnn.tensors import (
+    DataType,
+    Tensor,
+    by_torch,
+    checked,
+    converted,
+    from_torch,
+    on_each_device,
+    reshaped,
+)
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
+from corelane.dataflow.ir.dtypes import Format
 
 
 def _lifted(function: Any) -> Callable[..., Tensor]:
-    def operation(
-        *operands: Any, dtype: torch.dtype | None = None, memory_config: MemoryConfig | None = None
-    ) -> Tensor:
-        result = on_each_device(function, *operands)
-        shards = [shard.to(dtype or shard.dtype) for shard in result.shards]
-        return replace(result, shards=shards, config=memory_config or result.config)
+    def operation(*operands: Any, dtype: DataType | None = None, memory_config: MemoryConfig | None = None) -> Tensor:
+        result = on_each_device(function, *operands, dtype=dtype)
+        return replace(result, config=memory_config or result.config)
 
     return operation
 
@@ -28,13 +35,14 @@ def _lifted(function: Any) -> Callable[..., Tensor]:
 def _maker(make: Any) -> Callable[..., Tensor]:
     def operation(
         shape: Sequence[int],
-        dtype: torch.dtype = torch.bfloat16,
+        dtype: DataType = torch.bfloat16,
         layout: Layout = Layout.TILE,
         device: MeshDevice | None = None,
         memory_config: MemoryConfig | None = None,
     ) -> Tensor:
         with by_torch():
-            return from_torch(make(tuple(shape), dtype=dtype), dtype, layout, device, memory_config)
+            values = make(tuple(shape), dtype=torch.float32 if isinstance(dtype, Format) else dtype)
+            return from_torch(values, dtype, layout, device, memory_config)
 
     return operation
 
@@ -51,9 +59,9 @@ rand, empty, zeros, ones = map(_maker, (torch.rand, torch.empty, torch.zeros, to
 
 
 def reshape(
-    input_tensor: Tensor, shape: Sequence[int], *, dtype: torch.dtype | None = None, memory_config: Any = None
+    input_tensor: Tensor, shape: Sequence[int], *, dtype: DataType | None = None, memory_config: Any = None
 ) -> Tensor:
-    result = reshaped(lambda shard: shard.to(dtype or shard.dtype, copy=True).reshape(shape), input_tensor)
+    result = reshaped(lambda shard: shard.clone().reshape(shape), converted(checked(input_tensor), dtype))
     return replace(result, config=memory_config or result.config)
 
 
@@ -90,10 +98,11 @@ def _collective(tensor: Tensor, axis: int | None, combine: Callable[[list[torch.
 
 
 def all_reduce(
-    input_tensor: Tensor, cluster_axis: int | None = None, *, dtype: torch.dtype | None = None, **_: object
+    input_tensor: Tensor, cluster_axis: int | None = None, *, dtype: DataType | None = None, **_: object
 ) -> Tensor:
     wanted = dtype or checked(input_tensor).dtype
-    return _collective(input_tensor, cluster_axis, lambda shards: torch.stack(shards).sum(0).to(wanted))
+    exact = replace(checked(input_tensor), block_float=None)
+    return converted(_collective(exact, cluster_axis, lambda shards: torch.stack(shards).sum(0)), wanted)
 
 
 def all_gather(input_tensor: Tensor, dim: int, cluster_axis: int | None = None, **_: object) -> Tensor:

@@ -11,11 +11,14 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from corelane.compat.ttnn import block_floats
 from corelane.compat.ttnn.devices import DRAM_MEMORY_CONFIG, SINGLE, TILE_SIZE, Layout, MemoryConfig, MeshDevice
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
+from corelane.dataflow.ir.dtypes import Format
 
 Dims = tuple[int | None, int | None]
+DataType = torch.dtype | Format
 
 
 def padded(shape: Sequence[int], layout: Layout) -> tuple[int, ...]:
@@ -57,10 +60,13 @@ class Tensor:
     mesh: MeshDevice = SINGLE
     dims: Dims = (None, None)
     config: MemoryConfig = DRAM_MEMORY_CONFIG
+    block_float: Format | None = None  # to which the shards are rounded
 
     def __post_init__(self) -> None:
         if isinstance(self.shards, torch.Tensor):
             self.shards = [self.shards]
+        if self.block_float:
+            self.shards = [block_floats.rounded(shard, self.block_float) for shard in self.shards]
 
     def __repr__(self) -> str:
         return f"ttnn.Tensor({', '.join(map(repr, self.shards))}, layout={self.layout})"
@@ -75,8 +81,8 @@ class Tensor:
         return padded(self.shape, self.layout)
 
     @property
-    def dtype(self) -> torch.dtype:
-        return self.shards[0].dtype
+    def dtype(self) -> DataType:
+        return self.block_float or self.shards[0].dtype
 
     def __getitem__(self, key: object) -> NoReturn:
         hint = "Pass it to the operation as an argument of its own, or convert it with ttnn.to_torch()."
@@ -99,6 +105,15 @@ class Tensor:
     __matmul__, __neg__, __abs__ = map(_operator, (operator.matmul, operator.neg, operator.abs))
 
 
+def converted(tensor: Tensor, dtype: DataType | None) -> Tensor:
+    if dtype is None:
+        return tensor
+    if isinstance(dtype, Format):
+        return replace(tensor, block_float=dtype)
+    with by_torch():
+        return replace(tensor, shards=[shard.to(dtype) for shard in tensor.shards], block_float=None)
+
+
 def common_mesh(values: Sequence[object]) -> MeshDevice:
     meshes = {value.mesh for value in values if isinstance(value, Tensor)}
     if len(meshes) > 1:
@@ -111,14 +126,14 @@ def on_device(values: Sequence[Any], number: int) -> list[Any]:
     return [value.shards[number] if isinstance(value, Tensor) else value for value in values]
 
 
-def on_each_device(function: Callable[..., torch.Tensor], *operands: Any) -> Tensor:
-    """Apply a torch function to each device's shards."""
+def on_each_device(function: Callable[..., torch.Tensor], *operands: Any, dtype: DataType | None = None) -> Tensor:
+    """Apply a torch function to each device's shards. Without a `dtype`, a first operand's block float is kept."""
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     first = tensors[0] if tensors else checked(operands[0] if operands else None)
     with by_torch():
         shards = [function(*on_device(operands, n)).contiguous() for n in range(common_mesh(tensors).num_devices)]
     across, along = (next((t.dims[axis] for t in tensors if t.dims[axis] is not None), None) for axis in (0, 1))
-    return replace(first, shards=shards, dims=(across, along))
+    return converted(replace(first, shards=shards, dims=(across, along), block_float=None), dtype or first.block_float)
 
 
 def reshaped(function: Callable[[torch.Tensor], torch.Tensor], tensor: Tensor) -> Tensor:
@@ -166,7 +181,7 @@ def _split(tensor: torch.Tensor, dim: int | None, count: int) -> Sequence[torch.
 
 def from_torch(
     tensor: torch.Tensor,
-    dtype: torch.dtype | None = None,
+    dtype: DataType | None = None,
     layout: Layout = Layout.TILE,
     device: MeshDevice | None = None,
     memory_config: MemoryConfig | None = None,
@@ -180,9 +195,9 @@ def from_torch(
     mesh, dims = mesh_mapper or Mapper(device or SINGLE, (None, None))
     parts = [part for row in _split(tensor, dims[0], mesh.shape.rows) for part in _split(row, dims[1], mesh.shape.cols)]
     with by_torch():
-        shards = [torch.empty(part.shape, dtype=dtype or part.dtype).copy_(part.detach()) for part in parts]
+        shards = [torch.empty(part.shape, dtype=part.dtype).copy_(part.detach()) for part in parts]
     across, along = (None if dim is None else dim % tensor.ndim - tensor.ndim for dim in dims)
-    return Tensor(shards, layout, mesh, (across, along), memory_config or DRAM_MEMORY_CONFIG)
+    return converted(Tensor(shards, layout, mesh, (across, along), memory_config or DRAM_MEMORY_CONFIG), dtype)
 
 
 def to_torch(tensor: Tensor | torch.Tensor, dtype: torch.dtype | None = None, mesh_composer: Any = None) -> Any:
@@ -203,7 +218,7 @@ def to_torch(tensor: Tensor | torch.Tensor, dtype: torch.dtype | None = None, me
 
     with by_torch():
         rows = [joined(tensor.shards[at : at + width], along) for at in range(0, len(tensor.shards), width)]
-        return joined(rows, across).to(dtype or tensor.dtype)
+        return joined(rows, across).to(dtype if isinstance(dtype, torch.dtype) else rows[0].dtype)
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
