@@ -15,6 +15,7 @@ from corelane.dataflow.errors import (
     RaceError,
 )
 from corelane.dataflow.frontend import placements as placement
+from corelane.dataflow.frontend.engine.selection import concatenate
 from corelane.dataflow.frontend.engine.values import where
 from corelane.dataflow.frontend.explicit.collectives import AllReduce, Group
 from corelane.dataflow.frontend.explicit.functions import (
@@ -113,6 +114,7 @@ __all__ = [
     "cdiv",
     "check",
     "compute",
+    "concatenate",
     "copy",
     "core",
     "datamovement",

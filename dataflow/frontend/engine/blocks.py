@@ -205,6 +205,21 @@ class Block(Operand):
         total = self.sum(axis, keepdims)
         return total / (math.prod(self.shape) // math.prod(total.shape))
 
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Any:
+        from corelane.dataflow.frontend.engine.selection import position_of
+
+        return position_of("max", self, axis, keepdims)
+
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Any:
+        from corelane.dataflow.frontend.engine.selection import position_of
+
+        return position_of("min", self, axis, keepdims)
+
+    def topk(self, k: int, axis: int = -1, largest: bool = True) -> Any:
+        from corelane.dataflow.frontend.engine.selection import top
+
+        return top(self, k, axis, largest)
+
     def cumsum(self, axis: int = -1) -> Block:
         source, result = self.stored().plain(), allocate(self.shape, self._total_type(), "cumsum")
         current().emit(ir.Scan("add", result.region(), source.region(), self._axis(axis)))
