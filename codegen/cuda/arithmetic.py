@@ -112,9 +112,25 @@ class Arithmetic(Lowering):
     def _term(self, term: ir.Expr) -> Index:
         if isinstance(term, ir.Var) and term in self.bound:
             return self.bound[term]
+        if self.bound and (quotient := self._quotient(term)):
+            return quotient
         low, high = self.facts.interval(term)
         value = ptx.resized(self.f, self.value(term), "i32" if fits32(low, high) else "i64", signed=True)
         return Index(value, 0, low, high, self.facts.alignment(term))
+
+    def _quotient(self, term: ir.Expr) -> Index | None:
+        """Division by a power of two, where the offset and the alignment come through it."""
+        match term:
+            case ir.Op("floordiv", (dividend, ir.Const(int(divisor)))) if (
+                1 < divisor < 2**31 and divisor.bit_count() == 1
+            ):
+                whole = self.index(dividend)
+                exact = whole.multiple >= divisor or whole.offset % divisor == 0
+                if whole.value and exact and fits32(whole.low, whole.high) and fits32(whole.offset, whole.offset):
+                    value = self.f.binary("ashr", whole.value, divisor.bit_length() - 1)
+                    offset, low, high, multiple = (number // divisor for number in whole[1:])
+                    return Index(value, offset, low, high, multiple or 1)
+        return None
 
     def sum(self, a: Index, b: Index, weight: int = 1) -> Index:
         """`a + weight * b`."""
@@ -160,7 +176,17 @@ class Arithmetic(Lowering):
                     done[id(node)] = compared
                 elif all(fits32(*self.facts.interval(part)) for part in (*node.args, node)):
                     done[id(node)] = self._narrowly(node, done)
+        if isinstance(node, ir.Cast) and node.bitwise and node.dtype is float32 and not self._in_formula:
+            self._insert_field(node.value, done)
         return super()._evaluate(node, done)
+
+    def _insert_field(self, node: ir.Expr, done: dict[int, Value]) -> None:
+        """`a & b | c` as one instruction. ptxas makes two of it if both `b` and `c` are constants."""
+        match node:
+            case ir.Op("or" | "xor" as name, (ir.Op("and", (a, b)), c)) if id(node) not in done:
+                table = (0xF0 & 0xCC) | 0xAA if name == "or" else (0xF0 & 0xCC) ^ 0xAA
+                args = [self._evaluate(part, done) for part in (a, b, c)]
+                done[id(node)] = ptx.one(self.f, "i32", f"lop3.b32 $0, $1, $2, $3, {table};", *args, pure=True)
 
     def _compared(self, node: ir.Op) -> Value | None:
         """A comparison in a map, made so that a thread's elements share all of it but a 32-bit constant."""

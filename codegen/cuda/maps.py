@@ -15,10 +15,13 @@ from corelane.codegen.cuda.sweeps import Run, ThreadShare
 from corelane.codegen.llvm.builder import Value, literal, register_type
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
+from corelane.dataflow.analysis.accesses import repetition
 from corelane.dataflow.analysis.definitions import Definitions
 from corelane.dataflow.analysis.dependence import Dependence
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir.dtypes import int64
+
+_FILL_RUN = 8
 
 
 class _Group(NamedTuple):
@@ -31,7 +34,9 @@ class MapEmitter:
 
     def __init__(self, team: MemoryEmitter, statement: ir.Map, scalar: Callable[[ir.Stmt, Value | None], None]) -> None:
         self.team, self.statement, self.scalar = team, statement, scalar
-        self.layout = team.role.fragments.layouts[statement]
+        # A data mover's only maps are fills, which have no registers to agree with.
+        planned = team.role.fragments.layouts if team.role.computes else {}
+        self.layout = planned[statement] if planned else layouts.blocked(statement.shape, team.threads, _FILL_RUN)
         self.definitions = definitions = Definitions(statement.body)
         self.single = {s.var for s in statement.body if isinstance(s, ir.Assign) and definitions.is_single(s.var)}
         self.mutable = [var for var in definitions.counts if var not in self.single]
@@ -121,7 +126,10 @@ class MapEmitter:
         return self._is_overwritten(term) or self._varying[index].on_data(term)
 
     def _load(self, load: ir.Load, groups: list[_Group]) -> None:
-        if load.memory in self.team.registers or (axis := self._axis(load, groups[0].run)) is None:
+        if load.memory in self.team.registers:
+            return
+        if (axis := self._axis(load, groups[0].run)) is None:
+            self._load_repeated(load, groups)
             return
         for quad in self._quads(load, groups):
             self._load_quad(load, axis, quad)
@@ -130,6 +138,22 @@ class MapEmitter:
                 values = self.team.read(load.memory, self._indices(load, elements[0]), axis, run.length, load.pad)
                 for element, value in zip(elements, values, strict=True):
                     element.loaded[id(load)] = value
+
+    def _load_repeated(self, load: ir.Load, groups: list[_Group]) -> None:
+        """For `x[i, j // 2]`, a run loads each of its distinct elements once, as one vector."""
+        team, dimension = self.team, groups[0].run.dimension
+        if dimension is None or not load.indices:
+            return
+        index = self.statement.indices[dimension]
+        found = repetition(load.indices[-1], index, team.definitions)
+        if not found or any(self._varies(term, index) for term in (*load.indices[:-1], *found.terms)):
+            return
+        for run, elements in groups:
+            if run.at[dimension].alignment % run.length == 0 and found.suits(run.length, team.facts):
+                at, count = self._indices(load, elements[0]), -(-run.length // found.times)
+                values = team.read(load.memory, at, len(at) - 1, count, load.pad)
+                for n, element in enumerate(elements):
+                    element.loaded[id(load)] = values[n // found.times]
 
     def _indices(self, access: ir.Load | ir.Store, element: MapPoint) -> list[Index]:
         self.team.enter(element)

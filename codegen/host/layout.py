@@ -13,6 +13,7 @@ from corelane.codegen.host.references import Reference, TensorBlocks
 from corelane.codegen.host.tiling import Packing
 from corelane.codegen.llvm.builder import Module
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
@@ -65,6 +66,13 @@ class LaunchLayout:
         self.signatures: dict[object, int] = {}
         self.isolated = not any(map(walk.communicates, self.site))
         self.shelves = self._shelves()
+        self._facts: dict[ir.Program, Facts] = {}
+
+    def facts(self) -> Facts:
+        """Those of the program whose code is being made."""
+        if self.program not in self._facts:
+            self._facts[self.program] = Facts.throughout(self.kernel, self.launch.grid, self.program.body)
+        return self._facts[self.program]
 
     def _shelves(self) -> dict[Hashable, Shelf]:
         wanted: dict[tuple[TensorBlocks, tuple[Packing, tuple[int, ...]]], int] = {}

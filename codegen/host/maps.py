@@ -13,6 +13,7 @@ from corelane.codegen.host.statements import Statements
 from corelane.codegen.llvm.builder import Value, i64, lane_numbers, literal, mangled, register_type, vector
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
+from corelane.dataflow.analysis.accesses import repetition
 from corelane.dataflow.analysis.definitions import Definitions
 from corelane.dataflow.analysis.dependence import Dependence, controls
 from corelane.dataflow.ir import affine, walk
@@ -69,8 +70,9 @@ class MapCode(Statements):
         f, statement, axis = self.f, self._map, self._axis
         accessed = effects.touched([statement])
         width = max((4 if m.dtype.is_float else min(m.dtype.itemsize, 4) for m in accessed), default=4)
+        self._width = self.cpu.lanes(width)
         with nest(self, [1 if n == axis else size for n, size in enumerate(statement.shape)]) as outer:
-            spans = [(0, 0)] if axis is None else chunks(self, statement.shape[axis], self.cpu.lanes(width))
+            spans = [(0, 0)] if axis is None else chunks(self, statement.shape[axis], self._width)
             for start, self._lanes in spans:
                 self._start = i64(start)
                 for n, (index, at) in enumerate(zip(statement.indices, outer, strict=True)):
@@ -144,11 +146,26 @@ class MapCode(Statements):
                 return self.address(place, firsts)
         return self.f.splat(self.address(place, values), self._lanes)
 
+    def _repeated(self, node: ir.Load, indices: Sequence[Value], fixed: bool) -> Value | None:
+        """`x[i, j // 2]` as one short load and a shuffle, if this vector starts where a run of equal indices does."""
+        assert self._axis is not None
+        place = self.place(node.memory)
+        found = repetition(node.indices[-1], self._map.indices[self._axis], self._formulas)
+        if not found or place.strides[-1] != 1 or self._varies(*node.indices[:-1], *found.terms):
+            return None
+        if not found.suits(self._width, self.layout.facts()):
+            return None
+        first = [self.f.op("i64", f"extractelement {index}, i32 0") if index.lanes else index for index in indices]
+        distinct = self.read(self.address(place, first), node.dtype, -(-self._lanes // found.times), fixed=fixed)
+        return self.f.shuffle(distinct, None, [lane // found.times for lane in range(self._lanes)])
+
     def load(self, node: ir.Load) -> Value:
         indices, memory = [self.value(index) for index in node.indices], node.memory
         fixed = not isinstance(memory, ir.Tensor) and walk.storage(memory) not in self._written
         if not any(index.lanes for index in indices):
             return self.load_one(node, indices, fixed)
+        if node.pad is None and not self._mask and (repeated := self._repeated(node, indices, fixed)):
+            return repeated
         pointer = self._addresses(self.place(memory), node.indices, indices)
         if isinstance(memory, ir.Slot) and self.looks_ahead(memory.ring) and not pointer.lanes:
             self._prefetch(memory, indices)

@@ -19,11 +19,12 @@ from corelane.codegen.tensix.layout import TILE, PageLayout, held_as, local_byte
 from corelane.codegen.tensix.noc import ATOMICS, READS, WRITES, Noc, Receivers
 from corelane.codegen.tensix.processor import Processor, Shared, Word, as_word
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.accesses import filling
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.sharding import Core
 
-_SHIFTED_BYTES = 256  # at a time
+_SHIFTED_BYTES, _FILLED_BYTES = 256, 32  # at a time
 
 
 def _counter(copy: ir.Copy) -> int:
@@ -59,10 +60,27 @@ class Mover(Processor):
                 self.wait(lambda: self.f.compare(test, self.peek(address), value), f"semaphore `{s.semaphore.name}`")
             case ir.Signal():
                 self._signal(s)
+            case ir.Map():
+                self._fill(s)
             case locks.Lock() | locks.Unlock():
                 locks.emit(self.noc, s)
             case _:
                 super().statement(s)
+
+    def _fill(self, s: ir.Map) -> None:
+        """A whole block is filled a word at a time, with its padding."""
+        f, found = self.f, filling(s)
+        if not found or not found[0].is_whole or found[1].dtype.bits > 32:
+            self.body(walk.as_loops(s))
+            return
+        (box, value), memory = found, found[0].memory
+        assert not isinstance(memory, ir.Tensor)
+        word, start = self.held(self.value(value), box.dtype), self.base(memory)
+        word = f.mul(f.convert("zext", word, "i32"), 0x10001) if word.type == "i16" else word
+        with f.loop(0, local_bytes(memory), _FILLED_BYTES, type="i32") as at:
+            for offset in range(0, _FILLED_BYTES, 4):
+                self.poke(f.add(f.add(start, at), offset), word)
+        self.settle(f.add(start, local_bytes(memory) - 4))
 
     @contextmanager
     def each_core(self, cores: ir.Cores) -> Iterator[tuple[ir.Expr, ir.Expr]]:

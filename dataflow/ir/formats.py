@@ -1,4 +1,4 @@
-"""Storage formats in the IR: the bits of each as formulas, and the boxes that a Map packs.
+"""Storage formats in the IR: the bits of each as formulas.
 
 An element is a code of 4 or 8 bits. In a scaled format, each group along the last axis shares a byte, which is an
 exponent. Codes and scales are int32 here. `runtime/memory/quantisation.py` has the same rules for arrays.
@@ -9,12 +9,10 @@ from __future__ import annotations
 import math
 
 from corelane.dataflow import ir
-from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import DTYPES, Format, float32, int32, uint8
 from corelane.dataflow.ir.formulas import Term, call, where
-
-_TWO_TO_23 = 0x4B000000  # the float32 whose last bit counts 1
 
 
 def packed_memories(kernel: ir.Kernel) -> list[ir.Tensor | ir.Ring | ir.Buffer]:
@@ -24,28 +22,11 @@ def packed_memories(kernel: ir.Kernel) -> list[ir.Tensor | ir.Ring | ir.Buffer]:
     return [memory for memory in found if memory.dtype.is_packed]
 
 
-def stored_box(loop: ir.Map, store: ir.Store) -> tuple[ir.Region, tuple[ir.Var, ...]] | None:
-    """The box that a Map's store fills, an element for each index, and the Map's index along each of its dimensions."""
-    sizes: dict[ir.Expr, int] = dict(zip(loop.indices, loop.shape, strict=True))
-    inner = set(walk.assigned([loop]))
-    origin, axes, indices = [], [], []
-    for axis, at in enumerate(store.indices):
-        form = affine.linear(at)
-        own = [term for term in form.terms if isinstance(term, ir.Var) and sizes.get(term, 0) > 1]
-        rest = affine.Linear({term: n for term, n in form.terms.items() if term not in sizes}, form.offset)
-        if len(own) > 1 or any(form.terms[var] != 1 for var in own) or inner & walk.variables(tuple(rest.terms)):
-            return None
-        origin.append(rest.expression())
-        axes += [axis] * len(own)
-        indices += own
-    if len(set(indices)) < len(indices) or len(indices) < sum(size > 1 for size in loop.shape):
-        return None
-    return ir.Region(store.memory, tuple(origin), tuple(sizes[var] for var in indices), tuple(axes)), tuple(indices)
-
-
-def _small(number: Term, less: int = 0) -> Term:
-    """An integer below 2^23 as a float, without the conversion, which is slow on GPUs."""
-    return (number | _TWO_TO_23).bits(float32) - float(2**23 + less)
+def _number(byte: Term, bits: int, shift: Term | int = 0, signed: bool = False) -> Term:
+    """A field as a float, with no shift or conversion: it goes under the exponent at which its last bit counts 1."""
+    one = Term(ex.const(1, int32))
+    zero = one * 150 - shift << 23 | one * (signed << bits - 1) << shift
+    return call("xor", byte & one * (2**bits - 1) << shift, zero).bits(float32) - zero.bits(float32)
 
 
 def _power(scale: Term, shift: int) -> Term:
@@ -54,30 +35,33 @@ def _power(scale: Term, shift: int) -> Term:
     return where(scale > shift, scale - shift << 23, subnormal).bits(float32)
 
 
-def _signed(size: Term, code: Term, bits: int) -> Term:
-    return (size.bits(int32) | code << 32 - bits & -(2**31)).bits(float32)
+def _signed(size: Term, byte: Term, bit: Term | int) -> Term:
+    return (byte << 31 - bit & -(2**31) | size.bits(int32)).bits(float32)
 
 
-def _e2m1_times_four(code: Term) -> Term:
-    normal = (code << 22 & 7 << 22 | 1 << 30).bits(float32)  # 2, 3, 4, 6, 8, ..., of which the first two are too large
-    return _signed(call("fmin", normal, normal * 2.0 - 4.0), code, 4)
+def _e2m1_times_four(byte: Term, shift: Term | int) -> Term:
+    normal = (byte << 22 - shift & 7 << 22 | 1 << 30).bits(float32)  # 2, 3, 4, 6, 8, ...: the first two are too large
+    return _signed(call("fmin", normal, normal * 2.0 - 4.0), byte, shift + 3)
 
 
-def integer_value(code: Term, dtype: Format) -> Term:
+def integer_value(byte: Term, shift: Term | int, dtype: Format) -> Term:
+    code = byte >> shift & 15
     return (call("xor", code, 8) - 8 if dtype.kind == "int" else code).to(dtype.computed)
 
 
-def float_value(code: Term, scale: Term | None, dtype: Format) -> Term:
-    """What an element stands for, as a float32."""
+def float_value(byte: Term, shift: Term | int, scale: Term | None, dtype: Format) -> Term:
+    """What the element that starts at bit `shift` of a byte stands for, as a float32."""
     if dtype.is_integer:
-        return _small(call("xor", code, 8), 8) if dtype.kind == "int" else _small(code)
+        return _number(byte, 4, shift, signed=dtype.kind == "int")
     if scale is None:
-        return _e2m1_times_four(code) * 0.25
+        return _e2m1_times_four(byte, shift) * 0.25
     if dtype.element is None:
-        return _signed(_small(code & 2 ** (dtype.bits - 1) - 1), code, dtype.bits) * _power(scale, dtype.bits - 2)
+        return _signed(_number(byte, dtype.bits - 1, shift), byte, shift + dtype.bits - 1) * _power(
+            scale, dtype.bits - 2
+        )
     if dtype.bits == 4:
-        return _e2m1_times_four(code) * where(scale.equals(255), math.nan, _power(scale, 2))
-    element = code.to(uint8).bits(DTYPES[dtype.element]).to(float32)
+        return _e2m1_times_four(byte, shift) * where(scale.equals(255), math.nan, _power(scale, 2))
+    element = byte.to(uint8).bits(DTYPES[dtype.element]).to(float32)
     return element * where(scale.equals(255), math.nan, _power(scale, 0))
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.accesses import stored_box
 from corelane.dataflow.analysis.definitions import Definitions
 from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.errors import CompileError, Span
@@ -20,7 +21,7 @@ from corelane.dataflow.passes.manager import PassContext
 
 
 def check_formats(kernel: ir.Kernel, context: PassContext) -> ir.Kernel | None:
-    """After this, `formats.stored_box` finds the box of every store to a packed memory."""
+    """After this, `stored_box` finds the box of every store to a packed memory."""
     memories = formats.packed_memories(kernel)
     for memory in memories:
         assert isinstance(memory.dtype, Format)
@@ -78,7 +79,7 @@ def _with_plain_stores(loop: ir.Map) -> tuple[ir.Map, list[tuple[ir.Region, Span
                 raise _partial(memory, s)
             at = loop.body.index(s)
             body[at] = plain = replace(s, indices=Definitions(loop.body).expanded(s.indices))
-            found = formats.stored_box(loop, plain)
+            found = stored_box(loop, plain)
             others = walk.statements(loop.body[:at] + loop.body[at + 1 :])
             written = [each for other in others for each in walk.writes(other)]
             later = [each for other in walk.statements(loop.body[at + 1 :]) for each in walk.reads(other)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.accesses import filling
 from corelane.dataflow.errors import CapacityError, CompileError, Span
 from corelane.dataflow.ir import MAX_CORES, walk
 from corelane.dataflow.passes.capacity import check_memory
@@ -41,7 +42,7 @@ def check_roles(kernel: ir.Kernel, context: PassContext) -> None:
 
 
 def _arithmetic(body: ir.Body) -> ir.Stmt | None:
-    return next((statement for statement in walk.statements(body) if isinstance(statement, _ARITHMETIC)), None)
+    return next((s for s in walk.statements(body) if isinstance(s, _ARITHMETIC) and not filling(s)), None)
 
 
 def _check_statement(program: ir.Program, statement: ir.Stmt) -> None:

@@ -5,16 +5,18 @@ copy t[n +: 8, k +: 64] -> s      ring w_scales: uint8[8, 2]
 map (i, j):                 ->    copy t[n +: 8, k // 2 +: 32] -> s
   y[i, j] = s[i, j]               copy t_scales[n +: 8, k // 32 +: 2] -> s_scales
                                   map (i, j):
-                                    y[i, j] = value of (s[i, j // 2] >> j % 2 * 4) & 15 and s_scales[i, j // 32]
+                                    y[i, j] = value of half j % 2 of s[i, j // 2], and s_scales[i, j // 32]
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.accesses import filling, stored_box
 from corelane.dataflow.ir import dtypes, formats, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import DType, Format, int32, uint8
@@ -24,6 +26,8 @@ from corelane.dataflow.passes.manager import MeshContext
 
 Holder: TypeAlias = ir.Tensor | ir.Ring | ir.Buffer
 N = TypeVar("N", bound=ir.Named)
+_TERMS = 8192  # partial sums of a product with a vector: few enough for a GPU's registers, or for a CPU's first cache
+_RUN, _MOST_FOLDED = 128, 16  # the shortest row of them that is halved, and the most products in one
 
 
 @dataclass
@@ -82,6 +86,10 @@ def _operand_type(own: DType, other: DType) -> DType:
     if other is dtypes.float16 and not own.is_scaled:
         return other
     return dtypes.bfloat16 if other.is_narrow or other.is_packed else dtypes.float32
+
+
+def _set(box: ir.Region, value: ir.Expr, at: Sequence[ir.Var]) -> ir.Body:
+    return (ir.Store(box.memory, ex.element(box, at), value),)
 
 
 class _Unpacker:
@@ -179,14 +187,13 @@ class _Unpacker:
     def _element(self, load: ir.Load) -> ir.Expr:
         dtype, (*row, column) = _format(load.memory), load.indices
         pad = load.pad and ex.const(0, uint8)
-        code, *scales = (
+        byte, *scales = (
             Term(ir.Load(plane, (*row, ex.floordiv(column, divisor)), pad, span=load.span)).to(int32)
             for plane, divisor in zip(self._split(load.memory), dtype.divisors, strict=True)
         )
-        if dtype.bits == 4:
-            code = code >> (Term(ex.cast(column, int32)) & 1) * 4 & 15
-        number = formats.float_value(code, next(iter(scales), None), dtype).expr
-        value = formats.integer_value(code, dtype).expr if dtype.is_integer else number
+        shift = (Term(ex.cast(column, int32)) & 1) * 4 if dtype.bits == 4 else 0
+        number = formats.float_value(byte, shift, next(iter(scales), None), dtype).expr
+        value = formats.integer_value(byte, shift, dtype).expr if dtype.is_integer else number
         if load.pad and repr(float(load.pad.value)) != "0.0":
             return ex.where(ex.inside(load.indices, load.memory.shape), value, load.pad)
         if dtype.is_integer:
@@ -216,17 +223,27 @@ class _Unpacker:
         yield from (*before, replace(s, a=a, b=b))
 
     def _dot_products(self, s: ir.Matmul) -> Iterator[ir.Stmt]:
-        """A matrix by a vector uses each element once, so it is unpacked where it is multiplied."""
+        """A matrix by a vector uses each element once, so it is unpacked where it is multiplied.
+
+        A Map adds up the products that lie `length` apart, and a Reduce adds up those sums.
+        """
         along, wide = int(s.dst.shape[0] == 1), s.dst.dtype.widened
         matrix = (s.a, s.b)[along]
         inner = int((matrix.axes[0] < matrix.axes[1]) != bool(along))  # the terms lie as the matrix does
-        shape = (s.dst.shape[along], s.a.shape[1])[:: 1 if inner else -1]
+        outputs, length = s.dst.shape[along], s.a.shape[1]
+        while outputs * length > _TERMS and length % _RUN == 0 and s.a.shape[1] < _MOST_FOLDED * length:
+            length //= 2
+        shape = (outputs, length)[:: 1 if inner else -1]
         terms = self._scratch("terms", wide, shape, s)
 
         def term(at: Sequence[ir.Var]) -> ir.Body:
             row, column = (ex.ZERO, at[1 - inner])[:: 1 if along else -1]
-            factors = self._read(s.a, (row, at[inner]), wide), self._read(s.b, (at[inner], column), wide)
-            return (ir.Store(terms, tuple(at), ex.op("mul", *factors)),)
+            sums: list[ir.Assign] = []
+            for k in (ex.add(at[inner], start) for start in range(0, s.a.shape[1], length)):
+                product = ex.op("mul", self._read(s.a, (row, k), wide), self._read(s.b, (k, column), wide))
+                total = ex.op("add", product, sums[-1].var) if sums else product
+                sums.append(ir.Assign(ir.Var(self._names.fresh("partial"), wide), total))
+            return *sums, ir.Store(terms, tuple(at), sums[-1].var)
 
         yield self._map(shape, term, s)
         line = replace(s.dst, shape=(s.dst.shape[along],), axes=(s.dst.axes[along],))
@@ -236,16 +253,31 @@ class _Unpacker:
 
     def _with_packing(self, loop: ir.Map) -> Iterator[ir.Stmt]:
         """A store to a packed memory goes to a plain one, which is packed after the Map."""
+        if (fill := filling(loop)) and self._is_split(fill[0].memory):
+            yield from self._filled(*fill, loop)
+            return
         body, after = list(loop.body), list[ir.Stmt]()
         for n, s in enumerate(loop.body):
             if isinstance(s, ir.Store) and self._is_split(s.memory):
-                found = formats.stored_box(loop, s)
+                found = stored_box(loop, s)
                 assert found is not None
                 held = self._scratch(f"{s.memory.name}_values", s.value.dtype, found[0].shape, s)
                 body[n] = ir.Store(held, found[1], s.value, span=s.span)
                 after += self._packed(held, found[0], s)
         yield replace(loop, body=tuple(body)) if after else loop
         yield from after
+
+    def _filled(self, box: ir.Region, value: ir.Expr, loop: ir.Map) -> Iterator[ir.Stmt]:
+        """One value has one code and one scale, so a fill stays a fill."""
+        dtype = _format(box.memory)
+        scale = formats.scale_of(formats.exponent(Term(value)), dtype) if dtype.is_scaled else None
+        code = formats.code_of(Term(value), scale, dtype)
+        for plane, byte in zip(
+            self._boxes(box), filter(None, (code * 17 if dtype.bits == 4 else code, scale)), strict=True
+        ):
+            held = ir.Var(self._names.fresh("byte"), uint8)
+            yield ir.Assign(held, byte.to(uint8).expr, span=loop.span)
+            yield self._map(plane.shape, partial(_set, plane, held), loop)
 
     def _packed(self, values: ir.Buffer, box: ir.Region, store: ir.Store) -> Iterator[ir.Stmt]:
         dtype, (codes, *rest) = _format(box.memory), self._boxes(box)

@@ -1,4 +1,6 @@
 import numpy as np
+import pytest
+from filling import check_filling
 
 import corelane as cl
 from corelane.dataflow import ir
@@ -67,3 +69,8 @@ def test_the_ir_does_not_grow_with_tensors_or_grid():
 
     assert len(lines(2048, (2, 2))) == len(lines(16384, (16, 16)))
     assert any("acc += p_2 @ q_2" in line for line in lines(2048, (2, 2)))
+
+
+@pytest.mark.parametrize("dtype", [cl.float32, cl.bfloat16, cl.int8, cl.int4, cl.bfloat8_b])
+def test_a_mover_fills_blocks(dtype, target):
+    check_filling(dtype, target=target)
