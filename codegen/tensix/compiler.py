@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from corelane.codegen.llvm import builder as llvm
-from corelane.codegen.tensix import chips, softfloat
+from corelane.codegen.tensix import chips, multicasts, softfloat
 from corelane.codegen.tensix.bitcasts import expand_bitcasts
 from corelane.codegen.tensix.coroutines import Host, PipingHost
 from corelane.codegen.tensix.elf import Relocatable
@@ -129,6 +129,7 @@ def compile_kernel(
         memory = Memory(kernel, launch, chip, Pipework(launch).nbytes, _holders(kernel, launch))
         shared = Shared(kernel, launch, paging, memory, declared)
         processors = list(_movers(shared))
+        result.notes += multicasts.notes(shared.routes)
         for program in (program for program in launch.programs if program.role == "compute"):
             threads = ((Unpack, chips.UNPACK), (Math, chips.MATH), (Pack, chips.PACK))
             processors += [(program, kind(shared, chip.harts[hart], program.body)) for kind, hart in threads]
@@ -168,7 +169,9 @@ def _movers(shared: Shared) -> Iterator[tuple[ir.Program, Processor]]:
     hosts = sorted(programs, key=lambda program: (not ends_in(program.body), program.name.endswith(SERVER)))[:2]
     for network, host in enumerate(program for program in programs if program in hosts):
         hart, piping = shared.memory.chip.harts[_MOVERS[network]], bool(ends_in(host.body))
-        if guests := [program for program in programs if program not in hosts][1 - network :: 2]:
+        guests = [program for program in programs if program not in hosts][1 - network :: 2]
+        shared.routes |= multicasts.routes(shared.kernel, shared.launch, [host, *guests])
+        if guests:
             yield host, (PipingHost if piping else Host)(shared, hart, [host, *guests], network)
         else:
             yield host, (PipingMover if piping else Mover)(shared, hart, host.body, network)

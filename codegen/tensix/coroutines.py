@@ -79,7 +79,10 @@ class _Coroutine(Mover):
 
     def wait(self, ready: Callable[[], Value], what: str, kind: str = "wait") -> None:
         super().wait(ready, what, kind)
-        self.set("own status", self.get("waits"))
+        self._note_running()
+
+    def _note_running(self) -> None:
+        self.set("own status", self.f.binary("or", self.get("waits"), mailbox.RUNNING))
 
 
 class _Guest(_Coroutine):
@@ -99,6 +102,7 @@ class _Guest(_Coroutine):
         with f.when(f.compare("ult", depth, self.stack + _CALLEES_BYTES)):
             self.fail("assert", f"`{self.name}` shares a processor, and has too many variables for its stack there")
         self._resume()
+        self._note_running()
         self.body(self._body)
         self.finish()
         self.poke(self.record + _FINISHED, 1)
@@ -124,6 +128,7 @@ class Host(_Coroutine):
 
     def start(self) -> None:
         super().start()
+        self._note_running()
         for n, key in enumerate(_COMMON):
             self._lay(
                 self.record + _VARIABLES + 4 * n, self.f.convert("ptrtoint", self.variable(key, _COMMON[key]), "i32")

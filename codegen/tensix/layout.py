@@ -148,6 +148,7 @@ class Memory:
             self.place(("counters", ring), 8)
         self.initial = {self.place(semaphore, 16): semaphore.initial for semaphore in launch.semaphores}
         self.pipes = self.place("pipes", pipe_bytes)
+        self.multicast_tickets = self.place("multicast tickets", 64)  # one for each channel of each NoC
         self.traffic = self.place("traffic", mailbox.TRAFFIC.size)
         self.control_end = self.end
         self._held = held if held is not None else occupancy.holders(kernel, launch)

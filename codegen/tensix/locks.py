@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
+from typing import NamedTuple
 
 from corelane.codegen.llvm.builder import Value
 from corelane.codegen.tensix.noc import READS, Noc
@@ -49,52 +50,82 @@ class Unlock(ir.TargetStatement):
     own: ir.Semaphore
 
 
+class Rival(NamedTuple):
+    number: Value  # no two have the same
+    core: Value
+    ticket: Word  # its address there
+
+
 def emit(noc: Noc, s: Lock | Unlock) -> None:
-    """It uses only reads of other cores, since wolfpine does not model the value that an atomic returns."""
-    p, f = noc.p, noc.f
-
-    def show(ticket: Word) -> None:
-        p.poke(p.memory.place(s.own), ticket)
-        p.settle(p.memory.place(s.own))
-
+    p, own = noc.p, noc.p.memory.place(s.own)
     if isinstance(s, Unlock):
-        return show(0)
+        return give_back(noc, own)
     grid = p.shared.launch.grid
-    seen = p.memory.place(("tickets", s.own), len(s.tickets) * grid[0] * grid[1] * _SEEN_BYTES)
 
     def number(tickets: ir.Semaphore, core: Sequence[ir.Expr]) -> Value:
         return p.word(ex.flattened((ex.index(s.tickets.index(tickets)), *core), (len(s.tickets), *grid)))
 
-    def rivals() -> Iterator[tuple[Value, Value, Callable[[], None]]]:
-        """Loop over them, giving each one's number, the place of our copy of its ticket, and a way to refresh that."""
+    def rivals() -> Iterator[tuple[Value, Rival]]:
         for tickets in s.tickets:
             with p.nest(grid) as core:
-                place = f.add(f.mul(rival := number(tickets, core), _SEEN_BYTES), seen)
-                yield rival, place, partial(noc.read, noc.core(*core), p.memory.place(tickets), place, 4)
+                yield (n := number(tickets, core)), Rival(n, noc.core(*core), p.memory.place(tickets))
+
+    wait = partial(p.wait, what=f"its turn at the atomics on `{s.what}`")
+    take(noc, own, number(s.own, HERE), len(s.tickets) * grid[0] * grid[1], rivals, wait)
+
+
+def take(
+    noc: Noc,
+    own: int,
+    number: Value,
+    room: int,
+    rivals: Callable[[], Iterator[tuple[Value, Rival]]],
+    wait: Callable[[Callable[[], Value]], None],
+) -> None:
+    """Take the lock, with a ticket at the address `own`. `rivals` loops over them, and gives each a place below `room`.
+
+    It uses only reads of other cores, since wolfpine does not model the value that an atomic returns.
+    """
+    p, f = noc.p, noc.f
+    seen = p.memory.place(("tickets", own), room * _SEEN_BYTES)
+
+    def copies() -> Iterator[tuple[Rival, Value]]:
+        """With the address of our copy of each one's ticket."""
+        for place, rival in rivals():
+            yield rival, f.add(f.mul(place, _SEEN_BYTES), seen)
 
     def look() -> None:
-        for _, _, refresh in rivals():
-            refresh()
+        for rival, copy in copies():
+            noc.read(rival.core, rival.ticket, copy, 4)
         noc.finish(READS)
 
-    def is_later(rival: Value, place: Value, refresh: Callable[[], None]) -> Value:
+    def is_later(rival: Rival, copy: Value) -> Value:
         """Equal tickets go by the holders' numbers, and no ticket wraps round to the greatest."""
-        before = f.add(p.get("ticket"), f.convert("zext", f.compare("ult", rival, number(s.own, HERE)), "i32"))
-        later = f.compare("uge", f.add(p.peek(place), -1), f.add(before, -1))
+        before = f.add(p.get("ticket"), f.convert("zext", f.compare("ult", rival.number, number), "i32"))
+        later = f.compare("uge", f.add(p.peek(copy), -1), f.add(before, -1))
         with f.when(f.binary("xor", later, 1)):
-            refresh()
+            noc.read(rival.core, rival.ticket, copy, 4)
             noc.finish(READS)
         return later
 
-    show(_CHOOSING)
+    _show(noc, own, _CHOOSING)
     look()
     p.set("ticket", _CHOOSING)
-    for _, place, _ in rivals():
-        p.set("ticket", f.intrinsic("umax", p.get("ticket"), p.peek(place)))
-    show(p.count("ticket"))
+    for _, copy in copies():
+        p.set("ticket", f.intrinsic("umax", p.get("ticket"), p.peek(copy)))
+    _show(noc, own, p.count("ticket"))
     look()
-    for rival in rivals():
-        p.wait(partial(is_later, *rival), f"its turn at the atomics on `{s.what}`")
+    for each in copies():
+        wait(partial(is_later, *each))
+
+
+def give_back(noc: Noc, own: int) -> None:
+    _show(noc, own, 0)
+
+
+def _show(noc: Noc, address: int, ticket: Word) -> None:
+    noc.p.poke(address, ticket)
+    noc.p.settle(address)
 
 
 def lock_atomics(kernel: ir.Kernel, context: AliasContext) -> ir.Kernel:

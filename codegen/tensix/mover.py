@@ -10,19 +10,20 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import starmap
 
 from corelane.codegen.llvm.builder import Function, Value, i32
 from corelane.codegen.tensix import chips, locks
 from corelane.codegen.tensix.layout import TILE, PageLayout, held_as, local_bytes, local_layout, pad_of, page_bytes
+from corelane.codegen.tensix.multicasts import CHANNELS
 from corelane.codegen.tensix.noc import ATOMICS, READS, WRITES, Noc, Receivers
 from corelane.codegen.tensix.processor import Processor, Shared, Word, as_word
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.accesses import filling
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
-from corelane.dataflow.ir.sharding import Core
+from corelane.dataflow.ir.sharding import HERE, Core
 
 _SHIFTED_BYTES, _FILLED_BYTES = 256, 32  # at a time
 
@@ -48,7 +49,8 @@ class Mover(Processor):
             case ir.Copy():
                 for anyone in self.cases(self._anyone(s.cores)):
                     if anyone:
-                        _Copying(self, s).emit()
+                        with self.multicasting(s):
+                            _Copying(self, s).emit()
                 if s.transfer is None:
                     self.noc.finish(_counter(s))
             case ir.Await():
@@ -87,6 +89,33 @@ class Mover(Processor):
         with self.nest([cores.rows, cores.columns]) as (row, column):
             yield ex.add(cores.row, row), ex.add(cores.column, column)
 
+    @contextmanager
+    def multicasting(self, s: ir.Stmt) -> Iterator[None]:
+        """The code of a statement, on its route if it has one."""
+        if (route := self.shared.routes.get(s)) is None:
+            yield
+            return
+        noc = self.noc
+        ticket = self.memory.multicast_tickets + 32 * noc.number + 16 * CHANNELS.index(route.channel)
+
+        def rivals() -> Iterator[tuple[Value, locks.Rival]]:
+            with self.iterations(len(route.rivals)) as number:
+                core = self._one_of(route.rivals, self.word(number))
+                if route.axis is not None:  # a place is y above x, in six bits each
+                    own = (63 << 6, 63)[route.axis]
+                    core = self.f.add(self.f.binary("and", core, ~own), self.f.binary("and", here, own))
+                yield self.word(number), locks.Rival(core, core, ticket)
+
+        if route.rivals:  # whoever has the lock waits only for the NoC, so nothing else need be served meanwhile
+            here, wait = noc.core(*HERE), partial(self.await_hardware, what="its turn to multicast")
+            locks.take(noc, ticket, here, len(route.rivals), rivals, wait)
+        noc.channel = route.channel
+        yield
+        noc.channel = None
+        if route.rivals:
+            noc.finish(WRITES)
+            locks.give_back(noc, ticket)
+
     def _count(self, s: ir.SemaphoreWait | ir.Signal) -> Value:
         if s.semaphore in self.shared.declared and not self.facts.fits(s.value):
             fits = ex.all_of(ex.le(-(1 << 31), s.value), ex.lt(s.value, 1 << 31))
@@ -114,7 +143,8 @@ class Mover(Processor):
                 return
             for anyone in self.cases(self._anyone(s.cores)):
                 if anyone:
-                    self.noc.write(staged, self.noc.receivers(s.cores), address, 4)
+                    with self.multicasting(s):
+                        self.noc.write(staged, self.noc.receivers(s.cores), address, 4)
         if ordered:
             self.noc.finish(ATOMICS if s.op == "add" else WRITES)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from corelane.codegen.llvm.builder import Value, i32
+from corelane.codegen.tensix.multicasts import is_multicast
 from corelane.codegen.tensix.processor import Processor, Word, as_word
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
@@ -14,8 +15,8 @@ ATOMICS, WRITES, READS = 0x200, 0x204, 0x208  # the counters of responses
 _KINDS = {ATOMICS: "an atomic", WRITES: "a write", READS: "a read"}
 EXPECTED = [("expected", counter) for counter in (ATOMICS, WRITES, READS)]  # variables: what each will come to
 _READ, _ATOMIC, _WRITE = 0x2090, 0x2091, 0x2092  # acknowledged, on virtual channel 1
-_MULTICAST = 0x281B2  # on channel 4 with its path reserved; the sender is included if the rectangle covers it
-_LINKED = 1 << 6
+_MULTICAST = 0x201B2  # with its path reserved; the sender is included if the rectangle covers it
+_LINKED, _CHANNEL = 1 << 6, 1 << 13
 _ADD_32_BITS = 0x107C
 
 
@@ -32,6 +33,7 @@ class Noc:
     def __init__(self, processor: Processor, number: int) -> None:
         self.p, self.f, self.number = processor, processor.f, number
         self.network = processor.chip.network
+        self.channel: int | None = None  # the virtual channel of the multicast that is being written
         self.base = 0xFFB20000 + 0x10000 * number
         self.here = self.f.binary("and", processor.peek(self.base + self.network.own_coordinates), 0xFFF)
 
@@ -58,7 +60,7 @@ class Noc:
 
     def receivers(self, cores: ir.Cores) -> Receivers:
         first = self.core(cores.row, cores.column)
-        if cores.rows == cores.columns == ex.ONE:
+        if not is_multicast(cores):
             return Receivers(first)
         last = self.core(ex.add(cores.row, ex.sub(cores.rows, 1)), ex.add(cores.column, ex.sub(cores.columns, 1)))
         start, end = (last, first) if self.number else (first, last)  # NoC 1 flows up and left
@@ -85,9 +87,18 @@ class Noc:
         self.p.count(("expected", READS))
 
     def write(self, source: Word, to: Receivers, destination: Word, length: Word, more: Word = 0) -> None:
-        """The addresses agree modulo 16. With `more` at 1, a multicast keeps its path for the very next request."""
+        """The addresses agree modulo 16. With `more` at 1, a multicast keeps its path for the very next request.
+
+        Any other multicast waits for the last to end, since that may hold the path that it needs: see `multicasts`.
+        """
+        control: Word = _WRITE
+        if to.number:
+            assert self.channel is not None
+            with self.f.when(self.f.compare("eq", self.p.get("linked"), 0)):
+                self.finish(WRITES)
+            self.p.set("linked", more)
+            control = self.f.add(self.f.mul(as_word(more), _LINKED), _MULTICAST | self.channel * _CHANNEL)
         self._await_registers()
-        control = self.f.add(self.f.mul(as_word(more), _LINKED), _MULTICAST) if to.number else _WRITE
         self._request(control, (self.here, source), (to.place, destination), length)
         self.p.count(("expected", WRITES), to.number or i32(1))
 

@@ -276,8 +276,9 @@ class PipingMover(_Piping):
         with self.each_core(cores) as core, f.loop(0, self.work.region_bytes, 4, "i32") as at:
             theirs = self.field(f.add(self._record_of(s.pipe, *core), at), _OFFER)
             f.jump_unless(f.compare("eq", theirs, self.peek(f.add(offer, at))), singly)
-        for destination in self.work.destinations(s):
-            self.deliver(_region(s), destination, offer, cores)
+        with self.multicasting(s):
+            for destination in self.work.destinations(s):
+                self.deliver(_region(s), destination, offer, cores)
         with self.each_core(cores) as core:
             self.bump(f.add(self._record_of(s.pipe, *core), _SENDS))
             self.noc.add(self.noc.core(*core), f.add(self._record_of(s.pipe, *HERE), _ARRIVED), i32(1))

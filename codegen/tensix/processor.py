@@ -12,6 +12,7 @@ from corelane.codegen.llvm import builder as llvm
 from corelane.codegen.llvm.builder import Value, i32
 from corelane.codegen.tensix import chips, mailbox, startup
 from corelane.codegen.tensix.layout import PAGE, Memory, Paging, held_as, local_bytes, local_layout
+from corelane.codegen.tensix.multicasts import Route
 from corelane.codegen.tensix.shards import ShardRing
 from corelane.codegen.tensix.softfloat import SoftFloat
 from corelane.dataflow import ir
@@ -36,6 +37,7 @@ class Shared:
     memory: Memory
     declared: frozenset[ir.Semaphore]  # the program's own, as opposed to those of its shared loads
     sites: list[tuple[Span, dict[str, Any]]] = field(default_factory=list)  # the places where a processor may stop
+    routes: dict[ir.Stmt, Route] = field(default_factory=dict)  # of its multicasts
 
 
 class Processor(SoftFloat):

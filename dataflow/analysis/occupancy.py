@@ -10,7 +10,7 @@ A condition that the coordinates do not settle counts both ways, so a core may b
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from itertools import chain, product
 from operator import itemgetter
@@ -25,8 +25,10 @@ from corelane.dataflow.ir.sharding import HERE, Core
 
 Storage: TypeAlias = ir.Ring | ir.Buffer
 Holders: TypeAlias = Mapping[Storage, frozenset[Core]]
+Reach: TypeAlias = dict[Core, list[range]]  # the cores that may send, and the rows and columns that each may send to
 _Constants: TypeAlias = Mapping[ir.Expr, ir.Expr]
 _State: TypeAlias = dict[Core, _Constants]  # the cores that may be at one place, and what is known on each
+_Sending: TypeAlias = ir.Copy | ir.Signal | ir.Send
 _IR = ir.Statement | ir.Expr | ir.Named | ir.Region | ir.Cores
 
 
@@ -38,14 +40,26 @@ def storages(launch: ir.Launch) -> list[Storage]:
 def holders(kernel: ir.Kernel, launch: ir.Launch) -> Holders:
     """The cores on which each of `storages` needs memory: those that use it, and those that are written to."""
     found: dict[Storage, set[Core]] = {storage: set() for storage in storages(launch)}
-    everywhere: _State = {
-        (row, column): {HERE[0]: ex.index(row), HERE[1]: ex.index(column)}
-        for row, column in product(*map(range, launch.grid))
-    }
     for program in launch.programs:
         facts = Facts.throughout(kernel, launch.grid, program.body)
-        _Propagation(launch.grid, program.body, facts, found).body(program.body, everywhere)
+        _Propagation(launch.grid, program.body, facts, found).body(program.body, _everywhere(launch))
     return {storage: frozenset(cores) for storage, cores in found.items()}
+
+
+def reaches(
+    kernel: ir.Kernel, launch: ir.Launch, program: ir.Program, statements: Sequence[ir.Stmt]
+) -> dict[ir.Stmt, Reach]:
+    """For some of a program's statements that name `cores`."""
+    facts = Facts.throughout(kernel, launch.grid, program.body)
+    propagation = _Reaching(launch.grid, program.body, facts, defaultdict(set))
+    propagation.reaches = {s: {} for s in statements}
+    propagation.body(program.body, _everywhere(launch))
+    return propagation.reaches
+
+
+def _everywhere(launch: ir.Launch) -> _State:
+    cores = product(*map(range, launch.grid))
+    return {(row, column): {HERE[0]: ex.index(row), HERE[1]: ex.index(column)} for row, column in cores}
 
 
 def fullest(sizes: Mapping[Storage, int], held: Holders) -> tuple[Core, list[Storage]]:
@@ -97,9 +111,9 @@ def _met(*states: _State) -> _State:
 
 
 def _steering(body: ir.Body) -> set[ir.Var]:
-    """The variables on which control flow, or the receivers of a copy, may depend."""
+    """The variables on which control flow, or the receivers of a statement, may depend."""
     statements = list(walk.statements(body))
-    found = walk.variables([s.cores if isinstance(s, ir.Copy) else controls(s) for s in statements])
+    found = walk.variables([s.cores if isinstance(s, _Sending) else controls(s) for s in statements])
     sources = defaultdict[ir.Var, set[ir.Var]](set)
     for s in statements:
         if isinstance(s, ir.Assign):
@@ -178,15 +192,18 @@ class _Propagation:
             self.found[storage].update(state)
 
     def receivers(self, cores: ir.Cores, state: _State) -> Iterator[Core]:
-        stretches: dict[Core, list[range]] = defaultdict(list)
+        for rows, columns in set(map(tuple, self.reach(cores, state).values())):
+            yield from product(rows, columns)
+
+    def reach(self, cores: ir.Cores, state: _State) -> Reach:
+        stretches: Reach = defaultdict(list)
         for start, count, size in zip((cores.row, cores.column), (cores.rows, cores.columns), self.grid, strict=True):
             lengths = {core: self.facts.interval(n)[1] for n, group in self.values(count, state) for core in group}
             for first, group in self.values(start, state):
                 low, high = self.facts.interval(first)
                 for core in group:
                     stretches[core].append(range(max(low, 0), min(high + lengths[core], size) * (lengths[core] > 0)))
-        for rows, columns in set(map(tuple, stretches.values())):
-            yield from product(rows, columns)
+        return {core: box for core, box in stretches.items() if all(box)}
 
     def after(self, s: ir.Stmt, state: _State) -> _State:
         match s:
@@ -228,3 +245,14 @@ class _Propagation:
         result = _met(skipping, leaving, *self.breaks)
         self.breaks, self.continues = outer
         return result
+
+
+class _Reaching(_Propagation):
+    reaches: dict[ir.Stmt, Reach]
+
+    def note(self, s: ir.Stmt, state: _State) -> None:
+        if s in self.reaches and isinstance(s, _Sending) and s.cores is not None:
+            found = self.reaches[s]
+            for core, box in self.reach(s.cores, state).items():
+                pairs = zip(box, found.get(core, box), strict=True)
+                found[core] = [range(min(a.start, b.start), max(a.stop, b.stop)) for a, b in pairs]

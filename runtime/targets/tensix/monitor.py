@@ -5,8 +5,8 @@ from __future__ import annotations
 import struct
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence, Set
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,11 +21,21 @@ from corelane.runtime.targets.tensix.pages import page_count, unpaged
 from corelane.runtime.targets.tensix.resets import RESET_HINT, reset
 
 Core = tuple[int, int]
+Statuses = dict[tuple[Core, int], int]  # by core and processor
+_COMPUTE = chips.UNPACK, chips.MATH, chips.PACK
 _STILL_CLOCKS = 4000  # longer than any signal is on its way, and than a processor takes to see it
 _CLOCKS_A_TRANSFER = 100  # more than a waiting mover takes to look at each of its unfinished ones
 _WORDS = struct.Struct("<5I2I")  # each processor's status, and then `mailbox.IN_FLIGHT`
 _UNSTARTED = {"kind": "hardware", "what": "its start, which has not come", "place": 0}
 _FAULTS = {"bounds": errors.BoundsError, "assert": errors.DeviceError, "protocol": errors.ProtocolError}
+
+
+class _Since(NamedTuple):
+    """When some statuses were first seen."""
+
+    words: Statuses
+    clocks: int
+    seconds: float
 
 
 class Progress:
@@ -56,11 +66,11 @@ class Monitor:
         self.programs: dict[int, str] = {number: program for number, program, _ in facts["harts"]}
         self.sites: list[dict[str, Any]] = facts["sites"]
         self.progress = Progress()
+        self._unchanged: dict[object, _Since] = {}
 
     def run(self) -> int:
         """Return the clocks that passed."""
-        device, clocks, changed = self.device, 0, (0, time.monotonic())
-        running, before = list(self.cores), dict[tuple[Core, int], int]()
+        device, clocks, running = self.device, 0, list(self.cores)
         try:
             while running:
                 looks = [("read", self.chip.worker(*core), mailbox.STATUS, _WORDS.size) for core in running]
@@ -68,12 +78,10 @@ class Monitor:
                 clocks += device.stride
                 words = {core: _WORDS.unpack(reply) for core, reply in zip(running, replies, strict=True)}
                 now = {(c, n): words[c][n] for c in running for n in self.programs if words[c][n] != mailbox.DONE}
-                busy = [self._attend(core, hart, word) for (core, hart), word in now.items()]
+                busy = {key for key, word in now.items() if self._attend(*key, word)}
                 in_flight = max(count for core in running for count in words[core][len(self.chip.harts) :])
-                if any(busy) or now != before:
-                    before, changed = now, (clocks, time.monotonic())
-                elif self._has_hung(now, clocks - changed[0] - _CLOCKS_A_TRANSFER * in_flight, changed[1]):
-                    raise self._deadlock(now)
+                if hung := self._hung(now, busy, clocks, _STILL_CLOCKS + _CLOCKS_A_TRANSFER * in_flight):
+                    raise self._deadlock(hung)
                 unfinished = {core for core, _ in now}
                 if finished := [core for core in running if core not in unfinished]:
                     device([reset(self.chip, core) for core in finished])  # a parked processor costs a simulator time
@@ -93,13 +101,29 @@ class Monitor:
             return _UNSTARTED
         return self.sites[number - mailbox.FIRST_SITE] if number >= mailbox.FIRST_SITE else None
 
-    def _in_hardware(self, words: dict[tuple[Core, int], int]) -> bool:
+    def _in_hardware(self, words: Statuses) -> bool:
         return any(site["kind"] == "hardware" for site in map(self._site, words.values()) if site)
 
-    def _has_hung(self, words: dict[tuple[Core, int], int], clocks: int, since: float) -> bool:
-        """Nothing has changed for so many clocks. That proves a deadlock soon, unless the hardware may be at work."""
-        least_clocks, least_seconds = self.device.patience if self._in_hardware(words) else (0, 0)
-        return clocks >= max(least_clocks, _STILL_CLOCKS) and time.monotonic() - since >= least_seconds
+    def _hung(self, now: Statuses, busy: Set[tuple[Core, int]], clocks: int, still: int) -> Statuses:
+        """The processors that will never go on: all, if they only wait for each other, or some that hardware holds up.
+
+        A core's compute processors hold each other up in its Tensix unit, so they are watched together.
+        """
+        groups: dict[object, Statuses] = {} if self._in_hardware(now) else {"all": now}
+        for core, hart in now:
+            if self._in_hardware({(core, hart): now[core, hart]}):
+                together = _COMPUTE if hart in _COMPUTE else (hart,)
+                groups[core, together] = {(core, n): now[core, n] for n in together if (core, n) in now}
+        before, self._unchanged = self._unchanged, {}
+        for key, words in groups.items():
+            old = before.get(key)
+            since = old if old and old.words == words and busy.isdisjoint(words) else None
+            self._unchanged[key] = since or _Since(words, clocks, time.monotonic())
+            least_clocks, least_seconds = (0, 0) if key == "all" else self.device.patience
+            waited = since and clocks - since.clocks >= max(least_clocks, still)
+            if since and waited and time.monotonic() - since.seconds >= least_seconds:
+                return {key: word for key, word in now.items() if key not in busy}
+        return {}
 
     def _attend(self, core: Core, hart: int, word: int) -> bool:
         """Whether the processor is busy, rather than waiting for another."""
@@ -134,11 +158,16 @@ class Monitor:
         box = tuple(slice(at, at + size) for at, size in zip(origin, part["box"], strict=True))
         return format_value(unpaged(pages, shape, dtype, layout)[box].reshape(part["as"]))
 
-    def _deadlock(self, words: dict[tuple[Core, int], int]) -> errors.Error:
+    def _deadlock(self, words: Statuses) -> errors.Error:
         waiting: dict[tuple[int, int], list[Core]] = {}
         for (core, hart), word in words.items():
             waiting.setdefault((hart, word & 0xFFFF), []).append(core)
-        lines = [f"`{self.name}` hangs on {self.chip.title}: every processor that has not finished is waiting"]
+        why = (
+            "the hardware does not answer"
+            if self._in_hardware(words)
+            else "every processor that has not finished is waiting"
+        )
+        lines = [f"`{self.name}` hangs on {self.chip.title}: {why}"]
         for (hart, word), cores in waiting.items():
             site = self._site(word)
             assert site is not None

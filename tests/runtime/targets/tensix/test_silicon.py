@@ -12,7 +12,7 @@ from wormhole_harness import BF16, CHIP, HAS_LIBTTSIM, TARGET, error, normal
 import corelane as cl
 from corelane.codegen.tensix import chips, isa, noc, startup, threads
 from corelane.runtime.targets.registry import TARGETS
-from corelane.runtime.targets.tensix import devices, launcher, resets
+from corelane.runtime.targets.tensix import board, devices, resets
 from corelane.runtime.targets.tensix.connection import connected, disconnect
 
 CONFIG = 0xFFEF0000
@@ -69,7 +69,7 @@ def test_processors_start_in_our_code_wherever_the_last_program_pointed_them(las
 
 def test_a_processor_that_never_starts_is_named(lasting_device, impatient, monkeypatch):
     move_the_starts()
-    monkeypatch.setattr(launcher, "boot", lambda *_: None)
+    monkeypatch.setattr(board, "boot", lambda *_: None)
     with pytest.raises(cl.DeadlockError, match=r"\(math\) on core \(0, 0\) waits for its start(?s:.*)tt-smi -r"):
         product_error()
 
