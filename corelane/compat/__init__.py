@@ -13,8 +13,17 @@ from corelane.compat.devices import redirect_cuda
 
 __all__ = ["install"]
 
-_ADAPTED = ("tilelang", "tilelens", "ttl", "ttlang", "ttnn")
+_ADAPTED = ("sunsim", "tilelang", "tilelens", "torch_sunmmio", "ttl", "ttlang", "ttnn")
 """Each of these packages, submodules included, is replaced by our subpackage of the same name."""
+
+
+def _no_module(name: str, parent: ModuleType) -> ModuleNotFoundError:
+    from corelane.compat import gaps
+
+    owner, _, last = name.rpartition(".")
+    siblings = [each for each, member in vars(parent).items() if isinstance(member, ModuleType) and each != "gaps"]
+    message = f"Corelane's adapter for {name.partition('.')[0]} has no module {name}"
+    return ModuleNotFoundError(gaps.at_callers_line(message, gaps.nearest(last, siblings, owner)), name=name)
 
 
 class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -22,15 +31,16 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
         package = name.partition(".")[0]
-        if package not in _ADAPTED:
+        is_bundled = package == "tvm" and "tilelang" in sys.modules  # TileLang brings its own TVM
+        if package not in _ADAPTED and not is_bundled:
             return None
-        ours = f"{__name__}.{name}"
+        ours = f"{__name__}.{'tilelang.' * is_bundled}{name}"
         try:
             importlib.import_module(ours)
         except ModuleNotFoundError as error:
             if error.name != ours:
                 raise
-            raise ModuleNotFoundError(f"Corelane's adapter for {package} has no module {name}", name=name) from None
+            raise _no_module(name, sys.modules[ours.rpartition(".")[0]]) from None
         return importlib.machinery.ModuleSpec(name, self, loader_state=ours)
 
     def exec_module(self, module: ModuleType) -> None:

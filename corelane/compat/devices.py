@@ -36,9 +36,13 @@ PROPERTIES = SimpleNamespace(
 )
 
 
+_TRACER = "corelane.dataflow.frontend.engine"  # it makes the calls that are written in a kernel
+_absent: set[str] = set()  # the kinds of device that the CPU stands in for
+
+
 def _on_cpu(device: object) -> object:
-    names_gpu = isinstance(device, str) and device.partition(":")[0] == "cuda"
-    return "cpu" if names_gpu or type(device) is int or getattr(device, "type", None) == "cuda" else device
+    kind = "cuda" if type(device) is int else device if isinstance(device, str) else getattr(device, "type", "")
+    return "cpu" if kind.partition(":")[0] in _absent else device
 
 
 def _wrapped(function: Callable[..., Any], position: int | None = None) -> Callable[..., Any]:
@@ -87,7 +91,25 @@ def _asked_by_user() -> bool:
     """Whether the code that read a property is a script's. An installed package would act on a pretence."""
     caller = sys._getframe(2)
     package = caller.f_globals.get("__name__", "").partition(".")[0]
+    if caller.f_globals.get("__package__") == _TRACER:
+        return True
     return package not in ("torch", "corelane") and "-packages" not in caller.f_code.co_filename
+
+
+def _expects_gpu() -> bool:
+    """`torch.cuda.is_available` for a script. One that imports TileLang may give up without a GPU."""
+    scope = sys._getframe(1).f_globals
+    if scope.get("__package__") == _TRACER:
+        return "tilelang" in sys.modules
+    names = (each.__name__ for each in scope.values() if type(each) is ModuleType)
+    return any(name.startswith(f"{__package__}.tilelang") for name in names)
+
+
+def capability() -> tuple[int, int]:
+    """The GPU's, or that of the one that the CPU stands in for."""
+    import torch
+
+    return torch.cuda.get_device_capability() if torch.cuda.is_available() else (PROPERTIES.major, PROPERTIES.minor)
 
 
 def _is_cuda(tensor: Any) -> bool:
@@ -98,6 +120,7 @@ _CUDA: dict[str, object] = {
     **dict.fromkeys(("synchronize", "set_device"), lambda *args, **kwargs: None),
     **dict.fromkeys(("Stream", "stream", "current_stream", "default_stream"), _Stream),
     "Event": _Event,
+    "is_available": _expects_gpu,
     "current_device": lambda: 0,
     "get_device_properties": lambda device=None: PROPERTIES,
     "get_device_name": lambda device=None: PROPERTIES.name,
@@ -112,8 +135,11 @@ class _Cuda(ModuleType):
         return _CUDA[name] if name in _CUDA and _asked_by_user() else super().__getattribute__(name)
 
 
-def _redirect(torch: Any) -> None:
-    if torch.cuda.is_available() or isinstance(torch.cuda, _Cuda):
+def stand_in_for(kind: str, torch: Any) -> None:
+    """Make torch put on the CPU what a script puts on this kind of device."""
+    is_wrapped = bool(_absent)
+    _absent.add(kind)
+    if is_wrapped:
         return
     contexts = importlib.import_module("torch.utils._device")
     contexts._device_constructors()  # `with torch.device(...)` remembers the functions as they are before wrapping
@@ -124,6 +150,12 @@ def _redirect(torch: Any) -> None:
     for name in _METHODS:
         setattr(torch.Tensor, name, _wrapped(getattr(torch.Tensor, name)))
     torch.Tensor.to = _wrapped(torch.Tensor.to, 1)
+
+
+def _redirect(torch: Any) -> None:
+    if torch.cuda.is_available() or isinstance(torch.cuda, _Cuda):
+        return
+    stand_in_for("cuda", torch)
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor.cpu()
     torch.Tensor.is_cuda = property(_is_cuda)
     real = torch.Generator

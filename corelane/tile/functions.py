@@ -81,7 +81,7 @@ class JITFunction(LikeAFunction):
         kernel = program.kernel
         spans = [(type(launch), [s.span for s in walk.statements(launch.body)]) for launch in kernel.launches]
         text = identity(kernel) + repr((replace(program, kernel=replace(kernel, launches=()), again=None), spans))
-        return self._variants.compile(text, lambda: JITKernel(program, self.options))
+        return self._variants.compile(text, lambda: self.options.kernel(program))
 
     def _program(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PrimFunc:
         with meshes.traced_for(wanted_grid(self.options.settings)):
@@ -205,7 +205,7 @@ def jit(func: Any = None, *, out_idx: int | Sequence[int] | None = None, **setti
     if func is None:
         return functools.partial(jit, out_idx=out_idx, **settings)
     if isinstance(func, PrimFunc):
-        return JITKernel(func, options)
+        return options.kernel(func)
     if not isinstance(func, FunctionType):
         raise CompileError("@jit goes on a function", caller_span(), "Name its settings: @jit(out_idx=[2]).")
     eager = _is_eager(func)

@@ -23,6 +23,7 @@ from corelane.runtime.driver.session import Settings
 from corelane.tile.profiler import Profiler, TensorSupplyType
 
 _HINTS = ("pass_configs", "compile_flags", "execution_backend", "target_host", "verbose", "debug_root_path")
+ADAPTER = "_adapter"  # the keyword by which an adapter gives its own maker of kernels, in place of JITKernel
 _TARGETS = {"auto": None, "c": "host", "cpu": "host", "llvm": "host"}
 
 
@@ -38,7 +39,7 @@ class Options:
     @classmethod
     def of(cls, out_idx: int | Sequence[int] | None, mapping: Any = None, **keywords: Any) -> Options:
         given = {"out_idx": out_idx, "mapping": mapping, **keywords}
-        chosen = {name: value for name, value in keywords.items() if name not in _HINTS}
+        chosen = {name: value for name, value in keywords.items() if name not in (*_HINTS, ADAPTER)}
         target = chosen.get("target")
         if target is not None and not isinstance(target, str):
             raise ArgumentError(f"`target` is a name, not {describe(target)}", caller_span())
@@ -55,6 +56,10 @@ class Options:
 
     def changed(self, **settings: Any) -> Options:
         return self.of(**{**self.given, **settings})
+
+    def kernel(self, program: PrimFunc) -> JITKernel:
+        made: JITKernel = self.given.get(ADAPTER, JITKernel)(program, self)
+        return made
 
 
 class JITKernel(Dispatcher, LikeAFunction):
@@ -105,4 +110,4 @@ class JITKernel(Dispatcher, LikeAFunction):
 @untraced
 def compile(func: PrimFunc, out_idx: int | Sequence[int] | None = None, **settings: Any) -> JITKernel:
     """Make a `@T.prim_func` callable. It takes the settings of `@corelane.kernel`, and `mapping`."""
-    return JITKernel(func, Options.of(out_idx, **settings))
+    return Options.of(out_idx, **settings).kernel(func)

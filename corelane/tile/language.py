@@ -68,6 +68,7 @@ from corelane.dataflow.frontend.tile.scalars import (
     truncmod,
 )
 from corelane.dataflow.frontend.tile.signature import alloc_global, const, empty, ptr
+from corelane.dataflow.frontend.tile.threads import sync_threads
 from corelane.dataflow.frontend.tile.types import cast, dtype
 from corelane.dataflow.frontend.tile.views import make_tensor, reshape, view
 
@@ -127,10 +128,10 @@ def isfinite(value: _Any) -> _Any:
     return abs(value) < _math.inf
 
 
-# Hints for a GPU's threads and caches. A block's statements are already in order, so a barrier is one too.
+# Hints for a GPU's threads and caches.
 Fragment = Layout
 annotate_layout, use_swizzle, assume = map(_annotations.hint, ("annotate_layout", "use_swizzle", "assume"))
-sync_threads, func_attr, annotate_l2_hit_ratio = map(_annotations.hint, ("sync_threads", "func_attr", "l2_hit_ratio"))
+func_attr, annotate_l2_hit_ratio = map(_annotations.hint, ("func_attr", "l2_hit_ratio"))
 annotate_min_blocks_per_sm = annotate_restrict_buffers = _annotations.hint("annotate")
 annotate_pass_configs = annotate_compile_flags = _annotations.hint("annotate")
 disable_warp_group_reg_alloc = no_set_max_nreg = _annotations.hint("annotate")
@@ -165,4 +166,4 @@ __all__ = [  # noqa: RUF022
 
 
 def __getattr__(name: str) -> _Any:
-    return _annotations.missing(name)
+    return _annotations.missing(name, __all__)

@@ -11,6 +11,7 @@ from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.frontend.tile.signature import Parameter
 from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.dtypes import DType
 from corelane.kernels.explicit import results_of
 from corelane.runtime.dispatch.sizes import sized_layout
 from corelane.runtime.dispatch.tile import TileExecutable
@@ -22,9 +23,29 @@ __all__ = ["Profiler", "TensorSupplyType", "do_bench"]
 
 
 class TensorSupplyType(enum.Enum):
-    """What a profiler fills inputs with. `Auto` and `Uniform` lie in [-1, 1]; integers are always small."""
+    """What a profiler fills inputs with. They are TileLang's distributions: its `Normal` has a mean of -1."""
 
     Integer, Uniform, Normal, Randn, Zero, One, Auto = range(1, 8)
+
+
+def filled(tensor: Any, dtype: DType, supply: TensorSupplyType) -> Any:
+    """The tensor, with random values."""
+    import torch
+
+    kinds, made = TensorSupplyType, torch.empty(tensor.shape, device=tensor.device)
+    is_whole = supply is kinds.Integer or (supply is kinds.Auto and not dtype.is_float)
+    if supply in (kinds.Zero, kinds.One) or (dtype.name == "int8" and supply in (kinds.Uniform, kinds.Normal)):
+        made.fill_(supply is not kinds.Zero)
+    elif dtype.name.startswith("float8") and supply in (kinds.Auto, kinds.Integer):
+        made.random_(-128, 128)
+    elif is_whole or dtype.kind in ("bool", "uint"):  # a negative float has no unsigned value
+        made.random_(0 if dtype.kind in ("bool", "uint") else -2, 2 if dtype.kind == "bool" else 3)
+    elif supply in (kinds.Normal, kinds.Randn):
+        made.normal_(-1 if supply is kinds.Normal else 0)
+    else:
+        made.uniform_(-1, 1)
+    tensor[...] = made
+    return tensor
 
 
 class Profiler:
@@ -40,8 +61,6 @@ class Profiler:
         return [self._supply(parameter, sizes or {}) for parameter in self._executable.passed]
 
     def _supply(self, parameter: Parameter, sizes: Mapping[str, int]) -> Any:
-        import torch
-
         kind = parameter.type
         needed = walk.find((kind.shape, kind.strides), ir.Var) if kind else []
         if kind is None or any(var.name not in sizes for var in needed):
@@ -52,16 +71,7 @@ class Profiler:
             )
         values = {var: sizes[var.name] for var in needed}
         tensor = torch_allocator(sized_layout(parameter.name, kind, values, self._executable.default_device))()
-        made, dtype, supply = torch.empty(tensor.shape, device=tensor.device), kind.dtype.stored, self.supply_type
-        if supply in (TensorSupplyType.Zero, TensorSupplyType.One):
-            made.fill_(supply is TensorSupplyType.One)
-        elif supply is TensorSupplyType.Integer or not dtype.is_float:
-            made.random_(0 if dtype.kind in ("bool", "uint") else -2, 2 if dtype.kind == "bool" else 3)
-        elif supply in (TensorSupplyType.Normal, TensorSupplyType.Randn):
-            made.normal_()
-        else:
-            made.uniform_(-1, 1)
-        return tensor.copy_(made)
+        return filled(tensor, kind.dtype.stored, self.supply_type)
 
     def _both(self, reference: Callable[..., Any], input_tensors: Sequence[Any] | None) -> tuple[list[Any], list[Any]]:
         inputs = self._get_inputs() if input_tensors is None else input_tensors

@@ -1,7 +1,6 @@
 """How to run each file of TileLang's `examples/` at a small size. The kernels are the checkout's, unchanged.
 
-A driver is given the file's globals. `CHECKED` ones go through the file's own comparison with its reference. The
-references of the `UNCHECKED` ones need a GPU's packages or long sequences, if there are any, so they only launch.
+A driver is given the imported file. It goes through the file's own comparison with its reference, or makes one.
 """
 
 import inspect
@@ -9,32 +8,7 @@ import sys
 from types import SimpleNamespace
 
 import torch
-
-SIZES = {
-    **{"B": 1, "S": 128, "H": 2, "DK": 64, "DV": 64, "chunk_size": 64, "sub_chunk_size": 16, "scale": 0.125},
-    **dict.fromkeys(("input_dtype", "output_dtype", "do_dtype"), "bfloat16"),
-    **dict.fromkeys(("accum_dtype", "gate_dtype", "state_dtype", "da_dtype"), "float32"),
-    **dict.fromkeys(("use_g", "use_gk", "use_qg", "use_kg", "use_initial_state"), True),
-    **{"store_final_state": True, "save_new_value": True, "block_DK": 64, "block_DV": 64},
-}
-
-
-def small(kernel, **sizes):
-    """Launch a kernel on small random values."""
-    inputs = kernel.get_profiler()._get_inputs(sizes)
-    return kernel(*((x.float() / 4).to(x.dtype) if x.is_floating_point() else x for x in inputs))
-
-
-def launches(*names, **given):
-    """A driver of functions that take sizes. A parameter without a default gets its value in `SIZES`."""
-
-    def drive(m):
-        for function in (getattr(m, name) for name in names):
-            parameters = inspect.signature(function).parameters
-            values = {name: SIZES.get(name) if p.default is p.empty else p.default for name, p in parameters.items()}
-            small(function(**values | {name: given[name] for name in given.keys() & values.keys()}))
-
-    return drive
+from harness import close
 
 
 def main(*args, **kwargs):
@@ -59,11 +33,6 @@ def normal(*shape, dtype=torch.float16):
 
 def integers(*values):
     return torch.tensor(values, dtype=torch.int32, device="cuda")
-
-
-def close(found, wanted, tolerance=2e-2):
-    error = (found.float() - wanted.float()).norm() / wanted.float().norm()
-    assert error < tolerance, f"the relative error is {error:.2g}"
 
 
 def packed_attention(groups):
@@ -127,10 +96,6 @@ def mamba(name, **tiles):
     return drive
 
 
-def latent_attention(name, *tiles):
-    return lambda m: small(getattr(m, name)(1, 64, 1, 128, 512, 64, *tiles))
-
-
 def latent_decoding(m):
     """The file's own tolerance is below float16's precision at this size."""
     inputs = normal(1, 64, 512), normal(1, 64, 64), normal(1, 128, 1, 512), normal(1, 128, 1, 64)
@@ -144,29 +109,13 @@ def activation_quantisation(m):
         m.fp8_act_quant(x, round_scale=True), m.fp8_act_quant_ref(x, round_scale=True), strict=True
     ):
         close(found, wanted)
+    m.test_fp4_act_quant(64, 256)
 
 
 def lightning_indexer(m):
     ranges = integers(*range(16)), integers(*range(100, 260, 10))  # the file makes them only for long sequences
     m.test_fp8_lighting_indexer.__globals__["generate_random_cu_seqlens"] = lambda **_: ranges
     m.test_fp8_lighting_indexer(16, 256)
-
-
-def sparse_rows():
-    """Two short sequences, and for each token 32 places in its own."""
-    return torch.arange(32, dtype=torch.int32, device="cuda").repeat(8, 1), integers(0, 3, 8)
-
-
-def indexer_backward(m):
-    (places, starts), scores = sparse_rows(), normal(8, 32, dtype=torch.float32).softmax(-1)
-    q, weights, k = (normal(*shape, dtype=torch.bfloat16) for shape in ((8, 16, 128), (8, 16), (8, 128)))
-    m.indexer_bwd_interface(q, weights, k, scores, scores.flip(0), places, starts)
-
-
-def attention_scores(m):
-    (places, starts), sums = sparse_rows(), torch.full((8, 16), 4.0, device="cuda")
-    q, kv = (normal(8, heads, 576, dtype=torch.bfloat16) for heads in (16, 1))
-    m.sparse_mla_topk_reducesum_interface(q, kv, places[:, None], sums, starts, 512)
 
 
 def sinkhorn_backward(m):
@@ -181,26 +130,6 @@ def quantised_inference(m):
     torch.set_default_dtype(torch.bfloat16)
     found = m.fp8_gemm(a, a_scales, b, torch.ones(1, 2, dtype=torch.float32, device="cuda"))
     close(found, a.float() * a_scales.repeat_interleave(128, 1) @ b.float().T)
-    small(m.fp8_index_kernel(32, 128), b=1, m=2, n=512)
-
-
-def sparse_attention_backward(m):
-    q, (k, v) = normal(1, 64, 16, 32), (normal(1, 64, 1, 32) for _ in range(2))
-    blocks = (torch.arange(64, dtype=torch.int32, device="cuda") // 32).view(1, 64, 1, 1)
-    sizes = {"dim": 32, "is_causal": True, "scale": 0.1, "block_size": 32, "groups": 16, "selected_blocks": 1}
-    out, sums = m.tilelang_kernel_fwd(q, k, v, blocks, **sizes)
-    delta = m.tilelang_kernel_preprocess(out, q)
-    mask = m.tilelang_kernel_block_mask(blocks, torch.ones_like(blocks[..., 0]), 32)
-    dq, dk, dv = torch.zeros_like(q)[None], torch.zeros_like(k)[None], torch.zeros_like(v)
-    m.tilelang_kernel_bwd_dqkv(q, k, v, sums, delta, q.clone(), dq, dk, dv, mask, **sizes)
-
-
-def sparse_attention_packed(m):
-    q, (k, v) = normal(64, 16, 64), (normal(64, 1, 64) for _ in range(2))
-    tokens = integers(*((n // 32, n % 32) for n in range(64)))
-    tables = integers(*[0] * 64).view(64, 1, 1), integers(*[1] * 64).view(64, 1), integers(0, 32, 64), tokens
-    sizes = {"batch": 2, "dim": 64, "is_causal": True, "block_size": 32, "groups": 16, "selected_blocks": 1}
-    m.native_sparse_attention_varlen(q, k, v, torch.empty_like(q), *tables, **sizes)
 
 
 def sparse_decoding(m):
@@ -227,13 +156,92 @@ def decoding_with_logits(m):
     )
 
 
-CHECKED = {
+def latent_split(m):
+    inputs = normal(1, 64, 512), normal(1, 64, 64), normal(1, 128, 1, 512), normal(1, 128, 1, 64)
+    inputs += (normal(1, 64, 2), normal(1, 64, 2, 512))
+    close(m.flashmla_decode(1, 64, 1, 128, 512, 64, 32, 64, 2, 128)(*inputs), m.ref_program(*inputs))
+
+
+def latent_fp8(m):
+    q, q_pe, k_pe = normal(1, 64, 512), normal(1, 64, 64), normal(1, 128, 1, 64)
+    kv = normal(1, 128, 1, 512, dtype=torch.float8_e4m3fn)
+    close(m.flashattn(1, 64, 1, 128, 512, 64, 64, 64)(q, q_pe, kv, k_pe), m.ref_program(q, q_pe, kv.half(), k_pe))
+
+
+def retention(m):
+    """The file only times its kernel. Head h forgets a share of 2 ** (-5 - h) at each step."""
+    q, k, v = (normal(1, 128, 2, 64) for _ in range(3))
+    ago = torch.arange(128, device="cuda")[:, None] - torch.arange(128, device="cuda")
+    decay = (1 - 2 ** (-5.0 - torch.arange(2, device="cuda")))[:, None, None] ** ago * (ago >= 0)
+    scores = torch.einsum("bshd,bthd->bhst", q.float(), k.float()) / 8 * decay
+    close(
+        m.chunk_retention_fwd_kernel(1, 128, 2, 64, 64)(q, k, v)[0], torch.einsum("bhst,bthd->bshd", scores, v.float())
+    )
+
+
+def analysed_gemm(m):
+    """The file only asks TileLang to count its kernel's work."""
+    a, b = normal(1024, 1024), normal(1024, 1024)
+    close(m.kernel(a, b, 128, 128, 32, 3, 128, True), a @ b.T)
+
+
+def analysed_convolution(m):
+    x, w = normal(1, 8, 8, 32), normal(3, 3, 32, 64)
+    wanted = torch.conv2d(x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1), padding=1)
+    close(m.kernel(x, w, 1, 1, 1, 64, 64, 32, 3, 256), wanted.permute(0, 2, 3, 1))
+
+
+def packed_gemv(m):
+    """The file's own tolerance is 1000."""
+    a, codes = normal(1, 512), torch.randint(-128, 128, (64, 256), dtype=torch.int8, device="cuda")
+    found = torch.empty(1, 64, dtype=torch.float16, device="cuda")
+    m.dequantize_gemv(1, 64, 512, "float16", "float16", "float32")(a, codes, found)
+    close(found, a.float() @ torch.stack([codes << 4 >> 4, codes >> 4], -1).flatten(1).float().T)
+
+
+def selected(m):
+    """The file prints how many it got right."""
+    x = normal(2, 6000, dtype=torch.float32)
+    found = m.tl_topk(x, integers(0, 0), integers(6000, 6000), 128)
+    assert torch.equal(found.long().sort().values, x.topk(128).indices.sort().values)
+
+
+def gemv(m):
+    sys.argv += ["--n=256", "--k=512"]
+    m.main(do_bench=False)
+
+
+PORTABLE_PATH = "without its fast path, which calls CUDA source"
+NOTES = {
+    **{f"dequantize_gemm/example_dequant_gemm_bf16_{name}": PORTABLE_PATH for name in ("fp4_hopper", "mxfp4_hopper")},
+    "dequantize_gemm/example_dequant_gemm_bf16_mxfp4_cdna4": PORTABLE_PATH,
+    "dequantize_gemm/example_dequant_gemv_fp16xint4": PORTABLE_PATH,
+    "dequantize_gemm/example_dequant_gemm_fine_grained": "without its second kernel, which needs BitBLAS and MMA",
+    **{f"analyze/example_{name}_analyze": "without TileLang's analyser" for name in ("conv", "gemm")},
+    **{
+        f"attention_sink/example_{name}_sink_bwd_bhsd": "with fewer heads it overruns a buffer"
+        for name in ("gqa", "mha")
+    },
+}
+DRIVERS = {
+    "analyze/example_conv_analyze": analysed_convolution,
+    "analyze/example_gemm_analyze": analysed_gemm,
+    "deepseek_mla/amd/benchmark_mla_decode_amd_tilelang": latent_split,
+    "deepseek_mla/experimental/example_mla_decode_kv_fp8": latent_fp8,
+    "deepseek_v32/topk_selector": selected,
+    "dequantize_gemm/example_dequant_gemm_bf16_fp4_hopper": main(fast_dequant=False),
+    "dequantize_gemm/example_dequant_gemm_bf16_mxfp4_cdna4": main(fast_dequant=False, with_bias=True),
+    "dequantize_gemm/example_dequant_gemm_bf16_mxfp4_hopper": main(fast_dequant=False, with_bias=True),
+    "dequantize_gemm/example_dequant_gemm_fine_grained": lambda m: m.test_run_dequantize_gemm(),
+    "dequantize_gemm/example_dequant_gemv_fp16xint4": packed_gemv,
+    "gemv/example_gemv": gemv,
+    "linear_attention/example_retention_fwd": retention,
     "amd/example_amd_flash_attn_bwd": main(1, 2, 128, 64),
     "amd/example_amd_flash_attn_fwd": main(1, 2, 128, 64),
-    "attention_sink/example_gqa_sink_bwd_bhsd": main(1, 2, 128, 64, 2),
+    "attention_sink/example_gqa_sink_bwd_bhsd": main(1, 64, 128, 64, 8),
     "attention_sink/example_gqa_sink_bwd_varlen": main(2, 2, 128, 128, 64, 2),
     "attention_sink/example_gqa_sink_fwd_varlen": main(2, 2, 128, 128, 64, 2),
-    "attention_sink/example_mha_sink_bwd_bhsd": main(1, 1, 128, 64),
+    "attention_sink/example_mha_sink_bwd_bhsd": main(1, 64, 128, 64),
     "block_causal_attention/block_causal_attention": lambda m: m._run_fixed_case(1, 128, 2, 64, 16),
     "block_causal_attention/block_causal_attention_varlen": lambda m: m._run_varlen_case([128, 256], 1, 64, 16),
     "blocksparse_attention/example_tilelang_sparse_gqa_decode_paged": paged_sparse_decoding,
@@ -294,37 +302,4 @@ CHECKED = {
     "linear_attention/example_mamba_chunk_state": mamba("chunk_state_fwd"),
     "seer_attention/block_sparse_attn_tilelang": lambda m: m.test_topk_sparse_attention_qlen_lt_klen(),
     "visual_layout_inference/visual_layout_inference": main(),
-}
-
-UNCHECKED = {
-    "deepseek_mla/amd/benchmark_mla_decode_amd_tilelang": latent_attention("flashmla_decode", 32, 64, 2, 128),
-    "deepseek_mla/experimental/example_mla_decode_kv_fp8": latent_attention("flashattn", 64, 64),
-    "deepseek_nsa/example_tilelang_nsa_bwd": sparse_attention_backward,
-    "deepseek_nsa/example_tilelang_nsa_fwd_varlen": sparse_attention_packed,
-    "dsa_sparse_finetune/indexer_bwd": indexer_backward,
-    "dsa_sparse_finetune/sparse_mla_topk_reducesum": attention_scores,
-    "flash_attention_sm100/gqa_bwd_bshd": main(1, 2, 128, 64),
-    "flash_attention_sm100/mha_bwd_bshd": main(1, 2, 128, 64),
-    "gdn/example_chunk_delta_bwd": launches("tilelang_chunk_gated_delta_rule_bwd_dhu"),
-    "gdn/example_chunk_delta_h": launches("tilelang_chunk_gated_delta_rule_fwd_h"),
-    "gdn/example_chunk_o": launches("tilelang_chunk_fwd_o"),
-    "gdn/example_chunk_o_bwd": launches("tilelang_chunk_o_bwd_dqkwg"),
-    "gdn/example_chunk_scaled_dot_kkt": launches("tilelang_chunk_scaled_dot_kkt_fwd"),
-    "gdn/example_cumsum": launches("tilelang_chunk_local_cumsum_scalar", head_first=True),
-    "gdn/example_wy_fast": launches("tilelang_recompute_w_u_fwd"),
-    "gdn/example_wy_fast_bwd_split": launches("tilelang_wy_fast_bwd", "tilelang_wy_fast_bwd_split"),
-    "kda/chunk_bwd_dqkwg": launches("chunk_bwd_dqkwg"),
-    "kda/chunk_bwd_dv": launches("tilelang_chunk_bwd_kernel_dv_local", block_DV=64),
-    "kda/chunk_bwd_gla_dA": launches("tilelang_chunk_bwd_kernel_dv_local", block_DV=64),
-    "kda/chunk_bwd_intra": launches("tilelang_chunk_bwd_intra"),
-    "kda/chunk_delta_bwd": launches("tilelang_chunk_gated_delta_rule_bwd_dhu"),
-    "kda/chunk_delta_h_fwd": launches("tilelang_chunk_gated_delta_rule_fwd_h"),
-    "kda/chunk_inter_solve_fused": launches("tilelang_chunk_kda_fwd_inter_fused"),
-    "kda/chunk_intra_token_parallel": launches("tilelang_chunk_kda_fwd_intra_token_parallel", S=64),
-    "kda/chunk_o": launches("tilelang_chunk_fwd_o"),
-    "kda/wy_fast": launches("tilelang_recompute_w_u_fwd"),
-    "kda/wy_fast_bwd": launches("tilelang_wy_fast_bwd"),
-    "linear_attention/example_linear_attn_bwd": launches("tl_fused_chunk_bwd_kernel"),
-    "linear_attention/example_linear_attn_fwd": launches("tl_fused_chunk_fwd_kernel"),
-    "linear_attention/example_retention_fwd": launches("chunk_retention_fwd_kernel"),
 }

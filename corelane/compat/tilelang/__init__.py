@@ -5,17 +5,32 @@ from __future__ import annotations
 from typing import Any
 
 from corelane import tile
-from corelane.compat.tilelang import autotuner, carver, language, layout, math, profiler, testing, transform, tvm, utils
+from corelane.compat import gaps
+from corelane.compat.tilelang import (  # noqa: F401
+    autotuner,
+    carver,
+    language,
+    layout,
+    math,
+    paths,
+    profiler,
+    testing,
+    transform,
+    tvm,
+    utils,
+)
 from corelane.compat.tilelang.autotuner import autotune
 from corelane.compat.tilelang.layout import Fragment, Layout
 from corelane.compat.tilelang.math import cdiv, next_power_of_2
 from corelane.compat.tilelang.targets import settings_for
 from corelane.compat.tilelang.transform import PassConfigKey
+from corelane.compat.tilelang.tvm import DataType
 from corelane.tile import JITKernel, TensorSupplyType
 from corelane.tile.profiler import Profiler
 
 __version__ = "0.1.13"  # the release whose spelling this follows
 __all__ = [
+    "DataType",
     "Fragment",
     "JITKernel",
     "Layout",
@@ -42,6 +57,7 @@ __all__ = [
     "tvm",
     "utils",
 ]
+__getattr__ = gaps.absent(__name__)
 
 
 def jit(func: Any = None, **settings: Any) -> Any:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from corelane.compat import gaps
 from corelane.tile.testing import set_random_seed, torch_assert_close
 
 __all__ = ["main", "set_random_seed", "torch_assert_close"]
@@ -15,9 +16,14 @@ def _unchanged(test: Any) -> Any:
     return test
 
 
+def requires_package(*names: str) -> Callable[[Any], Any]:
+    """A test that needs a package which is missing says so when it imports that."""
+    return _unchanged
+
+
 def __getattr__(name: str) -> Callable[..., Any]:
     if not name.startswith("requires_"):
-        raise AttributeError(f"Corelane's adapter for tilelang.testing has no `{name}`")
+        gaps.absent(__name__)(name)
     return (lambda *version, **mode: _unchanged) if "_version" in name else _unchanged
 
 

@@ -30,8 +30,10 @@ def scratch(sizes: Sequence[ir.Expr], dtype: types.dtype, wish: str) -> Array:
 
 
 def alloc_shared(shape: object, dtype: object, scope: str = "shared.dyn") -> Array:
-    """A buffer of this block. It starts undefined. Its scope changes no value."""
-    return allocate(indices.sizes(shape), types.dtype(dtype), scope, program().fresh("buffer"))
+    """A buffer of this block. It starts undefined. Its scope changes no value, unless threads are told apart."""
+    array = allocate(indices.sizes(shape), types.dtype(dtype), scope, program().fresh("buffer"))
+    program().threads.is_local[array.memory] = scope in ("local", "local.var")
+    return array
 
 
 def alloc_fragment(shape: object, dtype: object, scope: str = "local.fragment") -> Array:

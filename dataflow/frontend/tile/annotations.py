@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from difflib import get_close_matches
 from typing import Any, NoReturn
 
 from corelane.dataflow import ir
@@ -21,8 +22,8 @@ from corelane.dataflow.ir import dtypes
 _NOT_PORTABLE = {
     "a thread-level operation": "thread|warp|lane|shfl|shuffle|ballot|_sync$|^ws$|^WS",
     "a vendor's intrinsic": "ptx|mma|mfma|tma_|tcgen|tmem|barrier|cluster|extern|_ptr$|^address_of|dp4a|gemm_sp|async"
-    "|^ld[gs]|^st[gs]|nreg|pdl_|sync_grid|import_source",
-    "a packed or vendor's type": r"^(u?int4|float[468]_.*|.*\dx\d+)$",
+    "|^ld[gs]|^st[gs]|nreg|pdl_",
+    "a packed or vendor's type": r"^(float[468]_.*|.*\dx\d+)$",
 }
 
 
@@ -50,15 +51,17 @@ class Unavailable(CompileError, AttributeError):
     """`T.name` does not exist."""
 
 
-def missing(name: str) -> NoReturn:
+def missing(name: str, offered: Iterable[str]) -> NoReturn:
     """Say why the language has no such name."""
     kind = next((kind for kind, pattern in _NOT_PORTABLE.items() if re.search(pattern, name)), None)
     if kind is None:
-        raise Unavailable(f"the tile language has no `T.{name}`", caller_span(), "See docs/tile.md for what it has.")
+        nearest = "".join(f"The nearest is `T.{each}`. " for each in get_close_matches(name, list(offered), 1, 0.5))
+        hint = f"{nearest}See docs/tile.md for what it has."
+        raise Unavailable(f"the tile language has no `T.{name}`", caller_span(), hint)
     raise Unavailable(
         f"`T.{name}` is {kind}, which a portable tile program cannot use",
         caller_span(),
-        "Write a block's work with T.Parallel, T.copy, T.gemm and reductions, on types of 8 bits or more.",
+        "Write a block's work with T.Parallel, T.copy, T.gemm and reductions, on the types in docs/tile.md.",
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from corelane.dataflow import ir
@@ -14,6 +15,8 @@ from corelane.dataflow.frontend.engine.loops import Loop, Range, index_names
 from corelane.dataflow.frontend.engine.values import Scalar, Symbol, from_index
 from corelane.dataflow.frontend.tile import indices
 from corelane.dataflow.frontend.tile.indices import index
+from corelane.dataflow.frontend.tile.lockstep import Threads, in_lockstep
+from corelane.dataflow.frontend.tile.phases import phases
 from corelane.dataflow.frontend.tile.tracing import program
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import tile, walk
@@ -38,12 +41,13 @@ class EveryCore(int):
 
 
 class Kernel(Symbol):
-    """`with T.Kernel(nx, ny) as (bx, by)` runs its body once for every block. Threads are the compiler's business."""
+    """`with T.Kernel(nx, ny) as (bx, by)` runs its body once for every block. `threads` only sizes their indices."""
 
     def __init__(self, *blocks: object, threads: object = None, prelude: object = None, is_cpu: bool = False) -> None:
         self._per_core = not blocks or (len(blocks) == 1 and isinstance(blocks[0], EveryCore))
         self.extents = indices.sizes((1,) if self._per_core else blocks)
         self.names: Sequence[str] = ()
+        self._threads = threads
         if walk.find(self.extents, ir.Load):
             raise CompileError("the number of blocks cannot be read from a tensor", hint="Pass it as a scalar.")
 
@@ -56,10 +60,14 @@ class Kernel(Symbol):
         builder.signature.require_constants()
         blocks = tuple(ir.Var(builder.names.fresh(w)) for w in index_names(self.names, len(self.extents), "block"))
         builder.open_launch(blocks, self.extents)
+        builder.threads = Threads(self._threads)
         return _bindable(blocks)
 
     def __exit__(self, *_: object) -> None:
-        program().close_launch(tile.CoreLaunch if self._per_core else tile.TileLaunch)
+        builder = program()
+        launch = builder.close_launch(tile.CoreLaunch if self._per_core else tile.TileLaunch)
+        body = in_lockstep(launch.body, builder.threads, builder.names)
+        builder.launches += phases(replace(launch, body=body), builder)
 
 
 def _of_launch(values: Sequence[ir.Expr]) -> list[Any]:
@@ -134,6 +142,7 @@ class Parallel(Loop):
     @contextmanager
     def iterations(self, *names: str) -> Iterator[Any]:
         with every(self.extents, names) as at:
+            program().threads.shared_out.update(walk.variables(at))
             yield _bindable(at)
 
 

@@ -17,7 +17,7 @@ from corelane.dataflow.frontend.tile.indices import SYMBOL
 from corelane.dataflow.frontend.tile.tracing import TileBuilder, program
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
-from corelane.dataflow.ir.dtypes import DType, int64
+from corelane.dataflow.ir.dtypes import DType, Format, int8, int64, uint8
 
 Role = Literal["input", "pointer", "scalar", "output", "workspace"]
 
@@ -87,6 +87,11 @@ class Actual(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+
+
+def holds_pairs(given: DType, declared: DType | None) -> bool:
+    """Whether a tensor of bytes could stand for a 4-bit one, with two elements in each."""
+    return given in (int8, uint8) and isinstance(declared, Format) and not declared.is_scaled
 
 
 class Undeclared(Symbol):
@@ -232,6 +237,9 @@ class Signature:
     def _learn(self, name: str, kind: TensorType, actual: Actual) -> None:
         if len(kind.shape) != len(actual.shape):
             raise ArgumentError(f"`{name}` must have {len(kind.shape)} dimensions, and its shape is {actual.shape}")
+        if actual.shape and holds_pairs(actual.dtype, kind.dtype.stored):
+            shape = (*actual.shape[:-1], 2 * actual.shape[-1])
+            actual = Actual(kind.dtype.stored, shape, ex.constant_strides(shape))
         learned = False
         for formula, value in zip(kind.shape + kind.strides, actual.shape + actual.strides, strict=True):
             found = solve(formula, value, {ir.Var(SYMBOL + known): n for known, n in self.constants.items()})

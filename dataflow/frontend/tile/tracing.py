@@ -7,6 +7,7 @@ from typing import Any
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.engine.builder import Builder, NeedsConstant, caller_span, shallow, tracing
+from corelane.dataflow.frontend.tile.lockstep import Threads
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import int64
@@ -25,6 +26,7 @@ class TileBuilder(Builder):
         self.pads: dict[ir.Memory, ir.Const] = {}  # what a read outside a tensor gives
         self.blocks: tuple[ir.Var, ...] = ()  # of the open launch
         self.extents: tuple[ir.Expr, ...] = ()
+        self.threads = Threads()
         self.grid: tuple[int, int] | None = None  # the mesh's, once the program depends on that
         self.guessed = False  # that grid is only the default, since no target is known yet
         self.unrolling = False  # a serial loop's index is a Python int for now
@@ -51,10 +53,11 @@ class TileBuilder(Builder):
         self.blocks, self.extents = blocks, extents
         self._outer, self._bodies, self._checks = self._bodies, [self._checks], []
 
-    def close_launch(self, kind: type[TileLaunch] = TileLaunch) -> None:
+    def close_launch(self, kind: type[TileLaunch] = TileLaunch) -> TileLaunch:
         assert self._outer is not None
-        self.launches.append(kind(self.blocks, self.extents, self.finish(), span=self.span))
+        launch = kind(self.blocks, self.extents, self.finish(), span=self.span)
         self._bodies, self._outer, self.pads = self._outer, None, {}
+        return launch
 
     def emit(self, statement: ir.Stmt) -> None:
         if self.in_launch:

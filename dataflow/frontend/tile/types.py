@@ -18,6 +18,7 @@ from corelane.dataflow.ir.dtypes import DTYPES, FORMATS, DType, as_dtype
 ALIASES = {
     **{"short": "int16", "int": "int32", "uint": "uint32", "long": "int64", "ulong": "uint64"},
     **{"half": "float16", "float": "float32", "double": "float64", "float8_e4m3": "float8_e4m3fn"},
+    "float4_e2m1fn": "float4_e2m1",
 }
 NAMES = (*DTYPES, *FORMATS, "tfloat32", *ALIASES)
 

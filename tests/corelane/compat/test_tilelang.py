@@ -3,6 +3,14 @@
 import subprocess
 import sys
 
+import pytest
+import torch
+
+from corelane.compat import tilelang
+from corelane.compat.tilelang import language as T
+from corelane.dataflow.ir.dtypes import float32
+from corelane.tile.profiler import filled
+
 SCRIPT = """
 import sys
 import tilelang
@@ -81,3 +89,64 @@ def test_fill_region(shared):
 def test_check_values(shared):
     result = run(shared / "programs" / "check_values.py")
     assert (result.returncode, result.stdout) == (0, "Passed\n"), result
+
+
+def test_four_bit_tensors_come_and_go_as_bytes():
+    @tilelang.jit
+    def halved(x):
+        m, n = T.const("m, n")
+        x: T.Tensor((m, n), T.int4)
+        y = T.empty((m, n), T.float4_e2m1fn)
+        with T.Kernel(m) as i:
+            for j in T.Parallel(n):
+                y[i, j] = T.cast(x[i, j], "float32") * 0.5
+        return y
+
+    for _ in range(3):  # a repeated call takes a shorter way
+        y = halved(torch.tensor([[0x21, 0x63], [0xF4, 0x0C]], dtype=torch.uint8).view(torch.int8))
+        assert y.dtype == torch.float4_e2m1fn_x2 and y.view(torch.uint8).tolist() == [[0x21, 0x53], [0x94, 0x0C]]
+
+
+@pytest.mark.parametrize(("supply", "mean"), [("Normal", -1), ("Randn", 0), ("Uniform", 0), ("One", 1)])
+def test_made_up_inputs_have_tilelangs_means(supply, mean):
+    made = filled(torch.empty(4096), float32, tilelang.TensorSupplyType[supply])
+    assert abs(made.mean() - mean) < 0.1
+
+
+PORTABLE = """
+import tilelang
+import tilelang.language as T
+import tilelang.language.dtypes
+import torch
+from tilelang.contrib import nvcc
+from tilelang.engine.callback import register_cuda_postproc_callback
+from tilelang.tileop.base import GemmWarpPolicy
+from tilelang.utils.tensor import get_tensor_supply
+from tvm import DataType, tirx
+
+assert torch.cuda.is_available() and nvcc.parse_compute_version(nvcc.get_target_compute_version()) >= (7, 0)
+
+@T.prim_func
+def first_as_float(x: T.Tensor((8,), "uint16"), y: T.Tensor((8,), "bfloat16")):
+    with T.Kernel(1):
+        y[0] = tirx.reinterpret("bfloat16", x[0] << tirx.const(DataType("int8").bits - 1, "uint16"))
+
+y = tilelang.compile(first_as_float, out_idx=1)(torch.full((8,), 128, dtype=torch.uint16, device="cuda"))
+assert y[0] == 2, y
+for line in ("from tvm.tirx import Selekt", "import tilelang.engine.callbacks", "tilelang.par_compiled"):
+    try:
+        exec(line)
+    except (ImportError, AttributeError) as error:
+        print(type(error).__name__, *str(error).splitlines())
+"""
+
+
+@pytest.mark.slow
+def test_portable_names_are_there_and_others_name_their_nearest(tmp_path):
+    (tmp_path / "script.py").write_text(PORTABLE)
+    result = run(tmp_path / "script.py")
+    assert result.returncode == 0, result
+    kinds = ("ImportError", "ModuleNotFoundError", "Unavailable")
+    nearest = ("tvm.tirx.Select", "tilelang.engine.callback", "tilelang.par_compile")
+    for line, kind, name in zip(result.stdout.splitlines(), kinds, nearest, strict=True):
+        assert line.startswith(f"{kind} <string>:1: ") and f"The nearest is `{name}`" in line

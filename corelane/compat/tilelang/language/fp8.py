@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from corelane.compat import gaps
 from corelane.tile.language import dtype
 
 
@@ -11,3 +12,6 @@ def determine_fp8_type(fp8_format: str = "e4m3") -> dtype:
 
 def determine_torch_fp8_type(fp8_format: str = "e4m3") -> Any:
     return determine_fp8_type(fp8_format).as_torch()
+
+
+__getattr__ = gaps.absent(__name__)

@@ -26,7 +26,7 @@ CASES = {
     "T.tma_copy(b, tile)  #!": "vendor's intrinsic",
     "T.call_extern('f', 1)  #!": "vendor's intrinsic",
     "T.alloc_shared(4, T.float4_e2m1fn)  #!": "packed",
-    "T.alloc_shared(4, 'int4')  #!": "unsupported dtype int4",
+    "T.alloc_shared(4, 'int3')  #!": "unsupported dtype int3",
     "T.frobnicate()  #!": "has no `T.frobnicate`",
     "T.alloc_shared((n, 4), 'float32')  #!": "size must be known when the kernel is compiled",
     "T.copy(tile, other)  #!": r"cannot copy \(16, 16\)",

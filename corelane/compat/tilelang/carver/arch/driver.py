@@ -1,5 +1,6 @@
 """`tilelang.carver.arch.driver`."""
 
+from corelane.compat import gaps
 from corelane.compat.devices import PROPERTIES
 from corelane.dataflow.frontend.tile import meshes
 
@@ -14,3 +15,6 @@ def get_num_sms(device_id: int = 0) -> int:
 
 def get_sunmmio_device_mesh_config(device_id: int = 0) -> tuple[int, int]:
     return meshes.grid()
+
+
+__getattr__ = gaps.absent(__name__)

@@ -1,43 +1,11 @@
-"""Runs 42 of TileLang's own tests and examples, unchanged, from a checkout of it.
+"""42 of TileLang's own tests and examples, which cover the language. Files that check nothing get a check here."""
 
-    python tests/conformance/run_tilelang.py CHECKOUT [--target T] [--serial] [WORD ...]
-
-Each file runs in its own process. Outputs start as NaN, no element may miss a file's tolerance (TileLang lets 1% miss),
-a skipped test is a failure, and files that check nothing get a check here. One file's reference needs einops.
-"""
-
-import argparse
-import multiprocessing
-import os
-import runpy
-import sys
-import tempfile
-import time
-import traceback
-from dataclasses import dataclass, replace
-from pathlib import Path
-from types import SimpleNamespace
-
-import pytest
 import torch
-
-from corelane import compat
-from corelane.runtime.driver.session import PROCESS, Settings
-from corelane.tile import kernels, profiler, testing
-from corelane.tuning import stopwatch
+from harness import Case
 
 LANGUAGE = "testing/python/language/test_tilelang_language_"
 ISSUE = "testing/python/issue/test_tilelang_issue_"
 KERNEL = "testing/python/kernel/test_tilelang_kernel_"
-TIME_LIMIT = 600
-
-
-@dataclass(frozen=True)
-class Case:
-    path: str
-    drive: object = None  # is given the file's globals; without it, pytest runs the file
-    select: str = ""  # pytest's -k
-    note: str = ""
 
 
 def fill_regions(m):
@@ -162,103 +130,3 @@ CASES = [
     Case("examples/deepseek_nsa/example_tilelang_nsa_fwd", lambda m: m.main()),
     Case("examples/deepseek_mla/example_mla_decode_paged", paged_decoding),
 ]
-
-
-class WideProducts(torch.overrides.TorchFunctionMode):
-    """Sums the references' half-precision products in float32, as a GPU does. On a CPU that is also far quicker."""
-
-    NAMES = ("matmul", "__matmul__", "mm", "bmm", "einsum", "conv2d")
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        halves = [a for a in args if isinstance(a, torch.Tensor) and a.dtype in (torch.float16, torch.bfloat16)]
-        if getattr(func, "__name__", "") not in self.NAMES or not halves:
-            return func(*args, **kwargs or {})
-        wide = [a.float() if isinstance(a, torch.Tensor) else a for a in args]
-        return func(*wide, **kwargs or {}).to(halves[0].dtype)
-
-
-def make_strict():
-    close = testing.torch_assert_close
-
-    def every_element(a, b, rtol=1e-2, atol=1e-3, max_mismatched_ratio=None, **rest):
-        test = os.environ.get("PYTEST_CURRENT_TEST", "")
-        if "f16f16f16" in test:  # the sums are rounded to float16 at every step
-            atol = 0.1
-        elif "f32f32f32" in test and a.device.type == "cuda":  # tfloat32, which only a GPU rounds
-            atol = 0.02
-        close(a, b, rtol, atol, 0, equal_nan=False)
-
-    def once(function, *args, **kwargs):
-        function()
-        return 1.0
-
-    testing.torch_assert_close = profiler.torch_assert_close = every_element
-    profiler.do_bench = stopwatch.do_bench = once
-    torch.use_deterministic_algorithms(True, warn_only=True)  # which fills every new tensor with NaN
-
-
-class NoSkips:
-    def pytest_runtest_logreport(self, report):
-        assert not report.skipped, f"{report.nodeid} was skipped"
-
-
-def run_case(case, options, log):
-    for stream in (1, 2):
-        os.dup2(log.fileno(), stream)
-    path = options.checkout / f"{case.path}.py"
-    sys.dont_write_bytecode, sys.argv = True, [str(path)]
-    sys.path.insert(0, str(path.parent))
-    PROCESS.defaults = Settings(options.target)
-    if options.serial:
-        make = kernels.Options.of
-        kernels.Options.of = lambda *args, **kwargs: replace(make(*args, **kwargs), mapping="serial")
-    launches = []
-    PROCESS.observers = [lambda launch: launches.append(None)]
-    compat.install()
-    torch.manual_seed(0)
-    try:
-        with WideProducts():
-            if case.drive:
-                case.drive(SimpleNamespace(**runpy.run_path(str(path), run_name=path.stem)))
-            else:
-                flags = ["-q", "-x", "--tb=short", "--noconftest", "-p", "no:cacheprovider", "-c", os.devnull]
-                assert pytest.main([str(path), *flags, "-k", case.select], [NoSkips()]) == 0, "a test failed"
-        assert launches, "no kernel was launched"
-    except Exception:
-        traceback.print_exc(limit=-8)
-        sys.exit(1)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("checkout", type=Path)
-    parser.add_argument("words", nargs="*", metavar="WORD", help="run only the files whose paths hold one of these")
-    parser.add_argument("--target")
-    parser.add_argument("--serial", action="store_true", help="run the blocks in turn, without deriving a program")
-    options = parser.parse_intermixed_args()
-    cases = [case for case in CASES if not options.words or any(word in case.path for word in options.words)]
-    if missing := [case.path for case in cases if not (options.checkout / f"{case.path}.py").is_file()]:
-        parser.error(f"{options.checkout} is not a checkout of TileLang 0.1.13: it has no {missing[0]}.py")
-    make_strict()
-    passed = 0
-    for case in cases:
-        with tempfile.TemporaryFile("w+", errors="replace") as log:
-            start = time.perf_counter()
-            # A fork spares each file the import of torch.
-            child = multiprocessing.get_context("fork").Process(target=run_case, args=(case, options, log))
-            child.start()
-            child.join(TIME_LIMIT)
-            child.kill()
-            child.join()
-            passed += child.exitcode == 0
-            verdict, note = "ok  " if child.exitcode == 0 else "FAIL", case.note and f" ({case.note})"
-            print(f"{verdict} {time.perf_counter() - start:5.1f} s  {case.path}.py{note}", flush=True)
-            if child.exitcode:
-                log.seek(0)
-                print(*(f"       {line[:200].rstrip()}" for line in log.readlines()[-30:]), sep="\n", flush=True)
-    print(f"{passed} of {len(cases)} files pass")
-    return passed != len(cases)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

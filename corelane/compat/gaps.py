@@ -1,0 +1,95 @@
+"""What a program is told when it asks an adapter for something that is not there."""
+
+from __future__ import annotations
+
+import difflib
+import dis
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any, NoReturn, TypeVar, cast
+
+from corelane.dataflow.errors import CompileError
+from corelane.dataflow.frontend.engine.builder import caller_span
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Unavailable(CompileError, AttributeError):
+    """The other package may have this name, and its adapter does not."""
+
+
+class Unsupported(CompileError, TypeError):
+    """The other package's function may take these arguments, and its adapter does not."""
+
+
+def public_name(module: str) -> str:
+    module = module.replace(".tilelang.tvm", ".tvm")
+    return module.removeprefix(f"{__package__}.")
+
+
+def at_callers_line(message: str, hint: str) -> str:
+    return str(CompileError(message, caller_span(), hint))
+
+
+def nearest(name: str, offered: Iterable[str], owner: str = "") -> str:
+    """A sentence with the most similar of the names on offer, and the page that lists them."""
+    package = owner.partition(".")[0]
+    page = "ttlang" if package.startswith("tt") else "sunmmio" if "sun" in package else "tile"
+    names = [each for each in offered if not each.startswith("_")]
+    found = difflib.get_close_matches(name, names, 1, 0.5)
+    return "".join(f"The nearest is `{owner}.{each}`. " for each in found) + f"docs/{page}.md lists what there is."
+
+
+def absent(module: str, why: str = "") -> Callable[[str], NoReturn]:
+    """A `__getattr__` for one of the adapters' modules."""
+    owner = public_name(module)
+
+    def refuse(name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        members = vars(sys.modules[module])
+        message = f"Corelane's adapter has no `{owner}.{name}`"
+        hint = f"{why} {nearest(name, members.get('__all__', members), owner)}".lstrip()
+        caller = sys._getframe(1)
+        if dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM":  # which would drop an AttributeError
+            raise ImportError(at_callers_line(message, hint), name=owner)
+        raise Unavailable(message, caller_span(), hint)
+
+    return refuse
+
+
+def module(name: str, why: str = "", /, **members: object) -> ModuleType:
+    """Add a submodule, by its full name, that only gathers names."""
+    parent, _, last = name.rpartition(".")
+    made = sys.modules[name] = ModuleType(name)
+    vars(made).update(members, __path__=[], __all__=list(members), __getattr__=absent(name, why))
+    try:
+        owner = importlib.import_module(parent)
+    except ModuleNotFoundError:
+        owner = module(parent, why)
+    setattr(owner, last, made)
+    return made
+
+
+def checked(function: F) -> F:
+    """The function, which says what it takes if it is given something else."""
+    name = f"{public_name(function.__module__).partition('.')[0]}.{function.__name__}"
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except TypeError:
+            signature = inspect.signature(function)
+            try:
+                signature.bind(*args, **kwargs)
+            except TypeError as error:
+                hint = f"Here it takes ({', '.join(signature.parameters)})."
+                raise Unsupported(f"Corelane's adapter for `{name}`: {error}", caller_span(), hint) from None
+            raise
+
+    return cast(F, call)
