@@ -42,7 +42,7 @@ _absent: set[str] = set()  # the kinds of device that the CPU stands in for
 
 def _on_cpu(device: object) -> object:
     kind = "cuda" if type(device) is int else device if isinstance(device, str) else getattr(device, "type", "")
-    return "cpu" if kind.partition(":")[0] in _absent else device
+    return "cpu" if isinstance(kind, str) and kind.partition(":")[0] in _absent else device
 
 
 def _wrapped(function: Callable[..., Any], position: int | None = None) -> Callable[..., Any]:

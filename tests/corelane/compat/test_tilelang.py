@@ -49,7 +49,7 @@ def test_doubling():
     generator = torch.Generator(device="cuda").manual_seed(0)
     assert isinstance(generator, torch.Generator)
     a = torch.randn(100, device="cuda:0", generator=generator).to(getattr(torch, T.float16))
-    made = [a.cuda(), a.to("cuda"), a.to(device=torch.device("cuda")), torch.ones_like(a, device=0)]
+    made = [a.cuda(), a.to("cuda"), a.to(a), a.to(device=torch.device("cuda")), torch.ones_like(a, device=0)]
     made += [a.new_ones(100, device="cuda"), torch.nn.Linear(1, 100).cuda().half().bias]
     with torch.device("cuda"), torch.cuda.stream(torch.cuda.Stream()):
         made.append(torch.ones(100).half())
