@@ -67,6 +67,13 @@ class Window(NamedTuple):
     setting_bytes: int
 
 
+class Guest(NamedTuple):
+    """Where code stands that Metalium calls, on a chip that ttnn has opened. It must return, even after an error."""
+
+    base: int  # of the part of L1 that the firmware leaves free
+    bank_offsets: tuple[int, ...]  # two of its banks may share a channel
+
+
 class Chip(NamedTuple):
     title: str
     machine: str  # the hardware file of its default mesh
@@ -84,6 +91,7 @@ class Chip(NamedTuple):
     last_router: tuple[int, int] | None  # if the banks' coordinates are not translated, NoC 1 counts them from here
     network: Network
     coprocessor: Coprocessor
+    guest: Guest | None = None
 
     @property
     def grid(self) -> tuple[int, int]:

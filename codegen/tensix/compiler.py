@@ -146,7 +146,14 @@ def compile_kernel(
         harts = [(p.hart.number, program.name, f"{stem}{p.hart.name}.elf") for program, p in processors]
         sites = [{**site, "place": places.get(span, 0)} for span, site in shared.sites]
         end, initial = shared.memory.control_end, list(shared.memory.initial.items())
-        facts = {"harts": harts, "objects": objects, "control_end": end, "initial": initial, "sites": sites}
+        facts: dict[str, Any] = {
+            "harts": harts,
+            "objects": objects,
+            "control_end": end,
+            "initial": initial,
+            "sites": sites,
+        }
+        facts["guest"] = memory.guest and memory.guest.start
         result.facts["launches"].append({**facts, "traffic": memory.traffic, "end": memory.end})
     return result
 
@@ -200,8 +207,9 @@ def _emit(
         if listing:
             files[f"{name}.ll"] = str(listing).encode()
             files[f"{name}.s"] = _machine().emit_assembly(listing).encode()
-    base = None if code.fits(hart) else memory.place(("code", hart), len(code.image))
+    base = None if memory.guest or code.fits(hart) else memory.place(("code", hart), len(code.image))
     depth = code.stack_bytes
-    stack = None if depth < hart.private_bytes else memory.place(("stack", hart), depth) + depth
+    is_private = depth < hart.private_bytes and not memory.guest
+    stack = None if is_private else memory.place(("stack", hart), depth) + depth
     files[f"{name}.o"], files[f"{name}.elf"] = code.data, code.link(hart, base, stack)
     return len(code.image), base, stack

@@ -18,6 +18,7 @@ from corelane.codegen.tensix.mover import Mover
 from corelane.codegen.tensix.noc import EXPECTED, READS, WRITES
 from corelane.codegen.tensix.pipes import PipingMover
 from corelane.codegen.tensix.processor import Shared, as_word
+from corelane.codegen.tensix.startup import load, store
 from corelane.dataflow import ir
 
 _STACK_BYTES, _CALLEES_BYTES = 8192, 2048  # a guest's stack, and the part that its own frame must leave free
@@ -33,24 +34,16 @@ _RA, _SP, _A0, _A1 = 1, 2, 10, 11
 _SAVED, _FRAME_BYTES = (_RA, 8, 9, *range(18, 28)), 64  # the registers that a call must keep
 
 
-def _store(register: int, base: int, offset: int) -> int:
-    return offset >> 5 << 25 | register << 20 | base << 15 | 2 << 12 | (offset & 31) << 7 | 0x23
-
-
-def _load(register: int, base: int, offset: int) -> int:
-    return offset << 20 | base << 15 | 2 << 12 | register << 7 | 0x03
-
-
 def _move_stack(amount: int) -> int:
     return (amount & 0xFFF) << 20 | _SP << 15 | _SP << 7 | 0x13
 
 
 _SWITCH = (
     _move_stack(-_FRAME_BYTES),
-    *(_store(register, _SP, 4 * n) for n, register in enumerate(_SAVED)),
-    _store(_SP, _A0, _STACK_POINTER),
-    _load(_SP, _A1, _STACK_POINTER),
-    *(_load(register, _SP, 4 * n) for n, register in enumerate(_SAVED)),
+    *(store(register, _SP, 4 * n) for n, register in enumerate(_SAVED)),
+    store(_SP, _A0, _STACK_POINTER),
+    load(_SP, _A1, _STACK_POINTER),
+    *(load(register, _SP, 4 * n) for n, register in enumerate(_SAVED)),
     _move_stack(_FRAME_BYTES),
     _RA << 15 | 0x67,  # ret
 )

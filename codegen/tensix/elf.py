@@ -73,10 +73,8 @@ class Relocatable:
         # LLVM makes a larger frame in two steps. Each word of it is written by an instruction of its own.
         return sum(frames) + len(self.image) * any(size >= 2032 for size in frames)
 
-    def link(self, hart: Hart, base: int | None = None, stack: int | None = None) -> bytes:
-        """The executable: a stub that starts `main`, and the code. That follows the stub unless it has a `base`, and
-        the stack is in private memory unless its top is given."""
-        base = hart.start + _STUB_BYTES if base is None else base
+    def relocated(self, base: int) -> tuple[bytes, int]:
+        """The code for an address, and where `main` then is."""
         image = bytearray(self.image)
         for section in self.sections:
             if section.kind == _RELOCATIONS and section.info in self.offsets:
@@ -87,6 +85,13 @@ class Relocatable:
             if self.sections[number].flags & _EXECUTABLE:
                 _shorten_calls(image, start, start + self.sections[number].size)
         main = next(base + self.offsets[s.section] + s.value for s in self.symbols if s.name == "main")
+        return bytes(image), main
+
+    def link(self, hart: Hart, base: int | None = None, stack: int | None = None) -> bytes:
+        """The executable: a stub that starts `main`, and the code. That follows the stub unless it has a `base`, and
+        the stack is in private memory unless its top is given."""
+        base = hart.start + _STUB_BYTES if base is None else base
+        image, main = self.relocated(base)
         stack = stack or PRIVATE_RAM + hart.private_bytes
         stub = (
             _upper(stack) | 0x137,  # lui sp
@@ -94,7 +99,7 @@ class Relocatable:
             _upper(main) | 0x2B7,  # lui t0
             (main & 0xFFF) << 20 | 0x28067,  # jr t0
         )
-        return _executable(hart.start, {hart.start: struct.pack("<4I", *stub), base: bytes(image)})
+        return _executable(hart.start, {hart.start: struct.pack("<4I", *stub), base: image})
 
 
 def _upper(value: int) -> int:

@@ -66,6 +66,7 @@ class Paging:
     padding: float | None
     keeps_padding: bool = True  # whether a write must leave those elements alone, since something reads them
     spread: Spread = Spread()
+    stride: int = 0  # from one page to the next in a memory, if another library has chosen that
 
 
 def _behind_grid(layout: PageLayout) -> PageLayout:
@@ -140,7 +141,7 @@ class Memory:
         held: occupancy.Holders | None = None,
     ) -> None:
         self.kernel, self.chip = kernel, chip
-        self.end = mailbox.ARGUMENTS + 8 * (2 + len(kernel.tensors) + len(kernel.scalars))
+        self.end = mailbox.moved(chip, mailbox.ARGUMENTS) + 8 * (2 + len(kernel.tensors) + len(kernel.scalars))
         self._places: dict[object, int] = {}
         # The host writes these words before a launch. Any that the NoC touches needs 16 bytes to itself.
         self.counters = self.place("counters", 32)
@@ -150,6 +151,7 @@ class Memory:
         self.pipes = self.place("pipes", pipe_bytes)
         self.multicast_tickets = self.place("multicast tickets", 64)  # one for each channel of each NoC
         self.traffic = self.place("traffic", mailbox.TRAFFIC.size)
+        self.guest = mailbox.GuestWords(self.place("guest", mailbox.GUEST_BYTES)) if chip.guest else None
         self.control_end = self.end
         self._held = held if held is not None else occupancy.holders(kernel, launch)
         self._sizes = {storage: storage_bytes(storage) for storage in self._held}

@@ -163,19 +163,25 @@ class Mover(Processor):
 
     def in_dram(self, tensor: ir.Tensor, page: ir.Expr, element: ir.Expr = ex.ZERO) -> tuple[Value, Value]:
         """The bank or the core that holds an element, and its address there."""
-        f, spread = self.f, self.shared.paging[tensor].spread
+        f, paging = self.f, self.shared.paging[tensor]
+        spread = paging.spread
         number = self.named(self.word(page), (0, (1 << 31) - 1))
         memory, place = map(self.word, spread.locate(number, len(self.chip.dram_banks)))
-        start = f.add(f.mul(place, page_bytes(tensor.dtype)), self.start_of(tensor))
+        start = f.add(f.mul(place, paging.stride or page_bytes(tensor.dtype)), self.start_of(tensor))
         address = f.add(start, self.word(ex.mul(element, held_as(tensor.dtype).itemsize)))
         if spread.cores:
             return self._one_of(spread.cores, memory), address
+        if self.chip.guest and any(offsets := self.chip.guest.bank_offsets):
+            address = f.add(address, self._looked_up(offsets, memory))
         return self.noc.bank(memory), address
 
     def _one_of(self, cores: Sequence[Core], number: Value) -> Value:
-        places = ", ".join(f"i32 {x | y << 6}" for x, y in starmap(self.chip.worker, cores))
-        name = f"@cores.{zlib.crc32(places.encode())}"
-        if (line := f"{name} = internal constant [{len(cores)} x i32] [{places}]") not in self.module.lines:
+        return self._looked_up([x | y << 6 for x, y in starmap(self.chip.worker, cores)], number)
+
+    def _looked_up(self, table: Sequence[int], number: Value) -> Value:
+        words = ", ".join(f"i32 {word}" for word in table)
+        name = f"@table.{zlib.crc32(words.encode())}"
+        if (line := f"{name} = internal constant [{len(table)} x i32] [{words}]") not in self.module.lines:
             self.module.lines.append(line)
         return self.f.load("i32", self.f.offset(Value("ptr", name), number, "i32"))
 

@@ -86,7 +86,7 @@ class _Piping(Mover):
         super().__init__(shared, hart, body, network, function)
         self.work = Pipework(shared.launch)
         self.table = self.memory.place(("transfers", hart), MOST_IN_FLIGHT * self.work.entry_bytes)
-        self.in_flight = mailbox.IN_FLIGHT + 4 * network
+        self.in_flight = mailbox.moved(self.chip, mailbox.IN_FLIGHT) + 4 * network
 
     def entry(self, number: Value) -> Value:
         return self.f.add(self.f.mul(number, self.work.entry_bytes), self.table)

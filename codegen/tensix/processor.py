@@ -53,7 +53,7 @@ class Processor(SoftFloat):
         self.span = NOWHERE
         self.variables: dict[object, Value] = {}
         self._loops: list[tuple[str, str]] = []
-        self._status = mailbox.STATUS + 4 * hart.number
+        self._status = mailbox.moved(self.chip, mailbox.STATUS) + 4 * hart.number
         self._body = body
         self._doing = mailbox.RUNNING  # the status between waits
 
@@ -65,6 +65,8 @@ class Processor(SoftFloat):
         self.body(self._body)
         self.finish()
         self.poke(self._status, mailbox.DONE)
+        if self.memory.guest:
+            self._leave(self.memory.guest)
         self._park()
         self.f.emit("unreachable")
         return self.module
@@ -89,7 +91,17 @@ class Processor(SoftFloat):
     def _park(self) -> None:
         label = self.f.fresh("parked")
         self.f.place(label)
+        self._heed_stop()
         self.f.jump(label)
+
+    def _leave(self, words: mailbox.GuestWords) -> None:
+        self.execute(f"leave.{self.f.name}", startup.leave(words.frame(self.hart.number)))
+
+    def _heed_stop(self) -> None:
+        """A guest cannot be reset, so the host asks it to leave."""
+        if words := self.memory.guest:
+            with self.f.when(self.f.compare("ne", self.peek(words.stop), 0)):
+                self._leave(words)
 
     # Words of memory.
 
@@ -108,7 +120,9 @@ class Processor(SoftFloat):
         A load is ordered only after a store that starts at the very same byte. Registers are read as whole words.
         """
         whole = isinstance(address, int) and address % 4 == 0
-        self.poke(chips.PRIVATE_RAM, self.peek(address, "i32" if whole else "i8"))
+        words = self.memory.guest  # whose private memory is the firmware's
+        spare = words.frame(self.hart.number) + mailbox.SPARE if words else chips.PRIVATE_RAM
+        self.poke(spare, self.peek(address, "i32" if whole else "i8"))
 
     # Variables, the program's and our own.
 
@@ -134,7 +148,7 @@ class Processor(SoftFloat):
         if ("argument", number) not in self.variables:
             type = llvm.register_type(held_as(dtype.widened))
             with self.f.at_entry():  # not volatile, so that an unused one costs nothing
-                value = self.f.load(type, self._pointer(mailbox.ARGUMENTS + 8 * number))
+                value = self.f.load(type, self._pointer(mailbox.moved(self.chip, mailbox.ARGUMENTS) + 8 * number))
                 self.variables["argument", number] = self.f.convert("trunc", value, llvm.register_type(dtype.widened))
         return self.variables["argument", number]
 
@@ -209,6 +223,7 @@ class Processor(SoftFloat):
     def spin(self, ready: Callable[[], Value]) -> None:
         again = self.f.fresh("spin")
         self.f.place(again)
+        self._heed_stop()
         self.f.jump_unless(ready(), again)
 
     def wait(self, ready: Callable[[], Value], what: str, kind: str = "wait") -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import combinations
+from operator import methodcaller
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +16,7 @@ from corelane.dataflow.ir.sharding import Sharding, Stacked
 from corelane.runtime.dispatch.arguments import Launcher, check_output
 from corelane.runtime.dispatch.packing_launcher import PackingLauncher, needs_packing
 from corelane.runtime.driver.pipeline import Compiled, Invocation
+from corelane.runtime.memory.resident import DeviceTensor
 from corelane.runtime.memory.shards import Shards, indexable, is_on_device
 from corelane.runtime.memory.tensors import LIBRARIES, TensorLayout, named_layout
 
@@ -62,6 +64,8 @@ class ShardLauncher(Launcher):
                 if given._sharding != wanted.sharding:
                     raise ArgumentError(f"`{wanted.name}` must be {wanted.sharding}, not {given._sharding}")
                 self._views[n] = lambda shards: shards._stacked
+            elif isinstance(given, DeviceTensor):
+                self._views[n] = methodcaller("as_shards", wanted.sharding)
             elif is_on_device(given):
                 hint = "Pass to_device(Shards(tensor, placement, grid))."
                 raise ArgumentError(f"`{wanted.name}` must be {wanted.sharding}, and {given} is whole", hint=hint)

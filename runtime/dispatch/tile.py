@@ -28,7 +28,7 @@ from corelane.runtime.dispatch.sizes import Sizes, bind_sizes, evaluate, fits, s
 from corelane.runtime.driver import distributed_memory
 from corelane.runtime.driver.derived import Derived
 from corelane.runtime.driver.session import Settings, current_session
-from corelane.runtime.memory.allocation import allocate_beside, allocator_for, resident_part
+from corelane.runtime.memory.allocation import allocate_beside, allocator_for, as_returned, resident_part
 from corelane.runtime.memory.shards import indexable
 from corelane.runtime.memory.tensors import TensorLayout, as_array, is_torch, named_layout
 from corelane.runtime.targets.registry import TARGETS
@@ -103,6 +103,8 @@ class CallPlan:
         if launch := launcher.run(arguments, values, dry):
             return launch
         result = self._result
+        if self._anchor is not None:
+            tensors = list(map(as_returned, tensors))
         if type(result) is int:
             return tensors[result]
         return self._collect([tensors[n] for n in result]) if isinstance(result, list) else None

@@ -38,7 +38,8 @@ class Settings:
         target = self.target or defaults.target or TARGETS.for_device(device).name
         check = next(choice for choice in (self.check, defaults.check, True) if choice is not None)
         options = {**defaults.options, **self.options}
-        return Settings(target, self.mesh or defaults.mesh, check, options, defaults.on_host)
+        mesh = self.mesh or defaults.mesh or (None if device == "cpu" else TARGETS[target].mesh_of(device))
+        return Settings(target, mesh, check, options, defaults.on_host)
 
     def mesh_for(self, grid: tuple[int, int] | None) -> Mesh:
         if isinstance(self.mesh, Mesh):

@@ -77,3 +77,9 @@ def allocate_beside(layout: TensorLayout, sharding: Sharding | None, other: Any)
     else:
         result = anchor.beside(dtype, shape, sharding)
     return Shards._of(sharding, result) if sharding else result
+
+
+def as_returned(tensor: Any) -> Any:
+    """A result in the form that its device's own library gives it."""
+    part = resident_part(tensor)
+    return tensor if part is None or part.owner is part else part.owner

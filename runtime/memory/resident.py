@@ -57,6 +57,17 @@ class DeviceTensor(ABC):
     def beside(self, dtype: DType, shape: tuple[int, ...], sharding: Sharding | None) -> DeviceTensor:
         """A new tensor on its device, for a result. With a `sharding`, the shape is that of the stacked shards."""
 
+    @property
+    def owner(self) -> Any:
+        """What the user knows it as."""
+        return self
+
+    def as_shards(self, sharding: Sharding) -> DeviceTensor:
+        """The stacked shards, if it lies as they would."""
+        raise ArgumentError(
+            f"{self} is whole, and not {sharding}", hint="Pass to_device(Shards(tensor, placement, grid))."
+        )
+
     def __getitem__(self, key: object) -> DeviceTensor:
         parts = zip(key if isinstance(key, tuple) else (key,), (*self.shape, 1), strict=False)
         if not all(x is Ellipsis or (isinstance(x, slice) and x.indices(n) == (0, n, 1)) for x, n in parts):

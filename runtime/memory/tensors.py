@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import pkgutil
 import sys
 from collections.abc import Callable
 from operator import attrgetter
@@ -100,6 +101,10 @@ LIBRARIES: dict[type, Library] = {np.ndarray: NUMPY, Imported: IMPORTED}
 """By the tensor's exact class. It grows as `library_of` meets subclasses."""
 
 
+_READERS = {("ttnn._ttnn.tensor", "Tensor"): "corelane.runtime.targets.tensix.metalium.tensors:borrowed"}
+"""For the classes of libraries that have no DLPack, the function that describes a tensor."""
+
+
 def is_torch(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
@@ -123,7 +128,11 @@ def library_of(value: object) -> Library | None:
 
 def adopt(value: Any) -> Any:
     """The value in a form that `library_of` knows, if it is a tensor of any kind; else the value itself."""
-    return Imported(value) if library_of(value) is None and hasattr(value, "__dlpack__") else value
+    if library_of(value):
+        return value
+    if reader := _READERS.get((type(value).__module__, type(value).__name__)):
+        return pkgutil.resolve_name(reader)(value)
+    return Imported(value) if hasattr(value, "__dlpack__") else value
 
 
 def layout_of(tensor: object) -> TensorLayout:

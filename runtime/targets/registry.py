@@ -67,6 +67,10 @@ class Target(ABC):
         """The mesh for a kernel that names none. `grid` is the kernel's, if it names one."""
         return generic_mesh(grid)
 
+    def mesh_of(self, device: str) -> Mesh | None:
+        """The mesh for a kernel that names none, if its tensors' device decides that."""
+        return None
+
     def default_device(self) -> str | None:
         """Where tensors go when no argument says, if not in main memory."""
         return None

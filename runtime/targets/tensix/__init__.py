@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from corelane.dataflow.errors import warn
 from corelane.dataflow.ir.dtypes import as_dtype
@@ -16,6 +18,13 @@ from corelane.runtime.targets.tiling import SCRATCHPAD
 
 if TYPE_CHECKING:
     from corelane.codegen.tensix.chips import Chip
+
+
+class Homes(NamedTuple):
+    """How each of a launch's tensors lies on the chip, if it is there, and the chip as ttnn has it, if ttnn has."""
+
+    pagings: tuple[Any, ...] = ()
+    opened: Chip | None = None
 
 
 class TensixTarget(Target):
@@ -59,21 +68,35 @@ class TensixTarget(Target):
         return stored(self.chip_of(mesh), as_dtype(values.dtype), values.shape, sharding, values)
 
     def homes(self, tensors: Sequence[Any]) -> Hashable:
+        staying = [tensor for tensor in tensors if isinstance(tensor, DeviceTensor)]
+        if not staying:
+            return None
         pagings = tuple(tensor.paging if isinstance(tensor, DeviceTensor) else None for tensor in tensors)
-        return pagings if any(pagings) else None
+        return Homes(pagings, staying[0].host.chip if hasattr(staying[0], "host") else None)
+
+    def mesh_of(self, device: str) -> Mesh | None:
+        """ttnn keeps some cores for itself."""
+        if found := re.fullmatch(r"\w+:ttnn\d+:(\d+)x(\d+)", device):
+            mesh, grid = self.default_mesh(None), (int(found[1]), int(found[2]))
+            return replace(mesh, grid=grid)
+        return None
 
     def build(self, job: Job, listings: bool) -> Artifact:
         from corelane.codegen.tensix.compiler import compile_kernel
 
-        binaries = compile_kernel(
-            job.kernel, self.chip_of(job.mesh), job.aliased, job.options, listings, job.homes or ()
-        )
+        pagings, opened = job.homes or Homes()
+        chip = opened or self.chip_of(job.mesh)
+        binaries = compile_kernel(job.kernel, chip, job.aliased, job.options, listings, pagings)
         return Artifact(binaries.files, binaries.facts, binaries.notes)
 
     def load(self, job: Job, artifact: Artifact) -> Executable:
         from corelane.runtime.targets.tensix.launcher import TensixExecutable
 
         self._warn_of_other_chip(job)
+        if job.homes and job.homes.opened:
+            from corelane.runtime.targets.tensix.metalium.launcher import GuestExecutable
+
+            return GuestExecutable(job.homes.opened, job, artifact)
         return TensixExecutable(self.chip_of(job.mesh), job, artifact)
 
 

@@ -23,15 +23,15 @@ class Code:
     """One processor's. Unless it has a `base` among the launch's blocks, it may lie anywhere."""
 
     def __init__(self, hart: chips.Hart, data: bytes, base: int | None, stack: int | None) -> None:
-        self.hart, self.data, self.base, self._stack = hart, data, base, stack
-        self._object = elf.Relocatable(data)
-        self.size = len(self._object.image)
+        self.hart, self.data, self.base, self.stack = hart, data, base, stack
+        self.object = elf.Relocatable(data)
+        self.size = len(self.object.image)
         self._linked: dict[int, list[Piece]] = {}
 
     def linked(self, base: int) -> list[Piece]:
         """The stub that starts it, and the code itself."""
         if base not in self._linked:
-            self._linked = {base: elf.segments(self._object.link(self.hart, base, self._stack))}
+            self._linked = {base: elf.segments(self.object.link(self.hart, base, self.stack))}
         return self._linked[base]
 
 
@@ -45,9 +45,10 @@ class LaunchImage:
         self.codes = [Code(chip.harts[number], files[name], *rest) for number, name, *rest in facts["objects"]]
         self.end: int = facts["end"]  # of its use of L1
         self.traffic: tuple[int, int] = facts["traffic"], mailbox.TRAFFIC.size  # the movers' counts, and their size
-        self._control = bytearray(-(-(facts["control_end"] - mailbox.STATUS) // 32) * 32)
+        first = mailbox.moved(chip, mailbox.STATUS)
+        self._control = bytearray(-(-(facts["control_end"] - first) // 32) * 32)
         for address, value in facts["initial"]:
-            struct.pack_into("<I", self._control, address - mailbox.STATUS, value & 0xFFFFFFFF)
+            struct.pack_into("<I", self._control, address - first, value & 0xFFFFFFFF)
 
     def control(self, core: Core, arguments: bytes) -> bytes:
         start, own = mailbox.ARGUMENTS - mailbox.STATUS, struct.pack("<QQ", *core) + arguments

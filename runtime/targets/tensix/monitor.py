@@ -6,7 +6,7 @@ import struct
 import sys
 import time
 from collections.abc import Iterator, Sequence, Set
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from corelane.codegen.tensix.layout import held_as, local_layout, page_bytes
 from corelane.dataflow import errors, ir
 from corelane.dataflow.ir.dtypes import as_dtype
 from corelane.runtime.targets.printing import format_value
-from corelane.runtime.targets.tensix.connection import Connection
+from corelane.runtime.targets.tensix.connection import Request
 from corelane.runtime.targets.tensix.pages import page_count, unpaged
 from corelane.runtime.targets.tensix.resets import RESET_HINT, reset
 
@@ -36,6 +36,16 @@ class _Since(NamedTuple):
     words: Statuses
     clocks: int
     seconds: float
+
+
+class Link(Protocol):
+    """The host's way to a device, such as a `Connection`."""
+
+    name: str
+    stride: int
+    patience: tuple[int, float]
+
+    def __call__(self, requests: Sequence[Request]) -> list[Any]: ...
 
 
 class Progress:
@@ -60,12 +70,12 @@ class Progress:
 
 class Monitor:
     def __init__(
-        self, chip: chips.Chip, device: Connection, kernel: ir.Kernel, cores: Sequence[Core], facts: dict[str, Any]
+        self, chip: chips.Chip, device: Link, kernel: ir.Kernel, cores: Sequence[Core], facts: dict[str, Any]
     ) -> None:
         self.chip, self.device, self.name, self.cores, self.spans = chip, device, kernel.name, cores, spans(kernel)
         self.programs: dict[int, str] = {number: program for number, program, _ in facts["harts"]}
         self.sites: list[dict[str, Any]] = facts["sites"]
-        self.progress = Progress()
+        self.progress, self.status = Progress(), mailbox.moved(chip, mailbox.STATUS)
         self._unchanged: dict[object, _Since] = {}
 
     def run(self) -> int:
@@ -73,7 +83,7 @@ class Monitor:
         device, clocks, running = self.device, 0, list(self.cores)
         try:
             while running:
-                looks = [("read", self.chip.worker(*core), mailbox.STATUS, _WORDS.size) for core in running]
+                looks = [("read", self.chip.worker(*core), self.status, _WORDS.size) for core in running]
                 replies = device([("advance", device.stride), *looks])[1:]
                 clocks += device.stride
                 words = {core: _WORDS.unpack(reply) for core, reply in zip(running, replies, strict=True)}
@@ -84,7 +94,8 @@ class Monitor:
                     raise self._deadlock(hung)
                 unfinished = {core for core, _ in now}
                 if finished := [core for core in running if core not in unfinished]:
-                    device([reset(self.chip, core) for core in finished])  # a parked processor costs a simulator time
+                    if not self.chip.guest:  # a parked processor costs a simulator time
+                        device([reset(self.chip, core) for core in finished])
                     running = [core for core in running if core in unfinished]
                 done = f"{len(self.cores) - len(running)} of {len(self.cores)} cores done"
                 self.progress.show(f"{self.name} on {device.name}: {clocks:,} clocks, {done}")
@@ -135,7 +146,7 @@ class Monitor:
             self.progress.clear()
             elements = (record[at : at + 8] for at in range(0, len(record), 8))
             sys.stdout.write("".join(self._shown(core, part, elements) for part in site["parts"]))
-            status = mailbox.STATUS + 4 * hart
+            status = self.status + 4 * hart
             self.device([("write", self.chip.worker(*core), status, struct.pack("<I", mailbox.RUNNING))])
             return True
         message = site["message"].format(*struct.unpack(f"<{site['count']}q", record))

@@ -1,0 +1,1 @@
+"""Kernels inside a ttnn program: Metalium owns the chip, and our code is its guest."""
