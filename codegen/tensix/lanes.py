@@ -16,6 +16,8 @@ from corelane.codegen.tensix.sfpu import Graph, Node
 from corelane.dataflow import ir
 from corelane.dataflow.ir.dtypes import DType, bool_, float32, uint32
 
+SMALL_DIVIDEND_BITS = 15
+
 
 class Unsupported(Exception):
     """The vector unit cannot do this. The message says what, for the build report."""
@@ -66,14 +68,22 @@ class Operations:
             return self._on_floats(target.name, [self.cast(x, source, float32)])
         if source.is_float == target.is_float:
             return x if target.is_float else self._wrapped(x, target)
-        if source.is_float or source is uint32:
-            raise Unsupported(f"a cast from {source} to {target}")
+        if source.is_float:
+            if target.bits > 32:
+                raise Unsupported(f"a cast from {source} to {target}")
+            return self._expanded(numerics.truncation(target), [x])
+        if source is uint32:  # the sum is the only rounding
+            upper, lower = g("shift", x, number=-16), g("and", x, g.constant(0xFFFF))
+            return g("mad", g("to_float", upper), self._float(65536), g("to_float", lower))
         size = g("magnitude", x)  # the conversion reads a sign and a magnitude
         converted = g("to_float", g("or", size, g("and", x, g.constant(SIGN))))
         return g("choose", size, self._float(-(2.0**31)), converted)
 
     def _formula(self, name: str, args: Sequence[Node]) -> Node:
-        parameters, body = numerics.formula(name, len(args))
+        return self._expanded(numerics.formula(name, len(args)), args)
+
+    def _expanded(self, formula: numerics.Formula, args: Sequence[Node]) -> Node:
+        parameters, body = formula
         done = dict(zip(map(id, parameters), args, strict=True))
 
         def value(node: ir.Expr) -> Node:
@@ -219,11 +229,37 @@ class Operations:
                 return g("shift", a, number=known)
             case "shr" if known is not None and known < 32:
                 return self._shifted_right(a, known, dtype)
+            case "shl" | "shr":
+                return self._shifted_by(a, b, name == "shl", dtype)
             case "floordiv" | "mod" if known is not None and known.bit_count() == 1 and known != SIGN:
                 if name == "mod":
                     return g("and", a, g.constant(known - 1))
                 return self._shifted_right(a, known.bit_length() - 1, dtype)
         raise Unsupported(f"integer `{name}`")
+
+    def product(self, a: Node, b: Node, bits: int, dtype: DType) -> Node:
+        """By shifts and additions, for each of the low bits of `b`."""
+        g, total = self.g, self.g.constant(0)
+        for bit in reversed(range(bits)):
+            total = g("shift", total, number=1) if total.args else total
+            total = g("choose", g("shift", b, number=31 - bit), g("add", a, total), total)
+        return self._wrapped(total, dtype)
+
+    def divided(self, x: Node, divisor: int, bits: int) -> tuple[Node, Node]:
+        """The quotient and the remainder of a number of few bits, by Granlund and Montgomery's multiplication."""
+        g, shift = self.g, bits + divisor.bit_length()
+        quotient = (
+            g.constant(0) if divisor >> bits else g("shift", g.times(x, (1 << shift) // divisor + 1), number=-shift)
+        )
+        return quotient, g("subtract", x, g.times(quotient, divisor)) if quotient.args else x
+
+    def _shifted_by(self, x: Node, count: Node, left: bool, dtype: DType) -> Node:
+        g, zero = self.g, self.g.constant(0)
+        signs = zero if left or dtype.kind == "uint" else g("choose", x, g.constant(-1), zero)
+        size = x if signs is zero else g("xor", x, signs)
+        moved = g("shift_by", count if left else g("subtract", zero, count), size)
+        moved = g("choose", g("add", g("shift", count, number=-5), g.constant(-1)), moved, zero)  # it is from 0 to 31
+        return moved if signs is zero else g("xor", moved, signs)
 
     def _shifted_right(self, x: Node, count: int, dtype: DType) -> Node:
         g = self.g

@@ -119,6 +119,14 @@ def _narrowed(dtype: DType, x: Term) -> Term:
     return where(x.differs(x), x, call("copysign", where(size > _LARGEST[dtype], dtype.ceiling, size), x))
 
 
+def _truncated(dtype: DType, x: Term) -> Term:
+    bits, (low, high) = x.bits(uint32), dtype.limits
+    size = (bits << 8 | SIGN) >> 158 - (bits >> 23 & 255)  # below one, every bit is shifted out
+    whole = where(bits.bits(int32) < 0, -size, size)
+    whole = where(x < float(high + 1), where(x > float(low), whole, low), high)
+    return where(x.differs(x), 0, whole).bits(int32)
+
+
 _FORMULAS: dict[str, Callable[..., Term]] = {
     "abs": lambda x: (x.bits(uint32) & ~SIGN).bits(float32),
     "copysign": lambda x, y: (x.bits(uint32) & ~SIGN | y.bits(uint32) & SIGN).bits(float32),
@@ -151,3 +159,9 @@ def applied(function: Callable[..., Term], *dtypes: DType) -> Formula:
 def formula(name: str, arity: int) -> Formula:
     """A float32 function's parameters and body."""
     return applied(_FORMULAS[name], *[float32] * arity) if name in _FORMULAS else maths.formula(name, float32, arity)
+
+
+@cache
+def truncation(dtype: DType) -> Formula:
+    """The cast from float32 to an integer of up to 32 bits, as the word that holds it."""
+    return applied(partial(_truncated, dtype), float32)

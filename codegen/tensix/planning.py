@@ -13,21 +13,25 @@ from functools import partial, reduce
 from itertools import count
 from typing import cast
 
+from corelane.codegen.tensix import runs
+from corelane.codegen.tensix.flattening import Flattening
 from corelane.codegen.tensix.lanes import Unsupported
 from corelane.codegen.tensix.layout import TILE, held_as, local_layout
 from corelane.codegen.tensix.steps import ON_UNPACKER, Barrier, Close, Fence, Page, PageLanes, Scatter, Sink
-from corelane.codegen.tensix.vectors import VectorStep, fold, matching_page
+from corelane.codegen.tensix.vectors import Crowded, VectorStep, fold, matching_page
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.accesses import strided
 from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.analysis.ranges import Values
+from corelane.dataflow.analysis.simplify import simplify
 from corelane.dataflow.errors import NOWHERE
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
-from corelane.dataflow.ir.dtypes import DType, bool_
+from corelane.dataflow.ir.dtypes import DType, bool_, int64
 from corelane.dataflow.ir.operations import identity
 
 _PAGES_AT_ONCE = 3  # of a reduction's source: with the running total, they fill half of Dst
+_READS_AT_ONCE = 4  # of a part of an expression that does not fit in Dst
 Element = Callable[[Sequence[ir.Expr]], ir.Expr]
 Counts = dict[ir.Var, ir.Expr]
 
@@ -159,8 +163,11 @@ class StepPlanner:
     def _map_in_steps(self, s: ir.Map) -> None:
         sizes = {index: size for index, size in zip(s.indices, s.shape, strict=True) if size > 1}
         self.facts.enter(s)
-        flat = _Flattening({index: ex.ZERO for index in s.indices if index not in sizes})
+        flat = Flattening({index: ex.ZERO for index in s.indices if index not in sizes})
         flat.body(s.body, ex.TRUE)
+        for check in flat.checks:  # a failure ends the launch, so it may come first, and once for the indices it uses
+            used = [(var, size) for var, size in sizes.items() if var in walk.variables(check)]
+            self._alone(walk.loop_nest(used, (check,), check.span))
         stores = tuple(flat.stores.values())
         if not stores:
             return
@@ -174,6 +181,8 @@ class StepPlanner:
             extents = [sizes[index] for index in in_page] or [1]
             lanes, at, counts = self._pages(loops, extents)
             stores = walk.substitute(stores, dict(zip(in_page, at, strict=False)))
+            stores = tuple(simplify(_without_shifts(store), self.facts) for store in stores)
+            stores = self._shared_loads(stores, lanes.variables)
             sinks = [self._sink(store, lanes, counts, extents, flat.branches) for store in stores]
             self._step(VectorStep(lanes, counts, self.facts, not flat.branches), [x.value for x in stores], [], sinks)
 
@@ -215,16 +224,35 @@ class StepPlanner:
                     return page
         if branches or walk.find(store.indices, ir.Load):
             raise Unsupported("a store that depends on data or on a condition, and is not of whole tiles")
-        if lanes.row:
+        run = runs.longest(ir.Load(memory, store.indices), lanes.column, counts, self.facts)
+        if lanes.row and run == 1:
             self.note(f"`{memory.name}` is written element by element, since the elements are not whole tiles")
-        return Scatter(memory, store.indices, store.guarded, lanes.element, tuple(counts.items()))
+        return Scatter(memory, store.indices, store.guarded, lanes.element, tuple(counts.items()), run)
 
     def _step(
         self, step: VectorStep, values: Sequence[ir.Expr], then: Sequence[ir.Stmt], sinks: Sequence[Sink]
     ) -> None:
-        self.emit(*step.statements(values), *then, Close(tuple(sinks)))
+        while True:
+            try:
+                self.emit(*step.statements(values), *then, Close(tuple(sinks)))
+                break
+            except Crowded:
+                if (part := _half(values, step.lanes)) is None:
+                    raise
+                values = self._set_aside(part, values, step)
+                step = VectorStep(step.lanes, step.counts, self.facts, step.trusted)
         for what in step.slow:
             self.note(f"a processor prepares {what}, element by element")
+
+    def _set_aside(self, part: ir.Expr, values: Sequence[ir.Expr], step: VectorStep) -> Sequence[ir.Expr]:
+        """Compute part of some values in a step of its own, and give them with a read of its page in its place."""
+        lanes, dtype = step.lanes, part.dtype.widened
+        page = self.scratch(dtype, (TILE, TILE) if lanes.row else (lanes.side,))
+        own = VectorStep(lanes, step.counts, self.facts, step.trusted)
+        self._step(own, [ex.cast(part, dtype)], [], [Page(local(page), page.origin)])
+        self.emit(Fence((local(page),)))
+        kept = read(page, lanes.variables, part.dtype)
+        return walk.rewrite(tuple(values), lambda node: kept if node is part else None)
 
     # Reductions and scans.
 
@@ -309,41 +337,33 @@ def _with(indices: Sequence[ir.Expr], axis: int, index: ir.Expr) -> list[ir.Expr
     return [*indices[:axis], index, *indices[axis:]]
 
 
-class _Flattening:
-    """A Map's body as one value for each element that it stores, with branches turned into choices."""
+def _without_shifts(store: ir.Store) -> ir.Store:
+    """Indices with their shifts and masks as the arithmetic that `simplify` knows."""
 
-    def __init__(self, values: dict[ir.Var, ir.Expr]) -> None:
-        self.values = values
-        self.stores: dict[object, ir.Store] = {}  # by memory, with a slot standing for its ring
-        self.branches = False
+    def plain(node: object) -> ir.Expr | None:
+        if not isinstance(node, ir.Op) or node.dtype is not int64 or (known := ex.constant(node.args[-1])) is None:
+            return None
+        if node.name in ("shl", "shr") and 0 <= known < 32:
+            return (ex.mul if node.name == "shl" else ex.floordiv)(node.args[0], 1 << known)
+        is_mask = node.name == "and" and 0 < known < 1 << 32 and (known + 1).bit_count() == 1
+        return ex.mod(node.args[0], known + 1) if is_mask else None
 
-    def _now(self, node: walk.T) -> walk.T:
-        def current(item: object) -> ir.Expr | None:
-            if isinstance(item, ir.Load) and (store := self._earlier(item.memory, item.indices)):
-                return store.value
-            return self.values.get(item) if isinstance(item, ir.Var) else None
+    return walk.rewrite(store, plain)
 
-        return walk.rewrite(node, current)
 
-    def _earlier(self, memory: ir.Memory, indices: tuple[ir.Expr, ...]) -> ir.Store | None:
-        store = self.stores.get(walk.storage(memory))
-        if store and (store.memory is not memory or store.indices != indices or store.guarded):
-            raise Unsupported(f"two different elements of `{memory.name}` for one index")
-        return store
+def _half(values: Sequence[ir.Expr], lanes: PageLanes) -> ir.Expr | None:
+    """The part of some values with the most reads that are likely to fit one step, if it has more than one."""
+    reads: dict[int, tuple[ir.Expr, frozenset[int]]] = {}
+    numbers: dict[ir.Expr, int] = {}
 
-    def body(self, body: ir.Body, reached: ir.Expr) -> None:
-        for s in body:
-            if isinstance(s, ir.Assign):
-                value = self._now(s.value)
-                self.values[s.var] = ex.where(reached, value, self.values[s.var]) if s.var in self.values else value
-            elif isinstance(s, ir.Store):
-                indices = self._now(s.indices)
-                earlier = self._earlier(s.memory, indices)
-                value = ex.where(reached, self._now(s.value), earlier.value if earlier else ir.Load(s.memory, indices))
-                self.stores[walk.storage(s.memory)] = replace(s, indices=indices, value=value)
-            elif isinstance(s, ir.If):
-                condition, self.branches = self._now(s.condition), True
-                self.body(s.then, ex.all_of(reached, condition))
-                self.body(s.otherwise, ex.all_of(reached, ex.op("not", condition)))
+    def visit(node: ir.Expr) -> frozenset[int]:
+        if id(node) not in reads:
+            if isinstance(node, ir.Load | ir.Var) and node not in lanes.variables:
+                reads[id(node)] = node, frozenset([numbers.setdefault(node, len(numbers))])
             else:
-                raise Unsupported({ir.Check: "checks", ir.Atomic: "atomics"}.get(type(s), "loops"))
+                reads[id(node)] = node, frozenset[int]().union(*map(visit, walk.operands(node)))
+        return reads[id(node)][1]
+
+    limit = min(len(frozenset[int]().union(*map(visit, values))) - 1, _READS_AT_ONCE)
+    parts = [(node, found) for node, found in reads.values() if 1 < len(found) <= limit and node.dtype.bits <= 32]
+    return max(reversed(parts), key=lambda part: len(part[1]))[0] if parts else None

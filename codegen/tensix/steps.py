@@ -68,6 +68,7 @@ class Gather:
     value: ir.Expr
     lanes: PageLanes
     counts: tuple[tuple[ir.Var, ir.Expr], ...]
+    run: int = 1  # if more, the value is one load, and so many lanes in a row have adjacent elements
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Scatter:
     guarded: bool
     element: ir.Expr
     counts: tuple[tuple[ir.Var, ir.Expr], ...]
+    run: int = 1  # so many lanes in a row go to adjacent elements
 
 
 Source: TypeAlias = Page | Gather | Ramp | Literal["zeros"]

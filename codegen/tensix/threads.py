@@ -12,7 +12,7 @@ from functools import partial
 from itertools import groupby
 
 from corelane.codegen.llvm.builder import Value
-from corelane.codegen.tensix import chips, isa, products, steps
+from corelane.codegen.tensix import chips, isa, products, runs, steps
 from corelane.codegen.tensix.layout import FACE, PAGE, held_as, page_bytes
 from corelane.codegen.tensix.processor import Processor, Shared, Word, as_word
 from corelane.codegen.tensix.steps import Gather, Multiply, Page, Scatter, Source, page_of
@@ -216,6 +216,9 @@ class Unpack(TensixThread):
 
     def _gathered(self, source: Gather) -> Value:
         page = as_word(self.memory.place("gathered", page_bytes(float32)))
+        if source.run > 1:
+            runs.gather(self, source, page)
+            return page
         with self.nest((counts := dict(source.counts)).values()) as lane:
             at = dict.fromkeys(source.lanes.variables, ex.ZERO) | dict(zip(counts, lane, strict=True))
             value, element = walk.substitute((source.value, source.lanes.element), at)
@@ -365,6 +368,8 @@ class Pack(TensixThread):
     def _scatter(self, tile: int, sink: Scatter) -> None:
         page, dtype = self.memory.place("scattered", page_bytes(float32)), sink.memory.dtype
         self._pack(tile, page, float32 if dtype.is_float else int32)
+        if sink.run > 1:
+            return runs.scatter(self, sink, page)
         with self.nest((counts := dict(sink.counts)).values()) as lane:
             indices, element = walk.substitute((sink.indices, sink.element), dict(zip(counts, lane, strict=True)))
             value = self.read_element(self.f.add(self.word(ex.mul(element, 4)), page), dtype.widened)

@@ -6,32 +6,48 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from corelane.codegen.tensix import isa, sfpu
-from corelane.codegen.tensix.lanes import Operations, Unsupported
+from corelane.codegen.tensix import columns, isa, runs, sfpu
+from corelane.codegen.tensix.columns import COLUMN_GROUPS, Table
+from corelane.codegen.tensix.lanes import SMALL_DIVIDEND_BITS, Operations, Unsupported
 from corelane.codegen.tensix.layout import FACE, TILE, held_as, local_layout
 from corelane.codegen.tensix.sfpu import Graph, Node
 from corelane.codegen.tensix.steps import Gather, Open, Page, PageLanes, Ramp, Source, Sweep
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.accesses import Strided, strided
 from corelane.dataflow.analysis.facts import Facts
+from corelane.dataflow.analysis.ranges import Values
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import DType, bool_, int32, int64
 
 _FAR = 1 << 29  # further from zero than any lane's offset, and too near to overflow
 _FLAGS = -1  # an input's key
-_COLUMN_GROUPS = (0, 2, FACE, FACE + 2)  # the Dst addresses that together hold a tile's first four rows
 _ROW_GROUPS = tuple(half + row for half in (0, TILE) for row in range(0, FACE, 4))  # and its first even columns
+_SHORT_RUN = 4  # the report names a gather with shorter ones
 
 
-def matching_page(memory: ir.Local, indices: Sequence[ir.Expr], lanes: PageLanes, facts: Facts) -> Page | None:
-    """The page whose elements the indices name, lane for lane, or transposed."""
+class Crowded(Unsupported):
+    """A step has more operands than Dst holds."""
+
+
+def matching_page(
+    memory: ir.Local, indices: Sequence[ir.Expr], lanes: PageLanes, facts: Facts, reading: bool = False
+) -> Page | None:
+    """The page whose elements the indices name, lane for lane, or transposed.
+
+    For `reading` a few columns, it may start in the middle of a tile, since the unpacker takes any 16th byte.
+    """
     slopes = [found for index in indices if (found := strided(index, lanes.variables, facts))]
     layout = local_layout(memory.shape)
     if len(slopes) < len(indices) or layout.tiled != bool(lanes.row):
         return None
     moving = {axis: each.strides for axis, each in enumerate(slopes) if each.strides}
-    if not all(facts.divides(layout.side(axis), slopes[axis].start) for axis in moving):
+    sides = {axis: layout.side(axis) for axis in moving}
+    if reading and lanes.row and lanes.columns <= FACE and moving.get(layout.column_axis or 0) == {lanes.column: 1}:
+        sides[layout.column_axis or 0] = max(
+            1 << (lanes.columns - 1).bit_length(), 16 // held_as(memory.dtype).itemsize
+        )
+    if not all(facts.divides(sides[axis], slopes[axis].start) for axis in moving):
         return None
     axes = (layout.row_axis, layout.column_axis)[-len(lanes.variables) :]
     for transposed in (False, True):
@@ -48,7 +64,7 @@ class VectorStep:
         self.graph = Graph()
         self.operations = Operations(self.graph)
         self.slow: list[str] = []  # what a processor has to compute
-        self._sources: dict[Source, int] = {}
+        self._sources: dict[tuple[Source, Table | None], int] = {}  # each with the shuffle that it gets
         self._flags: dict[ir.Expr, int] = {}  # truths that all lanes share, which are the bits of one input
         self._done: dict[int, tuple[ir.Expr, Node]] = {}
 
@@ -61,23 +77,27 @@ class VectorStep:
         word: ir.Expr = ex.const(0, int32)
         for flag, bit in self._flags.items():
             word = ex.op("or", word, ex.op("mul", _as_word(flag), ex.const(1 << bit, int32)))
-        sources = [Ramp(word, self.lanes) if key == _FLAGS else list(self._sources)[key] for key in keys]
+        inputs = [(Ramp(word, self.lanes), None) if key == _FLAGS else list(self._sources)[key] for key in keys]
+        sources = [source for source, _ in inputs]
+        if len(sources) > isa.DST_TILES:
+            raise Crowded("more operands than Dst holds")
         addresses = {key: tile * isa.TILE_ROWS for tile, key in enumerate(keys)}
         stores = {tile * isa.TILE_ROWS: node for tile, node in enumerate(results)}
         stores = {at: node for at, node in stores.items() if node.op != "input" or addresses[node.number] != at}
         spare = [at for at in addresses.values() if at in stores or at >= len(results) * isa.TILE_ROWS]
         routine = sfpu.assemble(stores, addresses, max(len(sources), len(results)), spare)
         if routine.tiles > isa.DST_TILES:
-            raise Unsupported("more operands than Dst holds")
+            raise Crowded("more operands than Dst holds")
         sweeps = [sweep for tile, source in enumerate(sources) for sweep in self._spread(tile, source)]
+        sweeps += [self._shuffle(tile, table) for tile, (_, table) in enumerate(inputs) if table]
         sweeps += [Sweep(routine.setup, routine.body, self.lanes.addresses)] if stores else []
         return [Open(tuple(sources), wide=routine.tiles > isa.DST_TILES // 2), *sweeps]
 
     def _held(self, node: Node, dtype: DType) -> Node:
         return self.operations.cast(node, bool_, int32) if dtype is bool_ else node
 
-    def _input(self, source: Source, dtype: DType) -> Node:
-        node = self.graph.input(self._sources.setdefault(source, len(self._sources)))
+    def _input(self, source: Source, dtype: DType, table: Table | None = None) -> Node:
+        node = self.graph.input(self._sources.setdefault((source, table), len(self._sources)))
         return self.graph("shift", node, number=31) if dtype is bool_ else node
 
     def _value(self, node: ir.Expr) -> Node:
@@ -99,12 +119,12 @@ class VectorStep:
         if line := strided(node, self.lanes.variables, self.facts):
             return self._ramp(line)
         if isinstance(node, ir.Load):
-            return self._input(self._page(node) or self._gather(node, varying), node.dtype)
+            return self._loaded(node, varying)
         if isinstance(node, ir.Cast) and not node.bitwise and node.value.dtype.bits > 32:
             if not self.facts.fits(node.value) and (narrower := _sunk(node.value, node.dtype)):
                 return self._value(narrower)
         try:
-            return self._compared(node) or self.operations.combine(node, self._value)
+            return self._compared(node) or self._bounded(node) or self.operations.combine(node, self._value)
         except Unsupported as reason:
             self.slow.append(str(reason))
             return self._input(self._gather(node, varying), node.dtype)
@@ -132,9 +152,44 @@ class VectorStep:
             return ramp
         return self.operations.apply(node.name, int32, [ramp, self.graph.constant(0)])
 
+    def _bounded(self, node: ir.Expr) -> Node | None:
+        """Integer arithmetic that is quicker, or only possible, because an operand is small and not negative."""
+        if not isinstance(node, ir.Op) or not node.dtype.is_integer or node.name not in ("mul", "floordiv", "mod"):
+            return None
+        (a, b), known = node.args, ex.constant(node.args[1])
+        bits = {x: high.bit_length() if low >= 0 else 32 for x in (a, b) for low, high in [self.facts.interval(x)]}
+        if node.name == "mul" and known is None and ex.constant(a) is None:
+            a, b = sorted((a, b), key=bits.__getitem__, reverse=True)
+            return self.operations.product(self._value(a), self._value(b), min(bits[b], b.dtype.bits), node.dtype)
+        if node.name != "mul" and known and known > 0 and known.bit_count() > 1 and bits[a] <= SMALL_DIVIDEND_BITS:
+            quotient, rest = self.operations.divided(self._value(a), known, bits[a])
+            return rest if node.name == "mod" else quotient
+        return None
+
+    def _loaded(self, load: ir.Load, varying: Sequence[ir.Var]) -> Node:
+        if page := self._page(load):
+            return self._input(page, load.dtype)
+        pieces = columns.windows(load, self.lanes, self.facts) if len(varying) == 2 and load.dtype.bits <= 32 else []
+        if not pieces:
+            return self._input(self._gather(load, varying), load.dtype)
+        parts = []
+        for number, (piece, width, table) in enumerate(pieces):
+            lanes = replace(self.lanes, columns=width)
+            step = VectorStep(lanes, {**self.counts, lanes.column: ex.index(width)}, self.facts, self.trusted)
+            with self.facts.scope():
+                self.facts.assume(lanes.column, Values(0, width - 1))
+                step.trusted &= number < 2  # a further one may be far past the block's end
+                parts.append(self._input(step._page(piece) or step._gather(piece, varying), load.dtype, table))
+            self.slow += step.slow
+        return reduce(lambda a, b: self.graph("or", a, b), parts)
+
+    def _shuffle(self, tile: int, table: Table) -> Sweep:
+        routine = columns.shuffle(table, tile * isa.TILE_ROWS)
+        return Sweep(routine.setup, routine.body, tuple(at for at in _ROW_GROUPS if at in self.lanes.addresses))
+
     def _page(self, load: ir.Load) -> Page | None:
         assert not isinstance(load.memory, ir.Tensor)
-        page = matching_page(load.memory, load.indices, self.lanes, self.facts)
+        page = matching_page(load.memory, load.indices, self.lanes, self.facts, reading=True)
         if page is None or held_as(load.dtype).bits > 32 or (page.transposed and not load.dtype.is_narrow):
             return None  # a transpose passes through registers of 19 bits
         if load.pad is None and (self.trusted or self.facts.inside(page.at, load.memory.shape) == ex.TRUE):
@@ -142,9 +197,13 @@ class VectorStep:
         return None
 
     def _gather(self, node: ir.Expr, varying: Sequence[ir.Var]) -> Gather:
-        if isinstance(node, ir.Load) and self.lanes.row and len(varying) == 2:
+        counts = {var: self.counts[var] for var in varying}
+        if not isinstance(node, ir.Load):
+            return Gather(_as_word(node), self.lanes, tuple(counts.items()))
+        run = runs.longest(node, self.lanes.column, counts, self.facts)
+        if self.lanes.row and len(varying) == 2 and run < _SHORT_RUN <= self.lanes.columns:
             self.slow.append(f"a read of `{node.memory.name}` that is not of whole tiles")
-        return Gather(_as_word(node), self.lanes, tuple((var, self.counts[var]) for var in varying))
+        return Gather(_as_word(node), self.lanes, tuple(counts.items()), run)
 
     def _spread(self, tile: int, source: Source) -> list[Sweep]:
         """Repeat the first row or column of a tile, if only that was gathered."""
@@ -153,11 +212,11 @@ class VectorStep:
         base, used = tile * isa.TILE_ROWS, self.lanes.addresses
         if source.counts[0][0] == self.lanes.column:
             stores = [isa.store(0, base + rows) for rows in _ROW_GROUPS if rows in used]
-            return [Sweep((), (*_rows_apart(base), *stores), tuple(at for at in _COLUMN_GROUPS if at in used))]
+            return [Sweep((), (*_rows_apart(base), *stores), tuple(at for at in COLUMN_GROUPS if at in used))]
         g = Graph()
         first = g.is_zero(g("and", g("twice_lane"), g.constant(14)))
         x = _across_lanes(g, g("choose", first, g.input(0), g.constant(0)), lambda a, b: g("or", a, b))
-        routine = sfpu.assemble({base + at: x for at in _COLUMN_GROUPS if at in used}, {0: base}, isa.DST_TILES)
+        routine = sfpu.assemble({base + at: x for at in COLUMN_GROUPS if at in used}, {0: base}, isa.DST_TILES)
         return [Sweep(routine.setup, routine.body, tuple(at for at in _ROW_GROUPS if at in used))]
 
 
@@ -202,10 +261,10 @@ def fold(op: str, dtype: DType, lanes: PageLanes, across: bool) -> list[Sweep]:
         return Sweep(routine.setup, routine.body, used)
 
     if across:
-        return [sweep(_COLUMN_GROUPS, _ROW_GROUPS, lambda x: _across_lanes(g, x, combine))]
-    groups = sweep(_ROW_GROUPS, _COLUMN_GROUPS)
+        return [sweep(COLUMN_GROUPS, _ROW_GROUPS, lambda x: _across_lanes(g, x, combine))]
+    groups = sweep(_ROW_GROUPS, COLUMN_GROUPS)
     apart = replace(groups, setup=(), words=(*_rows_apart(0), *(isa.store(n, 4 * n) for n in range(4))))
-    return [groups, apart, sweep(range(0, FACE, 4), _COLUMN_GROUPS)]
+    return [groups, apart, sweep(range(0, FACE, 4), COLUMN_GROUPS)]
 
 
 def ramp_words(ramp: Ramp, tile: int) -> list[int]:

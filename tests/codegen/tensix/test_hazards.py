@@ -190,6 +190,17 @@ def every_function():
     blockwise(lambda x: sum(function(x) for function in functions), normal(64))
 
 
+def unpacking():
+    def function(codes):
+        values = cl.empty((32, 64), cl.float32)
+        for i, j in cl.parallel(32, 64):
+            nibble = codes[i, j // 2] >> 4 * (j % 2) & 15
+            values[i, j] = cl.bitcast(codes[i, j // 16], cl.float8_e5m2).astype(cl.float32) * (nibble * nibble)
+        return values
+
+    blockwise(function, np.ones((32, 32), np.uint8), shape=(32, 64), dtype=np.uint8)
+
+
 def matmul():
     example("matmul")["matmul"].using(grid=(1, 1))(*normal(3, 128, 128), 64, 128, 32)
 
@@ -207,6 +218,7 @@ def attention():
     [
         (mixed, {0x12, 0x26, SHFT2, TRANSP, SWAP}),
         (every_function, {MAD}),
+        (unpacking, {SHFT2, MAD}),
         (matmul, {0x26, WRCFG}),
         (matmul_summed_in_l1, {0x26}),
         (attention, {0x26, MAD}),
