@@ -1,8 +1,9 @@
-"""The checker's speed, and the long forms of its two tests of soundness.
+"""The checker's speed, and the long forms of its tests of soundness.
 
 python benchmarks/checker.py speed
 python benchmarks/checker.py mutants [SCRIPT...]
 python benchmarks/checker.py search [PROGRAMS]
+python benchmarks/checker.py counts [PROGRAMS]
 """
 
 import resource
@@ -82,6 +83,18 @@ def search(programs=2400):
     return any(said == "proved" and truth not in ("sound", "too large") for truth, said in outcomes)
 
 
+def counts(programs=900):
+    from counted_programs import SLIPS, compare
+
+    outcomes = compare(range(int(programs)), most_states=1000)
+    print(f"{'mutant':18} {'search':10} {'checker':11} programs  first seeds")
+    for (kind, truth, said), seeds in sorted(outcomes.items()):
+        print(f"{kind:18} {truth:10} {said:11} {len(seeds):8}  {seeds[:6]}")
+    proved = [(kind, truth) for kind, truth, said in outcomes if said == "proved"]
+    return any(kind in SLIPS or truth not in ("sound", "too large") for kind, truth in proved)
+
+
 if __name__ == "__main__":
     action, *arguments = sys.argv[1:] or ["speed"]
-    sys.exit(int(bool({"speed": speed, "measure": measure, "mutants": mutants, "search": search}[action](*arguments))))
+    actions = {function.__name__: function for function in (speed, measure, mutants, search, counts)}
+    sys.exit(int(bool(actions[action](*arguments))))

@@ -112,7 +112,7 @@ class Analysis:
 
     def _shared_load(self, event: Event) -> None:
         if self.with_tensors and not event.accesses[0].exact and event.cores and event.cores.size > 1:
-            self.findings.doubt(f"the source of the shared load at {event.statement.span} depends on data")
+            self.findings.depends_on_data(f"the source of the shared load at {event.statement.span}")
         self._touch(event, True)
 
     def _offer(self, event: Event) -> None:

@@ -185,7 +185,7 @@ class LocalMemory:
         # A Where does not excuse it, since a target may evaluate both sides. A branch or loop might.
         inner = walk.statements([event.statement])
         if not access.exact and any(isinstance(s, ir.If | ir.For | ir.While) for s in inner):
-            self.findings.doubt(f"whether {event.statement.span} uses a block that it has let go depends on data")
+            self.findings.depends_on_data(f"whether {event.statement.span} uses a block that it has let go")
             return
         pushed = ring.last_push is not None and ring.last_push.thread is event.thread
         popped = ring.last_pop is not None and ring.last_pop.thread is event.thread

@@ -8,12 +8,15 @@ from functools import lru_cache
 
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.dependence import Dependence, constant_iterations, iteration_count, operands
+from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.errors import Span
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import DType, bool_
 from corelane.dataflow.ir.walk import Mode
 from corelane.dataflow.stepping.events import Visit
+
+_LONGEST = 1024  # range that stands in for a loop of varying length
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +36,7 @@ class Elements:
     def __init__(self, loop: ir.Map) -> None:
         self.loop = loop
         self.found: list[ElementAccess] = []
-        # The Map's indices, and the counters of the loops of fixed length in it.
+        # The Map's indices, and the counters of the loops of bounded length in it.
         self.counters = {index: range(size) for index, size in zip(loop.indices, loop.shape, strict=True)}
         self.definitions: dict[ir.Var, ir.Expr | None] = {}  # in order; None is a value that is not followed
         self._varying = set(loop.indices)
@@ -64,7 +67,7 @@ class Elements:
             ranges = [
                 (abs(factor * self.counters[var].step), iteration_count(self.counters[var])) for var, factor in digits
             ]
-            if len(digits) == len(varying) and _are_digits(ranges):
+            if len(digits) == len(varying) and are_digits(ranges):
                 known.update(var for var, _ in digits)
         return all(index in known or len(self.counters[index]) < 2 for index in self.loop.indices)
 
@@ -124,19 +127,33 @@ class Elements:
             self._current[var] = self._define(ex.where(test, then[var], self._current[var]), var.dtype)
 
     def _repeat(self, s: ir.For | ir.While, conditions: tuple[ir.Expr, ...]) -> None:
-        if isinstance(s, ir.For):
-            self._read([s.start, s.stop, s.step], conditions, s)
+        bounds = self._read([s.start, s.stop, s.step], conditions, s) if isinstance(s, ir.For) else []
         self._forget(walk.assigned([s]))
-        if isinstance(s, ir.For) and (iterations := constant_iterations(s)):
+        if isinstance(s, ir.For) and (iterations := constant_iterations(s) or self._enclosing_range(s, *bounds[:2])):
             counter = self._current[s.var]
             del self.definitions[counter]
             self.counters[counter] = iterations
+            if not constant_iterations(s):  # such as a triangle, which is listed as part of a rectangle
+                start, stop, step = bounds
+                tests = ex.le(start, counter), ex.lt(counter, stop), ex.eq(ex.mod(ex.sub(counter, start), step), 0)
+                conditions += tests
         else:
             conditions += (self._define(None, bool_),)
         if isinstance(s, ir.While):
             self._read([s.condition], conditions, s)
         self._body(s.body, conditions)
         self._forget(walk.assigned([s]))
+
+    def _enclosing_range(self, s: ir.For, start: ir.Expr, stop: ir.Expr) -> range | None:
+        """Of a rising loop's counter in all iterations of the loops around it, if that is short."""
+        if (ex.constant(s.step) or 0) <= 0:
+            return None
+        facts = Facts({var: (min(r[0], r[-1]), max(r[0], r[-1])) for var, r in self.counters.items() if r})
+        for var, value in self.definitions.items():
+            if value is not None:
+                facts.passed(ir.Assign(var, value))
+        first, end = facts.interval(start)[0], facts.interval(stop)[1]
+        return range(first, end) if end - first <= _LONGEST else None
 
     def _read(self, nodes: Sequence[ir.Expr], conditions: tuple[ir.Expr, ...], s: ir.Stmt) -> list[ir.Expr]:
         """Note the loads in some expressions, and give these in the new variables."""
@@ -188,7 +205,7 @@ def may_conflict(group: Sequence[ElementAccess | Visit]) -> bool:
     return watched and any(each.mode != "atomic" for each in group)
 
 
-def _are_digits(ranges: Iterable[tuple[int, int]]) -> bool:
+def are_digits(ranges: Iterable[tuple[int, int]]) -> bool:
     """Whether sums of `step * n`, with each n below its count, are all different, even when they wrap."""
     reach = 0
     for step, count in sorted(ranges):

@@ -45,6 +45,7 @@ class Findings:
         """Without a subject to run again, the first doubt or suspicion raises Inconclusive."""
         self.subject, self.limit = subject, limit
         self.reason = ""  # the first doubt
+        self.wants_data = False  # whether any doubt is about what the tensors hold
         self.warnings: dict[Hashable, str] = {}
         self._tried: set[tuple[ir.Stmt, ir.Stmt]] = set()
 
@@ -55,6 +56,10 @@ class Findings:
         if self.subject is None:
             raise Inconclusive(reason)
         self.reason = self.reason or reason
+
+    def depends_on_data(self, what: str) -> None:
+        self.wants_data = True
+        self.doubt(f"{what} depends on data")
 
     def unordered(self, earlier: Event, later: Event, error: Callable[[], Error]) -> None:
         """Nothing was found that keeps `later` after `earlier`. Raise the error if it can indeed come first."""

@@ -216,7 +216,7 @@ class History:
                     continue
                 if not (touch.access.exact and other.access.exact):
                     spans = " and ".join(dict.fromkeys(str(each.start.statement.span) for each in (other, touch)))
-                    findings.doubt(f"which elements of {self.what} are touched at {spans} depends on data")
+                    findings.depends_on_data(f"which elements of {self.what} are touched at {spans}")
                     break  # one doubt is enough, and a touch of unknown place is near all the others
                 if other.end is None:
                     raise self._race(touch, other)

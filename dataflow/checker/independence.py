@@ -129,8 +129,18 @@ class Independence:
                         continue
                 except Inconclusive:
                     pass
-                found.setdefault(loop, []).append(group)
+                if not self._have_own_stretches(loop, group):
+                    found.setdefault(loop, []).append(group)
         return found
+
+    def _have_own_stretches(self, loop: ir.Map, group: Sequence[ElementAccess]) -> bool:
+        from corelane.dataflow.checker.symbolic.iterations import MapAccesses
+
+        memory = group[0].memory
+        self.budget.spend(len(group) ** 2 // 8)
+        alone = all(each.memory is memory for each in group)
+        alone = alone and not (isinstance(memory, ir.Tensor) and not self.layouts[memory].is_injective())
+        return alone and MapAccesses(loop, self.aliased).keep_apart(memory)
 
     def _run(self, translation: Translation, thread: Thread, scalars: Scalars) -> Iterator[Any]:
         try:

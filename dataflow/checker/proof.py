@@ -39,17 +39,20 @@ def check(
     budget: int | None = None,
     progress: Progress | None = None,
     long: int | None = None,
+    symbolic: bool = True,
 ) -> Verdict:
     """Check every order of a kernel's events, for any contents of its tensors. `scalars` are by name.
 
     A launch of more than `long` events is summarised if it can be. That proves as much, but warns of less.
+    Without `symbolic`, a launch that depends on data is only searched for faults.
     """
     proof = _Proof(kernel, scalars or {}, aliases or {}, budget, progress)
+    prove = proof.prove if symbolic else proof.prove_without_data
     long = long if long is not None else _LONG if budget is None else budget // 4
     iterations = Independence(proof.layouts, Budget(budget))  # a budget of its own, lest either check starve the other
     with nullcontext() if budget is None else collector.paused():
         return proof.conclude(
-            (partial(proof.prove, launch, long) for launch in kernel.launches),
+            (partial(prove, launch, long) for launch in kernel.launches),
             (iterations.of_launch(launch, kernel.scalars, proof.scalars) for launch in kernel.launches),
         )
 
@@ -84,7 +87,10 @@ class _Proof:
         self.kernel, self.scalars, self.budget, self.progress = kernel, scalars, Budget(budget), progress
         self.layouts = {tensor: layout(tensor, scalars, aliases) for tensor in kernel.tensors}
         self.coverage = Coverage(kernel, self.layouts)
+        self.symbolic_budget = Budget(budget)  # its own, since stepping may have used up the other
         self.summarised = False
+        self.wants_data = False  # whether the launch in hand has a doubt about its data
+        self.complete = True  # whether every launch was followed to its end
         self.reason = ""
         self.over_budget = False
         self.warnings: list[str] = []
@@ -94,7 +100,7 @@ class _Proof:
         written = walk.written_tensors(*self.kernel.launches)
         flagged = tuple(tensor.name for tensor in self.kernel.tensors if tensor.overlapping and tensor in written)
         try:
-            complete = self._prove_each(launches)
+            self._prove_each(launches)
             with self._within_budget():
                 for doubt in maps:
                     self.reason = self.reason or doubt
@@ -104,24 +110,22 @@ class _Proof:
             self.kernel.name,
             "not proved" if self.reason else "proved",
             self.reason,
-            warnings=(*self.warnings, *(self.coverage.warnings() if complete else ())),
+            warnings=(*self.warnings, *(self.coverage.warnings() if self.complete else ())),
             overlapping=flagged,
-            events=self.budget.stepped,
+            events=self.budget.stepped + self.symbolic_budget.stepped,
             summarised=self.summarised,
             over_budget=self.over_budget,
         )
 
-    def _prove_each(self, launches: Iterable[Callable[[], None]]) -> bool:
-        """Whether all were followed to their ends."""
-        complete = True
+    def _prove_each(self, launches: Iterable[Callable[[], None]]) -> None:
         with self._within_budget():
             for prove in launches:
                 try:
                     prove()
                 except DependsOnData as stop:
-                    self.reason, complete = self.reason or str(stop), False
-            return complete
-        return False
+                    self.reason, self.complete = self.reason or str(stop), False
+            return
+        self.complete = False
 
     @contextmanager
     def _within_budget(self) -> Iterator[None]:
@@ -133,6 +137,34 @@ class _Proof:
                 self.over_budget = True
 
     def prove(self, launch: ir.Launch, long: int) -> None:
+        """Stepping finds the faults. If it leaves a doubt about the data, a proof with symbols may remove that."""
+        earlier, self.reason, self.wants_data = self.reason, "", False
+        try:
+            try:
+                self.prove_without_data(launch, long)
+            except Incomplete as stop:
+                if not (self.wants_data or isinstance(stop, DependsOnData)):
+                    raise
+                self.reason, self.wants_data, self.complete = self.reason or str(stop), True, False
+            if self.wants_data and not earlier:
+                self.prove_with_symbols(launch)
+        finally:
+            self.reason = earlier or self.reason
+
+    def prove_with_symbols(self, launch: ir.Launch) -> None:
+        from corelane.dataflow.checker.symbolic.attempts import Attempts
+
+        try:
+            Attempts(self.kernel, launch, self.scalars, self.layouts, self.symbolic_budget).prove()
+        except Inconclusive as doubt:
+            self.reason += f", and {doubt}"
+        except TooManyEvents:
+            self.reason += f", and following that takes more than the budget of {self.budget.total:,} events"
+            self.over_budget = True
+        else:
+            self.reason, self.summarised = "", True
+
+    def prove_without_data(self, launch: ir.Launch, long: int) -> None:
         tensors = contended(launch, self.layouts)
         streams = partial(stepping.streams, self.kernel, scalars=self.scalars, tensors=tensors)
         cores = launch.grid[0] * launch.grid[1]
@@ -156,7 +188,7 @@ class _Proof:
         except DependsOnData:  # a summary does not care which way a branch goes, if both leave the rings alike
             if estimate > long or not self.summarise(launch):
                 raise
-            self.reason = reason
+            self.reason, self.wants_data = reason, False
         except TooManyEvents:
             if fault is None:
                 raise
@@ -186,6 +218,7 @@ class _Proof:
                     analysis.finish()
                 finally:
                     self.reason = self.reason or findings.reason
+                    self.wants_data = self.wants_data or findings.wants_data
             if len(refuted) == before:
                 break
         else:

@@ -55,12 +55,7 @@ class Summary:
             findings = self.in_lockstep()
         except (Inconclusive, Error):
             findings = self.by_recurrence()
-        if tensors:
-            alone = sliced(self.launch, lambda s: not tensors.isdisjoint(walk.reads(s) + walk.writes(s)))
-            try:
-                self.compare_boxes(alone, tensors)
-            except Inconclusive:
-                self.step_accesses(alone, tensors)
+        self.keep_apart(tensors)
         return list(findings.warnings.values())
 
     # Synchronisation.
@@ -88,6 +83,14 @@ class Summary:
         return findings
 
     # Addresses.
+
+    def keep_apart(self, tensors: frozenset[ir.Tensor]) -> None:
+        if tensors:
+            alone = sliced(self.launch, lambda s: not tensors.isdisjoint(walk.reads(s) + walk.writes(s)))
+            try:
+                self.compare_boxes(alone, tensors)
+            except Inconclusive:
+                self.step_accesses(alone, tensors)
 
     def compare_boxes(self, launch: ir.Launch, tensors: frozenset[ir.Tensor]) -> None:
         """Show that no element is written by one thread or transfer and touched by another."""

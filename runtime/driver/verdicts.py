@@ -131,8 +131,9 @@ class LaunchChecker:
         from corelane.dataflow.checker.proof import check
         from corelane.dataflow.stepping import named_scalars
 
-        kernel = self.kernel
-        return check(kernel, named_scalars(kernel, launch.scalars), aliases_of(kernel, launch), budget, progress)
+        scalars, aliases = named_scalars(self.kernel, launch.scalars), aliases_of(self.kernel, launch)
+        only_faults = self._policy.quiet and budget is not None and not self._checks_runs
+        return check(self.kernel, scalars, aliases, budget, progress, symbolic=not only_faults)
 
     def check_fully(self, launch: Arguments, progress: Progress | None = None) -> Verdict:
         """The verdict with no budget."""

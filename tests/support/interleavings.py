@@ -187,7 +187,7 @@ class Program:
         semaphores, pipe = [ir.Semaphore(f"semaphore{n}") for n in range(SEMAPHORES)], ir.Pipe("pipe")
         bodies = []
         for n in range(2):
-            translate = _Translation(n, x, rings, semaphores, pipe, self.width)
+            translate = Translation(n, x, rings, semaphores, pipe, self.width)
             body = [ir.Store(translate.buffer, (ex.ZERO,), ex.const(0, float32))]
             for core in range(self.width):
                 ops = enumerate(self.threads[core, n], 1)
@@ -197,7 +197,7 @@ class Program:
         return kernel((x,), *bodies, grid=(1, self.width))
 
 
-class _Translation:
+class Translation:
     def __init__(self, n, x, rings, semaphores, pipe, width):
         self.x, self.rings, self.semaphores, self.pipe, self.width = x, rings, semaphores, pipe, width
         self.buffer, self.value = ir.Buffer(f"buffer{n}", float32, (1,)), ir.Var(f"value{n}", float32)

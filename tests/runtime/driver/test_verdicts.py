@@ -45,7 +45,7 @@ def checks(monkeypatch, tmp_path):
     made, check = [], proof.check
     monkeypatch.setenv("CORELANE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(PROCESS, "warned", set())
-    monkeypatch.setattr(proof, "check", lambda *args: made.append(args) or check(*args))
+    monkeypatch.setattr(proof, "check", lambda *args, **options: made.append(args) or check(*args, **options))
     return made
 
 
@@ -113,7 +113,7 @@ def test_a_checked_run_refuses_the_data_that_races(checks, target, capfd):
     with warnings.catch_warnings(action="error"):
         scatter(np.array([1, 0]), out)
     assert out.all() and capfd.readouterr().out.count("core") == 2
-    with pytest.warns(cl.KernelWarning, match='depends on data. check="run"'):
+    with pytest.warns(cl.KernelWarning, match='depends on data, and .* check="run"'):
         scatterer(target=target)(np.array([1, 0]), out)
 
 
