@@ -85,6 +85,9 @@ class Summary:
     # Addresses.
 
     def keep_apart(self, tensors: frozenset[ir.Tensor]) -> None:
+        offers = (s for s in walk.launch_statements(self.launch) if isinstance(s, ir.Send | ir.Receive))
+        if any(not tensors.isdisjoint(walk.reads(s) + walk.writes(s)) for s in offers):
+            raise Inconclusive("a pipe reaches what the launch writes")
         if tensors:
             alone = sliced(self.launch, lambda s: not tensors.isdisjoint(walk.reads(s) + walk.writes(s)))
             try:

@@ -38,7 +38,12 @@ class Relevance:
         self.remote = {walk.storage(s.dst.memory) for s in transfers if isinstance(s, ir.Copy) and s.cores}
         self.numbered = self.remote | {s.slot.ring for s in transfers if isinstance(s, ir.Rebind)}
         self.numbered |= {number.slot.ring for number in walk.find(everything, ir.SlotNumber)}
-        ends = [region for s in transfers for region, _ in walk.regions(s) if not isinstance(region.memory, ir.Tensor)]
+        ends = [
+            region
+            for s in transfers
+            for region, _ in walk.regions(s)
+            if isinstance(s, ir.Send | ir.Receive) or not isinstance(region.memory, ir.Tensor)
+        ]
         # Where it matters which elements an access touches.
         self.placed: set[Storage] = {*tensors, *(walk.storage(end.memory) for end in ends if not end.is_whole)}
         self.placed |= self.remote

@@ -71,7 +71,7 @@ class Setting:
         self.ordered = bool(self.launch.semaphores) or any(isinstance(s, ir.Tensor) for s in self.relevance.placed)
         self.ordered = self.ordered or bool(self.relevance.remote)
         written = {self.layouts[tensor].memory for tensor in walk.written_tensors(self.launch)}
-        self.unchanging = {t for t, view in self.layouts.items() if view.memory not in written and not t.placement}
+        self.unchanging = {t for t, view in self.layouts.items() if view.memory not in written}
         views = list(set(self.layouts.values()))
         tangled = {a.memory for a in views if not a.is_injective() or sum(a.memory == b.memory for b in views) > 1}
         self.boxed = {tensor for tensor, view in self.layouts.items() if view.memory not in tangled}
@@ -134,11 +134,8 @@ class ThreadView(Evaluator):
         if effects.synchronises(s):  # its regions outlast it
             placed = [each for each in placed if all(each[0] is not region for region, _ in walk.regions(s))]
         boxes = [self.access(s, region, mode, self.place(s, region.memory)) for region, mode in placed]
-        if (
-            isinstance(s, ir.Copy)
-            and not effects.synchronises(s)
-            and self.place(s, s.src.memory) == self.place(s, s.dst.memory)
-        ):
+        ends = (s.src.memory, s.dst.memory) if isinstance(s, ir.Copy) and not effects.synchronises(s) else ()
+        if ends and all(map(self.is_placed, ends)) and self.place(s, ends[0]) == self.place(s, ends[1]):
             if not are_apart(boxes[-2][0], boxes[-1][0], self.conditions):
                 raise self.doubt(s, "copy a block onto itself")
         if marks := sum({marks for _, marks in boxes}):
@@ -155,7 +152,7 @@ class ThreadView(Evaluator):
             origin = list(map(self.value, region.origin))
             low = tuple(self.terms.exact(at, int64, self.conditions) for at in origin)
             box = Box(low, tuple(map(sums.add, low, region.extents)))
-        if self.use(s, place, mode, box) or isinstance(memory, ir.Tensor):
+        if self.use(s, place, mode, box) or (isinstance(memory, ir.Tensor) and self.is_placed(memory)):
             axes = tuple(zip(origin, region.extents, strict=False))
             covered = [stripes(at, extent, self.conditions) for at, extent in axes]
             marks = self.setting.knowledge.access(self.state, self.thread, s, place, mode, covered)
@@ -190,7 +187,8 @@ class ThreadView(Evaluator):
         return memory in self.setting.unchanging
 
     def is_valued(self, memory: ir.Memory) -> bool:
-        return not isinstance(memory, ir.Tensor) and walk.storage(memory) in self.setting.relevance.valued
+        is_plain = not isinstance(memory, ir.Tensor) and not memory.dtype.is_packed
+        return is_plain and walk.storage(memory) in self.setting.relevance.valued
 
     def carries(self, s: ir.Stmt) -> bool:
         assigned, written = _results(s)

@@ -114,14 +114,15 @@ def rebind(view: ThreadView, s: ir.Rebind) -> None:
 def _start(
     view: ThreadView, s: ir.Stmt, region: ir.Region, mode: Mode, place: Place | None = None, unmet: Sequence[Core] = ()
 ) -> None:
-    if isinstance(region.memory, ir.Tensor) and not view.is_placed(region.memory):
+    is_offer = isinstance(s, ir.Send | ir.Receive)
+    if isinstance(region.memory, ir.Tensor) and not view.is_placed(region.memory) and not is_offer:
         return
     place, progress = place or view.place(s, region.memory), view.progress
     box, marks = view.access(s, region, mode, place)
     if marks:
         view.setting.knowledge.begin(view.state, marks)
     offers = (flight.tag for flight in progress.flights if isinstance(flight.statement, ir.Send | ir.Receive))
-    tag = _unused(offers) if isinstance(s, ir.Send | ir.Receive) else -1
+    tag = _unused(offers) if is_offer else -1
     progress.flights += (Flight(s, place, mode, tuple(unmet), tag, box, marks),)
 
 
@@ -146,7 +147,7 @@ def local_copy(view: ThreadView, s: ir.Copy | ir.SharedLoad) -> None:
 
 
 def remote_copy(view: ThreadView, s: ir.Copy, cores: Sequence[Core]) -> None:
-    assert isinstance(s.dst.memory, ir.Slot) and not isinstance(s.src.memory, ir.Tensor)
+    assert isinstance(s.dst.memory, ir.Slot)
     state, declared, source = view.state, s.dst.memory.ring, view.place(s, s.src.memory)
     number, origin = view.slot_number(s.dst.memory), view.origin(s.src)
     in_place = source == view.held(s.dst.memory) and (origin, s.src.extents) == (view.origin(s.dst), s.dst.extents)
@@ -219,8 +220,11 @@ def _meet(view: ThreadView, sender: tuple[Thread, int], receiver: tuple[Thread, 
         if view.setting.ordered:
             holder = thread, "met", own.tag
             state.unaware[holder] = state.unaware.get(holder, -1) & state.unaware[partner, "offer", theirs.tag]
-    origins = (flight.box.low or (0,) * len(end.origin) for flight, end in ((send, src), (receive, dst)))
-    view.copy(src, send.place, next(origins), dst, receive.place, at=next(origins))
+    if isinstance(src.memory, ir.Tensor) and not send.box.low:
+        state.contents.pop(receive.place, None)
+    else:
+        origin, at = send.box.low or (0,) * len(src.origin), receive.box.low or (0,) * len(dst.origin)
+        view.copy(src, send.place, origin, dst, receive.place, at=at)
 
 
 def finish(view: ThreadView, handle: ir.Transfer | None) -> bool:
