@@ -23,14 +23,12 @@ from corelane.dataflow.machine.mesh import Mesh
 from corelane.polyhedral.lowering.roles import split
 from corelane.polyhedral.mapping.account import account, summary
 from corelane.polyhedral.mapping.choices import Mapping, as_mapping
+from corelane.polyhedral.mapping.mapper import Mapper
 from corelane.polyhedral.mapping.reuse import MappingPlan
-from corelane.polyhedral.mapping.search import Search
-from corelane.polyhedral.mapping.space import Space
 from corelane.polyhedral.mapping.traffic import TrafficModel
 from corelane.polyhedral.model.dependences import Aliases, Overlap
 from corelane.polyhedral.model.rates import Rates
 from corelane.polyhedral.model.relations import Solver
-from corelane.polyhedral.staging.preparation import prepare
 
 
 def derive(
@@ -50,14 +48,20 @@ def derive(
     machine, solver, names = Rates(mesh), Solver(memo), names_in(kernel)
     question = repr((identity(kernel), mesh, mesh.description, replace(mapping, candidate=None), sorted(aliased)))
     key = hashlib.sha256(question.encode()).hexdigest()
-    rankings = []
+    mappers, plans, place = [], [], mapping.candidate or 1
     for number, launch in enumerate(kernel.launches):
-        prepared = prepare(kernel, launch, Aliases(aliased), solver, names, machine)
-        rankings.append(Search(Space(prepared, machine, solver, names), mapping).ranked(memo, f"{key} {number}"))
-    place, most = mapping.candidate or 1, max(map(len, rankings), default=1)
-    if place > most:
+        mappers.append(
+            mapper := Mapper(kernel, launch, mapping, machine, Aliases(aliased), solver, names, f"{key} {number}")
+        )
+        plans.append(mapper.plan(*mapper.ranking[min(place, len(mapper.ranking)) - 1]))
+        names = plans[-1].space.names
+    if place > (most := max((len(mapper.ranking) for mapper in mappers), default=1)):
         raise ArgumentError(f"the mapping asks for candidate {place}, and there are only {most}", kernel.span)
-    return Derivation(kernel, mesh, tuple(rankings), place, names)
+
+    def candidate(place: int) -> Derivation:
+        return derive(kernel, mesh, replace(mapping, candidate=place), aliased=aliased, memo=memo)
+
+    return Derivation(kernel, mesh, mappers, plans, candidate)
 
 
 def identity(kernel: TileKernel) -> str:
@@ -93,18 +97,22 @@ def _warning(overlap: Overlap) -> str:
 class Derivation:
     """A tile program's explicit `kernel`, and the `mesh` to compile it for.
 
-    `rankings` has each launch's best plans in order, and `plans` those that were taken: the ones at `place`.
+    Each launch has one of `plans`, from one of `mappers`. `candidate` derives another place in their rankings.
     """
 
     def __init__(
-        self, tiled: TileKernel, mesh: Mesh, rankings: tuple[list[MappingPlan], ...], place: int, names: Names
-    ):
-        self._tiled, self._names, self.rankings = tiled, names, rankings
-        self.plans = [ranking[min(place, len(ranking)) - 1] for ranking in rankings]
+        self,
+        tiled: TileKernel,
+        mesh: Mesh,
+        mappers: list[Mapper],
+        plans: list[MappingPlan],
+        candidate: abc.Callable[[int], Derivation],
+    ) -> None:
+        self.mappers, self.plans, self._candidate = mappers, plans, candidate
         overlaps = [overlap for plan in self.plans for overlap in plan.space.prepared.overlaps.values()]
         self.warnings = tuple(_warning(overlap) for overlap in overlaps if overlap.certain)
 
-        names = deepcopy(names)
+        names = deepcopy(plans[-1].space.names) if plans else Names()
         flagged = {overlap.write.tensor: replace(overlap.write.tensor, overlapping=True) for overlap in overlaps}
         tensors = tuple(flagged.get(tensor, tensor) for tensor in tiled.tensors)
         launches = tuple(split(plan, names) for plan in self.plans)
@@ -120,8 +128,7 @@ class Derivation:
 
     def candidates(self) -> list[Derivation]:
         """The derivations that did best, in order. `Mapping(candidate=n)` chooses the n-th, counting from 1."""
-        places = range(1, max(map(len, self.rankings)) + 1)
-        return [Derivation(self._tiled, self.mesh, self.rankings, place, self._names) for place in places]
+        return [self._candidate(n + 1) for n in range(max(len(mapper.ranking) for mapper in self.mappers))]
 
     def traffic(self, scalars: abc.Mapping[str, Any] | None = None) -> tuple[int, int]:
         """The bytes that a run will read from and write to main memory. It is exact if only copies move them, and
@@ -139,9 +146,9 @@ class Derivation:
     @cached_property
     def account(self) -> str:
         """The mapping, and why it won."""
-        name, several = self.kernel.name, len(self.rankings) > 1
+        name, several = self.kernel.name, len(self.plans) > 1
         titles = (f"{name}, launch {n}" if several else name for n in range(1, len(self.plans) + 1))
-        return "\n".join(map(account, titles, self.plans, self.rankings))
+        return "\n".join(map(account, titles, self.plans, self.mappers))
 
     @cached_property
     def source(self) -> str:

@@ -37,7 +37,11 @@ def lower(kernel: TileKernel, grid: tuple[int, int], mesh: Mesh, derive: Derive)
     ports = walk.find(launches, Port)
     alone = replace(kernel, tensors=(*kernel.tensors, *ports), scalars=(*kernel.scalars, *core), launches=launches)
     pooled = ((mesh.memories[0][0], sum(size for _, size in mesh.memories)),)  # which memory holds what comes later
-    derived = derive(alone, replace(mesh, grid=(1, 1), memories=pooled), Mapping(grid=(1, 1), resident=False))
+    derived = derive(
+        alone,
+        replace(mesh, grid=(1, 1), memories=pooled),
+        Mapping(grid=(1, 1), resident=False, split=False, exchange=False),
+    )
 
     scalars = list(kernel.scalars)
 

@@ -62,6 +62,8 @@ class Hardware:
     banks: tuple[Position, ...]  # the routers that main memory is attached to
     timing: Timing
     sources: Mapping[str, str]  # by table
+    multicast: bool = True  # whether its routers can copy a packet for several cores
+    link_shares: tuple[tuple[tuple[Position, Position], float], ...] = ()  # of `link_rate`, where not 1; 0 is missing
 
     @property
     def cores(self) -> int:

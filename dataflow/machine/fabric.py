@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cached_property
 from itertools import pairwise
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from corelane.dataflow.machine.description import Hardware, Position
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 Core: TypeAlias = tuple[int, int]
 Link: TypeAlias = tuple[int, Position, Position]
@@ -21,6 +25,7 @@ class Fabric:
 
     A `grid` has one network with links both ways, and data goes along its row first. A `dual_torus` has two, which
     wrap around: 0 goes east and then south, and 1 north and then west. A `crossbar` joins everything to a hub.
+    Data does not avoid a slow link. Where its way has a missing one, it takes the graph's quickest path.
     """
 
     def __init__(self, hardware: Hardware, grid: tuple[int, int]) -> None:
@@ -32,6 +37,7 @@ class Fabric:
         if not laid_out or self.topology == "crossbar":
             size, rows, columns = grid, range(grid[0]), range(grid[1])
         self.size = size
+        self._shares = dict(hardware.link_shares) if laid_out else {}
         self.place = {(r, c): (rows[r], columns[c]) for r in range(grid[0]) for c in range(grid[1])}
         self.private = hardware.private_dram
         if self.private:
@@ -40,6 +46,27 @@ class Fabric:
             self.banks = (HUB,)
         else:
             self.banks = (laid_out and hardware.banks) or tuple((row, 0) for row in range(size[0]))
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether no link is slow or missing."""
+        return not self._shares
+
+    def slowdown(self, link: Link) -> float:
+        """How many times as long as usual a link takes."""
+        return 1 / self._shares.get(link[1:], 1.0)
+
+    @cached_property
+    def graphs(self) -> tuple[nx.DiGraph[Position], ...]:
+        """Each network's routers and links. A link has its `slowdown`."""
+        import networkx as nx
+
+        graphs = tuple(nx.DiGraph() for _ in range(self.networks))  # type: ignore[var-annotated]
+        for graph in graphs:
+            graph.add_nodes_from((*self.place.values(), *self.banks))
+        for link in self.links():
+            graphs[link[0]].add_edge(*link[1:], slowdown=self.slowdown(link))
+        return graphs
 
     def links(self) -> list[Link]:
         height, width = self.size
@@ -51,10 +78,21 @@ class Fabric:
             if self.topology == "dual_torus":
                 pairs = [(a, (b[0] % height, b[1] % width)) for a, b in pairs]
             pairs = [(a, b) for a, b in pairs if a != b and b[0] < height and b[1] < width]
+        pairs = [pair for pair in pairs if self._shares.get(pair) != 0]
         return [(0, a, b) for a, b in pairs] + [(self.networks - 1, b, a) for a, b in pairs]
 
     def route(self, source: Position, destination: Position, network: int = 0) -> list[Link]:
         """The links from one router to another, in order."""
+        links = self.usual_route(source, destination, network)
+        if self._shares and any(self._shares.get(link[1:]) == 0 for link in links):
+            import networkx as nx
+
+            path = nx.dijkstra_path(self.graphs[network], source, destination, weight="slowdown")
+            return [(network, a, b) for a, b in pairwise(path)]
+        return links
+
+    def usual_route(self, source: Position, destination: Position, network: int = 0) -> list[Link]:
+        """Dimension-ordered routing, as if no link were missing."""
         if self.topology == "crossbar":
             stops = [source] if source == destination else list(dict.fromkeys((source, HUB, destination)))
             return [(0, a, b) for a, b in pairwise(stops)]

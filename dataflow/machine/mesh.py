@@ -48,6 +48,12 @@ class Mesh:
         """Whether its cores pad blocks to Tenstorrent's pages."""
         return self.description is not None and self.description.tiled
 
+    @property
+    def forwards(self) -> bool:
+        """Whether its cores have links but no multicast, and so share a block by passing it on."""
+        hardware = self.description
+        return hardware is not None and not hardware.multicast and hardware.topology != "crossbar"
+
     @cached_property
     def fabric(self) -> Fabric:
         from corelane.dataflow.machine.fabric import Fabric
@@ -56,7 +62,7 @@ class Mesh:
 
     @cached_property
     def graph(self) -> nx.DiGraph[Any]:
-        """Edges are one-way links, and each node has a `kind`.
+        """Edges are one-way links, with their `network` and `slowdown`, and each node has a `kind`.
 
         A "core" is (row, column). A "router" without a core is ("router", row, column), by its place in the network.
         The kind "dram" is the one node "dram", or ("dram", row, column) for each core where that is private.
@@ -71,8 +77,8 @@ class Mesh:
 
         graph: nx.DiGraph[Any] = nx.DiGraph()
         graph.add_nodes_from(fabric.place, kind="core")
-        for network, source, destination in fabric.links():
-            graph.add_edge(node(source), node(destination), network=network)
+        for network, links in enumerate(fabric.graphs):
+            graph.add_edges_from(((node(a), node(b), data) for a, b, data in links.edges(data=True)), network=network)
         for place in fabric.banks:
             memory = ("dram", *cores[place]) if fabric.private else "dram"
             graph.add_node(memory, kind="dram")
@@ -101,7 +107,7 @@ def find_mesh(name: str, grid: tuple[int, int] | None = None) -> Mesh:
     if hardware.register_bytes:  # a kernel's buffers include its accumulators, and do not say which those are
         (space, size), *others = memories
         memories = ((space, size + hardware.register_bytes), *others)
-    multicast = hardware.topology != "crossbar"
+    multicast = hardware.multicast and hardware.topology != "crossbar"
     return Mesh(
         hardware.name, grid, memories, hardware.max_rings, multicast, hardware.cache_bytes or 0, description=hardware
     )

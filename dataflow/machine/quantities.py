@@ -132,6 +132,42 @@ def rising(value: object) -> tuple[int, ...]:
     return numbers
 
 
+def numbers(value: object) -> tuple[int, ...]:
+    """It may be empty, as may the other lists of faults."""
+    return () if value == [] else _whole_numbers(value, 0, None, "a list of whole numbers from 0, such as [3]")
+
+
+def cores(value: object) -> tuple[tuple[int, ...], ...]:
+    return () if value == [] else positions(value)
+
+
+def _links(example: str, **readers: Callable[[object], object]) -> Callable[[object], tuple[tuple[object, ...], ...]]:
+    wanted = f"a list of tables such as [{{ between = [[1, 2], [1, 3]]{example} }}]"
+
+    def read(value: object) -> tuple[tuple[object, ...], ...]:
+        if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+            raise ValueError(wanted)
+        found = []
+        for item in value:
+            entry = {key.strip().lower(): figure for key, figure in item.items()}
+            ends = entry.get("between")
+            if (
+                entry.keys() != {"between", *readers}
+                or len(entry) < len(item)
+                or not isinstance(ends, list)
+                or len(ends) != 2
+            ):
+                raise ValueError(wanted)
+            pair = tuple(_whole_numbers(end, 0, 2, wanted) for end in ends)
+            found.append((pair, *(reader(entry[key]) for key, reader in readers.items())))
+        return tuple(found)
+
+    return read
+
+
+slow_links, missing_links = _links(', link = "8 B/cycle"', link=bandwidth), _links("")
+
+
 def positions(value: object) -> tuple[tuple[int, ...], ...]:
     wanted = "a list of [row, column] pairs, such as [[0, 0], [5, 0]]"
     if not isinstance(value, list) or not value:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import difflib
 import json
+import math
 import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.machine import faults
 from corelane.dataflow.machine import quantities as q
 from corelane.dataflow.machine.description import PRECISIONS, Hardware, Timing
 
@@ -31,6 +33,9 @@ _TABLES: dict[str, dict[str, Callable[[object], Any]]] = {
         "registers": q.size,
         "tiled": q.flag,
         "reserved": q.size,
+        "disabled_rows": q.numbers,
+        "disabled_columns": q.numbers,
+        "disabled": q.cores,
     },
     "memories": {},  # its keys are the user's names
     "compute": {**dict.fromkeys((*PRECISIONS, "vector"), q.operations), "passes": q.count},
@@ -43,6 +48,9 @@ _TABLES: dict[str, dict[str, Callable[[object], Any]]] = {
         "core_rows": q.rising,
         "core_columns": q.rising,
         "banks": q.positions,
+        "multicast": q.flag,
+        "slow_links": q.slow_links,
+        "missing_links": q.missing_links,
     },
     "timing": {entry.name: q.efficiency if "efficiency" in entry.name else q.delay for entry in fields(Timing)},
 }
@@ -167,7 +175,7 @@ def _assemble(figures: Figures) -> Hardware:
         return rate.amount / (hertz or 1) / sharers if rate.per_second else rate.amount
 
     matrix = {name: rate for name in PRECISIONS if (rate := per_cycle(compute.get(name), count))}
-    return Hardware(
+    hardware = Hardware(
         name=figures["name"],
         title=figures["title"],
         grid=grid,
@@ -194,12 +202,21 @@ def _assemble(figures: Figures) -> Hardware:
         banks=network.get("banks", ()),
         timing=Timing(**timing),
         sources={key.partition(".")[0]: value for key, value in figures.items() if key.endswith(".source")},
+        multicast=network.get("multicast", True),
     )
+    shares = [("network.missing_links", ends, 0.0) for (ends,) in network.get("missing_links", ())]
+    for ends, rate in network.get("slow_links", ()):
+        if not 1e-6 < (share := (per_cycle(rate) or 0) / (hardware.link_rate or math.inf)) <= 1:
+            hint = "Give `network.link`, and a slow link at most that rate and more than a millionth of it."
+            raise ArgumentError("a rate in `network.slow_links` does not fit `network.link`", hint=hint)
+        shares.append(("network.slow_links", ends, share))
+    return faults.with_links(faults.without_disabled(hardware, cores), shares)
 
 
 def _nominal_clock(figures: Figures) -> float | None:
     """Without a clock, rates by the second are counted by the nanosecond, and rates by the cycle have no seconds."""
     by_second = {value.per_second: key for key, value in figures.items() if isinstance(value, q.Rate)}
+    by_second |= {rate.per_second: "network.slow_links" for _, rate in figures.get("network.slow_links") or ()}
     if len(by_second) == 2:
         raise ArgumentError(
             f"`{by_second[True]}` is by the second and `{by_second[False]}` by the cycle, but `cores.clock` is unknown",

@@ -41,6 +41,7 @@ class Wire:
     free: float = 0.0
     busy: float = 0.0
     nbytes: int = 0
+    slowdown: float = 1.0
 
 
 @dataclass(slots=True, eq=False)
@@ -98,6 +99,8 @@ class Network:
         sharers = hardware.cores if hardware.private_dram else len(self.banks)
         self.bank_rate = hardware.dram_rate / sharers if hardware.dram_rate else math.inf
         self.wires: defaultdict[Link | Attachment, Wire] = defaultdict(Wire)
+        for link in () if self.fabric.is_regular else self.fabric.links():
+            self.wires[link].slowdown = self.fabric.slowdown(link)
         self.passages: list[tuple[LinkPath, float, float, float]] = []  # each burst's start, end and cycles on a wire
         self.services: defaultdict[Wire, list[tuple[float, float]]] = defaultdict(list)  # when each bank is busy
         self._lanes: defaultdict[tuple[Link | Attachment, int], _Lane] = defaultdict(_Lane)
@@ -238,8 +241,8 @@ class Network:
         length = burst.length / self.timing.blocked_efficiency if burst.crossed else burst.length
         end, nbytes = time + burst.hold, burst.nbytes
         for wire in route.wires:
-            free = wire.free = (wire.free if wire.free > time else time) + length
-            wire.busy += length
+            free = wire.free = (wire.free if wire.free > time else time) + length * wire.slowdown
+            wire.busy += length * wire.slowdown
             wire.nbytes += nbytes
             if free > end:
                 end = free
@@ -274,9 +277,9 @@ def _plan(
     links = list(dict.fromkeys(link for way in ways.values() for link in way))
     exits = [Attachment(network, target, False) for target, end in zip(targets, ends, strict=True) if end != HUB]
     lanes: list[tuple[Link | Attachment, int]] = [(Attachment(network, source, True), 0)] if start != HUB else []
-    if len(targets) == 1:
+    if len(targets) == 1 and links == fabric.usual_route(start, ends[0], network):
         lanes += [*_dateline_lanes(links), *((port, 0) for port in exits)]
-    else:  # multicasts have lanes of their own, and take them in one global order so that none waits in a circle
+    else:  # multicasts and detours have lanes of their own, taken in one order so that none waits in a circle
         lanes += [(link, 2) for link in sorted(links)] + [(port, 2) for port in sorted(exits)]
     round_trip = max(len(way) + len(fabric.route(end, start, network)) for end, way in ways.items())
     return links, lanes, max(map(len, ways.values())), round_trip

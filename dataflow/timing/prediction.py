@@ -34,7 +34,7 @@ class Stage:
     def busiest_link(self) -> float:
         """The cycles for which the busiest link or port carries data, at its peak rate."""
         network = self.schedule.transfers.network
-        nbytes = max((wire.nbytes for wire in network.wires.values()), default=0)
+        nbytes = max((wire.nbytes * wire.slowdown for wire in network.wires.values()), default=0)
         if not nbytes or network.link_rate is None or not self.schedule.cycles:
             return 0.0
         return nbytes / network.link_rate * self.totals.cycles / self.schedule.cycles

@@ -14,15 +14,19 @@ from typing import Literal, TypeAlias
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
 from corelane.dataflow.analysis.slices import backward_slice
+from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
-from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.names import Names
+from corelane.dataflow.ir.ports import as_message
+from corelane.dataflow.ir.sharding import HERE
 from corelane.dataflow.passes.dead_code import without_dead_code
+from corelane.polyhedral.lowering.loads import Loads
 from corelane.polyhedral.lowering.rounds import Rounds, loaded_ring
 from corelane.polyhedral.mapping.reuse import MappingPlan
 from corelane.polyhedral.staging.address_slice import AddressSlice, place_inputs, serial
 
 Steps: TypeAlias = Callable[[ir.Body], Iterator[ir.Stmt]]
+_STEPS = (ir.Reserve, ir.Push, ir.Wait, ir.Pop, ir.Send, ir.Receive, ir.Await)
 _ON_RINGS = (ir.Copy, ir.Reserve, ir.Pop)
 
 
@@ -33,6 +37,10 @@ class _Split:
         self.body, self.prefetches = rounds.body, rounds.prefetches
         direct = plan.space.prepared.slots.direct
         self.direct = {ring for ring, prefetch in self.prefetches.items() if prefetch.ring in direct}
+        self.frames = {
+            ring for ring, prefetch in self.prefetches.items() if prefetch.ring in plan.space.prepared.slots.frames
+        }
+        self.loads = Loads(plan, names)
         named = {ring: replace(ring, name=self._ring_name(ring)) for ring in dict.fromkeys(plan.rings.values())}
         self.rings = {ring: named[final] for ring, final in plan.rings.items()}
         self.rings |= {ring: self.rings[prefetch.ring] for ring, prefetch in self.prefetches.items()}
@@ -43,36 +51,30 @@ class _Split:
     def reader(self, body: ir.Body) -> Iterator[ir.Stmt]:
         for is_load, run in groupby(body, lambda s: loaded_ring(s) is not None):
             if not is_load:
-                yield from (_within(s, self.reader) for s in run if not isinstance(s, _ON_RINGS))
+                yield from (step for s in run for step in self._between_loads(s))
                 continue
-            loads = [self._load(s) for s in run if isinstance(s, ir.Copy)]
-            # Multicasts that are needed together start together, so that their handshakes overlap.
-            together = sum(isinstance(load, ir.SharedLoad) for load in loads) > 1
-            for batch in [loads] if together else [[load] for load in loads]:
-                slots = [(slot, load.span) for load in batch if isinstance(slot := load.dst.memory, ir.Slot)]
+            copies = [(s, self.prefetches[ring]) for s in run if isinstance(s, ir.Copy) and (ring := loaded_ring(s))]
+            for batch, steps in self.loads.batches(copies):
+                slots = [(slot, copy.span) for copy in batch if isinstance(slot := copy.dst.memory, ir.Slot)]
                 yield from (ir.Reserve(slot, span=span) for slot, span in slots)
-                yield from batch
+                yield from steps
                 yield from (ir.Push(slot.ring, span=span) for slot, span in reversed(slots))
+                yield from (ir.Wait(slot, span=span) for slot, span in slots if slot.ring in self.frames)
 
-    def _load(self, copy: ir.Copy) -> ir.Copy | ir.SharedLoad:
-        assert isinstance(copy.dst.memory, ir.Slot)
-        schedule = self.plan.schedule
-        shape = self.plan.reuses[self.prefetches[copy.dst.memory.ring]].group(schedule)
-        if shape == (1, 1):
-            return copy
-        # The groups' places in the grid of groups. Senders lie on a diagonal, so that their reads take different links.
-        down, across = (
-            ex.ZERO if size == schedule.grid[axis] else ex.floordiv(ir.CoreIndex(axis), size)
-            for axis, size in enumerate(shape)
-        )
-        group = ir.Cores(ex.mul(down, shape[0]), ex.mul(across, shape[1]), *map(ex.index, shape))
-        sender = ir.Cores(ex.add(group.row, ex.mod(across, shape[0])), ex.add(group.column, ex.mod(down, shape[1])))
-        first = sender == ir.Cores(group.row, group.column)
-        return ir.SharedLoad(copy.src, copy.dst, group, copy.pad, None if first else sender, span=copy.span)
+    def _between_loads(self, s: ir.Stmt) -> Iterator[ir.Stmt]:
+        match s:
+            case ir.Copy(dst=ir.Region(ir.Slot() as slot)):  # cut from a frame
+                yield from (ir.Reserve(slot, span=s.span), s, ir.Push(slot.ring, span=s.span))
+            case ir.Pop() if s.ring in self.frames:
+                yield s
+            case _ if not isinstance(s, _ON_RINGS):
+                yield _within(s, self.reader)
 
     def compute(self, body: ir.Body) -> Iterator[ir.Stmt]:
         due: dict[ir.Ring, ir.Wait] = {}  # a tile is waited for only when it is needed
         for s in body:
+            if loaded_ring(s) in self.frames or (isinstance(s, ir.Pop) and s.ring in self.frames):
+                continue
             needed = [slot.ring for slot in walk.find(s, ir.Slot)] + walk.find(s, ir.Ring) if due else []
             yield from [due.pop(ring) for ring in list(due) if ring in needed]
             match s:
@@ -93,10 +95,22 @@ class _Split:
                     yield ir.Wait(slot, span=s.span)
                 case ir.Copy(src=ir.Region(ir.Slot(ring=ring))) | ir.Pop(ring=ring) if ring in self.direct:
                     yield s
-                case ir.Copy(src=ir.Region(ir.Slot() as slot)):
+                case ir.Copy(src=ir.Region(ir.Slot() as slot), dst=ir.Region(ir.Tensor())):
                     yield from (ir.Wait(slot, span=s.span), s, ir.Pop(slot.ring, span=s.span))
                 case _ if not isinstance(s, _ON_RINGS):
                     yield _within(s, self.writer)
+
+    def _message(self, node: object) -> ir.Send | ir.Receive | None:
+        """What a copy of a partial result stands for, now that parts have cores."""
+        space, schedule = self.plan.space, self.plan.schedule
+        if space.part is None or not (message := as_message(node)):
+            return None
+        distribution, far = (
+            schedule.holding(space.part),
+            message.cores if isinstance(message, ir.Send) else message.sender,
+        )
+        peer = distribution.peer(ex.mul(far.row, distribution.spacing(space.part, space.axes) or 1), schedule.grid)
+        return replace(message, cores=peer) if isinstance(message, ir.Send) else replace(message, sender=peer)
 
     def only_checks(self) -> bool:
         """Whether the compute program would do nothing but test assertions that the reader can test as well."""
@@ -116,6 +130,7 @@ class _Split:
             body = without_dead_code(body)
         else:
             body = serial(backward_slice(body, _checked_inputs if checks else _movement_inputs))
+            body = walk.rewrite(body, self._message) if self.plan.space.split else body
             fresh |= {b: replace(b, name=self.names.fresh(b.name)) for b in walk.find(body, ir.Buffer)}
         if all(walk.bodies(s) or isinstance(s, ir.Assign | ir.Break | ir.Continue) for s in walk.statements(body)):
             return None
@@ -134,7 +149,7 @@ def _within(statement: ir.Stmt, steps: Steps) -> ir.Stmt:
 def _movement_inputs(s: ir.Stmt) -> set[object] | None:
     if isinstance(s, ir.Copy | ir.SharedLoad):
         return place_inputs(s)
-    return set() if isinstance(s, ir.Reserve | ir.Push | ir.Wait | ir.Pop) else None
+    return {*walk.variables(s)} if isinstance(s, _STEPS) else None
 
 
 def _checked_inputs(s: ir.Stmt) -> set[object] | None:
@@ -150,4 +165,24 @@ def split(plan: MappingPlan, names: Names) -> ir.Launch:
         parts.program("write", "datamovement", parts.writer),
     )
     programs = tuple(filter(None, made)) or (ir.Program(names.fresh("compute"), "compute", ()),)
-    return ir.Launch(plan.schedule.grid, programs, tuple(dict.fromkeys(parts.rings.values())))
+    pipes = tuple(walk.find([program.body for program in programs], ir.Pipe))
+    launch = ir.Launch(plan.schedule.grid, programs, tuple(dict.fromkeys(parts.rings.values())), pipes=pipes)
+    return launch if plan.schedule.corner == (0, 0) else _moved(launch, plan.schedule.corner)
+
+
+def _moved(launch: ir.Launch, corner: tuple[int, int]) -> ir.Launch:
+    """The launch on the cores from `corner` on. Those before it do nothing."""
+
+    def change(node: object) -> object:
+        if isinstance(node, ir.Cores):
+            row, column = (
+                affine.collected(ex.add(*pair)) for pair in zip((node.row, node.column), corner, strict=True)
+            )
+            return replace(node, row=row, column=column)
+        return ex.sub(node, corner[node.axis]) if isinstance(node, ir.CoreIndex) else None
+
+    inside = ex.all_of(*(ex.le(start, at) for start, at in zip(corner, HERE, strict=True) if start))
+    programs = tuple(
+        replace(p, body=(ir.If(inside, walk.rewrite(p.body, change), span=p.span),)) for p in launch.programs
+    )
+    return replace(launch, grid=(launch.grid[0] + corner[0], launch.grid[1] + corner[1]), programs=programs)

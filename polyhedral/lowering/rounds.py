@@ -16,13 +16,15 @@ from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.names import Names
 from corelane.polyhedral.mapping.reuse import MappingPlan, hull
-from corelane.polyhedral.mapping.space import Prefetch
+from corelane.polyhedral.model.prefetches import Prefetch
 
 
 def loaded_ring(statement: ir.Stmt) -> ir.Ring | None:
-    """The ring that a statement loads into, if it is a load."""
-    is_load = isinstance(statement, ir.Copy) and isinstance(statement.dst.memory, ir.Slot)
-    return statement.dst.memory.ring if is_load else None  # type: ignore[union-attr]
+    """The ring that a statement loads into, if it is a load from a tensor."""
+    match statement:
+        case ir.Copy(src=ir.Region(ir.Tensor()), dst=ir.Region(ir.Slot(ring=ring))):
+            return ring
+    return None
 
 
 class Rounds:
@@ -83,7 +85,7 @@ class Rounds:
         return walk.loop_nest([(iteration, rounds)], body, span) if isinstance(iteration, ir.Var) else body
 
     def _block(self) -> ir.Body:
-        blocks = self.space.blocks
+        blocks = self.space.grid.blocks
         constant = {var: index for var, index in blocks.items() if isinstance(index, ir.Const)}
         indices = (s for var, index in blocks.items() if var not in constant for s in self._assign(var, index))
         return (*indices, *walk.substitute(self._statements(self.space.block.launch.body), constant))

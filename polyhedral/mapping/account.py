@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from corelane.dataflow import ir
 from corelane.dataflow.ir import printer
+from corelane.dataflow.ir.ports import Port
 from corelane.dataflow.stepping import wording
 from corelane.polyhedral.mapping.costs import CostModel
+from corelane.polyhedral.mapping.mapper import Mapper
 from corelane.polyhedral.mapping.reuse import MappingPlan
 from corelane.polyhedral.mapping.schedule import Distribution
-from corelane.polyhedral.mapping.space import Prefetch
+from corelane.polyhedral.mapping.spacetime import space_time_map
+from corelane.polyhedral.model.prefetches import Prefetch
 
 _STYLES = {"cyclic": "in turn", "boustrophedon": "back and forth", "blocked": "in runs"}
 
@@ -35,15 +38,28 @@ def summary(plan: MappingPlan) -> str:
         f"{distribution.over}: {_axes(plan, distribution)}"
         + f" {distribution.style}" * (distribution.style != "cyclic")
         + f" in bands of {distribution.band}" * bool(distribution.band)
+        + " mirrored" * distribution.mirrored
         for distribution in schedule.distributions
     ]
     parts += ["in lockstep"] * any(reuse.lockstep is not None for reuse in plan.reuses.values())
-    return "; ".join([f"{schedule.grid[0]} x {schedule.grid[1]}", *parts])
+    reuses = plan.reuses.values()
+    is_shared = any(reuse.group(schedule) != (1, 1) for reuse in reuses)
+    features = {
+        f"split in {plan.space.parts}": plan.space.split,
+        "frames": plan.space.prepared.slots.frames,
+        "unshared": not schedule.share and not plan.space.machine.shares_by_cache,
+        "forwarded": schedule.forward and is_shared,
+        "halos": any(reuse.halos for reuse in reuses),
+        "shifts": any(reuse.relay for reuse in reuses),
+        "senders moved": schedule.senders,
+    }
+    grid = f"{schedule.grid[0]} x {schedule.grid[1]}" + f" from core {schedule.corner}" * (schedule.corner != (0, 0))
+    return "; ".join([grid, *parts, *(name for name, present in features.items() if present)])
 
 
 def _placement(plan: MappingPlan, model: CostModel) -> Iterator[str]:
     space, grid = plan.space, plan.schedule.grid
-    for var, index in space.blocks.items():
+    for var, index in space.grid.blocks.items():
         if index != var and not isinstance(index, ir.Const):
             yield f"{var.name} = {printer.expression(index)}"
     for distribution in plan.schedule.distributions:
@@ -54,6 +70,22 @@ def _placement(plan: MappingPlan, model: CostModel) -> Iterator[str]:
         yield f"{_axes(plan, distribution)}: {count:,} {where}{band}: {wording.count(-(-count // cores), 'round')}"
     if space.uneven is not None:
         yield f"Work varies along {space.axes[space.uneven].var.name}, so the heaviest blocks go first."
+    yield str(space_time_map(space, plan.schedule, model.traffic.values))
+
+
+def _reductions(plan: MappingPlan, mapper: Mapper) -> Iterator[str]:
+    split = plan.space.split
+    for loop, found in mapper.loops.items():
+        where = f"The loop at line {loop.span.line}"
+        if isinstance(found, str):
+            yield f"{where} cannot be split: {found}."
+        elif split is None or found is not split.reduction:
+            yield f"{where} could be split, and is not."
+        else:
+            scaled = found.rescaling.sums if found.rescaling else {}
+            results = (f"{b.name} ({'rescaled ' * (b in scaled)}{op})" for b, op in found.combiners.items())
+            tree = f"A tree of {wording.count(split.levels, 'level')}"
+            yield f"{where} is split in {split.parts}. {tree} combines {', '.join(results)}."
 
 
 def _load(plan: MappingPlan, prefetch: Prefetch, model: CostModel) -> Iterator[str]:
@@ -62,7 +94,16 @@ def _load(plan: MappingPlan, prefetch: Prefetch, model: CostModel) -> Iterator[s
     rows, columns = reuse.group(plan.schedule)
     free = [plan.space.axes[number].var.name for number in sorted({*prefetch.fixed, *prefetch.trends})]
     facts = [f"the same tiles for every {' and '.join(free)}"] if free else []
-    facts.append(f"shared by {rows} x {columns} cores" if rows * columns > 1 else "read by each core")
+    if rows * columns > 1:
+        facts.append(f"{'forwarded through' if plan.schedule.forward else 'shared by'} {rows} x {columns} cores")
+        facts += [f"core {core} reads for its group" for of, core in plan.schedule.senders if of == (rows, columns)]
+    elif reuse.relay:
+        facts.append(f"passed on after each step along the {plan.schedule.distributions[reuse.relay.level].over}")
+    else:
+        facts.append("read by each core")
+    for level, axis, stride in reuse.halos:
+        over = plan.schedule.distributions[level].over
+        facts.append(f"with a halo of {access.extents[axis] - stride} from a neighbour along the {over}")
     facts += ["which all load for as long as their longest loop"] * bool(reuse.lockstep)
     kept = " kept while reused" * (reuse.level is not None)
     facts.append(f"{wording.count(ring.depth, 'slot')} of {list(ring.shape)}{kept}")
@@ -74,26 +115,27 @@ def _load(plan: MappingPlan, prefetch: Prefetch, model: CostModel) -> Iterator[s
 
 
 def _busiest_link(plan: MappingPlan, model: CostModel) -> Iterator[str]:
-    mesh = plan.space.machine.mesh
-    if not mesh.multicast or not (loads := model.link_loads(plan)):
-        return
-    (_, start, end), nbytes = max(loads.items(), key=lambda item: item[1])
-    yield f"The busiest link, from router {start} to {end}, carries {_size(nbytes)}."
+    machine = plan.space.machine
+    loads = {} if machine.shares_by_cache else model.link_loads(plan)
+    if link := machine.routes.busiest(loads)[0]:
+        slowdown = machine.mesh.fabric.slowdown(link)
+        slow = f", at 1/{slowdown:.3g} of the usual rate" * (slowdown > 1)
+        yield f"The busiest link, from router {link[1]} to {link[2]}, carries {_size(loads[link])}{slow}."
 
 
-def _ranking(ranking: Sequence[MappingPlan], model: CostModel) -> Iterator[str]:
-    yield f" {'time':>10} {'compute':>10} {'DRAM':>10} {'link':>10} {'balance':>8}  mapping"
-    for place, plan in enumerate(ranking, 1):
-        cost = model.cost(plan, routed=True)
-        times = " ".join(f"{cycles:>10.3g}" for cycles in (cost.cycles, cost.compute, cost.dram, cost.link))
-        yield f"{place}{times} {cost.balance:>8.0%}  {summary(plan)}"
+def _ranking(mapper: Mapper) -> Iterator[str]:
+    yield f" {'time':>10} {'compute':>10} {'DRAM':>10} {'link':>10} {'waits':>10} {'balance':>8}  mapping"
+    for place, (form, schedule) in enumerate(mapper.ranking, 1):
+        cost = mapper.search(form).models[0].cost(plan := mapper.estimate(form, schedule), routed=True)
+        times = (cost.cycles, cost.compute, cost.dram, cost.link, cost.waits)
+        yield f"{place}{' '.join(f'{cycles:>10.3g}' for cycles in times)} {cost.balance:>8.0%}  {summary(plan)}"
 
 
-def account(name: str, plan: MappingPlan, ranking: Sequence[MappingPlan]) -> str:
-    """For one launch, given the plan that it got and its best plans in order."""
+def account(name: str, plan: MappingPlan, mapper: Mapper) -> str:
+    """For one launch, given the plan that it got and the mapper that chose it."""
     space, mesh, grid = plan.space, plan.space.machine.mesh, plan.schedule.grid
     model = CostModel(space, space.scenarios[0])
-    blocks = wording.count(math.prod(model.sizes), "block")
+    blocks = wording.count(math.prod(model.sizes) // space.parts, "block")
     cores = f"{grid[0]} x {grid[1]} cores of the {mesh.name} mesh"
     lines = [f"{name}: {blocks} on {cores}, with {_size(plan.nbytes)} each."]
     if assumed := list(space.scenarios[0].values()):
@@ -105,13 +147,19 @@ def account(name: str, plan: MappingPlan, ranking: Sequence[MappingPlan]) -> str
     cost = model.cost(plan)
     sections = {
         "Blocks, from the outer loop in": list(_placement(plan, model)),
-        "Loads": [line for prefetch in space.prefetches for line in _load(plan, prefetch, model)],
+        "Reductions": list(_reductions(plan, mapper)),
+        "Loads": [
+            line
+            for prefetch in space.prefetches
+            if not isinstance(prefetch.access.tensor, Port)
+            for line in _load(plan, prefetch, model)
+        ],
         "Left to the compute program": in_compute,
         "Predicted traffic": [
             f"Main memory: {_size(cost.read)} read, {_size(model.traffic.written)} written.",
             *_busiest_link(plan, model),
         ],
-        f"The best candidates, in predicted {mesh.hardware.unit}": list(_ranking(ranking, model)),
+        f"The best candidates, in predicted {mesh.hardware.unit}": list(_ranking(mapper)),
     }
     for title, section in sections.items():
         lines += ["", title, *(f"  {line}" for line in section)] if section else []

@@ -20,6 +20,9 @@ class Mapping:
     blocked: bool | None = None  # a core takes neighbouring blocks, not every n-th one
     share: bool | None = None  # False: every core reads its own tiles
     resident: bool | None = None  # False: no tile is kept for reuse; True: panels are, even where caches would do
+    split: bool | int | None = None  # whether a block's reduction is spread over cores, or over how many
+    forward: bool | None = None  # a shared tile is passed from core to core, and not multicast
+    exchange: bool | None = None  # neighbours pass each other halos, and tiles that they have just used
     candidate: int | None = None  # a place in the ranking of what the other fields leave open; 1 is the best
 
     def __post_init__(self) -> None:
@@ -35,9 +38,11 @@ class Mapping:
             raise ArgumentError(f"a mapping's `grid` is two positive integers, not {self.grid}")
         if self.order not in (None, "rows", "columns"):
             raise ArgumentError(f'a mapping\'s `order` is "rows" or "columns", not {self.order!r}')
-        for name in ("blocked", "share", "resident"):
+        for name in ("blocked", "share", "resident", "forward", "exchange"):
             if not isinstance(getattr(self, name), bool | None):
                 raise ArgumentError(f"a mapping's `{name}` is True or False, not {getattr(self, name)!r}")
+        if not isinstance(self.split, bool | None) and (type(self.split) is not int or self.split < 1):
+            raise ArgumentError(f"a mapping's `split` is True, False or a number of parts, not {self.split!r}")
         if self.candidate is not None and (type(self.candidate) is not int or self.candidate < 1):
             raise ArgumentError(f"a mapping's `candidate` counts from 1, and cannot be {self.candidate!r}")
         named = (self.rows or ()) + (() if self.rows == self.columns else self.columns or ())

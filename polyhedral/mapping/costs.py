@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from corelane.dataflow.analysis.accesses import straddles_sectors
-from corelane.dataflow.machine.fabric import Link
 from corelane.polyhedral.mapping.reuse import MappingPlan
 from corelane.polyhedral.mapping.schedule import Distribution
-from corelane.polyhedral.mapping.space import Prefetch, Space
+from corelane.polyhedral.mapping.space import Space
 from corelane.polyhedral.mapping.traffic import TrafficModel
 from corelane.polyhedral.model import counting
+from corelane.polyhedral.model.prefetches import Prefetch
+from corelane.polyhedral.movement.routes import Flow, Loads, Messages, Reads, Tree, Writes, add
 
 _LONGEST_DISTRIBUTION = 1 << 13  # with more blocks than this to distribute, uneven work evens out
 _SECONDARY = 0.1  # the weight of the limits that do not bind, since they never overlap perfectly
+
+
+class Pipeline(NamedTuple):
+    reader: float  # the time for which the busiest reader awaits its transfers, if nothing is in their way
+    steps: float  # how often it hands tiles to the compute program
+    last: float  # the share of all traffic that is written after the last step
 
 
 @dataclass(frozen=True)
@@ -29,11 +38,32 @@ class Cost:
     link: float
     read: float  # bytes
     balance: float  # the share of the mesh's time that is spent on blocks
+    serial: float = 0.0  # that nothing overlaps, such as combining partial results
+    pipeline: Pipeline | None = None  # on a mesh without caches
+
+    @property
+    def waits(self) -> float:
+        return self.serial + (self.pipeline.reader if self.pipeline else 0.0)
 
     @property
     def cycles(self) -> float:
-        limits = (self.compute, self.dram, self.link)
-        return max(limits) + _SECONDARY * (sum(limits) - max(limits)) + 1
+        if self.pipeline is None:
+            limits = (self.compute, self.dram, self.link)
+            return max(limits) + _SECONDARY * (sum(limits) - max(limits)) + self.serial + 1
+        # A transfer queues for banks and links while its reader waits, so those times add up in part.
+        (reader, steps, last), shared = self.pipeline, math.hypot(self.dram, self.link)
+        moving = math.hypot(reader, shared * (1 - last))
+        overlapped = math.sqrt(math.hypot(moving**2, self.compute**2))
+        return overlapped + min(moving, self.compute) / steps + shared * last + self.serial + 1
+
+    def spread(self, share: float, dram: float, serial: float) -> Cost:
+        """Roughly, if the busiest core had only this share of its work."""
+        line = self.pipeline and Pipeline(
+            self.pipeline.reader * share, max(self.pipeline.steps * share, 1), self.pipeline.last
+        )
+        return replace(
+            self, compute=self.compute * share, dram=dram, link=self.link * share, serial=serial, pipeline=line
+        )
 
 
 def paired_bytes(plan: MappingPlan) -> int:
@@ -61,29 +91,94 @@ class CostModel:
         for distribution in schedule.distributions:
             width = max((step.width for step in paced if step.axis in distribution.axes), default=1)
             blocks *= self._length(distribution, distribution.cores(schedule.grid), width)
-        groups = Counter[tuple[int, int]]()
-        read = traffic.direct_reads
+        read, received = traffic.direct_reads, {}
         for prefetch, reuse in plan.reuses.items():
             nbytes = traffic.read(prefetch, reuse, schedule)
-            groups[reuse.group(schedule)] += nbytes  # type: ignore[assignment]
+            received[prefetch] = (
+                traffic.unshared(prefetch) if reuse.exchanges else nbytes * math.prod(reuse.group(schedule))
+            )
             read += nbytes * (self._misses(prefetch, plan) if machine.shares_by_cache else 1)
-        cores = schedule.grid[0] * schedule.grid[1]
-        link = (sum(nbytes * h * w for (h, w), nbytes in groups.items()) + traffic.written) / cores
+        cores, count = schedule.grid[0] * schedule.grid[1], max(math.prod(self.sizes), 1)
+        link = (sum(received.values()) + traffic.written) / cores
+        if split := self.space.split:  # the first part alone does what comes before and after the loop
+            own = {p: n * traffic.at_roots(p.access) / (traffic.unshared(p) or 1) for p, n in received.items()}
+            received = {prefetch: nbytes * split.parts for prefetch, nbytes in own.items()}
+            link = (sum(own.values()) + traffic.direct_at_roots()) * split.parts * blocks / count
         if routed and not machine.shares_by_cache:
-            link = max(link, *self.link_loads(plan).values(), 0.0)
+            link = max(link, machine.routes.busiest(self.link_loads(plan))[1])
         balance = math.prod(self.sizes) / machine.cores / blocks if blocks else 1.0
         dram = (read + traffic.written) / machine.dram_rate
-        return Cost(blocks * self._work, dram, link / machine.link_rate, read, balance)
+        serial = blocks * split.levels * sum(machine.hop(b.nbytes) for b in split.reduction.combiners) if split else 0.0
+        cost = Cost(blocks * self._work, dram, link / machine.link_rate, read, balance, serial)
+        if machine.has_caches:
+            return cost
+        tiles = {p: nbytes * blocks / count / plan.rings[p.ring].slot_bytes for p, nbytes in received.items()}
+        reader, fill = self._reading(plan, tiles, routed)
+        in_loops = any(access.mode == "write" and access.loops for access in self.space.copies)
+        steps = max(1.0, blocks, *tiles.values())
+        last = traffic.written / (read + traffic.written or 1) / (steps if in_loops and not split else max(blocks, 1))
+        return replace(cost, serial=serial + fill, pipeline=Pipeline(reader, steps, last))
 
-    def link_loads(self, plan: MappingPlan) -> dict[Link, float]:
+    def _reading(self, plan: MappingPlan, tiles: dict[Prefetch, float], routed: bool) -> tuple[float, float]:
+        """The time in which a reader gets these numbers of tiles, and that in which the first reaches a chain's end.
+
+        It awaits each load before it starts the next, except that those with other cores in one loop go together.
+        """
+        machine, schedule = self.machine, plan.schedule
+        delays: dict[object, float] = defaultdict(float)
+        moving = fill = 0.0
+        for prefetch, reuse in plan.reuses.items():
+            tile, group, delay = plan.rings[prefetch.ring].slot_bytes, reuse.group(schedule), machine.access
+            if reuse.halos:
+                phases = sum(-(-prefetch.access.extents[halo.axis] // halo.stride) - 1 for halo in reuse.halos)
+                delay += phases * machine.message(0)
+            elif reuse.relay:
+                delay = machine.message(tile)
+            elif group != (1, 1):
+                flow = Reads(group, schedule.forward, schedule.senders)
+                tree = machine.routes.tree(schedule.placement, flow) if routed else Tree(sum(group) - 2, 1.0)
+                delay += machine.message(tile, tree.slowdown)
+                if schedule.forward:
+                    delay += machine.message(0)
+                    fill = max(fill, machine.message(tile) * (sum(group) - 3))
+                else:
+                    delay += machine.hardware.timing.multicast * tree.hops
+            together = (reuse.exchanges or group != (1, 1)) and reuse.level is None
+            batch = tuple(loop.var for loop in prefetch.access.loops) if together else prefetch
+            delays[batch] = max(delays[batch], tiles[prefetch] * delay)
+            moving += tiles[prefetch] * tile / machine.link_rate
+        return sum(delays.values()) + moving, fill
+
+    def flows(self, plan: MappingPlan) -> Iterator[tuple[Flow, float]]:
+        """All that moves, with its bytes."""
+        schedule, traffic, grid, space = plan.schedule, self.traffic, plan.schedule.grid, self.space
+        for prefetch, reuse in plan.reuses.items():
+            read = traffic.read(prefetch, reuse, schedule)
+            yield Reads(reuse.group(schedule), schedule.forward, schedule.senders), read
+            moves = [(halo.level, 1, False) for halo in reuse.halos]
+            moves += [(reuse.relay.level, -reuse.relay.distance, reuse.relay.wraps)] if reuse.relay else []
+            for level, distance, wraps in moves:
+                distribution = schedule.distributions[level]
+                turn = distribution.cores(grid) if wraps else 1 << 30
+                pairs = distribution.pairs(lambda place: (place + distance) % turn, grid)  # noqa: B023
+                yield Messages(pairs), (traffic.unshared(prefetch) - read) / len(moves)
+        yield Reads(), traffic.direct_reads
+        if space.split is None or space.part is None:
+            yield Writes(), traffic.written
+            return
+        distribution, parts = schedule.holding(space.part), space.split.parts
+        spacing = distribution.spacing(space.part, space.axes) or 1
+        roots = (place for place in range(distribution.cores(grid)) if place // spacing % parts == 0)
+        yield Writes(tuple(core for place in roots for core in distribution.cores_at(place, grid))), traffic.written
+        parents = distribution.pairs(lambda place: place - ((part := place // spacing % parts) & -part) * spacing, grid)
+        partial = sum(buffer.nbytes for buffer in space.split.reduction.combiners)
+        yield Messages(parents, by_writer=True), partial * math.prod(self.sizes) * (1 - 1 / parts)
+
+    def link_loads(self, plan: MappingPlan) -> Loads:
         """The bytes that cross each link."""
-        schedule, traffic, reuses = plan.schedule, self.traffic, plan.reuses.items()
-        flows = [(reuse.group(schedule), False, traffic.read(prefetch, reuse, schedule)) for prefetch, reuse in reuses]
-        flows += [((1, 1), False, traffic.direct_reads), ((1, 1), True, traffic.written)]
-        loads: dict[Link, float] = {}
-        for group, writing, nbytes in flows:
-            for link, share in self.machine.link_loads(schedule.grid, group, writing).items() if nbytes else ():
-                loads[link] = loads.get(link, 0.0) + share * nbytes
+        loads: Loads = {}
+        for flow, nbytes in self.flows(plan):
+            add(loads, self.machine.routes.shares(plan.schedule.placement, flow) if nbytes else {}, nbytes)
         return loads
 
     def _length(self, distribution: Distribution, cores: int, width: int) -> float:

@@ -10,9 +10,11 @@ from typing import NamedTuple
 from corelane.dataflow import ir
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.machine import paging
 from corelane.polyhedral.mapping.schedule import Distribution, Schedule
-from corelane.polyhedral.mapping.space import Prefetch, Space
+from corelane.polyhedral.mapping.space import Space
 from corelane.polyhedral.model.accesses import NestLoop
+from corelane.polyhedral.model.prefetches import Prefetch
 
 _PANEL_SHARE = 0.5  # of local memory, beyond which no panel is added: a target may pad or widen what it holds
 
@@ -24,11 +26,33 @@ class Lockstep(NamedTuple):
     width: int
 
 
+class Halo(NamedTuple):
+    """Along the distribution at `level`, windows overlap on one `axis` of the tensor, and start `stride` apart."""
+
+    level: int
+    axis: int
+    stride: int
+
+
+class Relay(NamedTuple):
+    """Along the distribution at `level`, a core takes each tile from the one at this `distance`, which just had it."""
+
+    level: int
+    distance: int
+    wraps: bool
+
+
 @dataclass(frozen=True)
 class Reuse:
     widths: tuple[int, ...]  # for each distribution, how many neighbouring cores share the load
     lockstep: Lockstep | None = None
     level: int | None = None  # if its tiles are resident, how many distributions' loops surround their loading
+    halos: tuple[Halo, ...] = ()
+    relay: Relay | None = None
+
+    @property
+    def exchanges(self) -> bool:
+        return bool(self.halos or self.relay)
 
     def group(self, schedule: Schedule) -> tuple[int, int]:
         """The rows and columns of a group of cores."""
@@ -47,21 +71,33 @@ def _width(
         return cores, None
     if distribution.style == "blocked" or distribution.band:
         return 1, None
-
-    def rectangle(run: int) -> int:
-        width, columns = math.gcd(run, cores), schedule.grid[1]
-        return width if distribution.over != "cores" or width % columns == 0 else math.gcd(width, columns)
-
     last = distribution.axes[-1]
     if lockstep and last in prefetch.trends:
-        width = cores if len(distribution.axes) == 1 else rectangle(space.axes[last].size or 1)
+        width = (
+            cores if len(distribution.axes) == 1 else distribution.rectangle(space.axes[last].size or 1, schedule.grid)
+        )
         return width, Lockstep(last, width) if width > 1 else None
     run = 1
     for number in reversed(distribution.axes):
         if number not in prefetch.fixed or not (size := space.axes[number].size):
             break
         run *= size
-    return rectangle(run), None
+    return distribution.rectangle(run, schedule.grid), None
+
+
+def _with_neighbours(space: Space, prefetch: Prefetch, schedule: Schedule, alone: Reuse) -> Reuse:
+    """What a load that no group shares can get from the cores that have the blocks beside its own."""
+    halos: dict[int, Halo] = {}
+    for level, distribution in enumerate(schedule.distributions):
+        cores, last = distribution.cores(schedule.grid), distribution.axes[-1]
+        if cores == 1 or distribution.style != "cyclic" or distribution.band:
+            continue
+        if skew := prefetch.skews.get(last):
+            wraps = skew.wraps and len(distribution.axes) == 1 and space.axes[last].size == cores
+            return replace(alone, relay=Relay(level, skew.distance, wraps))
+        if slide := prefetch.slides.get(last):
+            halos.setdefault(slide.axis, Halo(level, *slide))
+    return replace(alone, halos=tuple(halos.values()))
 
 
 def reuses(space: Space, schedule: Schedule) -> dict[Prefetch, Reuse]:
@@ -82,6 +118,8 @@ def reuses(space: Space, schedule: Schedule) -> dict[Prefetch, Reuse]:
                     width = 1
             widths.append(width)
         found[prefetch] = Reuse(tuple(widths), chosen)
+        if schedule.exchange and math.prod(widths) == 1:
+            found[prefetch] = _with_neighbours(space, prefetch, schedule, found[prefetch])
     return found
 
 
@@ -122,6 +160,15 @@ class MappingPlan:
     rings: dict[ir.Ring, ir.Ring]  # the ring that each copy ends up with; copies of one buffer may have the same
     nbytes: int  # of the first local memory
 
+    @property
+    def fits(self) -> bool:
+        """Whether it surely fits a core, also once a chip has padded its blocks and added its own."""
+        mesh, rings, nbytes = self.space.machine.mesh, set(self.rings.values()), self.nbytes
+        if mesh.tiled:
+            held: list[ir.Ring | ir.Buffer] = [*rings, *walk.find(self.space.block.launch.body, ir.Buffer)]
+            nbytes = sum(map(paging.storage_bytes, held)) + 2 * mesh.hardware.reserved_bytes
+        return nbytes <= self.space.machine.capacity and len(rings) <= (mesh.max_rings or math.inf)
+
 
 class _Wish(NamedTuple):
     """The ring that one copy would like."""
@@ -155,26 +202,27 @@ class Planner:
     def plan(self, schedule: Schedule) -> MappingPlan:
         space, machine = self.space, self.space.machine
         chosen = reuses(space, schedule)
-        plan = self._fitted(schedule, chosen)
+        plan = self.fitted(schedule, chosen)
         panels = {prefetch: prefetch.panel for prefetch in space.prefetches if prefetch.panel and schedule.resident}
         for prefetch, panel in sorted(panels.items(), key=lambda item: math.prod(item[1].shape)):
             level = residence(space, prefetch, schedule)
-            if level is None or (panel.loops and not self._keeps_panels):
+            if level is None or chosen[prefetch].exchanges or (panel.loops and not self._keeps_panels):
                 continue
             needs = prefetch.ring.dtype.nbytes(math.prod(panel.shape)) - plan.rings[prefetch.ring].nbytes
             if needs <= 0 or plan.nbytes + needs <= _PANEL_SHARE * machine.ring_capacity:
-                trial = self._fitted(schedule, {**plan.reuses, prefetch: replace(chosen[prefetch], level=level)})
+                trial = self.fitted(schedule, {**plan.reuses, prefetch: replace(chosen[prefetch], level=level)})
                 plan = trial if trial.nbytes <= machine.capacity else plan
         return plan
 
-    def _fitted(self, schedule: Schedule, chosen: dict[Prefetch, Reuse]) -> MappingPlan:
+    def fitted(self, schedule: Schedule, chosen: dict[Prefetch, Reuse]) -> MappingPlan:
         sizes = [axis.size for axis in self.space.axes]
         again = None in sizes or math.prod(filter(None, sizes)) > schedule.grid[0] * schedule.grid[1]
         # Rings depend only on which loads have the same group, and which are resident. Most schedules agree on that.
         groups = [reuse.widths for reuse in chosen.values()]
-        key = again, *((groups.index(reuse.widths), reuse.level is None) for reuse in chosen.values())
+        key = again, *((groups.index(r.widths), r.level is None, r.relay is None) for r in chosen.values())
         if key not in self._known:
-            self._known[key] = self._rings(list(self._wishes(chosen, again)))
+            kept = sum(prefetch.ring.slot_bytes for prefetch, reuse in chosen.items() if reuse.relay)
+            self._known[key] = self._rings(list(self._wishes(chosen, again)), self._buffers + kept)
         return MappingPlan(self.space, schedule, chosen, *self._known[key])
 
     def _wishes(self, chosen: dict[Prefetch, Reuse], again: bool) -> Iterator[_Wish]:
@@ -186,13 +234,16 @@ class Planner:
             if reuse.level is None or prefetch.panel is None:
                 kind = slots.buffers[ring], reuse.widths, ring in slots.direct
                 depth = prefetch.stages or (2 if prefetch.access.loops or short_blocks else 1)
+                depth = 1 if ring in slots.frames else depth
                 yield _Wish(ring, (kind, ring.shape), depth, asked=bool(prefetch.stages))
             else:
                 yield _Wish(ring, (ring, prefetch.panel.shape), 1)
+        for ring in slots.cuts:
+            yield _Wish(ring, ((slots.buffers[ring], "cut"), ring.shape), 2)
         for ring, in_loop in self._drains.items():
             yield _Wish(ring, (slots.buffers[ring], ring.shape), 2 if in_loop or short_blocks else 1)
 
-    def _rings(self, wishes: Sequence[_Wish]) -> tuple[dict[ir.Ring, ir.Ring], int]:
+    def _rings(self, wishes: Sequence[_Wish], buffers: int) -> tuple[dict[ir.Ring, ir.Ring], int]:
         """Each copy's ring, and the bytes in use."""
         machine, made = self.space.machine, dict[object, ir.Ring]()
         for wish in wishes:
@@ -202,7 +253,7 @@ class Planner:
         asked = {wish.key for wish in wishes if wish.asked}
         nbytes = sum(map(self._bytes, made.values()))
         # Only what would not fit at all is worth the last overlap of a pipelined load.
-        for limit, least in ((machine.capacity - self._buffers, 1), (machine.ring_capacity, 2)):
+        for limit, least in ((machine.capacity - buffers, 1), (machine.ring_capacity, 2)):
             while nbytes > limit:
                 deep = [key for key, ring in made.items() if ring.depth > (least if key in asked else 1)]
                 if not deep:
@@ -211,4 +262,4 @@ class Planner:
                 shallower = replace(made[key], depth=made[key].depth - 1)
                 nbytes -= self._bytes(made[key]) - self._bytes(shallower)
                 made[key] = shallower
-        return {wish.ring: made[wish.key] for wish in wishes}, nbytes + self._buffers
+        return {wish.ring: made[wish.key] for wish in wishes}, nbytes + buffers

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
 
 from corelane.dataflow import ir
+from corelane.dataflow.ir import affine
 from corelane.dataflow.ir import expressions as ex
-from corelane.polyhedral.mapping.space import Axis
+from corelane.dataflow.ir.sharding import HERE
+from corelane.dataflow.machine.fabric import Core
+from corelane.polyhedral.model.axes import Axis
+from corelane.polyhedral.movement.routes import Placement, Sender
 
 Over: TypeAlias = Literal["rows", "columns", "cores", "time"]
 Style: TypeAlias = Literal["cyclic", "boustrophedon", "blocked"]
@@ -28,6 +32,7 @@ class Distribution:
     over: Over
     style: Style = "cyclic"
     band: int = 0
+    mirrored: bool = False  # places are counted from the last core, which turns round what neighbours send
 
     def cores(self, grid: tuple[int, int]) -> int:
         return {"rows": grid[0], "columns": grid[1], "cores": grid[0] * grid[1], "time": 1}[self.over]
@@ -36,7 +41,45 @@ class Distribution:
         """This core's place among those."""
         row, column = (ir.CoreIndex(axis) if grid[axis] > 1 else ex.ZERO for axis in (0, 1))
         line = ex.add(ex.mul(row, grid[1]), column)
-        return {"rows": row, "columns": column, "cores": line, "time": ex.ZERO}[self.over]
+        place = {"rows": row, "columns": column, "cores": line, "time": ex.ZERO}[self.over]
+        return ex.sub(self.cores(grid) - 1, place) if self.mirrored else place
+
+    def peer(self, distance: ir.Expr, grid: tuple[int, int], wraps: bool = False) -> ir.Cores:
+        """The core that is this many places further on."""
+        own = replace(self, mirrored=False).place(grid)
+        at = affine.collected((ex.sub if self.mirrored else ex.add)(own, distance))
+        at = ex.mod(at, self.cores(grid)) if wraps else at
+        if self.over == "cores" and 1 not in grid:
+            return ir.Cores(ex.floordiv(at, grid[1]), ex.mod(at, grid[1]))
+        return ir.Cores(at, HERE[1]) if self.over == "rows" or grid[1] == 1 else ir.Cores(HERE[0], at)
+
+    def cores_at(self, place: int, grid: tuple[int, int]) -> list[Core]:
+        at = self.cores(grid) - 1 - place if self.mirrored else place
+        if self.over == "cores":
+            return [divmod(at, grid[1])]
+        return [(at, n) for n in range(grid[1])] if self.over == "rows" else [(n, at) for n in range(grid[0])]
+
+    def pairs(self, target: Callable[[int], int], grid: tuple[int, int]) -> tuple[tuple[Core, Core], ...]:
+        """Each core with the one at its `target` place, if that is another of the distribution's."""
+        places = range(self.cores(grid))
+        moves = ((place, to) for place in places if (to := target(place)) != place and to in places)
+        return tuple(pair for ends in moves for pair in zip(*(self.cores_at(at, grid) for at in ends), strict=True))
+
+    def has_neighbour(self, place: ir.Expr, distance: int, grid: tuple[int, int], axes: Sequence[Axis]) -> ir.Expr:
+        """Whether the core before or after a place has the block before or after its own, along the fastest axis."""
+        axis, cores = axes[self.axes[-1]], self.cores(grid)
+        if distance < 0:
+            return ex.all_of(ex.lt(0, place), ex.lt(0, axis.var) if len(self.axes) > 1 else ex.TRUE)
+        return ex.all_of(ex.lt(place, cores - 1), ex.lt(axis.var, affine.collected(ex.sub(axis.extent, 1))))
+
+    def rectangle(self, run: int, grid: tuple[int, int]) -> int:
+        """The widest groups that are rectangles of cores, and lie within runs of this many places."""
+        width = math.gcd(run, self.cores(grid))
+        return width if self.over != "cores" or width % grid[1] == 0 else math.gcd(width, grid[1])
+
+    def spacing(self, axis: int, axes: Sequence[Axis]) -> int | None:
+        """The places from one block to the next along one of its axes, unless a dynamic size decides that."""
+        return ex.constant(ex.product([axes[n].extent for n in self.axes[self.axes.index(axis) + 1 :]]))
 
     def count(self, axes: Sequence[Axis]) -> ir.Expr:
         return ex.product([axes[number].extent for number in self.axes])
@@ -81,3 +124,24 @@ class Schedule:
     share: bool = True
     lockstep: bool = True  # cores whose loops differ in length share too, and all load for as long as the longest
     resident: bool = True
+    forward: bool = False  # a group passes a tile from core to core
+    exchange: bool = False  # neighbours pass each other halos, and tiles that they have just used
+    corner: Core = (0, 0)  # of the grid in the mesh
+    senders: tuple[Sender, ...] = ()
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.grid, self.corner)
+
+    def holding(self, axis: int) -> Distribution:
+        return next(each for each in self.distributions if axis in each.axes)
+
+
+def schedule_from(fields: Any) -> Schedule:
+    """The reverse of `astuple`, after a trip through JSON."""
+
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    grid, distributions, *rest = frozen(fields)
+    return Schedule(grid, tuple(Distribution(*each) for each in distributions), *rest)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import math
-from collections.abc import Iterable, Iterator, MutableMapping, Sequence
-from dataclasses import astuple, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import permutations, product
-from typing import Any
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CapacityError
+from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.polyhedral.mapping.choices import Mapping
 from corelane.polyhedral.mapping.costs import CostModel, paired_bytes
@@ -19,80 +18,137 @@ from corelane.polyhedral.mapping.reuse import MappingPlan, Planner
 from corelane.polyhedral.mapping.schedule import Distribution, Over, Schedule, Style
 from corelane.polyhedral.mapping.space import Space
 
-_VARIED, _FINALISTS = 5, 4
+_VARIED, FINALISTS = 5, 4
+_ROUTED = 16
 _BANDS = (4, 8, 16)
 _MOST_FREE_AXES = 4
-
-
-def _from_json(grid: list[int], distributions: list[Any], *flags: bool) -> Schedule:
-    return Schedule((grid[0], grid[1]), tuple(Distribution(tuple(axes), *how) for axes, *how in distributions), *flags)
+_NOTICEABLE = 0.03  # the gain for which a schedule may be less plain
+_DECISIVE = 10.0
+_CONGESTED = 0.5  # the share of the time for which a link must be busy before senders are moved
 
 
 class Search:
     def __init__(self, space: Space, mapping: Mapping) -> None:
         self.space, self.mapping, self.machine = space, mapping, space.machine
         self.planner = Planner(space, insist=mapping.resident is True)
-        self._scores: dict[Schedule, tuple[float, ...]] = {}
+        self.scores: dict[Schedule, tuple[float, ...]] = {}
         mesh, launch = self.machine.mesh, space.block.launch
-        self._grid = mapping.grid or mesh.grid
+        self.grid = mapping.grid or mesh.grid
         if self.machine.oversubscribes:
-            if not mapping.grid and not walk.find(launch.body, ir.Matmul):
-                self._grid = self.machine.crowded_grid(self.planner.plan(self._schedule({"cores": ()})).nbytes)
-        elif self._grid[0] > mesh.grid[0] or self._grid[1] > mesh.grid[1]:
+            # Cores that wait for each other must all be running.
+            talks = space.split or mapping.forward or mapping.exchange
+            if not mapping.grid and not talks and not walk.find(launch.body, ir.Matmul):
+                self.grid = self.machine.crowded_grid(self.planner.plan(self._schedule({"cores": ()})).nbytes)
+        elif self.grid[0] > mesh.grid[0] or self.grid[1] > mesh.grid[1]:
             raise CapacityError(
-                f"the mapping's {self._grid[0]} x {self._grid[1]} grid does not fit the {mesh.name} mesh, "
+                f"the mapping's {self.grid[0]} x {self.grid[1]} grid does not fit the {mesh.name} mesh, "
                 f"which is {mesh.grid[0]} x {mesh.grid[1]}",
                 launch.span,
             )
+        count = len(launch.blocks) - bool(space.split)
         for axis in (*(mapping.rows or ()), *(mapping.columns or ())):
-            if not 0 <= axis < len(launch.blocks):
-                raise ArgumentError(
-                    f"the mapping names axis {axis}, and this grid of blocks has axes 0 to {len(launch.blocks) - 1}",
-                    launch.span,
-                )
+            if not 0 <= axis < count:
+                message = f"the mapping names axis {axis}, and this grid of blocks has axes 0 to {count - 1}"
+                raise ArgumentError(message, launch.span)
+        if mapping.forward is False and mesh.forwards:
+            self.mapping = replace(mapping, share=False)
 
     @cached_property
     def models(self) -> list[CostModel]:
         return [CostModel(self.space, values) for values in self.space.scenarios]
 
-    def ranked(self, memo: MutableMapping[str, Any], key: str) -> list[MappingPlan]:
-        """The best plans, best first. `memo` keeps their schedules under `key`, as JSON."""
-        if key not in memo:
-            memo[key] = json.dumps([astuple(plan.schedule) for plan in self._ranked()])
-        return [self.planner.plan(_from_json(*fields)) for fields in json.loads(memo[key])]
-
-    def _ranked(self) -> list[MappingPlan]:
-        """Of equals, the plainer one wins."""
+    def ranked(self) -> list[MappingPlan]:
+        """The best plans, best first. Of equals, the plainer one wins."""
         best = self._best(self._assignments(), _VARIED)
-        finalists = self._best((self._improved(schedule) for schedule in best), _FINALISTS)
+        finalists = self._best((self._improved(schedule) for schedule in best), FINALISTS)
         plans = [self.planner.plan(schedule) for schedule in finalists]
-        return sorted(plans, key=lambda plan: self._score(plan, routed=True)) if len(plans) > 1 else plans
+        if not self.machine.has_caches and self.machine.cores > 1:
+            # Routes can turn the order round, so the best of the rest get another look.
+            others = {score: schedule for schedule, score in reversed(self.scores.items())}
+            plans += [self.planner.plan(others[score]) for score in sorted(others)[:_ROUTED]]
+            plans = sorted({plan.schedule: plan for plan in plans}.values(), key=lambda plan: self.score(plan, True))
+            plans = list({plan.schedule: plan for plan in self._on_graph(plans[:FINALISTS])}.values())
+        return sorted(plans, key=lambda plan: self.score(plan, routed=True))[:FINALISTS] if len(plans) > 1 else plans
 
-    def _score(self, plan: MappingPlan, routed: bool = False) -> tuple[float, ...]:
+    def score(self, plan: MappingPlan, routed: bool = False) -> tuple[float, ...]:
         """Times within about 0.1% are equal. On a GPU, the loads that neighbours can multicast then decide."""
         costs, paired = [model.cost(plan, routed) for model in self.models], paired_bytes(plan)
-        return round(sum(math.log(cost.cycles) for cost in costs), 3), -paired, costs[0].dram if paired else 0
+        time = sum(math.log(cost.cycles) for cost in costs) + self._handicap(plan) * len(costs)
+        if self.mapping.share and not self.machine.has_caches:  # even where waiting for the others costs more
+            time += math.log(costs[0].read + 1) * len(costs)
+        return round(time, 3), -paired, costs[0].dram if paired else 0
+
+    def _handicap(self, plan: MappingPlan) -> float:
+        """Of plans that are about as fast, the one that multicasts and exchanges leaves more of the DRAM to others."""
+        unused = 0
+        for prefetch, reuse in plan.reuses.items():
+            unused += len({slide.axis for slide in prefetch.slides.values()}) - len(reuse.halos)
+            unused += bool(prefetch.skews) and not reuse.relay
+        otherwise = 0 if self.machine.has_caches else (not plan.schedule.share) + plan.schedule.forward
+        return unused * (_DECISIVE if self.mapping.exchange else _NOTICEABLE) + otherwise * _NOTICEABLE
 
     def _best(self, schedules: Iterable[Schedule], count: int) -> list[Schedule]:
-        distinct = list(dict.fromkeys(schedules))
+        distinct = [schedule for schedule in dict.fromkeys(schedules) if self._keeps_parts_together(schedule)]
         for schedule in distinct:
-            if schedule not in self._scores:
-                self._scores[schedule] = self._score(self.planner.plan(schedule))
-        return sorted(distinct, key=self._scores.__getitem__)[:count]
+            if schedule not in self.scores:
+                self.scores[schedule] = self.score(self.planner.plan(schedule))
+        return sorted(distinct, key=self.scores.__getitem__)[:count]
+
+    def _keeps_parts_together(self, schedule: Schedule) -> bool:
+        """Whether all the parts of any block run in the same round, evenly spaced."""
+        space = self.space
+        if space.part is None:
+            return True
+        distribution = schedule.holding(space.part)
+        spacing, cores = distribution.spacing(space.part, space.axes), distribution.cores(schedule.grid)
+        if spacing is None or distribution.style != "cyclic" or distribution.band:
+            return False
+        return (
+            cores % (max(spacing, 1) * space.parts) == 0
+            or 0 < (ex.constant(distribution.count(space.axes)) or 0) <= cores
+        )
+
+    def _on_graph(self, plans: list[MappingPlan]) -> Iterator[MappingPlan]:
+        """The finalists with what only routes can decide: which way messages go, the senders, and where the grid is."""
+        routes, regular = self.machine.routes, self.machine.mesh.fabric.is_regular
+
+        def quickest(*choices: MappingPlan) -> MappingPlan:
+            scores = [self.score(plan, routed=True)[0] + _NOTICEABLE * bool(n) for n, plan in enumerate(choices)]
+            return choices[scores.index(min(scores))]
+
+        for placement in routes.placements() if self.mapping.grid is None else ():
+            within = Search(self.space, replace(self.mapping, grid=placement.grid))
+            for schedule in within._best(within._assignments(), 2):
+                plans.append(self.planner.plan(replace(schedule, corner=placement.corner)))
+        for place, plan in enumerate(plans):
+            shifting = {reuse.relay.level for reuse in plan.reuses.values() if reuse.relay}
+            ways = (
+                [d, replace(d, mirrored=True)] if n in shifting else [d]
+                for n, d in enumerate(plan.schedule.distributions)
+            )
+            plan = quickest(*(self.planner.plan(replace(plan.schedule, distributions=way)) for way in product(*ways)))
+            cost = self.models[0].cost(plan, routed=True)
+            if (place == 0 or not regular) and cost.link > _CONGESTED * cost.cycles:
+                if senders := routes.better_senders(plan.schedule.placement, self.models[0].flows(plan)):
+                    plan = quickest(plan, self.planner.plan(replace(plan.schedule, senders=senders)))
+            self.scores.setdefault(plan.schedule, self.score(plan))
+            yield plan
 
     def _assignments(self) -> Iterator[Schedule]:
         """Every way to give the axes to rows, columns and time, or to a line of cores and time."""
         mapping, numbers = self.mapping, range(len(self.space.axes))
         rows, columns = self._named(mapping.rows), self._named(mapping.columns)
+        if self.space.part is not None and rows is not None and columns is not None:
+            columns = (*columns, self.space.part)
         if mapping.rows and mapping.rows == mapping.columns:
-            yield self._schedule({"cores": rows or ()})
+            yield self._schedule({"cores": columns or ()})
             return
         if rows is None and columns is None:
             for line in self._orders(tuple(numbers)):
                 yield self._schedule({"cores": line})
                 if not self.machine.shares_by_cache:
                     yield from (self._schedule({"cores": line[outer:]}) for outer in range(1, len(line)))
-            if self.machine.shares_by_cache or 1 in self._grid:
+            if self.machine.shares_by_cache or 1 in self.grid:
                 return
         free = [n for n in numbers if n not in (*(rows or ()), *(columns or ()))]
         homes: list[Over] = ["time", *(["rows"] if rows is None else []), *(["columns"] if columns is None else [])]  # type: ignore[list-item]
@@ -123,24 +179,44 @@ class Search:
         for over in sorted(assigned, key=lambda over: over != (mapping.order or "rows")):
             uneven = self.space.uneven in assigned[over]
             style: Style = "blocked" if mapping.blocked else "boustrophedon" if uneven else "cyclic"
+            style = "cyclic" if self.space.part in assigned[over] else style
             distributions += [Distribution(assigned[over], over, style)] if assigned[over] else []
         share = mapping.share is not False and (bool(mapping.share) or not self.machine.shares_by_cache)
-        return self._trimmed(Schedule(self._grid, tuple(distributions), share, True, mapping.resident is not False))
+        forward = self.machine.mesh.forwards or bool(mapping.forward)
+        exchange = self._can_exchange and mapping.exchange is not False
+        schedule = Schedule(
+            self.grid, tuple(distributions), share, True, mapping.resident is not False, forward, exchange
+        )
+        return self._trimmed(schedule)
+
+    @cached_property
+    def _can_exchange(self) -> bool:
+        wanted = self.mapping.exchange or self.mapping.share is not False
+        return wanted and any(prefetch.slides or prefetch.skews for prefetch in self.space.prefetches)
 
     def _trimmed(self, schedule: Schedule, evenly: bool = False) -> Schedule:
         """Without the cores that would never have a block; if `evenly`, with as few as need no more rounds."""
         grid = [1, 1]
         for distribution in schedule.distributions:
             sizes = [self.space.axes[n].size for n in distribution.axes]
-            cores = distribution.cores(self._grid)
+            cores = distribution.cores(self.grid)
             if None not in sizes and (self.mapping.grid is None or not evenly):
                 count = max(math.prod(max(size or 0, 0) for size in sizes), 1)
                 cores = -(-count // -(-count // cores)) if evenly else min(cores, count)
             if distribution.over == "cores":
-                grid = [-(-cores // self._grid[1]), min(cores, self._grid[1])]
+                grid = [-(-cores // self.grid[1]), min(cores, self.grid[1])]
             elif distribution.over != "time":
                 grid[distribution.over == "columns"] = cores
-        return replace(schedule, grid=(grid[0], grid[1]))
+        trimmed = replace(schedule, grid=(grid[0], grid[1]))
+        if self._keeps_parts_together(trimmed) or self.space.part is None:
+            return trimmed
+        over = schedule.holding(self.space.part).over
+        heights = range(1, grid[0] + 1) if over in ("rows", "cores") else [grid[0]]
+        widths = range(1, grid[1] + 1) if over in ("columns", "cores") else [grid[1]]
+        smaller = (
+            replace(schedule, grid=each) for each in sorted(product(heights, widths), key=math.prod, reverse=True)
+        )
+        return next(filter(self._keeps_parts_together, smaller), trimmed)
 
     def _improved(self, schedule: Schedule) -> Schedule:
         """The best that changing one thing at a time reaches."""
@@ -156,6 +232,13 @@ class Search:
         yield self._trimmed(schedule, evenly=True)
         if self.space.uneven is not None and not mapping.share:
             yield replace(schedule, lockstep=not schedule.lockstep)
+        if not self.machine.has_caches:
+            if mapping.share is None:
+                yield replace(schedule, share=not schedule.share)
+            if mapping.forward is None and self.machine.mesh.multicast and schedule.share:
+                yield replace(schedule, forward=not schedule.forward)
+            if mapping.exchange is None and self._can_exchange:
+                yield replace(schedule, exchange=not schedule.exchange)
         rotations = (distributions[n:] + distributions[:n] for n in range(len(distributions)))
         for order in permutations(distributions) if len(distributions) <= 3 else rotations:
             spatial = [distribution.over for distribution in order if distribution.over in ("rows", "columns")]

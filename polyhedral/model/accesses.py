@@ -81,10 +81,10 @@ class BlockProgram:
         self._defined = Definitions(launch.body)
         lengths = [size for size in sizes if isinstance(size, ir.Var)]
         self._facts = facts = Facts(dict.fromkeys(lengths, (0, LARGEST_SIZE)), self._defined.mutable)
-        counts = Facts(dict.fromkeys(lengths, (0, 1 << 30)))  # no product of these overflows
+        self._counts = Facts(dict.fromkeys(lengths, (0, 1 << 30)))  # no product of these overflows
         # No extent is negative, since two of those would multiply to a positive number of blocks.
         extents = (canonical(extent, facts) for extent in launch.extents)
-        self.extents = tuple(n if counts.interval(n)[0] >= 0 else ex.maximum(n, 0) for n in extents)
+        self.extents = tuple(n if self.is_count(n) else ex.maximum(n, 0) for n in extents)
         for var, extent in zip(launch.blocks, self.extents, strict=True):
             facts.assume(var, Values(0, max(min(facts.interval(extent)[1], LARGEST_SIZE) - 1, 0)))
         self.accesses: list[NestAccess] = []
@@ -93,6 +93,14 @@ class BlockProgram:
         self.overrun: set[ir.Memory] = set()  # the slots with an index that cannot be proved to stay inside them
         self._formulas: dict[ir.Var, ir.Expr] = {}
         self._visit(launch.body, ())
+
+    def is_count(self, node: ir.Expr) -> bool:
+        """Whether an expression of the scalars is never negative."""
+        return self._counts.interval(node)[0] >= 0
+
+    def loop(self, s: ir.For) -> NestLoop:
+        start, stop, step = map(self.simplified, controls(s))
+        return NestLoop(s, s.var, start, stop, step, walk.escapes(s.body))
 
     def is_known(self, node: object, nest: Nest) -> bool:
         """Whether expressions depend on nothing but the block, the scalars and the iterations of these loops."""
@@ -104,7 +112,8 @@ class BlockProgram:
         steady = not any(loop.jumps for loop in access.loops)
         return steady and self.is_known((*access.origin, *control(access.nest)), access.nest)
 
-    def _written_out(self, node: ir.Expr) -> ir.Expr:
+    def simplified(self, node: ir.Expr) -> ir.Expr:
+        """In the form that accesses have."""
         if not self._defined.is_small(node):
             return ir.Var("<data>", node.dtype)
         return simplify(canonical(walk.substitute(node, self._formulas), self._facts), self._facts)
@@ -113,11 +122,10 @@ class BlockProgram:
         """What a branch or a counted loop adds to the nest of one of its bodies."""
         match s:
             case ir.If():
-                condition = self._written_out(s.condition)
+                condition = self.simplified(s.condition)
                 return (Guard(ex.op("not", condition) if side else condition),)
             case ir.For():
-                start, stop, step = map(self._written_out, controls(s))
-                return (NestLoop(s, s.var, start, stop, step, walk.escapes(s.body)),)
+                return (self.loop(s),)
             case ir.Map():
                 return tuple(NestLoop(s, i, ex.ZERO, ex.index(s.shape[n]), ex.ONE) for n, i in enumerate(s.indices))
         return ()
@@ -130,7 +138,7 @@ class BlockProgram:
                 inner = (*nest, NestLoop(s, iteration, ex.ZERO, ir.Var("<data>"), ex.ONE, jumps=True))
             for memory, mode, origin, extents, node in accesses(s):
                 if isinstance(memory, ir.Tensor):
-                    place = tuple(map(self._written_out, origin))
+                    place = tuple(map(self.simplified, origin))
                     part = None if isinstance(node, ir.Statement) else node
                     self.accesses.append(NestAccess(s, part, memory, mode, place, extents, inner, len(self.accesses)))
                 elif isinstance(memory, ir.Slot) and self._facts.inside(origin, memory.shape, extents) != ex.TRUE:

@@ -17,7 +17,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import bool_
 from corelane.dataflow.stepping import arithmetic
-from corelane.polyhedral.model.accesses import Guard, Nest, NestAccess, NestLoop, control
+from corelane.polyhedral.model.accesses import Guard, Nest, NestLoop, control
 
 Values: TypeAlias = Mapping[ir.Var, Any]
 _UNKNOWN_ITERATIONS = 8  # taken for a loop whose bounds are data
@@ -52,9 +52,9 @@ def span(var: ir.Var, extent: ir.Expr) -> NestLoop:
     return NestLoop(ir.Map((var,), (), ()), var, ex.ZERO, extent, ex.ONE)
 
 
-def elements(access: NestAccess) -> list[ir.Expr]:
-    """For each axis, how much of the box is inside the tensor."""
-    axes = zip(access.origin, access.extents, access.tensor.shape, strict=True)
+def elements(tensor: ir.Tensor, origin: Sequence[ir.Expr], extents: Sequence[int | ir.Expr]) -> list[ir.Expr]:
+    """For each axis, how much of a box is inside the tensor."""
+    axes = zip(origin, extents, tensor.shape, strict=True)
     return [ex.maximum(ex.sub(ex.minimum(ex.add(at, n), size), ex.maximum(at, 0)), 0) for at, n, size in axes]
 
 

@@ -8,8 +8,11 @@ from itertools import combinations_with_replacement, takewhile
 
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.ports import Port
 from corelane.polyhedral.model.accesses import BlockProgram, NestAccess, NestLoop
-from corelane.polyhedral.model.relations import Formula, Solver, System, instance
+from corelane.polyhedral.model.constraints import Formula, System, instance
+from corelane.polyhedral.model.polyhedra import dependence
+from corelane.polyhedral.model.relations import Solver
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def follows(block: BlockProgram, first: NestAccess, second: NestAccess, solver: 
         a, b = system.value(loop.var, early), system.value(loop.var, late)
         order = f"{a} {'>' if (ex.constant(loop.step) or 1) < 0 else '<'} {b} or ({a} = {b} and ({order}))"
     system.require(Formula(f"({order})", len(common) + 1))
-    return not solver.is_empty(system)
+    return not solver.is_empty(system.solutions())
 
 
 def ordered_copies(block: BlockProgram, pinned: Collection[ir.Stmt], aliases: Aliases, solver: Solver) -> set[ir.Stmt]:
@@ -85,17 +88,12 @@ def overlaps(block: BlockProgram, solver: Solver) -> dict[ir.Tensor, Overlap]:
     if all(extent == ex.ONE for extent in block.extents):
         return found
     for a, b in combinations_with_replacement(block.accesses, 2):
-        harmless = a.tensor is not b.tensor or (a.mode == b.mode and a.mode != "write")
+        harmless = a.tensor is not b.tensor or isinstance(a.tensor, Port) or (a.mode == b.mode and a.mode != "write")
         if harmless or a.tensor in found:
             continue
-        system = System()
-        here, there = instance(block, a.nest), instance(block, b.nest, "'")
-        for access, at in ((a, here), (b, there)):
-            system.within(block.launch.blocks, block.extents, at)
-            system.reaches(access.nest, at)
-            system.touches(access, at)
-        system.differ(block.launch.blocks, here, there)
-        if not solver.is_empty(system):
+        touching = dependence((block, a), (block, b))
+        collisions = touching & touching.unequal()
+        if not solver.is_empty(collisions):
             write, other = (b, a) if a.mode == "read" else (a, b)
-            found[a.tensor] = Overlap(write, other, system.exact)
+            found[a.tensor] = Overlap(write, other, collisions.exact)
     return found

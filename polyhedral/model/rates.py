@@ -1,23 +1,22 @@
-"""A mesh as the search for a mapping sees it: a few rates, and the load that reading puts on its links."""
+"""A mesh as the search for a mapping sees it: a few rates and delays."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
 from dataclasses import replace
-from functools import cache
-from itertools import product
 
 from corelane.dataflow import ir
 from corelane.dataflow.ir import walk
 from corelane.dataflow.machine.cost import CoreCosts
-from corelane.dataflow.machine.fabric import Link
 from corelane.dataflow.machine.mesh import Mesh
+from corelane.polyhedral.movement.routes import Routes
 
 # A GPU's shared memory holds the rings, and what is beyond it spills to main memory. Buffers are registers.
 _CONTROL_BYTES = 1 << 10  # of it go to barriers and counters
 _EPILOGUE_BYTES = 16 << 10
 _CROWDED_SHARE, _MOST_CROWDED = 0.885, 8  # several blocks on a multiprocessor leave room for their own overheads
+_HOST_THREADS = 16
+_HANDOVER, _SLOW_COPY = 2000, 4  # a message through memory takes about 2 us, and on a GPU few threads copy it
 
 
 class Rates:
@@ -27,12 +26,14 @@ class Rates:
         self.mesh, self.hardware = mesh, mesh.hardware
         self.capacity = mesh.memories[0][1]
         # Without links between cores there is no multicast, and the cache in front of main memory does the sharing.
-        self.shares_by_cache = not mesh.multicast
+        self.shares_by_cache = not (mesh.multicast or mesh.forwards)
         # A cache keeps a tile that is read again as well as a ring could.
         self.has_caches = self.shares_by_cache or mesh.private_caches
         self.oversubscribes = mesh.shared_bytes > 0  # the grid may have any size, and cores take turns
         self.ring_capacity = mesh.shared_bytes - _CONTROL_BYTES if self.oversubscribes else self.capacity
         self.cores = mesh.grid[0] * mesh.grid[1]
+        # The host's cores share its threads. A mapping is for a fixed number of those, so results do not vary with it.
+        self.workers = min(self.cores, _HOST_THREADS) if mesh.private_caches else self.cores
         self.link_rate = self.hardware.link_rate or 32.0
         self.dram_rate = self.hardware.dram_rate or 256.0
         if self.shares_by_cache and mesh.description is None:
@@ -41,8 +42,28 @@ class Rates:
             self.dram_rate = max(self.dram_rate, self.link_rate)
         self._vector, matrix = self.hardware.vector or 32.0, self.hardware.matrix or {"fp32": 1024.0}
         self._costs = CoreCosts(replace(self.hardware, vector=self._vector, matrix=matrix), self.hardware.passes)
-        self._route = cache(lambda *ends: mesh.fabric.route(*ends))
-        self._loads: dict[object, Counter[Link]] = {}
+        self.routes = Routes(mesh)
+
+    def hop(self, nbytes: int) -> float:
+        """How long a partial result takes from one core's accumulator into another's."""
+        if self.has_caches:  # through memory
+            return _HANDOVER + nbytes / self.link_rate * (_SLOW_COPY if self.shares_by_cache else 1)
+        return self.message(nbytes) + 2 * nbytes / 4 / self._vector
+
+    def message(self, nbytes: float, slowdown: float = 1.0) -> float:
+        """How long a block takes to a nearby core, with the handshake before it and the signal after."""
+        timing = self.hardware.timing
+        return (
+            2 * (timing.transfer + timing.issue)
+            + timing.hop * self.routes.round_trip
+            + nbytes * slowdown / self.link_rate
+        )
+
+    @property
+    def access(self) -> float:
+        """The delay of a copy to or from main memory."""
+        timing = self.hardware.timing
+        return timing.transfer + timing.issue + timing.dram + timing.hop * self.routes.round_trip
 
     def staging_room(self, body: ir.Body) -> int:
         """The bytes that boxes of element accesses may take. On a GPU, a matmul's operands need them more."""
@@ -67,27 +88,3 @@ class Rates:
             case ir.Copy():
                 return move * math.prod(statement.src.shape)
         return 0.0
-
-    def link_loads(self, grid: tuple[int, int], group: tuple[int, int], writing: bool = False) -> Counter[Link]:
-        """The share of some traffic that each link carries, when groups of this shape make equal parts of it.
-
-        Tensors are spread over all the banks. A core on the diagonal reads, and multicasts to the others.
-        """
-        key = grid, group, writing
-        if key not in self._loads:
-            fabric, loads = self.mesh.fabric, Counter[Link]()
-            firsts = list(product(range(0, grid[0], group[0]), range(0, grid[1], group[1])))
-            step = math.ceil(len(firsts) * len(fabric.banks) / 256)  # a large mesh is sampled
-            network = fabric.networks - 1 if writing else 0
-            for n, (row, column) in enumerate(firsts):
-                sender = fabric.place[row + column // group[1] % group[0], column + row // group[0] % group[1]]
-                banks = fabric.banks[n % step :: step] or fabric.banks[:1]
-                for bank in banks:
-                    for link in self._route(*((sender, bank) if writing else (bank, sender)), network):
-                        loads[link] += 1 / len(firsts) / len(banks)  # type: ignore[assignment]
-                members = product(range(row, row + group[0]), range(column, column + group[1]))
-                routes = (self._route(sender, fabric.place[core], 0) for core in members)
-                for link in dict.fromkeys(link for route in routes for link in route):
-                    loads[link] += 1 / len(firsts)  # type: ignore[assignment]
-            self._loads[key] = loads
-        return self._loads[key]

@@ -1,214 +1,124 @@
-"""Domains and access relations as isl sets, and the solver that answers questions about them.
+"""isl maps, composed lazily, and the solver that answers questions about them.
 
-Whatever is not affine becomes an unconstrained symbol, so every set here contains the true one. Each question asks
-whether a set is empty, and "no" is always the safe answer.
+A relation is only a recipe until a question needs it, and answers are remembered by that recipe. So a warm start
+composes the same relations and gets the same answers, and never imports isl.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterable, MutableMapping, Sequence
+import hashlib
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-from corelane.dataflow import ir
-from corelane.dataflow.ir import affine, walk
-from corelane.dataflow.ir import expressions as ex
-from corelane.dataflow.ir.dtypes import bool_, int64
-from corelane.polyhedral.model.accesses import BlockProgram, Guard, Nest, NestAccess, NestLoop
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
     import islpy
 
-_KEYWORDS = {"and", "ceil", "ceild", "exists", "false", "floor", "floord", "implies", "infinity", "infty", "max"}
-_KEYWORDS |= {"min", "mod", "nan", "not", "or", "rat", "true"}
-_COMPARISONS = {"eq": ("=", "!="), "ne": ("!=", "="), "lt": ("<", ">="), "le": ("<=", ">")}  # and their opposites
-_MOST_CASES = 256  # isl multiplies a formula's alternatives out as it reads it, and cannot be stopped meanwhile
+Bounds: TypeAlias = tuple[int | None, int | None]
+"""The least and the greatest value. None is unbounded, or unknown."""
+
 _MOST_OPERATIONS = 200_000  # isl gives up after this many steps of one question: some tens of milliseconds
 
 
 @dataclass(frozen=True)
-class Instance:
-    """One execution of a statement. Two instances differ in the variables that are their `own`, and share the rest."""
+class Relation:
+    """A map in isl's notation, or one of isl's operations on `operands`. Unless `exact`, it contains the true one."""
 
-    mark: str
-    own: Collection[ir.Var]
-    shared: Collection[ir.Var]
-
-
-class Formula(NamedTuple):
     text: str
-    cases: int = 1  # how many conjunctions it multiplies out to
+    operands: tuple[Relation, ...] = ()
+    exact: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.text}({', '.join(map(str, self.operands))})" if self.operands else self.text
+
+    def _with(self, operation: str, *others: Relation) -> Relation:
+        return Relation(operation, (self, *others), self.exact and all(other.exact for other in others))
+
+    def then(self, other: Relation) -> Relation:
+        """The composition: this one first."""
+        return self._with("apply_range", other)
+
+    def reverse(self) -> Relation:
+        return self._with("reverse")
+
+    def __and__(self, other: Relation) -> Relation:
+        return self._with("intersect", other)
+
+    def unequal(self) -> Relation:
+        """Between any two different points of the space that this maps into."""
+        return self._with("unequal")
+
+    def seen_through(self, function: Relation) -> Relation:
+        """The pairs of this relation, with both ends mapped by the function."""
+        return function.reverse().then(self).then(function)
+
+    def to_isl(self, context: islpy.Context) -> islpy.Map:
+        import islpy
+
+        if not self.operands:
+            return islpy.Map.read_from_str(context, self.text)
+        first, *others = (operand.to_isl(context) for operand in self.operands)
+        if self.text == "unequal":
+            space = first.get_space().range()
+            return islpy.Map.lex_lt(space).union(islpy.Map.lex_gt(space))
+        return getattr(first, self.text)(*others)  # type: ignore[no-any-return]
 
 
-def _all(*parts: Formula) -> Formula:
-    return Formula(f"({' and '.join(part.text for part in parts)})", math.prod(part.cases for part in parts))
+def _for_any_sizes(points: islpy.Set) -> islpy.Set:
+    import islpy
+
+    return points.project_out(islpy.dim_type.param, 0, points.dim(islpy.dim_type.param))
 
 
-def _any(*parts: Formula) -> Formula:
-    return Formula(f"({' or '.join(part.text for part in parts) or '0 = 1'})", max(sum(p.cases for p in parts), 1))
+def _distances(pairs: islpy.Map) -> list[list[int | None]]:
+    import islpy
+
+    deltas = _for_any_sizes(pairs.deltas())
+    dimensions = range(deltas.dim(islpy.dim_type.set))
+    if deltas.is_empty():
+        return [[0, 0] for _ in dimensions]
+    ends = ((deltas.dim_min_val(n), deltas.dim_max_val(n)) for n in dimensions)
+    return [[end.to_python() if end.is_int() else None for end in pair] for pair in ends]
 
 
-class System:
-    """A conjunction of constraints, in isl's notation. It is `exact` until something has been left out."""
+def _values(relation: islpy.Map) -> list[int]:
+    import islpy
 
-    def __init__(self) -> None:
-        self.symbols: dict[object, str] = {}
-        self.constraints: list[Formula] = []
-        self.definitions: list[Formula] = []  # of the symbols that stand for a minimum, a maximum or a choice
-        self.exact = True
-
-    def symbol(self, key: object, wish: str) -> str:
-        if key not in self.symbols:
-            bare = wish.rstrip("'")
-            plain = bare.isidentifier() and bare.isascii() and bare.lower() not in _KEYWORDS
-            name = wish if plain else "v"
-            while name in self.symbols.values():
-                name = name.rstrip("'") + f"_{len(self.symbols)}"
-            self.symbols[key] = name
-        return self.symbols[key]
-
-    def require(self, constraint: str | Formula) -> None:
-        self.constraints.append(Formula(constraint) if isinstance(constraint, str) else constraint)
-
-    def value(self, node: ir.Expr, at: Instance) -> str:
-        form = affine.linear(ex.index(node))
-        parts = [self._term(term, at) if w == 1 else f"{w}*{self._term(term, at)}" for term, w in form.terms.items()]
-        return " + ".join([*parts, str(form.offset)] if form.offset or not parts else parts).replace("+ -", "- ")
-
-    def _term(self, node: ir.Expr, at: Instance) -> str:
-        match node:
-            case ir.Cast(ir.Var() as var) if var.dtype.is_integer and node.dtype is int64:
-                return self._unknown(var, at)
-            case ir.Op(name="floordiv" | "mod", args=(value, ir.Const(int(divisor)))) if divisor > 0:
-                inside = self.value(value, at)
-                return f"floor(({inside})/{divisor})" if node.name == "floordiv" else f"(({inside}) mod {divisor})"
-            case ir.Op(name="min" | "max", args=(a, b)):
-                return self._choice(node, ex.le(a, b) if node.name == "min" else ex.le(b, a), a, b, at)
-            case ir.Where():
-                return self._choice(node, node.condition, node.then, node.otherwise, at)
-        return self._unknown(node, at)
-
-    def _choice(self, node: ir.Expr, condition: ir.Expr, then: ir.Expr, otherwise: ir.Expr, at: Instance) -> str:
-        key = _key(node, at) or object()
-        if key not in self.symbols:
-            name = self.symbol(key, "choice")
-            sides = ((True, then), (False, otherwise))
-            cases = [(self.truth(condition, at, holds), Formula(f"{name} = {self.value(x, at)}")) for holds, x in sides]
-            self.definitions.append(_any(*(_all(*case) for case in cases)))
-        return self.symbols[key]
-
-    def _unknown(self, node: ir.Expr, at: Instance) -> str:
-        key = _key(node, at)
-        if key and isinstance(node, ir.Var):
-            return self.symbol(key, node.name + key[1])
-        self.exact = False
-        return self.symbol(key or object(), "term" if key else "data")
-
-    def truth(self, node: ir.Expr, at: Instance, holds: bool = True) -> Formula:
-        """That a condition holds, or that it does not."""
-        match node:
-            case ir.Const():
-                return Formula("0 = 0" if bool(node.value) == holds else "0 = 1")
-            case ir.Op(name="not", args=(inner,)):
-                return self.truth(inner, at, not holds)
-            case ir.Op(name="and" | "or", args=(a, b)) if node.dtype is bool_:
-                join = _all if (node.name == "and") == holds else _any
-                return join(self.truth(a, at, holds), self.truth(b, at, holds))
-            case ir.Where(a, b, ex.FALSE):
-                return self.truth(ir.Op("and", (a, b), bool_), at, holds)
-            case ir.Where(a, ex.TRUE, b):
-                return self.truth(ir.Op("or", (a, b), bool_), at, holds)
-            case ir.Op(args=(a, b)) if node.name in _COMPARISONS and a.dtype is int64:
-                sign = _COMPARISONS[node.name][not holds]
-                return Formula(f"{self.value(a, at)} {sign} {self.value(b, at)}", 2 if sign == "!=" else 1)
-        return Formula(f"{self._unknown(node, at)} {'>' if holds else '<='} 0")
-
-    def differ(self, nodes: Iterable[ir.Expr], first: Instance, second: Instance) -> None:
-        """Require that some expression has different values in the two instances."""
-        cases = []
-        for node in nodes:
-            if node.dtype is bool_:
-                cases += [_all(self.truth(node, first, b), self.truth(node, second, not b)) for b in (True, False)]
-            else:
-                cases.append(Formula(f"{self.value(node, first)} != {self.value(node, second)}", 2))
-        self.require(_any(*cases))
-
-    def within(self, indices: Sequence[ir.Var], extents: Sequence[ir.Expr], at: Instance) -> None:
-        for var, extent in zip(indices, extents, strict=True):
-            self.require(f"0 <= {self.value(var, at)} < {self.value(extent, at)}")
-
-    def reaches(self, nest: Nest, at: Instance) -> None:
-        """Require that the instance lies in the domain of a nest."""
-        for level in nest:
-            if isinstance(level, Guard):
-                self.require(self.truth(level.condition, at))
-                continue
-            var, start, stop = (self.value(part, at) for part in (level.var, level.start, level.stop))
-            step = ex.constant(level.step)
-            self.require(f"{stop} < {var} <= {start}" if step and step < 0 else f"{start} <= {var} < {stop}")
-            if step and abs(step) > 1:
-                self.require(f"({var} - ({start})) mod {abs(step)} = 0")
-            self.exact &= step is not None and not level.jumps
-
-    def touches(self, access: NestAccess, at: Instance) -> list[str]:
-        """Require that the access touches the element whose coordinates this returns."""
-        element = [self.symbol(("element", axis), f"x{axis}") for axis in range(len(access.origin))]
-        for x, origin, extent, size in zip(element, access.origin, access.extents, access.tensor.shape, strict=True):
-            first = self.value(origin, at)
-            self.require(f"{x} = {first}" if extent == 1 else f"{first} <= {x} < {first} + {extent}")
-            self.require(f"0 <= {x} < {self.value(size, at)}")
-        return element
-
-    def question(self) -> str:
-        """The set, or a larger one without the constraints that would split it into too many cases."""
-        kept, cases = ["0 = 0"], 1
-        for part in dict.fromkeys((*self.constraints, *self.definitions)):
-            if cases * part.cases <= _MOST_CASES:
-                kept.append(part.text)
-                cases *= part.cases
-            else:
-                self.exact = False
-        return f"{{ [{', '.join(self.symbols.values())}] : {' and '.join(kept)} }}"
-
-
-def _key(node: ir.Expr, at: Instance) -> tuple[ir.Expr, str] | None:
-    """What identifies an expression's value in an instance. None if data may change it at every evaluation."""
-    used = walk.variables(node)
-    if walk.find(node, ir.Load) or not all(var in at.own or var in at.shared for var in used):
-        return None
-    return node, at.mark if any(var in at.own for var in used) else ""
-
-
-def instance(block: BlockProgram, nest: Nest, mark: str = "", *, same_block: bool = False) -> Instance:
-    """An execution in some block, or in the one block that a question is about."""
-    iterations = [level.var for level in nest if isinstance(level, NestLoop)]
-    blocks = block.launch.blocks
-    if same_block:
-        return Instance(mark, iterations, (*blocks, *block.scalars))
-    return Instance(mark, (*blocks, *iterations), block.scalars)
+    found: list[int] = []
+    points = _for_any_sizes(relation.range())
+    points.foreach_point(lambda point: found.append(point.get_coordinate_val(islpy.dim_type.set, 0).to_python()))
+    return sorted(found)
 
 
 class Solver:
-    """isl, behind a memo of its answers. With a memo from an earlier run, isl is never imported."""
+    """isl, behind a memo of its answers as JSON. Where isl gives up, each method gives the answer that is safe."""
 
     def __init__(self, memo: MutableMapping[str, Any]) -> None:
         self.memo = memo
         self._context: islpy.Context | None = None
 
-    def is_empty(self, system: System) -> bool:
-        text = system.question()
-        if text not in self.memo:
-            self.memo[text] = self._solve(text)
-        return self.memo[text] is True
+    def is_empty(self, relation: Relation) -> bool:
+        return self._ask("empty", relation, lambda built: built.is_empty()) is True
 
-    def _solve(self, text: str) -> bool:
-        import islpy
+    def distances(self, pairs: Relation, dimensions: int) -> list[Bounds]:
+        """How far each coordinate moves from the first of a pair to the second. With no pairs, nothing moves."""
+        found = self._ask("distances", pairs, _distances) or [[None, None]] * dimensions
+        return [(low, high) for low, high in found]
 
-        self._context = self._context or islpy.Context()  # a context must not be shared between threads
-        self._context.set_max_operations(_MOST_OPERATIONS)
-        self._context.reset_operations()
-        try:
-            return islpy.Set.read_from_str(self._context, text).is_empty()
-        except islpy.Error:
-            return False
+    def values(self, relation: Relation) -> list[int] | None:
+        """All that a relation reaches in its range, which has one bounded dimension."""
+        return self._ask("values", relation, _values)  # type: ignore[no-any-return]
+
+    def _ask(self, question: str, relation: Relation, answer: Callable[[islpy.Map], object]) -> Any:
+        key = f"{question} {hashlib.sha256(str(relation).encode()).hexdigest()[:32]}"
+        if key not in self.memo:
+            import islpy
+
+            self._context = self._context or islpy.Context()  # a context must not be shared between threads
+            self._context.set_max_operations(_MOST_OPERATIONS)
+            self._context.reset_operations()
+            try:
+                self.memo[key] = answer(relation.to_isl(self._context))
+            except islpy.Error:
+                self.memo[key] = None
+        return self.memo[key]

@@ -21,7 +21,8 @@ from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.ports import Channel
 from corelane.dataflow.ir.sharding import Shard, Sharding
 from corelane.polyhedral.model.accesses import BlockProgram, Guard, NestAccess, NestLoop
-from corelane.polyhedral.model.relations import Solver, System, instance
+from corelane.polyhedral.model.constraints import System, instance
+from corelane.polyhedral.model.relations import Solver
 from corelane.polyhedral.staging.boxes import elementwise
 
 T = TypeVar("T")
@@ -75,7 +76,7 @@ class Exchanges:
         system.within([*self.here, *offsets], [*self.block.extents, *map(ex.index, access.extents)], at)
         system.reaches(access.nest, at)
         system.require(system.truth(condition, at))
-        return self.solver.is_empty(system)
+        return self.solver.is_empty(system.solutions())
 
     def _lies_on(self, access: NestAccess, holder: Place, mesh_axes: Sequence[int] = (0, 1)) -> bool:
         """Whether a copy from or to one core's shard does all that the access does."""

@@ -8,7 +8,8 @@ from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.polyhedral.model.accesses import BlockProgram, Guard, NestAccess
-from corelane.polyhedral.model.relations import Solver, System, instance
+from corelane.polyhedral.model.constraints import System, instance
+from corelane.polyhedral.model.relations import Solver
 
 
 def _only_bounds(block: BlockProgram, store: NestAccess, solver: Solver) -> bool:
@@ -19,7 +20,7 @@ def _only_bounds(block: BlockProgram, store: NestAccess, solver: Solver) -> bool
     system.within(block.launch.blocks, block.extents, at)
     system.reaches((*outer, Guard(ex.op("not", guard.condition))), at)
     system.touches(store, at)
-    return solver.is_empty(system)
+    return solver.is_empty(system.solutions())
 
 
 def unconditional(block: BlockProgram, solver: Solver) -> ir.Body:

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
@@ -17,8 +16,8 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.names import Names
 from corelane.polyhedral.staging.boxes import elementwise
+from corelane.polyhedral.staging.liveness import Uses, filling_store
 
-Use: TypeAlias = Literal["needs", "replaces"] | None
 Liveness: TypeAlias = Callable[[ir.Buffer], bool]
 
 
@@ -27,62 +26,27 @@ class Slotted:
     body: ir.Body = ()
     buffers: dict[ir.Ring, ir.Buffer] = field(default_factory=dict)  # what each ring's data was in the tile program
     direct: set[ir.Ring] = field(default_factory=set)  # rings that go from the reader straight to the writer
-
-
-def _filling_store(statement: ir.Stmt, buffer: ir.Buffer) -> ir.Store | None:
-    """The one Store by which a Map gives every element of the buffer a value that it does not then read."""
-    if not isinstance(statement, ir.Map) or walk.escapes(statement.body):
-        return None
-    writers = [s for s in walk.statements(statement.body) if buffer in walk.writes(s)]
-    if len(writers) != 1 or not isinstance(store := writers[0], ir.Store) or store not in statement.body:
-        return None
-    if buffer in walk.find(statement.body[statement.body.index(store) + 1 :], ir.Buffer):
-        return None
-    sizes: dict[ir.Expr, int] = dict(zip(statement.indices, statement.shape, strict=True))
-    for index, size in zip(store.indices, buffer.shape, strict=True):
-        if not (index == ex.ZERO and size == 1) and sizes.pop(index, None) != size:
-            return None
-    return store if all(size == 1 for size in sizes.values()) else None
+    frames: set[ir.Ring] = field(default_factory=set)  # rings that the reader fills for itself
+    cuts: list[ir.Ring] = field(default_factory=list)  # and those that it fills from them
 
 
 def _reading(s: ir.Stmt, buffer: ir.Buffer, slot: ir.Slot) -> ir.Stmt:
     """The statement, reading the slot in place of the buffer. One that fills the buffer afresh still stores there."""
-    if not _filling_store(s, buffer):
+    if not filling_store(s, buffer):
         return walk.substitute(s, {buffer: slot})
     return walk.rewrite(s, lambda x: replace(x, memory=slot) if type(x) is ir.Load and x.memory is buffer else None)
 
 
-class _Lifetimes:
+class _Lifetimes(Uses):
     def __init__(self, names: Names, unordered: Collection[ir.Tensor]) -> None:
+        super().__init__()
         self.names, self.unordered = names, set(unordered)
         self.result = Slotted()
         self._outgoing: set[ir.Slot] = set()
-        self.mentions = cache(lambda statement: set(walk.find(statement, ir.Buffer)))
-
-    def use(self, s: ir.Stmt, buffer: ir.Buffer) -> Use:
-        """Whether a statement may need the buffer's present values, or surely replaces them all."""
-        if buffer not in self.mentions(s):
-            return None
-        if isinstance(s, ir.Map):
-            reads = any(load.memory is buffer for load in walk.find(s, ir.Load))
-            return "replaces" if _filling_store(s, buffer) and not reads else "needs"
-        if buffer in walk.reads(s):
-            return "needs"
-        if isinstance(s, ir.If | ir.For | ir.While):
-            uses = {self.first_use(body, buffer) for body in walk.bodies(s)}
-            return "needs" if "needs" in uses else "replaces" if isinstance(s, ir.If) and None not in uses else None
-        whole = isinstance(s, ir.Copy | ir.Matmul | ir.Reduce | ir.Scan) and s.dst.is_whole
-        return "replaces" if whole else "needs"
-
-    def first_use(self, body: Sequence[ir.Stmt], buffer: ir.Buffer) -> Use:
-        for n, s in enumerate(body):
-            if use := self.use(s, buffer):
-                return None if use == "replaces" and walk.escapes(body[:n]) else use
-        return None
 
     def live(self, rest: Sequence[ir.Stmt], beyond: Liveness) -> Liveness:
         """Which buffers hold values that `rest`, or what comes after it, may need."""
-        return lambda buffer: use == "needs" if (use := self.first_use(rest, buffer)) else beyond(buffer)
+        return lambda buffer: first == "needs" if (first := self.first_use(rest, buffer)) else beyond(buffer)
 
     def body(self, body: ir.Body, beyond: Liveness) -> ir.Body:
         statements = list(body)
@@ -150,7 +114,7 @@ class _Lifetimes:
                 end = n
                 break
             users.append(n)
-            if _filling_store(s, buffer):
+            if filling_store(s, buffer):
                 end = n
                 break
             if buffer in effects.written([s]):
@@ -162,13 +126,13 @@ class _Lifetimes:
 
     def _store(self, statements: list[ir.Stmt], at: int, copy: ir.Copy, beyond: Liveness) -> None:
         source = copy.src.memory
-        if isinstance(source, ir.Tensor):
+        if not isinstance(copy.dst.memory, ir.Tensor):
             return
         if isinstance(source, ir.Slot) and (source.ring in self.result.direct or source in self._outgoing):
             return
         if isinstance(source, ir.Buffer) and copy.src.is_whole and not self.live(statements[at + 1 :], beyond)(source):
             last = next((n for n in reversed(range(at)) if source in self.mentions(statements[n])), at)
-            store = _filling_store(statements[last], source)
+            store = filling_store(statements[last], source)
             steered = source in walk.find(copy.dst, ir.Buffer)
             if store and not steered and not any(map(self._interrupts, statements[last + 1 : at])):
                 self._outgoing.add(slot := self._slot(copy.src, source.shape, copy))
@@ -192,4 +156,8 @@ def slotted(body: ir.Body, names: Names, unordered: Collection[ir.Tensor]) -> Sl
     """`unordered` are the tensors that nothing writes, or only copies write and nothing reads."""
     lifetimes = _Lifetimes(names, unordered)
     lifetimes.result.body = lifetimes.body(body, lambda _: False)
+    for s in walk.statements(lifetimes.result.body):
+        if isinstance(s, ir.Copy) and isinstance(s.src.memory, ir.Slot) and isinstance(s.dst.memory, ir.Slot):
+            lifetimes.result.frames.add(s.src.memory.ring)
+            lifetimes.result.cuts.append(s.dst.memory.ring)
     return lifetimes.result

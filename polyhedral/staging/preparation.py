@@ -15,6 +15,7 @@ from corelane.polyhedral.model.rates import Rates
 from corelane.polyhedral.model.relations import Solver
 from corelane.polyhedral.staging.address_slice import AddressSlice, tables
 from corelane.polyhedral.staging.boxes import staged, unstaged
+from corelane.polyhedral.staging.frames import find_frames, framed, without_repeats
 from corelane.polyhedral.staging.guards import unconditional
 from corelane.polyhedral.staging.lifetimes import Slotted, slotted
 
@@ -26,10 +27,17 @@ class Prepared:
     changing: set[ir.Tensor]
     overlaps: dict[ir.Tensor, Overlap]
     kept: list[tuple[NestAccess, str]]  # the copies that stay in the compute program, and why
+    has_frames: bool  # whether some of its loads are, or could be, cut from frames
 
 
 def prepare(
-    kernel: TileKernel, launch: TileLaunch, aliases: Aliases, solver: Solver, names: Names, machine: Rates
+    kernel: TileKernel,
+    launch: TileLaunch,
+    aliases: Aliases,
+    solver: Solver,
+    names: Names,
+    machine: Rates,
+    with_frames: bool = False,
 ) -> Prepared:
     scalars, sizes = kernel.scalars, [size for tensor in kernel.tensors for size in tensor.shape]
 
@@ -42,7 +50,9 @@ def prepare(
     room = machine.staging_room(launch.body)
     block = analysed(unconditional(block, solver), block)
     block = analysed(staged(block, aliases, names, room, thorough=not machine.has_caches), block)
-    body, changing = block.launch.body, aliases.changing(block)
+    changing = aliases.changing(block)
+    block = analysed(without_repeats(block, changing), block)
+    body = block.launch.body
 
     execute_only = AddressSlice(body, changing).execute_only
     reasons = dict.fromkeys(execute_only, "computed values decide where or whether it happens")
@@ -53,8 +63,9 @@ def prepare(
 
     seen = [a.tensor for a in block.accesses if a.mode != "write" or not a.is_copy or a.statement in reasons]
     unordered = [t for t in kernel.tensors if t not in changing or not any(aliases.meet(t, other) for other in seen)]
-    slots = slotted(unstaged(body, reasons, names), names, unordered)
-    return Prepared(analysed(slots.body), slots, changing, overlaps(block, solver), kept)
+    frames = [] if machine.has_caches else list(find_frames(block, changing, reasons, room))
+    slots = slotted(unstaged(framed(body, frames, names) if with_frames else body, reasons, names), names, unordered)
+    return Prepared(analysed(slots.body), slots, changing, overlaps(block, solver), kept, bool(frames))
 
 
 def _with_resets(launch: TileLaunch, scalars: tuple[ir.Var, ...]) -> ir.Body:

@@ -18,4 +18,4 @@ SCRATCHPAD, WARPS = Tiling(1024, unit=32), Tiling(8192, warps=True)
 
 def tiling_of(mesh: Mesh) -> Tiling:
     """Cores without caches keep tiles in a scratchpad if links feed them, and else hide main memory behind warps."""
-    return Tiling() if mesh.private_caches else SCRATCHPAD if mesh.multicast else WARPS
+    return Tiling() if mesh.private_caches else SCRATCHPAD if mesh.multicast or mesh.forwards else WARPS

@@ -19,7 +19,7 @@ from corelane.dataflow.machine.mesh import find_mesh, generic_mesh
 from corelane.ops.products import product_kernel
 from corelane.polyhedral import derive
 from corelane.polyhedral.model.accesses import BlockProgram
-from corelane.polyhedral.model.relations import System, instance
+from corelane.polyhedral.model.constraints import System, instance
 from examples.tile_gemm import gemm
 
 ROW, COLUMN = ir.Var("core_row"), ir.Var("core_column")

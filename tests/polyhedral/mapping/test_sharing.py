@@ -85,7 +85,10 @@ def test_sharing_holds_for_every_dynamic_size():
 
 def test_a_panel_stays_while_it_is_reused():
     tiled = tk.gemm(16, 64, 12)
-    kept, streamed = (verified(tiled, LINKED, Mapping(rows=(1,), columns=(0,), resident=r)) for r in (None, False))
+    kept, streamed = (
+        verified(tiled, LINKED, Mapping(rows=(1,), columns=(0,), order="rows", share=True, resident=r))
+        for r in (None, False)
+    )
     assert rings(kept)["left"].shape == (4, 12) and rings(streamed)["left"].shape == (4, 4)
     assert kept.traffic()[0] == (16 * 12 + 12 * 64) * 4  # every input once
     assert streamed.traffic()[0] == (4 * 16 * 12 + 12 * 64) * 4

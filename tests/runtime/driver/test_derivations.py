@@ -15,7 +15,7 @@ def test_a_warm_start_needs_neither_isl_nor_the_search(monkeypatch, tmp_path):
     tiled = tk.attention(1, 4, 30, group=2, causal=True)
     cold = derive(tiled, generic_mesh())
     monkeypatch.setitem(sys.modules, "islpy", None)
-    monkeypatch.delattr(Search, "_ranked")
+    monkeypatch.delattr(Search, "ranked")
     warm = derive(tiled, generic_mesh())
     assert printer.kernel(warm.kernel) == printer.kernel(cold.kernel) and warm.account == cold.account
 

@@ -140,6 +140,9 @@ SCRIPTS = (
     "tile_gemm",
     "tile_rms_norm",
     "tile_attention",
+    "tile_cannon",
+    "tile_halo",
+    "tile_split_k",
 )
 
 

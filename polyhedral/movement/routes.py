@@ -1,0 +1,224 @@
+"""Movement on the mesh's graph: the trees that carry it, the load on each link, senders, and places for a grid."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, cached_property
+from itertools import product
+from typing import NamedTuple, TypeAlias
+
+from corelane.dataflow.machine.fabric import Core, Link
+from corelane.dataflow.machine.mesh import Mesh
+
+Shape: TypeAlias = tuple[int, int]
+Loads: TypeAlias = dict[Link, float]
+Sender: TypeAlias = tuple[Shape, Core]
+"""The shape of a group, and a core that reads for its group of that shape in place of the one on the diagonal."""
+
+_MOST_ROUTES = 256  # between cores and banks that one flow is worked out from, on a regular mesh
+_MOST_MOVED = 4
+
+
+class Placement(NamedTuple):
+    """The rectangle of the mesh's cores that a launch works on."""
+
+    grid: Shape
+    corner: Core = (0, 0)
+
+
+class Reads(NamedTuple):
+    """From all the banks to one core of each group, and on to the others."""
+
+    group: Shape = (1, 1)
+    forwarded: bool = False
+    senders: tuple[Sender, ...] = ()
+
+
+class Writes(NamedTuple):
+    """From each of some cores to all the banks."""
+
+    writers: tuple[Core, ...] | None = None  # None is all of them
+
+
+class Messages(NamedTuple):
+    pairs: tuple[tuple[Core, Core], ...]
+    by_writer: bool = False
+
+
+Flow: TypeAlias = Reads | Writes | Messages
+
+
+class Tree(NamedTuple):
+    hops: int  # to its farthest core
+    slowdown: float  # of its slowest link
+
+
+def add(total: Loads, shares: Mapping[Link, float], factor: float) -> None:
+    for link, share in shares.items():
+        total[link] = total.get(link, 0.0) + share * factor
+
+
+def corners(grid: Shape, group: Shape) -> list[Core]:
+    return list(product(range(0, grid[0], group[0]), range(0, grid[1], group[1])))
+
+
+def members(corner: Core, group: Shape) -> list[Core]:
+    return list(product(range(corner[0], corner[0] + group[0]), range(corner[1], corner[1] + group[1])))
+
+
+def sender_of(corner: Core, flow: Reads, grid: Shape) -> Core:
+    """Senders on a diagonal take different links from the banks.
+
+    Chains start on the other diagonal. A core is then as far along its row's chain as along its column's, and so the
+    tiles of one step reach it together.
+    """
+    (row, column), (height, width) = corner, flow.group
+    down, across = row // height, column // width
+    if flow.forwarded:
+        down, across = -down % min(grid), -across % min(grid)
+    moved = (core for shape, core in flow.senders if shape == flow.group and core in members(corner, flow.group))
+    return next(moved, (row + across % height, column + down % width))
+
+
+class Routes:
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self._route = cache(lambda *ends: mesh.fabric.route(*ends))
+        self._shares: dict[object, Loads] = {}
+        self._trees: dict[object, Tree] = {}
+
+    def _router(self, placement: Placement, core: Core) -> Core:
+        return self.mesh.fabric.place[core[0] + placement.corner[0], core[1] + placement.corner[1]]
+
+    def _between(self, placement: Placement, source: Core, target: Core, network: int = 0) -> list[Link]:
+        return self._route(self._router(placement, source), self._router(placement, target), network)
+
+    def shares(self, placement: Placement, flow: Flow) -> Loads:
+        """The share of a flow's bytes that each link carries."""
+        key = placement, type(flow), flow
+        if key not in self._shares:
+            fabric, loads = self.mesh.fabric, dict[Link, float]()
+            if isinstance(flow, Messages):
+                network = fabric.networks - 1 if flow.by_writer else 0
+                for pair in flow.pairs:
+                    add(loads, Counter(self._between(placement, *pair, network)), 1 / len(flow.pairs))
+            else:
+                group = flow.group if isinstance(flow, Reads) else (1, 1)
+                firsts = (isinstance(flow, Writes) and flow.writers) or corners(placement.grid, group)
+                step = math.ceil(len(firsts) * len(fabric.banks) / _MOST_ROUTES) if fabric.is_regular else 1
+                for n, first in enumerate(firsts):
+                    banks = fabric.banks[n % step :: step] or fabric.banks[:1]
+                    self._add_group(loads, placement, flow, first, banks, 1 / len(firsts))
+            self._shares[key] = loads
+        return self._shares[key]
+
+    def _add_group(
+        self, loads: Loads, at: Placement, flow: Reads | Writes, first: Core, banks: tuple[Core, ...], share: float
+    ) -> None:
+        reading, last = isinstance(flow, Reads), self.mesh.fabric.networks - 1
+        router = self._router(at, sender_of(first, flow, at.grid) if isinstance(flow, Reads) else first)
+        for bank in banks:
+            for link in self._route(bank, router, 0) if reading else self._route(router, bank, last):
+                loads[link] = loads.get(link, 0.0) + share / len(banks)
+        for link in self._spread(at, flow, first) if isinstance(flow, Reads) else ():
+            loads[link] = loads.get(link, 0.0) + share
+
+    def _spread(self, placement: Placement, flow: Reads, first: Core) -> list[Link]:
+        """The links by which a tile gets from a group's sender to the rest, as often as it crosses them."""
+        sender, cores = sender_of(first, flow, placement.grid), members(first, flow.group)
+        if not flow.forwarded:
+            return list(dict.fromkeys(link for core in cores for link in self._between(placement, sender, core)))
+
+        def before(core: Core) -> Core:
+            row, column = (
+                start + (at - start - 1) % size for at, start, size in zip(core, first, flow.group, strict=True)
+            )
+            return (row, core[1]) if core[1] == sender[1] else (core[0], column)
+
+        return [link for core in cores if core != sender for link in self._between(placement, before(core), core)]
+
+    def tree(self, placement: Placement, flow: Reads) -> Tree:
+        """The worst of a flow's trees. On a regular mesh, the first stands for all."""
+        import networkx as nx
+
+        key, fabric = (placement, flow), self.mesh.fabric
+        if key not in self._trees:
+            hops, slowdown = 0, 1.0
+            for first in corners(placement.grid, flow.group)[: 1 if fabric.is_regular else None]:
+                tree = nx.DiGraph([link[1:] for link in self._spread(placement, flow, first)])
+                tree.add_node(root := self._router(placement, sender_of(first, flow, placement.grid)))
+                hops = max(hops, *nx.single_source_shortest_path_length(tree, root).values())
+                slowdown = max([slowdown, *(fabric.graphs[0].edges[edge]["slowdown"] for edge in tree.edges)])
+            self._trees[key] = Tree(hops, slowdown)
+        return self._trees[key]
+
+    @cached_property
+    def round_trip(self) -> float:
+        """The mean hops from a core to a bank and back."""
+        import networkx as nx
+
+        fabric = self.mesh.fabric
+        graph, bank, cores = fabric.graphs[0], fabric.banks[len(fabric.banks) // 2], fabric.place.values()
+        there, back = nx.shortest_path_length(graph, target=bank), nx.shortest_path_length(graph, source=bank)
+        return sum(there[core] + back[core] for core in cores) / len(cores)
+
+    def busiest(self, loads: Loads) -> tuple[Link | None, float]:
+        """The link that takes longest, and how many bytes an ordinary one would carry in that time."""
+        slowdown = self.mesh.fabric.slowdown
+        return max(
+            ((link, n * slowdown(link)) for link, n in loads.items()), key=lambda item: item[1], default=(None, 0)
+        )
+
+    def better_senders(self, placement: Placement, flows: Iterable[tuple[Flow, float]]) -> tuple[Sender, ...]:
+        """Greedily, move the sender of a group that loads the busiest link to the member that relieves it most."""
+        loads, volumes, moved = dict[Link, float](), Counter[Reads](), list[Sender]()
+        for flow, nbytes in flows:
+            add(loads, self.shares(placement, flow), nbytes)
+            if isinstance(flow, Reads) and flow.group != (1, 1):
+                volumes[flow] += nbytes / len(corners(placement.grid, flow.group))  # type: ignore[assignment]
+
+        def own(flow: Reads, first: Core, *senders: Sender) -> Loads:
+            found: Loads = {}
+            self._add_group(
+                found, placement, flow._replace(senders=senders), first, self.mesh.fabric.banks, volumes[flow]
+            )
+            return found
+
+        groups = {(flow, first): own(flow, first) for flow in volumes for first in corners(placement.grid, flow.group)}
+        while groups and len(moved) < _MOST_MOVED:
+            link, longest = self.busiest(loads)
+            flow, first = max(groups, key=lambda group: groups[group].get(link, 0.0) if link else 0.0)
+            add(loads, groups.pop((flow, first)), -1)
+            trials = {core: dict(loads) for core in members(first, flow.group)[:: 1 + math.prod(flow.group) // 16]}
+            for core, trial in trials.items():
+                add(trial, own(flow, first, (flow.group, core)), 1)
+            best = min(trials, key=lambda core: self.busiest(trials[core])[1])
+            if self.busiest(loads := trials[best])[1] > 0.98 * longest:
+                break
+            moved.append((flow.group, best))
+        return tuple(moved)
+
+    def placements(self) -> Iterator[Placement]:
+        """The rectangles of cores on each side of the worst link, if any is slow or missing."""
+        fabric, grid = self.mesh.fabric, self.mesh.grid
+        if fabric.is_regular:
+            return
+        graph = fabric.graphs[0]
+        named = (
+            ends
+            for ends, _ in self.mesh.hardware.link_shares
+            if graph.has_edge(*ends) or not graph.has_edge(*ends[::-1])
+        )
+        worst = max(named, key=lambda ends: graph.edges[ends]["slowdown"] if graph.has_edge(*ends) else 2.0)
+        for axis in (0, 1):
+            low, high = sorted(end[axis] for end in worst)
+            lines = [fabric.place[(n, 0) if axis == 0 else (0, n)][axis] for n in range(grid[axis])]
+            for side in ([n for n, at in enumerate(lines) if at < high], [n for n, at in enumerate(lines) if at > low]):
+                if 0 < len(side) < grid[axis]:
+                    yield (
+                        Placement((grid[0], len(side)), (0, side[0]))
+                        if axis
+                        else Placement((len(side), grid[1]), (side[0], 0))
+                    )
