@@ -33,10 +33,11 @@ class _Elements:
     written: Any = False  # all or none of the elements, or a mask of them
     history: History | None = None
     reserve: Event | None = None  # kept while other cores may write here
+    lent: bool = False  # it has named where a copy lands on other cores, so it may be pushed with nothing in it
 
     def sketch(self, sketch: Sketch) -> Hashable:
         written = self.written if isinstance(self.written, bool) else self.written.tobytes()
-        return written, self.history.sketch(sketch) if self.history else (), sketch.event(self.reserve)
+        return written, self.history.sketch(sketch) if self.history else (), sketch.event(self.reserve), self.lent
 
 
 @dataclass(slots=True, eq=False)
@@ -98,7 +99,7 @@ class LocalMemory:
                     if not self.ordering.knows(event.thread, touch.end):
                         self.findings.unordered(touch.end, event, partial(_handed_on, event, touch))
             _keep_flights(elements)
-        if elements.written is False and all(declared.shape):
+        if elements.written is False and not elements.lent and all(declared.shape):
             hint = "Write the block, or wait until another core has, between its reserve and its push."
             message = f"a block of `{declared.name}` is pushed, but nothing has written it\nin {place(event.thread)}"
             raise ProtocolError(message, event.statement.span, hint)
@@ -111,7 +112,7 @@ class LocalMemory:
     def pop(self, event: Event) -> None:
         ring = self.rings[event.statement.ring, event.thread.core]
         elements = ring.positions[event.value % len(ring.positions)]
-        elements.written = False
+        elements.written = elements.lent = False
         if elements.history is not None:
             for touch in elements.history.touches():
                 if touch.end is None and touch.start.thread is event.thread:
@@ -149,6 +150,9 @@ class LocalMemory:
         assert isinstance(access.memory, ir.Slot) and event.cores is not None
         declared = access.memory.ring
         position, touch = access.block % declared.depth, touch_of(event, access, False)
+        own = self.rings.get((declared, event.core))
+        if own is not None and own.counts.holds(event.thread, access.block, PRODUCER):
+            own.positions[position].lent = True
         for core in event.cores.members():
             if core == event.thread.core and _same_elements(source, access):
                 continue  # a multicast that includes its own source changes nothing there
@@ -270,7 +274,8 @@ def _keep_flights(elements: _Elements) -> None:
 def _same_elements(a: BoxAccess, b: BoxAccess) -> bool:
     if not (isinstance(a.memory, ir.Slot) and isinstance(b.memory, ir.Slot) and a.memory.ring is b.memory.ring):
         return False
-    return a.exact and b.exact and (a.block, a.origin, a.extents) == (b.block, b.origin, b.extents)
+    same_slot = not (a.block - b.block) % a.memory.ring.depth
+    return same_slot and a.exact and b.exact and (a.origin, a.extents) == (b.origin, b.extents)
 
 
 def _handed_on(event: Event, touch: Touch) -> RaceError:

@@ -137,32 +137,35 @@ class _Proof:
                 self.over_budget = True
 
     def prove(self, launch: ir.Launch, long: int) -> None:
-        """Stepping finds the faults. If it leaves a doubt about the data, a proof with symbols may remove that."""
+        """Stepping finds the faults. Where data or the budget stops it, a proof with symbols may still succeed."""
         earlier, self.reason, self.wants_data = self.reason, "", False
         try:
             try:
                 self.prove_without_data(launch, long)
             except Incomplete as stop:
-                if not (self.wants_data or isinstance(stop, DependsOnData)):
+                self.complete = False
+                if self.wants_data or isinstance(stop, DependsOnData):
+                    self.reason, self.wants_data = self.reason or str(stop), True
+                elif earlier or self.reason or self.doubt_with_symbols(launch, unrolling=False):
                     raise
-                self.reason, self.wants_data, self.complete = self.reason or str(stop), True, False
             if self.wants_data and not earlier:
-                self.prove_with_symbols(launch)
+                doubt = self.doubt_with_symbols(launch, unrolling=True)
+                self.reason = doubt and f"{self.reason}, and {doubt}"
         finally:
             self.reason = earlier or self.reason
 
-    def prove_with_symbols(self, launch: ir.Launch) -> None:
+    def doubt_with_symbols(self, launch: ir.Launch, unrolling: bool) -> str:
         from corelane.dataflow.checker.symbolic.attempts import Attempts
 
         try:
-            Attempts(self.kernel, launch, self.scalars, self.layouts, self.symbolic_budget).prove()
+            Attempts(self.kernel, launch, self.scalars, self.layouts, self.symbolic_budget).prove(unrolling)
         except Inconclusive as doubt:
-            self.reason += f", and {doubt}"
+            return str(doubt)
         except TooManyEvents:
-            self.reason += f", and following that takes more than the budget of {self.budget.total:,} events"
             self.over_budget = True
-        else:
-            self.reason, self.summarised = "", True
+            return f"following that takes more than the budget of {self.budget.total:,} events"
+        self.summarised = True
+        return ""
 
     def prove_without_data(self, launch: ir.Launch, long: int) -> None:
         tensors = contended(launch, self.layouts)

@@ -468,3 +468,27 @@ def reduces_sums_of_its_own_length(counts, x, out):
                     pipe.receive(block, sender=(0, core)).wait()
                     cl.copy(block, out[core, 0]).wait()
             sending.wait()
+
+
+@counted(3)
+def gathers_into_a_root(counts, x, out):
+    parts, me = cl.CircularBuffer((3, 4), cl.float32, 3), cl.core()[1]
+    free, filled = cl.Semaphore(), cl.Semaphore()
+
+    @cl.datamovement
+    def work():
+        block = cl.empty(ROW)
+        for i in range(counts[0, 0]):
+            cl.copy(x[i + me], block).wait()
+            free.wait(1, reset=0)
+            cl.copy(block, parts.remote(i)[me], to=(0, 0)).wait()
+            filled.increment(to=(0, 0))
+
+    @cl.datamovement
+    def collect():
+        if me == 0:
+            for i in range(counts[0, 0]):
+                with parts.reserve():
+                    free.set(1, to=(0, range(3)))
+                    filled.wait(3, reset=0)
+                drain(parts, out[i, 0:3])

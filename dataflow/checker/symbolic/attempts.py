@@ -44,15 +44,18 @@ class Attempts:
         inputs = (stepping.translated(p, kernel.scalars, False, self.tensors).inputs for p in launch.programs)
         self.steering = frozenset().union(*inputs)
 
-    def prove(self) -> None:
-        """Raise Inconclusive, with the doubt of the most exact attempt, unless one of them succeeds."""
+    def prove(self, unrolling: bool = True) -> None:
+        """Raise Inconclusive, with the doubt of the most exact attempt, unless one of them succeeds.
+
+        With `unrolling`, the last attempt follows each iteration of the loops whose counts are known.
+        """
         everything = list(walk.launch_statements(self.launch))
         if any(isinstance(s, ir.SharedLoad) and s.src.memory in self.tensors for s in everything):
             raise Inconclusive("a shared load reads what the launch writes")
         alone = not any(map(walk.communicates, everything)) and self._shared_loads_meet()
         tensors = frozenset() if self._tensors_are_apart() else self.tensors
         relevance, doubt = Relevance(self.launch, tensors), Inconclusive("its states are too many to follow")
-        for folding, any_core in [(True, True)] * alone + [(True, False), (False, False)]:
+        for folding, any_core in [(True, True)] * alone + [(True, False)] + [(False, False)] * unrolling:
             threads = len(self.launch.programs) * (1 if any_core else self.launch.grid[0] * self.launch.grid[1])
             most = min(_MOST_STEPS, _FOLDED_STEPS * max(threads, 8)) if folding else _MOST_STEPS
             budget = Budget(allowed := most if self.budget.left is None else min(most, self.budget.left))

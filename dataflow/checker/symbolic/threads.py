@@ -35,9 +35,12 @@ class Ring(NamedTuple):
     """The blocks that are reserved and not yet popped, from the oldest."""
 
     tags: tuple[int, ...] = ()
-    written: tuple[bool, ...] = ()  # whether anything may have written each
+    written: tuple[bool | None, ...] = ()  # whether anything may have written each; None if it only named a remote one
     waited: int = 0
     pushed: int = 0
+
+    def marked(self, position: int, written: bool | None) -> Ring:
+        return self._replace(written=(*self.written[:position], written, *self.written[position + 1 :]))
 
 
 class TensorAccess(NamedTuple):
@@ -175,8 +178,7 @@ class ThreadView(Evaluator):
         position = ring.tags.index(place.tag)
         if not ring.written[position]:
             if mode == "write":
-                written = (*ring.written[:position], True, *ring.written[position + 1 :])
-                self.state.discrete[place.storage, place.core] = ring._replace(written=written)
+                self.state.discrete[place.storage, place.core] = ring.marked(position, True)
             elif self.certain and not walk.bodies(s):
                 raise self.doubt(s, f"read a block of `{place.storage.name}` that nothing has written")
         return position >= ring.pushed and place.storage in self.setting.relevance.remote

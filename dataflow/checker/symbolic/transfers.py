@@ -77,7 +77,7 @@ def _push(view: ThreadView, s: ir.Push, ring: Ring) -> Ring:
         or unaware[thread] & view.setting.knowledge.writes[place]
     ):
         raise view.doubt(s, "push a block that a transfer is still using")
-    if not ring.written[ring.pushed] and all(s.ring.shape) and s.ring not in view.setting.relevance.remote:
+    if ring.written[ring.pushed] is False and all(s.ring.shape):
         raise view.doubt(s, "push a block that nothing has written")
     if view.setting.ordered:
         unaware[place] = unaware[thread]
@@ -150,15 +150,21 @@ def remote_copy(view: ThreadView, s: ir.Copy, cores: Sequence[Core]) -> None:
     assert isinstance(s.dst.memory, ir.Slot)
     state, declared, source = view.state, s.dst.memory.ring, view.place(s, s.src.memory)
     number, origin = view.slot_number(s.dst.memory), view.origin(s.src)
-    in_place = source == view.held(s.dst.memory) and (origin, s.src.extents) == (view.origin(s.dst), s.dst.extents)
+    same_box = (origin, s.src.extents) == (view.origin(s.dst), s.dst.extents)
+    if (own := view.held(s.dst.memory)) is not None:
+        ring = view.ring(declared)
+        if not ring.written[position := ring.tags.index(own.tag)]:
+            state.discrete[declared, own.core] = ring.marked(position, None)
     _start(view, s, s.src, "read")
     for core in cores:
-        if in_place and core == view.thread.core:
-            continue  # a multicast that includes its own source changes nothing there
         ring = view.ring(declared, core)
         position = _remainder(sums.sub(number, state.numbers[declared, core]), declared.depth, view.conditions)
-        target = Place(declared, core, ring.tags[position]) if position in range(ring.pushed, len(ring.tags)) else None
-        if target is None or state.unaware[view.thread] & view.setting.knowledge.mark(target):
+        target = Place(declared, core, ring.tags[position] if 0 <= position < len(ring.tags) else -1)
+        if same_box and target == source:
+            continue  # a multicast that includes its own source changes nothing there
+        if position not in range(ring.pushed, len(ring.tags)) or state.unaware[
+            view.thread
+        ] & view.setting.knowledge.mark(target):
             raise view.doubt(s, f"copy into a slot of `{declared.name}` that core {core} has not reserved")
         _start(view, s, s.dst, "write", target)
         view.copy(s.src, source, origin, s.dst, target)

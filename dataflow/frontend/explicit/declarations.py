@@ -14,6 +14,7 @@ from corelane.dataflow.frontend.engine.builder import Builder, caller_span, publ
 from corelane.dataflow.frontend.engine.frames import Closure
 from corelane.dataflow.frontend.engine.statements import Engine
 from corelane.dataflow.frontend.engine.values import Symbol
+from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.names import Names
 
 N = TypeVar("N", bound=ir.Named)
@@ -40,6 +41,7 @@ class Outline:
     programs: list[ProgramSource] = field(default_factory=list)
     declared: list[Declared[Any]] = field(default_factory=list)
     taken: dict[int, object] = field(default_factory=dict)  # iterators that its programs have advanced
+    remote: set[ir.Slot] = field(default_factory=set)  # handles that name a block on other cores alone
 
     def close_launch(self) -> None:
         """Compile the programs declared since the last launch."""
@@ -64,7 +66,20 @@ class Outline:
             except Error as error:
                 error.span = error.span or source.span
                 raise
-        return ir.Program(self.names.fresh(source.name), source.role, builder.finish(), span=source.span)
+        body = builder.finish()
+        if self.remote:
+            self._check_remote(body)
+        return ir.Program(self.names.fresh(source.name), source.role, body, span=source.span)
+
+    def _check_remote(self, body: ir.Body) -> None:
+        for s in walk.statements(body):
+            here = walk.reads(s) + ([] if isinstance(s, ir.Copy) and s.cores else walk.writes(s))
+            for slot in (memory for memory in here if isinstance(memory, ir.Slot) and memory in self.remote):
+                raise CompileError(
+                    f"`{slot.ring.name}.remote()` names a block on other cores, so only a copy with `to=` can write it",
+                    s.span,
+                    "This core's own blocks come from reserve() and wait().",
+                )
 
 
 _outline: ContextVar[Outline | None] = ContextVar("outline", default=None)

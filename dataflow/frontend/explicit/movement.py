@@ -51,6 +51,15 @@ class CircularBuffer(Declared[ir.Ring]):
         """Free the oldest slot that was waited for."""
         current().emit(ir.Pop(self.node))
 
+    def remote(self, number: object) -> View:
+        """Where another core has the block of this number, for `copy(..., to=)` to write to. Nothing is reserved."""
+        builder = current()
+        slot = ir.Slot(builder.fresh("remote"), self.node, span=builder.span)
+        outline().remote.add(slot)
+        builder.emit(ir.Rebind(slot, ex.mod(as_index(number), self.depth)))
+        whole = ex.whole(slot)
+        return View(slot, whole.origin, whole.shape, whole.axes)
+
 
 class Semaphore(Declared[ir.Semaphore]):
     """One counter on every core."""
