@@ -56,7 +56,7 @@ CONFIG = 0xFFEF0000  # the configuration words, which the three streams share
 
 UNPACKER_ADDRESS = 12  # among an unpacker's words: its tile's address in units of 16 bytes, less one for a header
 
-FP32, TF32, BF16, INT32 = 0, 4, 5, 8
+FP32, TF32, BF16, BFP8, BFP4, INT32 = 0, 4, 5, 6, 7, 8
 
 # Dst, the register file that results go to, is eight tiles of 32-bit elements. A tile is 64 rows of 16: four faces.
 DST_TILES, TILE_ROWS = 8, 64

@@ -9,7 +9,8 @@ from itertools import product
 
 from corelane.codegen.tensix import isa
 from corelane.codegen.tensix.layout import TILE, local_layout
-from corelane.codegen.tensix.planning import StepPlanner, local, read
+from corelane.codegen.tensix.packing import PackingPlanner
+from corelane.codegen.tensix.planning import local, read
 from corelane.codegen.tensix.products import fetched_bytes
 from corelane.codegen.tensix.steps import ZEROS, Close, Fence, Multiply, Open, Page, Source, page_of
 from corelane.dataflow import ir
@@ -17,8 +18,10 @@ from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.errors import Span
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
-from corelane.dataflow.ir.dtypes import bfloat16, float32
+from corelane.dataflow.ir.dtypes import bfloat4_b, bfloat16, float32
+from corelane.dataflow.machine.paging import BLOCK_FLOATS
 
+_PACKED_TO = (float32, bfloat16, *BLOCK_FLOATS)
 _HALF = isa.DST_TILES // 2
 _LEAVES_DST_ALONE = (ir.Assign, ir.If, ir.For, ir.Break, ir.Continue, ir.Check, ir.Reserve, ir.Wait, ir.Pop, ir.Rebind)
 
@@ -36,7 +39,7 @@ def _part(region: ir.Region, offsets: Sequence[ir.Expr], shape: tuple[int, ...])
     return replace(region, origin=ex.element(region, offsets), shape=shape)
 
 
-class MatmulPlanner(StepPlanner):
+class MatmulPlanner(PackingPlanner):
     """`phases` is the matrix unit's fidelity. With none, the vector unit multiplies, in full float32."""
 
     def __init__(self, facts: Facts, body: ir.Body, phases: int) -> None:
@@ -65,6 +68,12 @@ class MatmulPlanner(StepPlanner):
     def _on_matrix_unit(self, s: ir.Matmul) -> bool:
         return bool(self.phases) and all(x.dtype.is_float and 0 not in x.shape for x in (s.dst, s.a, s.b))
 
+    def _phases(self, s: ir.Matmul) -> int:
+        """The last two multiply by what follows the left operand's first seven bits, and the even ones by what follows
+        the right operand's first five. A block float has nothing there."""
+        phases = min(self.phases, 2) if s.a.dtype.is_packed else self.phases
+        return phases - (phases % 2 == 0 and s.b.dtype is bfloat4_b)
+
     def _is_tiled(self, region: ir.Region, may_turn: bool = False) -> bool:
         layout = local_layout(local(region).shape)
         axes = tuple(sorted(region.axes)) if may_turn else region.axes
@@ -82,11 +91,12 @@ class MatmulPlanner(StepPlanner):
 
     def _padded(self, region: ir.Region) -> ir.Region:
         """A copy in whole tiles, filled out with zeros."""
-        copy = self.scratch(region.dtype, [count * TILE for count in _tiles(region)])
+        dtype = bfloat16 if region.dtype.is_packed else region.dtype  # which holds any block float
+        copy = self.scratch(dtype, [count * TILE for count in _tiles(region)])
 
         def value(at: Sequence[ir.Expr]) -> ir.Expr:
             short = [ex.lt(index, size) for index, size in zip(at, region.shape, strict=True) if size % TILE]
-            return ex.where(ex.all_of(*short), read(region, at, region.dtype), ex.const(0, region.dtype))
+            return ex.where(ex.all_of(*short), read(region, at, dtype), ex.const(0, dtype))
 
         self.assign(copy, value)
         return copy
@@ -100,7 +110,7 @@ class MatmulPlanner(StepPlanner):
             self.rounded = self.rounded or self.span
         a, b = (x if fine else self._padded(x) for x, fine in zip((s.a, s.b), self._takes_operands(s), strict=True))
         if self._resident:
-            return self.emit(Fence((local(a), local(b))), Multiply(a, b, self.phases))
+            return self.emit(Fence((local(a), local(b))), Multiply(a, b, self._phases(s)))
         dst = s.dst
         # The packer can round to bfloat16, but not to float16.
         if not self._takes_result(dst) or dst.dtype not in (float32, bfloat16):
@@ -119,7 +129,7 @@ class MatmulPlanner(StepPlanner):
             pages = _pages(_part(dst, (top, left), shape))
             strips = _part(a, (top, ex.ZERO), (shape[0], inner)), _part(b, (ex.ZERO, left), (inner, shape[1]))
             sources = pages if s.accumulate and not adding else (ZEROS,) * len(pages)
-            self.emit(Open(sources, wide=False), Multiply(*strips, self.phases), Close(pages, adding))
+            self.emit(Open(sources, wide=False), Multiply(*strips, self._phases(s)), Close(pages, adding))
         if dst is not s.dst:
             self.assign(s.dst, lambda at: read(dst, at, float32))
 
@@ -203,8 +213,8 @@ class MatmulPlanner(StepPlanner):
     def _copy_of(s: ir.Stmt, total: ir.Region) -> ir.Region | None:
         """Where a statement copies all of `total` to, if the packer can do that."""
         store = walk.defining_store(s)
-        if store is None or store.memory.shape != total.memory.shape or store.memory.dtype not in (float32, bfloat16):
+        if store is None or store.memory.shape != total.memory.shape or store.memory.dtype not in _PACKED_TO:
             return None
         assert not isinstance(store.memory, ir.Tensor)
-        copies = store.value == ex.cast(ir.Load(total.memory, store.indices), store.memory.dtype)
+        copies = store.value == ex.cast(ir.Load(total.memory, store.indices), store.memory.dtype.computed)
         return replace(total, memory=store.memory) if copies else None

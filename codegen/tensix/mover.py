@@ -13,8 +13,9 @@ from dataclasses import replace
 from functools import partial, reduce
 from itertools import starmap
 
-from corelane.codegen.llvm.builder import Function, Value, i32
+from corelane.codegen.llvm.builder import Function, Value, i32, literal
 from corelane.codegen.tensix import chips, locks
+from corelane.codegen.tensix.block_floats import Section, sections
 from corelane.codegen.tensix.layout import TILE, PageLayout, held_as, local_bytes, local_layout, pad_of, page_bytes
 from corelane.codegen.tensix.multicasts import CHANNELS
 from corelane.codegen.tensix.noc import ATOMICS, READS, WRITES, Noc, Receivers
@@ -161,14 +162,14 @@ class Mover(Processor):
 
     # Tensors.
 
-    def in_dram(self, tensor: ir.Tensor, page: ir.Expr, element: ir.Expr = ex.ZERO) -> tuple[Value, Value]:
-        """The bank or the core that holds an element, and its address there."""
+    def in_dram(self, tensor: ir.Tensor, page: ir.Expr, offset: ir.Expr = ex.ZERO) -> tuple[Value, Value]:
+        """The bank or the core that holds a byte of a page, and its address there."""
         f, paging = self.f, self.shared.paging[tensor]
         spread = paging.spread
         number = self.named(self.word(page), (0, (1 << 31) - 1))
         memory, place = map(self.word, spread.locate(number, len(self.chip.dram_banks)))
         start = f.add(f.mul(place, paging.stride or page_bytes(tensor.dtype)), self.start_of(tensor))
-        address = f.add(start, self.word(ex.mul(element, held_as(tensor.dtype).itemsize)))
+        address = f.add(start, self.word(offset))
         if spread.cores:
             return self._one_of(spread.cores, memory), address
         if self.chip.guest and any(offsets := self.chip.guest.bank_offsets):
@@ -200,26 +201,26 @@ class Mover(Processor):
                 self.f.add(self.get(("DRAM", kind), "i64"), self.f.convert("zext", as_word(size), "i64")),
             )
 
-    def element_in_dram(self, tensor: ir.Tensor, at: Sequence[ir.Expr]) -> tuple[Value, Value]:
+    def element_in_dram(self, tensor: ir.Tensor, at: Sequence[ir.Expr], section: Section) -> tuple[Value, Value]:
         layout = self.shared.paging[tensor].layout
-        return self.in_dram(tensor, layout.page(tensor.shape, at), layout.element(at))
+        return self.in_dram(tensor, layout.page(tensor.shape, at), section.offset(layout.element(at)))
 
     def spare_like(self, address: Value) -> Value:
         """A place in the spare buffer that is aligned as `address` is."""
         return self.f.add(self.f.binary("and", address, self.chip.network.read_alignment - 1), self._spare)
 
-    def fetch(self, memory: ir.Memory, at: tuple[ir.Expr, ...]) -> Value:
+    def reach(self, memory: ir.Memory, at: tuple[ir.Expr, ...], section: Section) -> Value:
         if not isinstance(memory, ir.Tensor):
-            return super().fetch(memory, at)
-        bank, address = self.element_in_dram(memory, at)
-        self.read_tensor(memory, bank, address, self.spare_like(address), held_as(memory.dtype).itemsize)
+            return super().reach(memory, at, section)
+        bank, address = self.element_in_dram(memory, at, section)
+        self.read_tensor(memory, bank, address, self.spare_like(address), section.size)
         self.noc.finish(READS)
-        return self.read_element(self.spare_like(address), memory.dtype)
+        return self.spare_like(address)
 
     def deposit(self, memory: ir.Memory, at: tuple[ir.Expr, ...], value: Value) -> None:
         if not isinstance(memory, ir.Tensor):
             return super().deposit(memory, at, value)
-        bank, address = self.element_in_dram(memory, at)
+        bank, address = self.element_in_dram(memory, at, sections(memory.dtype)[0])
         staged = self.spare_like(address)
         self.poke_element(staged, value, memory.dtype)
         self.write_tensor(memory, staged, bank, address, held_as(memory.dtype).itemsize)
@@ -236,7 +237,7 @@ class _Copying:
         self.near, self.far = (self.src, self.dst) if isinstance(self.dst.memory, ir.Tensor) else (self.dst, self.src)
         self.tensor = self.far.memory if isinstance(self.far.memory, ir.Tensor) else None
         self.receivers = self.noc.receivers(copy.cores) if copy.cores else Receivers(self.noc.here)
-        self.item = held_as(copy.src.dtype).itemsize
+        self.sections = sections(copy.src.dtype)
 
     def _layout(self, region: ir.Region) -> PageLayout:
         memory = region.memory
@@ -248,9 +249,9 @@ class _Copying:
         down, across = (None if a is None else dimensions.get(a) for a in (layout.row_axis, layout.column_axis))
         return down, across
 
-    def _local(self, region: ir.Region, offsets: Sequence[ir.Expr]) -> Value:
+    def _local(self, region: ir.Region, offsets: Sequence[ir.Expr], section: Section | None = None) -> Value:
         assert not isinstance(region.memory, ir.Tensor)
-        return self.m.address(region.memory, ex.element(region, offsets))
+        return self.m.address(region.memory, ex.element(region, offsets), section)
 
     def emit(self) -> None:
         m, shape = self.m, self.src.shape
@@ -306,7 +307,9 @@ class _Copying:
         if (padding := self.m.shared.paging[self.tensor].padding) is None:
             return True
         pads = pad_of(self.copy), padding
-        wanted, held = (repr(ex.const(pad, self.tensor.dtype).value) for pad in pads)  # as text, so that NaN equals NaN
+        wanted, held = (
+            repr(ex.const(pad, self.tensor.dtype.computed).value) for pad in pads
+        )  # as text, so that NaN equals NaN
         return wanted != held
 
     def _page(self, offsets: Sequence[ir.Expr]) -> None:
@@ -327,6 +330,10 @@ class _Copying:
 
     def _line(self, start: Sequence[ir.Expr], across: int | None, length: ir.Expr) -> None:
         """Move `length` elements along one dimension, a run at a time."""
+        for section in self.sections:
+            self._runs(start, across, length, section)
+
+    def _runs(self, start: Sequence[ir.Expr], across: int | None, length: ir.Expr, section: Section) -> None:
         m, f, position = self.m, self.f, object()
         again = f.fresh("run")
         m.set(position, 0)
@@ -334,14 +341,14 @@ class _Copying:
         done = m.named(m.get(position), (0, max(self.facts.interval(length)[1] - 1, 0)))
         offsets = [ex.add(at, done) if d == across else at for d, at in enumerate(start)]
         count = m.once(ex.ONE if across is None else self._run(offsets, across, ex.sub(length, done)))
-        m.set("moved", m.word(ex.mul(count, self.item)))
+        m.set("moved", m.word(section.nbytes(count)))
         inside = self.facts.inside(ex.element(self.far, offsets), self.tensor.shape) if self.tensor else ex.TRUE
         for taken in m.cases(inside):
             if taken:
-                self._move(offsets)
+                self._move(offsets, section)
             elif self.reading:
-                self._fill(self._local(self.dst, offsets))
-        moved = m.count(position, f.binary("udiv", m.get("moved"), self.item))
+                self._fill(self._local(self.dst, offsets, section), section.size)
+        moved = m.count(position, f.mul(f.binary("udiv", m.get("moved"), section.size), section.elements))
         f.jump_unless(f.compare("sge", moved, m.word(length)), again)
 
     def _run(self, offsets: Sequence[ir.Expr], across: int, left: ir.Expr) -> ir.Expr:
@@ -356,23 +363,23 @@ class _Copying:
                 limits.append(ex.where(self.facts.le(size, at), left, ex.sub(size, at)))
         return reduce(ex.minimum, limits)
 
-    def _fill(self, address: Value) -> None:
-        m, dtype = self.m, self.dst.dtype
-        pad, size = m.held(m.constant(ex.const(pad_of(self.copy), dtype)), dtype), m.get("moved")
-        with self.f.loop(0, size, self.item, type="i32") as at:
+    def _fill(self, address: Value, item: int) -> None:
+        m, dtype, size = self.m, self.dst.dtype, self.m.get("moved")
+        pad = literal("i8", 0) if dtype.is_packed else m.held(m.constant(ex.const(pad_of(self.copy), dtype)), dtype)
+        with self.f.loop(0, size, item, type="i32") as at:
             m.poke(self.f.add(address, at), pad)
-        for back in range(self.item, 0, -4):
+        for back in range(item, 0, -4):
             m.settle(self.f.add(address, self.f.add(size, -back)))
 
-    def _move(self, offsets: Sequence[ir.Expr]) -> None:
+    def _move(self, offsets: Sequence[ir.Expr], section: Section) -> None:
         """Move the variable `moved` bytes, or fewer, saying so there."""
         m, f, noc, receivers = self.m, self.f, self.noc, self.receivers
-        near = self._local(self.near, offsets)
+        near = self._local(self.near, offsets, section)
         if self.tensor:
-            bank, far = m.element_in_dram(self.tensor, ex.element(self.far, offsets))
+            bank, far = m.element_in_dram(self.tensor, ex.element(self.far, offsets), section)
             receivers = Receivers(bank)
         else:
-            far = self._local(self.far, offsets)
+            far = self._local(self.far, offsets, section)
         source, destination = (near, far) if self.near is self.src else (far, near)
         alignment = noc.network.read_alignment if self.reading else 16
         alike = f.compare("eq", f.binary("and", f.binary("xor", near, far), alignment - 1), 0)
@@ -385,12 +392,12 @@ class _Copying:
                 m.read_tensor(self.tensor, receivers.place, source, landing, size)
                 if not direct:
                     noc.finish(READS)
-                    self._shift(landing, destination, size)
+                    self._shift(landing, destination, size, section.size)
             elif direct:
                 self._write(source, receivers, destination, size)
             else:
                 staged = m.spare_like(destination)
-                self._shift(source, staged, size)
+                self._shift(source, staged, size, section.size)
                 self._write(staged, receivers, destination, size)
                 noc.finish(WRITES)
 
@@ -400,8 +407,8 @@ class _Copying:
         else:
             self.noc.write(source, receivers, destination, size)
 
-    def _shift(self, source: Word, destination: Value, size: Value) -> None:
-        m, f, step = self.m, self.f, min(self.item, 4)
+    def _shift(self, source: Word, destination: Value, size: Value, item: int) -> None:
+        m, f, step = self.m, self.f, min(item, 4)
         with f.loop(0, size, step, type="i32") as at:
             m.poke(f.add(destination, at), m.peek(f.add(at, source), f"i{8 * step}"))
         m.settle(f.add(destination, f.add(size, -step)))

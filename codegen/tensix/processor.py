@@ -11,7 +11,8 @@ from typing import Any
 from corelane.codegen.llvm import builder as llvm
 from corelane.codegen.llvm.builder import Value, i32
 from corelane.codegen.tensix import chips, mailbox, startup
-from corelane.codegen.tensix.layout import PAGE, Memory, Paging, held_as, local_bytes, local_layout
+from corelane.codegen.tensix.block_floats import Section, sections
+from corelane.codegen.tensix.layout import Memory, Paging, held_as, local_bytes, local_layout, page_bytes
 from corelane.codegen.tensix.multicasts import Route
 from corelane.codegen.tensix.shards import ShardRing
 from corelane.codegen.tensix.softfloat import SoftFloat
@@ -20,7 +21,9 @@ from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.analysis.ranges import Interval
 from corelane.dataflow.errors import NOWHERE, Span
 from corelane.dataflow.ir import expressions as ex
-from corelane.dataflow.ir.dtypes import DType, bfloat16, bool_, int32, int64, uint32
+from corelane.dataflow.ir import formats
+from corelane.dataflow.ir.dtypes import DType, Format, bfloat16, bool_, int32, int64, uint32
+from corelane.dataflow.ir.formulas import Term
 
 TRIPLE = "riscv32-unknown-elf"
 Word = Value | int
@@ -292,10 +295,11 @@ class Processor(SoftFloat):
     def base(self, memory: ir.Local) -> Value:
         return self.get(("address", memory)) if isinstance(memory, ir.Slot) else i32(self.memory.block(memory))
 
-    def address(self, memory: ir.Local, at: Sequence[ir.Expr]) -> Value:
-        layout = local_layout(memory.shape)
-        element = ex.add(ex.mul(layout.page(memory.shape, at), PAGE), layout.element(at))
-        return self.f.add(self.base(memory), self.word(ex.mul(element, held_as(memory.dtype).itemsize)))
+    def address(self, memory: ir.Local, at: Sequence[ir.Expr], section: Section | None = None) -> Value:
+        """Of an element, in the first section of its page unless another is named."""
+        layout, section = local_layout(memory.shape), section or sections(memory.dtype)[0]
+        page = ex.mul(layout.page(memory.shape, at), page_bytes(memory.dtype))
+        return self.f.add(self.base(memory), self.word(ex.add(page, section.offset(layout.element(at)))))
 
     def held(self, value: Value, dtype: DType) -> Value:
         """A value's bits as its element holds them."""
@@ -311,9 +315,19 @@ class Processor(SoftFloat):
             bits = f.binary("shl", f.convert("zext", bits, "i32"), 16)
         return f.convert("bitcast", bits, "float") if dtype.is_float else self.cast(bits, held_as(dtype), dtype)
 
-    def fetch(self, memory: ir.Memory, at: tuple[ir.Expr, ...]) -> Value:
+    def reach(self, memory: ir.Memory, at: tuple[ir.Expr, ...], section: Section) -> Value:
+        """The address in L1 at which an element's part of a section can be read, until the next call."""
         assert not isinstance(memory, ir.Tensor)
-        return self.read_element(self.address(memory, at), memory.dtype)
+        return self.address(memory, at, section)
+
+    def fetch(self, memory: ir.Memory, at: tuple[ir.Expr, ...]) -> Value:
+        dtype = memory.dtype
+        if not isinstance(dtype, Format):
+            return self.read_element(self.reach(memory, at, sections(dtype)[0]), dtype)
+        found = (self.f.convert("zext", self.peek(self.reach(memory, at, x), "i8"), "i32") for x in sections(dtype))
+        scale, code = (Term(self.named(byte, (0, 255))).to(int32) for byte in found)
+        shift = (Term(at[-1]).to(int32) & 1) * 4 if dtype.bits == 4 else 0
+        return self.value(formats.float_value(code, shift, scale, dtype).expr)
 
     def deposit(self, memory: ir.Memory, at: tuple[ir.Expr, ...], value: Value) -> None:
         assert not isinstance(memory, ir.Tensor)

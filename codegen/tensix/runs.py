@@ -24,7 +24,7 @@ from corelane.dataflow.ir.dtypes import int64
 def longest(load: ir.Load, lane: ir.Var, counts: Mapping[ir.Var, ir.Expr], facts: Facts) -> int:
     """How many lanes in a row surely have adjacent elements, all of which are in range if the first is."""
     assert not isinstance(load.memory, ir.Tensor)
-    axis, run = local_layout(load.memory.shape).column_axis, FACE
+    axis, run = local_layout(load.memory.shape).column_axis, 1 if load.memory.dtype.is_packed else FACE
     while run > 1 and axis is not None and lane in counts and held_as(load.dtype).bits <= 32:
         if facts.divides(run, counts[lane]) and load.memory.shape[axis] % run == 0:
             with facts.scope():

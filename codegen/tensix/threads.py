@@ -13,6 +13,7 @@ from itertools import groupby
 
 from corelane.codegen.llvm.builder import Value
 from corelane.codegen.tensix import chips, isa, products, runs, steps
+from corelane.codegen.tensix.block_floats import Section, sections
 from corelane.codegen.tensix.layout import FACE, PAGE, held_as, page_bytes
 from corelane.codegen.tensix.processor import Processor, Shared, Word, as_word
 from corelane.codegen.tensix.steps import Gather, Multiply, Page, Scatter, Source, page_of
@@ -28,12 +29,19 @@ _CONFIGURED, _MEETINGS = 12, 16  # offsets among the counters, which start with 
 
 
 def _format(dtype: DType) -> int:
+    if dtype.is_packed:
+        return isa.BFP8 if dtype.bits == 8 else isa.BFP4
     return isa.BF16 if held_as(dtype) is bfloat16 else isa.FP32 if dtype.is_float else isa.INT32
 
 
 def _through_srca(source: Source) -> bool:
     """The unpacker writes only 32-bit elements straight to Dst, and cannot transpose those."""
-    return isinstance(source, Page) and (held_as(source.memory.dtype) is bfloat16 or source.transposed)
+    return isinstance(source, Page) and (held_as(source.memory.dtype).bits < 32 or source.transposed)
+
+
+def _face_start(section: Section, face: int) -> int:
+    """In the packers' units of 16 bytes."""
+    return (section.start + face * FACE * FACE // section.elements * section.size) // 16
 
 
 def _straight_to_dst(source: Source) -> bool:
@@ -322,33 +330,37 @@ class Pack(TensixThread):
     def set_up(self) -> None:
         unit = self.unit
         self.configure(dict.fromkeys(unit.stale_words, 0))
-        for number, first in enumerate(unit.packers):
-            self.configure({first: 0, unit.face_rows + number: FACE << 8})
+        for number in range(len(unit.packers)):
+            self.configure({unit.face_rows + number: FACE << 8})
         self.configure({unit.dst_width: 1, unit.edge_mask: 0xFFFF})  # Dst is 32 bits wide; no column is masked
-        self._set_format(isa.FP32)
+        self._set_format(float32)
         self.issue(*isa.start_packers(unit), isa.stallwait(isa.HOLD_PACK, isa.CONFIG_STORED))
         self.settle(isa.CONFIG + 4)
         self.poke(self.configured, 1)
 
-    def _set_format(self, format: int, adding: bool = False) -> None:
+    def _set_format(self, dtype: DType, adding: bool = False) -> None:
+        format, (third, fourth) = _format(dtype), self.unit.accumulation if adding else (0, 0)
+        read = isa.FP32 if dtype.is_packed else format  # what the packer first makes of Dst's elements
         # The matrix unit reads the rest of word 1, which never changes: a bfloat16 in its registers is a TF32 too.
-        self.configure({1: isa.TF32 << 17 | isa.TF32 << 21 | format << 25 | 3 << 29})
-        third, fourth = self.unit.accumulation if adding else (0, 0)
-        for first in self.unit.packers:
-            self.configure({first + 2: 1 | format << 4 | format << 8 | third, first + 3: fourth})
-        self.configure({self.unit.row_stride: FACE * (2 if format == isa.BF16 else 4) << 16})
+        self.configure({1: isa.TF32 << 17 | isa.TF32 << 21 | read << 25 | 3 << 29})
+        for face, first in enumerate(self.unit.packers):
+            starts = [_face_start(section, face) for section in sections(dtype)]  # it is given the first, and the gap
+            words = starts[-1] - starts[0] << 16, 1 | format << 4 | read << 8 | third, fourth
+            self.configure(dict(zip((first, first + 2, first + 3), words, strict=True)))
+        self.configure({self.unit.row_stride: FACE * (2 if read == isa.BF16 else 4) << 16})
         self.set("format", format << 1 | adding)
 
     def _pack(self, tile: int, address: Word, dtype: DType, adding: bool = False) -> None:
         f = self.f
         with f.when(f.compare("ne", self.get("format"), _format(dtype) << 1 | adding)):
-            self._set_format(_format(dtype), adding)
+            self._set_format(dtype, adding)
         start = f.binary("lshr", as_word(address), 4)
         for face, first in enumerate(self.unit.packers):
-            row = f.add(self.get("first row"), tile * isa.TILE_ROWS + face * FACE)
-            self.configure(
-                {first + 1: f.add(start, face * page_bytes(dtype) // 64 - 1), self.unit.first_row + face: row}
+            row, own = (
+                f.add(self.get("first row"), tile * isa.TILE_ROWS + face * FACE),
+                _face_start(sections(dtype)[0], face),
             )
+            self.configure({first + 1: f.add(start, own - 1), self.unit.first_row + face: row})
         with self.on_unit():
             self.issue(isa.stallwait(isa.HOLD_PACK, isa.CONFIG_STORED), *isa.pack_tile(self.unit))
             self.drain()
@@ -367,10 +379,20 @@ class Pack(TensixThread):
 
     def _scatter(self, tile: int, sink: Scatter) -> None:
         page, dtype = self.memory.place("scattered", page_bytes(float32)), sink.memory.dtype
-        self._pack(tile, page, float32 if dtype.is_float else int32)
+        self._pack(tile, page, dtype if dtype.is_packed else float32 if dtype.is_float else int32)
         if sink.run > 1:
             return runs.scatter(self, sink, page)
         with self.nest((counts := dict(sink.counts)).values()) as lane:
             indices, element = walk.substitute((sink.indices, sink.element), dict(zip(counts, lane, strict=True)))
+            if dtype.is_packed:
+                return self._scatter_bytes(sink, indices, page, element)
             value = self.read_element(self.f.add(self.word(ex.mul(element, 4)), page), dtype.widened)
             self.store(sink.memory, indices, value, sink.guarded)
+
+    def _scatter_bytes(self, sink: Scatter, at: tuple[ir.Expr, ...], page: int, element: ir.Expr) -> None:
+        """A block float is stored in whole groups, which lie in the page as they do in their block."""
+        for inside in self.cases(self.facts.inside(at, sink.memory.shape) if sink.guarded else ex.TRUE):
+            for section in sections(sink.memory.dtype) if inside else ():
+                address = self.address(sink.memory, at, section)
+                self.poke(address, self.peek(self.f.add(self.word(section.offset(element)), page), "i8"))
+                self.settle(address)

@@ -189,8 +189,8 @@ class VectorStep:
 
     def _page(self, load: ir.Load) -> Page | None:
         assert not isinstance(load.memory, ir.Tensor)
-        page = matching_page(load.memory, load.indices, self.lanes, self.facts, reading=True)
-        if page is None or held_as(load.dtype).bits > 32 or (page.transposed and not load.dtype.is_narrow):
+        page = matching_page(load.memory, load.indices, self.lanes, self.facts, reading=not load.memory.dtype.is_packed)
+        if page is None or held_as(load.dtype).bits > 32 or (page.transposed and not _is_short(load.memory.dtype)):
             return None  # a transpose passes through registers of 19 bits
         if load.pad is None and (self.trusted or self.facts.inside(page.at, load.memory.shape) == ex.TRUE):
             return page
@@ -230,6 +230,10 @@ def _sunk(wide: ir.Expr, dtype: DType) -> ir.Expr | None:
         case ir.Cast(value=inner) if inner.dtype.kind == "uint" and inner.dtype.bits == 32:
             return ex.cast(inner, dtype)
     return None
+
+
+def _is_short(dtype: DType) -> bool:
+    return dtype.is_narrow or dtype.is_packed
 
 
 def _as_word(node: ir.Expr) -> ir.Expr:

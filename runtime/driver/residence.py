@@ -11,7 +11,7 @@ from corelane.dataflow.errors import ArgumentError, Error
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.ir.sharding import Sharding
 from corelane.runtime.driver.session import Settings
-from corelane.runtime.memory.packed import Packed, in_main_memory, with_planes
+from corelane.runtime.memory.packed import Packed, in_main_memory, viewed, with_planes
 from corelane.runtime.memory.shards import Shards
 from corelane.runtime.memory.tensors import adopt, layout_of
 from corelane.runtime.targets.registry import TARGETS
@@ -38,11 +38,14 @@ def to_device(tensor: Any, target: str | None = None) -> Any:
 
 
 def _stored(settings: Settings, sharding: Sharding | None, tensor: Any) -> Any:
-    if layout_of(tensor).dtype.is_packed:
+    target, dtype = TARGETS[settings.target or "host"], layout_of(tensor).dtype
+    if dtype in target.formats and not settings.on_host:
+        return viewed(target.store(with_planes(tensor, in_main_memory), sharding, settings.mesh_for(None)))
+    if dtype.is_packed:
         return with_planes(
             tensor if isinstance(tensor, Packed) else Packed(tensor), partial(_stored, settings, sharding)
         )
-    target, values = TARGETS[settings.target or "host"], in_main_memory(tensor)
+    values = in_main_memory(tensor)
     if settings.on_host or not target.has_memory:
         return np.array(values, order="C")
     return target.store(values, sharding, settings.mesh_for(None))

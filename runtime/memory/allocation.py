@@ -70,8 +70,10 @@ def allocate_beside(layout: TensorLayout, sharding: Sharding | None, other: Any)
     anchor, dtype = resident_part(other), layout.dtype
     assert anchor is not None
     shape = (*sharding.grid, *sharding.local_shape) if sharding else layout.shape
-    if isinstance(dtype, Format):
-        result: Any = packed.with_planes(
+    if dtype in anchor.formats:
+        result: Any = packed.viewed(anchor.beside(dtype, shape, sharding))
+    elif isinstance(dtype, Format):
+        result = packed.with_planes(
             packed.zeros(shape, dtype, None), lambda plane: anchor.beside(uint8, plane.shape, sharding)
         )
     else:

@@ -15,6 +15,7 @@ from corelane.dataflow.ir.dtypes import FORMATS, Format, as_dtype, float32
 from corelane.dataflow.ir.expressions import constant_strides
 from corelane.dataflow.passes.unpacking import Planes
 from corelane.runtime.memory import quantisation
+from corelane.runtime.memory.planes import PlaneView
 from corelane.runtime.memory.quantisation import Array
 from corelane.runtime.memory.resident import DeviceTensor
 from corelane.runtime.memory.tensors import LIBRARIES, Library, TensorLayout, adopt, as_array, is_torch, layout_of
@@ -189,6 +190,16 @@ def with_planes(packed: Packed, change: Callable[[Any], Any]) -> Packed:
     return _of(packed.dtype, *map(change, packed._planes))
 
 
+def viewed(whole: DeviceTensor) -> Packed:
+    """A device's own packed tensor, as users know them."""
+    dtype = _as_format(whole._layout.dtype)
+    return _of(dtype, *(PlaneView(whole, number) for number in range(len(dtype.divisors))))
+
+
+def _whole(tensor: Any) -> Any:
+    return tensor.codes.whole if isinstance(tensor, Packed) and isinstance(tensor.codes, PlaneView) else tensor
+
+
 def as_packed(tensor: Any) -> Any:
     """What has the `codes` and `scales` of a kernel's packed argument, which may be torch's float4_e2m1fn_x2."""
     if is_torch(tensor):
@@ -248,6 +259,6 @@ def in_planes(
 ) -> tuple[list[int], list[Any], list[Any]]:
     """A launch's arguments, for the kernel that `unpack_formats` has made."""
     scales = [tensors[n].scales for n in planes.scaled]
-    codes = [as_packed(tensor).codes if n in planes.tensors else tensor for n, tensor in enumerate(tensors)]
+    codes = [as_packed(tensor).codes if n in planes.tensors else _whole(tensor) for n, tensor in enumerate(tensors)]
     quotients = [scalars[n] // divisor for n, divisor in planes.quotients]
     return [*addresses, *map(address_of, scales)], [*scalars, *quotients], [*codes, *scales]

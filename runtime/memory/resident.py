@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -24,6 +24,7 @@ class DeviceTensor(ABC):
     """A tensor in memory that the host cannot address. It is read and written as a whole."""
 
     paging: Hashable  # how its elements lie, in its target's terms
+    formats: Collection[DType] = ()  # the storage formats that its device keeps whole, and not as planes of bytes
 
     def __init__(self, dtype: DType, shape: tuple[int, ...], device: str, start: int) -> None:
         """`start` tells it from the device's other tensors: it is its address in each memory that holds some."""

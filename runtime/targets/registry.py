@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.ir.dtypes import DType
 from corelane.dataflow.ir.sharding import Sharding
 from corelane.dataflow.machine.mesh import Mesh, generic_mesh
 from corelane.runtime.cache import Artifact
@@ -62,6 +63,7 @@ class Target(ABC):
     has_shards = False  # whether it computes on a shard where that lies. `stage_shards` serves the others
     counts_memory = False  # whether it lays out local memory as the chip does, and refuses what does not fit
     tiling = Tiling()
+    formats: Collection[DType] = ()  # the storage formats that it can `store` whole
 
     def default_mesh(self, grid: tuple[int, int] | None) -> Mesh:
         """The mesh for a kernel that names none. `grid` is the kernel's, if it names one."""

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from corelane.dataflow import ir
 from corelane.dataflow.errors import warn
 from corelane.dataflow.ir.dtypes import as_dtype
 from corelane.dataflow.ir.sharding import Sharding
 from corelane.dataflow.machine.mesh import Mesh, find_mesh
+from corelane.dataflow.machine.paging import BLOCK_FLOATS
 from corelane.runtime.cache import Artifact
 from corelane.runtime.memory.resident import DeviceTensor
-from corelane.runtime.targets.registry import Executable, Job, Target
+from corelane.runtime.targets.registry import Executable, Job, Options, Target
 from corelane.runtime.targets.tiling import SCRATCHPAD
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ class TensixTarget(Target):
 
     options, tiling = ("fidelity",), SCRATCHPAD
     has_memory = has_shards = counts_memory = True
+    formats = BLOCK_FLOATS
     has_clock = False  # it would time the simulator
 
     def __init__(self, name: str) -> None:
@@ -80,6 +83,11 @@ class TensixTarget(Target):
             mesh, grid = self.default_mesh(None), (int(found[1]), int(found[2]))
             return replace(mesh, grid=grid)
         return None
+
+    def keeps_packed(self, kernel: ir.Kernel, options: Options) -> Collection[ir.Tensor | ir.Ring | ir.Buffer]:
+        from corelane.codegen.tensix.block_floats import kept
+
+        return kept(kernel)
 
     def build(self, job: Job, listings: bool) -> Artifact:
         from corelane.codegen.tensix.compiler import compile_kernel

@@ -16,8 +16,10 @@ from corelane.codegen.tensix import chips, elf, mailbox
 from corelane.codegen.tensix.layout import PAGE, SLACK, Paging, is_supported, lasting_paging, page_bytes
 from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CapacityError, DeviceError, Span
-from corelane.dataflow.ir.dtypes import DType
+from corelane.dataflow.ir.dtypes import DType, Format
 from corelane.dataflow.ir.sharding import Core, Sharding
+from corelane.dataflow.machine.paging import BLOCK_FLOATS
+from corelane.runtime.memory.packed import zeros
 from corelane.runtime.memory.resident import DeviceTensor, count_traffic
 from corelane.runtime.targets.tensix.arenas import Arena, Room
 from corelane.runtime.targets.tensix.connection import Connection, Request, connected
@@ -36,6 +38,7 @@ class Resident(DeviceTensor):
     """Its pages lie at one address, in the DRAM banks or in the L1 of some cores."""
 
     paging: Paging
+    formats = BLOCK_FLOATS
 
     def __init__(self, board: Board, dtype: DType, shape: tuple[int, ...], paging: Paging, start: int) -> None:
         super().__init__(dtype, shape, board.chip.title.lower(), start | bool(paging.spread.cores) << 40)
@@ -117,7 +120,10 @@ class Board:
         dtype, paging = tensor._layout.dtype, tensor.paging
         pages = page_count(tensor.shape, paging.layout)
         if is_padded or (paging.padding is not None and pages * PAGE != math.prod(tensor.shape)):
-            self.upload(tensor, np.zeros(tensor.shape, dtype.numpy))
+            blank = (
+                zeros(tensor.shape, dtype, None) if isinstance(dtype, Format) else np.zeros(tensor.shape, dtype.numpy)
+            )
+            self.upload(tensor, blank)
         elif paging.padding is not None:
             row, bank = divmod(pages, len(tensor.chip.dram_banks))
             size = page_bytes(dtype)

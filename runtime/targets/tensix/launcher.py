@@ -16,7 +16,8 @@ from corelane.dataflow.errors import ArgumentError, Span, warn
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.sharding import is_local
 from corelane.runtime.cache import Artifact
-from corelane.runtime.memory.tensors import as_array
+from corelane.runtime.memory.packed import Packed, in_main_memory, with_planes
+from corelane.runtime.memory.planes import PlaneView
 from corelane.runtime.targets.registry import Job
 from corelane.runtime.targets.tensix.board import Resident, opened
 from corelane.runtime.targets.tensix.images import LaunchImage, packed_arguments
@@ -39,6 +40,10 @@ def _warn_of_rounding(chip: chips.Chip, span: Span) -> None:
         warn(text, span)
 
 
+def _on_host(tensor: Any) -> Array | Packed:
+    return with_planes(tensor, in_main_memory) if isinstance(tensor, Packed) else in_main_memory(tensor)
+
+
 class TensixExecutable:
     def __init__(self, chip: chips.Chip, job: Job, artifact: Artifact) -> None:
         self.chip, self.kernel, self.aliased = chip, job.kernel, job.aliased
@@ -57,7 +62,7 @@ class TensixExecutable:
         if not kernel.launches:
             return
         placed = {n: item for n, item in enumerate(objects) if isinstance(item, Resident)}
-        visitors = {n: as_array(item) for n, item in enumerate(objects) if n not in placed}
+        visitors = {n: _on_host(item) for n, item in enumerate(objects) if n not in placed}
         twins = self._twins(visitors)
         for n, item in placed.items():
             if not item.paging.spread.cores and item.chip.dram_banks != self.chip.dram_banks:
@@ -83,15 +88,16 @@ class TensixExecutable:
             placed |= {n: placed[first] for n, first in twins.items()}
             arguments = packed_arguments(kernel, [placed[n].start for n in range(len(objects))], scalars)
             last_clocks[:] = [board.launch(kernel, image, arguments) for image in self.images]
-            for n, array in visitors.items():
-                if kernel.tensors[n] in self.written and array.size:
-                    array[...] = board.download(placed[n])
+            written = [n for n, array in visitors.items() if kernel.tensors[n] in self.written and 0 not in array.shape]
+            results = {n: board.download(placed[n]) for n in written}
+        for n, values in results.items():  # with the chip given back, since a view's own tensor is on it
+            (objects[n] if isinstance(objects[n], PlaneView) else visitors[n])[...] = values
 
-    def _twins(self, arrays: Mapping[int, Array]) -> dict[int, int]:
+    def _twins(self, arrays: Mapping[int, Array | Packed]) -> dict[int, int]:
         """The arguments that repeat an earlier one, and share its pages."""
         tensors, twins = self.kernel.tensors, dict[int, int]()
         for first, second in combinations([n for n in arrays if tensors[n].name in self.aliased], 2):
-            a, b = arrays[first], arrays[second]
+            a, b = (x.codes if isinstance(x, Packed) else x for x in (arrays[first], arrays[second]))
             alike = self.paging[first].spread == self.paging[second].spread
             if alike and (a.ctypes.data, a.shape, a.strides, a.dtype) == (b.ctypes.data, b.shape, b.strides, b.dtype):
                 twins.setdefault(second, first)

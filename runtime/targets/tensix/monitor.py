@@ -17,7 +17,7 @@ from corelane.dataflow import errors, ir
 from corelane.dataflow.ir.dtypes import as_dtype
 from corelane.runtime.targets.printing import format_value
 from corelane.runtime.targets.tensix.connection import Request
-from corelane.runtime.targets.tensix.pages import page_count, unpaged
+from corelane.runtime.targets.tensix.pages import from_pages, page_count
 from corelane.runtime.targets.tensix.resets import RESET_HINT, reset
 
 Core = tuple[int, int]
@@ -160,14 +160,14 @@ class Monitor:
         if isinstance(part, str):
             return part
         dtype = as_dtype(part["dtype"])
-        held = held_as(dtype).numpy
         if "in" not in part:
-            return format_value(np.frombuffer(next(elements), held)[0].astype(dtype.numpy))
+            return format_value(np.frombuffer(next(elements), held_as(dtype).numpy)[0].astype(dtype.numpy))
         shape, layout = part["in"], local_layout(part["in"])
         address, *origin = (struct.unpack_from("<i", next(elements))[0] for _ in range(1 + len(shape)))
-        pages = np.frombuffer(self._read(core, address, page_count(shape, layout) * page_bytes(dtype)), held)
+        pages = np.frombuffer(self._read(core, address, page_count(shape, layout) * page_bytes(dtype)), np.uint8)
         box = tuple(slice(at, at + size) for at, size in zip(origin, part["box"], strict=True))
-        return format_value(unpaged(pages, shape, dtype, layout)[box].reshape(part["as"]))
+        values = from_pages(pages.reshape(-1, page_bytes(dtype)), shape, dtype, layout)
+        return format_value((values.unpack() if dtype.is_packed else values)[box].reshape(part["as"]))
 
     def _deadlock(self, words: Statuses) -> errors.Error:
         waiting: dict[tuple[int, int], list[Core]] = {}

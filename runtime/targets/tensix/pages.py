@@ -9,7 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from corelane.codegen.tensix.layout import FACE, PAGE, PageLayout, held_as
-from corelane.dataflow.ir.dtypes import DType
+from corelane.dataflow.ir.dtypes import DType, Format, int32, uint16
+from corelane.runtime.memory import quantisation
+from corelane.runtime.memory.packed import Packed
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -51,9 +53,26 @@ def unpaged(pages: Array, shape: Sequence[int], dtype: DType, layout: PageLayout
 
 def as_pages(values: Any, dtype: DType, layout: PageLayout, padding: float) -> Array:
     """The bytes of a tensor in main memory: a row for each page, and one more of padding."""
-    return paged(values, dtype, layout, padding).view(np.uint8)
+    if not isinstance(dtype, Format):
+        return paged(values, dtype, layout, padding).view(np.uint8)
+    return tiles_of(paged(values._cells(), int32, layout, 0), dtype)
 
 
 def from_pages(pages: Array, shape: Sequence[int], dtype: DType, layout: PageLayout) -> Any:
     """A tensor in main memory, from a row of bytes for each page."""
-    return np.ascontiguousarray(unpaged(pages.view(held_as(dtype).numpy), shape, dtype, layout)).reshape(shape)
+    if not isinstance(dtype, Format):
+        return np.ascontiguousarray(unpaged(pages.view(held_as(dtype).numpy), shape, dtype, layout)).reshape(shape)
+    cells = unpaged(cells_in(pages, dtype), shape, uint16, layout)
+    return Packed.from_bytes(dtype, *quantisation.planes_of(cells, dtype))
+
+
+def tiles_of(cells: Array, dtype: Format) -> Array:
+    """Pages of a block float, from a row of `quantisation`'s cells for each: the exponents, and then the codes."""
+    codes, scales = quantisation.planes_of(cells, dtype)
+    assert scales is not None
+    return np.concatenate([scales, codes], axis=1)
+
+
+def cells_in(pages: Array, dtype: Format) -> Array:
+    scales, codes = np.split(pages, [PAGE // dtype.group], axis=1)
+    return quantisation.cells_of(codes, scales, dtype)
