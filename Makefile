@@ -21,6 +21,7 @@ gpu-test: .venv/installed
 
 gpu-bench: .venv/installed
 	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/gpu_talking.py
 
 # The viewer's tests drive the system's Chromium, and are skipped where there is none and it cannot be installed.
 chromium:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from corelane.codegen.cuda import fragments, ptx
 from corelane.codegen.cuda.arithmetic import Index
 from corelane.codegen.cuda.frame import LaunchFrame
 from corelane.codegen.cuda.plan import LaunchPlan, Role
-from corelane.codegen.cuda.storage import Storage, owner
+from corelane.codegen.cuda.storage import Storage
 from corelane.codegen.cuda.team import Team
 from corelane.codegen.llvm.builder import Function, Value, i32, memory_type, register_type
 from corelane.dataflow import ir
@@ -35,6 +35,7 @@ class MemoryEmitter(Team):
         super().__init__(function, plan, frame, role)
         self.registers = role.fragments.registers
         self.element: MapPoint | None = None
+        self._views: dict[ir.Memory, tuple[Storage, Value]] = {}
         for var, value in frame.scalars.items():
             function.store(value, self.variable(var))
 
@@ -113,26 +114,39 @@ class MemoryEmitter(Team):
 
     # Addresses.
 
+    def view(self, buffer: ir.Buffer, home: Storage, start: Value) -> ir.Buffer:
+        """Let a new buffer name a block that is not this core's own."""
+        self._views[buffer] = replace(home, shared=start.type != ptx.GLOBAL), start
+        return buffer
+
     def storage(self, memory: ir.Memory) -> Storage:
-        return self.plan.storage[owner(memory)]
+        return self._views[memory][0] if memory in self._views else self.plan.home(memory)
 
     def position(self, slot: ir.Slot) -> Value:
         return self.f.load("i32", self.place((slot, "position"), "i32"))
 
-    def base(self, memory: ir.Memory, core: Value | None = None) -> Value:
-        """Where a buffer or slot starts, on this core or on another."""
-        f, home = self.f, self.storage(memory)
+    def base(self, memory: ir.Memory) -> Value:
+        """Where a buffer or slot starts."""
+        if memory in self._views:
+            return self._views[memory][1]
+        return self.start(self.storage(memory), self.position(memory) if isinstance(memory, ir.Slot) else None)
+
+    def start(self, home: Storage, position: Value | None = None, core: Value | None = None) -> Value:
+        """Where a memory starts, or its slot at a position, on this core or on another."""
+        f = self.f
         if home.shared:
-            start = f.offset(self.frame.shared, i32(home.offset))
-            start = f.call(ptx.CLUSTER, "llvm.nvvm.mapa.shared.cluster", start, core) if core else start
+            start = self.in_shared(home.offset, core)
         else:
             cores = f.mul(f.convert("zext", core or self.frame.core, "i64"), self.plan.core_bytes)
             start = f.offset(self.frame.workspace, f.add(cores, self.frame.layout.cores + home.offset))
-        if isinstance(memory, ir.Slot) and home.depth > 1:
-            return f.offset(start, f.mul(self.position(memory), home.slot_bytes))
-        return start
+        return f.offset(start, f.mul(position, home.slot_bytes)) if position and home.depth > 1 else start
 
-    def address(self, memory: ir.Memory, at: Sequence[Index], core: Value | None = None, swizzle: bool = True) -> Value:
+    def in_shared(self, offset: int, core: Value | None = None) -> Value:
+        """An address in the shared memory of this core, or of another in its cluster."""
+        f, here = self.f, self.f.offset(self.frame.shared, i32(offset))
+        return f.call(ptx.CLUSTER, "llvm.nvvm.mapa.shared.cluster", here, self.frame.rank_of(core)) if core else here
+
+    def address(self, memory: ir.Memory, at: Sequence[Index], swizzle: bool = True) -> Value:
         f = self.f
         if isinstance(memory, ir.Tensor):
             return self._tensor_address(memory, at)
@@ -157,7 +171,7 @@ class MemoryEmitter(Team):
                 phase = f.binary("lshr", f.binary("and", rows, 7), (128 // home.pitch).bit_length() - 1)
                 within = f.binary("xor", within, f.binary("shl", phase, 4))
             within = f.add(within, f.mul(f.binary("ashr", columns, home.panel.bit_length() - 1), home.panel_bytes))
-        return f.offset(f.offset(self.base(memory, core), f.add(f.mul(rows, home.pitch), within)), i32(fixed))
+        return f.offset(f.offset(self.base(memory), f.add(f.mul(rows, home.pitch), within)), i32(fixed))
 
     def _tensor_address(self, tensor: ir.Tensor, at: Sequence[Index]) -> Value:
         f, total, result = self.f, Index(), self.frame.tensors[tensor]
@@ -257,7 +271,6 @@ class MemoryEmitter(Team):
         values: Sequence[Value],
         axis: int | None = None,
         guarded: bool = False,
-        core: Value | None = None,
     ) -> None:
         """Elements along `axis`. If `guarded`, those out of range are dropped."""
         width = self.width(memory, at, axis, len(values))
@@ -265,13 +278,13 @@ class MemoryEmitter(Team):
             start, part = moved(at, axis, first), values[first : first + width]
             inside = self.inside(memory, moved(start, axis, width - 1)) if guarded else None
             if not (inside and self.straddles(memory, axis, width)):
-                self._write(self.address(memory, start, core), part, inside)
+                self._write(self.address(memory, start), part, inside)
                 continue
             for whole in self.f.branches(inside):
                 if whole:
-                    self._write(self.address(memory, start, core), part, None)
+                    self._write(self.address(memory, start), part, None)
                 for n, value in enumerate(() if whole else part):
-                    self.write(memory, moved(start, axis, n), [value], guarded=True, core=core)
+                    self.write(memory, moved(start, axis, n), [value], guarded=True)
 
     def _write(self, address: Value, values: Sequence[Value], inside: Value | None) -> None:
         f, words = self.f, self.pack(values)

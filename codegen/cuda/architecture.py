@@ -18,11 +18,20 @@ class Architecture:
     clusters: bool = False  # blocks can reach each other's shared memory
     trades_registers: bool = False  # between warpgroups
     sleeps_at_barriers: bool = False  # else a thread polls an mbarrier
+    vector_atomics: bool = False  # they need PTX 8.1
 
 
 SM_80 = Architecture("sm_80", 163 * 1024, 108)
 SM_90A = Architecture(
-    "sm_90a", 227 * 1024, 132, tma=True, wgmma=True, clusters=True, trades_registers=True, sleeps_at_barriers=True
+    "sm_90a",
+    227 * 1024,
+    132,
+    tma=True,
+    wgmma=True,
+    clusters=True,
+    trades_registers=True,
+    sleeps_at_barriers=True,
+    vector_atomics=True,
 )
 ARCHITECTURES = {(8, 0): SM_80, (9, 0): SM_90A}
 """By compute capability, with the sizes of an A100 and an H100. Code for sm_80 runs on any later GPU."""

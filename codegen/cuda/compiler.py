@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
-from corelane.codegen.cuda import masks, overlap, ptx, rings
+from corelane.codegen.cuda import advice, forwarding, masks, overlap, ptx, rings
 from corelane.codegen.cuda.access import MemoryEmitter
-from corelane.codegen.cuda.frame import LaunchFrame
+from corelane.codegen.cuda.frame import LaunchFrame, sites
 from corelane.codegen.cuda.plan import Context, LaunchPlan, Role
 from corelane.codegen.cuda.program import ProgramEmitter
 from corelane.codegen.llvm import builder as llvm
@@ -27,6 +28,11 @@ class PtxModule(PassContext):
     launches: list[dict[str, Any]] = field(default_factory=list)
 
 
+def forward_loads(kernel: ir.Kernel, code: PtxModule) -> ir.Kernel:
+    launches = (forwarding.forwarded(kernel, each, code.context.aliased, code.notes.append) for each in kernel.launches)
+    return replace(kernel, launches=tuple(launches))
+
+
 def plan_launches(kernel: ir.Kernel, code: PtxModule) -> None:
     code.plans = [LaunchPlan(code.context, launch) for launch in kernel.launches]
 
@@ -39,18 +45,18 @@ def pipeline_loops(kernel: ir.Kernel, code: PtxModule) -> ir.Kernel:
     return walk.with_programs(kernel, lambda launch, program: bodies[launch, program])
 
 
-PASSES: tuple[Pass[PtxModule], ...] = (masks.fold_masks, plan_launches, pipeline_loops)
+PASSES: tuple[Pass[PtxModule], ...] = (forward_loads, masks.fold_masks, plan_launches, pipeline_loops)
 
 
 @cache
-def _machine(name: str) -> Any:
-    return llvm.target_machine(TRIPLE, name, "+ptx80")
+def _machine(architecture: str, vector_atomics: bool) -> Any:
+    return llvm.target_machine(TRIPLE, architecture, "+ptx81" if vector_atomics else "+ptx80")
 
 
 def generate(context: Context, listings: bool = False) -> PtxModule:
     run_passes(context.kernel, PASSES, code := PtxModule(context, listings=listings))
     module = llvm.Module(TRIPLE)
-    machine = _machine(context.architecture.name)
+    machine = _machine(context.architecture.name, context.architecture.vector_atomics)
     module.lines.append(f'target datalayout = "{machine.target_data}"')
     module.lines += ["@shared = external addrspace(3) global [0 x i8], align 1024", *ptx.ATTRIBUTES]
     stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in context.kernel.name)
@@ -58,8 +64,10 @@ def generate(context: Context, listings: bool = False) -> PtxModule:
         code.launches.append(_entry(module, f"corelane_{stem}_{n}", plan))
         roles = ", ".join(f"{role.threads} for `{role.program.name}`" for role in plan.roles)
         blocks = f"{plan.cores} blocks for {context.architecture.name}"
+        blocks += f", {plan.blocks} to a multiprocessor" * (plan.blocks > 1)
         code.notes.append(f"{blocks}, with {plan.shared_bytes:,} bytes of shared memory and these threads: {roles}")
         code.notes += dict.fromkeys(plan.notes)
+        code.launches[-1]["slow"] = _warnings(plan)
     text = str(module)
     with llvm.LOCK:
         code.files["ptx"] = machine.emit_assembly(llvm.optimised(text, machine, level=2)).encode()
@@ -69,8 +77,8 @@ def generate(context: Context, listings: bool = False) -> PtxModule:
 
 def _entry(module: llvm.Module, name: str, plan: LaunchPlan) -> dict[str, Any]:
     attributes = f'convergent nounwind "nvvm.maxntid"="{plan.threads}" "nvvm.minctasm"="{plan.blocks}"'
-    in_cluster = plan.clustered or plan.pairing is not None
-    attributes += f' "nvvm.cluster_dim"="{plan.cores if plan.clustered else 2},1,1"' * in_cluster
+    in_cluster = plan.cluster is not None
+    attributes += f' "nvvm.cluster_dim"="{math.prod(plan.cluster or ())},1,1"' * in_cluster
     f = module.function(name, [], prefix="ptx_kernel", suffix=attributes)
     frame = LaunchFrame(f, plan)
     rings.initialise(f, plan, frame)
@@ -97,6 +105,12 @@ def _entry(module: llvm.Module, name: str, plan: LaunchPlan) -> dict[str, Any]:
     return _facts(name, plan, frame)
 
 
+def _warnings(plan: LaunchPlan) -> list[tuple[int | None, str]]:
+    """Code is cached without its lines, so each names the site of a statement."""
+    places = {statement.span: n for n, (_, _, statement) in enumerate(sites(plan.context.kernel))}
+    return [(places.get(span) if span else None, text) for span, text in advice.slow_paths(plan)]
+
+
 def _facts(name: str, plan: LaunchPlan, frame: LaunchFrame) -> dict[str, Any]:
     tensors, (computing, moving) = plan.context.kernel.tensors, plan.registers or (0, 0)
     waits = any(isinstance(s, ir.SemaphoreWait | ir.Send | ir.Receive | ir.While) for s in plan.statements)
@@ -108,7 +122,7 @@ def _facts(name: str, plan: LaunchPlan, frame: LaunchFrame) -> dict[str, Any]:
         "threads": plan.threads,
         "shared": plan.shared_bytes,
         "registers": computing * (plan.threads - 128) + moving * 128,
-        "cooperative": ((plan.communicates and waits) or polls) and not plan.clustered,
+        "cooperative": ((plan.communicates and waits) or polls) and not plan.links.cluster,
         "workspace": frame.layout.size,
         "cleared": frame.layout.cleared,
         "log": frame.layout.log,

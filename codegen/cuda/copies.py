@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from itertools import product
 
-from corelane.codegen.cuda import layouts, ptx, rings, sweeps, transfers
+from corelane.codegen.cuda import bulk, layouts, ptx, rings, sweeps, transfers
 from corelane.codegen.cuda.access import MemoryEmitter, moved
 from corelane.codegen.cuda.arithmetic import Index, fits32
 from corelane.codegen.cuda.transfers import Boxes, Move
@@ -35,10 +35,9 @@ def finish(team: MemoryEmitter, statements: list[Move]) -> None:
     pending = [s for s in statements if s not in team.plan.deferred]
     if any(transfers.is_load(s) for s in pending):
         ptx.asm(team.f, "cp.async.wait_all;")
-    if stores := [s for s in pending if s in team.plan.boxes]:
-        unobserved = all(_is_unobserved(team, s) for s in stores)
-        text = "cp.async.bulk.wait_group.read 0;" if unobserved else "cp.async.bulk.wait_group 0; fence.proxy.async;"
-        ptx.asm(team.f, text)
+    if stores := [s for s in pending if s in team.plan.boxes or s in team.plan.bulk]:
+        unobserved = all(s in team.plan.boxes and _is_unobserved(team, s) for s in stores)
+        ptx.asm(team.f, "cp.async.bulk.wait_group.read 0;" if unobserved else bulk.STORED)
     if pending:
         team.barrier()
 
@@ -53,8 +52,8 @@ def _reordered(region: ir.Region, order: list[int]) -> ir.Region:
     return replace(region, shape=tuple(region.shape[d] for d in order), axes=tuple(region.axes[d] for d in order))
 
 
-def by_threads(team: MemoryEmitter, statement: Move, core: Value | None = None) -> bool:
-    """Copy to this core or another. Returns whether cp.async was used, so that the data has yet to arrive."""
+def by_threads(team: MemoryEmitter, statement: Move) -> bool:
+    """Returns whether cp.async was used, so that the data has yet to arrive."""
     src, dst = ex.squeezed(statement.src), ex.squeezed(statement.dst)
     far = next((region for region in (src, dst) if isinstance(region.memory, ir.Tensor)), None)
     inner = transfers.contiguous_dimension(far) if far else None
@@ -81,7 +80,7 @@ def by_threads(team: MemoryEmitter, statement: Move, core: Value | None = None) 
                 writes.append((exists, there, team.read(src.memory, here, along, run.length, pad)))
         for exists, there, values in writes:  # after all the reads, so that those are in flight together
             with team.only(exists):
-                team.write(dst.memory, there, values, onto, isinstance(dst.memory, ir.Tensor), core)
+                team.write(dst.memory, there, values, onto, isinstance(dst.memory, ir.Tensor))
     return lands_later
 
 
@@ -158,7 +157,7 @@ def _is_my_turn(team: MemoryEmitter, slot: ir.Memory, box: int) -> Value:
 def _is_unobserved(team: MemoryEmitter, statement: Move) -> bool:
     """Whether only this statement's own later stores could tell when a store reaches memory."""
     writers = sum(statement.dst.memory in walk.writes(s) for s in team.plan.statements)
-    return not team.plan.communicates and writers == 1
+    return (team.plan.private or not team.plan.communicates) and writers == 1
 
 
 def _store_by_tma(team: MemoryEmitter, statement: Move, boxes: Boxes) -> None:
@@ -176,15 +175,15 @@ def _store_by_tma(team: MemoryEmitter, statement: Move, boxes: Boxes) -> None:
         assert overlaps is not None
         ptx.asm(f, "cp.async.bulk.wait_group 1; @$0 cp.async.bulk.wait_group 0;", overlaps)
     else:
-        ptx.asm(f, "fence.proxy.async;")  # ordinary stores to the same elements may have come first
+        ptx.asm(f, bulk.FENCE_GLOBAL)  # ordinary stores to the same elements may have come first
     for by_tma in f.branches(positive) if positive else [True]:  # TMA cannot store at a negative coordinate
         if by_tma:
             _by_tma(team, statement, boxes)
         else:
-            ptx.asm(f, "cp.async.bulk.wait_group 0; fence.proxy.async;")
+            ptx.asm(f, bulk.STORED)
             team.barrier()
             _element_by_element(team, statement)
-            ptx.asm(f, "fence.proxy.async;")
+            ptx.asm(f, bulk.FENCE_GLOBAL)
             team.barrier()
 
 

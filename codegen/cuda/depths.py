@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
 from corelane.dataflow.analysis.rings import RingUse
@@ -9,13 +11,21 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
 
-def _producers(launch: ir.Launch, constant: set[ir.Tensor]) -> list[ir.Program]:
-    """The programs that share nothing with the others but rings, so that how far ahead they run cannot show."""
+def _producers(launch: ir.Launch, unshared: Collection[ir.Tensor]) -> list[ir.Program]:
+    """The programs that share no tensor with the others, in a launch that never asks where a block lies."""
     everything = list(walk.launch_statements(launch))
-    numbered = walk.find(everything, ir.SlotNumber) or any(isinstance(s, ir.Rebind) for s in everything)
-    if numbered or launch.semaphores or any(map(walk.communicates, everything)):
+    if walk.find(everything, ir.SlotNumber) or any(isinstance(s, ir.Rebind) for s in everything):
         return []
-    return [p for p in launch.programs if effects.tensors(effects.touched(p.body)) <= constant]
+    return [p for p in launch.programs if effects.tensors(effects.touched(p.body)).issubset(unshared)]
+
+
+def _only_feeds(use: RingUse, program: ir.Program) -> bool:
+    """Whether it does nothing but load blocks for one consumer, so that it passes no order on to anyone."""
+    rings, statements = use.rings(program, ir.Reserve), list(walk.statements(program.body))
+    waits = any(isinstance(s, ir.Wait | ir.Signal | ir.SemaphoreWait) or walk.communicates(s) for s in statements)
+    remote = (s.dst.memory for s in walk.launch_statements(use.launch) if isinstance(s, ir.Copy) and s.cores)
+    alone = len(use.users(ir.Wait, *rings)) == 1 and rings.isdisjoint(map(walk.storage, remote))
+    return alone and not waits and not effects.tensors(effects.written(program.body))
 
 
 def _repeats(statement: ir.Stmt) -> bool:
@@ -24,10 +34,15 @@ def _repeats(statement: ir.Stmt) -> bool:
     return isinstance(statement, ir.While)
 
 
-def may_grow(use: RingUse, constant: set[ir.Tensor]) -> list[list[ir.Ring]]:
-    """In groups by the number of loops that they are filled in, innermost first. In a group, loads come first."""
+def may_grow(use: RingUse, unshared: Collection[ir.Tensor], in_order: bool) -> list[list[ir.Ring]]:
+    """In groups by the number of loops that they are filled in, innermost first. In a group, loads come first.
+
+    `unshared` are the tensors that never change or have one user. `in_order` says that the order of signals or of
+    messages between cores may matter.
+    """
     levels: dict[int, list[ir.Ring]] = {}
-    for program in sorted(_producers(use.launch, constant), key=lambda program: program.role == "compute"):
+    producers = [p for p in _producers(use.launch, unshared) if not in_order or _only_feeds(use, p)]
+    for program in sorted(producers, key=lambda program: program.role == "compute"):
         for s, around in walk.nested(program.body):
             depth = sum(_repeats(outer) for outer, _ in around)
             if isinstance(s, ir.Reserve) and depth and len(use.users(ir.Reserve, s.slot.ring)) == 1:
@@ -35,17 +50,23 @@ def may_grow(use: RingUse, constant: set[ir.Tensor]) -> list[list[ir.Ring]]:
     return [levels[depth] for depth in sorted(levels, reverse=True)]
 
 
-def may_shrink(use: RingUse, constant: set[ir.Tensor]) -> list[ir.Ring]:
-    """Those for which two slots are enough.
+def may_shrink(use: RingUse, constant: set[ir.Tensor]) -> dict[ir.Ring, int]:
+    """Those for which two slots are enough, or even one, with that number.
 
     Their producer waits for nothing but slots, and fills blocks in exactly the order in which one consumer takes them.
     That consumer holds one block of the ring at a time, so it has always freed the slot that its next block needs.
+    One slot is enough unless the producer may keep back a block that the consumer wants while it holds that slot.
     """
-    found: list[ir.Ring] = []
-    for producer in _producers(use.launch, constant):
+    found: dict[ir.Ring, int] = {}
+    alone_on_core = not use.launch.semaphores and not any(map(walk.communicates, walk.launch_statements(use.launch)))
+    for producer in _producers(use.launch, constant) if alone_on_core else ():
         rings = use.rings(producer, ir.Reserve)
         consumers, alone = use.users(ir.Wait, *rings), use.users(ir.Reserve, *rings) == [producer]
         if len(consumers) == 1 and alone and not use.rings(producer, ir.Wait) and use.holds_one(ir.Reserve, *rings):
             if use.same_order(producer, consumers[0], rings):
-                found += [ring for ring in use.launch.rings if ring in rings and use.holds_one(ir.Wait, ring)]
+                is_prompt = use.holds_singly(producer) or use.nesting(producer, rings) == use.nesting(
+                    consumers[0], rings
+                )
+                least = 1 if is_prompt else 2
+                found |= {ring: least for ring in use.launch.rings if ring in rings and use.holds_one(ir.Wait, ring)}
     return found

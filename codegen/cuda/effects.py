@@ -3,16 +3,42 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from corelane.codegen.cuda import ptx
-from corelane.codegen.cuda.access import MemoryEmitter
+from corelane.codegen.cuda.access import MemoryEmitter, moved
 from corelane.codegen.cuda.arithmetic import Index
 from corelane.codegen.cuda.frame import LOG_BYTES
 from corelane.codegen.cuda.storage import round_up
 from corelane.codegen.llvm.builder import Value, i64, literal, register_type
 from corelane.dataflow import ir
+from corelane.dataflow.ir.dtypes import bfloat16, float16, float32
 
 _ORDER = 'syncscope("device") monotonic'
+_SUMS = {float32: "f32", float16: "noftz.f16", bfloat16: "noftz.bf16"}
+
+
+def combine(
+    team: MemoryEmitter, statement: ir.Atomic, at: list[Index], values: Sequence[Value], axis: int | None = None
+) -> None:
+    """Do it for neighbours along an axis, whose old values nobody wants. Sums in a tensor go as vectors."""
+    memory, vectors = statement.memory, team.plan.architecture.vector_atomics
+    native = memory.dtype in _SUMS and (vectors or memory.dtype is not bfloat16)
+    if statement.op != "add" or not isinstance(memory, ir.Tensor) or not native:
+        for n, value in enumerate(values):
+            atomic(team, statement, moved(at, axis, n), value)
+        return
+    width = min(team.width(memory, at, axis, len(values)), 8 if vectors else 4 // memory.dtype.itemsize)
+    width = 1 if team.straddles(memory, axis, width) else width
+    for first in range(0, len(values), width):
+        start, part, kind = moved(at, axis, first), values[first : first + width], _SUMS[memory.dtype]
+        if memory.dtype.is_narrow and width > 1:
+            part, kind = team.pack(part), kind + "x2"
+        order, _, name = kind.rpartition(".")
+        shape = f".v{len(part)}.{name} [$0], {ptx.operands(1, len(part))}" if len(part) > 1 else f".{name} [$0], $1"
+        with team.only(team.inside(memory, start)):
+            text = f"red.relaxed.gpu.global.add{f'.{order}' * bool(order)}{shape};"
+            ptx.asm(team.f, text, team.address(memory, start), *part)
 
 
 def atomic(team: MemoryEmitter, statement: ir.Atomic, at: list[Index], value: Value) -> Value:

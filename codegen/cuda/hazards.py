@@ -34,6 +34,7 @@ class _Finder:
                 yield "aliased"
             elif memory not in self.role.fragments.registers and memory not in self.plan.constant:
                 yield memory
+                yield from self.plan.overlaid.get(memory, ()) if isinstance(memory, ir.Buffer) else ()
 
     def _touches(self, statement: ir.Stmt) -> Pending:
         if statement not in self._touched:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from corelane.codegen.cuda import layouts, ptx, sweeps
 from corelane.codegen.cuda.access import MapPoint, MemoryEmitter
 from corelane.codegen.cuda.arithmetic import Index
+from corelane.codegen.cuda.effects import combine
 from corelane.codegen.cuda.fragments import element_accesses
 from corelane.codegen.cuda.sweeps import Run, ThreadShare
 from corelane.codegen.llvm.builder import Value, literal, register_type
@@ -42,9 +43,9 @@ class MapEmitter:
         self.mutable = [var for var in definitions.counts if var not in self.single]
         self.written = effects.written(statement.body)
         self._varying: dict[ir.Var, Dependence] = {}
-        self.branches = any(not isinstance(s, ir.Assign | ir.Store) for s in statement.body)
+        self.branches = not all(map(_is_straight, statement.body))
         self.owner: Value | None = None
-        self._loads = {s: list(_loads(s)) if isinstance(s, ir.Assign | ir.Store) else [] for s in statement.body}
+        self._loads = {s: list(_loads(s)) if _is_straight(s) else [] for s in statement.body}
         self._axes: dict[int, int | None] = {}
 
     def emit(self) -> None:
@@ -89,7 +90,11 @@ class MapEmitter:
             for load in self._loads[statement]:  # all the loads first, so that they are in flight together
                 self._load(load, groups)
             for run, elements in groups:
-                if isinstance(statement, ir.Store) and self._store(statement, run, elements):
+                if (
+                    isinstance(statement, ir.Store | ir.Atomic)
+                    and _is_straight(statement)
+                    and self._store(statement, run, elements)
+                ):
                     continue
                 for element in elements:
                     team.enter(element)
@@ -101,7 +106,7 @@ class MapEmitter:
                 for element in elements:
                     element.loaded.clear()
 
-    def _axis(self, access: ir.Load | ir.Store, run: Run) -> int | None:
+    def _axis(self, access: ir.Load | ir.Store | ir.Atomic, run: Run) -> int | None:
         """The memory's axis along which a run's elements are neighbours, if nothing else differs between them."""
         if run.dimension is None:
             return None
@@ -155,7 +160,7 @@ class MapEmitter:
                 for n, element in enumerate(elements):
                     element.loaded[id(load)] = values[n // found.times]
 
-    def _indices(self, access: ir.Load | ir.Store, element: MapPoint) -> list[Index]:
+    def _indices(self, access: ir.Load | ir.Store | ir.Atomic, element: MapPoint) -> list[Index]:
         self.team.enter(element)
         return [self.team.index(at) for at in access.indices]
 
@@ -181,8 +186,8 @@ class MapEmitter:
             for element, value in zip(elements, team.unpack(words, 16, "i16"), strict=True):
                 element.loaded[id(load)] = value
 
-    def _store(self, store: ir.Store, run: Run, elements: list[MapPoint]) -> bool:
-        """Store a whole run, if that can be done."""
+    def _store(self, store: ir.Store | ir.Atomic, run: Run, elements: list[MapPoint]) -> bool:
+        """Store or combine a whole run, if that can be done."""
         team, axis = self.team, self._axis(store, run)
         if store.memory not in team.registers and axis is None:
             return False
@@ -196,8 +201,18 @@ class MapEmitter:
             return True
         at = self._indices(store, elements[0])
         with team.only(self.owner):
-            team.write(store.memory, at, values, axis, store.guarded)
+            if isinstance(store, ir.Atomic):
+                combine(team, store, at, values, axis)
+            else:
+                team.write(store.memory, at, values, axis, store.guarded)
         return True
+
+
+def _is_straight(statement: ir.Stmt) -> bool:
+    """Whether it needs no branches of its own, so that a run of elements can do it together."""
+    if isinstance(statement, ir.Atomic):
+        return statement.old is None and statement.op == "add" and statement.value.dtype.is_float
+    return isinstance(statement, ir.Assign | ir.Store)
 
 
 def _batches(share: ThreadShare) -> Iterator[list[Run]]:

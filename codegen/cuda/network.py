@@ -1,20 +1,22 @@
-"""Traffic between cores: semaphores, remote copies and pipes, through global memory or within a cluster."""
+"""Traffic between cores: semaphores, remote copies, and the general path for pipes. `links` chooses their ways."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
-from corelane.codegen.cuda import copies, ptx
+from corelane.codegen.cuda import bulk, copies, ptx
 from corelane.codegen.cuda.access import MemoryEmitter
 from corelane.codegen.cuda.frame import ELEMENT_BYTES, PAIR_HEADER
 from corelane.codegen.llvm.builder import Value, i64, memory_type
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 
-_PATIENCE = 64
+PATIENCE, _NEAR_PATIENCE = 64, 4096  # polls of global and of shared memory between looks at the clock
 _TAKE_TICKET = "atom.global.add.u64 $0, [$1], 1;"
 _MOST_AXES = 5
 _POSTING_BYTES = 8 * (2 + _MOST_AXES)  # a block's address, its transfer's counter, and its strides
@@ -30,11 +32,11 @@ def _acquire(team: MemoryEmitter, address: Value) -> Value:
 
 
 def _await(team: MemoryEmitter, statement: ir.Stmt, ready: Callable[[], Value]) -> None:
-    team.wait(statement, ready, _PATIENCE, team.leader)
+    team.wait(statement, ready, PATIENCE, team.leader)
 
 
 @contextmanager
-def _each_core(team: MemoryEmitter, cores: ir.Cores, shared_out: bool = False) -> Iterator[Value]:
+def each_core(team: MemoryEmitter, cores: ir.Cores, shared_out: bool = False) -> Iterator[Value]:
     """Loop over the numbers of a rectangle's cores, in every thread or distributed over the threads."""
     f = team.f
     row, column = (f.convert("trunc", team.value(at), "i32") for at in (cores.row, cores.column))
@@ -45,29 +47,57 @@ def _each_core(team: MemoryEmitter, cores: ir.Cores, shared_out: bool = False) -
         yield f.add(line, f.add(column, f.binary("urem", n, columns)))
 
 
+def _scope(team: MemoryEmitter, semaphore: ir.Semaphore) -> str:
+    return "gpu" if semaphore not in team.plan.links.near else "cluster" if team.plan.links.cluster else "cta"
+
+
 def signal(team: MemoryEmitter, statement: ir.Signal) -> None:
     """A counter is kept less its initial value, so that all start as zeros."""
-    semaphore, adds = statement.semaphore, statement.op == "add"
+    semaphore, adds, scope = statement.semaphore, statement.op == "add", _scope(team, statement.semaphore)
     value = team.value(statement.value if adds else ex.sub(statement.value, semaphore.initial))
-    text = "red.release.gpu.global.add.u64 [$0], $1;" if adds else "st.release.gpu.global.b64 [$0], $1;"
+    waits = {s for s in team.plan.statements if isinstance(s, ir.SemaphoreWait) and s.semaphore is semaphore}
+    # A release is most of a signal's cost, and a program that signals only itself needs none.
+    is_own = statement.cores is None and waits <= set(walk.statements(team.role.program.body))
+    order = f"{'relaxed' if is_own else 'release'}.{scope}"
+    order += {"gpu": ".global", "cluster": ".shared::cluster", "cta": ".shared"}[scope]
     team.barrier()  # the release then covers what the other threads did
-    with _each_core(team, statement.cores or ir.Cores(ir.CoreIndex(0), ir.CoreIndex(1)), shared_out=True) as core:
-        ptx.asm(team.f, text, _counter(team, semaphore, core), value)
+    with each_core(team, statement.cores or ir.Cores(ir.CoreIndex(0), ir.CoreIndex(1)), shared_out=True) as core:
+        if scope == "gpu":
+            counter = _counter(team, semaphore, core)
+        else:
+            counter = team.in_shared(team.plan.tables[semaphore], core if scope == "cluster" else None)
+        ptx.asm(team.f, f"red.{order}.add.u64 [$0], $1;" if adds else f"st.{order}.b64 [$0], $1;", counter, value)
     team.barrier()
 
 
 def wait(team: MemoryEmitter, statement: ir.SemaphoreWait) -> None:
-    f, semaphore = team.f, statement.semaphore
-    wanted, counter = team.value(statement.value), _counter(team, semaphore, team.frame.core)
-    test = "eq" if statement.test == "eq" else "sge"
-    _await(team, statement, lambda: f.compare(test, f.add(_acquire(team, counter), semaphore.initial), wanted))
+    f, semaphore, scope = team.f, statement.semaphore, _scope(team, statement.semaphore)
+    wanted, test, far = team.value(statement.value), "eq" if statement.test == "eq" else "sge", scope == "gpu"
+    counter = _counter(team, semaphore, team.frame.core) if far else team.in_shared(team.plan.tables[semaphore])
+
+    def reached() -> Value:
+        count = ptx.one(f, "i64", f"ld.acquire.{scope}.{'global' if far else 'shared'}.b64 $0, [$1];", counter)
+        return f.compare(test, f.add(count, semaphore.initial), wanted)
+
+    team.wait(statement, reached, PATIENCE if far else _NEAR_PATIENCE, team.leader)
 
 
 def remote_copy(team: MemoryEmitter, statement: ir.Copy, cores: ir.Cores) -> None:
-    with _each_core(team, cores) as core:
-        copies.by_threads(team, statement, core)
-    if team.plan.clustered:
-        ptx.asm(team.f, "fence.proxy.async;")  # wgmma or TMA may read it there
+    """`copies.finish` must follow."""
+    slot, in_bulk = statement.dst.memory, statement in team.plan.bulk
+    assert isinstance(slot, ir.Slot)
+    home = team.plan.mirrors.get(slot.ring) or team.plan.storage[slot.ring]
+    if in_bulk:
+        bulk.prepare(team)
+    with each_core(team, cores) as core:
+        start = team.start(home, team.position(slot), core)
+        if in_bulk:
+            bulk.store(team, team.base(statement.src.memory), start, statement.src.nbytes)
+        else:
+            theirs = team.view(ir.Buffer(slot.name, slot.dtype, slot.shape), home, start)
+            copies.by_threads(team, ir.Copy(statement.src, replace(statement.dst, memory=theirs)))
+    if home.shared:
+        ptx.asm(team.f, "fence.proxy.async.shared::cluster;")  # wgmma or TMA may read it there
 
 
 def post(team: MemoryEmitter, statement: ir.Send | ir.Receive) -> None:
@@ -76,7 +106,7 @@ def post(team: MemoryEmitter, statement: ir.Send | ir.Receive) -> None:
     So a message moves as soon as both ends have started, whatever either program waits for next.
     """
     team.barrier()
-    with _each_core(team, statement.cores if isinstance(statement, ir.Send) else statement.sender) as other:
+    with each_core(team, statement.cores if isinstance(statement, ir.Send) else statement.sender) as other:
         _meet(team, statement, other)
 
 

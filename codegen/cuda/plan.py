@@ -4,32 +4,46 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import permutations
 
-from corelane.codegen.cuda import arithmetic, depths, fragments, layouts, pairs, products, storage, transfers
+from corelane.codegen.cuda import (
+    allocation,
+    arithmetic,
+    depths,
+    fragments,
+    layouts,
+    pairs,
+    products,
+    storage,
+    transfers,
+)
 from corelane.codegen.cuda.architecture import MOST_THREADS, REGISTER_FILE, Architecture
 from corelane.codegen.cuda.fragments import Fragments
+from corelane.codegen.cuda.links import End, Links, block_of
 from corelane.codegen.cuda.storage import Owner, Storage, owner, round_up
 from corelane.codegen.cuda.transfers import Boxes, Move
 from corelane.dataflow import ir
-from corelane.dataflow.analysis import effects
+from corelane.dataflow.analysis import effects, privacy
 from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.analysis.rings import RingUse
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.ir import walk
 
-EXCHANGE_BYTES = 4096  # where the compute program's warps combine their parts of a reduction
+_EXCHANGE_BYTES = 4096  # at most, where the compute program's warps combine their parts of a reduction
 _AMPLE, _DEEPEST = 4, 8  # slots of an innermost ring: before other rings get any, and at most
-_LARGEST_CLUSTER = 8
 _MOST_PROGRAMS = 15  # a block has 16 barriers
 WORKING_REGISTERS = 32  # what a thread needs besides its buffers
 _MOST_BUFFER_REGISTERS = 208
 _WARPGROUP = 128  # threads that make one wgmma together, and that trade registers together
 # The registers that a moving thread keeps, by the number of computing threads: if TMA moves all the data, and if not.
 _LIGHT_MOVER, _HEAVY_MOVER = {256: 40, 384: 32}, {256: 88, 384: 80}
+_CROWDED_MOVER = {2: 40, 3: 32, 4: 32}  # beside one computing warpgroup, by the number of blocks on a multiprocessor
 _LIGHT_COPY_BYTES = 512  # one instruction of one warp
 _RESERVED_BYTES = 1024  # of shared memory, which the system takes for each block
-_SLOT_BARRIER_BYTES, BROADCAST_BYTES = 16, 16  # a slot's two barriers; where a leader tells its program a value
+_SLOT_BARRIER_BYTES, BROADCAST_BYTES = 16, 16  # a slot's two barriers; a program's word from its leader, and inbox
 _RESIDENT_THREADS = 2048  # of a multiprocessor
+_PARAMETER_BYTES, _MAP_BYTES = 4096, 128  # of a launch, and of a TMA descriptor among them
 
 
 @dataclass(frozen=True)
@@ -85,14 +99,17 @@ class LaunchPlan:
         self.storage: dict[Owner, Storage] = {}
         self.boxes: dict[Move, Boxes] = {}
         self.deferred: set[ir.Stmt] = set()  # loads that complete on their ring's barrier
+        self.bulk: set[ir.Stmt] = set()  # remote copies and ends of pipes that move their blocks byte for byte
         self.registers: tuple[int, int] | None = None  # of a computing and of a moving thread, where they differ
         self.blocks = 1  # how many should fit on a multiprocessor
         self.notes: list[str] = []
-        copies_across = any(isinstance(s, ir.Copy) and s.cores is not None for s in self.statements)
-        # The blocks of a cluster can write each other's shared memory.
-        self.clustered = self.architecture.clusters and copies_across and self.cores <= _LARGEST_CLUSTER
+        self.private = self.communicates and privacy.writes_privately(context.kernel, launch, context.aliased)
+        self.links = Links(launch, self.architecture, self.private)
         self._column_axes = transfers.column_axes(launch)
-        self._global = self._reached_by_others()
+        self._global = {memory: why for memory, (why, _) in self.links.in_global.items()}
+        self._lifetimes = allocation.Lifetimes(self.ring_use, self.constant)
+        self._overlays = False  # whether memories that are never live together share their bytes
+        self._fewest_slots = 2
         self._settle()
         self._deepen()
         self._allocate()
@@ -100,12 +117,15 @@ class LaunchPlan:
 
     # Memories.
 
-    def _reached_by_others(self) -> dict[Owner, str]:
-        found = {}
-        for s in self.statements:
-            if isinstance(s, ir.Send | ir.Receive) or (isinstance(s, ir.Copy) and s.cores and not self.clustered):
-                found[owner((s.src if isinstance(s, ir.Send) else s.dst).memory)] = "other cores reach it"
-        return found
+    @property
+    def cluster(self) -> tuple[int, int] | None:
+        """The rectangles of cores that can reach each other's shared memory."""
+        return self.links.cluster or (self.pairing and ((2, 1), (1, 2))[self.pairing.axis])
+
+    def home(self, memory: ir.Memory) -> Storage:
+        """Where this core's own statements find a buffer or slot."""
+        found = self.storage[owner(memory)]
+        return self.mirrors.get(owner(memory), found) if memory in self.links.mirror_slots else found
 
     def _storage(self, memory: Owner, swizzle: bool) -> Storage:
         if memory in self._global:
@@ -115,14 +135,21 @@ class LaunchPlan:
         return result.in_boxes() if self.architecture.tma and memory in self._column_axes else result
 
     def _settle(self) -> None:
-        """Registers, layouts and copies depend on what fits in shared memory, and the other way round."""
-        light = self.architecture.tma
+        """Registers, layouts and copies depend on what fits in shared memory, and the other way round.
+
+        While it is full: rings shrink to two slots, memories share bytes by lifetime, and then the one that is least
+        missed goes to global memory. Before that is an operand of a product, rings shrink to one slot.
+        """
+        light, given = self.architecture.tma, dict(self._global)
         while True:
             self.notes = []
             self._place_compute(light)
             self._place_memories()
-            if self._shared_bytes() > self.architecture.shared_bytes:
-                self._global[self._least_missed()] = "shared memory is full"
+            if self._is_full():
+                if (victim := self._least_missed()) in self.operands and self._fewest_slots > 1:
+                    self._fewest_slots, self._global = 1, dict(given)
+                else:
+                    self._global[victim] = "shared memory is full"
                 continue
             heavy = self._choose_copies()
             if not (light and heavy):
@@ -130,6 +157,7 @@ class LaunchPlan:
             light = False
         self._place_movers(heavy)
         self.notes += [f"`{m.name}` is in global memory: {why}" for m, why in self._global.items()]
+        self.notes += [f"`{ring.name}` gets its blocks through a mirror" for ring in self.mirrors] + self.links.notes()
 
     def _place_memories(self) -> None:
         placed = self.compute.fragments if self.compute else Fragments()
@@ -139,48 +167,105 @@ class LaunchPlan:
                 fragmented |= {owner(m) for m in effects.touched([statement]) if not isinstance(m, ir.Tensor)}
         buffers = [b for role in self.roles for b in walk.find(role.program.body, ir.Buffer)]
         memories: list[Owner] = [*self.launch.rings, *(b for b in buffers if b not in placed.registers)]
+        alike = [pair for ends in self.links.alike() for pair in (ends, ends[::-1])]
+        for a, b in alike * len(alike):
+            fragmented |= {b} if a in fragmented else set()
+            if a in self._column_axes:
+                self._column_axes.setdefault(b, self._column_axes[a])
         self.storage = {memory: self._storage(memory, memory in fragmented) for memory in memories}
-        if self._shared_bytes() > self.architecture.shared_bytes:  # a slot fewer costs far less than global memory
-            rings = depths.may_shrink(self.ring_use, self.constant)
-            for depth in reversed(range(2, max((ring.depth for ring in rings), default=0))):
-                if self._shared_bytes() > self.architecture.shared_bytes:
-                    self.storage |= {r: replace(self.storage[r], depth=min(r.depth, depth)) for r in rings}
+        mirrored = (r for r in self.launch.rings if r in self.links.mirrored and self.storage[r].shared)
+        self.mirrors: dict[Owner, Storage] = {ring: replace(self.storage[ring], shared=False) for ring in mirrored}
+        self._overlays = False
+        least = depths.may_shrink(self.ring_use, self.constant) if self._is_full() else {}
+        for depth in reversed(range(2, max((ring.depth for ring in least), default=0))):
+            if self._is_full():
+                self.storage |= {r: replace(self.storage[r], depth=min(r.depth, depth)) for r in least}
+        self._overlays = self._is_full()
+        for ring in sorted(least, key=lambda ring: -ring.slot_bytes):
+            if max(least[ring], self._fewest_slots) == 1 and self._is_full():
+                self.storage[ring] = replace(self.storage[ring], depth=1)
 
-    def _operands(self) -> set[Owner]:
+    def _is_full(self) -> bool:
+        return self._shared_bytes() > self.architecture.shared_bytes
+
+    @cached_property
+    def operands(self) -> set[Owner]:
         return {owner(r.memory) for s in self.statements if isinstance(s, ir.Matmul) for r in (s.a, s.b)}
 
     def _least_missed(self) -> Owner:
-        operands = self._operands()
+        operands = self.operands
         excess = self._shared_bytes() - self.architecture.shared_bytes
         sizes = {memory: home.nbytes for memory, home in self.storage.items() if home.shared}
         return max(sizes, key=lambda m: (m not in operands and 4 * sizes[m] >= excess, sizes[m]))
 
     @property
-    def exchanges(self) -> bool:
-        """Whether some reduction runs across warps."""
-        placed = self.compute.fragments.layouts if self.compute else {}
-        reduced = [layout[s.axis] for s, layout in placed.items() if isinstance(s, ir.Reduce)]
-        return any(digit >= layouts.LANE_DIGITS for digit in layouts.used_digits(reduced))
+    def exchange_bytes(self) -> int:
+        """A word for each value of a reduction that runs across warps, from each group of lanes that has a part."""
+        placed, most = self.compute.fragments.layouts if self.compute else {}, 0
+        for s, layout in placed.items():
+            digits = layouts.used_digits([layout[s.axis]]) if isinstance(s, ir.Reduce) else []
+            if self.compute and isinstance(s, ir.Reduce) and max(digits, default=0) >= layouts.LANE_DIGITS:
+                groups = self.compute.threads >> sum(digit < layouts.LANE_DIGITS for digit in digits)
+                most = max(most, 8 * groups * layouts.count(layout[: s.axis] + layout[s.axis + 1 :]))
+        return min(round_up(most, 16), _EXCHANGE_BYTES)
+
+    def _may_share(self, a: Owner, b: Owner) -> bool:
+        lifetimes, single = self._lifetimes, self.storage[a].depth == self.storage[b].depth == 1
+        if self.communicates and lifetimes.are_on_different_cores(a, b):
+            return True
+        if not self._overlays:
+            return False
+        handed = single and not lifetimes.hand_overs.isdisjoint([(a, b), (b, a)])
+        return handed or lifetimes.take_turns(a, b) or lifetimes.are_on_different_cores(a, b)
+
+    def _places(self) -> dict[Owner, range]:
+        return allocation.first_fit({m: home for m, home in self.storage.items() if home.shared}, self._may_share)
 
     def _shared_bytes(self) -> int:
-        blocks = sum(home.nbytes for home in self.storage.values() if home.shared)
+        blocks = max((place.stop for place in self._places().values()), default=0)
         barriers = sum(_SLOT_BARRIER_BYTES * self.storage[ring].depth for ring in self.launch.rings)
-        return blocks + barriers + BROADCAST_BYTES * (len(self.roles) + 1) + EXCHANGE_BYTES * self.exchanges
+        small = barriers + BROADCAST_BYTES * (len(self.roles) + 1) + sum(self.links.tables.values())
+        return blocks + small + self.exchange_bytes
 
     def _allocate(self) -> None:
-        used = {True: 0, False: 0}
-        for memory, home in sorted(self.storage.items(), key=lambda item: -item[1].align):
-            self.storage[memory] = replace(home, offset=used[home.shared])
-            used[home.shared] += home.nbytes
-        self.core_bytes, at = used[False], used[True]
-        self.exchange_offset = at
-        at += EXCHANGE_BYTES * self.exchanges
+        places = self._places()
+        self.storage |= {memory: replace(self.storage[memory], offset=at.start) for memory, at in places.items()}
+        self.overlaid: dict[Owner, list[Owner]] = {memory: [] for memory in self.storage}  # on some of its bytes
+        for (a, here), (b, there) in permutations(places.items(), 2):
+            if here.start < there.stop and there.start < here.stop:
+                self.overlaid[a].append(b)
+        pairs = ((a, b) for a, others in self.overlaid.items() for b in others if a.name < b.name)
+        self.notes += [f"`{a.name}` and `{b.name}` share memory" for a, b in pairs]
+        self.core_bytes = 0
+        for homes in (self.storage, self.mirrors):
+            for memory, home in homes.items():
+                if not home.shared:
+                    homes[memory] = replace(home, offset=self.core_bytes)
+                    self.core_bytes += home.nbytes
+        self.exchange_offset = max((place.stop for place in places.values()), default=0)
+        at = self.exchange_offset + self.exchange_bytes
         self.barriers: dict[ir.Ring, int] = {}  # `depth` full ones, then as many empty ones
         for ring in self.launch.rings:
             self.barriers[ring] = at
             at += _SLOT_BARRIER_BYTES * self.storage[ring].depth
         self.broadcast_offset = at
-        self.shared_bytes = at + BROADCAST_BYTES * len(self.roles)
+        at += BROADCAST_BYTES * len(self.roles)
+        self.tables: dict[object, int] = {}  # they come last, and start as zeros
+        for key, nbytes in self.links.tables.items():
+            self.tables[key], at = at, at + nbytes
+        self.shared_bytes = at
+
+    def handed_over(self, ring: ir.Ring) -> list[tuple[ir.Ring, bool]]:
+        """The rings that take turns with this one in its bytes, and whether each comes first in a round."""
+        others = [other for other in self.overlaid[ring] if isinstance(other, ir.Ring)]
+        turns = self._lifetimes.hand_overs if others else set()
+        return [
+            (other, (other, ring) in turns) for other in others if not turns.isdisjoint([(other, ring), (ring, other)])
+        ]
+
+    def inbox(self, role: Role) -> int:
+        """The offset of the barrier at which a program's messages land."""
+        return self.broadcast_offset + BROADCAST_BYTES * self.roles.index(role) + 8
 
     def users(self, ring: ir.Ring, kind: type[ir.Push | ir.Pop]) -> list[Role]:
         """The programs that push to a ring, or those that pop from it."""
@@ -188,14 +273,19 @@ class LaunchPlan:
 
     def _deepen(self) -> None:
         """Give spare shared memory to the rings, those of the innermost loops first."""
-        room = (self.architecture.shared_bytes + _RESERVED_BYTES) // self.blocks - _RESERVED_BYTES
-        inner, *outer = depths.may_grow(self.ring_use, self.constant) or [[]]
+        unshared = self.constant | privacy.single_users(self.launch, self.context.aliased)
+        in_order = self.links.publishes or bool(self.launch.semaphores)
+        inner, *outer = depths.may_grow(self.ring_use, unshared, in_order) or [[]]
         wishes = [(inner, depth) for depth in range(2, _DEEPEST + 1)]
         wishes[_AMPLE - 1 : _AMPLE - 1] = [([ring], 2) for rings in outer for ring in rings]
         for wanted, depth in wishes:
             rings = {r for r in wanted if self.storage[r].shared and self.storage[r].depth == depth - 1}
-            if self._shared_bytes() + sum(self.storage[r].slot_bytes + _SLOT_BARRIER_BYTES for r in rings) <= room:
-                self.storage |= {ring: replace(self.storage[ring], depth=depth) for ring in rings}
+            before, self.storage = (
+                self.storage,
+                self.storage | {r: replace(self.storage[r], depth=depth) for r in rings},
+            )
+            if rings and self._shared_bytes() > self._room(self.blocks):
+                self.storage = before
         changed = [r for r in self.launch.rings if self.storage[r].depth != r.depth]
         self.notes += [f"`{r.name}` has {self.storage[r].depth} slots instead of {r.depth}" for r in changed]
 
@@ -241,6 +331,7 @@ class LaunchPlan:
     def _choose_copies(self) -> list[Role]:
         """Returns the data movers whose own threads move data."""
         self.boxes, self.deferred, heavy = {}, set(), []
+        self.bulk = self._in_bulk() if self.architecture.tma else set()
         reads = effects.read(s for program in self.launch.programs for s in program.body)
         for role in self.movers:
             body = role.program.body
@@ -249,28 +340,61 @@ class LaunchPlan:
                 name = far.memory.name
                 if name in self.context.irregular | self.context.unmapped:
                     found: Boxes | str = "the tensor's address or strides are not multiples of 16 bytes"
-                elif statement not in self.deferred if transfers.is_load(statement) else far.memory in reads:
+                elif far.memory in reads and far.memory not in self.constant and name not in self.context.aliased:
                     found = "the launch also writes what it reads"
                 elif name in self.context.aliased:
                     found = "the tensor shares memory with another"
+                elif transfers.is_load(statement) and statement not in self.deferred:
+                    found = "its own program uses the block"
                 else:
-                    found = transfers.boxes(statement, self.storage[owner(near.memory)], role.facts)
+                    found = transfers.boxes(statement, self.home(near.memory), role.facts)
+                if isinstance(found, Boxes) and len({found, *self.boxes.values()}) > self._most_maps():
+                    found = "the launch's parameters have no room for another descriptor"
                 if isinstance(found, Boxes):
                     self.boxes[statement] = found
                 outcome = "uses TMA" if isinstance(found, Boxes) else f"cannot use TMA: {found}"
                 self.notes.append(f"a copy of `{name}` {outcome}")
             copies = (s for s in walk.statements(body) if isinstance(s, ir.Copy | ir.SharedLoad | ir.Send | ir.Receive))
-            by_threads = (s.src if isinstance(s, ir.Send) else s.dst for s in copies if s not in self.boxes)
+            by_threads = (
+                s.src if isinstance(s, ir.Send) else s.dst for s in copies if s not in {*self.boxes, *self.bulk}
+            )
             if any(region.nbytes > _LIGHT_COPY_BYTES for region in by_threads):
                 heavy.append(role)
         return heavy
+
+    def _most_maps(self) -> int:
+        kernel = self.context.kernel
+        return (_PARAMETER_BYTES - round_up(8 * (3 + len(kernel.tensors) + len(kernel.scalars)), 64)) // _MAP_BYTES
+
+    def _in_bulk(self) -> set[ir.Stmt]:
+        """A staged message keeps the order of its bytes if all ends that it might have agree, and is else row-major."""
+
+        def pattern(region: ir.Region) -> object:
+            return (home := self.home(region.memory)).shared and region.is_whole and home.pattern
+
+        found: set[ir.Stmt] = set()
+        ends = [s for s in self.links.talking if isinstance(s, End) and s.pipe in self.links.staged]
+        ends = [end for end in ends if not self.links.is_short(end)]
+        for s in self.links.talking:
+            if (
+                isinstance(s, ir.Copy)
+                and s.dst.is_whole
+                and not (self.links.cluster and self.home(s.dst.memory).shared)
+            ):
+                found |= {s} if pattern(s.src) == self.storage[owner(s.dst.memory)].pattern else set()
+        for end in ends:
+            block = block_of(end)
+            partners = (block_of(s) for s in ends if s.pipe is end.pipe and block_of(s).nbytes == block.nbytes)
+            agreed = pattern(block) and all(pattern(other) == pattern(block) for other in partners)
+            found |= {end} if agreed or pattern(block) == storage.plain(owner(block.memory)).pattern else set()
+        return found
 
     def _pair_up(self) -> pairs.Pairing | None:
         """Cores that wait for each other in no other way may load the operands of their products in pairs."""
         if self.communicates or any(isinstance(s, ir.While) for s in self.statements):
             return None
-        operands = self._operands()
-        rings = [r for r in self.launch.rings if r in operands and self._has_two_ends(r)]
+        operands = self.operands
+        rings = [r for r in self.launch.rings if r in operands and self._has_two_ends(r) and not self.overlaid[r]]
         loads = {s: owner(s.dst.memory) for s, boxes in self.boxes.items() if s in self.deferred and pairs.gains(boxes)}
         candidates = {s: ring for s, ring in loads.items() if isinstance(ring, ir.Ring) and ring in rings}
         for role in self.movers if candidates else ():
@@ -299,16 +423,33 @@ class LaunchPlan:
         for role in self.roles:
             role.first = self.threads
             self.threads += role.threads
+        if not self.registers:
+            self._crowd(may_trade=not heavy)
         self.threads = round_up(self.threads, _WARPGROUP) if self.registers else max(self.threads, 32)
         assert self.threads <= MOST_THREADS
-        self.blocks = 1 if self.registers else self._blocks_that_fit()
 
-    def _blocks_that_fit(self) -> int:
-        needed = max((self.compute.fragments.peak if self.compute else 0) + WORKING_REGISTERS, 40)
-        wanted = -(-self.cores // self.architecture.multiprocessors)
-        room = (self.architecture.shared_bytes + _RESERVED_BYTES) // (self._shared_bytes() + _RESERVED_BYTES)
-        counts = range(1, min(wanted, room, _RESIDENT_THREADS // self.threads) + 1)
-        return max((n for n in counts if _register_limit(self.threads * n) >= needed), default=1)
+    def _crowd(self, may_trade: bool) -> None:
+        """Fit as many blocks on a multiprocessor as the grid has for it, if memory and registers allow."""
+        role, threads, overlays = self.compute, max(self.threads, 32), self._overlays
+        needed = max((role.fragments.peak if role else 0) + WORKING_REGISTERS, 40)
+        results = [layouts.count(product.layout) for product in role.fragments.products.values()] if role else []
+        may_trade &= self.architecture.trades_registers and bool(results) and _WARPGROUP < threads <= 2 * _WARPGROUP
+        wanted = min(-(-self.cores // self.architecture.multiprocessors), _RESIDENT_THREADS // threads)
+        # Long products should come in whole waves.
+        for blocks in (n for n in range(wanted, 1, -1) if not results or wanted % n == 0 or wanted > 2 * n):
+            limit, trade = _register_limit(threads * blocks), None
+            start = _register_limit(2 * _WARPGROUP * blocks)  # ptxas wants each product to fit these too
+            if may_trade and blocks in _CROWDED_MOVER and limit < needed + WORKING_REGISTERS:
+                if max(results) + WORKING_REGISTERS <= start:
+                    trade = (limit := 2 * start - _CROWDED_MOVER[blocks]), _CROWDED_MOVER[blocks]
+            for self._overlays in (overlays, overlays or bool(results)) if limit >= needed else ():
+                if self._shared_bytes() <= self._room(blocks):
+                    self.blocks, self.registers = blocks, trade
+                    return
+            self._overlays = overlays
+
+    def _room(self, blocks: int) -> int:
+        return (self.architecture.shared_bytes + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
 
     @property
     def register_limit(self) -> int:

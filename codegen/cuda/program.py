@@ -5,8 +5,9 @@ from __future__ import annotations
 from itertools import takewhile
 from typing import assert_never
 
-from corelane.codegen.cuda import copies, effects, matmul, network, prefetches, ptx, reductions, rings
+from corelane.codegen.cuda import copies, effects, matmul, network, pipes, prefetches, ptx, reductions, rings
 from corelane.codegen.cuda.access import MemoryEmitter
+from corelane.codegen.cuda.links import End
 from corelane.codegen.cuda.maps import MapEmitter
 from corelane.codegen.cuda.overlap import BARRIERS, Drain, PingPong, is_asynchronous
 from corelane.codegen.cuda.storage import Owner, owner
@@ -17,7 +18,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import float32
 
-_PROXY_FENCE = "fence.proxy.async.shared::cta;"  # between ordinary writes and the reads of TMA or wgmma
+_PROXY_FENCE = "fence.proxy.async.shared::cta;"  # between the threads' accesses and those of TMA or wgmma
 _POLL_EVERY = 256  # how often a loop that might be endless looks for a failure elsewhere
 
 
@@ -31,6 +32,7 @@ class ProgramEmitter:
         self.running: list[ir.Matmul] = []  # products in flight, oldest first
         self.owner: Value | None = None  # inside a map: whether this thread is the one to write memory
         self.statements = list(walk.statements(self.body))
+        self.staged = [s for s in self.statements if isinstance(s, End) and s.pipe in self.plan.links.staged]
         written = {memory for s in self.statements if s not in self.plan.boxes for memory in walk.writes(s)}
         # What this program's threads write, and TMA or wgmma then read.
         self.fenced = {owner(m) for m in written if not isinstance(m, ir.Tensor)} & self._read_asynchronously()
@@ -38,11 +40,24 @@ class ProgramEmitter:
         copied = [s for s in self.plan.statements if isinstance(s, Move) and s not in self.plan.boxes]
         self.late = {owner(s.dst.memory) for s in copied if s in self.plan.deferred or walk.communicates(s)}
         self.late &= self._read_asynchronously()
+        # What its threads read, and TMA then overwrites. A load from shared memory can still be queued at the pop.
+        products = team.role.fragments.products
+        by_threads = (s for s in self.statements if s not in {*self.plan.boxes, *self.plan.bulk})
+        read = (m for s in by_threads if s not in products or products[s].method != "wgmma" for m in walk.reads(s))
+        filled = {m for s in (*self.plan.boxes, *self.plan.bulk) for m in map(walk.storage, walk.writes(s))}
+        self.overwritten = (
+            set(map(walk.storage, read)) & {*filled, *self.plan.mirrors} if self.plan.architecture.tma else set()
+        )
+
+    def _needs_fence(self, statement: ir.Stmt) -> bool:
+        if isinstance(statement, ir.Pop) and statement.ring in self.overwritten:
+            return True
+        return isinstance(statement, ir.Push | ir.Pop) and statement.ring in self.fenced
 
     def _read_asynchronously(self) -> set[Owner]:
         products = self.plan.compute.fragments.products if self.plan.compute else {}
         regions = [region for s, product in products.items() if product.method == "wgmma" for region in (s.a, s.b)]
-        regions += [s.src for s in self.plan.boxes if isinstance(s, ir.Copy)]
+        regions += [s.src for s in (*self.plan.boxes, *self.plan.bulk) if isinstance(s, ir.Copy | ir.Send)]
         return {owner(r.memory) for r in regions if not isinstance(r.memory, ir.Tensor)} & set(self.plan.storage)
 
     def emit(self) -> None:
@@ -50,6 +65,7 @@ class ProgramEmitter:
             with self.f.when(self.f.compare("uge", self.team.warp, 4 * (self.groups - 1))):
                 self._ping_pong(takes=False)
         self._block(self.body)
+        pipes.close(self.team, self.staged)
         self.f.place(self.team.exit)
         if any(s in self.plan.boxes and s not in self.plan.deferred for s in self.statements):
             ptx.asm(self.f, "cp.async.bulk.wait_group 0;")
@@ -71,6 +87,10 @@ class ProgramEmitter:
                     self._meet(statement)
                 if is_asynchronous(self.team.role, statement) and not self.running:
                     self._prepare(body[at + 1 :])
+                if self._needs_fence(statement):
+                    releases = takewhile(lambda s: isinstance(s, ir.Push | ir.Pop), reversed(body[:at]))
+                    if not any(map(self._needs_fence, releases)):
+                        ptx.asm(self.f, _PROXY_FENCE)
             self._statement(statement)
         self._settle(len(self.running))
         self.running = outer
@@ -100,6 +120,7 @@ class ProgramEmitter:
     def _needs(self, statement: ir.Stmt, product: ir.Matmul) -> bool:
         """Whether a product in flight must end before a statement."""
         operands = {owner(product.a.memory), owner(product.b.memory)}
+        operands |= {other for memory in operands for other in self.plan.overlaid.get(memory, ())}
         for s in walk.statements([statement]):
             nested = s is not statement
             if s in self.barriers or isinstance(s, ir.Break | ir.Continue | ir.Check | ir.While):
@@ -161,13 +182,12 @@ class ProgramEmitter:
                 if isinstance(s, ir.Wait) and s.slot.ring in self.late:
                     ptx.asm(f, _PROXY_FENCE)
             case ir.Push() | ir.Pop():
-                if s.ring in self.fenced:
-                    ptx.asm(f, _PROXY_FENCE)
                 rings.release(team, s)
             case ir.Rebind():
                 rings.rebind(team, s)
             case ir.Copy(cores=ir.Cores() as cores):
                 network.remote_copy(team, s, cores)
+                copies.finish(team, [s] * (s.transfer is None))
             case ir.Copy() | ir.SharedLoad():
                 copies.start(team, s)
                 if isinstance(s, ir.SharedLoad) or s.transfer is None:
@@ -176,10 +196,19 @@ class ProgramEmitter:
                 own = [c for c in self.statements if isinstance(c, ir.Copy) and c.transfer is s.transfer]
                 copies.finish(team, list(own))
                 network.await_messages(team, s, s.transfer)
+                for end in sorted(
+                    self.staged, key=lambda end: isinstance(end, ir.Send)
+                ):  # loads overlap the others' waits
+                    if end.transfer is s.transfer:
+                        pipes.finish(team, end, s)
             case ir.SemaphoreWait():
                 network.wait(team, s)
             case ir.Signal():
                 network.signal(team, s)
+            case ir.Send() | ir.Receive() if s in self.staged:
+                pipes.start(team, s)
+                if s.transfer is None:
+                    pipes.finish(team, s, s)
             case ir.Send() | ir.Receive():
                 network.post(team, s)
                 if s.transfer is None:
@@ -206,7 +235,7 @@ class ProgramEmitter:
         at, value = [team.index(index) for index in s.indices], team.value(s.value)
         if s.old is None:
             with team.only(self.owner if team.element else team.leader):
-                effects.atomic(team, s, at, value)
+                effects.combine(team, s, at, [value])
         elif team.element:
             self.f.store(effects.atomic(team, s, at, value), team.variable(s.old))
         else:

@@ -24,7 +24,7 @@ def asm(
     Unless it is `pure`, the text keeps its place among memory accesses, and is never cloned into divergent paths.
     """
     values = [i32(arg) if isinstance(arg, int) else arg for arg in args]
-    values = [f.convert("ptrtoint", value, "i32") if value.type == SHARED else value for value in values]
+    values = [f.convert("ptrtoint", value, "i32") if value.type in (SHARED, CLUSTER) else value for value in values]
     types = [value.type for value in tied] or list(out)
     constraints = ["=" + _CONSTRAINTS[type] for type in types] + [_CONSTRAINTS[value.type] for value in values]
     constraints += [str(n) for n in range(len(tied))] + ([] if pure else ["~{memory}"])

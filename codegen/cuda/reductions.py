@@ -9,7 +9,6 @@ from corelane.codegen.cuda import layouts, ptx, sweeps
 from corelane.codegen.cuda.access import Cell, MemoryEmitter, region_element
 from corelane.codegen.cuda.arithmetic import Index
 from corelane.codegen.cuda.layouts import LANE_DIGITS, LayoutAxis
-from corelane.codegen.cuda.plan import EXCHANGE_BYTES
 from corelane.codegen.cuda.sweeps import Run, ThreadShare
 from corelane.codegen.llvm.builder import Value, register_type
 from corelane.dataflow import ir
@@ -110,7 +109,7 @@ def _across_warps(
         f.offset(scratch, team.whole(team.digits([0 if d in skip else strides[d] for d in range(len(bases))]), "i32"))
         for skip in (lanes, digits)
     )
-    result, cells, each = {}, list(totals), EXCHANGE_BYTES // size
+    result, cells, each = {}, list(totals), team.plan.exchange_bytes // size
     for start in range(0, len(cells), each):
         bits = {cell: ptx.to_bits(f, totals[cell]) for cell in cells[start : start + each]}
         with team.only(team.is_first(lanes)):

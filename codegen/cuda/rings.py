@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from corelane.codegen.cuda import ptx
+from functools import partial
+
+from corelane.codegen.cuda import bulk, ptx
 from corelane.codegen.cuda.access import MemoryEmitter
 from corelane.codegen.cuda.frame import LaunchFrame
 from corelane.codegen.cuda.plan import LaunchPlan
@@ -26,8 +28,15 @@ def initialise(f: Function, plan: LaunchPlan, frame: LaunchFrame) -> None:
                 with f.loop(start, start + 8 * depth, 8, "i32") as at:
                     count = _arrivals(plan, ring, kind) * (2 if kind is ir.Pop and plan.is_paired(ring) else 1)
                     ptx.asm(f, f"mbarrier.init.shared.b64 [$0], {count};", f.offset(frame.shared, at))
-        if plan.boxes:
+        for role in plan.movers if plan.bulk else ():
+            ptx.asm(f, "mbarrier.init.shared.b64 [$0], 1;", f.offset(frame.shared, plan.inbox(role)))
+        if plan.boxes or (plan.communicates and plan.architecture.tma):
             ptx.asm(f, "fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;")
+    if plan.tables:
+        with f.loop(
+            f.add(f.mul(frame.thread, 4), min(plan.tables.values())), plan.shared_bytes, 4 * plan.threads, "i32"
+        ) as at:
+            f.store(i32(0), f.offset(frame.shared, at))
     ptx.asm(f, "barrier.sync 0;")
 
 
@@ -53,8 +62,11 @@ def acquire(team: MemoryEmitter, statement: ir.Reserve | ir.Wait) -> None:
     parity = phase if full else f.binary("xor", phase, 1)  # a new barrier counts as having finished an odd phase
     sleeps = team.plan.architecture.sleeps_at_barriers
     text = f"mbarrier.{'try' if sleeps else 'test'}_wait.parity.shared.b64 $0, [$1], $2;"
-    address = barrier(team, slot.ring, position, full)
-    team.wait(statement, lambda: ptx.one(f, "i1", text, address, parity), 32 if sleeps else 1024)
+    # A ring that shares these bytes must have let go of its block from this round, or from the last.
+    others = [] if full else team.plan.handed_over(slot.ring)
+    for ring, wanted in [(slot.ring, parity), *((other, phase if first else parity) for other, first in others)]:
+        address = barrier(team, ring, position, full)
+        team.wait(statement, partial(ptx.one, f, "i1", text, address, wanted), 32 if sleeps else 1024)
     f.store(position, team.place((slot, "position"), "i32"))
     count = team.place((slot.ring, type(statement), "count"), "i64")
     f.store(number := f.load("i64", count), team.place((slot, "number"), "i64"))
@@ -65,6 +77,8 @@ def release(team: MemoryEmitter, statement: ir.Push | ir.Pop) -> None:
     f, ring, kind = team.f, statement.ring, type(statement)
     position, _ = _advance(team, ring, kind)
     address = barrier(team, ring, position, kind is ir.Push)
+    if kind is ir.Push and ring in team.plan.mirrors:
+        _fetch(team, ring, position, address)
     if kind is ir.Pop and team.plan.is_paired(ring):
         # Two lanes tell one core each. A release at the cluster's scope would cost a third of a product's speed.
         core = f.binary("and", team.lane, 1)
@@ -76,6 +90,16 @@ def release(team: MemoryEmitter, statement: ir.Push | ir.Pop) -> None:
     else:
         team.barrier()
         ptx.asm(f, _ARRIVE, address, team.leader)
+
+
+def _fetch(team: MemoryEmitter, ring: ir.Ring, position: Value, full: Value) -> None:
+    """Bring a block from the ring's mirror, where its producer and other cores have put it together."""
+    source, target = (team.start(homes[ring], position) for homes in (team.plan.mirrors, team.plan.storage))
+    bulk.prepare(team)
+    if team.plan.architecture.tma:
+        bulk.load(team, source, target, ring.slot_bytes, full)
+    else:
+        bulk.by_threads(team, source, target, ring.slot_bytes)
 
 
 def rebind(team: MemoryEmitter, statement: ir.Rebind) -> None:

@@ -76,6 +76,11 @@ class Storage:
         """How many rows one step along an axis is."""
         return math.prod(self.shape[inner] for inner in self.order[self.order.index(axis) + 1 : -1])
 
+    @property
+    def pattern(self) -> tuple[object, ...]:
+        """Equal for blocks of one shape, but for sizes of 1, whose bytes are in the same order."""
+        return tuple(sorted(self.order).index(axis) for axis in self.order), self.panel, self.swizzled
+
     def with_swizzle(self) -> Storage:
         """The widest swizzle that the shape allows, if any."""
         pitch = math.gcd(self.columns * self.itemsize, 128)

@@ -89,8 +89,11 @@ def default_tiles(tiling: Tiling, dtype: str, length: int, dim: int) -> tuple[in
     if tiling.unit:
         return tiling.unit, 2 * tiling.unit
     if tiling.warps:
-        narrow = dtype in ("float16", "bfloat16")
-        return (fitting(length, (64, 128)), 128 if dim <= 128 else 64) if narrow else (32, 32)
+        itemsize, bm = {"float16": 2, "bfloat16": 2, "float32": 4}.get(dtype, 8), fitting(length, (64, 128))
+        tiles = [(bm, 128)] * (dim <= 128) + [(bm, 64), (64, 64), (64, 32), (64, 16)] if itemsize == 2 else [(32, 32)]
+        # Shared memory holds two stages of keys and values, the weights, and the queries or else the result.
+        fit = ((m, n) for m, n in tiles if ((m + 4 * n) * dim + m * n * (m < 128)) * itemsize < tiling.shared_bytes)
+        return next(fit, (64 if itemsize == 2 else 16, 16))
     return fitting(length, (1, 4, 24, 64, 128)), 64 if length < 1024 else 128
 
 

@@ -87,7 +87,10 @@ def default_tiles(tiling: Tiling, dtype: str, m: int, n: int, k: int, flipped: b
         if dtype not in ("float16", "bfloat16"):
             return 64, 64, 16, 3
         bm = fitting(m, (64, 128))
-        return (bm, 256, 64, 4) if math.ceil(m / bm) * (n // 256) >= 128 else (bm, fitting(n, (64, 128)), 64, 4)
+        widths = [256] * (math.ceil(m / bm) * (n // 256) >= 128) + [fitting(n, (64, 128))]
+        # Shared memory holds the result and at least two stages of the operands.
+        bn = next((bn for bn in widths if 2 * (bm * bn + 2 * 64 * (bm + bn)) < tiling.shared_bytes), 64)
+        return bm, bn, 64, 4
     bm = fitting(m, (1, 4, 24, 64, 128, 256))
     if bm <= 4 and min(n, k) >= 256:  # all the time goes into reading b, which is quickest along its rows
         return (

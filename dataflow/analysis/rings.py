@@ -51,6 +51,16 @@ class RingUse:
 
         return all(pairs_up(program.body) for program in self.launch.programs)
 
+    def nesting(self, program: ir.Program, rings: Collection[ir.Ring]) -> list[bool]:
+        """For each of a program's steps on these rings, in source order, whether it takes a slot or lets one go."""
+        return [isinstance(s, ir.Reserve | ir.Wait) for s in _steps(walk.statements(program.body), rings)]
+
+    def holds_singly(self, program: ir.Program) -> bool:
+        """Whether a program lets each slot go before it takes another of any ring."""
+        takes = self.nesting(program, self.launch.rings)
+        own = ((take, ring) for take in (ir.Reserve, ir.Wait) for ring in self.rings(program, take))
+        return takes == [True, False] * (len(takes) // 2) and all(self.holds_one(*step) for step in own)
+
     def same_order(self, a: ir.Program, b: ir.Program, rings: Collection[ir.Ring]) -> bool:
         """Whether two programs surely take the slots of these rings in one order."""
         if any(isinstance(s, _JUMPS) for s in walk.statements(a.body + b.body)):

@@ -2,6 +2,7 @@
 
 With i in range(4):  (s * 64) // 2 -> s * 32    (n * 4 + i) % 4 -> i    (n * 4 + i) // 8 -> n // 2
                      n // 4 // 2 -> n // 8      n % 8 % 4 -> n % 4      n // 4 * 4 + n % 4 -> n
+                     (n * 4 + i) % 8 -> n % 2 * 4 + i
 """
 
 from __future__ import annotations
@@ -82,7 +83,15 @@ def _remainder(value: ir.Expr, divisor: int, facts: Facts) -> ir.Expr | None:
     if not (parts := _split(value, divisor, facts)):
         return None
     whole, rest, settled = parts
-    return rest.expression() if settled else ex.mod(rest.expression(), divisor) if whole.terms else None
+    if settled:
+        return rest.expression()
+    if whole.terms:
+        return simplify(ex.mod(rest.expression(), divisor), facts)
+    for factor in sorted({math.gcd(n, divisor) for n in rest.terms.values()} - {1}, reverse=True):
+        if (parts := _split(value, factor, facts)) and parts[2] and parts[1].terms:
+            upper = simplify(ex.mod(parts[0].expression(), divisor // factor), facts)
+            return ex.add(ex.mul(upper, factor), parts[1].expression())
+    return None
 
 
 def _recombined(total: ir.Op) -> ir.Expr | None:

@@ -11,6 +11,7 @@ class Tiling(NamedTuple):
     longest_row: int = 32768  # of a tile, in elements. The defaults suit a core with a CPU's caches
     unit: int = 0  # if it computes on whole square tiles in a small scratchpad: their edge
     warps: bool = False  # its threads divide a tile, and hold the accumulators in their registers
+    shared_bytes: int = 0  # if it has warps: the memory for their operands
 
 
 SCRATCHPAD, WARPS = Tiling(1024, unit=32), Tiling(8192, warps=True)
@@ -18,4 +19,5 @@ SCRATCHPAD, WARPS = Tiling(1024, unit=32), Tiling(8192, warps=True)
 
 def tiling_of(mesh: Mesh) -> Tiling:
     """Cores without caches keep tiles in a scratchpad if links feed them, and else hide main memory behind warps."""
-    return Tiling() if mesh.private_caches else SCRATCHPAD if mesh.multicast or mesh.forwards else WARPS
+    warps = WARPS._replace(shared_bytes=mesh.shared_bytes or mesh.memories[0][1])
+    return Tiling() if mesh.private_caches else SCRATCHPAD if mesh.multicast or mesh.forwards else warps

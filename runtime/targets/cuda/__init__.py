@@ -9,11 +9,17 @@ from dataclasses import replace
 from corelane.dataflow.machine.mesh import Mesh, find_mesh, generic_mesh
 from corelane.runtime.cache import Artifact
 from corelane.runtime.targets.registry import Executable, Job, Target
-from corelane.runtime.targets.tiling import WARPS
+from corelane.runtime.targets.tiling import WARPS, Tiling
 
 
 class CudaTarget(Target):
-    name, options, devices, tiling = "cuda", ("gpu", "timeout"), ("cuda",), WARPS
+    name, options, devices = "cuda", ("gpu", "timeout"), ("cuda",)
+
+    @property
+    def tiling(self) -> Tiling:  # type: ignore[override]
+        from corelane.runtime.targets.cuda import building
+
+        return WARPS._replace(shared_bytes=building.default_gpu().shared_bytes)
 
     def default_mesh(self, grid: tuple[int, int] | None) -> Mesh:
         """A core has as much memory as the host's, since what shared memory cannot hold goes to global memory."""

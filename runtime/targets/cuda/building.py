@@ -40,7 +40,8 @@ def architecture(job: Job, properties: devices.Properties) -> Architecture:
         raise ArgumentError(f"`gpu` is 'native' or 'sm_80', not {wanted!r}")
     shared = properties.shared_bytes if wanted == "native" else min(properties.shared_bytes, SM_80.shared_bytes)
     kind = ARCHITECTURES.get(properties.capability, SM_80) if wanted == "native" else SM_80
-    return replace(kind, shared_bytes=shared, multiprocessors=properties.multiprocessors)
+    vectors = kind.vector_atomics and (not driver.available() or driver.takes_ptx_81())
+    return replace(kind, vector_atomics=vectors, shared_bytes=shared, multiprocessors=properties.multiprocessors)
 
 
 def timeout(job: Job) -> float:

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from functools import cached_property
 from typing import NamedTuple
 
 from corelane.codegen.cuda.frame import REPORT_VALUES
@@ -20,6 +21,8 @@ from corelane.dataflow.errors import DeviceError, Error
 from corelane.runtime.targets.cuda import driver, reports
 
 _RELAXED_CAPTURE, _PORTABLE_AND_MAPPED = 2, 3
+_PINNED, _ON_DEVICE, _RELEASE_THRESHOLD = 1, 1, 4  # of a memory pool
+_KEPT_BYTES = 512 << 20  # of workspaces, between launches
 _REMEMBERED = 4096  # kernels whose failures can still be explained
 
 _lock = threading.RLock()
@@ -108,6 +111,18 @@ class Gpu:
         finally:
             driver.library().cuThreadExchangeStreamCaptureMode(byref(mode))
             driver.library().cuCtxPopCurrent_v2(byref(c_void_p()))
+
+    @cached_property
+    def pool(self) -> c_void_p:
+        """The default one gives its memory back at every synchronisation, and its settings are the whole process's."""
+        description = (c_int * 22)(_PINNED, 0, _ON_DEVICE, self.ordinal)  # a CUmemPoolProps
+        pool = c_void_p(driver.fetch(c_void_p, "cuMemPoolCreate", description))
+        driver.call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, byref(c_uint64(_KEPT_BYTES)))
+        return pool
+
+    def borrow(self, nbytes: int, stream: c_void_p) -> c_uint64:
+        """Memory for what the stream does next. The context must be current."""
+        return c_uint64(driver.fetch(c_uint64, "cuMemAllocFromPoolAsync", c_size_t(nbytes), self.pool, stream))
 
     def _reset(self) -> None:
         self.report[0] = 0

@@ -43,6 +43,10 @@ def library() -> Any:
     return opened
 
 
+def takes_ptx_81() -> bool:
+    return fetch(c_int, "cuDriverGetVersion") >= 12010
+
+
 def _name(library: Any, status: int) -> str:
     name = c_char_p()
     library.cuGetErrorName(status, byref(name))

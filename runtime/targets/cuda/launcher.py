@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import struct
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -104,7 +105,7 @@ class _Step:
         """The memory is the stream's for just this launch, so launches on other streams, and graphs, get their own."""
         facts, queue = self.entry.facts, c_void_p(stream)
         with self.device.current():
-            memory = c_uint64(driver.fetch(c_uint64, "cuMemAllocAsync", c_size_t(facts["workspace"]), queue))
+            memory = self.device.borrow(facts["workspace"], queue)
             try:
                 if facts["cleared"]:
                     driver.call("cuMemsetD8Async", memory, 0, c_size_t(facts["cleared"]), queue)
@@ -212,6 +213,7 @@ class Loaded(NativeExecutable):
         faults = [_fault(*each, sizes) for each in zip(kernel.tensors, addresses, self._written, strict=True)]
         if (entries := self._variants.get(key := (device, *faults))) is None:
             entries = self._variants[key] = self._load(device, faults)
+        self._warn(entries, sizes)
         words = struct.pack(f"{3 + len(addresses)}Q", device.status, self._number, 0, *addresses)
         words += b"".join(map(_word, kernel.scalars, scalars))
         steps = []
@@ -219,6 +221,14 @@ class Loaded(NativeExecutable):
             maps = [_map(device, kernel.tensors[n], addresses[n], sizes, boxes) for n, *boxes in entry.facts["maps"]]
             steps.append(_Step(device, kernel, entry, words, maps))
         return steps
+
+    def _warn(self, entries: Sequence[_Entry], sizes: Sizes) -> None:
+        if slow := [path for entry in entries for path in entry.facts["slow"]]:
+            nbytes = sum(math.prod(_values(t.shape, sizes)) * t.dtype.itemsize for t in self._kernel.tensors)
+            if nbytes >= reports.NOTICEABLE_BYTES:
+                reports.warn_of_slow_paths(self._kernel, slow)
+                for entry in entries:
+                    entry.facts = {**entry.facts, "slow": []}
 
     def _load(self, device: Gpu, faults: Sequence[str]) -> list[_Entry]:
         """The kernel was built on hopes about its tensors and its device. Where they fail, it is built again."""

@@ -1,18 +1,33 @@
-"""Turning what a GPU kernel left behind into words: its failure, and its prints."""
+"""Turning what a GPU kernel left behind into words: its failure and its prints, and warning of its slow paths."""
 
 from __future__ import annotations
 
 import math
+import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from corelane.codegen.cuda.effects import record_sizes
 from corelane.codegen.cuda.frame import LOG_BYTES, sites
 from corelane.dataflow import ir
-from corelane.dataflow.errors import BoundsError, DeadlockError, DeviceError, Error
+from corelane.dataflow.errors import BoundsError, DeadlockError, DeviceError, Error, Span, warn
 from corelane.runtime.targets.printing import format_value
+
+NOTICEABLE_BYTES = 2 << 20  # of a call's tensors; less takes microseconds by any path
+_PACKAGE = Path(__file__).parents[3]
+_warned: set[tuple[Span, str]] = set()
+
+
+def warn_of_slow_paths(kernel: ir.Kernel, paths: Sequence[tuple[int | None, str]]) -> None:
+    """Once for each line and cause, and not of our own operations, which their caller cannot change."""
+    for site, text in () if Path(kernel.span.file).is_relative_to(_PACKAGE) else paths:
+        span = kernel.span if site is None else sites(kernel)[site][2].span
+        if (topic := (span, re.sub(r"\d+", "", text))) not in _warned:
+            _warned.add(topic)
+            warn(f"`{kernel.name}` is slow on this GPU: {text}", span)
 
 
 def failure(kernel: ir.Kernel, timeout: float, site: int, core: int, values: Sequence[int]) -> Error:

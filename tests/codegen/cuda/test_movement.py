@@ -1,9 +1,12 @@
 """Copies, rings, semaphores, pipes, atomics and prints."""
 
+import re
+
 import numpy as np
 import pytest
 from blockwise import poisoned
 from gpu import cases
+from ml_dtypes import bfloat16
 
 import corelane as cl
 
@@ -132,15 +135,14 @@ def test_a_block_goes_round_all_cores_through_a_pipe(gpu, grid):
 
 
 @pytest.mark.parametrize(("grid", "dtype"), cases([((2, 3), "f2"), ((3, 3), "f4")], ((2, 4), "f4"), ((11, 12), "f2")))
-def test_semaphores_order_remote_copies(gpu, grid, dtype):
+def test_a_multicast_with_semaphores(gpu, grid, dtype):
     from examples.matmul_semaphores import matmul
 
     a, b = numbered(400, 330, dtype="i4") % 3 - 1, numbered(330, 500, dtype="i4") % 5 - 2
     out = poisoned((400, 500), "f4")
     matmul.using(grid=grid)(a.astype(dtype), b.astype(dtype), out, 64)
     np.testing.assert_array_equal(out, a @ b)
-    one_cluster = gpu.hopper and grid[0] * grid[1] <= 8
-    assert ("is in global memory: other cores reach it" in gpu.notes) != one_cluster
+    assert gpu.notes.count("loaded by each core for itself") == 2 and "global memory" not in gpu.notes
 
 
 @pytest.mark.parametrize("dtype", cases(["i4"], "f4", "f2", "u1", "i8"))
@@ -159,6 +161,22 @@ def test_atomics_from_all_cores(gpu, dtype):
     histogram(x, counts, tickets, np.zeros(1, "i4"))
     np.testing.assert_array_equal(counts, np.bincount(x))
     assert sorted(tickets) == list(range(16))
+
+
+@pytest.mark.parametrize(("dtype", "width"), cases([("f4", 64)], ("f4", 61), ("f2", 64), ("f2", 62), (bfloat16, 64)))
+def test_atomic_sums_go_as_vectors(gpu, dtype, width):
+    @cl.kernel(grid=(2, 3))
+    def add(x, total):
+        @cl.compute
+        def compute():
+            for i, j in cl.parallel(16, 64):
+                cl.atomic("add", total, (i + cl.core()[0], j), x[i, j])
+
+    x, total = (numbered(16, 64) % 7).astype(dtype), np.ones((16, width), dtype)
+    add(x, total)
+    want = 1 + 3 * (x.astype("f4") + np.pad(x.astype("f4"), ((1, 0), (0, 0)))[:16])
+    np.testing.assert_array_equal(total.astype("f4"), want[:, :width])
+    assert bool(re.search(rb"red\.\S*\.v4\.", gpu.last.files["ptx"])) == (gpu.hopper and width == 64)
 
 
 def test_prints_come_out_core_by_core(gpu, capsys):

@@ -183,7 +183,7 @@ def test_a_bad_index_is_reported_with_its_value():
 def test_a_communicating_grid_that_cannot_run_at_once_is_refused():
     a = np.ones((64, 64), np.float32)
     with pytest.raises(cl.CapacityError, match=r"can run only \d+ of them at once"):
-        matmul.using(grid=(64, 64), target="cuda", check=False)(a, a, a.copy())
+        matmul.using(grid=(64, 64), target="cuda", check=False)(a, a, a)  # in place, so its cores must talk
 
 
 @needs_gpu

@@ -1,0 +1,93 @@
+"""Allocation of shared memory by lifetime: first fit, on the graph of memories that may not share bytes.
+
+Two memories may share bytes if
+
+- no core uses both;
+- they are buffers of the compute program, and one is dead before the other is defined; or
+- they are rings of one slot, and in each round the compute program is done with a block of the first before it reserves
+  one of the second. That is a hand-over: a Reserve of either then also waits for the other's slot to be empty.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from itertools import product
+
+from corelane.codegen.cuda.storage import Owner, Storage, round_up
+from corelane.dataflow import ir
+from corelane.dataflow.analysis import effects
+from corelane.dataflow.analysis.liveness import live_ranges
+from corelane.dataflow.analysis.rings import RingStep, RingUse
+from corelane.dataflow.ir import walk
+
+
+def first_fit(homes: Mapping[Owner, Storage], may_share: Callable[[Owner, Owner], bool]) -> dict[Owner, range]:
+    """The bytes of each."""
+    placed: dict[Owner, range] = {}
+    for memory, home in sorted(homes.items(), key=lambda item: (-item[1].align, -item[1].nbytes)):
+        start = 0
+        for taken in sorted(
+            (at for other, at in placed.items() if not may_share(memory, other)), key=lambda at: at.start
+        ):
+            if start + home.nbytes > taken.start:
+                start = max(start, round_up(taken.stop, home.align))
+        placed[memory] = range(start, start + home.nbytes)
+    return placed
+
+
+class Lifetimes:
+    def __init__(self, use: RingUse, constant: set[ir.Tensor]) -> None:
+        self.use, self.launch, self.constant = use, use.launch, constant
+        self.compute = next((program for program in use.launch.programs if program.role == "compute"), None)
+
+    @cached_property
+    def _cores(self) -> dict[object, frozenset[int]]:
+        from corelane.codegen.cuda.topology import users
+
+        return users(self.launch)
+
+    @cached_property
+    def _ranges(self) -> dict[ir.Buffer, range]:
+        return live_ranges(self.compute.body) if self.compute else {}
+
+    def are_on_different_cores(self, a: Owner, b: Owner) -> bool:
+        return self._cores.get(a, frozenset()).isdisjoint(self._cores.get(b, ()))
+
+    def take_turns(self, a: Owner, b: Owner) -> bool:
+        """Whether they are buffers that are never live together."""
+        if not (isinstance(a, ir.Buffer) and isinstance(b, ir.Buffer) and a in self._ranges and b in self._ranges):
+            return False
+        return self._ranges[a].stop <= self._ranges[b].start or self._ranges[b].stop <= self._ranges[a].start
+
+    @cached_property
+    def hand_overs(self) -> set[tuple[ir.Ring, ir.Ring]]:
+        """A ring that a mover loads, and one whose block may then take its place on the way to another mover.
+
+        Each mover takes all its slots in the compute program's order and waits for nothing else. So the loader has
+        started all that a round needs before it waits for that round's result to leave.
+        """
+        statements = list(walk.launch_statements(self.launch))
+        numbered = walk.find(statements, ir.SlotNumber) or any(isinstance(s, ir.Rebind) for s in statements)
+        if self.compute is None or numbered or self.launch.semaphores or any(map(walk.communicates, statements)):
+            return set()
+        steps = [s for s in statements if isinstance(s, RingStep)]
+        plain = {ring for ring in self.launch.rings if sum(walk.ring_of(s) is ring for s in steps) == 4}
+        loaded, stored = (plain.intersection(self._served(kind)) for kind in (ir.Reserve, ir.Wait))
+        found = set()
+        for body in (self.compute.body, *(b for s in walk.statements(self.compute.body) for b in walk.bodies(s))):
+            at = {(type(s), walk.ring_of(s)): n for n, s in enumerate(body) if isinstance(s, RingStep)}
+            for a, b in product(loaded, stored):
+                order = [at.get(step, -1) for step in ((ir.Wait, a), (ir.Pop, a), (ir.Reserve, b), (ir.Push, b))]
+                found |= {(a, b)} if order[0] >= 0 and order == sorted(order) else set()
+        return found
+
+    def _served(self, take: type[ir.Reserve | ir.Wait]) -> Iterator[ir.Ring]:
+        """The rings of the movers that only fill rings for the compute program, or only empty its rings."""
+        use, other = self.use, ir.Wait if take is ir.Reserve else ir.Reserve
+        for program in self.launch.programs:
+            rings = use.rings(program, take)
+            if self.compute and use.users(other, *rings) == [self.compute] and not use.rings(program, other):
+                is_prompt = use.holds_singly(program) and use.same_order(program, self.compute, rings)
+                if is_prompt and (take is ir.Wait or effects.tensors(effects.touched(program.body)) <= self.constant):
+                    yield from rings
