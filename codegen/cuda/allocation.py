@@ -18,6 +18,7 @@ from corelane.codegen.cuda.storage import Owner, Storage, round_up
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
 from corelane.dataflow.analysis.liveness import live_ranges
+from corelane.dataflow.analysis.occupancy import Holders, holders
 from corelane.dataflow.analysis.rings import RingStep, RingUse
 from corelane.dataflow.ir import walk
 
@@ -37,22 +38,20 @@ def first_fit(homes: Mapping[Owner, Storage], may_share: Callable[[Owner, Owner]
 
 
 class Lifetimes:
-    def __init__(self, use: RingUse, constant: set[ir.Tensor]) -> None:
-        self.use, self.launch, self.constant = use, use.launch, constant
+    def __init__(self, kernel: ir.Kernel, use: RingUse, constant: set[ir.Tensor]) -> None:
+        self.kernel, self.use, self.launch, self.constant = kernel, use, use.launch, constant
         self.compute = next((program for program in use.launch.programs if program.role == "compute"), None)
 
     @cached_property
-    def _cores(self) -> dict[object, frozenset[int]]:
-        from corelane.codegen.cuda.topology import users
-
-        return users(self.launch)
+    def _cores(self) -> Holders:
+        return holders(self.kernel, self.launch)
 
     @cached_property
     def _ranges(self) -> dict[ir.Buffer, range]:
         return live_ranges(self.compute.body) if self.compute else {}
 
     def are_on_different_cores(self, a: Owner, b: Owner) -> bool:
-        return self._cores.get(a, frozenset()).isdisjoint(self._cores.get(b, ()))
+        return self._cores[a].isdisjoint(self._cores[b])
 
     def take_turns(self, a: Owner, b: Owner) -> bool:
         """Whether they are buffers that are never live together."""

@@ -8,15 +8,15 @@ from functools import cache
 from typing import NamedTuple
 
 from corelane.codegen.cuda import ptx
+from corelane.codegen.cuda.precision import FastMath
 from corelane.codegen.llvm.builder import Function, Value, literal
 from corelane.codegen.llvm.scalar import Lowering
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.analysis.ranges import ANY_POWER, alignment
-from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.ir import affine
 from corelane.dataflow.ir.dtypes import DType, bfloat16, float16, float32, int32, int64, uint32
 from corelane.dataflow.ir.formulas import Term, call, where
-from corelane.dataflow.ir.operations import ROUNDINGS
 
 _LN2_HIGH = 0.693147182464599609375  # ln 2 as a float32
 _HALVES = {float16: "f16", bfloat16: "bf16"}
@@ -24,26 +24,6 @@ _HALVES = {float16: "f16", bfloat16: "bf16"}
 
 def fits32(low: int, high: int) -> bool:
     return low > -(1 << 31) and high < 1 << 31
-
-
-class FastMath(NamedTuple):
-    """The short cuts that a launch's own narrow floats hide."""
-
-    functions: bool  # exp, erf and rsqrt may be a few float32 roundings off
-    quotients: bool  # so may these
-    underflow: bool  # an exponential below 1e-38 may be zero
-
-
-def fast_math(launch: ir.Launch) -> FastMath:
-    bodies, written = tuple(program.body for program in launch.programs), walk.written_tensors(launch)
-    narrow = bool(written) and all(tensor.dtype.is_narrow for tensor in written)
-    # These turn a tiny error into a large one.
-    floats = [op for op in walk.find(bodies, ir.Op) if op.args[0].dtype.is_float]
-    rounds = any(op.name in (*ROUNDINGS, "floordiv", "mod") for op in floats)
-    tests = any(op.name in ("eq", "ne") and ir.Const(0.0, op.args[0].dtype) not in op.args for op in floats)
-    truncates = any(cast.value.dtype.is_float and not cast.dtype.is_float for cast in walk.find(bodies, ir.Cast))
-    multiplies = any(product.a.dtype.is_narrow for product in walk.find(bodies, ir.Matmul))
-    return FastMath(narrow, narrow and not (rounds or tests or truncates), narrow or multiplies)
 
 
 @cache
@@ -83,9 +63,9 @@ class Index(NamedTuple):
 
 
 class Arithmetic(Lowering):
-    def __init__(self, function: Function, facts: Facts, fast_math: FastMath) -> None:
+    def __init__(self, function: Function, facts: Facts) -> None:
         super().__init__(function)
-        self.facts, self.fast_math = facts, fast_math
+        self.facts, self.fast_math = facts, FastMath()  # of the statement that is being emitted
         self.bound: dict[ir.Expr, Index] = {}  # the indices of the map that is being emitted
         self.definitions: dict[ir.Var, ir.Expr] = {}  # that map's variables that are sums of its indices
         self._rounded: dict[str, tuple[DType, Value]] = {}  # 16-bit floats, with the float32 that each came from

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
-from corelane.codegen.cuda import advice, forwarding, masks, overlap, ptx, rings
+from corelane.codegen.cuda import advice, conversions, forwarding, masks, overlap, ptx, rings
 from corelane.codegen.cuda.access import MemoryEmitter
 from corelane.codegen.cuda.frame import LaunchFrame, sites
 from corelane.codegen.cuda.plan import Context, LaunchPlan, Role
@@ -45,7 +45,13 @@ def pipeline_loops(kernel: ir.Kernel, code: PtxModule) -> ir.Kernel:
     return walk.with_programs(kernel, lambda launch, program: bodies[launch, program])
 
 
-PASSES: tuple[Pass[PtxModule], ...] = (forward_loads, masks.fold_masks, plan_launches, pipeline_loops)
+PASSES: tuple[Pass[PtxModule], ...] = (
+    forward_loads,
+    masks.fold_masks,
+    conversions.convert_layouts,
+    plan_launches,
+    pipeline_loops,
+)
 
 
 @cache

@@ -127,6 +127,11 @@ class _Survey:
         self.sites.append(site)
 
 
+def needed_in_memory(statement: ir.Stmt) -> list[ir.Buffer]:
+    """The buffers that a statement itself uses in a way that no layout of registers serves."""
+    return list(_Survey((statement if isinstance(statement, ir.Map) else walk.head(statement),)).in_memory)
+
+
 def _dimensions(statement: ir.Map, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> Dimensions | None:
     found: list[int | None] = []
     for index, size in zip(indices, buffer.shape, strict=True):

@@ -11,7 +11,7 @@ A pipe that cannot be staged, and a ring that cannot be mirrored, put their bloc
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
@@ -20,7 +20,7 @@ from typing import TypeAlias, get_args
 
 from corelane.codegen.cuda.architecture import Architecture
 from corelane.codegen.cuda.relays import shared_ends
-from corelane.codegen.cuda.storage import Owner, owner, round_up
+from corelane.codegen.cuda.storage import Owner, Storage, owner, plain, round_up
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.rings import RingUse
 from corelane.dataflow.ir import walk
@@ -192,6 +192,28 @@ class Links:
         if ring not in self.in_global:
             self.mirrored.add(ring)
             self.mirror_slots |= slots
+
+    def in_bulk(self, home: Callable[[ir.Memory], Storage], storage: Mapping[Owner, Storage]) -> set[ir.Stmt]:
+        """The remote copies and the ends of pipes that can move their blocks byte for byte.
+
+        A staged message keeps the order of its bytes if all the ends that it might have agree, and is else row-major.
+        """
+
+        def pattern(region: ir.Region) -> object:
+            return home(region.memory).shared and region.is_whole and home(region.memory).pattern
+
+        found: set[ir.Stmt] = set()
+        for s in self.talking:
+            if isinstance(s, ir.Copy) and s.dst.is_whole:
+                target = storage[owner(s.dst.memory)]
+                found |= {s} if not (self.cluster and target.shared) and pattern(s.src) == target.pattern else set()
+        ends = [s for s in self.talking if isinstance(s, End) and s.pipe in self.staged and not self.is_short(s)]
+        for end in ends:
+            block = block_of(end)
+            partners = (block_of(s) for s in ends if s.pipe is end.pipe and block_of(s).nbytes == block.nbytes)
+            agreed = pattern(block) and all(pattern(other) == pattern(block) for other in partners)
+            found |= {end} if agreed or pattern(block) == plain(owner(block.memory)).pattern else set()
+        return found
 
     def alike(self) -> Iterator[tuple[Owner, Owner]]:
         """Memories that exchange whole blocks, which is quickest if they lie alike."""

@@ -87,6 +87,7 @@ class MapEmitter:
         team = self.team
         groups = [_Group(run, self._elements(run)) for run in runs]
         for statement in self.statement.body:
+            team.begin(statement)
             for load in self._loads[statement]:  # all the loads first, so that they are in flight together
                 self._load(load, groups)
             for run, elements in groups:

@@ -1,7 +1,8 @@
 """Software pipelining, so that tensor cores work on one iteration of a loop while the threads work on the next.
 
-A loop with two products is rotated, so that this iteration's first starts together with the last one's second. A loop
-that is only a product starts the next before it waits for the last:
+It is modulo scheduling in two stages. The late stage is a seed, all that depends on it, and the waits that only those
+need. It runs an iteration behind, just after the early stage has started a product. If threads need an earlier
+product's result, the seed is the last product. If they need none, it is the wait for the products to end:
 
     for k:                                   for k:
       a = wait A; c += a @ w; pop A    ->      a = wait A; c += a @ w; Drain(all but the latest); if k != 0: pop A
@@ -10,6 +11,7 @@ that is only a product starts the next before it waits for the last:
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from corelane.codegen.cuda import hazards
@@ -20,7 +22,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
 BARRIERS = 16  # of a block; the ping-pong barriers are the last few
-_CHAINED_DEPTH = 4  # with fewer slots, holding one longer starves the loads
+_DRAINED_DEPTH = 4  # with fewer slots, holding one longer starves the loads
 _FEWEST_ITERATIONS = 4  # that repay the longer code
 
 
@@ -33,9 +35,9 @@ class PingPong(ir.TargetStatement):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Drain(ir.TargetStatement):
-    """Wait for the runs of a product, which is not waited for otherwise: for all, or for all but the latest."""
+    """Wait for the runs of products that are not waited for otherwise: for all, or for all but the latest of each."""
 
-    product: ir.Matmul
+    products: tuple[ir.Matmul, ...]
     wholly: bool
 
 
@@ -45,6 +47,13 @@ def is_asynchronous(role: Role, statement: ir.Stmt) -> bool:
         return False
     direct = not statement.dst.dtype.is_narrow and statement.a.dtype.bits == 16
     return direct and statement.dst.memory in role.fragments.registers
+
+
+def adds_in_turn(role: Role, first: ir.Matmul, second: ir.Stmt) -> bool:
+    """Whether a product adds to another's result by instructions of the same shape, which the tensor cores order."""
+    if not isinstance(second, ir.Matmul) or not is_asynchronous(role, second):
+        return False
+    return second.accumulate and second.dst == first.dst and second.a.dtype is first.a.dtype
 
 
 def pipeline(plan: LaunchPlan, role: Role) -> None:
@@ -67,9 +76,7 @@ def _pipelined(plan: LaunchPlan, role: Role, body: ir.Body, ping_pong: bool, not
         better: ir.Body | str = ""
         if isinstance(s, ir.For) and (products := [each for each in s.body if isinstance(each, ir.Matmul)]):
             running = [each for each in products if is_asynchronous(role, each)]
-            better = _obstacle(plan, role, s, running) or (
-                _rotated(plan, role, s, ping_pong) if len(running) > 1 else _chained(plan, role, s)
-            )
+            better = _obstacle(plan, role, s, running) or _scheduled(plan, role, s, running, ping_pong)
             outcome = f"is not pipelined: {better}" if isinstance(better, str) else "is pipelined"
             notes.append(f"line {s.span.line}: the loop of products {outcome}")
         if not isinstance(better, str):
@@ -93,52 +100,79 @@ def _obstacle(plan: LaunchPlan, role: Role, loop: ir.For, running: list[ir.Matmu
         return "its bounds may change while it runs"
     if other := next((s for s in walk.statements(loop.body) if not isinstance(s, simple)), None):
         return f"line {other.span.line} has a {type(other).__name__}"
-    return "" if plan.ring_use.in_step(loop) else "no one loop fills its circular buffers, a block of each at a time"
+    return "" if plan.ring_use.in_step(loop) else "its circular buffers are not filled a block of each at a time"
 
 
-def _chained(plan: LaunchPlan, role: Role, loop: ir.For) -> ir.Body | str:
-    waits = tuple(s for s in loop.body if isinstance(s, ir.Wait))
-    product, *pops = loop.body[len(waits) :]
-    if not isinstance(product, ir.Matmul) or not product.accumulate or not all(isinstance(s, ir.Pop) for s in pops):
-        return "it does more than wait, add one product to a total, and pop"
-    if not all(isinstance(operand.memory, ir.Slot) for operand in (product.a, product.b)):
-        return "an operand is not in a circular buffer"
-    if any(plan.storage[wait.slot.ring].depth < _CHAINED_DEPTH for wait in waits):
-        return f"shared memory holds fewer than {_CHAINED_DEPTH} slots of an operand"
-    iteration: ir.Body = (*waits, product, Drain(product, False), ir.If(ex.op("ne", loop.var, loop.start), tuple(pops)))
-    return replace(loop, body=iteration), Drain(product, True), ir.If(ex.op("lt", loop.start, loop.stop), tuple(pops))
+def _effects(statement: ir.Stmt) -> tuple[set[object], set[object]]:
+    """What it reads and what it changes. Taking or freeing a slot changes the whole ring."""
+    read, changed = set[object](), set[object]()
+    for s in walk.statements([statement]):
+        read |= {*walk.variables_read(s), *map(walk.storage, walk.reads(s))}
+        changed |= {*walk.defined(s), *map(walk.storage, walk.writes(s))}
+        changed |= {walk.ring_of(s)} if isinstance(s, ir.Wait | ir.Pop) else set()
+    return read, changed
 
 
-def _rotated(plan: LaunchPlan, role: Role, loop: ir.For, ping_pong: bool) -> ir.Body | str:
-    body = list(loop.body)
-    places = [n for n, s in enumerate(body) if is_asynchronous(role, s)]
-    last, pops = body[places[-1]], body[places[-1] + 1 :]
-    assert isinstance(last, ir.Matmul)
-    operands = {last.a.memory, last.b.memory}
+def _conflict(a: ir.Stmt, b: ir.Stmt) -> bool:
+    """Whether their order matters."""
+    (a_reads, a_changes), (b_reads, b_changes) = _effects(a), _effects(b)
+    return bool(a_changes & (b_reads | b_changes) or a_reads & b_changes)
 
-    def conflicts(s: ir.Stmt) -> bool:
-        return last.dst.memory in effects.touched([s]) or not operands.isdisjoint(effects.written([s]))
 
-    waits = [s for s in body if isinstance(s, ir.Wait) and s.slot in operands]
-    head = [s for s in body[: places[0] + 1] if s not in waits]
-    middle = [s for s in body[places[0] + 1 : places[-1]] if s not in waits]
-    rings = {wait.slot.ring for wait in waits}
-    if not all(isinstance(s, ir.Pop) for s in pops):
-        return "work follows its last product"
-    if any(map(conflicts, head)) or not walk.variables(last).isdisjoint(walk.assigned([loop])):
-        return "its last product depends on how the next iteration starts"
-    shared = effects.touched(head + middle) & {wait.slot for wait in waits}
-    if shared or any(isinstance(s, ir.Pop) and s.ring in rings for s in head + middle):
-        return "its last product shares an operand's slot with earlier work"
-    if any(plan.storage[ring].depth < 2 for ring in rings):
-        return "an operand of its last product has only one slot"
+def _dependents(seeds: Sequence[ir.Stmt], body: ir.Body) -> list[ir.Stmt]:
+    """The statements that must follow these, directly or not."""
+    found: list[ir.Stmt] = []
+    for n, s in enumerate(body):
+        if s not in seeds and any(_conflict(e, s) for e in body[:n] if e in seeds or e in found):
+            found.append(s)
+    return found
+
+
+def _scheduled(plan: LaunchPlan, role: Role, loop: ir.For, running: list[ir.Matmul], ping_pong: bool) -> ir.Body | str:
+    results = {product.dst.memory for product in running}
+    needed = not results.isdisjoint(effects.touched(s for s in loop.body if s not in running))
+    is_idle = not needed and all(p.accumulate and results.isdisjoint((p.a.memory, p.b.memory)) for p in running)
+    if len(running) == 1 and not is_idle:
+        return "its threads need the result of its only product"
+    seeds = running if is_idle else running[-1:]
+    pops = _dependents(seeds, loop.body)
+    if other := next((s for s in pops if not isinstance(s, ir.Pop)), None):
+        return f"line {other.span.line} must follow its last product"
+    rings = {s.ring for s in pops if isinstance(s, ir.Pop)}
+    least = _DRAINED_DEPTH if is_idle else 2
+    if any(plan.storage[ring].depth < least for ring in rings):
+        return f"shared memory holds fewer than {least} slots of an operand"
+    early = [s for s in loop.body if s not in pops]
+    if is_idle:
+        return _draining_late(loop, early, tuple(running), tuple(pops))
     if role.fragments.peak + WORKING_REGISTERS * 3 // 2 > plan.register_limit:
         return "there are too few registers"
-    own = [s for s in pops if isinstance(s, ir.Pop) and s.ring in rings]
-    middle += [s for s in pops if s not in own]
-    busy = next((n for n, s in enumerate(middle) if conflicts(s)), len(middle))
+    return _starting_late(loop, early, running, pops, ping_pong)
+
+
+def _draining_late(loop: ir.For, early: list[ir.Stmt], products: tuple[ir.Matmul, ...], pops: ir.Body) -> ir.Body | str:
+    operands = {region.memory for product in products for region in (product.a, product.b)}
+    if not operands.isdisjoint(effects.written(early)):
+        return "its threads write an operand of its products"
+    late = Drain(products, False), ir.If(ex.op("ne", loop.var, loop.start), pops)
+    at = early.index(products[-1]) + 1
+    iteration = (*early[:at], *late, *early[at:])
+    return replace(loop, body=iteration), Drain(products, True), ir.If(ex.op("lt", loop.start, loop.stop), pops)
+
+
+def _starting_late(
+    loop: ir.For, early: list[ir.Stmt], running: list[ir.Matmul], pops: list[ir.Stmt], ping_pong: bool
+) -> ir.Body | str:
+    first, last = running[0], running[-1]
+    used = effects.touched(s for s in early if s is not last)
+    waits = [s for s in early if isinstance(s, ir.Wait) and s.slot in {last.a.memory, last.b.memory} - used]
+    early = [s for s in early if s is not last and s not in waits]
+    head, rest = early[: early.index(first)], early[early.index(first) + 1 :]
+    if loop.var in walk.variables(last) or any(_conflict(s, last) for s in (*head, first)):
+        return "its last product depends on how the next iteration starts, or shares a slot with that"
+    free = next((n for n, s in enumerate(rest) if _conflict(s, last)), len(rest))
     take, give = ([PingPong(takes)] if ping_pong else [] for takes in (True, False))
-    iteration = (*head[:-1], *take, head[-1], *waits, last, *give, *middle[:busy], *own, *middle[busy:])
-    rest = replace(loop, start=ex.op("add", loop.start, loop.step), body=iteration)
-    first = (ir.Assign(loop.var, loop.start), *head, *middle)
-    return (ir.If(ex.op("lt", loop.start, loop.stop), (*first, rest, *waits, last, *own)),)
+    iteration = (*head, *take, first, *waits, last, *give, *rest[:free], *pops, *rest[free:])
+    steady = replace(loop, start=ex.op("add", loop.start, loop.step), body=iteration)
+    whole = (ir.Assign(loop.var, loop.start), *early, steady, *waits, last, *pops)
+    return (ir.If(ex.op("lt", loop.start, loop.stop), whole),)

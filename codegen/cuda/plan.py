@@ -9,19 +9,20 @@ from itertools import permutations
 
 from corelane.codegen.cuda import (
     allocation,
-    arithmetic,
     depths,
     fragments,
     layouts,
     pairs,
+    precision,
     products,
     storage,
     transfers,
 )
-from corelane.codegen.cuda.architecture import MOST_THREADS, REGISTER_FILE, Architecture
+from corelane.codegen.cuda.architecture import MOST_THREADS, Architecture
 from corelane.codegen.cuda.fragments import Fragments
-from corelane.codegen.cuda.links import End, Links, block_of
+from corelane.codegen.cuda.links import Links
 from corelane.codegen.cuda.storage import Owner, Storage, owner, round_up
+from corelane.codegen.cuda.threads import compute_threads, exchange_bytes, register_limit, steered_by_data
 from corelane.codegen.cuda.transfers import Boxes, Move
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects, privacy
@@ -30,7 +31,6 @@ from corelane.dataflow.analysis.rings import RingUse
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.ir import walk
 
-_EXCHANGE_BYTES = 4096  # at most, where the compute program's warps combine their parts of a reduction
 _AMPLE, _DEEPEST = 4, 8  # slots of an innermost ring: before other rings get any, and at most
 _MOST_PROGRAMS = 15  # a block has 16 barriers
 WORKING_REGISTERS = 32  # what a thread needs besides its buffers
@@ -77,7 +77,7 @@ class Role:
     @property
     def leaves(self) -> bool:
         """Whether its threads stop at a failed wait. Else they run on, over garbage."""
-        return not self.computes or _steered_by_data(self.program)
+        return not self.computes or steered_by_data(self.program)
 
 
 class LaunchPlan:
@@ -95,19 +95,20 @@ class LaunchPlan:
         self.movers = [role for role in self.roles if not role.computes]
         unaliased = {tensor for tensor in context.kernel.tensors if tensor.name not in context.aliased}
         self.constant = unaliased - walk.written_tensors(launch)
-        self.fast_math = arithmetic.fast_math(launch)
+        self.fast_math = precision.fast_math(launch)
         self.storage: dict[Owner, Storage] = {}
         self.boxes: dict[Move, Boxes] = {}
         self.deferred: set[ir.Stmt] = set()  # loads that complete on their ring's barrier
         self.bulk: set[ir.Stmt] = set()  # remote copies and ends of pipes that move their blocks byte for byte
         self.registers: tuple[int, int] | None = None  # of a computing and of a moving thread, where they differ
+        self.exchange_bytes = 0
         self.blocks = 1  # how many should fit on a multiprocessor
         self.notes: list[str] = []
         self.private = self.communicates and privacy.writes_privately(context.kernel, launch, context.aliased)
         self.links = Links(launch, self.architecture, self.private)
         self._column_axes = transfers.column_axes(launch)
         self._global = {memory: why for memory, (why, _) in self.links.in_global.items()}
-        self._lifetimes = allocation.Lifetimes(self.ring_use, self.constant)
+        self._lifetimes = allocation.Lifetimes(context.kernel, self.ring_use, self.constant)
         self._overlays = False  # whether memories that are never live together share their bytes
         self._fewest_slots = 2
         self._settle()
@@ -198,17 +199,6 @@ class LaunchPlan:
         sizes = {memory: home.nbytes for memory, home in self.storage.items() if home.shared}
         return max(sizes, key=lambda m: (m not in operands and 4 * sizes[m] >= excess, sizes[m]))
 
-    @property
-    def exchange_bytes(self) -> int:
-        """A word for each value of a reduction that runs across warps, from each group of lanes that has a part."""
-        placed, most = self.compute.fragments.layouts if self.compute else {}, 0
-        for s, layout in placed.items():
-            digits = layouts.used_digits([layout[s.axis]]) if isinstance(s, ir.Reduce) else []
-            if self.compute and isinstance(s, ir.Reduce) and max(digits, default=0) >= layouts.LANE_DIGITS:
-                groups = self.compute.threads >> sum(digit < layouts.LANE_DIGITS for digit in digits)
-                most = max(most, 8 * groups * layouts.count(layout[: s.axis] + layout[s.axis + 1 :]))
-        return min(round_up(most, 16), _EXCHANGE_BYTES)
-
     def _may_share(self, a: Owner, b: Owner) -> bool:
         lifetimes, single = self._lifetimes, self.storage[a].depth == self.storage[b].depth == 1
         if self.communicates and lifetimes.are_on_different_cores(a, b):
@@ -298,8 +288,8 @@ class LaunchPlan:
         body = role.program.body
         block_statements = list(fragments.outside_maps(body))
         matmuls = [s for s in block_statements if isinstance(s, ir.Matmul)]
-        role.threads = _compute_threads(block_statements, wgmma)
-        limit = _register_limit(role.threads + _WARPGROUP * bool(self.movers))
+        role.threads = compute_threads(block_statements, wgmma)
+        limit = register_limit(role.threads + _WARPGROUP * bool(self.movers))
         self.registers = None
         may_trade = self.architecture.trades_registers and 0 < 32 * len(self.movers) <= _WARPGROUP
         if may_trade and role.threads in _LIGHT_MOVER:
@@ -313,10 +303,11 @@ class LaunchPlan:
         run = min(16 // min(sizes, default=4), 8)  # neighbouring elements a thread: a vector of the narrowest type
         budget = min(limit - WORKING_REGISTERS, _MOST_BUFFER_REGISTERS)
         role.fragments = fragments.assign(body, role.threads, budget, run, chooser.choose)
-        is_roomy = role.fragments.peak + 2 * WORKING_REGISTERS <= _register_limit(role.threads + _WARPGROUP)
+        is_roomy = role.fragments.peak + 2 * WORKING_REGISTERS <= register_limit(role.threads + _WARPGROUP)
         # If one block is all that a multiprocessor gets, its registers are there for the taking.
         if is_roomy and self.cores > self.architecture.multiprocessors:
             self.registers = None
+        self.exchange_bytes = exchange_bytes(role.fragments, role.threads)
         self._describe(role)
 
     def _describe(self, role: Role) -> None:
@@ -331,7 +322,7 @@ class LaunchPlan:
     def _choose_copies(self) -> list[Role]:
         """Returns the data movers whose own threads move data."""
         self.boxes, self.deferred, heavy = {}, set(), []
-        self.bulk = self._in_bulk() if self.architecture.tma else set()
+        self.bulk = self.links.in_bulk(self.home, self.storage) if self.architecture.tma else set()
         reads = effects.read(s for program in self.launch.programs for s in program.body)
         for role in self.movers:
             body = role.program.body
@@ -365,29 +356,6 @@ class LaunchPlan:
     def _most_maps(self) -> int:
         kernel = self.context.kernel
         return (_PARAMETER_BYTES - round_up(8 * (3 + len(kernel.tensors) + len(kernel.scalars)), 64)) // _MAP_BYTES
-
-    def _in_bulk(self) -> set[ir.Stmt]:
-        """A staged message keeps the order of its bytes if all ends that it might have agree, and is else row-major."""
-
-        def pattern(region: ir.Region) -> object:
-            return (home := self.home(region.memory)).shared and region.is_whole and home.pattern
-
-        found: set[ir.Stmt] = set()
-        ends = [s for s in self.links.talking if isinstance(s, End) and s.pipe in self.links.staged]
-        ends = [end for end in ends if not self.links.is_short(end)]
-        for s in self.links.talking:
-            if (
-                isinstance(s, ir.Copy)
-                and s.dst.is_whole
-                and not (self.links.cluster and self.home(s.dst.memory).shared)
-            ):
-                found |= {s} if pattern(s.src) == self.storage[owner(s.dst.memory)].pattern else set()
-        for end in ends:
-            block = block_of(end)
-            partners = (block_of(s) for s in ends if s.pipe is end.pipe and block_of(s).nbytes == block.nbytes)
-            agreed = pattern(block) and all(pattern(other) == pattern(block) for other in partners)
-            found |= {end} if agreed or pattern(block) == storage.plain(owner(block.memory)).pattern else set()
-        return found
 
     def _pair_up(self) -> pairs.Pairing | None:
         """Cores that wait for each other in no other way may load the operands of their products in pairs."""
@@ -437,8 +405,8 @@ class LaunchPlan:
         wanted = min(-(-self.cores // self.architecture.multiprocessors), _RESIDENT_THREADS // threads)
         # Long products should come in whole waves.
         for blocks in (n for n in range(wanted, 1, -1) if not results or wanted % n == 0 or wanted > 2 * n):
-            limit, trade = _register_limit(threads * blocks), None
-            start = _register_limit(2 * _WARPGROUP * blocks)  # ptxas wants each product to fit these too
+            limit, trade = register_limit(threads * blocks), None
+            start = register_limit(2 * _WARPGROUP * blocks)  # ptxas wants each product to fit these too
             if may_trade and blocks in _CROWDED_MOVER and limit < needed + WORKING_REGISTERS:
                 if max(results) + WORKING_REGISTERS <= start:
                     trade = (limit := 2 * start - _CROWDED_MOVER[blocks]), _CROWDED_MOVER[blocks]
@@ -454,36 +422,4 @@ class LaunchPlan:
     @property
     def register_limit(self) -> int:
         """Of a computing thread."""
-        return self.registers[0] if self.registers else _register_limit(self.threads * self.blocks)
-
-
-def _register_limit(threads: int) -> int:
-    """Registers are allocated by quarters of a multiprocessor, eight at a time."""
-    return min(REGISTER_FILE // round_up(threads, 128) // 8 * 8, 248)
-
-
-def _compute_threads(statements: list[ir.Stmt], wgmma: bool) -> int:
-    """Enough that the largest result fits their registers, and so few that each has several elements of it."""
-    matmuls = [s for s in statements if isinstance(s, ir.Matmul)]
-    if fast := [s.dst.shape for s in matmuls if not products.tensor_core_obstacle(s)]:
-        rows, columns = max(fast, key=math.prod)
-        if wgmma and rows % 192 == 0 and rows % 128:
-            return 384
-        return 256 if rows * columns >= (8192 if rows % 128 == 0 else 16384) else 128
-    shapes = [s.shape for s in statements if isinstance(s, ir.Map)] + [s.dst.shape for s in matmuls]
-    shapes += [s.src.shape for s in statements if isinstance(s, ir.Reduce | ir.Scan)]
-    largest = max(map(math.prod, shapes), default=1)
-    if matmuls:
-        return 256 if largest >= 4096 else 128
-    return next((threads for threads, cells in ((32, 4), (128, 32), (256, 32)) if largest <= threads * cells), 512)
-
-
-def _steered_by_data(program: ir.Program) -> bool:
-    """Whether garbage in a slot could send threads different ways, or round a loop for ever."""
-    uniform = set(fragments.outside_maps(program.body))
-    for s in walk.statements(program.body):
-        scalar = isinstance(s, ir.For | ir.If | ir.Check | ir.Rebind | ir.Assign)
-        loads = walk.find(s, ir.Load, nested=False) if scalar else []
-        if isinstance(s, ir.While) or any(s in uniform or not load.dtype.is_float for load in loads):
-            return True
-    return False
+        return self.registers[0] if self.registers else register_limit(self.threads * self.blocks)

@@ -9,7 +9,7 @@ from corelane.codegen.cuda import copies, effects, matmul, network, pipes, prefe
 from corelane.codegen.cuda.access import MemoryEmitter
 from corelane.codegen.cuda.links import End
 from corelane.codegen.cuda.maps import MapEmitter
-from corelane.codegen.cuda.overlap import BARRIERS, Drain, PingPong, is_asynchronous
+from corelane.codegen.cuda.overlap import BARRIERS, Drain, PingPong, adds_in_turn, is_asynchronous
 from corelane.codegen.cuda.storage import Owner, owner
 from corelane.codegen.cuda.transfers import Move
 from corelane.codegen.llvm.builder import Value
@@ -103,10 +103,10 @@ class ProgramEmitter:
 
     def _drain(self, statement: Drain) -> None:
         if statement.wholly:
-            matmul.settle(self.team, [statement.product], 0)
+            matmul.settle(self.team, statement.products, 0)
         else:
-            self.running.remove(statement.product)
-            ptx.asm(self.f, "wgmma.wait_group.sync.aligned 1;")
+            self.running = []
+            ptx.asm(self.f, f"wgmma.wait_group.sync.aligned {len(statement.products)};")
 
     def _ping_pong(self, takes: bool) -> None:
         f = self.f
@@ -121,6 +121,8 @@ class ProgramEmitter:
         """Whether a product in flight must end before a statement."""
         operands = {owner(product.a.memory), owner(product.b.memory)}
         operands |= {other for memory in operands for other in self.plan.overlaid.get(memory, ())}
+        if statement not in self.barriers and adds_in_turn(self.team.role, product, statement):
+            return False
         for s in walk.statements([statement]):
             nested = s is not statement
             if s in self.barriers or isinstance(s, ir.Break | ir.Continue | ir.Check | ir.While):
@@ -148,6 +150,7 @@ class ProgramEmitter:
 
     def _statement(self, s: ir.Stmt) -> None:
         team, f = self.team, self.f
+        team.begin(s)
         match s:
             case ir.Assign():
                 f.store(team.value(s.value), team.variable(s.var))

@@ -14,6 +14,7 @@ from corelane.codegen.cuda.arithmetic import Arithmetic, Index
 from corelane.codegen.cuda.frame import REPORT_VALUES, LaunchFrame
 from corelane.codegen.cuda.layouts import LANE_DIGITS
 from corelane.codegen.cuda.plan import BROADCAST_BYTES, LaunchPlan, Role
+from corelane.codegen.cuda.precision import FastMath
 from corelane.codegen.llvm.builder import Function, Value, i32, i64, literal
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.ranges import alignment
@@ -21,7 +22,7 @@ from corelane.dataflow.analysis.ranges import alignment
 
 class Team(Arithmetic):
     def __init__(self, function: Function, plan: LaunchPlan, frame: LaunchFrame, role: Role) -> None:
-        super().__init__(function, role.facts, plan.fast_math)
+        super().__init__(function, role.facts)
         self.plan, self.frame, self.role, self.threads = plan, frame, role, role.threads
         self.number = plan.roles.index(role)
         self.lane = frame.lane
@@ -38,6 +39,9 @@ class Team(Arithmetic):
             with self.f.at_entry():
                 self._places[key] = self.f.variable(type, literal(type, 0) if zeroed else None)
         return self._places[key]
+
+    def begin(self, statement: ir.Stmt) -> None:
+        self.fast_math = self.plan.fast_math.get(statement, FastMath())
 
     def only(self, condition: Value | None) -> AbstractContextManager[None]:
         return self.f.when(condition) if condition else nullcontext()

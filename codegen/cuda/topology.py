@@ -24,18 +24,7 @@ def connections(launch: ir.Launch) -> dict[ir.Stmt, Pairs | None]:
     found: dict[ir.Stmt, Pairs | None] = {}
     for program in launch.programs:
         if body := control_slice(program.body, walk.communicates):
-            found |= _Interpreter(launch.grid, body, _MOST_ITERATIONS).pairs()
-    return found
-
-
-def users(launch: ir.Launch) -> dict[object, frozenset[int]]:
-    """For each ring and buffer, no fewer cores than use it."""
-    found: dict[object, frozenset[int]] = defaultdict(frozenset)
-    for program in launch.programs:
-        interpreter = _Interpreter(launch.grid, program.body, iterations=0)
-        for s, active in interpreter.reached.items():
-            for memory in walk.find(s, (ir.Buffer, ir.Slot), nested=isinstance(s, ir.Map)):
-                found[walk.storage(memory)] |= frozenset(np.flatnonzero(active).tolist())
+            found |= _Interpreter(launch.grid, body).pairs()
     return found
 
 
@@ -46,13 +35,12 @@ def _named(statement: ir.Stmt) -> ir.Cores:
 class _Interpreter:
     """A value is an array with an element for each core, or None if it is not known."""
 
-    def __init__(self, grid: tuple[int, int], body: ir.Body, iterations: int) -> None:
-        self.grid, self.body, self.mutable, self.left = grid, body, mutable_variables(body), iterations
+    def __init__(self, grid: tuple[int, int], body: ir.Body) -> None:
+        self.grid, self.body, self.mutable, self.left = grid, body, mutable_variables(body), _MOST_ITERATIONS
         self.cores = np.arange(math.prod(grid))
         self.values: dict[ir.Expr, Any] = {ir.CoreIndex(n): at for n, at in enumerate(np.divmod(self.cores, grid[1]))}
         self.rectangles: dict[ir.Stmt, set[tuple[int, ...]]] = defaultdict(set)  # each after the core that names it
         self.unknown: set[ir.Stmt] = set()
-        self.reached: dict[ir.Stmt, Any] = {}  # by these cores, at most
         with np.errstate(all="ignore"):
             self._run(body, self.cores >= 0)
 
@@ -81,7 +69,6 @@ class _Interpreter:
 
     def _run(self, body: ir.Body, active: Any) -> None:
         for s in body if active.any() else ():
-            self.reached[s] = active | self.reached.get(s, False)
             if isinstance(s, ir.Assign):
                 self.values[s.var] = self._value(s.value)
             elif isinstance(s, ir.If):
@@ -105,7 +92,7 @@ class _Interpreter:
         start, stop, step = bounds = [self._value(part) for part in controls(loop)]
         heads = (_named(s) if walk.communicates(s) else walk.head(s) for s in walk.statements(loop.body))
         steers = any(loop.var in walk.variables(head) for head in heads)
-        if self.left and steers and all(part is not None for part in bounds):
+        if steers and all(part is not None for part in bounds):
             counts = np.where(active, np.ceil((stop.astype(float) - start) / step), 0)
             if (most := counts.max()) <= self.left:
                 self.left -= int(most)

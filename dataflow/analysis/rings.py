@@ -69,24 +69,26 @@ class RingUse:
         return ours == theirs
 
     def in_step(self, loop: ir.For) -> bool:
-        """Whether one loop of another program fills all this loop's rings, a block of each at a time, and waits for no
-        more. Then an iteration's blocks can all come while one from the last is still held, given two slots.
+        """Whether other programs' loops fill all this loop's rings, a block of each at a time, and wait for nothing
+        else. Then an iteration's blocks can all come while one from the last is still held, given two slots.
         """
         rings = {s.slot.ring for s in walk.statements(loop.body) if isinstance(s, ir.Wait)}
         own = _steps(loop.body, rings)
         if any(isinstance(s, ir.Pop) and s not in own for s in walk.statements(loop.body)):
             return False
         blocking = (ir.Reserve, ir.Wait, ir.SemaphoreWait, ir.Send, ir.Receive, *_JUMPS)
+        filled: list[RingStep] = []
+        for program in self.launch.programs:
+            loops = (s for s in walk.statements(program.body) if isinstance(s, ir.For) and s is not loop)
+            if other := next((s for s in loops if _steps(s.body, rings)), None):
+                filled += (theirs := _steps(other.body, rings))
+                if any(isinstance(s, blocking) and s not in theirs for s in walk.statements(other.body)):
+                    return False
+        # Each ring has one Reserve, Push, Wait and Pop in the whole launch, and they are in these loops.
+        kinds = {(type(s), walk.ring_of(s)) for s in own + filled}
         everywhere = [step for step in self._steps if step[2] in rings]
-        for other in walk.launch_statements(self.launch):
-            if isinstance(other, ir.For) and other is not loop:
-                theirs = _steps(other.body, rings)
-                # Each ring has one Reserve, Push, Wait and Pop in the whole launch, and they are in these two loops.
-                kinds = {(type(s), walk.ring_of(s)) for s in own + theirs}
-                if len(kinds) == len(everywhere) == 2 * len(own) == 2 * len(theirs) == 4 * len(rings):
-                    if not any(isinstance(s, blocking) and s not in theirs for s in walk.statements(other.body)):
-                        return True
-        return False
+        is_fed = all(isinstance(s, ir.Reserve | ir.Push) for s in filled)
+        return is_fed and len(kinds) == len(everywhere) == 2 * len(own) == 2 * len(filled) == 4 * len(rings)
 
 
 def _order(

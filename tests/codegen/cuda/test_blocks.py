@@ -124,3 +124,19 @@ def test_the_quick_sigmoid_is_within_a_rounding_everywhere(gpu):
     np.testing.assert_allclose(
         got.astype("f8"), np.exp(-np.logaddexp(0, -x.astype("f8"))), rtol=2**-8 + 1e-5, atol=1e-38
     )
+
+
+def test_quick_forms_are_chosen_for_each_value(gpu):
+    @cl.kernel(grid=(1, 1))
+    def both(x, narrow, wide):
+        @cl.compute
+        def compute():
+            for i in cl.parallel(1024):
+                narrow[i] = cl.math.rsqrt(x[i])
+                wide[i] = cl.math.sigmoid(x[i])
+
+    x, narrow, wide = np.linspace(0.01, 9, 1024, dtype="f4"), np.zeros(1024, "f2"), np.zeros(1024, "f4")
+    both(x, narrow, wide)
+    np.testing.assert_allclose(narrow, x.astype("f8") ** -0.5, rtol=1e-3)
+    np.testing.assert_allclose(wide, 1 / (1 + np.exp(-x.astype("f8"))), rtol=1e-6)
+    assert b"rsqrt.approx" in gpu.last.files["ptx"] and b"rcp.approx" not in gpu.last.files["ptx"]

@@ -293,7 +293,7 @@ def test_a_start_that_is_divided_keeps_tma(dynamic):
 
 @pytest.mark.parametrize(
     ("accumulators", "k", "said"),
-    [(1, 1024, "is pipelined"), (1, 128, "fewer than 4 iterations"), (2, 1024, "shares an operand's slot")],
+    [(1, 1024, "is pipelined"), (1, 128, "fewer than 4 iterations"), (2, 1024, "is pipelined")],
 )
 def test_the_report_says_why_a_loop_is_not_pipelined(accumulators, k, said):
     @T.prim_func
@@ -316,3 +316,68 @@ def test_the_report_says_why_a_loop_is_not_pipelined(accumulators, k, said):
         T.compile(gated)(a, b, out)
     assert (out == accumulators * (a.astype(np.float32) @ b.astype(np.float32))).all()
     assert said in builds.notes or not builds.hopper
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("style", ["gated", "summed", "trailing"])
+def test_loops_are_pipelined_by_their_dependences(gpu, style):
+    @cl.kernel(grid=(1, 1))
+    def stream(a, b, out, steps: cl.int64):
+        left, first, second = (cl.CircularBuffer((64, 64), a.dtype) for _ in range(3))
+
+        def fill(ring, source, shift):
+            for n in range(steps):
+                with ring.reserve() as slot:
+                    cl.copy(source.block(n + shift, 0), slot).wait()
+
+        cl.datamovement(lambda: fill(left, a, 0))
+        cl.datamovement(lambda: fill(first, b, 0))
+        cl.datamovement(lambda: fill(second, b, 1))
+
+        @cl.compute
+        def compute():
+            one, other, count = cl.zeros((64, 64)), cl.zeros((64, 64)), cl.zeros((64, 1))
+            for _ in range(steps):
+                with left.wait() as x, first.wait() as y, second.wait() as z:
+                    if style == "trailing":
+                        scores = x @ y
+                        other += small(scores) @ z
+                        count += scores.sum(1, keepdims=True)
+                    else:
+                        one += x @ y
+                        cl.matmul(x, z, out=one if style == "summed" else other, accumulate=True)
+            for i, j in cl.parallel(64, 64):
+                out[i, j] = one[i, j] + 2 * other[i, j] + count[i, 0]
+
+    a, b = whole_numbers((64 * 9, 64), np.float16), whole_numbers((64 * 10, 64), np.float16, 1)
+    x, y = a.astype("f4").reshape(9, 64, 64), b.astype("f4").reshape(10, 64, 64)
+    scores, more = x @ y[:9], x @ y[1:]
+    terms = {"gated": scores + 2 * more, "summed": scores + more}
+    terms["trailing"] = 2 * ((scores.astype("i4") & 3) - 1) @ y[1:] + scores.sum(2, keepdims=True)
+    for steps in (0, 1, 2, 9):
+        stream(a, b, out := poisoned((64, 64), "f4"), steps)
+        np.testing.assert_array_equal(out, terms[style][:steps].sum(0))
+    assert ("is pipelined" in gpu.notes) == gpu.hopper
+
+
+def test_an_accumulator_stays_in_registers_when_it_is_read_in_another_order(gpu):
+    @T.prim_func
+    def swapped(
+        a: T.Tensor((64, 256), "float16"), b: T.Tensor((256, 64), "float16"), out: T.Tensor((64, 64), "float32")
+    ):
+        with T.Kernel(1):
+            left, right = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.clear(total)
+            for s in T.Pipelined(4, num_stages=2):
+                T.copy(a[0, s * 64], left)
+                T.copy(b[s * 64, 0], right)
+                T.gemm(left, right, total)
+            for i, j in T.Parallel(64, 64):
+                out[i, j] = total[i, j] - 2 * total[63 - i, j ^ 1]
+
+    a, b, out = whole_numbers((64, 256), np.float16), whole_numbers((256, 64), np.float16, 1), poisoned((64, 64), "f4")
+    T.compile(swapped)(a, b, out)
+    product = a.astype("f4") @ b.astype("f4")
+    np.testing.assert_array_equal(out, product - 2 * product[::-1, np.arange(64) ^ 1])
+    assert "in another layout, from a copy" in gpu.notes and "\nin registers: `" in gpu.notes

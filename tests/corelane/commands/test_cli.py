@@ -84,7 +84,7 @@ gemm(np.ones((128, 512), ml_dtypes.bfloat16), np.ones((512, 64), ml_dtypes.bfloa
     ("name", "own", "statement"),
     [
         ("host", [], "+= "),
-        ("cuda", ["fold_masks", "pipeline_loops"], "Drain(product=<"),
+        ("cuda", ["fold_masks", "pipeline_loops"], "Drain(products=[<"),
         ("wormhole", ["expand_bitcasts", "expand_shared_loads", "plan_steps"], "Multiply(a="),
     ],
 )

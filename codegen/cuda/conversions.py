@@ -1,0 +1,65 @@
+"""Layout conversion: a statement that reads an accumulator in a way that registers cannot serve reads a copy of it.
+
+The copy goes through shared memory once, and the accumulator stays in registers for all its products:
+
+    for k: acc += a @ b                       for k: acc += a @ b
+    map (i, j): y[i, j] = acc[i, j ^ 1]  ->   map (i, j): acc.0[i, j] = acc[i, j]
+                                              map (i, j): y[i, j] = acc.0[i, j ^ 1]
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import count
+
+from corelane.codegen.cuda.fragments import needed_in_memory, outside_maps
+from corelane.dataflow import ir
+from corelane.dataflow.analysis import effects
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
+from corelane.dataflow.passes.manager import PassContext
+
+
+def convert_layouts(kernel: ir.Kernel, context: PassContext) -> ir.Kernel:
+    return walk.with_programs(kernel, lambda _, program: _converted(program.body, context.notes))
+
+
+def _converted(body: ir.Body, notes: list[str]) -> ir.Body:
+    looped = [s for s, around in walk.nested(body) if any(isinstance(outer, ir.For | ir.While) for outer, _ in around)]
+    totals = {s.dst.memory for s in looped if isinstance(s, ir.Matmul) and s.accumulate}
+    if not totals:
+        return body
+    wants = {s: totals.intersection(needed_in_memory(s)) for s in outside_maps(body)}
+    hopeless = {total for s, buffers in wants.items() for total in buffers if not _may_read_a_copy(s, total)}
+    numbers = count()
+
+    def rewritten(inner: ir.Body) -> ir.Body:
+        result: list[ir.Stmt] = []
+        copies: dict[ir.Memory, ir.Buffer] = {}  # that are still up to date
+        for s in inner:
+            for total in sorted(wants[s] - hopeless - copies.keys(), key=lambda total: total.name):
+                assert isinstance(total, ir.Buffer)
+                copies[total] = replace(total, name=f"{total.name}.{next(numbers)}")
+                result.append(_copying(total, copies[total], s))
+                notes.append(f"line {s.span.line} reads `{total.name}` in another layout, from a copy")
+            if wants[s] - hopeless:
+                result.append(walk.substitute(s, {total: copies[total] for total in wants[s] - hopeless}))
+            else:
+                result.append(s if isinstance(s, ir.Map) else walk.with_bodies(s, rewritten))
+            changed = effects.written([s])
+            copies = {total: copy for total, copy in copies.items() if total not in changed}
+        return tuple(result)
+
+    return rewritten(body) if any(buffers - hopeless for buffers in wants.values()) else body
+
+
+def _may_read_a_copy(statement: ir.Stmt, total: ir.Memory) -> bool:
+    """Checks and prints must keep their identity, and a copy for a single element would cost more than it saves."""
+    checked = any(total in walk.reads(s) for s in walk.statements([statement]) if isinstance(s, ir.Check))
+    is_block = isinstance(statement, ir.Map | ir.Matmul | ir.Reduce | ir.Scan)
+    return is_block and not checked and total not in effects.written([statement])
+
+
+def _copying(source: ir.Buffer, target: ir.Buffer, user: ir.Stmt) -> ir.Map:
+    at = tuple(ir.Var(f"{target.name}.{axis}") for axis in range(len(source.shape)))
+    return ir.Map(at, source.shape, (ir.Store(target, at, ex.load(source, at), span=user.span),), span=user.span)

@@ -1,0 +1,56 @@
+"""What a compute program needs of a block: its threads, their registers, and room to combine their values."""
+
+from __future__ import annotations
+
+import math
+
+from corelane.codegen.cuda import fragments, layouts, products
+from corelane.codegen.cuda.architecture import REGISTER_FILE
+from corelane.codegen.cuda.storage import round_up
+from corelane.dataflow import ir
+from corelane.dataflow.ir import walk
+
+_MOST_EXCHANGED = 4096  # bytes at a time
+
+
+def register_limit(threads: int) -> int:
+    """Registers are allocated by quarters of a multiprocessor, eight at a time."""
+    return min(REGISTER_FILE // round_up(threads, 128) // 8 * 8, 248)
+
+
+def compute_threads(statements: list[ir.Stmt], wgmma: bool) -> int:
+    """Enough that the largest result fits their registers, and so few that each has several elements of it."""
+    matmuls = [s for s in statements if isinstance(s, ir.Matmul)]
+    if fast := [s.dst.shape for s in matmuls if not products.tensor_core_obstacle(s)]:
+        rows, columns = max(fast, key=math.prod)
+        if wgmma and rows % 192 == 0 and rows % 128:
+            return 384
+        return 256 if rows * columns >= (8192 if rows % 128 == 0 else 16384) else 128
+    shapes = [s.shape for s in statements if isinstance(s, ir.Map)] + [s.dst.shape for s in matmuls]
+    shapes += [s.src.shape for s in statements if isinstance(s, ir.Reduce | ir.Scan)]
+    largest = max(map(math.prod, shapes), default=1)
+    if matmuls:
+        return 256 if largest >= 4096 else 128
+    return next((threads for threads, cells in ((32, 4), (128, 32), (256, 32)) if largest <= threads * cells), 512)
+
+
+def steered_by_data(program: ir.Program) -> bool:
+    """Whether garbage in a slot could send threads different ways, or round a loop for ever."""
+    uniform = set(fragments.outside_maps(program.body))
+    for s in walk.statements(program.body):
+        scalar = isinstance(s, ir.For | ir.If | ir.Check | ir.Rebind | ir.Assign)
+        loads = walk.find(s, ir.Load, nested=False) if scalar else []
+        if isinstance(s, ir.While) or any(s in uniform or not load.dtype.is_float for load in loads):
+            return True
+    return False
+
+
+def exchange_bytes(placed: fragments.Fragments, threads: int) -> int:
+    """A word for each value of a reduction that runs across warps, from each group of lanes that has a part."""
+    most = 0
+    for s, layout in placed.layouts.items():
+        digits = layouts.used_digits([layout[s.axis]]) if isinstance(s, ir.Reduce) else []
+        if isinstance(s, ir.Reduce) and max(digits, default=0) >= layouts.LANE_DIGITS:
+            groups = threads >> sum(digit < layouts.LANE_DIGITS for digit in digits)
+            most = max(most, 8 * groups * layouts.count(layout[: s.axis] + layout[s.axis + 1 :]))
+    return min(round_up(most, 16), _MOST_EXCHANGED)
