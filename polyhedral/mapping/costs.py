@@ -17,7 +17,7 @@ from corelane.polyhedral.mapping.space import Space
 from corelane.polyhedral.mapping.traffic import TrafficModel
 from corelane.polyhedral.model import counting
 from corelane.polyhedral.model.prefetches import Prefetch
-from corelane.polyhedral.movement.routes import Flow, Loads, Messages, Reads, Tree, Writes, add
+from corelane.polyhedral.model.routes import Flow, Loads, Messages, Reads, Tree, Writes, add
 
 _LONGEST_DISTRIBUTION = 1 << 13  # with more blocks than this to distribute, uneven work evens out
 _SECONDARY = 0.1  # the weight of the limits that do not bind, since they never overlap perfectly

@@ -13,7 +13,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.sharding import HERE
 from corelane.dataflow.machine.fabric import Core
 from corelane.polyhedral.model.axes import Axis
-from corelane.polyhedral.movement.routes import Placement, Sender
+from corelane.polyhedral.model.routes import Placement, Sender
 
 Over: TypeAlias = Literal["rows", "columns", "cores", "time"]
 Style: TypeAlias = Literal["cyclic", "boustrophedon", "blocked"]

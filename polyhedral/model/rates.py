@@ -9,7 +9,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.ir import walk
 from corelane.dataflow.machine.cost import CoreCosts
 from corelane.dataflow.machine.mesh import Mesh
-from corelane.polyhedral.movement.routes import Routes
+from corelane.polyhedral.model.routes import Routes
 
 # A GPU's shared memory holds the rings, and what is beyond it spills to main memory. Buffers are registers.
 _CONTROL_BYTES = 1 << 10  # of it go to barriers and counters

@@ -11,8 +11,8 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.operations import COMBINERS
 from corelane.polyhedral.model.accesses import BlockProgram, NestLoop
+from corelane.polyhedral.model.liveness import Uses
 from corelane.polyhedral.model.rescaling import Rescaling, find_rescaling
-from corelane.polyhedral.staging.liveness import Uses
 
 
 @dataclass(frozen=True)

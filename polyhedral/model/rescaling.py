@@ -18,7 +18,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
-from corelane.polyhedral.staging.liveness import Uses
+from corelane.polyhedral.model.liveness import Uses
 
 _MAXIMA = ("max", "fmax")
 _BASES = {"exp": 1.0, "exp2": math.log(2)}

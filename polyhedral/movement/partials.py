@@ -26,8 +26,8 @@ from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.operations import identity
 from corelane.dataflow.ir.ports import Channel
 from corelane.dataflow.ir.tile import TileLaunch
+from corelane.polyhedral.model.liveness import filling_store
 from corelane.polyhedral.model.reductions import Reduction
-from corelane.polyhedral.staging.liveness import filling_store
 
 _IDEMPOTENT = ("min", "max", "fmin", "fmax", "and", "or")  # every part may start from the block's own initial value
 Indices = tuple[ir.Expr, ...]

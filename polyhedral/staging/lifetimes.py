@@ -15,8 +15,8 @@ from corelane.dataflow.analysis import effects
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.names import Names
+from corelane.polyhedral.model.liveness import Uses, filling_store
 from corelane.polyhedral.staging.boxes import elementwise
-from corelane.polyhedral.staging.liveness import Uses, filling_store
 
 Liveness: TypeAlias = Callable[[ir.Buffer], bool]
 

@@ -58,7 +58,7 @@ class ProgramWriter:
                     mapping[name] = draw.pick(*options)
         return mapping
 
-    SWITCHES = ("blocked", "share", "resident")
+    SWITCHES = ("blocked", "share", "resident", "split", "forward", "exchange")
 
     def write(self):
         body = [line for number in self.draw.repeats(0.2, 2, least=1) for line in LaunchWriter(self, number).write()]
