@@ -12,7 +12,17 @@ from functools import cache, partial
 from corelane.codegen.llvm import maths
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
-from corelane.dataflow.ir.dtypes import DType, bfloat16, float8_e4m3fn, float8_e5m2, float16, float32, int32, uint32
+from corelane.dataflow.ir.dtypes import (
+    DType,
+    bfloat16,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    int32,
+    integer,
+    uint32,
+)
 from corelane.dataflow.ir.formulas import Term, call, polynomial, where
 
 SIGN, EXPONENT, MANTISSA = 0x80000000, 0x7F800000, 0x007FFFFF
@@ -75,7 +85,15 @@ def _exponential(x: Term, base_two: bool) -> Term:
 
 
 def _round(x: Term) -> Term:
-    return where(abs(x) < 2.0**23, call("copysign", abs(x) + 2.0**23 - 2.0**23, x), x)
+    whole = 2.0 ** (23 if x.dtype is float32 else 52)  # from here on, every number is
+    return where(abs(x) < whole, call("copysign", abs(x) + whole - whole, x), x)
+
+
+def _with_sign(x: Term, y: Term | None = None) -> Term:
+    """The size of x, with the sign of y if there is one."""
+    word, sign = integer(x.dtype.bits, signed=False), 1 << x.dtype.bits - 1
+    size = x.bits(word) & ~sign
+    return (size if y is None else size | y.bits(word) & sign).bits(x.dtype)
 
 
 def _floor(x: Term) -> Term:
@@ -127,21 +145,23 @@ def _truncated(dtype: DType, x: Term) -> Term:
     return where(x.differs(x), 0, whole).bits(int32)
 
 
-_FORMULAS: dict[str, Callable[..., Term]] = {
-    "abs": lambda x: (x.bits(uint32) & ~SIGN).bits(float32),
-    "copysign": lambda x, y: (x.bits(uint32) & ~SIGN | y.bits(uint32) & SIGN).bits(float32),
+_FOR_ANY_WIDTH: dict[str, Callable[..., Term]] = {
+    "abs": _with_sign,
+    "copysign": _with_sign,
     "fmin": lambda a, b: where((a < b) | b.differs(b), a, b),
     "fmax": lambda a, b: where((a > b) | b.differs(b), a, b),
+    "round": _round,
+    "floor": _floor,
+    "ceil": lambda x: -call("floor", -x),
+    "trunc": lambda x: call("copysign", call("floor", abs(x)), x),
+}
+_FOR_FLOAT32: dict[str, Callable[..., Term]] = {
     "div": _divide,
     "div_small": partial(_divide, small=True),
     "sqrt": _sqrt,
     "rsqrt": _rsqrt,
     "exp": partial(_exponential, base_two=False),
     "exp2": partial(_exponential, base_two=True),
-    "round": _round,
-    "floor": _floor,
-    "ceil": lambda x: -call("floor", -x),
-    "trunc": lambda x: call("copysign", call("floor", abs(x)), x),
     "fmod": _remainder,
     "pow": partial(maths.power, wide=float32),
     # A narrow float is held as the float32 of the same value, so a cast to one only rounds.
@@ -156,9 +176,10 @@ def applied(function: Callable[..., Term], *dtypes: DType) -> Formula:
 
 
 @cache
-def formula(name: str, arity: int) -> Formula:
-    """A float32 function's parameters and body."""
-    return applied(_FORMULAS[name], *[float32] * arity) if name in _FORMULAS else maths.formula(name, float32, arity)
+def formula(name: str, arity: int, dtype: DType = float32) -> Formula:
+    """A function's parameters and body."""
+    own = _FOR_ANY_WIDTH.get(name) or (_FOR_FLOAT32.get(name) if dtype is float32 else None)
+    return applied(own, *[dtype] * arity) if own else maths.formula(name, dtype, arity)
 
 
 @cache

@@ -306,14 +306,16 @@ class Processor(SoftFloat):
         f = self.f
         if not dtype.is_float:
             return self.cast(value, dtype, held_as(dtype))
-        bits = f.convert("bitcast", value, "i32")
+        bits = f.convert("bitcast", value, f"i{dtype.widened.bits}")
         return f.convert("trunc", f.binary("lshr", bits, 16), "i16") if held_as(dtype) is bfloat16 else bits
 
     def read_element(self, address: Word, dtype: DType) -> Value:
         f, bits = self.f, self.peek(address, f"i{held_as(dtype).bits}")
         if held_as(dtype) is bfloat16:
             bits = f.binary("shl", f.convert("zext", bits, "i32"), 16)
-        return f.convert("bitcast", bits, "float") if dtype.is_float else self.cast(bits, held_as(dtype), dtype)
+        if dtype.is_float:
+            return f.convert("bitcast", bits, llvm.register_type(dtype.widened))
+        return self.cast(bits, held_as(dtype), dtype)
 
     def reach(self, memory: ir.Memory, at: tuple[ir.Expr, ...], section: Section) -> Value:
         """The address in L1 at which an element's part of a section can be read, until the next call."""

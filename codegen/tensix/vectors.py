@@ -18,7 +18,7 @@ from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.analysis.ranges import Values
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
-from corelane.dataflow.ir.dtypes import DType, bool_, int32, int64
+from corelane.dataflow.ir.dtypes import DType, bool_, float64, int32, int64, uint64
 
 _FAR = 1 << 29  # further from zero than any lane's offset, and too near to overflow
 _FLAGS = -1  # an input's key
@@ -102,6 +102,8 @@ class VectorStep:
 
     def _value(self, node: ir.Expr) -> Node:
         if id(node) not in self._done:
+            if node.dtype is float64:
+                raise Unsupported("float64")
             if node.dtype.bits > 32 and not self.facts.fits(node, int32):
                 raise Unsupported(f"{node.dtype} values that may need more than 32 bits")
             self._done[id(node)] = node, self._computed(node)
@@ -120,7 +122,7 @@ class VectorStep:
             return self._ramp(line)
         if isinstance(node, ir.Load):
             return self._loaded(node, varying)
-        if isinstance(node, ir.Cast) and not node.bitwise and node.value.dtype.bits > 32:
+        if isinstance(node, ir.Cast) and not node.bitwise and node.value.dtype in (int64, uint64):
             if not self.facts.fits(node.value) and (narrower := _sunk(node.value, node.dtype)):
                 return self._value(narrower)
         try:

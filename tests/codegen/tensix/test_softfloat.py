@@ -42,16 +42,16 @@ def evaluated(build, *inputs):
 
 
 def flushed(x):
-    return np.where(abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x)
+    return np.where(abs(x) < np.finfo(x.dtype).tiny, np.copysign(x.dtype.type(0), x), x)
 
 
-def floats(seed):
-    rng = np.random.default_rng(seed)
-    special = rng.choice(np.float32([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 3.4e38, 2**31, -(2**31), 2**63]), COUNT)
+def floats(seed, kind):
+    rng, size = np.random.default_rng(seed), np.dtype(kind).itemsize
+    special = np.array([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, np.finfo(kind).max, 2**31, -(2**31), 2**63], kind)
     kinds = [
-        rng.integers(0, 1 << 32, COUNT, np.uint32).view(np.float32),
-        rng.standard_normal(COUNT, np.float32),
-        special,
+        rng.integers(0, 1 << 8 * size, COUNT, f"u{size}").view(kind),
+        rng.standard_normal(COUNT, kind),
+        rng.choice(special, COUNT),
     ]
     with np.errstate(invalid="ignore"):
         return flushed(np.choose(rng.integers(0, 3, COUNT), kinds))
@@ -64,9 +64,10 @@ def floats(seed):
         *(("lt", np.less), ("le", np.less_equal), ("ne", np.not_equal), ("min", np.minimum), ("fmax", np.fmax)),
     ],
 )
-def test_operations_are_correctly_rounded(name, reference):
-    x, y = floats(0), floats(1)
-    x, y = (np.where(np.isnan(v), np.float32("nan"), v) for v in (x, y))  # NumPy's fmax minds signalling ones
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+def test_operations_are_correctly_rounded(name, reference, kind):
+    x, y = floats(0, kind), floats(1, kind)
+    x, y = (np.where(np.isnan(v), kind("nan"), v) for v in (x, y))  # NumPy's fmax minds signalling ones
     with np.errstate(all="ignore"):
         want = reference(x, y)
     got = evaluated(lambda a, b: ex.op(name, a, b), x, y)
@@ -74,12 +75,33 @@ def test_operations_are_correctly_rounded(name, reference):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint32, np.int64, np.uint64])
-def test_casts(dtype):
-    x, limits, rng = floats(2), np.iinfo(dtype), np.random.default_rng(0)
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+def test_casts(dtype, kind):
+    x, limits, rng = floats(2, kind), np.iinfo(dtype), np.random.default_rng(0)
     want = [ex.const(float(value), as_dtype(dtype)).value for value in x]
     np.testing.assert_array_equal(evaluated(lambda a: ex.cast(a, as_dtype(dtype)), x), np.array(want, dtype))
     whole = rng.integers(limits.min, limits.max, COUNT, dtype) >> rng.integers(0, limits.bits, COUNT).astype(dtype)
-    np.testing.assert_array_equal(evaluated(lambda a: ex.cast(a, as_dtype(float)), whole), whole.astype(np.float32))
+    np.testing.assert_array_equal(evaluated(lambda a: ex.cast(a, as_dtype(kind)), whole), whole.astype(kind))
+
+
+@pytest.mark.parametrize(("source", "target"), [(np.float32, np.float64), (np.float64, np.float32)])
+def test_casts_between_floats(source, target):
+    x = floats(3, source)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(evaluated(lambda a: ex.cast(a, as_dtype(target)), x), flushed(x.astype(target)))
+
+
+@pytest.mark.parametrize(
+    ("name", "reference", "tolerance"),
+    [("sqrt", np.sqrt, 0), ("floor", np.floor, 0), ("mod", np.mod, 0), ("exp", np.exp, 1e-14), ("sin", np.sin, 1e-14)],
+)
+@pytest.mark.slow
+def test_functions_of_float64(name, reference, tolerance):
+    inputs = [floats(seed, np.float64)[:3000] for seed in range(reference.nin)]
+    inputs = [np.where(abs(x) < 1e-280, 0, x) for x in inputs]  # or a remainder may be subnormal
+    with np.errstate(all="ignore"):
+        want = flushed(reference(*inputs))
+    np.testing.assert_allclose(evaluated(lambda *args: ex.op(name, *args), *inputs), want, rtol=tolerance, atol=0)
 
 
 @pytest.mark.parametrize("name", softfloat.DIVISIONS)
