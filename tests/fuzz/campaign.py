@@ -16,9 +16,10 @@ from fuzz.worker import Worker
 
 GENERATORS = {"compute": "random_kernels", "movement": "fuzz.movement", "tile": "fuzz.tiles", "ops": "fuzz.operations"}
 GENERATORS |= {"python": "fuzz.idioms", "changes": "fuzz.changes", "formats": "fuzz.formats"}
+GENERATORS |= {"indexing": "fuzz.indexing"}
 LANGUAGES = {
     "explicit": ("compute", "movement"),
-    "both": ("compute", "movement", "tile", "python", "changes", "formats"),
+    "both": ("compute", "movement", "tile", "python", "changes", "formats", "indexing"),
     "all": tuple(GENERATORS),
 }
 LANGUAGES |= {name: (name,) for name in GENERATORS}

@@ -21,6 +21,12 @@ def test_a_target_agrees_with_the_model(kind, seed, target):
     assert attempt(campaign.generate(kind, seed), {"target": target, "check": target == "interpreter"}) is None
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+def test_gathers_and_scatters_agree_with_the_model(seed, target):
+    assert attempt(campaign.generate("indexing", seed), {"target": target}) is None
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_pythons_idioms_give_pythons_result_or_break_a_rule(seed):
     failure = attempt(campaign.generate("python", seed), {"target": "interpreter", "check": False})
