@@ -10,12 +10,10 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn
 
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.engine.builder import caller_span
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Unavailable(CompileError, AttributeError):
@@ -62,6 +60,13 @@ def absent(module: str, why: str = "") -> Callable[[str], NoReturn]:
     return refuse
 
 
+def no_member(owner: object, kind: str, name: str) -> NoReturn:
+    """For a `__getattr__` of one of the adapters' classes."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+    raise Unavailable(f"Corelane's adapter has no `{kind}.{name}`", caller_span(), nearest(name, dir(owner), kind))
+
+
 def module(name: str, why: str = "", /, **members: object) -> ModuleType:
     """Add a submodule, by its full name, that only gathers names."""
     parent, _, last = name.rpartition(".")
@@ -75,10 +80,14 @@ def module(name: str, why: str = "", /, **members: object) -> ModuleType:
     return made
 
 
-def checked(function: F) -> F:
-    """The function, which says what it takes if it is given something else."""
-    name = f"{public_name(function.__module__).partition('.')[0]}.{function.__name__}"
+def check_calls(scope: dict[str, Any], names: Iterable[str] = ()) -> None:
+    """Make these of a module's functions, or all its public ones, say what they take if given something else."""
+    for name in names or scope["__all__"]:
+        if inspect.isfunction(scope[name]):
+            scope[name] = _checked(scope[name], f"{public_name(scope['__name__'])}.{name}")
 
+
+def _checked(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -92,4 +101,4 @@ def checked(function: F) -> F:
                 raise Unsupported(f"Corelane's adapter for `{name}`: {error}", caller_span(), hint) from None
             raise
 
-    return cast(F, call)
+    return call

@@ -1,32 +1,79 @@
-"""TT-Lang's current dialect, imported as `ttl`. docs/ttlang.md gives its rules."""
+"""TT-Lang, imported as `ttl`, with the spellings of each version since February 2026. docs/ttlang.md has its rules."""
 
-from corelane.compat.ttl import block, math
-from corelane.compat.ttl.buffers import TILE_SHAPE, DataflowBuffer, make_dataflow_buffer_like
+from corelane.compat import gaps
+from corelane.compat.ttl import block, math, paths
+from corelane.compat.ttl.block import raw_element_read, raw_element_write
+from corelane.compat.ttl.buffers import TILE_SHAPE, DataflowBuffer, make_dataflow_buffer_like, make_dfb
+from corelane.compat.ttl.math import (
+    abs,
+    acos,
+    add,
+    asin,
+    atan,
+    ceil,
+    cos,
+    div,
+    eq,
+    exp,
+    exp2,
+    expm1,
+    floor,
+    frac,
+    gelu,
+    gt,
+    hardsigmoid,
+    log,
+    lt,
+    matmul,
+    max,
+    min,
+    mul,
+    ne,
+    neg,
+    recip,
+    relu,
+    rsqrt,
+    sigmoid,
+    sign,
+    signbit,
+    silu,
+    sin,
+    softsign,
+    sqrt,
+    square,
+    sub,
+    tan,
+    tanh,
+    transpose,
+    trunc,
+    typecast,
+)
 from corelane.compat.ttl.nodes import Semaphore, grid_size, node
-from corelane.compat.ttl.operations import compute, datamovement, operation, signpost
+from corelane.compat.ttl.operations import Program, compute, datamovement, operation, signpost
 from corelane.compat.ttl.pipes import DstPipeIdentity, Pipe, PipeNet, SrcPipeIdentity
 from corelane.compat.ttl.transfers import GroupTransfer, copy
 from corelane.compat.ttnn import ROW_MAJOR_LAYOUT, TILE_LAYOUT
+from corelane.dataflow.frontend.engine.blocks import Block as TensorBlock
+from corelane.dataflow.frontend.engine.merging import Handle as CopyTransferHandler
 
-__all__ = [
-    "ROW_MAJOR_LAYOUT",
-    "TILE_LAYOUT",
-    "TILE_SHAPE",
-    "DataflowBuffer",
-    "DstPipeIdentity",
-    "GroupTransfer",
-    "Pipe",
-    "PipeNet",
-    "Semaphore",
-    "SrcPipeIdentity",
-    "block",
-    "compute",
-    "copy",
-    "datamovement",
-    "grid_size",
-    "make_dataflow_buffer_like",
-    "math",
-    "node",
-    "operation",
-    "signpost",
-]
+__version__ = "1.1.6"  # the release whose spelling this follows
+kernel = atom = operation
+CircularBuffer = DFB = DataflowBuffer
+core, make_circular_buffer_like = node, make_dataflow_buffer_like
+element_read, element_write = raw_element_read, raw_element_write
+
+__all__ = [  # noqa: RUF022
+    "CircularBuffer", "CopyTransferHandler", "DFB", "DataflowBuffer", "DstPipeIdentity", "GroupTransfer", "Pipe",
+    "PipeNet", "Program", "ROW_MAJOR_LAYOUT", "Semaphore", "SrcPipeIdentity", "TILE_LAYOUT", "TILE_SHAPE",
+    "TensorBlock", "abs", "acos", "add", "asin", "atan", "atom", "block", "ceil", "compute", "copy", "core", "cos",
+    "datamovement", "div", "element_read", "element_write", "eq", "exp", "exp2", "expm1", "floor", "frac", "gelu",
+    "grid_size", "gt", "hardsigmoid", "kernel", "log", "lt", "make_circular_buffer_like", "make_dataflow_buffer_like",
+    "make_dfb", "math", "matmul", "max", "min", "mul", "ne", "neg", "node", "operation", "raw_element_read",
+    "raw_element_write", "recip", "relu", "rsqrt", "sigmoid", "sign", "signbit", "signpost", "silu", "sin", "softsign",
+    "sqrt", "square", "sub", "tan", "tanh", "transpose", "trunc", "typecast",
+]  # fmt: skip
+
+gaps.check_calls(globals(), [name for name in __all__ if name.startswith("make_")])
+gaps.check_calls(globals(), ("operation", "kernel", "atom", "compute", "datamovement", "grid_size"))
+__getattr__ = gaps.absent(__name__)
+paths.add(__name__)

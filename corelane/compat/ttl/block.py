@@ -6,16 +6,19 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from corelane.compat import gaps
 from corelane.compat.ttl.buffers import in_elements, in_units, is_tiled
 from corelane.compat.ttl.state import state
 from corelane.compat.ttnn import TILE_SIZE
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.engine import values
 from corelane.dataflow.frontend.engine.blocks import Block, Lazy, View
+from corelane.dataflow.frontend.engine.builder import current
 from corelane.dataflow.frontend.explicit import functions
 from corelane.dataflow.ir import dtypes
 
 __all__ = ["broadcast", "fill", "mask", "mask_posinf", "squeeze", "transpose", "unsqueeze", "where"]
+__getattr__ = gaps.absent(__name__)
 
 
 class _Value(View):
@@ -42,9 +45,17 @@ def axes_of(block: object, dims: Sequence[int], extra: int = 0) -> list[int]:
     return sorted({dim % rank for dim in dims})
 
 
-def fill(value: object, shape: Sequence[int]) -> Block:
-    layouts = state().tiled.values()
-    return functions.full(in_elements(shape, not layouts or any(layouts)), value, dtypes.float32)
+def fill(value: object, shape: Sequence[int], dtype: object = dtypes.float32) -> Block:
+    layouts, kind = state().tiled.values(), dtypes.as_dtype(dtype or dtypes.float32).computed
+    return functions.full(in_elements(shape, not layouts or any(layouts)), value, kind)
+
+
+def raw_element_read(block: Block, *coords: object) -> Any:
+    return current().engine.settle(block[coords], "element")
+
+
+def raw_element_write(block: View, *coords_and_value: object) -> None:
+    block[coords_and_value[:-1]] = coords_and_value[-1]
 
 
 def broadcast(block: Block, dims: Sequence[int], shape: Sequence[int]) -> Block:

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
 
 from corelane.compat.ttl.state import state
 from corelane.compat.ttnn import TILE_SIZE, Layout, Tensor
 from corelane.compat.ttnn.tensors import padded
 from corelane.dataflow import ir
-from corelane.dataflow.errors import BoundsError, CompileError
+from corelane.dataflow.errors import BoundsError, CompileError, ProtocolError
 from corelane.dataflow.frontend.engine.blocks import Block, SlotView, View
-from corelane.dataflow.frontend.engine.builder import caller_span, current, tracing
+from corelane.dataflow.frontend.engine.builder import caller_span, current, outside_programs, tracing
 from corelane.dataflow.frontend.engine.indexing import entries, slice_length
 from corelane.dataflow.frontend.engine.values import Symbol, as_index, as_shape, describe
 from corelane.dataflow.frontend.explicit.movement import CircularBuffer
 from corelane.dataflow.frontend.explicit.tensors import TensorView
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.dtypes import as_dtype
 
 TILE_SHAPE = (TILE_SIZE, TILE_SIZE)
 
@@ -119,14 +123,38 @@ class BufferBlock(SlotView):
         state().released.add(self.slot)
         super().pop()
 
+    def store(self, value: object, acc: bool = False) -> None:
+        if acc:
+            accumulate(self, value)
+        else:
+            super().store(
+                self.copied() if value is self else value
+            )  # which the checker must see, if a copy is under way
+
+
+def accumulate(block: SlotView, value: object) -> None:
+    """`block += value`. If nothing has been written to a reserved block yet, that overwrites it."""
+    if block.reserved:
+        state().accumulated.add(block.slot.ring)
+    block += value
+
+
+def data_type(dtype: Any) -> Any:
+    """As ttnn has it, from that or from a name."""
+    names = {"bf16": "bfloat16", "fp32": "float32", "f32": "float32", "bfp8": "bfloat8_b", "bfp4": "bfloat4_b"}
+    found = as_dtype(names.get(dtype, dtype) if isinstance(dtype, str) else dtype)
+    return found if found.is_packed else getattr(torch, found.name)
+
 
 class DataflowBuffer(Symbol):
     def __init__(self, tensor: object, shape: object, block_count: int = 2) -> None:
-        if not isinstance(tensor, TensorArgument | Tensor):
+        if not isinstance(tensor, TensorArgument | Tensor | _Kind):
             raise CompileError(f"a buffer takes its type from a ttnn tensor, not {describe(tensor)}", caller_span())
         self.shape, self.block_count, self.dtype = as_shape(shape), block_count, tensor.dtype
-        self._tiled = tensor.layout is Layout.TILE
-        self._ring = CircularBuffer(in_elements(self.shape, self._tiled), tensor.dtype, block_count)
+        self.buffer_factor, self._tiled, span = block_count, tensor.layout is Layout.TILE, caller_span()
+        with outside_programs() if state().is_unified else nullcontext():
+            self._ring = CircularBuffer(in_elements(self.shape, self._tiled), tensor.dtype, block_count)
+        self._ring._span = span
 
     def seen_as(self, name: str) -> None:
         self._ring.seen_as(name)
@@ -134,7 +162,8 @@ class DataflowBuffer(Symbol):
     def _block(self, view: SlotView) -> BufferBlock:
         state().tiled[view.slot.ring] = self._tiled
         state().acquired.add(view.slot.ring)
-        return BufferBlock(view.slot, view.reserved)
+        state().latest[view.slot.ring, view.reserved] = block = BufferBlock(view.slot, view.reserved)
+        return block
 
     def reserve(self) -> BufferBlock:
         return self._block(self._ring.reserve())
@@ -142,6 +171,39 @@ class DataflowBuffer(Symbol):
     def wait(self) -> BufferBlock:
         return self._block(self._ring.wait())
 
+    def _held(self, reserved: bool) -> BufferBlock:
+        block: BufferBlock | None = state().latest.get((self._ring.node, reserved))
+        if block is None:
+            verbs = "push() needs a reserve()" if reserved else "pop() needs a wait()"
+            raise ProtocolError(f"{verbs} on `{self._ring.node.name}` before it, in this thread")
+        state().by_hand.add((block.slot.ring, reserved))
+        return block
 
-def make_dataflow_buffer_like(likeness_tensor: object, shape: object, block_count: int = 2) -> DataflowBuffer:
-    return DataflowBuffer(likeness_tensor, shape, block_count)
+    def push(self) -> None:
+        """Until February 2026 the buffer was pushed and popped, and not its block."""
+        self._held(True).push()
+
+    def pop(self) -> None:
+        self._held(False).pop()
+
+
+class _Kind(NamedTuple):
+    dtype: object
+    layout: Layout = Layout.TILE
+
+
+def make_dataflow_buffer_like(
+    likeness_tensor: object = None,
+    shape: object = None,
+    block_count: int = 2,
+    *,
+    tensor: object = None,
+    buffer_factor: int | None = None,
+) -> DataflowBuffer:
+    """The last two are the compiler's name for the first argument, and an older one for the third."""
+    like = tensor if likeness_tensor is None else likeness_tensor
+    return DataflowBuffer(like, shape, block_count if buffer_factor is None else buffer_factor)
+
+
+def make_dfb(dtype: object, shape: object, block_count: int = 2) -> DataflowBuffer:
+    return DataflowBuffer(_Kind(data_type(dtype)), shape, block_count)

@@ -27,6 +27,40 @@ def add_waits(body: ir.Body) -> ir.Body:
     )
 
 
+def clear_accumulators(body: ir.Body, rings: Collection[ir.Ring], names: Names) -> ir.Body:
+    """The first `+=` into a reserved block overwrites it. So one starts as zero, unless it is first given a value."""
+
+    def is_given_value(slot: ir.Slot, later: ir.Body) -> bool:
+        first = next((s for s in later if slot in walk.find(s, ir.Slot)), None)
+        if first is None or any(slot in walk.reads(s) for s in walk.statements([first])):
+            return False
+        store = walk.defining_store(first)
+        return store.memory is slot if store else any(r.memory is slot and r.is_whole for r, _ in walk.regions(first))
+
+    result: list[ir.Stmt] = []
+    for n, s in enumerate(body):
+        result.append(walk.with_bodies(s, lambda inner: clear_accumulators(inner, rings, names)))
+        if isinstance(s, ir.Reserve) and s.slot.ring in rings and not is_given_value(s.slot, body[n + 1 :]):
+            at = tuple(ir.Var(names.fresh("i")) for _ in s.slot.shape)
+            zero = ir.Store(s.slot, at, ex.const(0, s.slot.dtype.computed), span=s.span)
+            result.append(ir.Map(at, s.slot.shape, (zero,), span=s.span))
+    return tuple(result)
+
+
+def without_repeats(launch: ir.Launch) -> ir.Launch:
+    """Nodes that cannot tell themselves apart write equal values to the same tiles, so one of them does it for all.
+
+    That holds if they exchange nothing, and read nothing that is written.
+    """
+    statements = list(walk.launch_statements(launch))
+    read = {memory for s in statements for memory in walk.reads(s)}
+    if launch.pipes or launch.semaphores or read & walk.written_tensors(launch) or walk.find(statements, ir.Print):
+        return launch
+    used = walk.find(statements, ir.CoreIndex)
+    rows, columns = (size if axis in used else 1 for size, axis in zip(launch.grid, (ROW, COLUMN), strict=True))
+    return replace(launch, grid=(rows, columns))
+
+
 def _side(statement: ir.Stmt) -> _Side:
     """The ring that a statement acquires from or releases to, and whether as its producer."""
     if isinstance(statement, ir.Reserve | ir.Wait):
@@ -122,12 +156,14 @@ def skip_loopback(body: ir.Body, channel: ir.Pipe, routes: Sequence[Route]) -> i
     sent, received = {s.src for s in ends if isinstance(s, ir.Send)}, {s.dst for s in ends if isinstance(s, ir.Receive)}
     if not looping or sent != received:
         return body
+    pairs = [(route.senders()[0], receiver) for route in looping for receiver in route.receivers()]
     needed = [  # whether any sender has receivers above it, to its left, to its right, and below it
-        any(r.row < r.from_row for r in looping),
-        any(r.column < r.from_column for r in looping),
-        any(r.from_column + 1 < r.column + r.columns for r in looping),
-        any(r.from_row + 1 < r.row + r.rows for r in looping),
+        any(to[0] < at[0] for at, to in pairs),
+        any(to[1] < at[1] for at, to in pairs),
+        any(to[1] > at[1] for at, to in pairs),
+        any(to[0] > at[0] for at, to in pairs),
     ]
+    always = looping == routes and all(len(route.rectangles()) == 1 for route in routes)
 
     def change(s: object) -> ir.Stmt | None:
         if isinstance(s, ir.Receive) and s in ends:
@@ -139,6 +175,6 @@ def skip_loopback(body: ir.Body, channel: ir.Pipe, routes: Sequence[Route]) -> i
         bottom, right = ex.add(top, s.cores.rows), ex.add(left, s.cores.columns)
         covers = ex.all_of(ex.le(top, ROW), ex.lt(ROW, bottom), ex.le(left, COLUMN), ex.lt(COLUMN, right))
         parts = tuple(replace(s, cores=cores) for cores, used in zip(around(s.cores), needed, strict=True) if used)
-        return ir.If(ex.TRUE, parts, span=s.span) if looping == routes else ir.If(covers, parts, (s,), span=s.span)
+        return ir.If(ex.TRUE, parts, span=s.span) if always else ir.If(covers, parts, (s,), span=s.span)
 
     return walk.rewrite(body, change)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from corelane import math as ours
+from corelane.compat import gaps
+from corelane.compat.ttl import block as blocks
 from corelane.compat.ttl.block import axes_of
-from corelane.compat.ttl.buffers import in_elements, in_units, is_tiled
+from corelane.compat.ttl.buffers import data_type, in_elements, in_units, is_tiled
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
+from corelane.dataflow.frontend.engine import values
 from corelane.dataflow.frontend.engine.blocks import Block, Lazy, Product
-from corelane.dataflow.frontend.engine.values import describe, kept, where
-from corelane.dataflow.frontend.explicit.functions import cast, maximum, minimum
+from corelane.dataflow.frontend.engine.values import describe, kept
+from corelane.dataflow.frontend.explicit.functions import cast, full, maximum, minimum
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.dtypes import as_dtype, float32
 
 abs, sqrt, rsqrt, square, recip, pow = ours.abs, ours.sqrt, ours.rsqrt, ours.square, ours.reciprocal, ours.pow
 exp, exp2, expm1, log, logp1 = ours.exp, ours.exp2, ours.expm1, ours.log, ours.log1p
@@ -22,7 +26,12 @@ tanh, asinh, acosh, atanh = ours.tanh, ours.asinh, ours.acosh, ours.atanh
 relu, selu, gelu, silu = ours.relu, ours.selu, ours.gelu, ours.silu
 sigmoid, hardsigmoid, softsign = ours.sigmoid, ours.hardsigmoid, ours.softsign
 floor, ceil, trunc, frac, sign = ours.floor, ours.ceil, ours.trunc, ours.frac, ours.sign
-max, min = maximum, minimum
+max, min, transpose = maximum, minimum, blocks.transpose
+add, sub, mul, div = (lambda a, b: a + b), (lambda a, b: a - b), (lambda a, b: a * b), (lambda a, b: a / b)
+__getattr__ = gaps.absent(__name__)
+
+
+where = blocks.where
 
 
 def neg(block: Any) -> Any:
@@ -33,15 +42,35 @@ def rsub(a: Any, b: Any) -> Any:
     return b - a
 
 
-def matmul(a: object, b: object) -> Block:
-    return Product(a, b)
+def matmul(a: object, b: Any, output: object = None, *, transpose_rhs: bool = False) -> Block:
+    """Older versions took the block that the result was for."""
+    return Product(a, b.transpose() if transpose_rhs else b)
+
+
+def typecast(input: Block, dtype: object) -> Any:
+    return cast(input, as_dtype(data_type(dtype)))
+
+
+def broadcast(input: Block, output: Block | None = None, dims: Sequence[int] = (), shape: Any = None) -> Any:
+    """Until May 2026 the shape was another block's, or was left to the expression around this one."""
+    if output is not None or shape is not None:
+        return blocks.broadcast(input, dims, shape if output is None else in_units(output))
+    axes = axes_of(input, dims)
+    return input[tuple(slice(0, 1) if axis in axes else slice(None) for axis in range(input.ndim))]
+
+
+def fill(first: Any, value: Any = None, *, shape: Any = None, dtype: object = None) -> Block:
+    """`fill(value, shape)`, or until May 2026 `fill(block, value)` for that block's shape."""
+    if isinstance(first, Block):
+        return full(first.shape, value, float32)
+    return blocks.fill(first, value if shape is None else shape, dtype)
 
 
 def _as_number(truth: Any, *operands: Any) -> Any:
-    blocks = [operand for operand in operands if isinstance(operand, Block)]
-    if not blocks:
+    found = [operand for operand in operands if isinstance(operand, Block)]
+    if not found:
         raise CompileError(f"expected a block, not {describe(operands[0])}")
-    return cast(truth, blocks[0].dtype)
+    return cast(truth, found[0].dtype)
 
 
 def eq(a: Any, b: Any) -> Any:
@@ -106,14 +135,16 @@ def round(expr: Any, decimals: int = 0) -> Any:
 
 def threshold(expr: Any, threshold: Any, value: Any) -> Any:
     """`value` where the block exceeds the threshold, which is the opposite of torch's."""
-    return where(expr > threshold, value, expr)
+    return values.where(expr > threshold, value, expr)
 
 
-def _reduced(op: str, block: Block, dims: Sequence[int], shape: Sequence[int]) -> Block:
+def _reduced(op: str, block: Block, scaler: Block | None, dims: Any, shape: Any) -> Block:
     """The result lies in the first row or column of its tiles, and the rest of them is zero."""
+    if scaler is not None:
+        block = block * scaler[(0,) * scaler.ndim]
     axes = axes_of(block, dims)
     wanted = tuple(1 if d in axes else size for d, size in enumerate(in_units(block)))
-    if tuple(shape) != wanted:
+    if shape is not None and tuple(shape) != wanted:
         raise CompileError(f"reducing shape {in_units(block)} along {list(dims)} gives {wanted}, not {tuple(shape)}")
     totals, sizes = block.reduced(op, axes, True, block.dtype.widened), in_elements(wanted, is_tiled(block))
 
@@ -125,9 +156,14 @@ def _reduced(op: str, block: Block, dims: Sequence[int], shape: Sequence[int]) -
     return kept(Lazy(sizes, totals.dtype, at))
 
 
-def reduce_sum(block: Block, dims: Sequence[int], shape: Sequence[int]) -> Block:
-    return _reduced("add", block, dims, shape)
+def _reduction(op: str) -> Callable[..., Block]:
+    def reduce(block: Block, *rest: Any, scaler: Block | None = None, dims: Any = None, shape: Any = None) -> Block:
+        """`(block, dims, shape)`. Until May 2026 a tile full of one factor came second, and then perhaps an output."""
+        tiles = [each for each in rest if isinstance(each, Block)]
+        others = [*(each for each in rest if not isinstance(each, Block)), None, None]
+        return _reduced(op, block, tiles[0] if tiles else scaler, dims or others[0], shape or others[1])
+
+    return reduce
 
 
-def reduce_max(block: Block, dims: Sequence[int], shape: Sequence[int]) -> Block:
-    return _reduced("max", block, dims, shape)
+reduce_sum, reduce_max = _reduction("add"), _reduction("max")

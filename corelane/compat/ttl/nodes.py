@@ -23,14 +23,23 @@ def node(dims: int = 2) -> Any:
     return x * outline().grid[0] + y if as_size(dims, "`dims`") == 1 else (x, y, *[0] * (dims - 2))
 
 
+def unwrapped(nodes: Any) -> Any:
+    """One coordinate is a node's number, on any grid."""
+    return nodes[0] if isinstance(nodes, tuple | list) and len(nodes) == 1 else nodes
+
+
 def row_and_column(nodes: Any) -> tuple[Any, Any]:
     """A node's number, or its (x, y), where either may be a slice."""
+    if isinstance(nodes := unwrapped(nodes), slice):
+        if outline().grid[0] > 1:
+            raise CompileError("only a pipe takes a range of nodes' numbers", caller_span(), "Give ranges of x and y.")
+        return 0, nodes
     if not isinstance(nodes, tuple | list):
         x, y = divmod(nodes, outline().grid[0])
         return y, x
-    if not 1 <= len(nodes) <= 2:
+    if len(nodes) != 2:
         raise CompileError(f"a node is (x, y) or a number, not {len(nodes)} coordinates", caller_span())
-    return (nodes[1] if len(nodes) == 2 else 0), nodes[0]
+    return nodes[1], nodes[0]
 
 
 class RemoteSemaphore(Symbol):

@@ -15,9 +15,10 @@ from typing import Any, Literal
 
 import torch
 
-from corelane.compat.ttl import completion
-from corelane.compat.ttl.buffers import TensorArgument, in_units, is_tiled
+from corelane.compat.ttl import completion, threads
+from corelane.compat.ttl.buffers import TensorArgument, accumulate, in_units, is_tiled
 from corelane.compat.ttl.launching import run_on_device
+from corelane.compat.ttl.pipes import Route
 from corelane.compat.ttl.state import State, current_state, state
 from corelane.compat.ttl.tables import membership
 from corelane.compat.ttnn import Layout, Tensor
@@ -26,17 +27,19 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError, Error
 from corelane.dataflow.frontend.engine import source
 from corelane.dataflow.frontend.engine.blocks import Block, SlotView, View
-from corelane.dataflow.frontend.engine.builder import Builder, caller_span
-from corelane.dataflow.frontend.engine.frames import Frame
+from corelane.dataflow.frontend.engine.builder import Builder, caller_span, current
+from corelane.dataflow.frontend.engine.frames import Closure, Frame
 from corelane.dataflow.frontend.engine.statements import Engine
 from corelane.dataflow.frontend.engine.values import Scalar, Symbol
-from corelane.dataflow.frontend.explicit.declarations import add_program, outline, trace_launches
+from corelane.dataflow.frontend.explicit.declarations import ProgramSource, add_program, outline, trace_launches
 from corelane.dataflow.frontend.explicit.tensors import TensorView
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.names import Names
 from corelane.kernels.explicit import Kernel
 from corelane.runtime.driver.session import Settings
 
+_NOT_IN_A_THREAD = "this belongs inside a program"  # what a thread's work raises in the outer function
 _THREADS = "Put its work in inner functions marked @ttl.compute() and @ttl.datamovement()."
 
 
@@ -66,12 +69,16 @@ class ThreadEngine(Engine):
 
     def __init__(self, builder: Builder) -> None:
         super().__init__(builder)
+        self._compared: tuple[object, bool] = (self, False)  # the last `==` or `!=` of blocks, and what `is` would say
         state().acquired.clear()
+        state().latest.clear()
 
     def attribute(self, value: Any, name: str) -> Any:
         return _attribute(value, name) if isinstance(value, Block) else super().attribute(value, name)
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if isinstance(function, Operation):  # it is expanded in place
+            function = function._function
         match args:
             case [Block() as block] if function is len:
                 return math.prod(in_units(block))
@@ -81,8 +88,21 @@ class ThreadEngine(Engine):
                 return isinstance(0, kinds)  # a node's number is an int to the source
         return super().call(function, args, kwargs)
 
+    def _compare(self, op: type, left: Any, right: Any) -> Any:
+        result = super()._compare(op, left, right)
+        if op in (ast.Eq, ast.NotEq) and isinstance(left, Block) and isinstance(right, Block):
+            self._compared = result, (left is right) == (op is ast.Eq)
+        return result
+
+    def truth(self, value: Any) -> bool | ir.Expr:
+        """Older programs ask with `==` whether two names are one block. Its elements could decide no branch."""
+        return self._compared[1] if value is self._compared[0] else super().truth(value)
+
     def updated(self, name: str, old: Any, value: Any) -> Any:
         """Other names for a computed block keep its old values, so it changes in place only if there are none."""
+        if isinstance(old, SlotView) and name == "add":
+            self.operate(accumulate, old, value)
+            return old
         if not isinstance(old, View) or isinstance(old, SlotView):
             return super().updated(name, old, value)
         new = getattr(operator, f"__{name}__")(old, value)
@@ -99,16 +119,23 @@ class ThreadEngine(Engine):
 
 
 def _thread(role: Literal["compute", "datamovement"], function: Any) -> None:
+    if state().is_unified:
+        raise CompileError("an operation has threads or does their work itself, and this one does both", hint=_THREADS)
     add_program(function, role)
     outline().programs[-1].engine = ThreadEngine
 
 
-def compute() -> Callable[[Any], None]:
+def compute(verbose: bool = False) -> Callable[[Any], None]:
     return functools.partial(_thread, "compute")
 
 
-def datamovement() -> Callable[[Any], None]:
+def datamovement(verbose: bool = False) -> Callable[[Any], None]:
     return functools.partial(_thread, "datamovement")
+
+
+def Program(*declared: object) -> Callable[..., None]:
+    """Older operations end with `return Program(*threads)(*tensors)`. The decorators have declared the threads."""
+    return lambda *tensors: None
 
 
 class signpost(Symbol):
@@ -136,15 +163,43 @@ class _OnOneDevice(Kernel):
             if isinstance(value, TensorView):
                 layout = self._layouts.get(name) or Layout.TILE
                 call.arguments[name] = TensorArgument(value, layout, getattr(torch, value.dtype.name, value.dtype))
-        found, routes = State(), {}
+        try:
+            launch, found, routes = self._traced(call, names, grid, State())
+        except Error as error:
+            if error.message != _NOT_IN_A_THREAD:
+                raise
+            launch, found, routes = self._traced(call, names, grid, State(is_unified=True))
+            launch = replace(launch, programs=tuple(threads.split(launch.programs[0], names)))
+        acquires = [s for s in walk.launch_statements(launch) if isinstance(s, ir.Reserve | ir.Wait)]
+        found.released |= {s.slot for s in acquires if (s.slot.ring, isinstance(s, ir.Reserve)) in found.by_hand}
+        # With nets, only the nodes at their pipes' ends run.
+        netted = (
+            route for net, channel in found.channels.items() if net not in found.bare for route in routes[channel]
+        )
+        ends = {core for route in netted for core in route.senders() + route.receivers()}
+        active = membership(ends, grid) if ends else ex.TRUE
+        programs = []
+        for program in launch.programs:
+            body = completion.clear_accumulators(completion.add_waits(program.body), found.accumulated, names)
+            body = completion.add_releases(body, found.released, names)
+            for channel, each in routes.items():
+                body = completion.skip_loopback(body, channel, each)
+            programs.append(replace(program, body=body if active == ex.TRUE else (ir.If(active, body),)))
+        return [completion.without_repeats(replace(launch, programs=tuple(programs), pipes=tuple(routes)))]
+
+    def _traced(
+        self, call: inspect.BoundArguments, names: Names, grid: tuple[int, int], found: State
+    ) -> tuple[ir.Launch, State, dict[ir.Pipe, list[Route]]]:
+        routes: dict[ir.Pipe, list[Route]] = {}
+
+        def as_one_thread(engine: Engine) -> None:
+            engine.inline(Closure.of(self._function), call.args, call.kwargs)
 
         def declare() -> None:
-            try:
+            if found.is_unified:
+                outline().programs.append(ProgramSource("body", "compute", self._span, as_one_thread, ThreadEngine))
+            else:
                 self._function(*call.args, **call.kwargs)
-            except Error as error:
-                if error.message == "this belongs inside a program":
-                    raise CompileError("a unified body is not split into threads", error.span, _THREADS) from None
-                raise
             if not outline().programs:
                 raise CompileError("this operation has no threads", self._span, _THREADS)
             last = outline().programs[-1]
@@ -161,29 +216,21 @@ class _OnOneDevice(Kernel):
             (launch,) = trace_launches(declare, names, grid)
         finally:
             current_state.reset(token)
-        # With nets, only the nodes at their pipes' ends run.
-        netted = (
-            route for net, channel in found.channels.items() if net not in found.bare for route in routes[channel]
-        )
-        ends = {core for route in netted for core in route.senders() + route.receivers()}
-        active = membership(ends, grid) if ends else ex.TRUE
-        programs = []
-        for program in launch.programs:
-            body = completion.add_releases(completion.add_waits(program.body), found.released, names)
-            for channel, each in routes.items():
-                body = completion.skip_loopback(body, channel, each)
-            programs.append(replace(program, body=body if active == ex.TRUE else (ir.If(active, body),)))
-        return [replace(launch, programs=tuple(programs), pipes=tuple(routes))]
+        return launch, found, routes
 
 
 class Operation:
-    def __init__(self, function: Callable[..., Any], grid: tuple[int, int] | None) -> None:
+    def __init__(self, function: Callable[..., Any], grid: Any) -> None:
         functools.update_wrapper(self, function)
         self._function, self._grid = function, grid
         self._names = tuple(inspect.signature(function).parameters)
         self._kernels: dict[tuple[object, ...], Kernel] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        if current_state.get():
+            current()  # one operation in another is a thread's work
+        if "options" not in self._names:
+            kwargs.pop("options", None)
         values = (*args, *kwargs.values())
         layouts = [value.layout if isinstance(value, Tensor) else None for value in values]
         kernel = self._kernels.get(key := (*layouts, *kwargs))
@@ -194,13 +241,28 @@ class Operation:
             run_on_device(kernel, args, kwargs, device)
 
 
-def operation(
-    grid: str | Sequence[int] = "full", fp32_dest_acc_en: bool | None = None, dst_full_sync_en: bool | None = None
-) -> Callable[[Callable[..., Any]], Operation]:
-    """`grid` is (x, y), or "full" or "auto" for the mesh's. Arithmetic is in float32 whatever the other two say."""
-    if grid in ("full", "auto"):
-        return lambda function: Operation(function, None)
+def _rows_and_columns(grid: Any) -> tuple[int, int]:
     if not isinstance(grid, tuple | list) or not 1 <= len(grid) <= 2:
         raise CompileError(f'a grid is (x, y), "full" or "auto", not {grid!r}', caller_span())
     columns, rows = (*grid, 1)[:2]
-    return lambda function: Operation(function, (rows, columns))
+    return rows, columns
+
+
+def operation(
+    grid: str | Sequence[int] | Callable[..., Sequence[int]] = "full",
+    fp32_dest_acc_en: bool | None = None,
+    dst_full_sync_en: bool | None = None,
+    *,
+    options: str | None = None,
+    memory_space: str = "L1",
+    tiled: bool = True,
+    num_outs: int = 1,
+) -> Callable[[Callable[..., Any]], Operation]:
+    """`grid` is (x, y), a function of the arguments that gives it, or "full" or "auto" for the mesh's.
+
+    The rest steer TT-Lang's compiler, and change nothing here: arithmetic is in float32, and tensors have layouts.
+    """
+    if callable(grid):
+        return lambda function: Operation(function, lambda *args, **kwargs: _rows_and_columns(grid(*args, **kwargs)))
+    size = None if grid in ("full", "auto") else _rows_and_columns(grid)
+    return lambda function: Operation(function, size)

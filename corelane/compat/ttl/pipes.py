@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
-from corelane.compat.ttl.nodes import row_and_column
+from corelane.compat.ttl.nodes import row_and_column, unwrapped
 from corelane.compat.ttl.state import current_state, state
 from corelane.compat.ttl.tables import Core, lookup, membership
 from corelane.dataflow import ir
@@ -19,7 +19,10 @@ from corelane.dataflow.ir import expressions as ex
 
 
 class Route(NamedTuple):
-    """A pipe's sender and the rectangle of its receivers, in rows and columns."""
+    """A pipe's sender and the rectangle of its receivers, in rows and columns.
+
+    A range of nodes' numbers, from `first` to `stop`, may also have the end of one column and the start of another.
+    """
 
     from_row: Any
     from_column: Any
@@ -27,12 +30,23 @@ class Route(NamedTuple):
     column: Any
     rows: Any
     columns: Any
+    first: Any = 0
+    stop: Any = 0
+    row_before: Any = 0
+    rows_before: Any = 0
+    rows_after: Any = 0
+
+    def rectangles(self) -> list[tuple[Any, Any, Any, Any]]:
+        before = (self.row_before, self.column - 1, self.rows_before, 1)
+        after = (0, self.column + self.columns, self.rows_after, 1)
+        return [self[2:6], *(part for part in (before, after) if isinstance(part[2], Scalar) or part[2])]
 
     def senders(self) -> list[Core]:
         return [(self.from_row, self.from_column)]
 
     def receivers(self) -> list[Core]:
-        return list(product(range(self.row, self.row + self.rows), range(self.column, self.column + self.columns)))
+        ranges = ((range(y, y + rows), range(x, x + columns)) for y, x, rows, columns in self.rectangles())
+        return [core for sides in ranges for core in product(*sides)]
 
 
 class Pipe:
@@ -53,10 +67,29 @@ class Pipe:
     def route(self) -> Route:
         grid = outline().grid
         sender = [self._stretch(at, size) for at, size in zip(row_and_column(self.src), grid, strict=True)]
-        rows, columns = (self._stretch(at, size) for at, size in zip(row_and_column(self.dst), grid, strict=True))
         if any(len(stretch) != 1 for stretch in sender):
             raise CompileError("a pipe's source is one node", self._span)
-        return Route(sender[0].start, sender[1].start, rows.start, columns.start, len(rows), len(columns))
+        source, (height, width) = (sender[0].start, sender[1].start), grid
+        if not isinstance(numbers := unwrapped(self.dst), slice):
+            rows, columns = (self._stretch(at, size) for at, size in zip(row_and_column(self.dst), grid, strict=True))
+            return Route(*source, rows.start, columns.start, len(rows), len(columns))
+        nodes = self._stretch(numbers, height * width)
+        first, stop = nodes.start, nodes.start + len(nodes)
+        left = -(-first // height)  # the first whole column
+        whole, before = max(stop // height - left, 0), min(stop, left * height) - first
+        return Route(
+            *source, 0, left, height, whole, first, stop, first % height, before, len(nodes) - before - whole * height
+        )
+
+    @property
+    def is_collective(self) -> bool:
+        return any(isinstance(at, slice) for at in (self.dst if isinstance(self.dst, tuple | list) else [self.dst]))
+
+    @property
+    def is_point_to_point(self) -> bool:
+        return not self.is_collective
+
+    is_unicast, is_multicast = is_point_to_point, is_collective
 
     def _stretch(self, at: Any, size: int) -> range:
         if isinstance(at, slice) and at.step not in (None, 1):
@@ -84,7 +117,10 @@ class PipeIdentity(Symbol):
 
     @property
     def dst(self) -> Any:
-        return _spelled([pipe.dst for pipe in self.pipes], *self.route[2:])
+        if all(isinstance(unwrapped(pipe.dst), slice) for pipe in self.pipes):
+            numbers = slice(self.route.first, self.route.stop)
+            return numbers if isinstance(self.pipes[0].dst, slice) else (numbers,)
+        return _spelled([pipe.dst for pipe in self.pipes], *self.route[2:6])
 
 
 class SrcPipeIdentity(PipeIdentity):
@@ -100,8 +136,9 @@ def _spelled(ends: Sequence[Any], row: Any, column: Any, rows: Any, columns: Any
     if len(forms) > 1:
         raise NeedsConstant("these pipes spell their ends in different ways")
     like = ends[0]
-    if not isinstance(like, tuple | list):
-        return column * outline().grid[0] + row
+    if not isinstance(like, tuple | list) or len(like) == 1:
+        number = column * outline().grid[0] + row
+        return (number,) if isinstance(like, tuple | list) else number
     axes = zip(like, (column, row), (columns, rows), strict=False)
     return tuple(slice(start, start + size) if isinstance(part, slice) else start for part, start, size in axes)
 

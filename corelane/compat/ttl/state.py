@@ -16,6 +16,10 @@ class State:
     tiled: dict[ir.Ring, bool] = field(default_factory=dict)
     acquired: set[ir.Ring] = field(default_factory=set)  # by the thread that is being compiled
     released: set[ir.Slot] = field(default_factory=set)  # those that the source pushes or pops itself
+    latest: dict[tuple[ir.Ring, bool], Any] = field(default_factory=dict)  # its last block, reserved or waited for
+    by_hand: set[tuple[ir.Ring, bool]] = field(default_factory=set)  # the sides that are released through the buffer
+    accumulated: set[ir.Ring] = field(default_factory=set)  # those with a reserved block that is added to
+    is_unified: bool = False  # the operation's body has no threads, and is traced as one
     channels: dict[Any, ir.Pipe] = field(default_factory=dict)  # by PipeNet, for each one that a thread uses
     nets: list[Any] = field(default_factory=list)  # those made by the operation's outer function
     bare: list[Any] = field(default_factory=list)  # those made for pipes that are in no net

@@ -42,10 +42,11 @@ def copy(src: object, dst: object) -> Handle:
 def _through_pipe(block: SlotView, pipe: PipeIdentity, incoming: bool) -> Handle:
     if isinstance(pipe, SrcPipeIdentity if incoming else DstPipeIdentity):
         raise ProtocolError("if_src() gives a pipe to copy into, and if_dst() one to copy from")
-    region, route = ex.squeezed(block.region()), [as_index(part) for part in pipe.route]
+    region = ex.squeezed(block.region())
     handle = movement.new_handle("received" if incoming else "sent")
     if incoming:
-        current().emit(ir.Receive(pipe.channel, region, ir.Cores(*route[:2]), handle.transfer))
+        current().emit(ir.Receive(pipe.channel, region, ir.Cores(*map(as_index, pipe.route[:2])), handle.transfer))
     else:
-        current().emit(ir.Send(pipe.channel, region, ir.Cores(*route[2:]), handle.transfer))
+        for cores in pipe.route.rectangles():
+            current().emit(ir.Send(pipe.channel, region, ir.Cores(*map(as_index, cores)), handle.transfer))
     return handle

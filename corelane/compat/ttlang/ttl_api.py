@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 from types import FunctionType
@@ -85,12 +86,20 @@ class Thread:
         return found
 
 
+_declared: ContextVar[list[Thread]] = ContextVar("threads")  # by the kernel that is being traced
+
+
+def _thread(role: Literal["compute", "datamovement"], function: FunctionType) -> Thread:
+    _declared.get([]).append(thread := Thread(role, function))
+    return thread
+
+
 def compute() -> Callable[[FunctionType], Thread]:
-    return partial(Thread, "compute")
+    return partial(_thread, "compute")
 
 
 def datamovement() -> Callable[[FunctionType], Thread]:
-    return partial(Thread, "datamovement")
+    return partial(_thread, "datamovement")
 
 
 class Program:
@@ -199,7 +208,13 @@ class _EarlyKernel(Kernel):
         assembly: list[_Assembly] = []
 
         def declare() -> None:
-            program = self._function(*call.args, **call.kwargs)
+            token = _declared.set(threads := list[Thread]())
+            try:
+                program = self._function(*call.args, **call.kwargs)
+            finally:
+                _declared.reset(token)
+            if program is None and threads:  # its last versions left this out
+                program = Program(*threads)(*tensors)
             if not isinstance(program, Program) or not program.tensors:
                 raise CompileError("the kernel must end with `return Program(threads)(tensors)`", self._span)
             assembly.append(_Assembly(program, [as_grid(pair) for pair in factors], self._span))

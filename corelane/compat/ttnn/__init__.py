@@ -1,7 +1,11 @@
 """The `ttnn` host calls that TT-Lang programs use. docs/ttlang.md lists them."""
 
+from enum import Enum
+from types import SimpleNamespace
+
 from torch import bfloat16, float16, float32, int32, uint8, uint16, uint32
 
+from corelane.compat import gaps
 from corelane.compat.ttnn.devices import (
     DRAM_MEMORY_CONFIG,
     L1_MEMORY_CONFIG,
@@ -21,9 +25,12 @@ from corelane.compat.ttnn.devices import (
     ShardOrientation,
     ShardSpec,
     ShardStrategy,
+    SystemMeshDescriptor,
     TensorMemoryLayout,
     close_device,
     create_sharded_memory_config,
+    get_max_worker_l1_unreserved_size,
+    num_cores_to_corerangeset,
     open_device,
     open_mesh_device,
     set_fabric_config,
@@ -32,28 +39,64 @@ from corelane.compat.ttnn.devices import (
     synchronize_device,
 )
 from corelane.compat.ttnn.operations import (
+    abs,
     add,
     all_gather,
     all_reduce,
     divide,
     empty,
     exp,
+    gelu,
     get_memory_config,
     is_sharded,
+    log,
     matmul,
+    maximum,
+    minimum,
     multiply,
+    neg,
     ones,
     rand,
+    reciprocal,
     relu,
     repeat,
     reshape,
+    rsqrt,
     sigmoid,
+    silu,
+    softmax,
     sqrt,
     squeeze,
     subtract,
     tanh,
     to_memory_config,
     zeros,
+)
+from corelane.compat.ttnn.reshaping import (
+    argmax,
+    as_tensor,
+    clone,
+    concat,
+    copy,
+    deallocate,
+    from_device,
+    full,
+    max,
+    mean,
+    min,
+    ones_like,
+    pad,
+    permute,
+    repeat_interleave,
+    slice,
+    sum,
+    to_device,
+    to_layout,
+    transpose,
+    typecast,
+    unsqueeze,
+    upsample,
+    zeros_like,
 )
 from corelane.compat.ttnn.tensors import (
     ReplicateTensorToMesh,
@@ -66,78 +109,42 @@ from corelane.compat.ttnn.tensors import (
 from corelane.dataflow.ir.dtypes import bfloat4_b, bfloat8_b
 
 TILE_LAYOUT, ROW_MAJOR_LAYOUT = Layout.TILE, Layout.ROW_MAJOR
-close_mesh_device = close_device
+close_mesh_device, get_num_devices, Shape, sub, mul, div = (
+    close_device,
+    GetNumAvailableDevices,
+    tuple,
+    subtract,
+    multiply,
+    divide,
+)
+DataType = SimpleNamespace(
+    **{"BFLOAT16": bfloat16, "FLOAT32": float32, "BFLOAT8_B": bfloat8_b, "BFLOAT4_B": bfloat4_b},
+    **{"INT32": int32, "UINT8": uint8, "UINT16": uint16, "UINT32": uint32},
+)
+# They tune ttnn's own kernels, whose work torch does here.
+MathFidelity, WormholeComputeKernelConfig = Enum("MathFidelity", "LoFi HiFi2 HiFi3 HiFi4"), SimpleNamespace
 # A composer says which axes lie along the mesh, just as a mapper does.
 ConcatMeshToTensor, ConcatMesh2dToTensor = ShardTensorToMesh, ShardTensor2dMesh
 
-__all__ = [
-    "DRAM_MEMORY_CONFIG",
-    "L1_MEMORY_CONFIG",
-    "ROW_MAJOR_LAYOUT",
-    "TILE_LAYOUT",
-    "TILE_SIZE",
-    "BufferType",
-    "ConcatMesh2dToTensor",
-    "ConcatMeshToTensor",
-    "CoreCoord",
-    "CoreGrid",
-    "CoreRange",
-    "CoreRangeSet",
-    "Device",
-    "FabricConfig",
-    "GetNumAvailableDevices",
-    "Layout",
-    "MemoryConfig",
-    "MeshDevice",
-    "MeshShape",
-    "ReplicateTensorToMesh",
-    "ShardOrientation",
-    "ShardSpec",
-    "ShardStrategy",
-    "ShardTensor2dMesh",
-    "ShardTensorToMesh",
-    "Tensor",
-    "TensorMemoryLayout",
-    "add",
-    "all_gather",
-    "all_reduce",
-    "bfloat4_b",
-    "bfloat8_b",
-    "bfloat16",
-    "close_device",
-    "close_mesh_device",
-    "create_sharded_memory_config",
-    "divide",
-    "empty",
-    "exp",
-    "float16",
-    "float32",
-    "from_torch",
-    "get_memory_config",
-    "int32",
-    "is_sharded",
-    "matmul",
-    "multiply",
-    "ones",
-    "open_device",
-    "open_mesh_device",
-    "rand",
-    "relu",
-    "repeat",
-    "reshape",
-    "set_fabric_config",
-    "set_num_devices",
-    "sigmoid",
-    "split_work_to_cores",
-    "sqrt",
-    "squeeze",
-    "subtract",
-    "synchronize_device",
-    "tanh",
-    "to_memory_config",
-    "to_torch",
-    "uint8",
-    "uint16",
-    "uint32",
-    "zeros",
-]
+__all__ = [  # noqa: RUF022
+    "BufferType", "ConcatMesh2dToTensor", "ConcatMeshToTensor", "CoreCoord", "CoreGrid", "CoreRange", "CoreRangeSet",
+    "DRAM_MEMORY_CONFIG", "DataType", "Device", "FabricConfig", "GetNumAvailableDevices", "L1_MEMORY_CONFIG", "Layout",
+    "MathFidelity", "MemoryConfig", "MeshDevice", "MeshShape", "ROW_MAJOR_LAYOUT", "ReplicateTensorToMesh", "Shape",
+    "ShardOrientation", "ShardSpec", "ShardStrategy", "ShardTensor2dMesh", "ShardTensorToMesh", "TILE_LAYOUT",
+    "TILE_SIZE", "Tensor", "TensorMemoryLayout", "WormholeComputeKernelConfig", "abs", "add", "all_gather",
+    "all_reduce", "argmax", "as_tensor", "bfloat16", "bfloat4_b", "bfloat8_b", "clone", "close_device",
+    "close_mesh_device", "concat", "copy", "create_sharded_memory_config", "deallocate", "div", "divide", "empty",
+    "exp", "float16", "float32", "from_device", "from_torch", "full", "gelu", "get_memory_config", "get_num_devices",
+    "int32", "is_sharded", "log", "matmul", "max", "maximum", "mean", "min", "minimum", "mul", "multiply", "neg",
+    "num_cores_to_corerangeset", "ones", "ones_like", "open_device", "open_mesh_device", "pad", "permute", "rand",
+    "reciprocal", "relu", "repeat", "repeat_interleave", "reshape", "rsqrt", "set_fabric_config", "set_num_devices",
+    "sigmoid", "silu", "slice", "softmax", "split_work_to_cores", "sqrt", "squeeze", "sub", "subtract", "sum",
+    "synchronize_device", "tanh", "to_device", "to_layout", "to_memory_config", "to_torch", "transpose", "typecast",
+    "uint16", "uint32", "uint8", "unsqueeze", "upsample", "zeros", "zeros_like",
+]  # fmt: skip
+
+gaps.check_calls(globals())
+__getattr__ = gaps.absent(__name__, "It has the host calls around TT-Lang's kernels, and none for Metalium's C++ ones.")
+_ttnn = gaps.module(f"{__name__}._ttnn")
+gaps.module(f"{__name__}._ttnn.multi_device", SystemMeshDescriptor=SystemMeshDescriptor)
+device = gaps.module(f"{__name__}.device", get_max_worker_l1_unreserved_size=get_max_worker_l1_unreserved_size)

@@ -6,10 +6,12 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+from corelane.compat import gaps
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
+from corelane.dataflow.machine.mesh import find_mesh
 from corelane.runtime.driver.session import Settings
 
 TILE_SIZE = 32
@@ -84,6 +86,11 @@ def split_work_to_cores(
     return len(cores), core_grid, CoreRangeSet(cores[:extra]), CoreRangeSet(cores[extra:]), share + 1, share
 
 
+def num_cores_to_corerangeset(target_num_cores: int, grid_size: CoreCoord, row_wise: bool = False) -> CoreRangeSet:
+    cores = CoreRange(CoreCoord(0, 0), CoreCoord(grid_size.x - 1, grid_size.y - 1)).cores(row_wise)
+    return CoreRangeSet(CoreRange(core, core) for core in cores[:target_num_cores])
+
+
 class ShardSpec(NamedTuple):
     grid: Any
     shard_shape: Sequence[int]
@@ -131,9 +138,21 @@ def create_sharded_memory_config(
     return MemoryConfig(TensorMemoryLayout[f"{strategy.name}_SHARDED"], BufferType.L1, spec)
 
 
-class MeshShape(NamedTuple):
+class _Sides(NamedTuple):
     rows: int
     cols: int
+
+
+class MeshShape(_Sides):
+    """`MeshShape(rows, cols)`, or of the pair."""
+
+    def __new__(cls, rows: Any, cols: int | None = None) -> MeshShape:
+        return super().__new__(cls, *(rows if cols is None else (rows, cols)))
+
+
+class SystemMeshDescriptor:
+    def shape(self) -> MeshShape:
+        return MeshShape(1, _available)
 
 
 @dataclass(frozen=True)
@@ -145,6 +164,9 @@ class MeshDevice:
     @property
     def num_devices(self) -> int:
         return self.shape.rows * self.shape.cols
+
+    def __getattr__(self, name: str) -> NoReturn:
+        gaps.no_member(self, "ttnn.Device", name)
 
     def get_num_devices(self) -> int:
         return self.num_devices
@@ -171,6 +193,10 @@ def set_num_devices(count: int) -> None:
 
 def open_device(device_id: int = 0, **_: object) -> MeshDevice:
     return SINGLE
+
+
+def get_max_worker_l1_unreserved_size() -> int:
+    return find_mesh("wormhole").memories[0][1]
 
 
 def open_mesh_device(mesh_shape: Sequence[int], **_: object) -> MeshDevice:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from corelane.compat.ttnn.devices import Layout, MemoryConfig, MeshDevice
 from corelane.compat.ttnn.tensors import (
@@ -23,10 +25,15 @@ from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.ir.dtypes import Format
 
+_SCHEDULING = ("compute_kernel_config", "program_config", "core_grid", "use_multicore", "fast_and_approximate_mode")
 
-def _lifted(function: Any) -> Callable[..., Tensor]:
-    def operation(*operands: Any, dtype: DataType | None = None, memory_config: MemoryConfig | None = None) -> Tensor:
-        result = on_each_device(function, *operands, dtype=dtype)
+
+def lifted(function: Any) -> Callable[..., Tensor]:
+    def operation(
+        *operands: Any, dtype: DataType | None = None, memory_config: MemoryConfig | None = None, **keywords: Any
+    ) -> Tensor:
+        meant = {name: value for name, value in keywords.items() if name not in _SCHEDULING}
+        result = on_each_device(partial(function, **meant), *operands, dtype=dtype)
         return replace(result, config=memory_config or result.config)
 
     return operation
@@ -47,14 +54,18 @@ def _maker(make: Any) -> Callable[..., Tensor]:
     return operation
 
 
-def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _product(a: torch.Tensor, b: torch.Tensor, transpose_a: bool = False, transpose_b: bool = False) -> torch.Tensor:
+    a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
     # Narrow floats accumulate in float32, which is also far quicker on CPUs that lack them.
     return (a.float() @ b.float()).to(a.dtype) if a.is_floating_point() and a.itemsize < 4 else a @ b
 
 
-add, subtract, multiply, divide = map(_lifted, (torch.add, torch.sub, torch.mul, torch.div))
-relu, exp, sqrt, sigmoid, tanh = map(_lifted, (torch.relu, torch.exp, torch.sqrt, torch.sigmoid, torch.tanh))
-matmul, repeat = map(_lifted, (_product, torch.Tensor.repeat))
+add, subtract, multiply, divide = map(lifted, (torch.add, torch.sub, torch.mul, torch.div))
+relu, exp, sqrt, sigmoid, tanh = map(lifted, (torch.relu, torch.exp, torch.sqrt, torch.sigmoid, torch.tanh))
+neg, abs, log, rsqrt, reciprocal = map(lifted, (torch.neg, torch.abs, torch.log, torch.rsqrt, torch.reciprocal))
+maximum, minimum, gelu, silu = map(lifted, (torch.maximum, torch.minimum, functional.gelu, functional.silu))
+softmax = lifted(lambda x, dim=-1: x.float().softmax(dim).to(x.dtype))
+matmul, repeat = map(lifted, (_product, torch.Tensor.repeat))
 rand, empty, zeros, ones = map(_maker, (torch.rand, torch.empty, torch.zeros, torch.ones))
 
 

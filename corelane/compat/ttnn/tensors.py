@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from corelane.compat import gaps
 from corelane.compat.ttnn import block_floats
 from corelane.compat.ttnn.devices import DRAM_MEMORY_CONFIG, SINGLE, TILE_SIZE, Layout, MemoryConfig, MeshDevice
 from corelane.dataflow.errors import ArgumentError
@@ -87,6 +88,12 @@ class Tensor:
     def __getitem__(self, key: object) -> NoReturn:
         hint = "Pass it to the operation as an argument of its own, or convert it with ttnn.to_torch()."
         raise ArgumentError("only an operation's arguments can be sliced", caller_span(), hint)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        gaps.no_member(self, "ttnn.Tensor", name)
+
+    def deallocate(self, force: bool = True) -> None:
+        """Python frees it when nothing refers to it."""
 
     def device(self) -> MeshDevice:
         return self.mesh

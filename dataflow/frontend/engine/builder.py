@@ -244,6 +244,16 @@ def tracing() -> Builder | None:
     return _current.get()
 
 
+@contextmanager
+def outside_programs() -> Iterator[None]:
+    """For a dialect that declares buffers in the middle of a program."""
+    token = _current.set(None)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
 def current() -> Builder:
     builder = _current.get()
     if builder is None:

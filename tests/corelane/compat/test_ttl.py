@@ -435,15 +435,6 @@ def test_a_pipe_outside_the_grid():
         run(operation, tiles(1))
 
 
-def test_a_unified_body_is_refused():
-    @ttl.operation(grid=(1, 1))
-    def operation(a, out):
-        ttl.copy(a[0, 0], ttl.make_dataflow_buffer_like(a, (1, 1)).reserve())
-
-    with pytest.raises(cl.CompileError, match=r"test_ttl.py:\d+: a unified body"):
-        run(operation, tiles(1))
-
-
 def test_a_second_call_compiles_nothing(monkeypatch):
     seen = []
     monkeypatch.setattr(PROCESS, "observers", [lambda call: seen.append(call.compiled)])

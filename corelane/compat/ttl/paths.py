@@ -1,0 +1,29 @@
+"""The compiler's other modules from which programs import a name or two."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from corelane.compat import gaps, ttnn
+from corelane.compat.ttl.buffers import data_type
+from corelane.compat.ttl.operations import operation
+from corelane.compat.ttlang import ttl_api as early
+
+_WHY = "It has the language, and none of the compiler's own parts."
+
+
+def _pykernel_gen(*args: Any, **kwargs: Any) -> Any:
+    """The one name served the early dialect, which gave `block_factors`, and then became `ttl.operation`."""
+    return (early.pykernel_gen if "block_factors" in kwargs else operation)(*args, **kwargs)
+
+
+def add(package: str) -> None:
+    gaps.module(
+        f"{package}.dtype_utils",
+        _WHY,
+        is_ttnn_tensor=lambda tensor: isinstance(tensor, ttnn.Tensor),
+        torch_dtype_to_ttnn_datatype=data_type,
+        format_name_to_ttnn_dtype=data_type,
+    )
+    names = {name: getattr(early, name) for name in early.__all__}
+    gaps.module(f"{package}.ttl_api", _WHY, **names | {"pykernel_gen": _pykernel_gen})

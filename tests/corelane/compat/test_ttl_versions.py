@@ -1,0 +1,200 @@
+"""TT-Lang as its compiler has taken it: older spellings, accumulation, nodes' numbers, and the body without threads."""
+
+import pytest
+import torch
+from ttl_harness import adapted
+
+import corelane as cl
+from corelane.compat import ttl, ttnn
+from corelane.compat.ttl.ttl_api import pykernel_gen
+
+
+def run(operation, *inputs, shape=None, target="interpreter"):
+    out = ttnn.from_torch(torch.full(shape or inputs[0].shape, torch.nan))
+    with adapted(target):
+        operation(*map(ttnn.from_torch, inputs), out)
+    return ttnn.to_torch(out)
+
+
+def values(rows, columns):
+    return torch.randint(-4, 5, (32 * rows, 32 * columns), generator=torch.Generator().manual_seed(rows)).float()
+
+
+def test_februarys_spellings():
+    @ttl.kernel(grid=lambda a, out: (a.shape[1] // 32, 1), options="--no-ttl-maximize-dst")
+    def centred(a, out):
+        rows, done = (ttl.make_circular_buffer_like(a, shape=(1, 1), buffer_factor=1) for _ in range(2))
+
+        @ttl.compute()
+        def compute():
+            x, y = rows.wait(), done.reserve()
+            mean = ttl.math.reduce_sum(x, ttl.math.fill(x, 1 / 32), dims=[1])
+            y.store(ttl.transpose(ttl.sub(x, ttl.math.broadcast(mean, y, dims=[1]))), acc=True)
+            y.store(ttl.math.broadcast(x if x != y else y, dims=[0]), acc=True)
+            rows.pop()
+            done.push()
+
+        @ttl.datamovement()
+        def move():
+            x, _ = ttl.core(dims=2)
+            ttl.copy(a[0, x], rows.reserve()).wait()
+            rows.push()
+            ttl.copy(done.wait(), out[0, x]).wait()
+            done.pop()
+
+        return ttl.Program(compute, move)(a, out)
+
+    a = values(1, 2)
+    wanted = torch.cat([(x - x.mean(1, keepdim=True)).T + x[0] for x in a.split(32, 1)], 1)
+    assert torch.equal(run(centred, a), wanted)
+
+
+@pytest.mark.parametrize("start", ["nothing", "store", "sometimes"])
+def test_the_first_sum_into_a_reserved_block_overwrites_it(start):
+    @pykernel_gen(grid=(1, 1))
+    def products(a, out):
+        ins, outs = (ttl.make_dataflow_buffer_like(a, (1, 1), 1) for _ in range(2))
+
+        @ttl.compute()
+        def compute():
+            for i in range(3):
+                total = outs.reserve()
+                if start == "store" or (start == "sometimes" and i == 1):
+                    total.store(ttl.block.fill(5, shape=(1, 1)))
+                for _ in range(2):
+                    x = ins.wait()
+                    total += ttl.matmul(x, x, transpose_rhs=True)
+
+        @ttl.datamovement()
+        def move():
+            for i in range(3):
+                for k in range(2):
+                    ttl.copy(a[i, k], ins.reserve())
+                ttl.copy(outs.wait(), out[i, 0])
+
+    a, starts = values(3, 2), {"nothing": (0, 0, 0), "store": (5, 5, 5), "sometimes": (0, 5, 0)}[start]
+    wanted = torch.cat([x @ x.T + first for x, first in zip(a.split(32), starts, strict=True)])
+    assert torch.equal(run(products, a, shape=(96, 32)), wanted)
+
+
+@pytest.mark.parametrize(
+    ("source", "first", "stop"), [(0, 1, 9), (8, 1, 8), (0, 4, 5), (4, 2, 8), (7, 3, 6), (1, 0, 2)]
+)
+def test_a_pipe_may_name_nodes_by_number(source, first, stop):
+    @ttl.operation(grid=(3, 3))
+    def spread(a, out):
+        ring = ttl.make_dataflow_buffer_like(a, (1, 1))
+        net = ttl.PipeNet([ttl.Pipe((source,), (slice(first, stop),))])
+
+        @ttl.datamovement()
+        def move():
+            with ring.reserve() as block:
+                net.if_src(lambda pipe: (ttl.copy(a[0, 0], block).wait(), ttl.copy(block, pipe).wait()))
+                net.if_dst(lambda pipe: ttl.copy(pipe, block).wait())
+            ttl.copy(ring.wait(), out[0, ttl.node(dims=1)])
+
+    found = run(spread, torch.ones(32, 32), shape=(32, 288))[0, ::32] == 1
+    assert found.tolist() == [n == source or first <= n < stop for n in range(9)]
+
+
+@ttl.operation()
+def doubled(source: ttl.DFB, result: ttl.DFB):
+    kept = ttl.make_dfb("bf16", shape=(1, 1))
+    kept.reserve().store(source.wait())
+    x = kept.wait()
+    result.reserve().store(ttl.add(x, x))
+
+
+@pytest.mark.parametrize("target", ["interpreter", pytest.param("host", marks=pytest.mark.slow)])
+def test_a_body_without_threads_is_split_into_them(target):
+    @ttl.operation(grid=(3, 1))
+    def rotated(a, out):
+        x, _ = ttl.node(dims=2)
+        mine, theirs, done = (ttl.make_dataflow_buffer_like(a, (1, 1), 1) for _ in range(3))
+        net = ttl.PipeNet([ttl.Pipe((n, 0), ((n + 1) % 3, 0)) for n in range(3)])
+        for row in range(4):
+            if row == 2:
+                continue
+            ttl.copy(a[row, x], mine.reserve())
+            net.if_src(lambda pipe: ttl.copy(mine.wait(), pipe))
+            net.if_dst(lambda pipe: ttl.copy(pipe, theirs.reserve()))
+            doubled(theirs, done)
+            ttl.copy(done.wait(), out[row, x]).wait()
+
+    a = values(4, 3)
+    wanted = 2 * a.roll(32, 1)
+    wanted[64:96] = torch.nan
+    torch.testing.assert_close(run(rotated, a, target=target), wanted, equal_nan=True, rtol=0, atol=0)
+
+
+def mixed(a, out):
+    block = ttl.make_dataflow_buffer_like(a, (1, 1)).reserve()
+    ttl.copy(a[0, 0], block)
+    block.store(block + 1)
+
+
+def steered_by_another_thread(a, out):
+    first, second = (ttl.make_dataflow_buffer_like(a, (1, 1)) for _ in range(2))
+    block = first.reserve()
+    ttl.copy(a[0, 0], block)
+    if ttl.raw_element_read(block, 0, 0) > 0:
+        second.reserve().store(ttl.block.fill(1, (1, 1)))
+
+
+@pytest.mark.parametrize(("body", "words"), [(mixed, "no one thread"), (steered_by_another_thread, "than one thread")])
+def test_work_that_no_thread_can_do_is_refused(body, words):
+    with pytest.raises(cl.CompileError, match=rf"test_ttl_versions.py:\d+: .*{words}"):
+        run(ttl.operation(grid=(1, 1))(body), values(1, 1))
+
+
+def test_nodes_may_write_equal_values_to_one_tile_but_not_different_ones():
+    def copier(source):
+        @ttl.operation(grid=(2, 3))
+        def operation(a, out):
+            ring, (x, y) = ttl.make_dataflow_buffer_like(a, (1, 1)), ttl.node(dims=2)
+            ttl.copy(a[source(y), x], ring.reserve())
+            ttl.copy(ring.wait(), out[0, x])
+
+        return operation
+
+    a = values(3, 2)
+    assert torch.equal(run(copier(lambda y: 1), a, shape=(32, 64)), a[32:64])
+    with pytest.raises(cl.RaceError):
+        run(copier(lambda y: y), a, shape=(32, 64))
+
+
+def test_host_calls_agree_with_torch():
+    x = values(1, 2)
+    t = ttnn.as_tensor(x, dtype=ttnn.DataType.FLOAT32, layout=ttnn.TILE_LAYOUT)
+    pairs = [
+        (ttnn.slice(t, [1, 2], [9, 60], [1, 2]), x[1:9, 2:60:2]),
+        (ttnn.pad(t, [(0, 3), (0, 1)], value=7), torch.nn.functional.pad(x, (0, 1, 0, 3), value=7)),
+        (ttnn.repeat_interleave(t, repeats=2, dim=-2), x.repeat_interleave(2, 0)),
+        (ttnn.typecast(ttnn.neg(t), dtype=ttnn.bfloat16), -x.bfloat16()),
+        (ttnn.matmul(t, t, transpose_b=True, compute_kernel_config=None), x @ x.T),
+        (ttnn.concat([ttnn.max(t, dim=1, keepdim=True), t], 1), torch.cat([x.amax(1, True), x], 1)),
+        (ttnn.copy(ttnn.transpose(t, 0, 1), ttnn.full((64, 32), 1, ttnn.float32)), x.T),
+        (ttnn.sum(t), x.sum()),
+    ]
+    for found, wanted in pairs:
+        torch.testing.assert_close(ttnn.to_torch(found), wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("use", "words"),
+    [
+        (
+            lambda: ttl.make_dataflow_buffer,
+            "no `ttl.make_dataflow_buffer`(.|\n)*nearest is `ttl.make_dataflow_buffer_like`",
+        ),
+        (lambda: ttl.math.reduce_min, "nearest is `ttl.math.reduce_max`"),
+        (lambda: ttl.operation(gird=(1, 1)), "`ttl.operation`: .*'gird'(.|\n)*takes \\(grid, "),
+        (lambda: ttnn.generic_op, "none for Metalium's"),
+        (lambda: ttnn.from_torch(torch.ones(1), pad_values=0), "`ttnn.from_torch`: .*'pad_values'"),
+        (lambda: ttnn.zeros((1,)).padded_shapes, "nearest is `ttnn.Tensor.padded_shape`"),
+    ],
+)
+def test_what_is_missing_is_named_with_its_line_and_its_nearest(use, words):
+    with pytest.raises(cl.CompileError, match=words) as caught:
+        use()
+    assert caught.value.span.file == __file__
