@@ -15,7 +15,7 @@ from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.frontend.tile.program import PrimFunc
 from corelane.dataflow.ir.sharding import Shard, spelled
 
-__all__ = ["Input", "Layout", "Output", "R", "S"]
+__all__ = ["Inout", "Input", "Layout", "Output", "R", "S", "layout"]
 __getattr__ = gaps.absent(__name__, "It stands in for the simulator's arguments, and simulates nothing.")
 
 _RUN_OPTIONS = ("mesh", "timeout", "working_dir")
@@ -41,7 +41,7 @@ class Layouts:
         return lambda *args, **kwargs: name
 
 
-Layout = Layouts()
+Layout = layout = Layouts()
 
 
 @dataclass
@@ -49,6 +49,9 @@ class Input:
     data: Any
     placement: Sequence[S] | None = None  # for the mesh's rows, and for its columns
     layout: object = None
+
+
+Inout = Input  # a kernel writes to its `data`
 
 
 class Output(Input):

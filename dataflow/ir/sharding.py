@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 
@@ -46,6 +46,10 @@ class Sharding:
     @property
     def is_local(self) -> bool:
         return isinstance(self.placement, LocalPlacement)
+
+    def sized(self, shape: Sequence[int]) -> Sharding:
+        """As it is at a launch that passes a tensor of this shape."""
+        return self
 
     def splits(self, mesh_axis: int) -> bool:
         """Whether cores that differ along this axis of the grid hold different elements."""
@@ -104,6 +108,31 @@ class Sharding:
         return product(range(self.grid[0]), range(self.grid[1]))
 
 
+@dataclass(frozen=True)
+class OpenSharding(Sharding):
+    """Of a tensor with sizes that are known only at launch. In `shape`, each of those is 1."""
+
+    @property
+    def is_padded(self) -> bool:
+        return True
+
+    def sized(self, shape: Sequence[int]) -> Sharding:
+        return Sharding(tuple(shape), self.placement, self.grid)
+
+    def local_size(self, axis: int, size: ir.Expr) -> ir.Expr:
+        return ex.cdiv(size, self._parts(axis))
+
+    def extent_of(self, axis: int, size: ir.Expr, core: Sequence[ir.Expr]) -> ir.Expr:
+        """`extent`, as a formula of the axis's size."""
+        local, left = self.local_size(axis, size), size
+        for mesh_axis in (0, 1):
+            if self.axes[mesh_axis] == axis:
+                rows = ex.mul(local, self.grid[1]) if self.placement.line else ex.cdiv(size, self.grid[0])
+                step = local if mesh_axis else rows
+                left = ex.minimum(ex.sub(left, ex.mul(core[mesh_axis], step)), step)
+        return ex.maximum(left, 0)
+
+
 def spelled(placement: ir.Placement) -> str:
     rows, columns = placement.rows, placement.columns
     if isinstance(placement, LocalPlacement):
@@ -149,6 +178,16 @@ def shard_of(tensor: ir.Tensor, placement: ir.Placement, grid: tuple[int, int]) 
     shape = sharding.local_shape
     strides = ex.dense_strides(shape)
     return Shard(tensor.name, tensor.dtype, tuple(map(ex.index, shape)), strides, sharding=sharding, span=tensor.span)
+
+
+def open_shard_of(
+    tensor: ir.Tensor, placement: ir.Placement, grid: tuple[int, int], scalar: Callable[[str], ir.Expr]
+) -> Shard:
+    """Where the tensor's size is passed at launch, so is the shard's."""
+    sizes = list(map(ex.constant, tensor.shape))
+    known = shard_of(replace(tensor, shape=tuple(ex.index(1 if n is None else n) for n in sizes)), placement, grid)
+    shape = tuple(scalar(f"{tensor.name}_local{n}") if sizes[n] is None else x for n, x in enumerate(known.shape))
+    return replace(known, shape=shape, sharding=OpenSharding(known.sharding.shape, placement, grid))
 
 
 def stacked(shard: Shard, scalar: Callable[[str], ir.Expr]) -> Stacked:

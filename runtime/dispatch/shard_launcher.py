@@ -60,18 +60,19 @@ class ShardLauncher(Launcher):
         for n, (wanted, given, layout) in enumerate(zip(compiled.kernel.tensors, tensors, self._layouts, strict=True)):
             if not isinstance(wanted, Stacked):
                 continue
+            sharding = wanted.sharding.sized(layout.shape)
             if isinstance(given, Shards):
-                if given._sharding != wanted.sharding:
-                    raise ArgumentError(f"`{wanted.name}` must be {wanted.sharding}, not {given._sharding}")
+                if given._sharding != sharding:
+                    raise ArgumentError(f"`{wanted.name}` must be {sharding}, not {given._sharding}")
                 self._views[n] = lambda shards: shards._stacked
             elif isinstance(given, DeviceTensor):
-                self._views[n] = methodcaller("as_shards", wanted.sharding)
+                self._views[n] = methodcaller("as_shards", sharding)
             elif is_on_device(given):
                 hint = "Pass to_device(Shards(tensor, placement, grid))."
-                raise ArgumentError(f"`{wanted.name}` must be {wanted.sharding}, and {given} is whole", hint=hint)
-            elif layout.shape != wanted.sharding.shape:
-                raise ArgumentError(f"`{wanted.name}` must have shape {wanted.sharding.shape}, not {layout.shape}")
-            elif view := _view(wanted.sharding, layout, wanted in compiled.written):
+                raise ArgumentError(f"`{wanted.name}` must be {sharding}, and {given} is whole", hint=hint)
+            elif layout.shape != sharding.shape:
+                raise ArgumentError(f"`{wanted.name}` must have shape {sharding.shape}, not {layout.shape}")
+            elif view := _view(sharding, layout, wanted in compiled.written):
                 self._views[n] = view
             else:
                 self._copied[n] = wanted

@@ -87,7 +87,8 @@ class CallPlan:
         if self._anchor is None:
             self._allocators: list[Callable[..., Any]] = list(map(allocator_for(tensors, device), fresh.values()))
         else:
-            shardings = {t.name: t.sharding for t in self._compiled.kernel.tensors if isinstance(t, Stacked)}
+            placed = (t for t in self._compiled.kernel.tensors if isinstance(t, Stacked) and t.name in fresh)
+            shardings = {t.name: t.sharding.sized(fresh[t.name].shape) for t in placed}
             self._allocators = [partial(allocate_beside, layout, shardings.get(name)) for name, layout in fresh.items()]
 
     def run(self, tensors: Sequence[Any], scalars: Sequence[Any], dry: bool) -> Any:
@@ -175,10 +176,10 @@ class TileExecutable:
         return (TARGETS[name] if name else TARGETS).default_device() or "cpu"
 
     def placed(self, device: str, sizes: Sizes, layouts: dict[str, TensorLayout]) -> Derived | None:
-        """Shards have static shapes, so a program with dynamic ones is compiled for each set of them."""
-        if not sizes or not distributed_memory.is_private(
-            self.program, self.settings.resolved(device).mesh_for(None), self.mapping
-        ):
+        """A tensor's shape decides which core runs which block, so such a program is compiled for each set of sizes."""
+        if not sizes or distributed_memory.serves_all_sizes(self.program):
+            return None
+        if not distributed_memory.is_private(self.program, self.settings.resolved(device).mesh_for(None), self.mapping):
             return None
         return Derived(distributed_memory.with_sizes(self.program, sizes, layouts), self.settings, device, self.mapping)
 

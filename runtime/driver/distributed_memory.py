@@ -62,6 +62,12 @@ def fitted(program: PrimFunc, settings: Settings) -> PrimFunc:
         return program.again()
 
 
+def serves_all_sizes(program: PrimFunc) -> bool:
+    """Whether its only dynamic sizes are those of MeshTensors, whose cores' work was shared out by hand."""
+    plain = [(tensor.shape, tensor.strides) for tensor in program.kernel.tensors if not isinstance(tensor, Shard)]
+    return len(plain) < len(program.kernel.tensors) and not walk.find(plain, ir.Var)
+
+
 def with_sizes(program: PrimFunc, sizes: Mapping[ir.Var, int], layouts: Mapping[str, TensorLayout]) -> PrimFunc:
     """The program for one call's tensors. It keeps the scalars that a launcher does not read from those."""
     kernel = program.kernel
@@ -70,7 +76,9 @@ def with_sizes(program: PrimFunc, sizes: Mapping[ir.Var, int], layouts: Mapping[
         if tensor.name in layouts and not isinstance(tensor, Shard):
             shape, strides = (tuple(map(ex.index, values)) for values in layouts[tensor.name][1:3])
             known[tensor] = replace(tensor, shape=shape, strides=strides)
-    read = walk.find([(tensor.shape, tensor.strides) for tensor in kernel.tensors], ir.Var)
+    read = walk.find(
+        [(tensor.shape, tensor.strides) for tensor in kernel.tensors if not isinstance(tensor, Shard)], ir.Var
+    )
     tensors, launches = walk.substitute((kernel.tensors, kernel.launches), known)
     scalars = tuple(var for var in kernel.scalars if var not in read)
     return replace(program, kernel=replace(kernel, tensors=tensors, scalars=scalars, launches=launches))

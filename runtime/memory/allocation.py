@@ -49,7 +49,7 @@ def torch_allocator(layout: TensorLayout) -> Callable[[], Any]:
     dtype, device = getattr(torch, layout.dtype.name), torch.device(layout.device)
     public = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     quick = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
-    if quick is None:
+    if quick is None or torch.are_deterministic_algorithms_enabled():  # torch then fills what it allocates
         return public
     if device.type == "cpu":
         return partial(quick, shape, strides, dtype)

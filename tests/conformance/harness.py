@@ -1,8 +1,11 @@
 """Running one file of another project in a process of its own, and saying what became of it."""
 
+import gc
 import importlib.util
 import multiprocessing
 import os
+import pkgutil
+import re
 import runpy
 import sys
 import tempfile
@@ -30,10 +33,13 @@ class Case:
     path: str  # in the checkout, without `.py`
     drive: object = None  # is given the imported file. Without it, pytest runs the file
     select: str = ""  # pytest's -k
+    flags: tuple = ("--noconftest",)  # and its other options
     note: str = ""
     group: str = "examples"  # it is counted with these
     script: bool = False  # run it as `__main__`
     before: object = None  # is given the file's path, before that is imported
+    edits: tuple = ()  # pairs of a pattern and its replacement, which shrink the sizes that its script gives
+    complaint: str = ""  # a pattern for what it prints in place of failing
     refusal: str = ""  # it is broken on purpose, and must raise the error of this name
     verdict: tuple = ()  # what is known without running it
 
@@ -80,9 +86,7 @@ class Tests:
     def pytest_collection_modifyitems(self, items):
         items[:] = [item for item in items if not any(map(item.get_closest_marker, ("skip", "xfail")))]
         if self.most and len(items) > self.most:
-            first = list({item.originalname: item for item in reversed(items)}.values())
-            spread = [items[n * (len(items) - 1) // (self.most - 1)] for n in range(self.most)]
-            items[:] = [item for item in items if item in first or item in spread]
+            items[:] = [items[n * len(items) // self.most] for n in range(self.most)]
 
     def pytest_exception_interact(self, call):
         error = call.excinfo.value
@@ -92,6 +96,14 @@ class Tests:
         self.passed += report.passed and report.when == "call"
         if report.skipped:
             self.error = self.error or RuntimeError(f"{report.nodeid} was skipped: {report.longrepr[-1]}")
+
+
+def _edited(path, edits):
+    text = path.read_text()
+    for pattern, replacement in edits:
+        text = re.sub(pattern, replacement, text)
+    (copy := Path(path.name).absolute()).write_text(text)
+    return copy
 
 
 def _execute(case, path, options):
@@ -106,9 +118,9 @@ def _execute(case, path, options):
         spec.loader.exec_module(module)
         case.drive(module)
     else:
-        tests, plugins = Tests(options.tests), [each for each in sys.modules.values() if hasattr(each, "IS_PLUGIN")]
-        flags = ["-q", "-x", "--tb=short", "--noconftest", "-p", "no:cacheprovider", "-c", os.devnull]
-        pytest.main([str(path), *flags, "-k", case.select], [tests, *plugins])
+        tests = Tests(options.tests)
+        flags = ["-q", "-x", "--tb=short", "-p", "no:cacheprovider", "-c", os.devnull]
+        pytest.main([str(path), *flags, *case.flags, "-k", case.select], [tests])
         if tests.error or not tests.passed:
             raise tests.error or RuntimeError("no test ran")
         MISMATCHES.clear()  # a test may expect one
@@ -135,7 +147,8 @@ def _child(case, options, spoiled, log, pipe):
         os.dup2(log.fileno(), stream)
     path = options.checkout.absolute() / f"{case.path}.py"
     sys.dont_write_bytecode, sys.argv = True, [str(path)]
-    sys.path.insert(0, str(path.parent))
+    sys.path[0] = str(path.parent)
+    del sys.modules[__name__]  # the project may have a module of this name
     PROCESS.defaults = Settings(options.target, on_host=options.mode != "run")
     if options.serial:
         make = kernels.Options.of
@@ -155,7 +168,7 @@ def _child(case, options, spoiled, log, pipe):
             os.chdir(folder)
             if case.before:
                 case.before(path)
-            _execute(case, path, options)
+            _execute(case, _edited(path, case.edits) if case.edits else path, options)
         if MISMATCHES:
             raise MISMATCHES[0]
         detail = f"{len(launches)} kernels" + f", off by {shadow.worst:.1e}" * (options.mode == "compare")
@@ -182,7 +195,20 @@ def _once(case, options, spoiled=False):
         while ours.poll():
             found = ours.recv()
         log.seek(0)
-        return (*(found if late or not child.exitcode else ("failed", "the process died")), log.read())
+        printed = log.read()
+    if found[0] == "ok" and case.complaint and (line := re.search(f".*({case.complaint}).*", printed)):
+        found = "wrong", line[0]
+    return (*(found if late or not child.exitcode else ("failed", "the process died")), printed)
+
+
+def preload():
+    """Import once what every file's process would."""
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    for name in ("codegen.host", "dataflow.checker", "polyhedral", "compat.ttl"):
+        package = importlib.import_module(f"corelane.{name}")
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
+    gc.freeze()  # or each child's collector would copy every page
 
 
 def outcome(case, options):

@@ -1,6 +1,6 @@
 """TileLang's examples whose references are Triton kernels. Triton's interpreter runs those on the CPU.
 
-They need `triton`, and `fla-core` 0.3.2. The interpreter has no bfloat16, so the examples are asked for float32.
+They need `triton` 3.4, and `fla-core` 0.3.2. The interpreter has no bfloat16, so the examples are asked for float32.
 """
 
 import contextlib
@@ -12,11 +12,10 @@ from dataclasses import replace
 import torch
 from harness import close
 
+os.environ["TRITON_INTERPRET"] = "1"  # before torch imports it
+
 
 def interpret_triton(path):
-    os.environ["TRITON_INTERPRET"] = "1"
-    for name in [name for name in sys.modules if name.partition(".")[0] == "triton"]:
-        del sys.modules[name]
     import triton
     import triton.language as tl
     from triton.language.extra import libdevice

@@ -24,12 +24,14 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import harness
+import sunmmio_examples
 import tilelang_files
 import torch
+import ttlang_files
 
 
 def cases_of(checkout):
-    found = (dialect.cases(checkout) for dialect in (tilelang_files,))
+    found = (dialect.cases(checkout) for dialect in (sunmmio_examples, tilelang_files, ttlang_files))
     return next(filter(None, found), [])
 
 
@@ -41,13 +43,14 @@ def main():
     parser.add_argument("--target")
     parser.add_argument("--mode", choices=("run", "build", "compare"), default="run")
     parser.add_argument("--serial", action="store_true", help="run the blocks in turn, without deriving a program")
-    parser.add_argument("--tests", type=int, default=0, metavar="N", help="of a file's cases, N and each test's first")
+    parser.add_argument("--tests", type=int, default=0, metavar="N", help="run only N of a file's tests, evenly spread")
     parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="for each file")
     parser.add_argument("--verbose", action="store_true", help="show the end of what a failing file printed")
     options = parser.parse_intermixed_args()
     if not (cases := cases_of(options.checkout)):
         parser.error(f"{options.checkout} has no programs of TileLang or TT-Lang")
     torch.use_deterministic_algorithms(True, warn_only=True)  # which fills every new tensor with NaN
+    harness.preload()
     counts = defaultdict(Counter)
     for case in (case for case in cases if not options.words or any(word in case.path for word in options.words)):
         start = time.perf_counter()

@@ -6,6 +6,7 @@ A driver is given the imported file. It goes through the file's own comparison w
 import inspect
 import sys
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import torch
 from harness import close
@@ -53,6 +54,18 @@ def per_token_cast(m):
     x = normal(64, 256, dtype=torch.float32)
     for found, wanted in zip(m.per_token_cast_to_fp8(x, 8), m.ref_program(x), strict=True):
         close(found, wanted)
+
+
+def split_cast(m):
+    """Where the reference rounds twice, a few elements differ by one step of float8."""
+    m.torch_assert_close = lambda found, wanted, **_: close(found, wanted)
+    m.main(128, 256, 2, 8, [48, 80])
+
+
+def grouped_decoding(m):
+    """The file prints a mismatch instead of failing."""
+    m.assert_similar = lambda found, wanted, **_: close(found, wanted)
+    m.main(1, 8, 2, 1024, 64)
 
 
 def grouped_backward(m):
@@ -114,7 +127,11 @@ def activation_quantisation(m):
 
 def lightning_indexer(m):
     ranges = integers(*range(16)), integers(*range(100, 260, 10))  # the file makes them only for long sequences
-    m.test_fp8_lighting_indexer.__globals__["generate_random_cu_seqlens"] = lambda **_: ranges
+    m.generate_random_cu_seqlens = lambda **_: ranges
+    m.validate_tensor_match = lambda wanted, found, **_: close(
+        found.nan_to_num(neginf=0), wanted.nan_to_num(neginf=0), 0.05
+    )
+    torch.profiler.profile = MagicMock()
     m.test_fp8_lighting_indexer(16, 256)
 
 
@@ -213,6 +230,7 @@ def gemv(m):
 
 PORTABLE_PATH = "without its fast path, which calls CUDA source"
 NOTES = {
+    "attention_sink/example_gqa_sink_bwd_varlen": "it reads padding that nothing has written",
     **{f"dequantize_gemm/example_dequant_gemm_bf16_{name}": PORTABLE_PATH for name in ("fp4_hopper", "mxfp4_hopper")},
     "dequantize_gemm/example_dequant_gemm_bf16_mxfp4_cdna4": PORTABLE_PATH,
     "dequantize_gemm/example_dequant_gemv_fp16xint4": PORTABLE_PATH,
@@ -248,7 +266,7 @@ DRIVERS = {
     "blocksparse_attention/example_tilelang_sparse_gqa_decode_varlen_indice": sparse_decoding,
     "blocksparse_attention/example_tilelang_sparse_gqa_decode_varlen_mask": sparse_decoding,
     "blocksparse_gemm/example_blocksparse_gemm": block_sparse_gemm,
-    "cast/example_group_per_split_token_cast_to_fp8": main(128, 256, 2, 8, [48, 80]),
+    "cast/example_group_per_split_token_cast_to_fp8": split_cast,
     "cast/example_per_token_cast_to_fp8": per_token_cast,
     "convolution/example_convolution_autotune": main(1, 32, 8, 8, 128),
     "deepseek_deepgemm/example_deepgemm_fp8_2xAcc": lambda m: m.assert_tl_gemm_correctness(
@@ -282,7 +300,7 @@ DRIVERS = {
     "flash_attention/example_mha_bwd_bshd": main(1, 2, 128, 64),
     "flash_attention/example_mha_fwd_bshd": main(1, 2, 256, 64, True),
     "flash_attention/example_mha_fwd_varlen": packed_attention(1),
-    "flash_decoding/example_gqa_decode": main(1, 8, 2, 1024, 64),
+    "flash_decoding/example_gqa_decode": grouped_decoding,
     "flash_decoding/example_gqa_decode_varlen_logits": decoding_with_logits,
     "flash_decoding/example_mha_inference": main(1, 1, 128, 512, 64),
     "fusedmoe/example_fusedmoe_tilelang": main(128, 128, 2, 1, 1, 1, 128),

@@ -67,7 +67,9 @@ def jit(func: Any = None, **settings: Any) -> Any:
 def compile(
     func: Any, out_idx: Any = None, execution_backend: Any = None, target: Any = None, **rest: Any
 ) -> JITKernel:
-    return tile.compile(func, out_idx, **settings_for({"target": target, **rest}))
+    return tile.compile(
+        func, out_idx, **settings_for({"target": target, "execution_backend": execution_backend, **rest})
+    )
 
 
 def par_compile(funcs: Any, out_idx: Any = None, num_workers: object = None, **settings: Any) -> list[JITKernel]:
@@ -84,3 +86,6 @@ def enable_cache() -> None:
 
 def set_log_level(level: object) -> None:
     pass
+
+
+gaps.check_calls(globals(), ("autotune", "compile", "par_compile"))

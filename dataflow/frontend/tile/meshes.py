@@ -20,7 +20,8 @@ from corelane.dataflow.frontend.tile.arrays import Array, Region
 from corelane.dataflow.frontend.tile.signature import TensorType, tensor_type
 from corelane.dataflow.frontend.tile.tracing import TileBuilder, program
 from corelane.dataflow.ir import expressions as ex
-from corelane.dataflow.ir.sharding import HERE, Shard, shard_of
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.sharding import HERE, OpenSharding, Shard, open_shard_of, shard_of
 
 DEFAULT_GRID = (4, 4)
 _wanted: ContextVar[tuple[int, int] | None] = ContextVar("grid", default=None)
@@ -84,14 +85,19 @@ class MeshArray(Array):
     """A core's shard of a tensor. Its indices and `shape` are the shard's."""
 
     def __init__(self, shard: Shard, like: Array) -> None:
-        super().__init__(shard, shard.shape, like.dtype, "global")
-        self._sharding = shard.sharding
-        self.global_shape, self.local_shape = shard.sharding.shape, shard.sharding.local_shape
+        self._sharding, self._whole = shard.sharding, like.sizes
+        sizes = shard.shape
+        if isinstance(self._sharding, OpenSharding):
+            sizes = tuple(self._sharding.local_size(axis, size) for axis, size in enumerate(like.sizes))
+        super().__init__(shard, sizes, like.dtype, "global")
+        self.global_shape, self.local_shape = like.shape, self.shape
 
     def get_local_extent(self, core: Any = None) -> tuple[Any, ...]:
         """How much of `local_shape` holds elements, on this core or the one given."""
         at = HERE if core is None else core_of(core)
-        return tuple(from_index(self._sharding.extent(axis, at)) for axis in range(self.ndim))
+        if isinstance(sharding := self._sharding, OpenSharding):
+            return tuple(from_index(sharding.extent_of(axis, size, at)) for axis, size in enumerate(self._whole))
+        return tuple(from_index(sharding.extent(axis, at)) for axis in range(self.ndim))
 
 
 def core_of(core: Any) -> tuple[ir.Expr, ir.Expr]:
@@ -120,6 +126,8 @@ class MeshTensorType(TensorType):
         if self.grid not in (None, grid()):
             raise CompileError(f"`{whole.name}` is for a mesh of {self.grid}, and this program's is {grid()}")
         assert isinstance(whole.memory, ir.Tensor)
+        if walk.find(whole.sizes, ir.Var):
+            return MeshArray(open_shard_of(whole.memory, self.placement, grid(), builder.signature.scalar), whole)
         return MeshArray(shard_of(whole.memory, self.placement, grid()), whole)
 
 

@@ -36,6 +36,9 @@ class TensorType:
 
 
 def tensor_type(shape: object, dtype: object, strides: object = None) -> TensorType:
+    if dtype is ptr:
+        hint = "Pass one tensor, and a table of offsets into it."
+        raise CompileError("a tensor of pointers is not supported", caller_span(), hint)
     sizes = indices.sizes(shape)
     steps = ex.dense_strides(sizes) if strides is None else indices.sizes(strides)
     if len(steps) != len(sizes):
@@ -167,10 +170,10 @@ class Signature:
         """A node with each dynamic size replaced by a scalar of this kernel."""
         for var in walk.find(node, ir.Var):
             if var.name.startswith(SYMBOL) and var not in self.symbols:
-                self.symbols[var] = self._scalar(var.name.removeprefix(SYMBOL))
+                self.symbols[var] = self.scalar(var.name.removeprefix(SYMBOL))
         return walk.substitute(node, self.symbols)
 
-    def _scalar(self, name: str, dtype: DType = int64) -> ir.Var:
+    def scalar(self, name: str, dtype: DType = int64) -> ir.Var:
         self.scalars.append(ir.Var(self.builder.names.fresh(name), dtype))
         return self.scalars[-1]
 
@@ -182,9 +185,7 @@ class Signature:
             raise CompileError(f"the shape of `{name}` may depend only on sizes and scalar parameters")
         adopted = TensorType(kind.dtype, self.adopted(kind.shape), self.adopted(kind.strides))
         shape, strides = (
-            tuple(
-                x if isinstance(x, ir.Const | ir.Var) else self._scalar(f"{name}_{word}{n}") for n, x in enumerate(xs)
-            )
+            tuple(x if isinstance(x, ir.Const | ir.Var) else self.scalar(f"{name}_{word}{n}") for n, x in enumerate(xs))
             for word, xs in (("size", adopted.shape), ("stride", adopted.strides))
         )
         promotion.note_argument(kind.dtype.stored)

@@ -8,6 +8,7 @@ from typing import Any
 
 from corelane.compat import gaps
 from corelane.dataflow.errors import CompileError
+from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.frontend.engine.values import Scalar, Symbol, from_index
 from corelane.dataflow.frontend.tile import annotations as _annotations
 from corelane.dataflow.frontend.tile import indices, threads, types
@@ -129,5 +130,20 @@ def reinterpret(value: Any, dtype: Any) -> Any:  # type: ignore[no-redef]
 dtypes = gaps.module(f"{__name__}.dtypes", dtype=types.dtype, **{name: types.dtype(name) for name in types.NAMES})
 
 
+_NOT_MODELLED = {
+    "dist": (
+        "exchanges data between Sunmmio's chips",
+        "T.comm does so in one, and corelane.distributed between devices.",
+    ),
+    **dict.fromkeys(
+        ("mx_pack", "mx_unpack", "mx_view", "float8_e8m0fnu"),
+        ("reaches the codes and scales of an MX buffer", "T.copy to or from one rounds or unpacks its values."),
+    ),
+}
+
+
 def __getattr__(name: str) -> Any:
+    if name in _NOT_MODELLED:
+        feature, instead = _NOT_MODELLED[name]
+        raise gaps.Unavailable(f"`T.{name}` {feature}, which Corelane does not offer", caller_span(), instead)
     return getattr(_ours, name)
