@@ -161,5 +161,5 @@ class Rounds:
         inner = self.schedule.distributions[level:]
         anywhere = {self.space.axes[n].var: ex.ZERO for distribution in inner for n in distribution.axes}
         origin = tuple(map(affine.collected, walk.substitute(panel.source.origin, anywhere)))
-        dst = replace(copy.dst, memory=self._resident[prefetch], shape=panel.source.shape)
+        dst = panel.destination(copy.dst, self._resident[prefetch])
         return replace(copy, src=replace(panel.source, origin=origin), dst=dst)

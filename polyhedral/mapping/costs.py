@@ -81,10 +81,17 @@ class CostModel:
         self.sizes = self.traffic.sizes
         self._work = space.work(values)
         self._profile = None if space.uneven is None else space.profile(space.uneven, values)
+        self._costs: dict[object, Cost] = {}
         self._lengths: dict[object, float] = {}
 
     def cost(self, plan: MappingPlan, routed: bool = False) -> Cost:
         """Unless `routed`, the busiest link is taken to be the one into a core."""
+        key = plan.schedule, routed, *plan.reuses.values()
+        if key not in self._costs:
+            self._costs[key] = self._cost(plan, routed)
+        return self._costs[key]
+
+    def _cost(self, plan: MappingPlan, routed: bool) -> Cost:
         schedule, traffic, machine = plan.schedule, self.traffic, self.machine
         paced = {reuse.lockstep for reuse in plan.reuses.values() if reuse.lockstep}
         blocks = 1.0  # on the busiest core, in units of the mean block

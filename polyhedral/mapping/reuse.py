@@ -17,6 +17,7 @@ from corelane.polyhedral.model.accesses import NestLoop
 from corelane.polyhedral.model.prefetches import Prefetch
 
 _PANEL_SHARE = 0.5  # of local memory, beyond which no panel is added: a target may pad or widen what it holds
+_CUTS_AHEAD = 128 << 10  # bytes of tiles from one frame that keep the compute program busy while the next is loaded
 
 
 class Lockstep(NamedTuple):
@@ -129,6 +130,7 @@ def residence(space: Space, prefetch: Prefetch, schedule: Schedule) -> int | Non
         return None
     level = len(schedule.distributions)
     repeats = any(len(loop.values or ()) > 1 for loop in prefetch.access.loops if loop not in prefetch.panel.loops)
+    repeats |= bool(prefetch.panel.layer) and bool(prefetch.fixed)  # one multicast for all of a filter's taps
     while level and prefetch.fixed.issuperset((distribution := schedule.distributions[level - 1]).axes):
         sizes = [space.axes[number].size for number in distribution.axes]
         repeats |= None in sizes or math.prod(filter(None, sizes)) > distribution.cores(schedule.grid)
@@ -239,7 +241,9 @@ class Planner:
             else:
                 yield _Wish(ring, (ring, prefetch.panel.shape), 1)
         for ring in slots.cuts:
-            yield _Wish(ring, ((slots.buffers[ring], "cut"), ring.shape), 2)
+            yield _Wish(
+                ring, ((slots.buffers[ring], "cut"), ring.shape), max(2, min(_CUTS_AHEAD // ring.slot_bytes, 8))
+            )
         for ring, in_loop in self._drains.items():
             yield _Wish(ring, (slots.buffers[ring], ring.shape), 2 if in_loop or short_blocks else 1)
 

@@ -61,14 +61,23 @@ class Search:
         """The best plans, best first. Of equals, the plainer one wins."""
         best = self._best(self._assignments(), _VARIED)
         finalists = self._best((self._improved(schedule) for schedule in best), FINALISTS)
-        plans = [self.planner.plan(schedule) for schedule in finalists]
-        if not self.machine.has_caches and self.machine.cores > 1:
-            # Routes can turn the order round, so the best of the rest get another look.
-            others = {score: schedule for schedule, score in reversed(self.scores.items())}
-            plans += [self.planner.plan(others[score]) for score in sorted(others)[:_ROUTED]]
-            plans = sorted({plan.schedule: plan for plan in plans}.values(), key=lambda plan: self.score(plan, True))
-            plans = list({plan.schedule: plan for plan in self._on_graph(plans[:FINALISTS])}.values())
+        if self.machine.has_caches or self.machine.cores == 1:
+            plans = [self.planner.plan(schedule) for schedule in finalists]
+        else:
+            plans = list({plan.schedule: plan for plan in self._on_graph(self._routed(finalists[:1]))}.values())
         return sorted(plans, key=lambda plan: self.score(plan, routed=True))[:FINALISTS] if len(plans) > 1 else plans
+
+    def _routed(self, first: list[Schedule]) -> list[MappingPlan]:
+        """The best by their routes. Those only add to a cost, so they are worked out for as long as one could win."""
+        distinct = {score: schedule for schedule, score in reversed(self.scores.items())}
+        if not self.machine.mesh.fabric.is_regular:  # mirror images then differ
+            distinct = {(*score, n): schedule for n, (schedule, score) in enumerate(self.scores.items())}
+        found: dict[Schedule, tuple[tuple[float, ...], MappingPlan]] = {}
+        for schedule in dict.fromkeys([*first, *(distinct[score] for score in sorted(distinct)[:_ROUTED])]):
+            if len(found) >= FINALISTS and self.scores[schedule][0] > min(score[0] for score, _ in found.values()):
+                break
+            found[schedule] = self.score(plan := self.planner.plan(schedule), routed=True), plan
+        return [plan for _, plan in sorted(found.values(), key=lambda each: each[0])[:FINALISTS]]
 
     def score(self, plan: MappingPlan, routed: bool = False) -> tuple[float, ...]:
         """Times within about 0.1% are equal. On a GPU, the loads that neighbours can multicast then decide."""

@@ -16,22 +16,30 @@ class Panel:
     source: ir.Region
     shape: tuple[int, ...]  # of its slot
     offset: tuple[ir.Expr, ...]  # of the present tile in that slot
+    layer: tuple[ir.Expr, ...] = ()  # its indices along the slot's first axes, if tiles are also stacked
+
+    def destination(self, tile: ir.Region, panel: ir.Slot) -> ir.Region:
+        """Where the source goes, given where one tile would."""
+        stacked = len(self.layer)
+        axes = (*range(stacked), *(axis + stacked for axis in tile.axes))
+        return ir.Region(panel, (ex.ZERO,) * len(self.shape), self.source.shape, axes)
 
     def redirected(self, statement: ir.Stmt, tile: ir.Slot, panel: ir.Slot) -> ir.Stmt:
         """The statement, reading the present tile from its place in the panel."""
 
         def moved(node: object) -> object:
             if isinstance(node, ir.Region) and node.memory is tile:
-                return replace(node, memory=panel, origin=tuple(map(ex.add, self.offset, node.origin)))
+                origin = (*self.layer, *map(ex.add, self.offset, node.origin))
+                return ir.Region(panel, origin, node.shape, tuple(axis + len(self.layer) for axis in node.axes))
             if isinstance(node, ir.Load) and node.memory is tile:
-                return replace(node, memory=panel, indices=tuple(map(ex.add, self.offset, node.indices)))
+                return replace(node, memory=panel, indices=(*self.layer, *map(ex.add, self.offset, node.indices)))
             return None
 
         return walk.rewrite(statement, moved)
 
 
 def find_panel(access: NestAccess, edges_matter: bool) -> Panel | None:
-    """The panel of a load whose loops are constant, and whose tiles lie side by side.
+    """The panel of a load whose loops are constant, and whose tiles lie side by side or in a stack.
 
     If `edges_matter`, an index might leave the tile, where it must not find the next one.
     """
@@ -44,9 +52,15 @@ def find_panel(access: NestAccess, edges_matter: bool) -> Panel | None:
     if loops and edges_matter:
         return None
     box, shape, offset = list(copy.src.shape), list(slot.shape), list[ir.Expr]([ex.ZERO] * len(slot.shape))
+    layers: dict[int, tuple[int, ir.Expr]] = {}  # by the tensor's axis: how many, and which
     for loop in loops:
         values = loop.values or range(1)
         axis, *others = (axis for axis, at in enumerate(access.origin) if loop.var in walk.variables(at))
+        if not others and axis < min(copy.src.axes, default=0) and axis not in layers and _is_matrix(slot):
+            if affine.distance(loop.var, access.origin[axis]) is None or values.step != 1:
+                return None
+            layers[axis] = len(values), ex.sub(loop.var, values.start)
+            continue
         if others or axis not in copy.src.axes:
             return None
         dimension, terms = copy.src.axes.index(axis), dict(affine.linear(access.origin[axis]).terms)
@@ -59,4 +73,11 @@ def find_panel(access: NestAccess, edges_matter: bool) -> Panel | None:
         shape[local] = box[dimension]
         offset[local] = affine.collected(ex.mul(ex.sub(loop.var, values.start), weight))
     origin = walk.substitute(access.origin, {loop.var: loop.start for loop in loops})
-    return Panel(loops, replace(copy.src, origin=origin, shape=tuple(box)), tuple(shape), tuple(offset))
+    counts, layer = [layers[axis][0] for axis in sorted(layers)], tuple(layers[axis][1] for axis in sorted(layers))
+    source = ir.Region(copy.src.memory, origin, (*counts, *box), (*sorted(layers), *copy.src.axes))
+    return Panel(loops, source, (*counts, *shape), tuple(offset), layer)
+
+
+def _is_matrix(slot: ir.Slot) -> bool:
+    """A chip that lays blocks out over their last two axes keeps a stack of these as it keeps each."""
+    return len(slot.shape) == 2 and min(slot.shape) > 1

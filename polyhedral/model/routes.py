@@ -6,7 +6,8 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property
-from itertools import product
+from itertools import chain, product
+from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
 from corelane.dataflow.machine.fabric import Core, Link
@@ -119,9 +120,8 @@ class Routes:
     ) -> None:
         reading, last = isinstance(flow, Reads), self.mesh.fabric.networks - 1
         router = self._router(at, sender_of(first, flow, at.grid) if isinstance(flow, Reads) else first)
-        for bank in banks:
-            for link in self._route(bank, router, 0) if reading else self._route(router, bank, last):
-                loads[link] = loads.get(link, 0.0) + share / len(banks)
+        ways = (self._route(bank, router, 0) if reading else self._route(router, bank, last) for bank in banks)
+        add(loads, Counter(chain.from_iterable(ways)), share / len(banks))
         for link in self._spread(at, flow, first) if isinstance(flow, Reads) else ():
             loads[link] = loads.get(link, 0.0) + share
 
@@ -166,10 +166,9 @@ class Routes:
 
     def busiest(self, loads: Loads) -> tuple[Link | None, float]:
         """The link that takes longest, and how many bytes an ordinary one would carry in that time."""
-        slowdown = self.mesh.fabric.slowdown
-        return max(
-            ((link, n * slowdown(link)) for link, n in loads.items()), key=lambda item: item[1], default=(None, 0)
-        )
+        fabric = self.mesh.fabric
+        times = loads if fabric.is_regular else {link: nbytes * fabric.slowdown(link) for link, nbytes in loads.items()}
+        return max(times.items(), key=itemgetter(1), default=(None, 0.0))
 
     def better_senders(self, placement: Placement, flows: Iterable[tuple[Flow, float]]) -> tuple[Sender, ...]:
         """Greedily, move the sender of a group that loads the busiest link to the member that relieves it most."""

@@ -1,7 +1,8 @@
 """Every block runs exactly once, wherever it is placed, and the user may say where."""
 
 import random
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 import islpy
@@ -18,8 +19,10 @@ from corelane.dataflow.ir.tile import TileLaunch
 from corelane.dataflow.machine.mesh import find_mesh, generic_mesh
 from corelane.ops.products import product_kernel
 from corelane.polyhedral import derive
+from corelane.polyhedral.mapping.spacetime import space_time_map
 from corelane.polyhedral.model.accesses import BlockProgram
 from corelane.polyhedral.model.constraints import System, instance
+from corelane.polyhedral.model.polyhedra import dependence
 from examples.tile_gemm import gemm
 
 ROW, COLUMN = ir.Var("core_row"), ir.Var("core_column")
@@ -49,13 +52,13 @@ def relation(block, access):
     return islpy.Map(f"{{ [{', '.join(iterations)}] -> [{', '.join(element)}] : {formula} }}")
 
 
-def written_elements(derived, scalars):
-    """isl's relation from each core and iteration of the derived writer to the element that it writes."""
+def written_elements(derived, scalars, mode="write"):
+    """isl's relation from each core and iteration of the derived writer, or reader, to the element that it moves."""
     (launch,) = derived.launches
     values = {ir.CoreIndex(0): ROW, ir.CoreIndex(1): COLUMN} | {ir.Var(k): ex.index(v) for k, v in scalars.items()}
-    body = walk.substitute(launch.programs[-1].body, values)
+    body = walk.substitute(launch.programs[-1 if mode == "write" else 0].body, values)
     block = BlockProgram(TileLaunch((ROW, COLUMN), tuple(map(ex.index, launch.grid)), body), ())
-    (store,) = (access for access in block.accesses if access.mode == "write")
+    (store,) = (access for access in block.accesses if access.mode == mode)
     # Without the tensor's bounds, so that a block outside the grid would show.
     unbounded = replace(store.tensor, shape=(ex.index(1 << 20),) * len(store.origin))
     return relation(block, replace(store, tensor=unbounded, origin=tuple(ex.add(at, 1000) for at in store.origin)))
@@ -73,6 +76,56 @@ def test_isl_confirms_that_every_block_runs_exactly_once(seed):
     bounds = " and ".join(f"1000 <= {x} < {1000 + size}" for x, size in zip(names, [*sizes, 1], strict=True))
     assert elements.is_bijective()
     assert elements.range().is_equal(islpy.Set(f"{{ [{', '.join(names)}] : {bounds} }}"))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_isl_confirms_that_every_iteration_of_a_split_loop_runs_exactly_once(seed):
+    rng = random.Random(seed)
+    blocks, steps, mesh = rng.randint(1, 9), rng.randint(1, 20), generic_mesh((rng.randint(1, 4), rng.randint(2, 4)))
+    x, out, tile, acc = tk.tensor("x", blocks, steps, 1), tk.tensor("out", blocks, 1), *(tk.buffer(n, 1) for n in "ta")
+    added = tk.fill(acc, lambda i: tk.plus(tk.at(acc, i), tk.at(tile, i)))
+    body = [
+        tk.clear(acc),
+        tk.loop(0, steps, lambda k: [tk.load(x, (tk.bx, k, 0), tile), added]),
+        tk.store(acc, out, (tk.bx, 0)),
+    ]
+    derivation = derive(tk.kernel((x, out), [blocks], body), mesh, {"split": rng.randint(2, mesh.grid[1])})
+    elements = written_elements(derivation.kernel, {}, "read")
+    wanted = islpy.Set(f"{{ [b, k, 1000] : 1000 <= b < {1000 + blocks} and 1000 <= k < {1000 + steps} }}")
+    assert derivation.plans[0].space.split and elements.is_bijective() and elements.range().is_equal(wanted)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_space_time_map_says_where_and_when_blocks_run(seed):
+    rng = random.Random(seed)
+    sizes, mesh = [rng.randint(1, 7), rng.randint(1, 7)], random_mesh(rng)
+    derivation = derive(marking(rng, sizes, sizes), mesh, random_mapping(rng, mesh, 2))
+    (plan,), points = derivation.plans, []
+    schedule = space_time_map(plan.space, plan.schedule).to_isl(islpy.Context())
+    assert schedule.is_bijective()
+    count = len(plan.space.axes)
+    schedule.flatten_range().wrap().foreach_point(lambda p: points.append(list(map(int, re.findall(r"\d+", str(p))))))
+    promised, ran = defaultdict(list), defaultdict(list)
+    for point in sorted(points, key=lambda point: point[count:]):
+        values = {axis.var: ex.index(n) for axis, n in zip(plan.space.axes, point, strict=False)}
+        block = (ex.constant(walk.substitute(plan.space.grid.blocks[var], values)) for var in tk.BLOCKS[:2])
+        promised[tuple(point[count : count + 2])].append((*block, 0))
+    for event in stepping.trace(derivation.kernel, {}):
+        if event.kind == "copy" and isinstance(event.accesses[1].memory, ir.Tensor):
+            ran[event.core].append(tuple(event.accesses[1].origin))
+    assert ran == promised
+
+
+def test_a_dependence_names_the_blocks_of_another_launch_that_one_needs():
+    x, tile, wide = tk.tensor("x", 64), tk.buffer("tile", 4), tk.buffer("wide", 10)
+    bodies = [tk.store(tile, x, [ex.mul(tk.bx, 4)])], [tk.load(x, [ex.mul(tk.bx, 8)], wide)]
+    producer, consumer = (
+        BlockProgram(tk.kernel((x,), [n], b).launches[0], ()) for n, b in zip((16, 8), bodies, strict=True)
+    )
+    needs = dependence((consumer, consumer.accesses[0]), (producer, producer.accesses[0])).to_isl(
+        context := islpy.Context()
+    )
+    assert needs.is_equal(islpy.Map("{ block[i] -> block[j] : 0 <= i < 8 and 2i <= j <= 2i + 2 and j < 16 }", context))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -138,6 +191,8 @@ def test_the_user_may_choose_the_grid_or_a_runner_up():
         ({"grid": (0, 1)}, cl.ArgumentError, "two positive integers"),
         ({"order": "diagonal"}, cl.ArgumentError, '"rows" or "columns"'),
         ({"share": 1}, cl.ArgumentError, "True or False"),
+        ({"split": 0}, cl.ArgumentError, "a number of parts"),
+        ({"split": 2.0}, cl.ArgumentError, "a number of parts"),
         ({"candidate": 0}, cl.ArgumentError, "counts from 1"),
         ({"candidate": 99}, cl.ArgumentError, "there are only"),
         ({"colums": [0]}, cl.ArgumentError, "no field 'colums'"),

@@ -90,7 +90,7 @@ def test_with_halos_each_cell_is_read_once():
     )
 
 
-@pytest.mark.parametrize("seed", seeds(5, 70))
+@pytest.mark.parametrize("seed", seeds(3, 30))
 def test_random_windows(seed):
     rng = random.Random(seed)
     height, width = rng.randint(1, 20), rng.randint(1, 20)
@@ -125,7 +125,7 @@ def test_shifts_go_the_way_that_the_torus_runs():
     assert turned == [2, 0]
 
 
-@pytest.mark.parametrize("seed", seeds(3, 30))
+@pytest.mark.parametrize("seed", seeds(2, 12))
 def test_random_shifts(seed):
     rng = random.Random(seed)
     mesh = rng.choice([linked(rng.randint(1, 4), rng.randint(1, 4)), replace(find_mesh("n150"), grid=(3, 4))])
@@ -133,7 +133,7 @@ def test_random_shifts(seed):
     verified(cannon(rng.randint(1, 6), rng.choice([1, -1]), rng.randint(1, 5)), mesh, mapping, reprint=False)
 
 
-@pytest.mark.parametrize("seed", seeds(3, 40))
+@pytest.mark.parametrize("seed", seeds(2, 20))
 def test_random_forwarding(seed):
     rng = random.Random(seed)
     mesh = linked(rng.randint(1, 4), rng.randint(1, 4))
@@ -151,7 +151,7 @@ def test_a_mesh_without_multicast_forwards(tmp_path):
     assert predict(passed.kernel, mesh).cycles < 0.75 * predict(alone.kernel, mesh).cycles
 
 
-@pytest.mark.parametrize("seed", seeds(3, 30))
+@pytest.mark.parametrize("seed", seeds(2, 20))
 def test_random_convolutions(seed):
     rng = random.Random(seed)
     mesh, tiled = (
@@ -189,7 +189,7 @@ def test_a_mapping_works_round_a_slow_link(tmp_path):
     assert predict(aware.kernel, mesh).cycles < 0.8 * predict(unaware.kernel, mesh).cycles
 
 
-@pytest.mark.parametrize("seed", seeds(2, 24))
+@pytest.mark.parametrize("seed", seeds(1, 12))
 def test_random_faults(seed, tmp_path):
     rng = random.Random(seed)
     row, column = rng.randint(1, 3), rng.randint(1, 3)

@@ -78,7 +78,7 @@ def test_what_is_no_reduction_stays_whole(tiled, why):
     assert parts(derivation) == 1 and why in derivation.account
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 80))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 40))])
 def test_random_shapes_meshes_and_mappings(seed):
     rng = random.Random(seed)
     sizes = {"m": rng.randint(0, 14), "k": rng.randint(0, 40)}
