@@ -47,7 +47,7 @@ class Coprocessor(NamedTuple):
     # Words of the configuration that the streams share.
     unpackers: tuple[int, int]  # the first of those for SrcA and for SrcB
     packers: tuple[int, ...]  # the first of each. Four take a face each, and one takes four rows at a time
-    accumulation: tuple[int, int]  # the bits of a packer's third and fourth words that make it add to what L1 holds
+    accumulation: tuple[int, int] | None  # the bits of a packer's third and fourth words that make it add to L1
     row_stride: int
     dst_width: int
     edge_mask: int

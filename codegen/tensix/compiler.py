@@ -18,6 +18,7 @@ from corelane.codegen.tensix.matmuls import MatmulPlanner
 from corelane.codegen.tensix.mover import Mover
 from corelane.codegen.tensix.pipes import Pipework, PipingMover, ends_in
 from corelane.codegen.tensix.processor import TRIPLE, Processor, Shared
+from corelane.codegen.tensix.readers import split_readers
 from corelane.codegen.tensix.shards import ShardRing, with_own_shards, with_shard_fences
 from corelane.codegen.tensix.steps import Fence
 from corelane.codegen.tensix.threads import Math, Pack, Unpack
@@ -86,7 +87,7 @@ def plan_steps(kernel: ir.Kernel, context: Binaries) -> ir.Kernel:
         if program.role != "compute":
             return program.body
         facts = Facts.at_start(kernel, launch.grid, program.body, chips.LARGEST_SIZE)
-        planner = MatmulPlanner(facts, program.body, context.phases)
+        planner = MatmulPlanner(facts, program.body, context.phases, bool(context.chip.coprocessor.accumulation))
         body = planner.planned(program.body)
         context.notes += planner.notes
         context.rounded = context.rounded or planner.rounded
@@ -101,6 +102,7 @@ PASSES: tuple[Pass[Binaries], ...] = (
     expand_bitcasts,
     lock_atomics,
     route_tensors,
+    split_readers,
     expand_shared_loads,
     plan_steps,
 )

@@ -42,9 +42,9 @@ def _part(region: ir.Region, offsets: Sequence[ir.Expr], shape: tuple[int, ...])
 class MatmulPlanner(PackingPlanner):
     """`phases` is the matrix unit's fidelity. With none, the vector unit multiplies, in full float32."""
 
-    def __init__(self, facts: Facts, body: ir.Body, phases: int) -> None:
+    def __init__(self, facts: Facts, body: ir.Body, phases: int, packer_adds: bool) -> None:
         super().__init__(facts)
-        self.phases = phases
+        self.phases, self.packer_adds = phases, packer_adds
         self.rounded: Span | None = None  # the first product whose float32 operands lose bits unasked
         self._resident: ir.Region | None = None
         self._users = Counter(m for s in walk.statements(body) for m in {*walk.reads(s), *walk.writes(s)})
@@ -118,7 +118,7 @@ class MatmulPlanner(PackingPlanner):
             if s.accumulate:
                 self.assign(dst, lambda at: read(s.dst, at, float32))
         # The packer adds to a float32 block where it lies, so the unpackers neither fetch it nor wait for it.
-        adding = s.accumulate and dst.dtype is float32
+        adding = s.accumulate and dst.dtype is float32 and self.packer_adds
         self.emit(Fence((local(a), local(b), *[local(dst)] * (not adding))))
         tiles, inner = _tiles(dst), a.shape[1]
         divisors = ([n for n in range(1, _HALF + 1) if count % n == 0] for count in tiles)

@@ -339,7 +339,7 @@ class Pack(TensixThread):
         self.poke(self.configured, 1)
 
     def _set_format(self, dtype: DType, adding: bool = False) -> None:
-        format, (third, fourth) = _format(dtype), self.unit.accumulation if adding else (0, 0)
+        format, (third, fourth) = _format(dtype), (adding and self.unit.accumulation) or (0, 0)
         read = isa.FP32 if dtype.is_packed else format  # what the packer first makes of Dst's elements
         # The matrix unit reads the rest of word 1, which never changes: a bfloat16 in its registers is a TF32 too.
         self.configure({1: isa.TF32 << 17 | isa.TF32 << 21 | read << 25 | 3 << 29})

@@ -63,6 +63,8 @@ class Host:
                 ttnn.get_allocator_base_address(handle, ttnn.BufferType.L1), tuple(bank["base_addr"] for bank in banks)
             ),
         )
+        if os.path.isdir(os.environ.get("TT_METAL_SIMULATOR", "")):  # wolfpine's own server, whose packers cannot add
+            self.chip = self.chip._replace(coprocessor=self.chip.coprocessor._replace(accumulation=None))
         self.label = f"{self.chip.title.lower()}:ttnn{self._number}:{grid.y}x{grid.x}"
         self.images: dict[object, Any] = {}  # the tensors that hold launches' code. They go with the device
 

@@ -149,4 +149,4 @@ def test_build_writes_an_executable_for_each_processor(tmp_path, monkeypatch):
         file = (tmp_path / f"matmul.{hart.name}.elf").read_bytes()
         assert file[:4] == b"\x7fELF" and struct.unpack_from("<HHII", file, 16) == (2, 243, 1, hart.start)
     report = (tmp_path / "matmul.report.txt").read_text()
-    assert "`acc` stays in Dst" in report and "brisc runs `read`" in report and "ncrisc runs `write`" in report
+    assert "`acc` stays in Dst" in report and "brisc runs `read`" in report and "ncrisc runs `read.1`" in report
