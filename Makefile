@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Many tests start Python afresh, and compiling the sources each time would double their cost.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test slow-test gpu-test gpu-bench chromium lint
+.PHONY: ttnn-test demo test slow-test gpu-test gpu-bench chromium lint
 
 demo: .venv/core
 	$(BIN)/python examples/matmul.py --time
@@ -15,6 +15,9 @@ test:
 
 slow-test: .venv/installed
 	$(BIN)/pytest -q -n 2 -m slow
+
+ttnn-test: .venv-ttnn/installed
+	.venv-ttnn/python/bin/python -m pytest -q tests/metalium
 
 gpu-test: .venv/installed
 	$(BIN)/pytest -q -n 8 -k cuda
@@ -45,4 +48,10 @@ lint: .venv/installed
 
 .venv/installed: .venv/core
 	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+# ttnn needs another Python and NumPy than the other tests, and a RISC-V compiler.
+.venv-ttnn/installed: pyproject.toml tests/metalium/install.sh tests/metalium/stand_in.py
+	rm -rf .venv-ttnn
+	tests/metalium/install.sh .venv-ttnn
 	touch $@

@@ -43,7 +43,7 @@ def run_script(options: argparse.Namespace, settings: Settings, *observers: Call
         settings.mesh_for(None)  # a bad mesh is reported before the script starts
     _note_misplaced_flags(options)
     PROCESS.defaults, PROCESS.observers = settings, observers  # for good: the script's threads may outlast it
-    compat.install()
+    compat.install(real_ttnn=getattr(options, "real_ttnn", False))
     sys.argv = [options.script, *options.args]
     sys.path.insert(0, os.path.dirname(os.path.realpath(options.script)))
     try:

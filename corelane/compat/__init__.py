@@ -5,11 +5,14 @@ from __future__ import annotations
 import importlib
 import importlib.abc
 import importlib.machinery
+import importlib.util
 import sys
 from collections.abc import Sequence
 from types import ModuleType
+from typing import ClassVar
 
 from corelane.compat.devices import redirect_cuda
+from corelane.dataflow.errors import ArgumentError
 
 __all__ = ["install"]
 
@@ -27,12 +30,14 @@ def _no_module(name: str, parent: ModuleType) -> ModuleNotFoundError:
 
 
 class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    real: ClassVar[set[str]] = set()  # the packages that are left as they are
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
         package = name.partition(".")[0]
         is_bundled = package == "tvm" and "tilelang" in sys.modules  # TileLang brings its own TVM
-        if package not in _ADAPTED and not is_bundled:
+        if package in self.real or (package not in _ADAPTED and not is_bundled):
             return None
         ours = f"{__name__}.{'tilelang.' * is_bundled}{name}"
         try:
@@ -48,11 +53,16 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         sys.modules[module.__name__] = sys.modules[module.__spec__.loader_state]
 
 
-def install() -> None:
+def install(*, real_ttnn: bool = False) -> None:
     """Make the packages that Corelane stands in for import as its adapters, for the rest of this process.
 
-    If there is no GPU, torch then also takes `device="cuda"` to mean the CPU.
+    If there is no GPU, torch then also takes `device="cuda"` to mean the CPU. With `real_ttnn`, TT-Lang programs get
+    Tenstorrent's own ttnn, and run on its device.
     """
+    if real_ttnn:
+        _Aliases.real.add("ttnn")
+        if importlib.util.find_spec("ttnn") is None:
+            raise ArgumentError("the real ttnn is not installed", hint='In a clone: pip install ".[ttnn]"')
     if not any(isinstance(finder, _Aliases) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Aliases())
     redirect_cuda()

@@ -29,7 +29,9 @@ def _each(function: Callable[[float], float], x: Any) -> Any:
 
 # These are computed in float64 and rounded once, which makes them a fit reference for float32 code.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in (*FUNCTIONS, "pow", "atan2") if hasattr(np, name)},
+    **{name: getattr(np, name) for name in FUNCTIONS if hasattr(np, name)},
+    **{name: getattr(np, f"arc{name[1:]}") for name in (*FUNCTIONS, "atan2") if hasattr(np, f"arc{name[1:]}")},
+    "pow": np.power,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": lambda x: _each(math.erf, x),

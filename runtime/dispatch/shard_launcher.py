@@ -16,7 +16,7 @@ from corelane.dataflow.ir.sharding import Sharding, Stacked
 from corelane.runtime.dispatch.arguments import Launcher, check_output
 from corelane.runtime.dispatch.packing_launcher import PackingLauncher, needs_packing
 from corelane.runtime.driver.pipeline import Compiled, Invocation
-from corelane.runtime.memory.resident import DeviceTensor
+from corelane.runtime.memory.packed import with_planes
 from corelane.runtime.memory.shards import Shards, indexable, is_on_device
 from corelane.runtime.memory.tensors import LIBRARIES, TensorLayout, named_layout
 
@@ -65,11 +65,9 @@ class ShardLauncher(Launcher):
                 if given._sharding != sharding:
                     raise ArgumentError(f"`{wanted.name}` must be {sharding}, not {given._sharding}")
                 self._views[n] = lambda shards: shards._stacked
-            elif isinstance(given, DeviceTensor):
-                self._views[n] = methodcaller("as_shards", sharding)
             elif is_on_device(given):
-                hint = "Pass to_device(Shards(tensor, placement, grid))."
-                raise ArgumentError(f"`{wanted.name}` must be {sharding}, and {given} is whole", hint=hint)
+                view_of = methodcaller("as_shards", sharding)
+                self._views[n] = partial(with_planes, change=view_of) if layout.dtype.is_packed else view_of
             elif layout.shape != sharding.shape:
                 raise ArgumentError(f"`{wanted.name}` must have shape {sharding.shape}, not {layout.shape}")
             elif view := _view(sharding, layout, wanted in compiled.written):

@@ -114,7 +114,7 @@ class Packed:
 
     @property
     def device(self) -> Any:
-        return self.codes.device
+        return getattr(self.codes, "device", "cpu")  # NumPy 1 has no such member
 
     def __repr__(self) -> str:
         return f"<{self.dtype} tensor of shape {self.shape} on {self.device}>"

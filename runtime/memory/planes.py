@@ -19,6 +19,7 @@ class PlaneView(DeviceTensor):
         assert isinstance(dtype, Format)
         super().__init__(uint8, (*whole.shape[:-1], whole.shape[-1] // dtype.divisors[number]), whole.device, 0)
         self.whole, self.number, self.formats, self._address = whole, number, whole.formats, whole._address
+        self.opened = whole.opened
 
     def cpu(self) -> Any:
         return self.whole.cpu()._planes[self.number]
@@ -30,3 +31,10 @@ class PlaneView(DeviceTensor):
 
     def beside(self, dtype: DType, shape: tuple[int, ...], sharding: Sharding | None) -> DeviceTensor:
         return self.whole.beside(dtype, shape, sharding)
+
+    def as_shards(self, sharding: Sharding) -> DeviceTensor:
+        return PlaneView(self.whole.as_shards(sharding), self.number)
+
+    @property
+    def owner(self) -> Any:
+        return self if self.whole.owner is self.whole else self.whole.owner

@@ -24,6 +24,7 @@ class DeviceTensor(ABC):
     """A tensor in memory that the host cannot address. It is read and written as a whole."""
 
     paging: Hashable  # how its elements lie, in its target's terms
+    opened: Hashable = None  # its device as another library has set that up, if one has
     formats: Collection[DType] = ()  # the storage formats that its device keeps whole, and not as planes of bytes
 
     def __init__(self, dtype: DType, shape: tuple[int, ...], device: str, start: int) -> None:

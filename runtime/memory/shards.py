@@ -158,5 +158,7 @@ def _no_address(shards: Shards) -> NoReturn:
 
 
 LIBRARIES[Shards] = Library(
-    lambda shards: (shards._sharding, shards._stacked.dtype, shards._stacked.device), _as_if_whole, _no_address
+    lambda shards: (shards._sharding, shards._stacked.dtype, getattr(shards._stacked, "device", "cpu")),
+    _as_if_whole,
+    _no_address,
 )

@@ -1,11 +1,11 @@
 """Kernels on real ttnn tensors, against NumPy. `make ttnn-test` sets up a Python that has ttnn, and a simulator."""
 
 import importlib.metadata
-import os
 from pathlib import Path
 
 import numpy as np
 import pytest
+from wormhole_harness import needs_libttsim
 
 import corelane as cl
 import corelane.tile as T
@@ -19,13 +19,11 @@ except importlib.metadata.PackageNotFoundError:
 import ttnn
 
 ROOT = Path(__file__).parents[2]
-ON_WOLFPINE = "WOLFPINE_PYTHON" in os.environ
-large = pytest.mark.skipif(ON_WOLFPINE, reason="too slow on wolfpine, or needs what it lacks")
 pytestmark = pytest.mark.filterwarnings("ignore:.*matrix unit cuts float32")
 
 
 @pytest.fixture(scope="module")
-def device():
+def device(simulator):
     device = ttnn.open_device(device_id=0)
     yield device
     ttnn.close_device(device)
@@ -95,6 +93,8 @@ def test_it_alternates_with_a_matmul_and_is_uploaded_once(device):
 LAYOUTS = {
     "ragged": ((40, 70), {}),
     "float32, in three dimensions": ((2, 33, 64), {"dtype": ttnn.float32}),
+    "bfloat8_b": ((40, 80), {"dtype": ttnn.bfloat8_b}),
+    "bfloat4_b, by width": ((32, 128), {"dtype": ttnn.bfloat4_b, "memory": sharded("WIDTH", (1, 2), [32, 64])}),
     "a vector": ((70,), {}),
     "interleaved in L1": ((320, 320), {"memory": ttnn.L1_MEMORY_CONFIG}),
     "by height": ((160, 64), {"memory": sharded("HEIGHT", (1, 3), [64, 64], first=(2, 1))}),
@@ -109,7 +109,7 @@ LAYOUTS = {
 }
 
 
-@large
+@needs_libttsim
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_tensors_are_read_and_written_where_they_lie(device, name):
     shape, settings = LAYOUTS[name]
@@ -127,7 +127,7 @@ def test_tensors_are_read_and_written_where_they_lie(device, name):
     np.testing.assert_array_equal(get(out), 4 * x)
 
 
-@large
+@needs_libttsim
 def test_the_padding_is_neither_trusted_nor_changed(device):
     x = ttnn.Tensor(small(20, 20).ravel().tolist(), [20, 20], ttnn.bfloat16, ttnn.TILE_LAYOUT, pad_value=5.0)
     whole, ragged = put(device, small(32, 32)), put(device, small(20, 20))
@@ -167,19 +167,20 @@ def swap_and_add(x: cl.Tensor(placement=BY_HEIGHT), y: cl.Tensor(placement=BY_HE
         y.store(y + x * step)
 
 
-def test_shards_in_place_with_a_pipe_and_two_launches(device):
+@pytest.mark.parametrize("dtype", [ttnn.bfloat16, pytest.param(ttnn.bfloat8_b, marks=needs_libttsim)], ids=str)
+def test_shards_in_place_with_a_pipe_and_two_launches(device, dtype):
     memory, x = sharded("HEIGHT", (1, 2), [32, 32]), small(64, 32)
-    given, y = put(device, x, memory=memory), put(device, 0 * x, memory=memory)
+    given, y = put(device, x, dtype, memory), put(device, 0 * x, dtype, memory)
     with cl.device_traffic() as traffic:
         swap_and_add(given, y, 3.0)
     np.testing.assert_array_equal(get(y), np.roll(x, 32, 0) + 3 * x)
     assert traffic.dram_read == traffic.dram_written == 0
     for other in (ttnn.DRAM_MEMORY_CONFIG, sharded("HEIGHT", (2, 1), [32, 32])):
         with pytest.raises(cl.ArgumentError, match=r"does not lie as \(64, 32\) as mesh_as_line\(0, local=True\)"):
-            swap_and_add(put(device, x, memory=other), y, 3.0)
+            swap_and_add(put(device, x, dtype, other), y, 3.0)
 
 
-@large
+@needs_libttsim
 def test_tile_programs_return_ttnn_tensors(device):
     @T.jit
     def matmul(a, b):
@@ -227,7 +228,7 @@ def troubled(x, what):
                 print("twice the corner:", (slot * 2)[0, 1:3])
 
 
-@pytest.mark.parametrize("what", ["print", "assert", pytest.param("hang", marks=large)])
+@pytest.mark.parametrize("what", ["print", "assert", pytest.param("hang", marks=needs_libttsim)])
 def test_prints_and_errors_leave_the_device_usable(device, what, capsys):
     values = np.arange(1024.0).reshape(32, 32) % 8
     x = put(device, values)
@@ -243,7 +244,7 @@ def test_prints_and_errors_leave_the_device_usable(device, what, capsys):
     np.testing.assert_array_equal(get(x), 2 * values)
 
 
-@large
+@needs_libttsim
 def test_what_is_refused(device, monkeypatch):
     x = put(device, small(32, 32))
     for arguments, words in [

@@ -219,6 +219,12 @@ class _OnOneDevice(Kernel):
         return launch, found, routes
 
 
+def _layout_of(value: Any) -> Layout | None:
+    """Of a tensor of our ttnn, or of the real one."""
+    is_real = type(value).__module__.startswith("ttnn.") and type(value).__name__ == "Tensor"
+    return value.layout if isinstance(value, Tensor) else Layout[value.layout.name] if is_real else None
+
+
 class Operation:
     def __init__(self, function: Callable[..., Any], grid: Any) -> None:
         functools.update_wrapper(self, function)
@@ -232,7 +238,7 @@ class Operation:
         if "options" not in self._names:
             kwargs.pop("options", None)
         values = (*args, *kwargs.values())
-        layouts = [value.layout if isinstance(value, Tensor) else None for value in values]
+        layouts = list(map(_layout_of, values))
         kernel = self._kernels.get(key := (*layouts, *kwargs))
         if kernel is None:
             by_name = dict(zip((*self._names[: len(args)], *kwargs), layouts, strict=False))

@@ -8,11 +8,12 @@ from typing import Any, cast
 from corelane.dataflow import ir
 from corelane.dataflow.errors import NOWHERE, BoundsError, CompileError
 from corelane.dataflow.frontend.engine.blocks import View
-from corelane.dataflow.frontend.engine.builder import caller_span, current
+from corelane.dataflow.frontend.engine.builder import caller_span, current, tracing
 from corelane.dataflow.frontend.engine.values import as_index, describe, from_index
 from corelane.dataflow.frontend.explicit.signature import Signature
 from corelane.dataflow.frontend.explicit.tensors import TensorView
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.dtypes import DType
 from corelane.dataflow.ir.sharding import HERE, Stacked, shard_of, stacked
 
 
@@ -56,6 +57,15 @@ class LocalShard(View):
         super().__init__(cast(ir.Local, tensor), whole.origin, whole.shape, tuple(whole.sizes))
         self.global_shape, self.start, self.extent = whole.global_shape, whole.start, whole.extent
         self.span = NOWHERE
+
+    @property
+    def dtype(self) -> DType:
+        """The outer function declares buffers like it, so it sees a storage format. A program sees a block's values."""
+        return self._computed if tracing() else self.as_tensor.dtype
+
+    @dtype.setter
+    def dtype(self, computed: DType) -> None:
+        self._computed = computed
 
     def on(self, core: object) -> ShardView:
         return self.as_tensor.on(core)

@@ -26,7 +26,7 @@ class Homes(NamedTuple):
     """How each of a launch's tensors lies on the chip, if it is there, and the chip as ttnn has it, if ttnn has."""
 
     pagings: tuple[Any, ...] = ()
-    opened: Chip | None = None
+    opened: Any = None
 
 
 class TensixTarget(Target):
@@ -75,7 +75,7 @@ class TensixTarget(Target):
         if not staying:
             return None
         pagings = tuple(tensor.paging if isinstance(tensor, DeviceTensor) else None for tensor in tensors)
-        return Homes(pagings, staying[0].host.chip if hasattr(staying[0], "host") else None)
+        return Homes(pagings, staying[0].opened)
 
     def mesh_of(self, device: str) -> Mesh | None:
         """ttnn keeps some cores for itself."""

@@ -22,6 +22,7 @@ from corelane.runtime.targets.tensix.devices import Driver, Libttsim, Place
 RELEASES = ("0.81.1",)
 """Those of ttnn that the loaders were tested with. The extra `ttnn` pins the same."""
 
+_WALL_CLOCK = 0xFFB121F0
 _CHIPS = {"WORMHOLE_B0": chips.WORMHOLE, "BLACKHOLE": chips.BLACKHOLE}
 
 
@@ -81,8 +82,13 @@ class Host:
         if not self._is_simulated:
             time.sleep(clocks * 1e-7)  # far longer than they take
             return
+        start = self._clock()
         for _ in range(clocks):  # the driver gives a simulator at least one clock for each read
-            self.read(self.chip.worker(0, 0), 0, 4)
+            if (self._clock() - start) & 0xFFFFFFFF >= clocks:
+                return
+
+    def _clock(self) -> int:
+        return int.from_bytes(self.read(self.chip.worker(0, 0), _WALL_CLOCK, 4), "little")
 
     def stored(self, words: np.ndarray[Any, Any], memory: Any) -> Any:
         """A matrix of int32, with a page for each row."""

@@ -15,6 +15,7 @@ from corelane.codegen.tensix import chips, mailbox, startup
 from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CapacityError, DeviceError
 from corelane.runtime.cache import Artifact
+from corelane.runtime.memory.planes import PlaneView
 from corelane.runtime.memory.resident import count_traffic
 from corelane.runtime.targets.registry import Job
 from corelane.runtime.targets.tensix.connection import Request
@@ -154,6 +155,11 @@ class GuestExecutable:
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], objects: Sequence[Any]) -> None:
         for tensor, item in zip(self.kernel.tensors, objects, strict=True):
+            if isinstance(item, PlaneView):
+                hint = "Let a data-movement program copy it, and the compute program use the blocks."
+                raise ArgumentError(
+                    f"the chip cannot use the block floats of `{tensor.name}` as this kernel does", hint=hint
+                )
             if not isinstance(item, Borrowed):
                 raise ArgumentError(
                     f"`{tensor.name}` is not a ttnn tensor, as others are", hint="Use ttnn.from_torch()."

@@ -15,11 +15,14 @@ from corelane.dataflow.ir import dtypes
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import DType
 from corelane.dataflow.ir.sharding import Core, Sharding
+from corelane.dataflow.machine.paging import BLOCK_FLOATS
+from corelane.runtime.memory.packed import Packed, viewed
 from corelane.runtime.memory.resident import DeviceTensor
 from corelane.runtime.memory.shards import Shards
 from corelane.runtime.targets.tensix.metalium.devices import host_of, library
 
 _TYPES = {"BFLOAT16": dtypes.bfloat16, "FLOAT32": dtypes.float32, "INT32": dtypes.int32, "UINT32": dtypes.uint32}
+_TYPES |= {dtype.name.upper(): dtype for dtype in BLOCK_FLOATS}
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 
@@ -27,21 +30,24 @@ class Borrowed(DeviceTensor):
     """A tensor that ttnn owns. With a `sharding`, it is seen as the stacked shards."""
 
     paging: Paging
+    formats = BLOCK_FLOATS
 
     def __init__(self, source: Any, shape: tuple[int, ...], paging: Paging, sharding: Sharding | None = None) -> None:
         self.source, self.host, self.start = source, host_of(source.device()), source.buffer_address()
         super().__init__(
             _TYPES[source.dtype.name], shape, self.host.label, self.start | bool(paging.spread.cores) << 40
         )
-        self.paging, self._sharding = paging, sharding
+        self.paging, self.opened = paging, self.host.chip
+        self._sharding = sharding
 
     @property
     def owner(self) -> Any:
         return self.source
 
     def cpu(self) -> Any:
-        whole = self.host.ttnn.from_device(self.source)
-        values = np.array(whole.to_list(), self._layout.dtype.widened.numpy).astype(self._layout.dtype.numpy)
+        whole, dtype = self.host.ttnn.from_device(self.source), self._layout.dtype
+        numbers = np.array(whole.to_list(), dtype.widened.numpy)
+        values = Packed(numbers, dtype) if dtype.is_packed else numbers.astype(dtype.numpy)
         if self._sharding:
             return Shards(values, self._sharding.placement, self._sharding.grid)._stacked
         return values
@@ -56,9 +62,9 @@ class Borrowed(DeviceTensor):
         memory = _memory_config(sharding) if sharding else ttnn.DRAM_MEMORY_CONFIG
         whole, kind = ttnn.Shape(sharding.shape if sharding else shape), getattr(ttnn.DataType, _NAMES[dtype])
         if all(size % TILE == 0 for size in (1, 1, *whole)[-2:]):
-            result = borrowed(ttnn.allocate_tensor_on_device(whole, kind, ttnn.TILE_LAYOUT, handle, memory))
+            result = _described(ttnn.allocate_tensor_on_device(whole, kind, ttnn.TILE_LAYOUT, handle, memory))
         else:  # ttnn's operations may read the padding
-            result = borrowed(ttnn.zeros(whole, kind, ttnn.TILE_LAYOUT, handle, memory))
+            result = _described(ttnn.zeros(whole, kind, ttnn.TILE_LAYOUT, handle, memory))
         return result.as_shards(sharding) if sharding else result
 
     def as_shards(self, sharding: Sharding) -> Borrowed:
@@ -76,7 +82,13 @@ def _usable() -> str:
     return f"A kernel takes {', '.join(map(str, _NAMES))}."
 
 
-def borrowed(tensor: Any) -> Borrowed:
+def borrowed(tensor: Any) -> Borrowed | Packed:
+    """A `ttnn.Tensor` as a kernel's argument."""
+    described = _described(tensor)
+    return viewed(described) if described._layout.dtype.is_packed else described
+
+
+def _described(tensor: Any) -> Borrowed:
     ttnn, shape = library(), tuple(tensor.shape)
     if tensor.storage_type() != ttnn.StorageType.DEVICE or not tensor.is_allocated():
         raise ArgumentError("a ttnn tensor is not on a device, or has been deallocated", hint="Use ttnn.to_device().")
