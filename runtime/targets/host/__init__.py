@@ -9,6 +9,11 @@ from corelane.runtime.targets.registry import Executable, Job, Target
 class HostTarget(Target):
     name, options, devices = "host", ("threads", "cpu"), ("cpu",)
 
+    def device_name(self) -> str:
+        from corelane.codegen.host.cpu import find_cpu
+
+        return f"{find_cpu().name}, with vectors of {8 * find_cpu().vector_bytes} bits"
+
     def fingerprint(self) -> str:
         from corelane.codegen.host.cpu import find_cpu
 

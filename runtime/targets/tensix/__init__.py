@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
@@ -9,7 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import warn
-from corelane.dataflow.ir.dtypes import as_dtype
+from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.dtypes import as_dtype, float64
 from corelane.dataflow.ir.sharding import Sharding
 from corelane.dataflow.machine.mesh import Mesh, find_mesh
 from corelane.dataflow.machine.paging import BLOCK_FLOATS
@@ -62,6 +64,14 @@ class TensixTarget(Target):
                 text = f"the mesh {job.mesh.name} is a {other.chip.title}, but the code is for {self.chip.title}"
                 warn(f'{text}. For that chip, use target="{other.name}".', job.kernel.span)
 
+    def _warn_of_float64(self, job: Job) -> None:
+        """NumPy's arrays are float64 unless they are told otherwise, so it is seldom meant."""
+        for s in (s for launch in job.kernel.launches for s in walk.launch_statements(launch)):
+            kinds = (ir.Op, ir.Cast, *[ir.Region] * isinstance(s, ir.Matmul | ir.Reduce | ir.Scan))
+            if any(node.dtype is float64 for node in walk.find(s, kinds, nested=False)):
+                text = f"{self.chip.title} has no float64, so a processor does this in software"
+                return warn(f"{text}, some hundred times more slowly than float32.", s.span)
+
     def default_mesh(self, grid: tuple[int, int] | None) -> Mesh:
         return find_mesh(self.chip.machine, grid)
 
@@ -89,6 +99,14 @@ class TensixTarget(Target):
 
         return kept(kernel)
 
+    def device_name(self) -> str:
+        from corelane.runtime.targets.tensix.connection import chosen_device
+
+        name, library = chosen_device(self.chip), os.environ.get("TT_METAL_SIMULATOR")
+        if name == "umd" and not library:
+            return f"the first {self.chip.title} card, through tt-umd"
+        return f"a simulator, not a card: {name}" + f" with {library}" * (name != "wolfpine")
+
     def build(self, job: Job, listings: bool) -> Artifact:
         from corelane.codegen.tensix.compiler import compile_kernel
 
@@ -101,6 +119,7 @@ class TensixTarget(Target):
         from corelane.runtime.targets.tensix.launcher import TensixExecutable
 
         self._warn_of_other_chip(job)
+        self._warn_of_float64(job)
         if job.homes and job.homes.opened:
             from corelane.runtime.targets.tensix.metalium.launcher import GuestExecutable
 
