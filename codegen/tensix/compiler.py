@@ -12,7 +12,7 @@ from corelane.codegen.tensix import chips, multicasts, softfloat
 from corelane.codegen.tensix.bitcasts import expand_bitcasts
 from corelane.codegen.tensix.coroutines import Host, PipingHost
 from corelane.codegen.tensix.elf import Relocatable
-from corelane.codegen.tensix.layout import Memory, Paging, is_supported, tensor_paging
+from corelane.codegen.tensix.layout import Memory, Paging, tensor_paging
 from corelane.codegen.tensix.locks import lock_atomics
 from corelane.codegen.tensix.matmuls import MatmulPlanner
 from corelane.codegen.tensix.mover import Mover
@@ -74,10 +74,6 @@ def check_support(kernel: ir.Kernel, context: Binaries) -> None:
                 piping[2].span,
                 "Merge two of the data-movement programs.",
             )
-        for s in walk.launch_statements(launch):
-            for node in walk.find(s, (ir.Var, ir.Const, ir.Cast, ir.Load, ir.Region), nested=False):
-                if not is_supported(node.dtype):
-                    raise CompileError(f"{chip.title} has no {node.dtype}", s.span, "Its widest float is float32.")
 
 
 def plan_steps(kernel: ir.Kernel, context: Binaries) -> ir.Kernel:

@@ -66,7 +66,8 @@ class MatmulPlanner(PackingPlanner):
     # What the matrix unit can take as it is.
 
     def _on_matrix_unit(self, s: ir.Matmul) -> bool:
-        return bool(self.phases) and all(x.dtype.is_float and 0 not in x.shape for x in (s.dst, s.a, s.b))
+        suited = (x.dtype.widened is float32 and 0 not in x.shape for x in (s.dst, s.a, s.b))
+        return bool(self.phases) and all(suited)
 
     def _phases(self, s: ir.Matmul) -> int:
         """The last two multiply by what follows the left operand's first seven bits, and the even ones by what follows

@@ -38,7 +38,6 @@ def test_a_third_program_with_pipes():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x.astype(cl.float64) / 3, f"{CHIP.title} has no float64"),
         (lambda x: cl.full((400, 2, 9), x[0]).stored().sum(0)[0, :8], "padded to 32 x 32 tiles"),
     ],
 )
