@@ -14,10 +14,10 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import torch
 
 import corelane as cl
-from examples.quantised_gemv import gemv
+from examples.quantised_gemv import gemv, scaled_gemv
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SHAPES = (8192, 8192), (14336, 4096), (4096, 14336)
+SHAPES = (1, 8192, 8192), (1, 14336, 4096), (1, 4096, 14336), (16, 8192, 8192)  # m, n and k
 BYTES_IN_TURN = 256 << 20  # of different weights, so that no cache holds them
 
 
@@ -50,9 +50,10 @@ def packed_calls(x, n, stored, group=None, **tiles):
     k = x.shape[1]
     weights = [random_weights(n, k, stored) for _ in range(-(-BYTES_IN_TURN // stored.nbytes(n * k)))]
     scales = group and torch.rand(n, k // group, device=DEVICE).bfloat16()
-    calls = [partial(gemv, x, each, scales, stored.name, **tiles) for each in weights]
+    kernel, left, rest = (scaled_gemv, x[0], scales) if group else (gemv, x, stored.name)
+    calls = [partial(kernel, left, each, rest, **tiles) for each in weights]
     want = x.float() @ (weights[0].unpack().float() * (scales.repeat_interleave(group, 1) if group else 1)).T
-    torch.full((1, n), torch.nan, dtype=x.dtype, device=DEVICE)  # the output is allocated in its place
+    torch.full(want.shape, torch.nan, dtype=x.dtype, device=DEVICE)  # the output is allocated in its place
     assert (calls[0]() - want).norm() < 4e-3 * want.norm()
     return calls
 
@@ -61,14 +62,16 @@ def main():
     kinds = {"int4": (cl.int4,), "int4 with a scale for 128": (cl.int4, 128)}
     kinds |= {each.name: (each,) for each in (cl.mxfp4, cl.bfloat4_b, cl.mxfp8, cl.bfloat8_b)}
     ratios = {name: [] for name in kinds}
-    for n, k in SHAPES:
-        x = torch.randn(1, k, device=DEVICE).bfloat16()
+    for m, n, k in SHAPES:
+        x = torch.randn(m, k, device=DEVICE).bfloat16()
         full = [torch.randn(n, k, device=DEVICE).bfloat16() for _ in range(-(-BYTES_IN_TURN // (2 * n * k)))]
         peers = [partial(torch.nn.functional.linear, x, w) for w in full], [partial(torch.mv, w, x[0]) for w in full]
-        peer = min(map(seconds, peers))
-        print(f"{n} x {k}: torch {peer * 1e6:.1f} us", end="")
+        peer = min(map(seconds, peers[: 1 + (m == 1)]))
+        print(f"{m} x {n} x {k}: torch {peer * 1e6:.1f} us", end="")
         for name, kind in kinds.items():
-            ours = seconds(packed_calls(x, n, *kind))
+            if m > 1 and len(kind) > 1:
+                continue
+            ours = seconds(packed_calls(x, n, *kind, depth=2048 if m == 1 and kind[0].bits == 4 else 1024))
             ratios[name].append(peer / ours)
             print(f"; {name} {ours * 1e6:.1f} us ({peer / ours:.2f}x)", end="", flush=True)
         print()

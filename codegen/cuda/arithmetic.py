@@ -161,12 +161,10 @@ class Arithmetic(Lowering):
         return super()._evaluate(node, done)
 
     def _insert_field(self, node: ir.Expr, done: dict[int, Value]) -> None:
-        """`a & b | c` as one instruction. ptxas makes two of it if both `b` and `c` are constants."""
         match node:
             case ir.Op("or" | "xor" as name, (ir.Op("and", (a, b)), c)) if id(node) not in done:
-                table = (0xF0 & 0xCC) | 0xAA if name == "or" else (0xF0 & 0xCC) ^ 0xAA
-                args = [self._evaluate(part, done) for part in (a, b, c)]
-                done[id(node)] = ptx.one(self.f, "i32", f"lop3.b32 $0, $1, $2, $3, {table};", *args, pure=True)
+                value, mask, other = (self._evaluate(part, done) for part in (a, b, c))
+                done[id(node)] = ptx.masked_xor(self.f, value, mask, other, name == "xor")
 
     def _compared(self, node: ir.Op) -> Value | None:
         """A comparison in a map, made so that a thread's elements share all of it but a 32-bit constant."""

@@ -107,6 +107,9 @@ class _Survey:
                 self._refuse(statement.b.memory, "it is the right operand of a product")
             case ir.Atomic():
                 self._refuse(statement.memory, "an atomic acts on it")
+            case ir.TargetStatement():
+                for region in regions:
+                    self._refuse(region.memory, "tensor cores multiply by packed weights there")
             case _:
                 for region in regions:
                     self._refuse(region.memory, "it is scanned or printed")

@@ -10,6 +10,7 @@ from corelane.codegen.cuda.access import MemoryEmitter
 from corelane.codegen.cuda.links import End
 from corelane.codegen.cuda.maps import MapEmitter
 from corelane.codegen.cuda.overlap import BARRIERS, Drain, PingPong, adds_in_turn, is_asynchronous
+from corelane.codegen.cuda.packed import PlaneProductEmitter
 from corelane.codegen.cuda.storage import Owner, owner
 from corelane.codegen.cuda.transfers import Move
 from corelane.codegen.llvm.builder import Value
@@ -17,6 +18,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import float32
+from corelane.dataflow.passes.packed_products import PlaneProduct
 
 _PROXY_FENCE = "fence.proxy.async.shared::cta;"  # between the threads' accesses and those of TMA or wgmma
 _POLL_EVERY = 256  # how often a loop that might be endless looks for a failure elsewhere
@@ -216,6 +218,8 @@ class ProgramEmitter:
                 network.post(team, s)
                 if s.transfer is None:
                     network.await_messages(team, s, team.role.program)
+            case PlaneProduct():
+                PlaneProductEmitter(team, s).emit()
             case PingPong():
                 self._ping_pong(s.takes)
             case ir.TargetStatement():

@@ -45,6 +45,12 @@ def one(f: Function, type: str, text: str, *args: Value | int, pure: bool = Fals
     return asm(f, text, *args, out=[type], pure=pure)[0]
 
 
+def masked_xor(f: Function, value: Value, mask: Value, other: Value, exclusive: bool = True) -> Value:
+    """`value & mask ^ other`, or with `|`, as one instruction. ptxas makes two of it if two operands are constants."""
+    table = 0xF0 & 0xCC ^ 0xAA if exclusive else 0xF0 & 0xCC | 0xAA
+    return one(f, "i32", f"lop3.b32 $0, $1, $2, $3, {table};", value, mask, other, pure=True)
+
+
 def operands(first: int, count: int) -> str:
     """`{$first, ...}`."""
     return "{" + ", ".join(f"${first + n}" for n in range(count)) + "}"

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
-from corelane.codegen.cuda import fragments, layouts, products
+from corelane.codegen.cuda import fragments, layouts, packed_shapes, products
 from corelane.codegen.cuda.architecture import REGISTER_FILE
 from corelane.codegen.cuda.storage import round_up
 from corelane.dataflow import ir
 from corelane.dataflow.ir import walk
+from corelane.dataflow.passes.packed_products import PlaneProduct
 
 _MOST_EXCHANGED = 4096  # bytes at a time
 
@@ -26,6 +27,8 @@ def compute_threads(statements: list[ir.Stmt], wgmma: bool) -> int:
         if wgmma and rows % 192 == 0 and rows % 128:
             return 384
         return 256 if rows * columns >= (8192 if rows % 128 == 0 else 16384) else 128
+    if packed := [packed_shapes.threads(s.sums) for s in statements if isinstance(s, PlaneProduct)]:
+        return max(packed)
     shapes = [s.shape for s in statements if isinstance(s, ir.Map)] + [s.dst.shape for s in matmuls]
     shapes += [s.src.shape for s in statements if isinstance(s, ir.Reduce | ir.Scan)]
     largest = max(map(math.prod, shapes), default=1)

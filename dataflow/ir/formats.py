@@ -35,6 +35,11 @@ def _power(scale: Term, shift: int) -> Term:
     return where(scale > shift, scale - shift << 23, subnormal).bits(float32)
 
 
+def scale_value(scale: Term, dtype: Format) -> Term:
+    """What the codes of a group are multiplied by."""
+    return where(scale.equals(255), math.nan, _power(scale, 0)) if dtype.element else _power(scale, dtype.bits - 2)
+
+
 def _signed(size: Term, byte: Term, bit: Term | int) -> Term:
     return (byte << 31 - bit & -(2**31) | size.bits(int32)).bits(float32)
 
@@ -56,13 +61,12 @@ def float_value(byte: Term, shift: Term | int, scale: Term | None, dtype: Format
     if scale is None:
         return _e2m1_times_four(byte, shift) * 0.25
     if dtype.element is None:
-        return _signed(_number(byte, dtype.bits - 1, shift), byte, shift + dtype.bits - 1) * _power(
-            scale, dtype.bits - 2
-        )
+        size = _number(byte, dtype.bits - 1, shift)
+        return _signed(size, byte, shift + dtype.bits - 1) * scale_value(scale, dtype)
     if dtype.bits == 4:
         return _e2m1_times_four(byte, shift) * where(scale.equals(255), math.nan, _power(scale, 2))
     element = byte.to(uint8).bits(DTYPES[dtype.element]).to(float32)
-    return element * where(scale.equals(255), math.nan, _power(scale, 0))
+    return element * scale_value(scale, dtype)
 
 
 def exponent(value: Term) -> Term:

@@ -499,6 +499,10 @@ class SharedLoad(Statement):
 class TargetStatement(Statement):
     """The base of a back end's own statements, which only its passes make. They have no bodies, and print by field."""
 
+    def touched(self) -> list[tuple[Region, Literal["read", "write", "atomic"]]]:
+        """What the shared analyses should know that it reads, and then writes."""
+        return []
+
 
 ScalarStmt: TypeAlias = Assign | Store | Atomic | If | For | While | Break | Continue | Check  # what a Map may hold
 Stmt: TypeAlias = (

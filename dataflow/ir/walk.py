@@ -266,6 +266,8 @@ def regions(s: ir.Stmt) -> list[tuple[ir.Region, Mode]]:
             sources = []
         case ir.Print():
             return [(part, "read") for part in s.parts if isinstance(part, ir.Region)]
+        case ir.TargetStatement():
+            return s.touched()
         case _:
             return []
     return [*((source, "read") for source in sources), (s.dst, "write")]

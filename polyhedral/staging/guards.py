@@ -38,7 +38,7 @@ def unconditional(block: BlockProgram, solver: Solver) -> ir.Body:
                 return (s,)
             value = other.value
         elif store in stores and store.guarded and _only_bounds(block, stores[store], solver):
-            value = ex.const(0, store.memory.dtype)
+            value = ex.const(0, store.memory.dtype.computed)
         else:
             return (s,)
         return *s.then[:-1], *s.otherwise[:-1], replace(store, value=ex.where(s.condition, store.value, value))

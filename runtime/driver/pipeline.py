@@ -15,7 +15,7 @@ from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.passes.capacity import padding_warnings
 from corelane.dataflow.passes.lists import LEGALISE, PREPARE
 from corelane.dataflow.passes.manager import MeshContext, run_passes
-from corelane.dataflow.passes.unpacking import Planes, TargetContext
+from corelane.dataflow.passes.unpacking import PlaneArguments, TargetContext
 from corelane.runtime import cache
 from corelane.runtime.cache import Artifact
 from corelane.runtime.driver.session import Settings, current_session
@@ -46,21 +46,24 @@ class Compiled:
         self.written = walk.written_tensors(*self.kernel.launches)
         self.guard = LaunchChecker(self.kernel, lambda: self.text, settings.check) if settings.check else None
         self._executables: dict[tuple[frozenset[str], Hashable], Executable] = {}
-        self._kernels: dict[Target, tuple[ir.Kernel, Planes]] = {}
+        self._kernels: dict[Target, tuple[ir.Kernel, PlaneArguments]] = {}
 
     def context(self, target: Target) -> TargetContext:
         return TargetContext(
-            self.mesh, lambda kernel: target.keeps_packed(kernel, self.settings.options), target.has_shards
+            self.mesh,
+            lambda kernel: target.keeps_packed(kernel, self.settings.options),
+            target.has_shards,
+            target.product_parts,
         )
 
-    def _prepared(self, target: Target) -> tuple[ir.Kernel, Planes]:
+    def _prepared(self, target: Target) -> tuple[ir.Kernel, PlaneArguments]:
         if target not in self._kernels:
             context = self.context(target)
-            self._kernels[target] = run_passes(self.kernel, PREPARE, context), context.planes
+            self._kernels[target] = run_passes(self.kernel, PREPARE, context), context.arguments
         return self._kernels[target]
 
     @property
-    def planes(self) -> Planes:
+    def planes(self) -> PlaneArguments:
         return self._prepared(self.runs_on)[1]
 
     @cached_property

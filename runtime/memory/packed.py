@@ -13,7 +13,7 @@ from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.ir.dtypes import FORMATS, Format, as_dtype, float32
 from corelane.dataflow.ir.expressions import constant_strides
-from corelane.dataflow.passes.unpacking import Planes
+from corelane.dataflow.passes.unpacking import PlaneArguments
 from corelane.runtime.memory import quantisation
 from corelane.runtime.memory.planes import PlaneView
 from corelane.runtime.memory.quantisation import Array
@@ -255,7 +255,7 @@ def check_twins(tensors: Mapping[str, Any]) -> None:
 
 
 def in_planes(
-    planes: Planes, addresses: Sequence[int], scalars: Sequence[Any], tensors: Sequence[Any]
+    planes: PlaneArguments, addresses: Sequence[int], scalars: Sequence[Any], tensors: Sequence[Any]
 ) -> tuple[list[int], list[Any], list[Any]]:
     """A launch's arguments, for the kernel that `unpack_formats` has made."""
     scales = [tensors[n].scales for n in planes.scaled]

@@ -93,6 +93,10 @@ class Target(ABC):
         """How a launch's tensors lie on its device, if that shapes the code."""
         return None
 
+    def product_parts(self, x: ir.Region, weights: ir.Region) -> int:
+        """Into how many parts it cuts `x @ weights.T` as a `PlaneProduct`; 0 if it has no such statement for them."""
+        return 0
+
     def build(self, job: Job, listings: bool) -> Artifact:
         """Compile, without needing a device. `listings` adds files that are only for people to read."""
         return Artifact({})

@@ -6,6 +6,7 @@ import math
 import sys
 from dataclasses import replace
 
+from corelane.dataflow import ir
 from corelane.dataflow.machine.mesh import Mesh, find_mesh, generic_mesh
 from corelane.runtime.cache import Artifact
 from corelane.runtime.targets.registry import Executable, Job, Target
@@ -45,6 +46,11 @@ class CudaTarget(Target):
         from corelane.runtime.targets.cuda import building
 
         return building.fingerprint()
+
+    def product_parts(self, x: ir.Region, weights: ir.Region) -> int:
+        from corelane.codegen.cuda.packed_shapes import parts
+
+        return parts(x, weights)
 
     def build(self, job: Job, listings: bool) -> Artifact:
         from corelane.runtime.targets.cuda import building
