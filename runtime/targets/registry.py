@@ -77,6 +77,10 @@ class Target(ABC):
         """Where tensors go when no argument says, if not in main memory."""
         return None
 
+    def device_name(self) -> str:
+        """What would run a kernel, for a bug report. It may raise an error if there is nothing."""
+        return self.name
+
     def fingerprint(self) -> str:
         """What shapes the code besides the job, such as the processor's features."""
         return ""

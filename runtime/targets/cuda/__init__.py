@@ -42,6 +42,12 @@ class CudaTarget(Target):
         torch = sys.modules.get("torch")
         return f"cuda:{torch.cuda.current_device()}" if torch and torch.cuda.is_available() else None
 
+    def device_name(self) -> str:
+        from corelane.runtime.targets.cuda import devices
+
+        gpu = devices.properties(devices.default_ordinal())
+        return f"{gpu.name}, of compute capability {gpu.capability[0]}.{gpu.capability[1]}"
+
     def fingerprint(self) -> str:
         from corelane.runtime.targets.cuda import building
 
