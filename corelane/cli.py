@@ -9,11 +9,11 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from corelane.commands import build, check, roofline, run, view
+from corelane.commands import build, check, roofline, run, selftest, view
 from corelane.dataflow.errors import Error
 from corelane.runtime.version import VERSION
 
-_COMMANDS = (run, check, build, view, roofline)
+_COMMANDS = (run, check, build, view, selftest, roofline)
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 _MACHINERY = ("corelane", "importlib", "runpy")
 # A flag that could be abbreviated today would stop working when a later one began alike.
