@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager
 
 from corelane.codegen.host.core import TRUE, Core, Index, Place, unit_axis
 from corelane.codegen.host.records import LINE
-from corelane.codegen.llvm.builder import Value, i64
+from corelane.codegen.host.streaming import Streaming
+from corelane.codegen.llvm.builder import Function, Value, i64
 from corelane.dataflow import ir
 
 _AHEAD = 2048  # bytes
@@ -43,7 +44,9 @@ def _fetch_ahead(core: Core, place: Place, shape: Sequence[int], across: int) ->
     return stride * count if isinstance(stride, int) else core.f.mul(stride, count)
 
 
-def copy_box(core: Core, to: Place, source: Place, shape: Sequence[int], cold: str = "") -> None:
+def copy_box(
+    core: Core, to: Place, source: Place, shape: Sequence[int], cold: str = "", streaming: Streaming | None = None
+) -> None:
     """Copy, casting to the destination's type. `cold` says if "to" or "source" is unlikely to be in the caches."""
     across, down = unit_axis(to.strides, shape), unit_axis(source.strides, shape)
     lanes = core.cpu.lanes(max(to.dtype.itemsize, source.dtype.itemsize))
@@ -54,16 +57,18 @@ def copy_box(core: Core, to: Place, source: Place, shape: Sequence[int], cold: s
         to, source = core.moved(to, outer), core.moved(source, outer)
         if across != down:
             axes = (down, across)
-            _transpose(core, to.along(axes), source.along(axes), shape[down], shape[across], min(lanes, 16))
+            _transpose(core, to.along(axes), source.along(axes), shape[down], shape[across], min(lanes, 16), cold)
             return
         far = to if cold == "to" else source
         upcoming = core.moved(far._replace(strides=(1,)), [_fetch_ahead(core, far, shape, across)])
         to, source = to.along([across]), source.along([across])
         for start, count in chunks(core, shape[across], 2 * lanes):
-            for line in range(0, count * far.dtype.itemsize, LINE) if cold else ():
-                core.prefetch(core.f.offset(core.address(upcoming, [start]), line))
-            value = core.read(core.address(source, [start]), source.dtype, count)
-            core.write(core.cast(value, source.dtype, to.dtype), core.address(to, [start]), to.dtype)
+            value = core.cast(core.read(core.address(source, [start]), source.dtype, count), source.dtype, to.dtype)
+            pointer = core.address(to, [start])
+            for _ in streaming.unless_streamed(value, pointer, to.dtype.itemsize) if streaming else [None]:
+                for line in range(0, count * far.dtype.itemsize, LINE) if cold else ():
+                    core.prefetch(core.f.offset(core.address(upcoming, [start]), line))
+                core.write(value, pointer, to.dtype)
 
 
 def _copy_elements(core: Core, to: Place, source: Place, shape: Sequence[int]) -> None:
@@ -72,7 +77,25 @@ def _copy_elements(core: Core, to: Place, source: Place, shape: Sequence[int]) -
         core.write(core.cast(value, source.dtype, to.dtype), core.address(to, at), to.dtype)
 
 
-def _transpose(core: Core, to: Place, source: Place, rows: int, columns: int, side: int) -> None:
+def transposed(f: Function, lines: Sequence[Value], itemsize: int) -> list[Value]:
+    """A square of vectors, whose side is a power of two. Shuffles are cheapest within each 16 bytes of a vector."""
+    side, piece = len(lines), min(len(lines), 16 // itemsize)
+    squares = [_shuffled(f, lines[first : first + piece], 1, piece) for first in range(0, side, piece)]
+    across = [_shuffled(f, [square[n] for square in squares], piece, side) for n in range(piece)]
+    return [across[n % piece][n // piece] for n in range(side)]
+
+
+def _shuffled(f: Function, lines: Sequence[Value], unit: int, span: int) -> Sequence[Value]:
+    """Transpose each `span` of lanes, as a square of `unit`s of lanes. So many perfect shuffles do that."""
+    lanes, half = lines[0].lanes, len(lines) // 2
+    lower = [n - n % span + n % span // (2 * unit) * unit + n % unit + lanes * (n // unit % 2) for n in range(lanes)]
+    for _ in range(half.bit_length()):
+        orders = lower, [lane + span // 2 for lane in lower]
+        lines = [f.shuffle(lines[n], lines[n + half], order) for n in range(half) for order in orders]
+    return lines
+
+
+def _transpose(core: Core, to: Place, source: Place, rows: int, columns: int, side: int, cold: str) -> None:
     """Copy a matrix whose columns are dense in `source` and whose rows are dense in `to`, a square at a time."""
     f = core.f
     whole_rows, whole_columns = rows - rows % side, columns - columns % side
@@ -80,12 +103,10 @@ def _transpose(core: Core, to: Place, source: Place, rows: int, columns: int, si
         with f.loop(0, whole_columns, side) as column, f.loop(0, whole_rows, side) as row:
             here, there = core.moved(source, [row, column]), core.moved(to, [row, column])
             lines = [core.read(core.address(here, [0, n]), source.dtype, side) for n in range(side)]
+            for n in range(side, 2 * side) if cold == "source" else ():
+                core.prefetch(core.address(here, [0, n]), 2)
             lines = [core.cast(line, source.dtype, to.dtype) for line in lines]
-            half = side // 2
-            for _ in range(side.bit_length() - 1):  # that many perfect shuffles are a transpose
-                orders = [[start + n // 2 + side * (n % 2) for n in range(side)] for start in (0, half)]
-                lines = [f.shuffle(lines[n], lines[n + half], order) for n in range(half) for order in orders]
-            for n, line in enumerate(lines):
+            for n, line in enumerate(transposed(f, lines, to.dtype.itemsize)):
                 core.write(line, core.address(there, [n, 0]), to.dtype)
     below = (whole_rows, 0), (rows - whole_rows, columns)
     beside = (0, whole_columns), (whole_rows, columns - whole_columns)
@@ -130,7 +151,14 @@ class Window:
     def store(self, source: Place) -> None:
         for inside in self.core.f.branches(self.inside):
             if inside:
-                copy_box(self.core, self.place, source, self.region.shape, "to")
+                copy_box(
+                    self.core,
+                    self.place,
+                    source,
+                    self.region.shape,
+                    "to",
+                    Streaming(self.core, self.region, self.place),
+                )
             else:
                 self._copy_overlap(source, inward=False)
 

@@ -17,7 +17,7 @@ from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
-CACHE_BYTES = 56 << 20
+CACHE_BYTES = 72 << 20
 _MOST_CACHED = 8192  # blocks of one tensor; each has a byte to clear at every launch
 
 

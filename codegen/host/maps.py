@@ -10,6 +10,7 @@ from corelane.codegen.host.core import Place
 from corelane.codegen.host.layout import LaunchLayout
 from corelane.codegen.host.records import FAULT_VALUES
 from corelane.codegen.host.statements import Statements
+from corelane.codegen.host.streaming import Streaming
 from corelane.codegen.llvm.builder import Value, i64, lane_numbers, literal, mangled, register_type, vector
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
@@ -17,8 +18,10 @@ from corelane.dataflow.analysis.accesses import repetition
 from corelane.dataflow.analysis.definitions import Definitions
 from corelane.dataflow.analysis.dependence import Dependence, controls
 from corelane.dataflow.ir import affine, walk
+from corelane.dataflow.ir import expressions as ex
 
-_ROWS_AHEAD, _BYTES_AHEAD = 8, 8 << 10  # more rows of a wide tensor would evict each other
+_ROWS_AHEAD, _BYTES_AHEAD = 32, 4 << 10
+_WAYS = 8  # more rows of a wide tensor would evict each other from the first-level cache
 
 
 def _vector_axis(statement: ir.Map, definitions: Mapping[ir.Var, ir.Expr]) -> int | None:
@@ -51,6 +54,8 @@ class MapCode(Statements):
         self._lanes, self._start = 0, i64(0)
         self._mask: Value | None = None
         self._elements: dict[Hashable, Value] = {}
+        slots = [slot for slot in walk.find(statement, ir.Slot) if slot.ring in layout.forwarded_outputs]
+        self._results = {slot: self._streaming(slot) for slot in slots}
         self._emit()
 
     def _varies(self, *nodes: ir.Expr) -> bool:
@@ -167,7 +172,12 @@ class MapCode(Statements):
         if node.pad is None and not self._mask and (repeated := self._repeated(node, indices, fixed)):
             return repeated
         pointer = self._addresses(self.place(memory), node.indices, indices)
-        if isinstance(memory, ir.Slot) and self.looks_ahead(memory.ring) and not pointer.lanes:
+        if (
+            isinstance(memory, ir.Slot)
+            and memory.ring in self.layout.references
+            and self.is_viewed(memory.ring)
+            and not pointer.lanes
+        ):
             self._prefetch(memory, indices)
         if node.pad is None:
             return self.read(pointer, node.dtype, self._lanes, self._mask, fixed)
@@ -182,19 +192,30 @@ class MapCode(Statements):
         mask = self._masked(self.inside(s.memory, indices)) if s.guarded else self._mask
         value = self.f.splat(self.value(s.value), self._lanes)
         pointer = self._addresses(self.place(s.memory), s.indices, indices)
-        self.write(value, pointer, s.memory.dtype, mask)
-        if isinstance(s.memory, ir.Slot) and s.memory.ring in self.layout.forwarded_outputs and not pointer.lanes:
+        if not isinstance(s.memory, ir.Slot) or s.memory not in self._results or pointer.lanes:
+            self.write(value, pointer, s.memory.dtype, mask)
+            return
+        for _ in [None] if mask else self._results[s.memory].unless_streamed(value, pointer, s.memory.dtype.itemsize):
+            self.write(value, pointer, s.memory.dtype, mask)
             self._prefetch(s.memory, indices)
+
+    def _streaming(self, slot: ir.Slot) -> Streaming:
+        """For a slot that may be a window on the tensor that it is bound for."""
+        forwarded, place = self.layout.forwarded_outputs[slot.ring], self.place(slot)
+        streaming = Streaming(self, forwarded.destination, place.along(ex.squeezed(forwarded.copy.src).axes))
+        streaming.only_if(self.f.compare("eq", place.pointer, self.recall((slot.ring, "destination"), "ptr")))
+        return streaming
 
     def _prefetch(self, slot: ir.Slot, indices: Sequence[Value]) -> None:
         """Prefetch a few rows on, which may be in the next block, so that memory is busy while the arithmetic is."""
         f, place = self.f, self.place(slot)
         at = [f.op("i64", f"extractelement {index}, i32 0") if index.lanes else index for index in indices]
         pointer, long = self.recall((slot, "upcoming"), "ptr"), [a for a, size in enumerate(slot.shape) if size > 1]
+        rows = slot.shape[long[0]] if len(long) > 1 else 1
+        ahead = min(rows, _ROWS_AHEAD, -(-_BYTES_AHEAD * rows // slot.ring.slot_bytes))
         if len(long) > 1:
-            rows = slot.shape[long[0]]
-            further = f.add(at[long[0]], min(rows, _ROWS_AHEAD, -(-_BYTES_AHEAD * rows // slot.ring.slot_bytes)))
+            further = f.add(at[long[0]], ahead)
             within = f.compare("slt", further, rows)
             pointer = f.select(within, place.pointer, pointer)
             at[long[0]] = f.select(within, further, f.add(further, -rows))
-        self.prefetch(self.address(place._replace(pointer=pointer), at))
+        self.prefetch(self.address(place._replace(pointer=pointer), at), 1 if ahead <= _WAYS else 2)

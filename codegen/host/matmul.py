@@ -8,53 +8,50 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from corelane.codegen.host.boxes import chunks, copy_box
+from corelane.codegen.host.boxes import chunks
 from corelane.codegen.host.core import Core, Index, Place
+from corelane.codegen.host.dots import add_dots
 from corelane.codegen.host.layout import LaunchLayout
+from corelane.codegen.host.packing import pack, packed_place
+from corelane.codegen.host.prefetching import Stream
 from corelane.codegen.host.records import LINE
 from corelane.codegen.host.reductions import across_lanes
 from corelane.codegen.host.tiling import Packing, packing, reads_right_once, tiling
 from corelane.codegen.llvm.builder import Value, i64, lane_numbers, literal, register_type, vector
 from corelane.dataflow import ir
 
-_PANELS_BYTES = 256 << 10  # how much of b is gone through at a time
-_UNROLL = 2
+_UNROLL = 4
+_AHEAD = 512  # bytes along a row that is read once
 _FEW_ROWS = 4
-
-
-def pack(core: Core, to: Value, source: Place, form: Packing) -> None:
-    rows, columns = form.shape
-    if form.side == "left":
-        copy_box(core, Place(to, (form.pitch, 1), form.dtype), source, form.shape, "source")
-        return
-    panels, rest = divmod(columns, form.width)
-    down, across = source.strides
-    step = across * form.width if isinstance(across, int) else core.f.mul(across, form.width)
-    packed = Place(to, (form.width, rows * form.width, 1), form.dtype)
-    unpacked = source._replace(strides=(down, step, across))
-    if panels:
-        copy_box(core, packed, unpacked, (rows, panels, form.width), "source")
-    if rest:
-        copy_box(core, core.moved(packed, [0, panels, 0]), core.moved(unpacked, [0, panels, 0]), (rows, 1, rest))
 
 
 class MatmulCode(Core):
     def __init__(self, layout: LaunchLayout, name: str, s: ir.Matmul) -> None:
         super().__init__(layout, name)
         self._s, self._tiling, self._dtype = s, tiling(s, self.cpu), s.dst.dtype.widened
-        (m, n), self._depth, width = s.dst.shape, s.a.shape[1], self._tiling.width
-        self._unroll = next(u for u in (_UNROLL, 1) if self._depth % u == 0)
-        self._streams: list[tuple[Value, int]] = []
-        self._steps = -(-m // self._tiling.rows) * -(-n // width) * (self._depth // self._unroll)
+        (m, n), self._depth = s.dst.shape, packing(s, "left", self.cpu).steps
+        self._unroll = self._unrolling()
+        self._streams: list[Stream] = []
+        self._steps = -(-m // self._tiling.rows) * -(-n // self._tiling.width) * (self._depth // self._unroll)
         self._a, self._c = self._left(), self.region_place(s.dst)
         self._next_b: Value | None = None  # from b's place in a tensor to the next block's, in bytes
+        if self._tiling.dot:
+            layout.notes.append(f"{s.span}: this product uses `{self._tiling.dot.instruction}`.")
         if self._wants_dot_products():
             self._dot_products()
-            self.f.emit("ret i1 0")
-            return
-        self._b = self._right()
-        f, (panels, rest) = self.f, divmod(n, width)
-        group = max(1, _PANELS_BYTES // (self._depth * width * self._dtype.itemsize))
+        else:
+            self._b = self._right()
+            self._multiply()
+        self.f.emit("ret i1 0")
+
+    def _unrolling(self) -> int:
+        return next(steps for steps in (_UNROLL, 2, 1) if self._depth % steps == 0)
+
+    def _multiply(self) -> None:
+        f, width, caches = self.f, self._tiling.width, self.cpu.caches
+        panels, rest = divmod(self._s.dst.shape[1], width)
+        size = self._depth * width * self._b.dtype.itemsize
+        group = max(1, caches.second // 4 // size)  # the sums, a, and the next blocks need the rest
         if panels:
             with f.loop(0, panels, group) as first:
                 for row, height in self._strips():
@@ -63,7 +60,6 @@ class MatmulCode(Core):
         if rest:
             for row, height in self._strips():
                 self._tile(row, height, i64(panels), rest)
-        f.emit("ret i1 0")
 
     def _wants_dot_products(self) -> bool:
         """Whether b is dense along k and meets so few rows that transposing it would take longer than the sums."""
@@ -73,9 +69,9 @@ class MatmulCode(Core):
         return self._a.strides[1] == 1 and self.region_place(s.b).strides[0] == 1
 
     def _dot_products(self) -> None:
-        f, (m, n), lanes, b = self.f, self._s.dst.shape, self._tiling.lanes, self._streamed_right()
+        f, (m, n), lanes, b = self.f, self._s.dst.shape, self._tiling.lanes, self.region_place(self._s.b)
         type, whole = vector(register_type(self._dtype), lanes), self._depth - self._depth % lanes
-        for first, count in chunks(self, n, 2 if m > 2 else 4):
+        for first, count in chunks(self, n, min(8, 1 << (self.cpu.registers // 2 // m).bit_length() - 1)):
             columns = self.moved(b, [0, first])
             sums = [[f.variable(type, literal(type, 0)) for _ in range(count)] for _ in range(m)]
             with f.loop(0, whole, lanes) as k:
@@ -96,7 +92,7 @@ class MatmulCode(Core):
 
         lefts = [piece(self._a, [r, k]) for r in range(len(sums))]
         for column in range(len(sums[0])):
-            self._prefetch_next_b(self.address(b, [k, column]))
+            self.prefetch(f.offset(self.address(b, [k, column]), _AHEAD))
             right = piece(b, [k, column])
             for left, cells in zip(lefts, sums, strict=True):
                 f.store(self._multiply_add(left, right, f.load(right.type, cells[column])), cells[column])
@@ -129,7 +125,9 @@ class MatmulCode(Core):
         reference = self.layout.references.get(slot.ring) if isinstance(slot, ir.Slot) else None
         if not (reference and reference.packed):
             return None
-        self._streams.append((self.f.variable("ptr", self.recall((slot, "upcoming"), "ptr")), form.nbytes))
+        assert isinstance(slot, ir.Slot)
+        if self.looks_ahead(slot.ring):
+            self._streams.append(Stream(self, slot, form.nbytes, self._steps))
         return self.recall((slot, "pointer"), "ptr")
 
     def _repacked(self, place: Place, form: Packing) -> Value:
@@ -142,10 +140,10 @@ class MatmulCode(Core):
         pointer = self._packed(self._s.a, form)
         if pointer is None:
             place = self.region_place(self._s.a)
-            if place.dtype is self._dtype and all(isinstance(stride, int) for stride in place.strides):
+            if place.dtype is self._dtype and not form.dot and all(isinstance(stride, int) for stride in place.strides):
                 return place
             pointer = self._repacked(place, form)
-        return Place(pointer, (form.pitch, 1), self._dtype)
+        return packed_place(pointer, form)
 
     def _right(self) -> Place:
         """b, indexed by step, panel and column."""
@@ -155,45 +153,46 @@ class MatmulCode(Core):
             place = self.region_place(self._s.b)
             down, across = place.strides
             near = isinstance(down, int) and down * place.dtype.itemsize <= 256 and place.dtype is self._dtype
-            if across == 1 and (near or reads_right_once(self._s, self.cpu)):
+            if across == 1 and not form.dot and (near or reads_right_once(self._s, self.cpu)):
                 return self._streamed_right()._replace(strides=(down, form.width, 1))
             pointer = self._repacked(place, form)
-        return Place(pointer, (form.width, self._depth * form.width, 1), self._dtype)
+        return packed_place(pointer, form)
 
     def _tile(self, row: Value, height: int, panel: Value, width: int) -> None:
-        f, dtype, lanes = self.f, self._dtype, self._tiling.lanes
+        f, dtype, lanes, dot = self.f, self._dtype, self._tiling.lanes, self._tiling.dot
         a, b = self.moved(self._a, [row, 0]), self.moved(self._b, [0, panel, 0])
         c = self.moved(self._c, [row, f.mul(panel, self._tiling.width)])
         columns = [(start, min(lanes, width - start)) for start in range(0, width, lanes)]
-        types = [vector(register_type(dtype), count) for _, count in columns]
-        sums = [[f.variable(type, literal(type, 0)) for type in types] for _ in range(height)]
+        loads = [(start, lanes if dot else count) for start, count in columns]  # a dot takes only whole vectors
+        firsts = [literal(vector(register_type(dtype), count), 0) for _, count in loads]
+        if dot and dot.is_biased:
+            firsts = [self.read(self.address(b, [self._depth, 0, start]), dtype, lanes) for start, _ in loads]
+        sums = [[f.variable(first.type, first) for first in firsts] for _ in range(height)]
         with f.loop(0, self._depth, self._unroll) as k:
             a_here, b_here = self.moved(a, [0, k]), self.moved(b, [k, 0, 0])
             self._prefetch_upcoming()
             for step in range(self._unroll):
-                loaded = [self.read(self.address(b_here, [step, 0, start]), b.dtype, count) for start, count in columns]
-                right = [self.cast(value, b.dtype, dtype) for value in loaded]
+                loaded = [self.read(self.address(b_here, [step, 0, start]), b.dtype, count) for start, count in loads]
+                right = loaded if dot else [self.cast(value, b.dtype, dtype) for value in loaded]
                 for start in range(0, width, LINE // b.dtype.itemsize) if self._next_b else ():
                     self._prefetch_next_b(self.address(b_here, [step, 0, start]))
                 for r, cells in enumerate(sums):
-                    left = self.read(self.address(a_here, [r, step]), dtype)
-                    for cell, value in zip(cells, right, strict=True):
-                        f.store(self._multiply_add(left, value, f.load(value.type, cell)), cell)
+                    left = self.read(self.address(a_here, [r, step]), a.dtype)
+                    for cell, first, value in zip(cells, firsts, right, strict=True):
+                        f.store(self._multiply_add(left, value, f.load(first.type, cell)), cell)
         for r, cells in enumerate(sums):
-            for cell, type, (start, count) in zip(cells, types, columns, strict=True):
-                self._finish(f.load(type, cell), c, [r, start], count)
+            for cell, first, (start, count) in zip(cells, firsts, columns, strict=True):
+                self._finish(f.shuffle(f.load(first.type, cell), None, range(count)), c, [r, start], count)
 
     def _multiply_add(self, a: Value, b: Value, total: Value) -> Value:
         f = self.f
+        if self._tiling.dot:
+            return add_dots(f, self._tiling.dot, total, a, b)
         return f.intrinsic("fmuladd", a, b, total) if self._dtype.is_float else f.add(f.mul(a, b), total)
 
     def _prefetch_upcoming(self) -> None:
-        for cursor, size in self._streams:
-            stride = min(-(-size // self._steps), 4 * LINE)
-            pointer = self.f.load("ptr", cursor)
-            for ahead in range(0, stride, LINE):
-                self.prefetch(self.f.offset(pointer, ahead), 2)
-            self.f.store(self.f.offset(pointer, stride), cursor)
+        for stream in self._streams:
+            stream.advance()
 
     def _finish(self, total: Value, c: Place, at: list[Index], lanes: int) -> None:
         pointer = self.address(c, at)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from corelane.codegen.host.amx import TileMatmulCode
 from corelane.codegen.host.core import Core
 from corelane.codegen.host.layout import LaunchLayout
 from corelane.codegen.host.maps import MapCode
@@ -14,6 +15,7 @@ from corelane.codegen.host.reductions import reduction_code
 from corelane.codegen.host.scheduler import frame_of
 from corelane.codegen.host.slots import Resolution, announce, bind_forwarded, slot_address
 from corelane.codegen.host.statements import Statements
+from corelane.codegen.host.tiling import tiling
 from corelane.codegen.llvm.builder import Value, i64
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
@@ -88,7 +90,8 @@ class ProgramCode(Statements):
             case ir.Map():
                 self._run(MapCode(layout, name, s))
             case ir.Matmul():
-                self._run(MatmulCode(layout, name, s))
+                dot = tiling(s, self.cpu).dot
+                self._run((TileMatmulCode if dot and dot.is_tiled else MatmulCode)(layout, name, s))
             case ir.Reduce() | ir.Scan():
                 self._run(reduction_code(layout, name, s))
             case ir.Copy() | ir.SharedLoad() | ir.Print():

@@ -16,6 +16,7 @@ from corelane.codegen.llvm.builder import Function, Module, Value, i32, i64
 _AWAKE, _POKED, _ASLEEP = range(3)  # a core's status
 _FUEL = 1 << 16  # roughly vector instructions between polls
 _SHARE = 6_000  # nanoseconds of work that repay one more thread
+_HANDOVER = 700  # nanoseconds, to take a core whose frame another CPU had last
 _LONG, _SIGNALS_EVERY = 60_000, 50_000_000  # nanoseconds
 
 
@@ -183,6 +184,11 @@ def _step(f: Function, state: Value, worker: Value, frame: Value, owner: Value) 
     return f.op("i1", f"call i1 {STATE.get(f, state, 'step', 'ptr').ref}({state}, {worker}, {frame}, {data})")
 
 
+def _net(f: Function, spent: Value, steps: Value) -> Value:
+    """Less what it costs to pass cores between threads. Counted as work, that would keep an idle grid shared out."""
+    return f.intrinsic("smax", f.binary("sub", spent, f.mul(steps, _HANDOVER)), 0)
+
+
 def _work_alone(module: Module, cpu: Cpu) -> None:
     """Run isolated cores, each to its end. No queue is needed, and the next core reuses its thread's data."""
     f = module.function("work_alone", ["ptr", "ptr"], prefix="internal")
@@ -192,8 +198,8 @@ def _work_alone(module: Module, cpu: Cpu) -> None:
     with f.loop(0, 1 << 62) as taken:
         index = fetch_add(f, STATE.at(f, state, "unstarted"), 1)
         f.jump_unless(f.compare("slt", index, cores), "none_left")
-        # Short of threads, it looks at the clock after each core, since one may end without ever asking for fuel.
-        with f.when(f.compare("slt", STATE.get(f, state, "recruited"), STATE.get(f, state, "threads"))):
+        # A core may end without ever asking for fuel, so the clock is read here too, ever more rarely.
+        with f.when(f.compare("ugt", f.binary("xor", taken, f.add(taken, -1)), taken)):
             f.call("i1", "corelane_poll", worker)
         f.jump_unless(f.binary("xor", _is_stopping(f, state), -1), "none_left")
         frame = frame_of(f, state, index)
@@ -204,7 +210,8 @@ def _work_alone(module: Module, cpu: Cpu) -> None:
         WORKER.put(f, worker, "taken", f.add(taken, 1))
     f.place("none_left")
     with f.when(unequal(f, WORKER.get(f, worker, "taken"), 0)):
-        fetch_add(f, STATE.at(f, state, "busy"), f.binary("sub", f.call("i64", "now"), started))
+        spent = f.binary("sub", f.call("i64", "now"), started)
+        fetch_add(f, STATE.at(f, state, "busy"), _net(f, spent, WORKER.get(f, worker, "taken")))
         fetch_add(f, STATE.at(f, state, "finished"), f.load("i64", finished))
         fetch_add(f, STATE.at(f, state, "stepped"), WORKER.get(f, worker, "taken"))
     with f.when(equal(f, number, 0)), f.loop(0, 1 << 62) as tries:  # the caller stays, for Ctrl-C
@@ -251,7 +258,7 @@ def _work_together(module: Module, cpu: Cpu) -> None:
     f.store(i64(0), idle)
     started = f.call("i64", "now")
     done = _step(f, state, worker, frame, FRAME.get(f, frame, "index"))
-    spent = f.binary("sub", f.call("i64", "now"), started)
+    spent = _net(f, f.binary("sub", f.call("i64", "now"), started), i64(1))
     with locked(f, state):
         STATE.bump(f, state, "running", -1)
         STATE.bump(f, state, "busy", spent)

@@ -10,7 +10,8 @@ from corelane.codegen.host.boxes import Window
 from corelane.codegen.host.core import TRUE, Core, Place, unit_axis
 from corelane.codegen.host.forwarding import ForwardedOutput
 from corelane.codegen.host.layout import LaunchLayout, Shelf
-from corelane.codegen.host.matmul import pack
+from corelane.codegen.host.packing import pack
+from corelane.codegen.host.prefetching import aim, aim_at_tensor
 from corelane.codegen.host.records import STATE, aligned
 from corelane.codegen.host.scheduler import frame_of
 from corelane.codegen.llvm.builder import Value, i64
@@ -69,8 +70,11 @@ class Resolution(Core):
             own = self._view(own)
             for axis, stride in zip(self._long, own.strides, strict=True):
                 f.store(i64(stride), self.word((slot, axis)))
+            # Unless its origin is known, the next block is taken to be as far on as this one was.
+            here = f.convert("ptrtoint", own.pointer, "i64")
+            step = f.binary("sub", here, self.recall((slot, "pointer"), "i64"))
+            f.store(f.offset(own.pointer, step), self.word((slot, "upcoming")))
             if self.looks_ahead(slot.ring):
-                f.store(own.pointer, self.word((slot, "upcoming")))
                 with self._following() as origin:
                     f.store(self.address(window.tensor, origin), self.word((slot, "upcoming")))
         else:
@@ -106,7 +110,7 @@ class Resolution(Core):
         result, filling = f.variable("ptr", self._own_storage(form.nbytes)), f.variable("i1", Value("i1", "0"))
         fits, mark, block = self._shelved(shelf, self._window.origin, form.nbytes)
         with f.when(fits):
-            with f.when(f.compare("eq", f.op("i8", f"load atomic i8, {mark} acquire, align 1"), _READY)):
+            with f.when(self._is_ready(mark)):
                 f.store(block, result)
                 f.jump("packed")
             wanted = _UNSEEN if self._reference.shared else _SEEN
@@ -122,12 +126,16 @@ class Resolution(Core):
         with f.when(f.load("i1", filling)):
             f.emit(f"store atomic i8 {_READY}, {mark} release, align 1")
         f.place("packed")
-        for part in ("pointer", "upcoming"):
-            f.store(f.load("ptr", result), self.word((slot, part)))
+        f.store(f.load("ptr", result), self.word((slot, "pointer")))
+        aim(self, slot, f.load("ptr", result), 0)
         with self._following() as origin:
-            fits, _, block = self._shelved(shelf, origin, form.nbytes)
-            with f.when(fits):
-                f.store(block, self.word((slot, "upcoming")))
+            fits, mark, block = self._shelved(shelf, origin, form.nbytes)
+            aim_at_tensor(self, slot, self.moved(self._window.tensor, origin))
+            with f.when(fits), f.when(self._is_ready(mark)):
+                aim(self, slot, block, form.nbytes)
+
+    def _is_ready(self, mark: Value) -> Value:
+        return self.f.compare("eq", self.f.op("i8", f"load atomic i8, {mark} acquire, align 1"), _READY)
 
     def _spare(self) -> Place:
         """Room for an overhanging block, dense along the tensor's own dense axis, so that one loop packs both."""

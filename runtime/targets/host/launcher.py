@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-from corelane.codegen.host.cpu import Cpu, find_cpu
+from corelane.codegen.host.cpu import Cpu, cpu_count, find_cpu
 from corelane.codegen.host.loading import Scheduler
 from corelane.codegen.host.records import LOG, LOG_BYTES, MOST_THREADS, PLAN, aligned
 from corelane.dataflow import ir
@@ -53,9 +53,7 @@ def _scheduler() -> Scheduler:
 
 
 def _thread_count(options: Mapping[str, Any]) -> int:
-    wanted = options.get("threads", os.environ.get("CORELANE_NUM_THREADS") or None)
-    if wanted is None:
-        wanted = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    wanted = options.get("threads", os.environ.get("CORELANE_NUM_THREADS") or cpu_count())
     if not str(wanted).isdecimal() or int(wanted) < 1:
         raise ArgumentError(f"the number of threads must be a positive integer, not {wanted!r}")
     return min(int(wanted), MOST_THREADS)

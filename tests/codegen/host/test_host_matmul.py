@@ -105,7 +105,8 @@ def test_few_rows_times_a_transposed_operand(rows, depth, dtype):
 def test_every_processor_has_a_tiling_for_every_shape(vector_bytes, registers):
     cpu = replace(find_cpu(), vector_bytes=vector_bytes, registers=registers)
     for m, n, dtype in itertools.product((1, 2, 3, 50), (1, 17, 500), (cl.float32, cl.float64, cl.int32)):
-        tile = tiling(SimpleNamespace(dst=SimpleNamespace(shape=(m, n), dtype=dtype)), cpu)
+        dst, a, b = (SimpleNamespace(shape=shape, dtype=dtype) for shape in ((m, n), (m, 8), (8, n)))
+        tile = tiling(SimpleNamespace(dst=dst, a=a, b=b), cpu)
         assert 0 < tile.rows * tile.width // tile.lanes < registers
 
 
