@@ -13,6 +13,7 @@ import numpy as np
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.runtime.dispatch.dynamo import Function, untraced
+from corelane.runtime.dispatch.replays import Replayer
 from corelane.runtime.driver.session import Settings, current_session
 from corelane.runtime.memory.storage import check_storage, check_untraced
 from corelane.runtime.memory.tensors import library_of
@@ -33,7 +34,6 @@ def operation(function: Function) -> Function:
     names = tuple(parameters)
     defaults = {name: each.default for name, each in parameters.items() if each.annotation == "Any"}
 
-    @wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
         tensor, has_torch = getattr(sys.modules.get("torch"), "Tensor", ()), False
         for name, value in chain(zip(names, args), kwargs.items()) if kwargs else zip(names, args):  # noqa: B905
@@ -47,7 +47,8 @@ def operation(function: Function) -> Function:
                 require(False, f"`{name}` must be a NumPy array or a torch tensor, not a {type(value).__name__}")
         return function(*args, **kwargs)
 
-    return cast(Function, untraced(checked))
+    run = Replayer(checked).run
+    return cast(Function, untraced(wraps(function)(lambda *args, **kwargs: run(args, kwargs))))
 
 
 def float_type(*tensors: Any) -> str:

@@ -19,8 +19,8 @@ from corelane.pytorch import reports
 from corelane.pytorch.epilogues import Epilogue, find_epilogue
 from corelane.pytorch.matching import Match, match_at
 from corelane.pytorch.nodes import example, reshaped_in_place
-from corelane.pytorch.replays import Replayer
 from corelane.pytorch.routes import Declined
+from corelane.runtime.dispatch.replays import Replayer
 from corelane.runtime.memory.storage import check_storage
 from corelane.runtime.targets.host import launcher as host
 
@@ -65,7 +65,7 @@ class CallSite:
         self._failure = ""  # why, once a kernel has not compiled: finding that out again would take a compile a call
         self.theirs = self._subgraph(nodes[-1], None, epilogue)
         self._routed = self._subgraph([*match.nodes, *epilogue.views][-1], match, epilogue)
-        self.ours = Replayer(self._laid_out).run
+        self.ours: Callable[[tuple[Any, ...]], Tensor] = Replayer(self._laid_out).run
         result = example(nodes[-1])
         # Later nodes were traced for torch's layout of the result, and may view it accordingly.
         self._order = sorted(range(result.ndim), key=lambda axis: -_hint(result.stride(axis)))
@@ -101,7 +101,7 @@ class CallSite:
             self._formulas[key] = self._template.format(*scalars)
         return self._formulas[key]
 
-    def _laid_out(self, inputs: tuple[Any, ...]) -> Tensor:
+    def _laid_out(self, *inputs: Any) -> Tensor:
         """The result in torch's layout. It is detached because autograd allows less with a view."""
         result, order = self._routed(*inputs), self._order
         if order == sorted(order):
