@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import corelane.tile as T
+from corelane.ops.cpu_tiles import cpu_parts, cpu_tiles
 from corelane.ops.formulas import ACTIVATIONS, evaluated
 from corelane.ops.operands import (
     broadcast,
@@ -25,6 +26,8 @@ from corelane.ops.operands import (
     tiling_for,
 )
 from corelane.runtime.targets.tiling import Tiling
+
+_SMALL = 1 << 17  # elements in both operands, which a CPU packs sooner than it fetches another's copy
 
 
 @T.jit
@@ -72,12 +75,16 @@ def product_kernel(
     return out if into is None else None
 
 
-# One row of tiles has nothing worth sharing, and cores with no tile of their own need not follow the others' loads.
-_thin_kernel = product_kernel.using(mapping={"share": False})
+@lru_cache(maxsize=16)
+def _unshared(kernel: Any, parts: int) -> Any:
+    """Few tiles have nothing worth sharing, and cores with no tile of their own need not follow the others' loads."""
+    return kernel.using(mapping={"share": False, "split": parts > 1 and parts})
 
 
 @lru_cache(maxsize=4096)
-def default_tiles(tiling: Tiling, dtype: str, m: int, n: int, k: int, flipped: bool) -> tuple[int, int, int, int]:
+def default_tiles(
+    tiling: Tiling, dtype: str, m: int, n: int, k: int, flipped: bool, weights: bool = False
+) -> tuple[int, int, int, int]:
     """Rows, columns and depth of a tile, and the number of stages. There are few answers, so there are few compiles."""
     if tiling.unit:  # the largest tile of which there is one for most cores
         shapes = [(rows * tiling.unit, columns * tiling.unit) for rows, columns in ((2, 4), (2, 2), (1, 2), (1, 1))]
@@ -91,14 +98,7 @@ def default_tiles(tiling: Tiling, dtype: str, m: int, n: int, k: int, flipped: b
         # Shared memory holds the result and at least two stages of the operands.
         bn = next((bn for bn in widths if 2 * (bm * bn + 2 * 64 * (bm + bn)) < tiling.shared_bytes), 64)
         return bm, bn, 64, 4
-    bm = fitting(m, (1, 4, 24, 64, 128, 256))
-    if bm <= 4 and min(n, k) >= 256:  # all the time goes into reading b, which is quickest along its rows
-        return (
-            (bm, 32, fitting(k, (256, 768, 1024)), 2)
-            if flipped
-            else (bm, fitting(n // 2, (128, 384, 512, 1152, 1536)), 8, 2)
-        )
-    return bm, fitting(n, (16, 64, 128) if m * n < 1 << 21 else (64, 256)), fitting(k, (16, 64, 128, 256)), 2
+    return cpu_tiles(dtype, m, n, k, flipped, weights)
 
 
 def _product(a: Any, b: Any, bias: Any, residual: Any, formula: str, weights: bool) -> Any:
@@ -107,8 +107,13 @@ def _product(a: Any, b: Any, bias: Any, residual: Any, formula: str, weights: bo
         require(False, f"cannot multiply rows of {a.shape[-1]} by columns of {k}")
     flipped = not is_dense_along(b, -1) and is_dense_along(b, -2)
     b = b.swapaxes(-1, -2) if flipped else dense_rows(b)
-    tiles = default_tiles(tiling_for(a), dtype, a.shape[-2], n, k, flipped)
-    kernel = _thin_kernel if tiles[0] <= 4 else product_kernel
+    tiling = tiling_for(a)
+    tiles = default_tiles(tiling, dtype, a.shape[-2], n, k, flipped, weights)
+    kernel = product_kernel
+    if not (tiling.unit or tiling.warps):
+        m, parts = a.shape[-2], cpu_parts(math.prod(a.shape[:-1]), n, k)
+        if parts > 1 or m <= tiles[0] or (m + n) * k <= _SMALL:
+            kernel = _unshared(kernel, parts)
     return kernel(dense_rows(a), b, contiguous(bias), residual, formula, dtype, flipped, weights, tiles)
 
 

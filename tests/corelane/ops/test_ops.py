@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import corelane as cl
 from corelane import ops
+from corelane.runtime.driver.session import session
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
@@ -181,3 +182,19 @@ def test_bad_arguments_are_blamed_on_the_caller(call, words):
     with pytest.raises(cl.ArgumentError, match=words) as caught:
         call(np.ones((3, 4), np.float32))
     assert str(caught.value).startswith(__file__)
+
+
+def test_a_long_sum_with_few_results_is_split_alike_for_any_number_of_cpus(monkeypatch):
+    x, weight, bias = torch.randn(64, 9000), torch.randn(64, 9000), torch.randn(64)
+    results, launches = [], []
+    for cpus in (1, 64):
+        monkeypatch.setattr("corelane.codegen.host.cpu.cpu_count", lambda cpus=cpus: cpus)
+        ops.products.default_tiles.cache_clear()
+        with session(observers=[launches.append]):
+            results.append(ops.linear(x, weight, bias))
+    ops.products.default_tiles.cache_clear()
+    assert launches[0].compiled is not launches[1].compiled and all(
+        each.compiled.kernel.launches[0].pipes for each in launches
+    )
+    assert torch.equal(*results)
+    torch.testing.assert_close(results[0], F.linear(x, weight, bias), atol=1e-3, rtol=0)
