@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import replace
 from functools import lru_cache, partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,7 @@ class _Step:
     def __init__(self, device: Gpu, kernel: ir.Kernel, entry: _Entry, words: bytes, maps: list[Any]) -> None:
         self.device, self.kernel, self.entry, self._maps = device, kernel, entry, maps
         self._words = ctypes.create_string_buffer(words)
+        self.scalars = memoryview(self._words).cast("B")[len(words) - 8 * len(kernel.scalars) : len(words)]
         start = ctypes.addressof(self._words)
         self._pointers = [*range(start, start + len(words), 8), *map(ctypes.addressof, maps)]
         self._parameters = (c_void_p * len(self._pointers))(*self._pointers)
@@ -159,6 +161,14 @@ def _word(var: ir.Var, value: int | float) -> bytes:
     return (int(value) % (1 << 64)).to_bytes(8, "little")
 
 
+def _scalar_packer(scalars: Sequence[ir.Var]) -> Callable[..., bytes]:
+    """Gives their words, which is one native call unless a scalar is a narrow float."""
+    if any(var.dtype.is_narrow for var in scalars):
+        return lambda *values: b"".join(map(_word, scalars, values))
+    floats = {"float32": "f4x", "float64": "d"}
+    return struct.Struct("".join(floats.get(v.dtype.name, "q" if v.dtype.kind == "int" else "Q") for v in scalars)).pack
+
+
 class Loaded(NativeExecutable):
     def __init__(self, job: Job, artifact: Artifact) -> None:
         driver.library()
@@ -168,7 +178,11 @@ class Loaded(NativeExecutable):
         self._written = [tensor in written for tensor in job.kernel.tensors]
         self._packer = packer(job.kernel)
         self._calls: dict[Gpu, dict[bytes, list[Callable[[int], None]]]] = {}
+        self._reusable: dict[Gpu, dict[object, list[_Step]]] = {}
         self._variants: dict[object, list[_Entry]] = {}
+        sizes = walk.find([(tensor.shape, tensor.strides) for tensor in job.kernel.tensors], ir.Var)
+        arguments = enumerate((*job.kernel.tensors, *job.kernel.scalars))
+        self._fixed = [n for n, each in arguments if isinstance(each, ir.Tensor) or each in sizes]
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any]) -> None:
         if (device := _device_of(tensors)) is None:
@@ -196,6 +210,29 @@ class Loaded(NativeExecutable):
                 device.synchronize()
             for run in runs:
                 run(stream())
+
+        return self._with_new_scalars(device, stream) if len(self._fixed) < len(self._packer.format) else launch
+
+    def _with_new_scalars(self, device: Gpu, stream: Callable[[], int]) -> Direct:
+        """Steps are remembered by addresses and sizes alone. A launch takes them out while it writes its scalars in."""
+        calls, count, report = self._reusable.setdefault(device, {}), len(self._kernel.tensors), device.report
+        unpack, pack = self._packer.unpack, _scalar_packer(self._kernel.scalars)
+        pick = itemgetter(*self._fixed) if self._fixed else len
+
+        def launch(arguments: bytes) -> None:
+            values = unpack(arguments)
+            key, scalars = pick(values), values[count:]
+            if (steps := calls.pop(key, None)) is None:
+                if len(calls) >= _REMEMBERED:
+                    calls.clear()
+                steps = self._steps(device, values[:count], scalars)
+            if report[0]:
+                device.synchronize()
+            words = pack(*scalars)
+            for step in steps:
+                step.scalars[:] = words
+                step.run(stream())
+            calls[key] = steps
 
         return launch
 
