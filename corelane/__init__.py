@@ -1,5 +1,7 @@
 """Corelane: a dataflow compiler for machines made of a grid of cores. docs/api.md lists what is public."""
 
+from typing import TYPE_CHECKING
+
 from corelane import math
 from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.errors import (
@@ -77,7 +79,22 @@ from corelane.runtime.memory.resident import device_traffic
 from corelane.runtime.memory.shards import Shards
 from corelane.runtime.targets.registry import synchronize
 from corelane.runtime.version import VERSION
-from corelane.tuning.decorator import autotune
+
+if TYPE_CHECKING:
+    from corelane.tuning.decorator import autotune
+else:
+
+    def __getattr__(name):
+        """The tuner is imported when it is first asked for."""
+        if name != "autotune":
+            raise AttributeError(f"module 'corelane' has no attribute {name!r}")
+        from corelane.tuning.decorator import autotune
+
+        return globals().setdefault(name, autotune)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __version__ = VERSION
 
