@@ -1,27 +1,36 @@
-"""Explicit kernels on the host, beside torch with the same number of threads.
+"""The host target, beside the better of torch and NumPy with the same number of threads.
 
-python benchmarks/host.py [matmul] [memory] [latency] [scaling]
+python benchmarks/host.py [linear] [many] [matmul] [memory] [calls] [latency] [scaling]
+
+`many` has sizes that suit a machine with many CPUs. Leave OPENBLAS_CORETYPE unset, for OpenBLAS to choose its kernel.
 """
 
+import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import timeit
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from timing import compare
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
 
+import corelane as cl  # noqa: E402
+import corelane.tile as T  # noqa: E402
+from corelane import ops  # noqa: E402
 from examples import elementwise, matmul, matmul_semaphores, softmax  # noqa: E402
 
-THREADS = torch.get_num_threads()
+THREADS = int(os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0)))
+torch.set_num_threads(THREADS)
+os.environ["CORELANE_NUM_THREADS"] = str(THREADS)
 
 
 def checked(kernel, inputs, expected, *blocks, tolerance=1e-5):
@@ -31,6 +40,43 @@ def checked(kernel, inputs, expected, *blocks, tolerance=1e-5):
     error = (out.double() - expected.double()).norm() / expected.double().norm()
     assert error < tolerance, error
     return partial(kernel, *inputs, out, *blocks)
+
+
+def in_runs(functions, rounds=7):
+    """Like `compare`, for the seconds of one call among many in a row, as a model makes them."""
+    first = next(iter(functions.values()))
+    count = max(1, int(0.03 / min(timeit.repeat(first, number=1, repeat=3))))
+    runs = {name: partial(timeit.timeit, function, number=count) for name, function in functions.items()}
+    return {name: seconds / count for name, seconds in compare(runs, rounds, pause=0.15).items()}
+
+
+def linear(m, n, k, dtype=torch.float32):
+    """The speed of `ops.linear` as a multiple of the better peer's."""
+    x, weight = torch.randn(m, k).to(dtype), torch.randn(n, k).to(dtype)
+    functions = {"ours": partial(ops.linear, x, weight), "torch": partial(torch.nn.functional.linear, x, weight)}
+    if dtype is torch.float32:
+        functions["NumPy"] = partial(np.matmul, x.numpy(), weight.numpy().T)
+    expected = x.float() @ weight.float().T
+    for _ in range(2):  # the second call takes the shortcut
+        error = (functions["ours"]().float() - expected).norm() / expected.norm()
+        assert error < (1e-5 if dtype is torch.float32 else 3e-3), error
+    seconds = in_runs(functions)
+    ratio = min(taken for name, taken in seconds.items() if name != "ours") / seconds["ours"]
+    times = ", ".join(f"{name} {1e6 * taken:,.0f} us" for name, taken in seconds.items())
+    print(f"linear {m} x {n} x {k}, {dtype}: {ratio:.2f}x, {2e-9 * m * n * k / seconds['ours']:.0f} GFLOP/s; {times}")
+    return ratio
+
+
+def linears():
+    sizes = (2048,) * 3, (512,) * 3, (128,) * 3, (1, 4096, 4096), (16, 4096, 4096), (64, 64, 65536)
+    ratios = [linear(*size) for size in sizes]
+    print(f"geometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
+
+
+def many():
+    for size in ((256,) * 3, (1024,) * 3, (1, 4096, 4096)):
+        linear(*size)
+    linear(4096, 4096, 4096, torch.bfloat16)
 
 
 def matmuls():
@@ -58,13 +104,38 @@ def matmuls():
             print(f"  {ours}: {seconds[peer] / seconds[ours]:.2f}x {peer}")
 
 
+@T.jit
+def rms_norm(x, weight, out):
+    m, n = T.const("m, n")
+    x: T.Tensor((m, n), "float32")
+    weight: T.Tensor((n,), "float32")
+    out: T.Tensor((m, n), "float32")
+    with T.Kernel(m) as row:
+        tile, work = T.alloc_shared((1, n), "float32"), T.alloc_fragment((1, n), "float32")
+        total = T.alloc_fragment((1,), "float32")
+        T.copy(x[row, 0], tile)
+        for i, j in T.Parallel(1, n):
+            work[i, j] = tile[i, j] * tile[i, j]
+        T.reduce_sum(work, total)
+        for i, j in T.Parallel(1, n):
+            work[i, j] = tile[i, j] * T.rsqrt(total[i] / n + 1e-6) * weight[j]
+        T.copy(work, out[row, 0])
+
+
 def memory():
     a, b, c, out = (torch.randn(4096, 4096) for _ in range(4))
+    normed = torch.nn.functional.rms_norm(a, (4096,), b[0], 1e-6)
+    assert torch.allclose(ops.rms_norm(a, b[0]), normed, atol=1e-5)
     cases = {
-        "a * b + c": (
-            checked(elementwise.multiply_add.using(threads=THREADS, grid=(16, 1)), (a, b, c), a * b + c, (16, 4096)),
+        f"a * b + c in blocks of {block}": (
+            checked(elementwise.multiply_add.using(grid=grid), (a, b, c), a * b + c, block),
             partial(torch.addcmul, c, a, b, out=out),
-        ),
+        )
+        for grid, block in (((16, 1), (16, 4096)), ((8, 8), (128, 128)), ((8, 8), (32, 32)))
+    }
+    cases |= {
+        "RMS norm beside copy_": (checked(rms_norm, (a, b[0]), normed), partial(out.copy_, a)),
+        "ops.rms_norm beside clone": (partial(ops.rms_norm, a, b[0]), a.clone),
         "softmax": (
             checked(softmax.softmax.using(threads=THREADS), (a,), a.softmax(1), 1),
             partial(torch.softmax, a, 1, out=out),
@@ -120,15 +191,50 @@ def latency():
     print(f"import corelane: {median(1, 'import'):.0f} ms")
     print(f"matmul, cold, with the proof and an empty cache: {median(0, 'first'):.0f} ms")
     print(f"matmul from disk: {median(1, 'second'):.0f} ms; {median(1, 'first'):.0f} ms as a process's first kernel")
+
+
+@cl.kernel(grid=(1, 1))
+def scale(x, out, factor: cl.float32):
+    @cl.compute
+    def compute():
+        for i in cl.parallel(x.shape[0]):
+            out[i] = x[i] * factor
+
+
+@T.jit
+def scale_tiles(x, out, factor: T.float32):
+    n = T.dynamic("n")
+    x: T.Tensor((n,), "float32")
+    out: T.Tensor((n,), "float32")
+    with T.Kernel(T.ceildiv(n, 256)) as block:
+        for i in T.Parallel(256):
+            out[block * 256 + i] = x[block * 256 + i] * factor
+
+
+def microseconds(function):
+    return 1e6 * statistics.median(timeit.repeat(function, number=300, repeat=31)) / 300
+
+
+def calls():
+    numbers = itertools.count()
+    for (name, kernel), (library, make) in itertools.product(
+        (("an explicit kernel", scale), ("a tile program", scale_tiles)), (("torch", torch.ones), ("NumPy", np.ones))
+    ):
+        pairs = [[make(n, dtype=torch.float32 if library == "torch" else np.float32) for _ in "xy"] for n in (256, 512)]
+        kernel, (x, out), turns = kernel.using(), pairs[0], itertools.cycle(pairs)
+        anew = microseconds(lambda kernel=kernel, x=x, out=out: kernel(x, out, float(next(numbers))))
+        assert out[-1] == next(numbers) - 1
+        in_turn = microseconds(lambda kernel=kernel, turns=turns: kernel(*next(turns), 2.0))
+        assert all(out[-1] == 2 for _, out in pairs)
+        print(f"{name} on {library}'s tensors: {anew:.1f} us with a new scalar, {in_turn:.1f} us on two shapes in turn")
     tensors = [torch.randn(32, 32) for _ in range(4)]
     tiny = elementwise.multiply_add.using(grid=(1, 1))
     for name, arguments in (("torch", tensors), ("NumPy", [tensor.numpy() for tensor in tensors])):
         tiny(*arguments)
         assert torch.allclose(tensors[3], tensors[0] * tensors[1] + tensors[2], atol=1e-5)
-        each = (
-            sorted(timeit.repeat(partial(tiny, *arguments), number=2000, repeat=9, timer=time.perf_counter))[4] / 2000
-        )
-        print(f"a cached launch on four {name} tensors: {1e6 * each:.1f} us")
+        print(f"a cached launch on four {name} tensors: {microseconds(partial(tiny, *arguments)):.1f} us")
+    ours, theirs = (microseconds(partial(f, *tensors[:2])) for f in (ops.linear, torch.nn.functional.linear))
+    print(f"ops.linear at 32^3: {ours:.1f} us; torch {theirs:.1f} us")
 
 
 def scaling():
@@ -143,7 +249,8 @@ def scaling():
 
 
 if __name__ == "__main__":
-    parts = {"matmul": matmuls, "memory": memory, "latency": latency, "scaling": scaling}
+    parts = {"linear": linears, "many": many, "matmul": matmuls, "memory": memory, "calls": calls}
+    parts |= {"latency": latency, "scaling": scaling}
     print(f"{THREADS} threads")
     for name in sys.argv[1:] or parts:
         parts[name]()
