@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ARM ?= .venv/aarch64
+ARM_SEEDS ?= 0:84
 # Many tests start Python afresh, and compiling the sources each time would double their cost.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: ttnn-test demo test slow-test gpu-test gpu-bench chromium lint
+.PHONY: ttnn-test demo test slow-test gpu-test gpu-bench arm-test chromium lint
 
 demo: .venv/core
 	$(BIN)/python examples/matmul.py --time
@@ -25,6 +27,15 @@ gpu-test: .venv/installed
 gpu-bench: .venv/installed
 	$(BIN)/python benchmarks/gpu.py
 	$(BIN)/python benchmarks/gpu_talking.py
+
+# The host target on aarch64, emulated, which is ten times slower.
+arm-test: $(ARM)/python
+	$(ARM)/python -m pytest -q -k "not interpreter" tests/runtime/targets/test_host.py tests/codegen/host \
+		tests/codegen/llvm/test_conversions.py
+	$(ARM)/python tests/fuzz --target host --seeds $(ARM_SEEDS) --timeout 600
+
+$(ARM)/python: tests/aarch64.sh | .venv/core
+	sh tests/aarch64.sh $(ARM) $(BIN)/pip
 
 # The viewer's tests drive the system's Chromium, and are skipped where there is none and it cannot be installed.
 chromium:

@@ -38,3 +38,15 @@ def blockwise(function, *inputs, shape=None, dtype=None, n=0, **settings):
 
     one_block(out, n, *inputs)
     return out
+
+
+def stacked(functions, *inputs, **settings):
+    """Every function in one kernel, which saves compiles."""
+
+    def rows(*blocks):
+        result = cl.empty((len(functions), inputs[0].size), inputs[0].dtype)
+        for row, function in enumerate(functions):
+            result[row] = function(*blocks)
+        return result
+
+    return blockwise(rows, *inputs, shape=(len(functions), inputs[0].size), **settings)
