@@ -76,7 +76,7 @@ def _placement(plan: MappingPlan, model: CostModel) -> Iterator[str]:
 def _reductions(plan: MappingPlan, mapper: Mapper) -> Iterator[str]:
     split = plan.space.split
     for loop, found in mapper.loops.items():
-        where = f"The loop at line {loop.span.line}"
+        where = f"The loop at line {loop.statement.span.line}"
         if isinstance(found, str):
             yield f"{where} cannot be split: {found}."
         elif split is None or found is not split.reduction:

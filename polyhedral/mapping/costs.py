@@ -101,9 +101,7 @@ class CostModel:
         read, received = traffic.direct_reads, {}
         for prefetch, reuse in plan.reuses.items():
             nbytes = traffic.read(prefetch, reuse, schedule)
-            received[prefetch] = (
-                traffic.unshared(prefetch) if reuse.exchanges else nbytes * math.prod(reuse.group(schedule))
-            )
+            received[prefetch] = traffic.read(prefetch, reuse.alone, schedule) * math.prod(reuse.group(schedule))
             read += nbytes * (self._misses(prefetch, plan) if machine.shares_by_cache else 1)
         cores, count = schedule.grid[0] * schedule.grid[1], max(math.prod(self.sizes), 1)
         link = (sum(received.values()) + traffic.written) / cores
@@ -168,7 +166,7 @@ class CostModel:
                 distribution = schedule.distributions[level]
                 turn = distribution.cores(grid) if wraps else 1 << 30
                 pairs = distribution.pairs(lambda place: (place + distance) % turn, grid)  # noqa: B023
-                yield Messages(pairs), (traffic.unshared(prefetch) - read) / len(moves)
+                yield Messages(pairs), (traffic.read(prefetch, reuse.alone, schedule) - read) / len(moves)
         yield Reads(), traffic.direct_reads
         if space.split is None or space.part is None:
             yield Writes(), traffic.written

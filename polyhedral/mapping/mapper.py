@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from corelane.dataflow import ir
 from corelane.dataflow.errors import CapacityError
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.tile import TileKernel, TileLaunch
@@ -24,7 +23,7 @@ from corelane.polyhedral.mapping.search import FINALISTS, Search
 from corelane.polyhedral.mapping.space import Space
 from corelane.polyhedral.mapping.spacetime import multicasts
 from corelane.polyhedral.model import counting
-from corelane.polyhedral.model.accesses import BlockProgram
+from corelane.polyhedral.model.accesses import BlockProgram, NestLoop
 from corelane.polyhedral.model.dependences import Aliases, overlaps
 from corelane.polyhedral.model.rates import Rates
 from corelane.polyhedral.model.reductions import Reduction, find_reductions
@@ -35,6 +34,7 @@ from corelane.polyhedral.staging.preparation import prepare
 # A split changes the last bits of a sum, so it must be this much faster. A GPU's rates are known least well.
 _WORTHWHILE, _WORTHWHILE_ON_GPU = 1.06, 2.5
 _LAUNCH = 20_000  # cycles that a launch takes anyway, so that a kernel of a few microseconds is not worth splitting
+_BALANCED = 0.85
 _LEAST_PART = 20  # where cores may share a CPU, a part must take this many times as long as passing its result on
 
 
@@ -69,8 +69,8 @@ class Mapper:
         )
 
     @cached_property
-    def loops(self) -> dict[ir.For, Reduction | str]:
-        """The outermost loops, each with its reduction or why it is none."""
+    def loops(self) -> dict[NestLoop, Reduction | str]:
+        """The loops that might be split, each with its reduction or why it is none."""
         return dict(find_reductions(self._block))
 
     @cached_property
@@ -91,7 +91,8 @@ class Mapper:
             names, launch, split = deepcopy(self._names), self.launch, None
             if form.parts > 1:
                 assert self.reduction
-                launch = (split := split_reduction(launch, self.reduction, form.parts, names)).launch
+                split = split_reduction(launch, self.reduction, form.parts, names, self.machine.mesh.private_caches)
+                launch = split.launch
             prepared = prepare(self.kernel, launch, self._aliases, self._solver, names, self.machine, form.framed)
             if split:  # the parts of a block do not collide: the first writes only after it has heard from the rest
                 prepared = replace(prepared, overlaps=overlaps(self._block, self._solver))
@@ -121,21 +122,27 @@ class Mapper:
         return [(form, schedule) for form, search in self._searches.items() for schedule in search.scores]
 
     def _ranked(self) -> list[tuple[Form, Schedule]]:
-        wanted, reduction = self.mapping.split, None if self.mapping.split is False else self.reduction
-        if reduction and not isinstance(wanted, bool | None) and wanted > 1:
+        wanted = self.mapping.split
+        if not isinstance(wanted, bool | None) and wanted > 1 and self.reduction:
             return self._forced(Form(wanted))
         whole = self.search(Form())
         plans = {Form(): whole.ranked()}
         if whole.space.prepared.has_frames and self.mapping.resident is not False:
             plans[Form(framed=True)] = self._fitting(Form(framed=True))
-        if reduction and (wanted is True or (wanted is None and self.mapping.rows is self.mapping.columns is None)):
-            costs = [(model, model.cost(plans[Form()][0])) for model in whole.models]
+        costs = [(model, model.cost(plans[Form()][0])) for model in whole.models]
+        is_free = wanted is None and self.mapping.rows is self.mapping.columns is None
+        if (wanted is True or (is_free and self._leaves_cores_idle(costs))) and (reduction := self.reduction):
             split = {Form(parts): self._fitting(Form(parts)) for parts in self._promising(reduction, costs)}
             plans = split if wanted and any(split.values()) else plans | split
         found = [(form, plan) for form, ranked in plans.items() for plan in ranked]
         if len(plans) > 1:
             found.sort(key=lambda item: self._time(*item))
         return [(form, plan.schedule) for form, plan in found[:FINALISTS]]
+
+    def _leaves_cores_idle(self, costs: list[tuple[CostModel, Cost]]) -> bool:
+        if self.machine.has_caches:
+            return all(2 * math.prod(model.sizes) <= self.machine.workers for model, _ in costs)
+        return any(cost.balance < _BALANCED for _, cost in costs)
 
     def _time(self, form: Form, plan: MappingPlan) -> float:
         search = self.search(form)

@@ -55,6 +55,11 @@ class Reuse:
     def exchanges(self) -> bool:
         return bool(self.halos or self.relay)
 
+    @property
+    def alone(self) -> Reuse:
+        """Without what neighbours give."""
+        return replace(self, halos=(), relay=None) if self.exchanges else self
+
     def group(self, schedule: Schedule) -> tuple[int, int]:
         """The rows and columns of a group of cores."""
         width = {each.over: n for each, n in zip(schedule.distributions, self.widths, strict=True)}
@@ -208,7 +213,7 @@ class Planner:
         panels = {prefetch: prefetch.panel for prefetch in space.prefetches if prefetch.panel and schedule.resident}
         for prefetch, panel in sorted(panels.items(), key=lambda item: math.prod(item[1].shape)):
             level = residence(space, prefetch, schedule)
-            if level is None or chosen[prefetch].exchanges or (panel.loops and not self._keeps_panels):
+            if level is None or (panel.loops and (chosen[prefetch].exchanges or not self._keeps_panels)):
                 continue
             needs = prefetch.ring.dtype.nbytes(math.prod(panel.shape)) - plan.rings[prefetch.ring].nbytes
             if needs <= 0 or plan.nbytes + needs <= _PANEL_SHARE * machine.ring_capacity:

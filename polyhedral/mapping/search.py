@@ -24,6 +24,7 @@ _BANDS = (4, 8, 16)
 _MOST_FREE_AXES = 4
 _NOTICEABLE = 0.03  # the gain for which a schedule may be less plain
 _DECISIVE = 10.0
+_WASTEFUL = 1.1  # reads of each cell by overlapping windows
 _CONGESTED = 0.5  # the share of the time for which a link must be busy before senders are moved
 
 
@@ -91,7 +92,11 @@ class Search:
         """Of plans that are about as fast, the one that multicasts and exchanges leaves more of the DRAM to others."""
         unused = 0
         for prefetch, reuse in plan.reuses.items():
-            unused += len({slide.axis for slide in prefetch.slides.values()}) - len(reuse.halos)
+            strides = {slide.axis: slide.stride for slide in prefetch.slides.values()}
+            for halo in reuse.halos:
+                del strides[halo.axis]
+            reads = math.prod(prefetch.access.extents[axis] / stride for axis, stride in strides.items())
+            unused += len(strides) + 2 * (reads > _WASTEFUL)
             unused += bool(prefetch.skews) and not reuse.relay
         otherwise = 0 if self.machine.has_caches else (not plan.schedule.share) + plan.schedule.forward
         return unused * (_DECISIVE if self.mapping.exchange else _NOTICEABLE) + otherwise * _NOTICEABLE

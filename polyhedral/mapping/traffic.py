@@ -65,7 +65,10 @@ class TrafficModel:
             number = ex.flattened([axes[n].var for n in distribution.axes], [axes[n].extent for n in distribution.axes])
             return distribution.has_neighbour(ex.mod(number, distribution.cores(grid)), distance, grid, axes)
 
-        nest, skipped = self.space.domain + access.nest, {}
+        inner = () if reuse.level is None else schedule.distributions[reuse.level :]  # over which the tile is kept
+        kept = frozenset(axis for distribution in inner for axis in distribution.axes)
+        domain = tuple(replace(axis, stop=ex.ONE) if n in kept else axis for n, axis in enumerate(self.space.domain))
+        nest, skipped = domain + (access.nest if reuse.level is None else ()), {}
         for halo in reuse.halos:
             width = ex.index(access.extents[halo.axis] - halo.stride)
             skipped[halo.axis] = ex.where(has_neighbour(halo.level, -1), width, ex.ZERO)
@@ -73,10 +76,10 @@ class TrafficModel:
         if relay := reuse.relay:
             loop, given = access.loops[-1], ex.TRUE if relay.wraps else has_neighbour(relay.level, relay.distance)
             gets = ex.all_of(ex.lt(loop.start, loop.var), given)
-        key = prefetch, tuple(skipped.items()), gets
+        key = prefetch, tuple(skipped.items()), gets, reuse.level is None, kept
         if key not in self._distinct:
             self._distinct[key] = self._bytes(access, (*nest, Guard(ex.op("not", gets))), skipped)
-        return self._distinct[key]
+        return self._distinct[key] * math.prod(distribution.cores(grid) for distribution in inner)
 
     def distinct(self, prefetch: Prefetch, lockstep: Lockstep | None = None, resident: bool = False) -> float:
         """The bytes that a load reads in the blocks at index zero of the axes that it does not depend on."""

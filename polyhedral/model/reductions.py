@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from corelane.dataflow.ir.operations import COMBINERS
 from corelane.polyhedral.model.accesses import BlockProgram, NestLoop
 from corelane.polyhedral.model.liveness import Uses
 from corelane.polyhedral.model.rescaling import Rescaling, find_rescaling
+
+_MOST_LOOPS = 4  # each takes a pass over the whole block
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,12 @@ class Reduction:
         return ex.maximum(ex.cdiv(ex.sub(self.loop.stop, self.loop.start), self.loop.step), 0)
 
 
-def find_reductions(block: BlockProgram) -> Iterator[tuple[ir.For, Reduction | str]]:
-    """Each outermost loop of a block, with its reduction or the reason why it is none."""
-    for position, s in enumerate(block.launch.body):
-        if isinstance(s, ir.For):
-            yield s, _reduction(block, position, block.loop(s))
+def find_reductions(block: BlockProgram) -> Iterator[tuple[NestLoop, Reduction | str]]:
+    """A block's longest outermost loops, each with its reduction or the reason why it is none."""
+    loops = {position: block.loop(s) for position, s in enumerate(block.launch.body) if isinstance(s, ir.For)}
+    lengths = {position: math.inf if loop.values is None else len(loop.values) for position, loop in loops.items()}
+    for position in sorted(sorted(loops, key=lambda position: -lengths[position])[:_MOST_LOOPS]):
+        yield loops[position], _reduction(block, position, loops[position])
 
 
 def _reduction(block: BlockProgram, position: int, loop: NestLoop) -> Reduction | str:

@@ -157,6 +157,8 @@ class Routes:
     @cached_property
     def round_trip(self) -> float:
         """The mean hops from a core to a bank and back."""
+        if self.mesh.grid == (1, 1):  # nothing is left to decide, so spare the import
+            return 0.0
         import networkx as nx
 
         fabric = self.mesh.fabric

@@ -99,13 +99,13 @@ class _Splitter:
         results = {result for inner in walk.statements([s]) for result in effects.results(inner)}
         return isinstance(s, ir.Assign) or not needed.isdisjoint(results)
 
-    def share(self) -> ir.For:
+    def share(self, in_runs: bool) -> ir.For:
         """This part's iterations."""
         nest, total = self.reduction.loop, self.reduction.iterations
         turn = ir.Var(self.names.fresh(f"{self.loop.var.name}_turn"))
         count = affine.quotient(total, self.parts) or ex.cdiv(ex.sub(total, self.part), self.parts)
         number = ex.add(ex.mul(turn, self.parts), self.part)
-        if not walk.find(self.loop, ir.Copy):  # single elements are best read in runs
+        if in_runs or not walk.find(self.loop, ir.Copy):  # single elements are best read in runs
             run = ex.cdiv(total, self.parts)
             number = ex.add(ex.mul(self.part, run), turn)
             count = affine.quotient(total, self.parts) or ex.minimum(run, ex.sub(total, ex.mul(self.part, run)))
@@ -196,9 +196,10 @@ class _Splitter:
         return ir.If(self.is_root, epilogue, sends, span=self.span)
 
 
-def split_reduction(launch: TileLaunch, reduction: Reduction, parts: int, names: Names) -> Split:
+def split_reduction(launch: TileLaunch, reduction: Reduction, parts: int, names: Names, in_runs: bool) -> Split:
+    """`in_runs` gives a part neighbouring iterations, which suits a CPU's prefetcher, and not every n-th."""
     splitter, at = _Splitter(reduction, parts, names), reduction.position
     before, after = launch.body[:at], launch.body[at + 1 :]
-    body = (*splitter.prologue(before), splitter.share(), *splitter.gather(), splitter.finish(after))
+    body = (*splitter.prologue(before), splitter.share(in_runs), *splitter.gather(), splitter.finish(after))
     blocks, extents = (*launch.blocks, splitter.part), (*launch.extents, ex.index(parts))
     return Split(reduction, parts, replace(launch, blocks=blocks, extents=extents, body=body))

@@ -15,6 +15,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import Format
@@ -84,6 +85,19 @@ class Frame:
         return [(min(low for low, _ in axis), max(high for _, high in axis)) for axis in axes]
 
     @property
+    def saves(self) -> bool:
+        return math.prod(self.source.shape) <= _WORTHWHILE * sum(sweep.elements for sweep in self.sweeps)
+
+    @property
+    def gathers(self) -> bool:
+        """Whether it is one box for tiles that a divided counter picks, as `w[tap // 3, tap % 3]` does.
+
+        No panel holds those, so only as a frame can they be multicast at once and kept.
+        """
+        divided = any(op.name in ("floordiv", "mod") for s in self.sweeps for op in walk.find(s.offsets, ir.Op))
+        return divided and math.prod(self.source.shape) <= sum(sweep.elements for sweep in self.sweeps)
+
+    @property
     def source(self) -> ir.Region:
         first, bounds = self.sweeps[0], self.bounds
         used = {axis for sweep in self.sweeps for axis in sweep.copy.src.axes}
@@ -94,17 +108,19 @@ class Frame:
 
 def _sweep(access: NestAccess, copy: ir.Copy, depth: int) -> _Sweep | None:
     loops = [level for level in access.nest[depth:] if isinstance(level, NestLoop) and level.values]
-    ranges: dict[ir.Expr, range] = {loop.var: loop.values or range(1) for loop in loops}
+    ranges = {loop.var: loop.values or range(1) for loop in loops}
     if len(access.nest) != depth + len(loops) or isinstance(access.tensor.dtype, Format):
         return None
+    facts = Facts({var: (min(values[0], values[-1]), max(values[0], values[-1])) for var, values in ranges.items()})
     base, offsets, bounds = [], [], []
     for index, extent in zip(access.origin, access.extents, strict=True):
         form = affine.linear(index)
-        moving = affine.Linear({term: weight for term, weight in form.terms.items() if term in ranges}, form.offset)
-        ends = [(weight * ranges[var][0], weight * ranges[var][-1]) for var, weight in moving.terms.items()]
+        inner = {term: weight for term, weight in form.terms.items() if walk.variables(term) <= ranges.keys()}
+        moving = affine.Linear(inner, form.offset)
+        low, high = facts.interval(moving.expression())
         base.append(form.plus(moving, -1).expression())
         offsets.append(moving.expression())
-        bounds.append((form.offset + sum(map(min, ends)), form.offset + sum(map(max, ends)) + extent))
+        bounds.append((low, high + extent))
     if not walk.variables(base).isdisjoint(ranges):
         return None
     tiles = math.prod(len(ranges[var]) for var in walk.variables(offsets))
@@ -124,8 +140,7 @@ def find_frames(
                 alike[access.nest[:depth], access.tensor, repr(copy.pad), sweep.base][access] = sweep
         for sweeps in alike.values():
             frame = Frame(list(sweeps.values()))
-            source = frame.source
-            if math.prod(source.shape) <= _WORTHWHILE * sum(s.elements for s in frame.sweeps) and source.nbytes <= room:
+            if (frame.saves or frame.gathers) and (source := frame.source).nbytes <= room:
                 room -= source.nbytes
                 loads = {access: copy for access, copy in loads.items() if access not in sweeps}
                 yield frame

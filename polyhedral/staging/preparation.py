@@ -65,7 +65,9 @@ def prepare(
     unordered = [t for t in kernel.tensors if t not in changing or not any(aliases.meet(t, other) for other in seen)]
     frames = [] if machine.has_caches else list(find_frames(block, changing, reasons, room))
     slots = slotted(unstaged(framed(body, frames, names) if with_frames else body, reasons, names), names, unordered)
-    return Prepared(analysed(slots.body), slots, changing, overlaps(block, solver), kept, bool(frames))
+    return Prepared(
+        analysed(slots.body), slots, changing, overlaps(block, solver), kept, any(frame.saves for frame in frames)
+    )
 
 
 def _with_resets(launch: TileLaunch, scalars: tuple[ir.Var, ...]) -> ir.Body:

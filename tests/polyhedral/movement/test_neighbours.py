@@ -69,7 +69,7 @@ def cannon(steps, sign=1, rows=None, side=4):
     return tk.kernel((a, b, c), [steps, rows or steps], [clear(acc), loop(0, steps, step, 2), store(acc, c, (i, j))])
 
 
-def taps(height, width, filters=4):
+def taps(height, width, filters=4, flat=False):
     """A convolution as a product for each tap, each with a load of its own. A block is part of one row."""
     x, w, out = tensor("x", height, width, 4), tensor("w", 3, 3, 4, filters), tensor("out", height, width, filters)
     pixels, weights, acc = buffer("pixels", 8, 4), buffer("weights", 4, 4), buffer("acc", 8, 4)
@@ -79,7 +79,9 @@ def taps(height, width, filters=4):
         corner = ex.add(by, ex.sub(r, 1)), ex.add(left, ex.sub(s, 1)), 0
         return [load(x, corner, pixels), load(w, (r, s, 0, first), weights), matmul(acc, pixels, weights)]
 
-    body = [clear(acc), loop(0, 3, lambda r: [loop(0, 3, lambda s: tap(r, s))]), store(acc, out, (by, left, first))]
+    nested = loop(0, 3, lambda r: [loop(0, 3, lambda s: tap(r, s))])
+    steps = loop(0, 9, lambda t: tap(ex.floordiv(t, 3), ex.mod(t, 3))) if flat else nested
+    body = [clear(acc), steps, store(acc, out, (by, left, first))]
     return tk.kernel((x, w, out), [ex.cdiv(width, 8), height, filters // 4], body)
 
 
@@ -156,15 +158,21 @@ def test_random_convolutions(seed):
     rng = random.Random(seed)
     mesh, tiled = (
         linked(rng.randint(1, 3), rng.randint(1, 3)),
-        taps(rng.randint(1, 7), rng.randint(1, 20), rng.choice([4, 12])),
+        taps(rng.randint(1, 7), rng.randint(1, 20), rng.choice([4, 12]), seed % 2),
     )
     mapping = random_mapping(rng, mesh, 3) | {"resident": True, "exchange": True}
     verified(tiled, mesh, mapping, reprint=seed % 3 == 0)
 
 
-def test_overlapping_taps_are_cut_from_one_frame():
-    derivation = verified(taps(9, 8), linked(3, 3), {"exchange": True, "share": True}, reprint=False)
+@pytest.mark.parametrize("flat", [False, True])
+def test_overlapping_taps_are_cut_from_one_frame(flat):
+    derivation = verified(taps(9, 8, flat=flat), linked(3, 3), {"exchange": True, "share": True}, reprint=False)
     assert derivation.traffic()[0] == (9 * 8 * 4 + 9 * 4 * 4) * 4
+
+
+def test_a_frame_with_a_halo_stays_for_all_the_filters():
+    tiled, mapping = taps(9, 8, 12), {"rows": [1], "columns": [1], "exchange": True, "share": True}
+    assert verified(tiled, linked(3, 3), mapping, reprint=False).traffic()[0] == (9 * 8 * 4 + 9 * 4 * 12) * 4
 
 
 @pytest.mark.parametrize("changed", [False, True])
