@@ -10,6 +10,7 @@ from corelane.runtime.targets.tensix import resets
 from corelane.runtime.targets.tensix.connection import disconnect
 from corelane.runtime.targets.tensix.monitor import Progress
 
+pytestmark = pytest.mark.slow
 ALL_HELD = 0x47800
 
 
@@ -90,7 +91,6 @@ def test_what_a_card_lacks_is_asked_before_anything_is_written(chip, properties,
     assert "write" not in {event[0] for event in log()} and log()[-1][0] == "unlock"
 
 
-@pytest.mark.slow
 def test_a_card_with_seven_banks(card):
     @cl.kernel(grid=(1, 1), target="blackhole", mesh="p100a")
     def copy(x, out):
