@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import astuple, dataclass, field
 from functools import cache
 from typing import Any
 
@@ -19,7 +19,7 @@ from corelane.codegen.tensix.mover import Mover
 from corelane.codegen.tensix.pipes import Pipework, PipingMover, ends_in
 from corelane.codegen.tensix.processor import TRIPLE, Processor, Shared
 from corelane.codegen.tensix.readers import split_readers
-from corelane.codegen.tensix.shards import ShardRing, with_own_shards, with_shard_fences
+from corelane.codegen.tensix.shards import with_own_shards, with_shard_fences
 from corelane.codegen.tensix.steps import Fence
 from corelane.codegen.tensix.threads import Math, Pack, Unpack
 from corelane.dataflow import ir
@@ -104,6 +104,18 @@ PASSES: tuple[Pass[Binaries], ...] = (
 )
 
 
+def _phases(kernel: ir.Kernel, options: Mapping[str, Any]) -> int:
+    fidelity = options.get("fidelity", _DEFAULT_FIDELITY)
+    if str(fidelity).lower() not in _FIDELITIES:
+        raise ArgumentError(f"there is no fidelity {fidelity!r}", kernel.span, 'Use 1, 2, 3, 4 or "float32".')
+    return _FIDELITIES[str(fidelity).lower()]
+
+
+def planned_kernel(kernel: ir.Kernel, chip: chips.Chip, options: Mapping[str, Any]) -> ir.Kernel:
+    """With all the blocks that its code would have, for counting them without making that code."""
+    return _unfenced(run_passes(kernel, PASSES, Binaries(chip, _phases(kernel, options), aliased=frozenset())))
+
+
 def compile_kernel(
     kernel: ir.Kernel,
     chip: chips.Chip,
@@ -113,18 +125,15 @@ def compile_kernel(
     given: Sequence[Paging | None] = (),
 ) -> Binaries:
     """The tensors that are on the chip already have their paging `given`."""
-    fidelity = options.get("fidelity", _DEFAULT_FIDELITY)
-    if str(fidelity).lower() not in _FIDELITIES:
-        raise ArgumentError(f"there is no fidelity {fidelity!r}", kernel.span, 'Use 1, 2, 3, 4 or "float32".')
     places = {span: number for number, span in reversed(list(enumerate(spans(kernel))))}
     declared = frozenset(semaphore for launch in kernel.launches for semaphore in launch.semaphores)
-    result = Binaries(chip, _FIDELITIES[str(fidelity).lower()], aliased=aliased, listings=listings)
+    result = Binaries(chip, _phases(kernel, options), aliased=aliased, listings=listings)
     kernel = run_passes(kernel, PASSES, result)
     paging, rounded = tensor_paging(kernel, aliased, given), result.rounded and places.get(result.rounded, 0)
     tensors = [(astuple(paging[tensor].layout), paging[tensor].padding) for tensor in kernel.tensors]
     result.facts = {"tensors": tensors, "launches": [], "rounded": rounded}
-    for number, launch in enumerate(kernel.launches):
-        memory = Memory(kernel, launch, chip, Pipework(launch).nbytes, _holders(kernel, launch))
+    for number, (launch, counted) in enumerate(zip(kernel.launches, _unfenced(kernel).launches, strict=True)):
+        memory = Memory(kernel, launch, chip, Pipework(launch).nbytes, occupancy.holders(kernel, counted))
         shared = Shared(kernel, launch, paging, memory, declared)
         processors = list(_movers(shared))
         result.notes += multicasts.notes(shared.routes)
@@ -156,15 +165,13 @@ def compile_kernel(
     return result
 
 
-def _holders(kernel: ir.Kernel, launch: ir.Launch) -> occupancy.Holders:
-    """A fence may name a block that never leaves Dst."""
+def _unfenced(kernel: ir.Kernel) -> ir.Kernel:
+    """For counting memory: a fence may name a block that never leaves Dst."""
 
-    def unfenced(body: ir.Body) -> ir.Body:
-        return tuple(walk.with_bodies(s, unfenced) for s in body if not isinstance(s, Fence))
+    def without(body: ir.Body) -> ir.Body:
+        return tuple(walk.with_bodies(s, without) for s in body if not isinstance(s, Fence))
 
-    programs = tuple(replace(program, body=unfenced(program.body)) for program in launch.programs)
-    held = occupancy.holders(kernel, replace(launch, programs=programs))
-    return {storage: cores for storage, cores in held.items() if not isinstance(storage, ShardRing)}
+    return walk.with_programs(kernel, lambda _, program: without(program.body))
 
 
 def _movers(shared: Shared) -> Iterator[tuple[ir.Program, Processor]]:

@@ -14,7 +14,6 @@ from corelane.codegen.tensix import chips, mailbox, startup
 from corelane.codegen.tensix.block_floats import Section, sections
 from corelane.codegen.tensix.layout import Memory, Paging, held_as, local_bytes, local_layout, page_bytes
 from corelane.codegen.tensix.multicasts import Route
-from corelane.codegen.tensix.shards import ShardRing
 from corelane.codegen.tensix.softfloat import SoftFloat
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.facts import Facts
@@ -24,6 +23,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import formats
 from corelane.dataflow.ir.dtypes import DType, Format, bfloat16, bool_, int32, int64, uint32
 from corelane.dataflow.ir.formulas import Term
+from corelane.dataflow.ir.sharding import ShardRing
 
 TRIPLE = "riscv32-unknown-elf"
 Word = Value | int

@@ -9,7 +9,7 @@ Another core's shard stays a tensor, whose pages a data mover reaches through th
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from corelane.codegen.tensix.steps import Fence
 from corelane.dataflow import ir
@@ -17,15 +17,8 @@ from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
-from corelane.dataflow.ir.sharding import in_place, is_local, is_own, shard_shape
+from corelane.dataflow.ir.sharding import ShardRing, in_place, is_local, is_own, shard_shape
 from corelane.dataflow.passes.shards import element_copy
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class ShardRing(ir.Ring):
-    """It has no room among the launch's blocks."""
-
-    tensor: ir.Tensor = field(kw_only=True)
 
 
 def with_own_shards(kernel: ir.Kernel, aliased: Collection[str]) -> ir.Kernel | None:

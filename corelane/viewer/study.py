@@ -50,7 +50,7 @@ class Study:
             self.verdict = Verdict(self.kernel.name, "faulty", error=error.with_traceback(None))
             self.prediction = self._predict(events)
         self.verdict = self.compiled.with_warnings(self.verdict)
-        self.memory = fullest_memory(self.kernel, self.mesh)
+        self.memory = fullest_memory(self.compiled.on_chip, self.mesh)
 
     def _predict(self, events: int) -> Prediction:
         timed = partial(predict, self.kernel, self.mesh, self.scalars, fidelity=self.fidelity)

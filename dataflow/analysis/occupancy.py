@@ -21,7 +21,7 @@ from corelane.dataflow.analysis.dependence import controls
 from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
-from corelane.dataflow.ir.sharding import HERE, Core
+from corelane.dataflow.ir.sharding import HERE, Core, ShardRing
 
 Storage: TypeAlias = ir.Ring | ir.Buffer
 Holders: TypeAlias = Mapping[Storage, frozenset[Core]]
@@ -34,16 +34,17 @@ _IR = ir.Statement | ir.Expr | ir.Named | ir.Region | ir.Cores
 
 def storages(launch: ir.Launch) -> list[Storage]:
     """Its rings, and then its programs' buffers."""
-    return list(dict.fromkeys([*launch.rings, *_named(tuple(walk.launch_statements(launch)))]))
+    found = dict.fromkeys([*launch.rings, *_named(tuple(walk.launch_statements(launch)))])
+    return [storage for storage in found if not isinstance(storage, ShardRing)]
 
 
 def holders(kernel: ir.Kernel, launch: ir.Launch) -> Holders:
     """The cores on which each of `storages` needs memory: those that use it, and those that are written to."""
-    found: dict[Storage, set[Core]] = {storage: set() for storage in storages(launch)}
+    found = defaultdict[Storage, set[Core]](set)
     for program in launch.programs:
         facts = Facts.throughout(kernel, launch.grid, program.body)
         _Propagation(launch.grid, program.body, facts, found).body(program.body, _everywhere(launch))
-    return {storage: frozenset(cores) for storage, cores in found.items()}
+    return {storage: frozenset(found[storage]) for storage in storages(launch)}
 
 
 def reaches(

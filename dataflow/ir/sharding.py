@@ -162,6 +162,13 @@ class Stacked(ir.Tensor):
     sharding: Sharding = field(kw_only=True)
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class ShardRing(ir.Ring):
+    """In a back end: this core's shard of a local tensor, as a ring of one slot. It needs no room of its own."""
+
+    tensor: ir.Tensor = field(kw_only=True)
+
+
 def constant_shape(name: str, shape: Sequence[ir.Expr]) -> tuple[int, ...]:
     sizes = tuple(size for size in map(ex.constant, shape) if size is not None)
     if len(sizes) < len(shape):

@@ -17,6 +17,7 @@ from corelane.dataflow.machine import paging
 from corelane.dataflow.machine.mesh import Mesh
 
 PADDING = "Blocks are padded to 32 x 32 tiles, and types other than bfloat16 and float8 take at least 32 bits."
+_MOST_GROWTH = 16  # four bits may be held as 32, and have their values beside them
 SMALLER = "Use smaller blocks or shallower buffers."
 
 
@@ -143,3 +144,9 @@ def fullest_memory(kernel: ir.Kernel, mesh: Mesh) -> Usage | None:
     footprints = [Footprint(kernel, launch, mesh) for launch in kernel.launches]
     usages = (footprint.usage(space, mesh.tiled) for footprint in footprints for space in footprint.spaces)
     return max(usages, key=lambda usage: usage.nbytes / max(usage.capacity, 1), default=None)
+
+
+def is_crowded(kernel: ir.Kernel, mesh: Mesh) -> bool:
+    """Whether it uses so much of a Tenstorrent core that the back end's scratch blocks might not fit beside its own."""
+    usage = fullest_memory(kernel, mesh) if mesh.tiled else None
+    return usage is not None and (usage.nbytes - mesh.hardware.reserved_bytes) * _MOST_GROWTH > usage.capacity

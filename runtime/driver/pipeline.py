@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from corelane.dataflow import collector, ir
 from corelane.dataflow.checker.verdict import Verdict
-from corelane.dataflow.errors import warn
+from corelane.dataflow.errors import Error, warn
 from corelane.dataflow.ir import printer, walk
 from corelane.dataflow.machine.mesh import Mesh
-from corelane.dataflow.passes.capacity import padding_warnings
+from corelane.dataflow.passes.capacity import is_crowded, padding_warnings
 from corelane.dataflow.passes.lists import LEGALISE, PREPARE
 from corelane.dataflow.passes.manager import MeshContext, run_passes
 from corelane.dataflow.passes.unpacking import PlaneArguments, TargetContext
@@ -80,8 +81,17 @@ class Compiled:
         """What the mesh's own chip would refuse, although other targets run it."""
         return padding_warnings(self.kernel, self.mesh)
 
+    @cached_property
+    def on_chip(self) -> ir.Kernel:
+        """With the buffers that the back end of the mesh's chip would add, if those could well matter."""
+        if is_crowded(self.kernel, self.mesh) and not self.warnings:
+            for target in (TARGETS[name] for name in TARGETS if TARGETS[name].describes(self.mesh)):
+                with suppress(Error):  # the chip's own target is the one to refuse it
+                    return target.planned(self.job(target=target))
+        return self.kernel
+
     def with_warnings(self, verdict: Verdict) -> Verdict:
-        return replace(verdict, warnings=(*verdict.warnings, *self.warnings))
+        return replace(verdict, warnings=(*verdict.warnings, *padding_warnings(self.on_chip, self.mesh)))
 
     def for_aliased(self, aliased: frozenset[str]) -> Compiled:
         """The kernel to launch when these tensors share memory."""

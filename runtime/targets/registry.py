@@ -101,6 +101,14 @@ class Target(ABC):
         """Into how many parts it cuts `x @ weights.T` as a `PlaneProduct`; 0 if it has no such statement for them."""
         return 0
 
+    def describes(self, mesh: Mesh) -> bool:
+        """Whether a mesh is of the chip that it compiles for."""
+        return False
+
+    def planned(self, job: Job) -> ir.Kernel:
+        """The kernel with the buffers that its back end would add."""
+        return job.kernel
+
     def build(self, job: Job, listings: bool) -> Artifact:
         """Compile, without needing a device. `listings` adds files that are only for people to read."""
         return Artifact({})

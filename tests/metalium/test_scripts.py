@@ -46,6 +46,25 @@ print("Passed")
 """
 
 
+TRACED = """
+import runpy, sys, torch, ttnn
+
+matmul = runpy.run_path(sys.argv[1])["matmul"].using(grid=(2, 2))
+device, values = ttnn.open_device(device_id=0, trace_region_size=1 << 20), torch.randint(-1, 2, (64, 64)).bfloat16()
+x, y, z = (ttnn.to_device(ttnn.from_torch(n * values, layout=ttnn.TILE_LAYOUT), device) for n in (1, 0, 0))
+matmul(x, x, y, 32, 32, 32)
+trace = ttnn.begin_trace_capture(device, cq_id=0)
+matmul(y, x, z, 32, 32, 32)
+ttnn.end_trace_capture(device, trace, cq_id=0)
+assert not ttnn.to_torch(z).any()
+ttnn.execute_trace(device, trace, cq_id=0, blocking=True)
+want = values.float() @ values.float() @ values.float()
+assert torch.dist(ttnn.to_torch(z).float(), want) < 1e-2 * want.norm()
+ttnn.close_device(device)
+print("Passed")
+"""
+
+
 def passes(*arguments):
     run = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=900)
     assert run.returncode == 0 and "Passed" in run.stdout, run.stdout + run.stderr
@@ -59,3 +78,10 @@ def test_the_example_model(simulator, flags):
 def test_a_tt_lang_script_on_the_real_ttnn(simulator, tmp_path):
     (script := tmp_path / "script.py").write_text(TT_LANG)
     passes("-m", "corelane", "run", "--real-ttnn", script)
+
+
+def test_fast_dispatch_and_a_trace(simulator, monkeypatch, tmp_path):
+    monkeypatch.delenv("TT_METAL_SLOW_DISPATCH_MODE")
+    monkeypatch.setenv("TT_METAL_DISPATCH_TELEMETRY_DISABLE", "1")
+    (script := tmp_path / "script.py").write_text(TRACED)
+    passes(script, EXAMPLES / "matmul.py")

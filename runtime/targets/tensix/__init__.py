@@ -48,19 +48,19 @@ class TensixTarget(Target):
 
         return CHIPS[self.name]
 
-    def _describes(self, mesh: Mesh) -> bool:
+    def describes(self, mesh: Mesh) -> bool:
         """Whether a mesh is a card with this chip. Cards differ in what is disabled, and never in their network."""
         own = self.default_mesh(None).hardware
         return (mesh.hardware.topology, mesh.hardware.routers) == (own.topology, own.routers)
 
     def chip_of(self, mesh: Mesh) -> Chip:
         """Without the banks of DRAM that a card has disabled, which are numbered last."""
-        banks = len(mesh.hardware.banks) if self._describes(mesh) else 0
+        banks = len(mesh.hardware.banks) if self.describes(mesh) else 0
         return self.chip._replace(dram_banks=self.chip.dram_banks[: banks or None])
 
     def _warn_of_other_chip(self, job: Job) -> None:
         for other in (WORMHOLE, BLACKHOLE):
-            if other.name != self.name and other._describes(job.mesh):
+            if other.name != self.name and other.describes(job.mesh):
                 text = f"the mesh {job.mesh.name} is a {other.chip.title}, but the code is for {self.chip.title}"
                 warn(f'{text}. For that chip, use target="{other.name}".', job.kernel.span)
 
@@ -106,6 +106,11 @@ class TensixTarget(Target):
         if name == "umd" and not library:
             return f"the first {self.chip.title} card, through tt-umd"
         return f"a simulator, not a card: {name}" + f" with {library}" * (name != "wolfpine")
+
+    def planned(self, job: Job) -> ir.Kernel:
+        from corelane.codegen.tensix.compiler import planned_kernel
+
+        return planned_kernel(job.kernel, self.chip_of(job.mesh), job.options)
 
     def build(self, job: Job, listings: bool) -> Artifact:
         from corelane.codegen.tensix.compiler import compile_kernel

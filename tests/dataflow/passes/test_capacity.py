@@ -1,5 +1,7 @@
 """A core pays for what it holds, and a Tenstorrent mesh counts as its chip does."""
 
+from contextlib import nullcontext
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -101,3 +103,19 @@ def test_check_and_view_warn_of_just_what_the_chip_refuses(shape, dtype, fits):
     with pytest.warns(cl.KernelWarning, match="would not fit the chip"):
         through(x, out)
     assert (out == x).all()
+
+
+@pytest.mark.parametrize(("inner", "fits"), [(448, True), (440, False)])
+def test_the_back_ends_scratch_blocks_count_too(inner, fits):
+    """A ragged inner size needs a padded copy of each operand."""
+
+    @cl.kernel(grid=(1, 1), mesh=TARGET)
+    def product(x: cl.Tensor(placement=cl.placement.replicated(local=True)), out):
+        @cl.compute
+        def multiply():
+            out[0] = (x[:32] @ x.T).sum()
+
+    arguments = np.zeros((1024, inner), BF16), np.zeros(1, np.float32)
+    assert bool(cl.check(product, *arguments).warnings) != fits
+    with nullcontext() if fits else pytest.raises(cl.CapacityError, match="scratch"):
+        TARGETS[TARGET].build(product.lower(*arguments).compiled.job(target=TARGETS[TARGET]), False)
