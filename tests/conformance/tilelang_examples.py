@@ -68,6 +68,13 @@ def grouped_decoding(m):
     m.main(1, 8, 2, 1024, 64)
 
 
+def indexer_scores(m):
+    """The file prints its errors."""
+    q, weights, k = (normal(*shape, dtype=torch.bfloat16) for shape in ((64, 16, 128), (64, 16), (64, 128)))
+    given = q, weights, k, 32, integers(0, 64)
+    close(m.indexer_topk_reducesum_interface(*given)[1], m.ref_index_score(*given)[1])
+
+
 def grouped_backward(m):
     """The file prints a mismatch instead of failing."""
     a, b, _, sizes, *_ = m.construct_inputs([64, 128], 128, 128, False, 64, "cuda", torch.float16)
@@ -133,6 +140,14 @@ def lightning_indexer(m):
     )
     torch.profiler.profile = MagicMock()
     m.test_fp8_lighting_indexer(16, 256)
+
+
+def attention_scores(m):
+    """The file prints its error."""
+    q, kv = normal(64, 16, 576, dtype=torch.bfloat16), normal(64, 576, dtype=torch.bfloat16)
+    places, starts = integers(*range(32)).repeat(64, 1), integers(0, 64)
+    sums, wanted = m.ref_mla_topk_softmax(q, kv, places, starts)
+    close(m.sparse_mla_topk_reducesum_interface(q, kv[:, None], places[:, None], sums, starts, 512)[:, 0], wanted)
 
 
 def sinkhorn_backward(m):
@@ -230,6 +245,7 @@ def gemv(m):
 
 PORTABLE_PATH = "without its fast path, which calls CUDA source"
 NOTES = {
+    "dsa_sparse_finetune/sparse_mla_bwd": "it adds into T.empty",
     "attention_sink/example_gqa_sink_bwd_varlen": "it reads padding that nothing has written",
     **{f"dequantize_gemm/example_dequant_gemm_bf16_{name}": PORTABLE_PATH for name in ("fp4_hopper", "mxfp4_hopper")},
     "dequantize_gemm/example_dequant_gemm_bf16_mxfp4_cdna4": PORTABLE_PATH,
@@ -289,7 +305,8 @@ DRIVERS = {
     "dsa_hisa/clean_and_maintain_logits": lambda m: m.test_clean_and_maintain_logits(16, 4096),
     "dsa_hisa/fp8_block_mean_pooling": lambda m: m.test_fp8_block_mean_pooling(512),
     "dsa_hisa/pool_mqa_fp8": lambda m: m.test_pool_mqa_fp8(M=256, H=32, D=64, k_block_size=4, block_N=64),
-    "dsa_sparse_finetune/indexer_topk_reducesum": lambda m: m.test_kernel(S=64, H=16, topk=32),
+    "dsa_sparse_finetune/indexer_topk_reducesum": indexer_scores,
+    "dsa_sparse_finetune/sparse_mla_topk_reducesum": attention_scores,
     "dsa_sparse_finetune/sparse_mla_bwd": lambda m: m.test_sparse_mla_bwd(S=64, topk=64),
     "dsa_sparse_finetune/sparse_mla_fwd": lambda m: m.test_sparse_mla_fwd(S=66, H=16, topk=32, block_I=32),
     "flash_attention/example_gqa_bwd": main(1, 2, 128, 64, 64, 2),

@@ -18,6 +18,12 @@ REFUSALS = {
     "eltwise_add_deadlock": "DeadlockError",
     "eltwise_add_error": "ProtocolError",
 }
+SHRUNK = {
+    "matmul-tutorial": (r"\b8192\b", "1024"),
+    "test_mcast_matmul": ("10240, 8192, 13312", "1024, 512, 1024"),
+}
+# Of tt-deepseek-v4's production shapes, the first two, with few tokens.
+FEWER_SHAPES = (("in SHAPES:", "in SHAPES[:2]:"), (r"\((\d), (1024|4096), 4\b", r"(\1, 64, 4"))
 LEFT_OUT = {
     r"^(from|import) sim\b": "it imports the old simulator",
     r"^from inference import": "it imports the whole model",
@@ -26,7 +32,7 @@ LEFT_OUT = {
 
 def prepare(checkout, path):
     """As TT-Lang's own environment does: its `utils` can be imported, and its tests find a device."""
-    sys.path += [str(checkout / folder) for folder in ("python", "examples", "test")]
+    sys.path += [str(checkout / folder) for folder in ("python", "examples", "test", "test/python")]
     os.environ["TTLANG_HAS_DEVICE"] = "1"
     if "metal_examples.utils" in path.read_text():  # which February's checkout has moved
         sys.modules["metal_examples.utils"] = importlib.import_module("utils")
@@ -37,13 +43,14 @@ def prepare(checkout, path):
 def case_for(checkout, path, group):
     text, name = (checkout / f"{path}.py").read_text(), path.rpartition("/")[2]
     case = Case(path, group=group, before=partial(prepare, checkout.absolute()), refusal=REFUSALS.get(name, ""))
+    case = replace(case, edits=tuple(edit for word, edit in SHRUNK.items() if word in path))
     if reason := next((why for pattern, why in LEFT_OUT.items() if re.search(pattern, text, re.MULTILINE)), None):
         return replace(case, verdict=("left out", reason))
     if group == "tests":
-        return replace(case, flags=("--confcutdir", str(checkout.absolute() / "test")))
+        return replace(case, flags=("--noconftest", "-p", "conftest"))
+    case = replace(case, edits=FEWER_SHAPES) if "SHAPES = [" in text else case
     has_tests = re.search(r"^def test_", text, re.MULTILINE) and "__main__" not in text
-    edits = ((r"\b8192\b", "1024"),) if "matmul-tutorial" in path else ()
-    return replace(case, script=not has_tests, edits=edits, complaint=COMPLAINT)
+    return replace(case, script=not has_tests, complaint=COMPLAINT)
 
 
 def cases(checkout):

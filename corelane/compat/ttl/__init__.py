@@ -77,3 +77,4 @@ gaps.check_calls(globals(), [name for name in __all__ if name.startswith("make_"
 gaps.check_calls(globals(), ("operation", "kernel", "atom", "compute", "datamovement", "grid_size"))
 __getattr__ = gaps.absent(__name__)
 paths.add(__name__)
+ttl = gaps.module(f"{__name__}.ttl", **{name: globals()[name] for name in __all__})

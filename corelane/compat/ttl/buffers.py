@@ -123,6 +123,10 @@ class BufferBlock(SlotView):
         state().released.add(self.slot)
         super().pop()
 
+    def __exit__(self, *_: object) -> None:
+        if self.slot not in state().released:  # some programs also release it by hand
+            super().__exit__()
+
     def store(self, value: object, acc: bool = False) -> None:
         if acc:
             accumulate(self, value)

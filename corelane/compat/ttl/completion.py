@@ -85,8 +85,27 @@ def _escaping(body: ir.Body, slots: Collection[ir.Slot]) -> set[_Side]:
     return found
 
 
+def _without_dead_names(body: ir.Body) -> ir.Body:
+    """A name that a loop gives a new block before any use carries nothing, so its last block does not escape."""
+    passing = {
+        s: s.slot if isinstance(s, ir.Rebind) else s.var
+        for s in walk.statements(body)
+        if isinstance(s, ir.Rebind) or (isinstance(s, ir.Assign) and isinstance(s.value, ir.SlotNumber))
+    }
+    live = set(walk.find([walk.head(s) for s in walk.statements(body) if s not in passing], (ir.Slot, ir.Var)))
+    while needed := [s for s, name in passing.items() if name in live]:
+        live.update(walk.find(needed, (ir.Slot, ir.Var)))
+        passing = {s: name for s, name in passing.items() if s not in needed}
+
+    def kept(inner: ir.Body) -> ir.Body:
+        return tuple(walk.with_bodies(s, kept) for s in inner if s not in passing)
+
+    return kept(body) if passing else body
+
+
 def add_releases(body: ir.Body, released: Collection[ir.Slot], names: Names) -> ir.Body:
     """Push or pop each block that the thread does not, after its last use."""
+    body = _without_dead_names(body)
     statements = list(walk.statements(body))
     acquires = [s for s in statements if isinstance(s, ir.Reserve | ir.Wait) and s.slot not in released]
     if not acquires:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from corelane.compat.ttl.state import current_state, last_grid
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.engine.builder import caller_span, current
@@ -13,7 +14,8 @@ from corelane.dataflow.frontend.explicit.declarations import outline
 
 
 def grid_size(dims: int = 2) -> Any:
-    rows, columns = outline().grid
+    """Outside an operation, that of the last one that was compiled."""
+    rows, columns = (None if current_state.get() else last_grid.get()) or outline().grid
     return rows * columns if as_size(dims, "`dims`") == 1 else (columns, rows, *[1] * (dims - 2))
 
 

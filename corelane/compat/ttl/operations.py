@@ -19,7 +19,7 @@ from corelane.compat.ttl import completion, threads
 from corelane.compat.ttl.buffers import TensorArgument, accumulate, in_units, is_tiled
 from corelane.compat.ttl.launching import run_on_device
 from corelane.compat.ttl.pipes import Route
-from corelane.compat.ttl.state import State, current_state, state
+from corelane.compat.ttl.state import State, current_state, last_grid, state
 from corelane.compat.ttl.tables import membership
 from corelane.compat.ttnn import Layout, Tensor
 from corelane.compat.ttnn.tensors import common_mesh
@@ -211,6 +211,7 @@ class _OnOneDevice(Kernel):
 
             last.emit = then_note_routes
 
+        last_grid.set(grid)
         token = current_state.set(found)
         try:
             (launch,) = trace_launches(declare, names, grid)

@@ -8,6 +8,7 @@ from corelane.compat import gaps, ttnn
 from corelane.compat.ttl.buffers import data_type
 from corelane.compat.ttl.operations import operation
 from corelane.compat.ttlang import ttl_api as early
+from corelane.dataflow.errors import Error
 
 _WHY = "It has the language, and none of the compiler's own parts."
 
@@ -25,5 +26,6 @@ def add(package: str) -> None:
         torch_dtype_to_ttnn_datatype=data_type,
         format_name_to_ttnn_dtype=data_type,
     )
+    gaps.module(f"{package}.diagnostics", _WHY, TTLangCompileError=Error)
     names = {name: getattr(early, name) for name in early.__all__}
     gaps.module(f"{package}.ttl_api", _WHY, **names | {"pykernel_gen": _pykernel_gen})

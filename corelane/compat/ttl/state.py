@@ -26,6 +26,7 @@ class State:
 
 
 current_state: ContextVar[State | None] = ContextVar("ttl", default=None)
+last_grid: ContextVar[tuple[int, int] | None] = ContextVar("grid", default=None)
 
 
 def state() -> State:

@@ -46,7 +46,7 @@ def test_februarys_spellings():
 
     a = values(1, 2)
     wanted = torch.cat([(x - x.mean(1, keepdim=True)).T + x[0] for x in a.split(32, 1)], 1)
-    assert torch.equal(run(centred, a), wanted)
+    assert torch.equal(run(centred, a), wanted) and ttl.grid_size(dims=2) == (2, 1)
 
 
 @pytest.mark.parametrize("start", ["nothing", "store", "sometimes"])
@@ -95,6 +95,33 @@ def test_a_pipe_may_name_nodes_by_number(source, first, stop):
 
     found = run(spread, torch.ones(32, 32), shape=(32, 288))[0, ::32] == 1
     assert found.tolist() == [n == source or first <= n < stop for n in range(9)]
+
+
+def test_a_name_that_a_loop_only_reuses_keeps_no_block():
+    @ttl.operation(grid=(1, 1))
+    def total(a, out):
+        ins, sums, done = (ttl.make_dataflow_buffer_like(a, (1, 1)) for _ in range(3))
+
+        @ttl.compute()
+        def compute():
+            block = sums.reserve()
+            block.store(ins.wait())
+            for _ in range(2):
+                old = sums.wait()
+                block = sums.reserve()
+                block.store(old + ins.wait())
+            done.reserve().store(sums.wait())
+
+        @ttl.datamovement()
+        def move():
+            for i in range(3):
+                with ins.reserve() as block:
+                    ttl.copy(a[i, 0], block).wait()
+                    block.push()  # and not again at the end of the `with`
+            ttl.copy(done.wait(), out[0, 0])
+
+    a = values(3, 1)
+    assert torch.equal(run(total, a, shape=(32, 32)), sum(a.split(32)))
 
 
 @ttl.operation()
