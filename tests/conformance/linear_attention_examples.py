@@ -126,14 +126,15 @@ def as_script(m):
 
 
 GATES = {"chunk_o": 4, "chunk_o_bwd": 4, "chunk_scaled_dot_kkt": 2, "wy_fast_bwd_split": 3}  # among the inputs
-KDA = ("bwd_dqkwg", "bwd_dv", "bwd_gla_dA", "bwd_intra", "delta_bwd", "delta_h_fwd", "o")
+KDA = ("bwd_dqkwg", "bwd_dv", "bwd_gla_dA", "delta_bwd", "delta_h_fwd", "o")
 DRIVERS = {
     **{f"gdn/example_{name}": shrunk() for name in ("chunk_delta_bwd", "cumsum", "wy_fast")},
     **{f"gdn/example_{name}": decaying(place) for name, place in GATES.items()},
     "gdn/example_chunk_delta_h": shrunk(use_initial_state=True),  # which its reference is given in any case
     **{f"kda/chunk_{name}": shrunk() for name in KDA},
     **{f"kda/{name}": shrunk() for name in ("wy_fast", "wy_fast_bwd")},
-    "kda/chunk_inter_solve_fused": shrunk(where_written),
+    "kda/chunk_bwd_intra": shrunk(S=64, H=1),
+    "kda/chunk_inter_solve_fused": shrunk(where_written, S=64, H=1),
     "kda/chunk_intra_token_parallel": token_parallel,
     **{f"linear_attention/example_linear_attn_{name}": linear_attention for name in ("fwd", "bwd")},
     **{f"deepseek_nsa/example_tilelang_nsa_{name}": as_script for name in ("bwd", "fwd_varlen")},

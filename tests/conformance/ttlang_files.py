@@ -11,7 +11,7 @@ from unittest.mock import MagicMock
 from harness import Case, names
 
 HAS_KERNEL = r"@(ttl\.)?(operation|kernel|atom|pykernel_gen)\b"
-COMPLAINT = r"\bFAIL|\bBAD\b|MISMATCH|WARNING: Result|Output unchanged"
+COMPLAINT = r"\bFAIL|BAD\b|MISMATCH|WARNING: Result|Output unchanged"
 REFUSALS = {
     "copy_lock_error": "RaceError",
     "copy_source_lock_error": "RaceError",

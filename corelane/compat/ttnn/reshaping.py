@@ -65,7 +65,7 @@ def _upsample(x: torch.Tensor, scale_factor: Any) -> torch.Tensor:
 
 
 def _reduction(function: Any) -> Callable[..., Tensor]:
-    def reduced(x: torch.Tensor, dim: Any = None, keepdim: bool = False) -> torch.Tensor:
+    def reduced(x: torch.Tensor, dim: Any = None, keepdim: bool = False) -> Any:
         return function(x, tuple(range(x.ndim)) if dim is None else dim, keepdim)
 
     return lifted(reduced)
