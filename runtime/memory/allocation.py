@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,6 +18,8 @@ from corelane.runtime.memory import packed
 from corelane.runtime.memory.resident import DeviceTensor
 from corelane.runtime.memory.shards import Shards
 from corelane.runtime.memory.tensors import TensorLayout, is_torch
+
+_LARGE = 4 << 20  # bytes
 
 
 def allocator_for(tensors: Sequence[Any], device: str) -> Callable[[TensorLayout], Callable[[], Any]]:
@@ -52,10 +56,21 @@ def torch_allocator(layout: TensorLayout) -> Callable[[], Any]:
     if quick is None or torch.are_deterministic_algorithms_enabled():  # torch then fills what it allocates
         return public
     if device.type == "cpu":
-        return partial(quick, shape, strides, dtype)
+        allocate = partial(quick, shape, strides, dtype)
+        is_large = layout.reach[1] >= _LARGE and hasattr(mmap, "MADV_HUGEPAGE")
+        return partial(_in_huge_pages, allocate, layout.reach[1]) if is_large else allocate
     torch.cuda.current_device()  # which starts CUDA, as the quick allocator does not
     current, ordinal = torch._C._cuda_getDevice, device.index
     return lambda: quick(shape, strides, dtype) if current() == ordinal else public()
+
+
+def _in_huge_pages(allocate: Callable[[], Any], nbytes: int) -> Any:
+    """NumPy asks for them too. Faulting in small pages can take longer than computing what goes in them."""
+    tensor = allocate()
+    skipped = -tensor.data_ptr() % mmap.PAGESIZE
+    start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(nbytes - skipped)
+    ctypes.pythonapi.madvise(start, length, mmap.MADV_HUGEPAGE)  # it is only advice, so a refusal does not matter
+    return tensor
 
 
 def resident_part(tensor: Any) -> DeviceTensor | None:
