@@ -168,6 +168,9 @@ class MatmulCode(Core):
         if dot and dot.is_biased:
             firsts = [self.read(self.address(b, [self._depth, 0, start]), dtype, lanes) for start, _ in loads]
         sums = [[f.variable(first.type, first) for first in firsts] for _ in range(height)]
+        for r in range(height) if c.strides[1] == 1 and height > 2 else ():  # they may have left the second level
+            for start in range(0, width, LINE // c.dtype.itemsize):
+                self.prefetch(self.address(c, [r, start]))
         with f.loop(0, self._depth, self._unroll) as k:
             a_here, b_here = self.moved(a, [0, k]), self.moved(b, [k, 0, 0])
             self._prefetch_upcoming()
