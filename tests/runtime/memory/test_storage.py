@@ -1,6 +1,9 @@
 """A kernel goes behind torch's back, so it must notice a storage that has changed and a tracer that is recording."""
 
+import os
+import re
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +17,8 @@ import corelane.tile as T
 from corelane import ops
 from corelane.pytorch import custom_op
 from corelane.runtime.dispatch.shortcuts import MISSED
+from corelane.runtime.memory.allocation import torch_allocator
+from corelane.runtime.memory.tensors import TensorLayout
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 
@@ -249,3 +254,11 @@ def test_an_operator_may_not_write_to_an_input_in_inference_mode_either(device):
         for _ in range(2):
             with refused("writes to an input"):
                 writer(torch.ones(8, device=device))
+
+
+@pytest.mark.skipif(not os.path.isdir("/sys/kernel/mm/transparent_hugepage"), reason="the system has no huge pages")
+def test_a_large_result_asks_for_huge_pages():
+    result = torch_allocator(TensorLayout(cl.float32, (9 << 20,), (1,), "cpu", True))()
+    middle = result.data_ptr() + result.nbytes // 2
+    mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    assert [" hg" in flags for start, end, flags in mappings if int(start, 16) <= middle < int(end, 16)] == [True]
