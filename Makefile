@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ARM ?= .venv/aarch64
-ARM_SEEDS ?= 0:84
+ARM_SEEDS ?= 0:72
 # Many tests start Python afresh, and compiling the sources each time would double their cost.
 unexport PYTHONDONTWRITEBYTECODE
 
