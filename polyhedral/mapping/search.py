@@ -8,12 +8,11 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import permutations, product
 
-from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CapacityError
 from corelane.dataflow.ir import expressions as ex
-from corelane.dataflow.ir import walk
 from corelane.polyhedral.mapping.choices import Mapping
 from corelane.polyhedral.mapping.costs import CostModel, paired_bytes
+from corelane.polyhedral.mapping.crowding import crowded_grid
 from corelane.polyhedral.mapping.reuse import MappingPlan, Planner
 from corelane.polyhedral.mapping.schedule import Distribution, Over, Schedule, Style
 from corelane.polyhedral.mapping.space import Space
@@ -38,8 +37,8 @@ class Search:
         if self.machine.oversubscribes:
             # Cores that wait for each other must all be running.
             talks = space.split or mapping.forward or mapping.exchange
-            if not mapping.grid and not talks and not walk.find(launch.body, ir.Matmul):
-                self.grid = self.machine.crowded_grid(self.planner.plan(self._schedule({"cores": ()})).nbytes)
+            if not mapping.grid and not talks:
+                self.grid = crowded_grid(self.planner.plan(self._schedule({"cores": ()})))
         elif self.grid[0] > mesh.grid[0] or self.grid[1] > mesh.grid[1]:
             raise CapacityError(
                 f"the mapping's {self.grid[0]} x {self.grid[1]} grid does not fit the {mesh.name} mesh, "
