@@ -4,8 +4,9 @@ Two memories may share bytes if
 
 - no core uses both;
 - they are buffers of the compute program, and one is dead before the other is defined; or
-- they are rings of one slot, and in each round the compute program is done with a block of the first before it reserves
-  one of the second. That is a hand-over: a Reserve of either then also waits for the other's slot to be empty.
+- one is a ring that a mover loads and the other has one slot for results, and in each round the compute program is
+  done with the first before it reserves the second. That is a hand-over: its threads meet at that Reserve, and the
+  loader waits at a gate, before a round's loads, until the last round's result has left.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from itertools import product
 from corelane.codegen.cuda.storage import Owner, Storage, round_up
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
+from corelane.dataflow.analysis.dependence import constant_iterations
 from corelane.dataflow.analysis.liveness import live_ranges
 from corelane.dataflow.analysis.occupancy import Holders, holders
 from corelane.dataflow.analysis.rings import RingStep, RingUse
@@ -60,25 +62,36 @@ class Lifetimes:
         return self._ranges[a].stop <= self._ranges[b].start or self._ranges[b].stop <= self._ranges[a].start
 
     @cached_property
-    def hand_overs(self) -> set[tuple[ir.Ring, ir.Ring]]:
-        """A ring that a mover loads, and one whose block may then take its place on the way to another mover.
+    def hand_overs(self) -> dict[tuple[Owner, Owner], ir.Stmt]:
+        """For a loaded ring and one whose block may then take its place, the loader's statement that needs a gate.
 
-        Each mover takes all its slots in the compute program's order and waits for nothing else. So the loader has
+        The movers wait for nothing but slots, which they take in the compute program's rounds. So the loader has
         started all that a round needs before it waits for that round's result to leave.
         """
         statements = list(walk.launch_statements(self.launch))
         numbered = walk.find(statements, ir.SlotNumber) or any(isinstance(s, ir.Rebind) for s in statements)
         if self.compute is None or numbered or self.launch.semaphores or any(map(walk.communicates, statements)):
-            return set()
+            return {}
         steps = [s for s in statements if isinstance(s, RingStep)]
         plain = {ring for ring in self.launch.rings if sum(walk.ring_of(s) is ring for s in steps) == 4}
         loaded, stored = (plain.intersection(self._served(kind)) for kind in (ir.Reserve, ir.Wait))
-        found = set()
-        for body in (self.compute.body, *(b for s in walk.statements(self.compute.body) for b in walk.bodies(s))):
-            at = {(type(s), walk.ring_of(s)): n for n, s in enumerate(body) if isinstance(s, RingStep)}
-            for a, b in product(loaded, stored):
-                order = [at.get(step, -1) for step in ((ir.Wait, a), (ir.Pop, a), (ir.Reserve, b), (ir.Push, b))]
-                found |= {(a, b)} if order[0] >= 0 and order == sorted(order) else set()
+        paths = {s: path for program in self.launch.programs for s, path in walk.nested(program.body)}
+        step = {(type(s), walk.ring_of(s)): s for s in steps}
+        order = {s: n for n, s in enumerate(statements)}
+        found: dict[tuple[Owner, Owner], ir.Stmt] = {}
+        for a, b in product(loaded, stored):
+            turn = [
+                step.get(key) for key in ((ir.Wait, a), (ir.Pop, a), (ir.Reserve, b), (ir.Push, b), (ir.Reserve, a))
+            ]
+            if len(known := [s for s in turn if s]) < len(turn):
+                continue
+            wait, pop, reserve, push, load = known
+            depth = len(paths[reserve])
+            nested = paths[wait] == paths[pop] and paths[wait][:depth] == paths[reserve] == paths[push]
+            # A round that needed no load could be over twice before the loader looked.
+            is_sure = all(isinstance(s, ir.For) and constant_iterations(s) for s, _ in paths[wait][depth:])
+            if nested and is_sure and order[wait] < order[pop] < order[reserve] < order[push]:
+                found[a, b] = (*(outer for outer, _ in paths[load]), load)[depth]
         return found
 
     def _served(self, take: type[ir.Reserve | ir.Wait]) -> Iterator[ir.Ring]:
@@ -87,6 +100,6 @@ class Lifetimes:
         for program in self.launch.programs:
             rings = use.rings(program, take)
             if self.compute and use.users(other, *rings) == [self.compute] and not use.rings(program, other):
-                is_prompt = use.holds_singly(program) and use.same_order(program, self.compute, rings)
+                is_prompt = use.holds_singly(program) and use.same_order(program, self.compute, rings, loosely=True)
                 if is_prompt and (take is ir.Wait or effects.tensors(effects.touched(program.body)) <= self.constant):
                     yield from rings

@@ -63,7 +63,9 @@ def may_shrink(use: RingUse, constant: set[ir.Tensor]) -> dict[ir.Ring, int]:
         rings = use.rings(producer, ir.Reserve)
         consumers, alone = use.users(ir.Wait, *rings), use.users(ir.Reserve, *rings) == [producer]
         if len(consumers) == 1 and alone and not use.rings(producer, ir.Wait) and use.holds_one(ir.Reserve, *rings):
-            if use.same_order(producer, consumers[0], rings):
+            # A producer that hands each block on at once may fill those of one stretch of code in any order.
+            is_brisk = use.holds_singly(producer) and len(use.nesting(producer, rings)) == 2 * len(rings)
+            if use.same_order(producer, consumers[0], rings, loosely=is_brisk):
                 is_prompt = use.holds_singly(producer) or use.nesting(producer, rings) == use.nesting(
                     consumers[0], rings
                 )

@@ -139,7 +139,7 @@ class LaunchPlan:
         """Registers, layouts and copies depend on what fits in shared memory, and the other way round.
 
         While it is full: rings shrink to two slots, memories share bytes by lifetime, and then the one that is least
-        missed goes to global memory. Before that is an operand of a product, rings shrink to one slot.
+        missed goes to global memory. Before that is an operand or a loaded ring, rings shrink to one slot.
         """
         light, given = self.architecture.tma, dict(self._global)
         while True:
@@ -147,7 +147,9 @@ class LaunchPlan:
             self._place_compute(light)
             self._place_memories()
             if self._is_full():
-                if (victim := self._least_missed()) in self.operands and self._fewest_slots > 1:
+                victim = self._least_missed()
+                is_loaded = isinstance(victim, ir.Ring) and self.compute not in self.users(victim, ir.Push)
+                if (is_loaded or victim in self.operands) and self._fewest_slots > 1:
                     self._fewest_slots, self._global = 1, dict(given)
                 else:
                     self._global[victim] = "shared memory is full"
@@ -200,12 +202,12 @@ class LaunchPlan:
         return max(sizes, key=lambda m: (m not in operands and 4 * sizes[m] >= excess, sizes[m]))
 
     def _may_share(self, a: Owner, b: Owner) -> bool:
-        lifetimes, single = self._lifetimes, self.storage[a].depth == self.storage[b].depth == 1
+        lifetimes = self._lifetimes
         if self.communicates and lifetimes.are_on_different_cores(a, b):
             return True
         if not self._overlays:
             return False
-        handed = single and not lifetimes.hand_overs.isdisjoint([(a, b), (b, a)])
+        handed = any(pair in lifetimes.hand_overs and self.storage[pair[1]].depth == 1 for pair in ((a, b), (b, a)))
         return handed or lifetimes.take_turns(a, b) or lifetimes.are_on_different_cores(a, b)
 
     def _places(self) -> dict[Owner, range]:
@@ -245,13 +247,11 @@ class LaunchPlan:
             self.tables[key], at = at, at + nbytes
         self.shared_bytes = at
 
-    def handed_over(self, ring: ir.Ring) -> list[tuple[ir.Ring, bool]]:
-        """The rings that take turns with this one in its bytes, and whether each comes first in a round."""
-        others = [other for other in self.overlaid[ring] if isinstance(other, ir.Ring)]
-        turns = self._lifetimes.hand_overs if others else set()
-        return [
-            (other, (other, ring) in turns) for other in others if not turns.isdisjoint([(other, ring), (ring, other)])
-        ]
+    @cached_property
+    def gates(self) -> list[tuple[ir.Stmt, ir.Ring]]:
+        """The loaders' statements that must wait for a ring of results, whose bytes they reuse, to be empty."""
+        pairs = [(a, b) for a, others in self.overlaid.items() for b in others if isinstance(b, ir.Ring)]
+        return list(dict.fromkeys((gate, b) for a, b in pairs if (gate := self._lifetimes.hand_overs.get((a, b)))))
 
     def inbox(self, role: Role) -> int:
         """The offset of the barrier at which a program's messages land."""

@@ -89,6 +89,9 @@ class ProgramEmitter:
                     self._meet(statement)
                 if is_asynchronous(self.team.role, statement) and not self.running:
                     self._prepare(body[at + 1 :])
+                for gated, ring in self.plan.gates:
+                    if gated is statement:
+                        rings.gate(self.team, statement, ring)
                 if self._needs_fence(statement):
                     releases = takewhile(lambda s: isinstance(s, ir.Push | ir.Pop), reversed(body[:at]))
                     if not any(map(self._needs_fence, releases)):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from corelane.codegen.cuda import bulk, ptx
 from corelane.codegen.cuda.access import MemoryEmitter
 from corelane.codegen.cuda.frame import LaunchFrame
 from corelane.codegen.cuda.plan import LaunchPlan
 from corelane.codegen.llvm.builder import Function, Value, i32
 from corelane.dataflow import ir
+from corelane.dataflow.ir import walk
 
 _ARRIVE = "@$1 mbarrier.arrive.shared.b64 _, [$0];"
 
@@ -56,17 +55,27 @@ def _advance(team: MemoryEmitter, ring: ir.Ring, kind: type[ir.Stmt]) -> tuple[V
     return position, phase
 
 
+def _await_phase(team: MemoryEmitter, statement: ir.Stmt, address: Value, parity: Value) -> None:
+    sleeps = team.plan.architecture.sleeps_at_barriers
+    text = f"mbarrier.{'try' if sleeps else 'test'}_wait.parity.shared.b64 $0, [$1], $2;"
+    team.wait(statement, lambda: ptx.one(team.f, "i1", text, address, parity), 32 if sleeps else 1024)
+
+
+def gate(team: MemoryEmitter, statement: ir.Stmt, ring: ir.Ring) -> None:
+    """Before a statement's n-th run, wait until n blocks have left a ring of one slot."""
+    f, place = team.f, team.place((statement, ring, "gate"), "i32")
+    f.store(parity := f.binary("xor", f.load("i32", place), 1), place)
+    blamed = next(s for s in walk.statements([statement]) if isinstance(s, ir.Reserve))
+    _await_phase(team, blamed, barrier(team, ring, i32(0), full=False), parity)
+
+
 def acquire(team: MemoryEmitter, statement: ir.Reserve | ir.Wait) -> None:
     f, slot, full = team.f, statement.slot, isinstance(statement, ir.Wait)
     position, phase = _advance(team, slot.ring, type(statement))
     parity = phase if full else f.binary("xor", phase, 1)  # a new barrier counts as having finished an odd phase
-    sleeps = team.plan.architecture.sleeps_at_barriers
-    text = f"mbarrier.{'try' if sleeps else 'test'}_wait.parity.shared.b64 $0, [$1], $2;"
-    # A ring that shares these bytes must have let go of its block from this round, or from the last.
-    others = [] if full else team.plan.handed_over(slot.ring)
-    for ring, wanted in [(slot.ring, parity), *((other, phase if first else parity) for other, first in others)]:
-        address = barrier(team, ring, position, full)
-        team.wait(statement, partial(ptx.one, f, "i1", text, address, wanted), 32 if sleeps else 1024)
+    _await_phase(team, statement, barrier(team, slot.ring, position, full), parity)
+    if not full and any(ring is slot.ring for _, ring in team.plan.gates):
+        team.barrier()  # other warps may still be reading the blocks that were in these bytes
     f.store(position, team.place((slot, "position"), "i32"))
     count = team.place((slot.ring, type(statement), "count"), "i64")
     f.store(number := f.load("i64", count), team.place((slot, "number"), "i64"))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from itertools import groupby
 from typing import TypeAlias
 
 from corelane.dataflow import ir
@@ -61,12 +63,14 @@ class RingUse:
         own = ((take, ring) for take in (ir.Reserve, ir.Wait) for ring in self.rings(program, take))
         return takes == [True, False] * (len(takes) // 2) and all(self.holds_one(*step) for step in own)
 
-    def same_order(self, a: ir.Program, b: ir.Program, rings: Collection[ir.Ring]) -> bool:
-        """Whether two programs surely take the slots of these rings in one order."""
+    def same_order(self, a: ir.Program, b: ir.Program, rings: Collection[ir.Ring], loosely: bool = False) -> bool:
+        """Whether two programs surely take the slots of these rings in one order, or `loosely`, in the same stretches
+        of straight code.
+        """
         if any(isinstance(s, _JUMPS) for s in walk.statements(a.body + b.body)):
             return False
         ours, theirs = (_order(p.body, rings, Definitions(p.body), {}) for p in (a, b))
-        return ours == theirs
+        return _unordered(ours) == _unordered(theirs) if loosely else ours == theirs
 
     def in_step(self, loop: ir.For) -> bool:
         """Whether other programs' loops fill all this loop's rings, a block of each at a time, and wait for nothing
@@ -89,6 +93,13 @@ class RingUse:
         everywhere = [step for step in self._steps if step[2] in rings]
         is_fed = all(isinstance(s, ir.Reserve | ir.Push) for s in filled)
         return is_fed and len(kinds) == len(everywhere) == 2 * len(own) == 2 * len(filled) == 4 * len(rings)
+
+
+def _unordered(order: list[object]) -> list[object]:
+    runs = groupby(order, key=lambda item: isinstance(item, ir.Ring))
+    return [
+        Counter(run) if plain else [_unordered(x) if isinstance(x, list) else x for x in run] for plain, run in runs
+    ]
 
 
 def _order(

@@ -14,6 +14,7 @@ from corelane.dataflow.analysis.liveness import live_ranges
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import float32
 from examples.matmul import matmul
+from examples.tile_gemm import gemm
 
 rng = np.random.default_rng(0)
 
@@ -81,6 +82,14 @@ def test_a_result_takes_the_place_of_an_operand(gpu, rows):
     x, keys = small(rows, width), small(320, width)
     want = np.clip(x.astype("f4") @ keys.T.astype("f4"), -1, 1) @ keys.astype("f4")
     np.testing.assert_array_equal(project_twice(x, keys, width), want)
+    assert "share memory" in gpu.notes and "global memory" not in gpu.notes and "1 slots" not in gpu.notes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", cases([256], 256 * 150))
+def test_a_result_takes_the_place_of_a_stream_of_operands(gpu, rows):
+    a, b, depth = small(rows, 640), small(640, 256), 128 if gpu.path == "native" else 96
+    np.testing.assert_array_equal(gemm(a, b, 256, 128, depth, "float16", stages=2), a.astype("f4") @ b.astype("f4"))
     assert "share memory" in gpu.notes and "global memory" not in gpu.notes and "1 slots" not in gpu.notes
 
 
