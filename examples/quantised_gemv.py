@@ -66,4 +66,4 @@ if __name__ == "__main__":
     weights = cl.Packed(np.rint(full / spread), cl.int4)
     want = x.astype(float) @ (weights.unpack() * spread).T
     np.testing.assert_allclose(scaled_gemv(x[0], weights, scales).astype(float), want[0], rtol=1e-2, atol=0.1)
-    print(f"{weights.nbytes + scales.nbytes:,} bytes of weights in place of {full.size * 2:,}")
+    print(f"Passed: {weights.nbytes + scales.nbytes:,} bytes of weights in place of {full.size * 2:,}")

@@ -25,17 +25,16 @@ from corelane.dataflow.analysis.rings import RingStep, RingUse
 from corelane.dataflow.ir import walk
 
 
-def first_fit(homes: Mapping[Owner, Storage], may_share: Callable[[Owner, Owner], bool]) -> dict[Owner, range]:
-    """The bytes of each."""
-    placed: dict[Owner, range] = {}
+def first_fit(homes: Mapping[Owner, Storage], may_share: Callable[[Owner, Owner], bool] | None) -> dict[Owner, range]:
+    """The bytes of each. Without `may_share`, each follows the last."""
+    placed, last = dict[Owner, range](), range(0)
     for memory, home in sorted(homes.items(), key=lambda item: (-item[1].align, -item[1].nbytes)):
         start = 0
-        for taken in sorted(
-            (at for other, at in placed.items() if not may_share(memory, other)), key=lambda at: at.start
-        ):
-            if start + home.nbytes > taken.start:
+        others = [at for other, at in placed.items() if not may_share(memory, other)] if may_share else [last]
+        for taken in sorted(others, key=lambda at: at.start):
+            if start + home.nbytes > taken.start or not may_share:
                 start = max(start, round_up(taken.stop, home.align))
-        placed[memory] = range(start, start + home.nbytes)
+        placed[memory] = last = range(start, start + home.nbytes)
     return placed
 
 

@@ -32,6 +32,7 @@ from corelane.dataflow.errors import CompileError
 from corelane.dataflow.ir import walk
 
 _AMPLE, _DEEPEST = 4, 8  # slots of an innermost ring: before other rings get any, and at most
+_MOST_OVERLAID = 64  # memories; comparing more, each with each, would take long
 _MOST_PROGRAMS = 15  # a block has 16 barriers
 WORKING_REGISTERS = 32  # what a thread needs besides its buffers
 _MOST_BUFFER_REGISTERS = 208
@@ -211,7 +212,9 @@ class LaunchPlan:
         return handed or lifetimes.take_turns(a, b) or lifetimes.are_on_different_cores(a, b)
 
     def _places(self) -> dict[Owner, range]:
-        return allocation.first_fit({m: home for m, home in self.storage.items() if home.shared}, self._may_share)
+        homes = {memory: home for memory, home in self.storage.items() if home.shared}
+        shares = (self._overlays or self.communicates) and len(homes) <= _MOST_OVERLAID
+        return allocation.first_fit(homes, self._may_share if shares else None)
 
     def _shared_bytes(self) -> int:
         blocks = max((place.stop for place in self._places().values()), default=0)

@@ -44,7 +44,7 @@ class ProgramEmitter:
         self.late &= self._read_asynchronously()
         # What its threads read, and TMA then overwrites. A load from shared memory can still be queued at the pop.
         products = team.role.fragments.products
-        by_threads = (s for s in self.statements if s not in {*self.plan.boxes, *self.plan.bulk})
+        by_threads = (s for s in self.statements if s not in self.plan.boxes and s not in self.plan.bulk)
         read = (m for s in by_threads if s not in products or products[s].method != "wgmma" for m in walk.reads(s))
         filled = {m for s in (*self.plan.boxes, *self.plan.bulk) for m in map(walk.storage, walk.writes(s))}
         self.overwritten = (

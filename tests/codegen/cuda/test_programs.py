@@ -10,7 +10,8 @@ from fuzz import operations
 from gpu import PATHS, PRESENT, also_built, assemble, cases, cuda_by_default
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
-ELSEWHERE = ("generate.py", "tensor_parallel.py", "view_matmul.py")  # they need a model, processes, or another mesh
+# They need a model, processes, Tenstorrent's library, or another mesh.
+ELSEWHERE = ("generate.py", "tensor_parallel.py", "ttnn_model.py", "view_matmul.py")
 
 
 @pytest.mark.parametrize("path", cases(["native"], "sm_80"))
