@@ -167,3 +167,12 @@ def test_a_slot_is_not_refilled_while_loads_from_it_are_queued(gpu):
     busy(x, w, out)
     want = 400 * x.reshape(5, 64, 64).astype("f4").sum(0) @ w.astype("f4")
     np.testing.assert_array_equal(out, np.broadcast_to(want, out.shape))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [64, 512])
+def test_a_tile_program_gets_two_cores_a_multiprocessor_if_they_fit(gpu, width):
+    x, keys = small(64 * 264, width), small(64, width)
+    want = np.clip(x.astype("f4") @ keys.T.astype("f4"), -1, 1) @ keys.astype("f4")
+    np.testing.assert_array_equal(project_twice(x, keys, width), want)
+    assert ("2 to a multiprocessor" in gpu.notes) == (width == 64)
