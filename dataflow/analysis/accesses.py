@@ -59,7 +59,8 @@ def filling(s: ir.Stmt) -> tuple[ir.Region, ir.Expr] | None:
     """The box and the value, if a statement is a Map that only sets a local box to one value."""
     match s:
         case ir.Map(body=(ir.Store(memory=ir.Buffer() | ir.Slot(), guarded=False) as store,)):
-            steady = not walk.find(store, ir.Load) and walk.variables(store.value).isdisjoint(s.indices)
+            read = {walk.storage(load.memory) for load in walk.find(store, ir.Load)}
+            steady = walk.storage(store.memory) not in read and walk.variables(store.value).isdisjoint(s.indices)
             if steady and (found := stored_box(s, store)):
                 return found[0], store.value
     return None

@@ -14,7 +14,7 @@ def framed(x, out, value: cl.int32):
         for turn in range(cl.core()[1], out.shape[0], 2):
             with ring.reserve() as slot:
                 slot.store(value + turn)
-                slot[turn : turn + 2, 32:] = -1
+                slot[turn : turn + 2, 32:] = 1 - x[0, turn]
                 cl.copy(x, slot[8 : 8 + x.shape[0], : x.shape[1]]).wait()
                 slot[9] = cl.zeros(slot.shape[1], slot.dtype)
 
