@@ -69,7 +69,7 @@ class Processor(SoftFloat):
         self.finish()
         self.poke(self._status, mailbox.DONE)
         if self.memory.guest:
-            self._leave(self.memory.guest)
+            self.leave(self.memory.guest)
         self._park()
         self.f.emit("unreachable")
         return self.module
@@ -97,14 +97,15 @@ class Processor(SoftFloat):
         self._heed_stop()
         self.f.jump(label)
 
-    def _leave(self, words: mailbox.GuestWords) -> None:
+    def leave(self, words: mailbox.GuestWords) -> None:
+        """Go back to Metalium."""
         self.execute(f"leave.{self.f.name}", startup.leave(words.frame(self.hart.number)))
 
     def _heed_stop(self) -> None:
         """A guest cannot be reset, so the host asks it to leave."""
         if words := self.memory.guest:
             with self.f.when(self.f.compare("ne", self.peek(words.stop), 0)):
-                self._leave(words)
+                self.leave(words)
 
     # Words of memory.
 

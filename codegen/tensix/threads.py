@@ -12,7 +12,7 @@ from functools import partial
 from itertools import groupby
 
 from corelane.codegen.llvm.builder import Value
-from corelane.codegen.tensix import chips, isa, products, runs, steps
+from corelane.codegen.tensix import chips, isa, mailbox, products, runs, steps
 from corelane.codegen.tensix.block_floats import Section, sections
 from corelane.codegen.tensix.layout import FACE, PAGE, held_as, page_bytes
 from corelane.codegen.tensix.processor import Processor, Shared, Word, as_word
@@ -64,6 +64,11 @@ class TensixThread(Processor):
             self.set_up()
         if self.hart.number != chips.PACK:
             self.wait_for_count(self.configured, 1, "the pack processor")
+
+    def leave(self, words: mailbox.GuestWords) -> None:
+        """Metalium's kernels take the registers that they do not set to be zero, as ours do."""
+        self.issue(*(isa.setc16(register, 0) for register in (*self.unit.stale_registers, *self.unit.implied_formats)))
+        super().leave(words)
 
     def set_up(self) -> None:
         """This processor's part of the configuration that never changes."""

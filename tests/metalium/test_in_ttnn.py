@@ -1,11 +1,12 @@
 """Kernels on real ttnn tensors, against NumPy. `make ttnn-test` sets up a Python that has ttnn, and a simulator."""
 
 import importlib.metadata
-from pathlib import Path
+from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
-from wormhole_harness import needs_libttsim
+from wormhole_harness import error, example, needs_libttsim, normal
 
 import corelane as cl
 import corelane.tile as T
@@ -18,7 +19,6 @@ except importlib.metadata.PackageNotFoundError:
 
 import ttnn
 
-ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.filterwarnings("ignore:.*matrix unit cuts float32")
 
 
@@ -88,6 +88,33 @@ def test_it_alternates_with_a_matmul_and_is_uploaded_once(device):
         hidden = ttnn.matmul(out, weights, compute_kernel_config=exact, core_grid=ttnn.CoreGrid(y=1, x=1))
         want = 2 * want @ w
     assert np.linalg.norm(get(hidden) - want) < 2e-2 * np.linalg.norm(want)
+
+
+@needs_libttsim
+def test_neither_side_is_changed_by_what_the_other_leaves_in_the_tensix_unit(device):
+    matmul = example("matmul")["matmul"].using(grid=(1, 1))
+    x, w = (put(device, normal(128, 128, seed=seed)) for seed in range(2))
+    wide, narrow = put(device, normal(128, 128), ttnn.float32), put(device, normal(128, 128), ttnn.bfloat8_b)
+    exact = ttnn.WormholeComputeKernelConfig(math_fidelity=ttnn.MathFidelity.HiFi2, fp32_dest_acc_en=True)
+
+    def written(dtype, kernel, *arguments, blocks=()):
+        kernel(*arguments, out := put(device, np.zeros((128, 128)), dtype), *blocks)
+        return out
+
+    theirs = [
+        partial(ttnn.matmul, x, w),
+        partial(ttnn.matmul, x, narrow, dtype=ttnn.bfloat8_b, compute_kernel_config=exact),
+    ]
+    ours = [
+        partial(written, ttnn.float32, double, wide),
+        partial(written, ttnn.bfloat8_b, double, narrow),
+        partial(written, ttnn.bfloat16, matmul, x, w, blocks=(128, 128, 64)),
+    ]
+    first = {}
+    for step in [*theirs, *(step for pair in product(ours, theirs) for step in pair)]:
+        np.testing.assert_array_equal(result := get(step()), first.setdefault(step, result))
+    assert max(error(first[step], get(x) @ get(w)) for step in (theirs[0], ours[2])) < 2e-2
+    assert error(first[theirs[1]], get(x) @ get(narrow)) < 3e-2
 
 
 LAYOUTS = {
