@@ -46,7 +46,7 @@ def stripes(origin: Value, extent: int, conditions: Conditions) -> Stripes:
     return tuple(found)
 
 
-def _apart(ours: Stripes, theirs: Stripes) -> bool:
+def are_disjoint(ours: Stripes, theirs: Stripes) -> bool:
     for period, start, width in ours:
         for other_period, other_start, other_width in theirs:
             ahead, both = other_start - start, math.gcd(period, other_period)
@@ -120,7 +120,7 @@ class Knowledge:
         self.budget.spend(len(self._at[place]) // _COMPARISONS_PER_EVENT)
         for other in self._at[place]:
             if other.thread is not access.thread and conflict(other.mode, access.mode):
-                if not any(map(_apart, other.axes, access.axes)):
+                if not any(map(are_disjoint, other.axes, access.axes)):
                     if other.thread not in self.together:
                         raise _may_race(other, access)
                     other.rivals |= access.mark
