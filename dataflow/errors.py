@@ -47,7 +47,7 @@ class Error(Exception):
     """The base of every error that Corelane raises."""
 
     __module__ = "corelane"
-    sites: tuple[Any, ...] = ()  # the parties to a deadlock or race that stepping found, as `events.Site`
+    sites: tuple[Any, ...] = ()  # the parties to a fault that stepping found, as `events.Site`
     cycle = 0  # of a deadlock: how many of the first sites are its cause
 
     def __init__(self, message: str, span: Span | None = None, hint: str = "") -> None:

@@ -18,7 +18,7 @@ from corelane.viewer.study import Scene
 
 _PITCH, _SIDE, _MARGIN = 62, 38, 42
 _HALF = _SIDE / 2
-_BANK = "#f3ead8"
+_BANK, _BUSIEST = "#f3ead8", "#ea580c"
 
 Point = tuple[float, float]
 
@@ -73,6 +73,23 @@ class ChipDrawing:
         self._left = _MARGIN + _PITCH * beside
         self.width = self._left + (columns - 1) * _PITCH + _MARGIN
         self.height = 2 * _MARGIN + (rows - 1 + self.on_hub) * _PITCH
+        wires = {key: wire for key, wire in self.network.wires.items() if wire.nbytes}
+        self.busiest = max(wires, key=lambda key: wires[key].nbytes * wires[key].slowdown, default=None)
+        # The links' colours run up to this load, so that they differ even where all are far from full.
+        self.peak = max((self._load(wires[key].busy) for key in (*self.links, *self.ports) if key in wires), default=0)
+
+    def name(self, key: Link | Attachment) -> str:
+        if isinstance(key, Attachment):
+            end = f"DRAM bank {key.end}" if isinstance(key.end, int) else f"core {key.end}"
+            network, text = key.network, f"the port {'out of' if key.outward else 'into'} {end}"
+        else:
+            network, text = key[0], f"the link from {self._node(key[1])} to {self._node(key[2])}"
+        return f"{text} on network {network}" if self.fabric.networks > 1 else text
+
+    def _node(self, place: Position) -> str:
+        cores = [f"core {core}" for core, at in self._places.items() if at == place]
+        banks = [f"DRAM bank {number}" for number, at in enumerate(self.fabric.banks) if at == place]
+        return [*cores, *banks, f"the router at {place}"][0]
 
     def _at(self, place: Position) -> Point:
         return self._left + place[1] * _PITCH, _MARGIN + place[0] * _PITCH
@@ -101,16 +118,15 @@ class ChipDrawing:
         length = math.dist((ax, ay), (bx, by))
         reach = min(_PITCH / 2 + 6, length + 4) / length
         head = svg.arrowhead(ax + (bx - ax) * reach, ay + (by - ay) * reach, bx - ax, by - ay, 9)
-        name = f"a link of network {link[0]}" if self.fabric.networks > 1 else "a link"
-        return self._wire(number, link, name, self._path([link], 9), head)
+        return self._wire(number, link, self._path([link], 9), head)
 
-    def _wire(self, number: int, key: Link | Attachment, name: str, line: str, head: str) -> str:
+    def _wire(self, number: int, key: Link | Attachment, line: str, head: str) -> str:
         wire = self.network.wires.get(key)
         if wire is None or not wire.nbytes:
             return svg.path(line, stroke=svg.HEAT[0], stroke_width=1)
         stroke, point = svg.path(line, stroke="currentColor", stroke_width=3.5), svg.path(head, fill="currentColor")
-        colour = svg.heat(max(self._load(wire.busy), 1e-9))
-        return svg.element("g", self._tip(name, wire), stroke, point, color=colour, data_link=number)
+        colour = svg.heat(max(self._load(wire.busy) / (self.peak or 1), 1e-9))
+        return svg.element("g", self._tip(self.name(key), wire), stroke, point, color=colour, data_link=number)
 
     def _tip(self, name: str, wire: Wire) -> str:
         return svg.tip(f"{name}: {bytes_text(wire.nbytes)}, busy {self._load(wire.busy):.0%} of the time")
@@ -130,7 +146,7 @@ class ChipDrawing:
                 start, end = ends if outward else ends[::-1]
                 key, head = len(self.links) + 2 * number + side, svg.arrowhead(end, at, end - start, 0, 9)
                 line = f"M{start} {at}H{(start + end) / 2 + (4 if outward else -4)}"
-                parts.append(self._wire(key, Attachment(0, number, outward), "a port of DRAM", line, head))
+                parts.append(self._wire(key, Attachment(0, number, outward), line, head))
             x = float(_MARGIN)
         left, bottom = x - width / 2, y + height / 2
         parts.append(svg.box(left, y - height / 2, width, height, _BANK, stroke="#b59f6f", rx=3))
@@ -175,6 +191,20 @@ class ChipDrawing:
         side = _SIDE + 2 * margin
         return svg.box(at[0] - side / 2, at[1] - side / 2, side, side, fill, stroke=colour, stroke_width=2, rx=6)
 
+    def _busiest(self) -> str:
+        """A mark on the link, or round the core or bank whose port it is."""
+        key = self.busiest
+        if key is None or self.on_hub or self.scene.culprits:
+            return ""
+        if isinstance(key, Attachment):
+            place = self.fabric.banks[key.end] if isinstance(key.end, int) else self._places[key.end]
+            mark = self._halo(self._at(place), "none", 6, _BUSIEST)
+        else:
+            mark = svg.path(self._path([key], 9), stroke=_BUSIEST, stroke_width=9, fill="none")
+        return svg.element(
+            "g", self._tip(f"the busiest, {self.name(key)}", self.network.wires[key]), mark, class_="busiest"
+        )
+
     def _fault(self) -> str:
         culprits, parts = self.scene.culprits, []
         numbers: dict[Core, list[str]] = {}
@@ -213,6 +243,7 @@ class ChipDrawing:
         return svg.picture(
             self.width,
             self.height,
+            self._busiest(),
             *(self._link(number, link) for number, link in enumerate(self.links)),
             *(svg.box(x - 12, y - 12, 24, 24, "#f8fafc", unused, stroke="#cbd5e1", rx=4) for x, y in spare),
             *(self._flow(number, flow, shown) for number, flow in enumerate(self.flows)),

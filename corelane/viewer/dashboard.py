@@ -21,6 +21,7 @@ section { background: white; border-radius: 8px; padding: 14px 16px; margin: 14p
 p { margin: 4px 0; color: #475569 } table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; padding: 4px 10px 4px 0; border-bottom: 1px solid #e2e8f0 }
 .CRITICAL { color: #b91c1c } .WARNING { color: #b45309 } .INFO { color: #1d4ed8 }
+@media (prefers-color-scheme: dark) { html { background: #f1f5f9; filter: invert(0.92) hue-rotate(180deg) } }
 """
 
 
@@ -34,7 +35,7 @@ def _table(table: tables.Table) -> str:
 
 def _chart(figure: Any, name: str, height: int, with_library: bool) -> str:
     figure.update_layout(template="plotly_white", height=height, margin={"l": 60, "r": 20, "t": 20, "b": 50})
-    config = {"displaylogo": False}
+    config = {"displaylogo": False, "showSendToCloud": False, "modeBarButtonsToRemove": ["sendChartToCloud"]}
     return str(figure.to_html(full_html=False, include_plotlyjs=with_library, div_id=name, config=config))
 
 
@@ -50,7 +51,8 @@ def _rooflines(gemms: Sequence[Gemm], others: Sequence[tuple[str, Roofline]]) ->
         common = {"name": escape(name, quote=False), "legendgroup": str(number)}
         xs = [low, roofline.ridge, high]
         ys = [min(roofline.peak, x * roofline.bandwidth) / 1e12 for x in xs]
-        figure.add_scatter(x=xs, y=ys, mode="lines", line_color=colour, hoverinfo="skip", **common)
+        roof = f"at most %{{y:,.3~f}} TFLOP/s at %{{x:,.1f}} FLOP/byte; the ridge is at {roofline.ridge:,.0f}"
+        figure.add_scatter(x=xs, y=ys, mode="lines", line_color=colour, hovertemplate=roof, **common)
         points = [(roofline.intensity, gemm.attainable if gemm else roofline.attainable, "circle", "predicted")]
         if gemm is not None:
             plain = gemm.without_reuse
@@ -78,6 +80,8 @@ def _traffic(gemms: Sequence[Gemm]) -> str:
     ):
         texts = list(map(bytes_text, values))
         figure.add_bar(x=names, y=[value / 1e6 for value in values], name=label, marker_color=colour, text=texts)
+    figure.update_traces(textposition="outside", textfont_size=10, cliponaxis=False)
+    figure.update_layout(legend={"orientation": "h"})
     figure.update_yaxes(title="MB moved, predicted")
     return _chart(figure, "traffic", 300, with_library=False)
 

@@ -8,10 +8,10 @@ from collections import Counter
 from typing import Any
 
 from corelane.dataflow import ir
-from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.sharding import is_local
 from corelane.dataflow.timing.roofline import roofline_of
 from corelane.dataflow.timing.units import scaled
-from corelane.viewer import svg, wiring
+from corelane.viewer import summary, svg, wiring
 from corelane.viewer.study import Study
 
 _WIDE, _TALL, _GAP, _ROW = 126, 42, 8, 80
@@ -26,7 +26,7 @@ def _caption(thing: ir.Named) -> str:
         case ir.Ring():
             return f"{'x'.join(map(str, thing.shape))} {thing.dtype}"
         case ir.Tensor():
-            return f"{'x'.join(str(ex.constant(size) or '?') for size in thing.shape)} in DRAM"
+            return f"{summary.shape_text(thing, {})} in {'the cores' if is_local(thing) else 'DRAM'}"
     return wiring.kind_of(thing)
 
 

@@ -32,7 +32,7 @@ def _headline(scene: Scene) -> list[tuple[str, str]]:
 
 def _legend(y: float) -> Iterator[str]:
     entries = [(words, svg.COLOURS[state]) for state, words in STATES.items()]
-    entries += [("a quiet link", svg.HEAT[1]), ("a full link", svg.HEAT[-1]), ("multicast or send", svg.TREE)]
+    entries += [("a quiet link", svg.HEAT[1]), ("the busiest link", svg.HEAT[-1]), ("multicast or send", svg.TREE)]
     for number, (words, colour) in enumerate(entries):
         x, line = _PAD + number % 6 * 160, y + number // 6 * 18
         yield svg.box(x, line - 10, 11, 11, colour, rx=2) + svg.text(words, x + 16, line, 11, "start")

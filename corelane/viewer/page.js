@@ -6,8 +6,11 @@ const all = (id, selector) => [...$(id).querySelectorAll(selector)];
 const percent = (share) => `${Math.round(100 * share)}%`;
 const bytesOf = (text) => Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
 
-/** What is chosen: a core, a row of the source, and a time in ticks, which is null for the whole run. */
-const chosen = { core: 0, row: -1, time: null };
+/**
+ * What is chosen: a core, a row of the source, and a time in ticks, which is null for the whole run. A `thread`, whose
+ * step at that time is described, and a `link` last until the next choice.
+ */
+const chosen = { core: 0, row: -1, time: null, thread: -1, link: -1, singled: false };
 let scene, tracks, palette, player = null;
 
 function make(tag, properties, ...children) {
@@ -32,7 +35,7 @@ function swatch(colour, className = "") {
 }
 
 function linked(node, row) {
-  if (row >= 0) Object.assign(node, { onclick: () => choose({ row }) }).classList.add("link");
+  if (row >= 0) choosable(node, () => choose({ row })).classList.add("link");
   return node;
 }
 
@@ -58,6 +61,8 @@ function openScene(number) {
     occupancy: unpack(scene.occupancy),
     flows: unpack(scene.flows.map((flow) => flow.active)),
     critical: new Track(scene.critical),
+    criticalThreads: new Track(scene.criticalThreads),
+    details: unpack(scene.detailed),
     banks: scene.banks.map(bytesOf),
     links: Object.fromEntries(Object.entries(scene.links).map(([link, text]) => [link, bytesOf(text)])),
   };
@@ -78,6 +83,7 @@ function openScene(number) {
 
 function showHeader() {
   $("title").textContent = scene.title;
+  $("call").textContent = scene.call;
   $("machine").textContent = `on ${scene.machine}`;
   Object.assign($("verdict"), { textContent: scene.verdict, className: scene.status });
   $("whole").textContent = `Average of the ${scene.whole}`;
@@ -98,9 +104,12 @@ function showFault() {
   $("limit-panel").hidden = $("time-panel").hidden = Boolean(fault);
   if (!fault) return;
   $("fault-heading").replaceChildren(...prose(fault.heading));
-  $("parties").replaceChildren(...fault.parties.map((party, n) =>
-    make("li", { className: "link", onclick: () => chooseParty(n) }, ...prose(party.text), " ", make("small", {}, party.place))));
-  const more = fault.unlisted ? `The cycle goes on through ${fault.unlisted} more. ` : "";
+  $("parties").replaceChildren(...fault.parties.map(({ text, place, row }, n) => {
+    const line = row === fault.parties[n - 1]?.row || row < 0 ? [] : [make("code", {}, scene.source[row][1].trim())];
+    const item = make("li", { className: "link" }, ...prose(text), " ", make("small", {}, place), ...line);
+    return choosable(item, () => chooseParty(n));
+  }));
+  const more = fault.unlisted ? `There are ${fault.unlisted} more. ` : "";
   const blocked = fault.blocked ? `Other programs that are stuck too: ${fault.blocked}. ` : "";
   $("fault-hint").replaceChildren(...prose(more + blocked + fault.hint));
   $("fault-message").textContent = fault.message;
@@ -109,18 +118,23 @@ function showFault() {
 function showPictures() {
   for (const [id, markup] of Object.entries(scene.pictures)) {
     $(id).innerHTML = markup; // built and escaped by svg.py
-    const picture = $(id).firstElementChild, most = { chip: 2, wiring: 1.15 }[id];
-    if (most) picture.style.maxWidth = `${most * picture.viewBox.baseVal.width}px`;
   }
   const heights = ["chip", "wiring"].map((id) => $(id).firstElementChild.viewBox.baseVal.height);
   document.body.style.setProperty("--tall", `${Math.min(Math.max(heights[0] + 100, heights[1] + 100, 460), 720)}px`);
   document.body.classList.toggle("wide-core", $("wiring").firstElementChild.viewBox.baseVal.width > 470);
   $("roofline-panel").hidden = !scene.pictures.roofline;
-  for (const core of all("chip", "[data-core]")) core.onclick = () => choose({ core: Number(core.dataset.core) });
-  for (const link of all("chip", "[data-link]")) link.dataset.average = link.getAttribute("color");
+  for (const core of all("chip", "[data-core]")) choosable(core, () => choose({ core: Number(core.dataset.core) }));
+  for (const link of all("chip", "[data-link]")) {
+    Object.assign(link.dataset, { average: link.getAttribute("color"), tip: link.firstElementChild.textContent });
+    choosable(link, () => choose({ row: -1, link: Number(link.dataset.link) }));
+  }
+  for (const mark of all("chip", ".busiest")) mark.onclick = chooseBusiest;
   for (const bank of all("chip", "[data-bank]")) bank.dataset.average = bank.getAttribute("width");
-  for (const node of all("wiring", "[data-node]")) node.onclick = () => choose({ row: scene.nodes[node.dataset.node] });
-  for (const arc of all("wiring", "[data-arc]")) arc.onclick = () => choose({ row: scene.arcs[arc.dataset.arc][1][0] });
+  for (const node of all("wiring", "[data-node]")) choosable(node, () => choose({ row: scene.nodes[node.dataset.node] }));
+  for (const arc of all("wiring", "[data-arc]")) choosable(arc, () => choose({ row: scene.arcs[arc.dataset.arc][1][0] }));
+  roving(all("chip", "[data-core]"), scene.columns);
+  roving(all("chip", "[data-link]"));
+  roving(all("wiring", "[data-node], [data-arc]"));
 
   const names = scene.programs.map(([name]) => `\`${name}\``).join(", ");
   const used = new Set(scene.activities.map(([state]) => state));
@@ -128,7 +142,8 @@ function showPictures() {
     .map(([, [words, colour]]) => make("span", {}, swatch(colour), words));
   const entries = [make("span", {}, ...prose(`A core has a bar each for ${names}:`)), ...states()];
   if (Object.keys(scene.links).length) {
-    entries.push(make("span", {}, "link idle ", ...data.heat.map((colour) => swatch(colour, "ramp")), " full"));
+    entries.push(make("span", {}, "link idle ", ...data.heat.map((colour) => swatch(colour, "ramp")), make("span", { id: "hottest" })));
+    if (all("chip", ".busiest").length) entries.push(make("span", {}, swatch("#ea580c"), "the busiest link or port"));
     entries.push(make("span", { id: "routes-legend" }, swatch("none", "dashed"), "this core's DRAM routes"));
   }
   if (scene.flows.some((flow) => flow.receivers.length)) {
@@ -137,6 +152,7 @@ function showPictures() {
   entries.push(make("span", {}, swatch(data.heat.at(-2), "meter"), "how busy a DRAM bank is"));
   $("chip-legend").replaceChildren(...entries);
   $("states").replaceChildren(...states(), make("span", {}, swatch("#b7791f"), "blocks in a buffer"));
+  for (const zoom of Object.values(zooms)) Object.assign(zoom, { factor: 1 }).apply();
 }
 
 function showSource() {
@@ -146,8 +162,10 @@ function showSource() {
     const code = make("span", { className: "code" }, text.trimStart());
     const indent = make("span", {}, " ".repeat((text.length - text.trimStart().length) / 2));
     const cells = [make("span", { className: "share" }), make("span", { className: "number" }, String(line)), indent, code];
-    return make("div", { className: "link", onclick: () => choose({ row: chosen.row === row ? -1 : row }) }, ...cells);
+    const toggle = () => choose({ row: chosen.row === row && chosen.singled ? -1 : row });
+    return choosable(make("div", { className: "link" }, ...cells), toggle);
   }));
+  roving(all("source", ".link"));
   for (const { row } of scene.fault ? [scene.fault, ...scene.fault.parties] : []) $("source").children[row]?.classList.add("blamed");
 }
 
@@ -155,7 +173,12 @@ function showTables() {
   $("shares").replaceChildren(...scene.programs.flatMap(([name, , row], n) =>
     [linked(make("h3", {}, make("code", {}, name)), row), ...scene.shares[n].map(activityRow)]));
   const resources = { compute: "the busiest core's arithmetic", DRAM: "DRAM", network: "the busiest link" };
-  $("bounds").replaceChildren(...scene.bounds.map(([name, share]) => barRow(share, "#475569", resources[name])));
+  if (scene.busiest) resources.network = `the busiest link: ${scene.busiest.name}`;
+  $("bounds").replaceChildren(...scene.bounds.map(([name, share]) => {
+    const row = barRow(share, "#475569", resources[name]);
+    if (name === "network" && scene.busiest) choosable(row, chooseBusiest).classList.add("link");
+    return row;
+  }));
   $("path").replaceChildren(...scene.path.map(activityRow));
   const ranks = scene.ranking.map(([time, text]) => make("div", {}, make("b", {}, time), ` ${text}`));
   $("ranking").replaceChildren(...(ranks.length ? [make("h3", {}, "Mappings, as predicted"), ...ranks] : []));
@@ -167,12 +190,22 @@ function chooseParty(number) {
   const { core, row, time, thread } = scene.fault.parties[number];
   $("program").value = thread % scene.programs.length;
   all("parties", "li").forEach((item, n) => item.classList.toggle("on", n === number));
-  choose({ core, row, time });
+  choose({ core, row, time, thread, singled: false });
+  zooms.wiring.centre(".blamed");
+}
+
+function chooseBusiest() {
+  const { link, core } = scene.busiest;
+  choose({ row: -1, link, core: core < 0 ? chosen.core : core });
+  $("chip-panel").scrollIntoView({ block: "center" });
 }
 
 function choose(changes) {
-  Object.assign(chosen, changes);
-  if ("core" in changes || "row" in changes) {
+  const moved = "core" in changes || "row" in changes;
+  Object.assign(chosen, moved && { thread: -1, link: -1 }, "row" in changes && { singled: true }, changes);
+  if (!moved && "time" in changes) chosen.thread = -1;
+  if (chosen.time !== null && "time" in changes) timeline.reveal(chosen.time);
+  if (moved) {
     showCore();
     showRow();
     showTimeline();
@@ -184,9 +217,9 @@ function showCore() {
   $("core-title").textContent = `Core ${coreName(chosen.core)}`;
   all("chip", "[data-core]").forEach((core, n) => core.classList.toggle("on", n === chosen.core));
   all("wiring", "[data-arc]").forEach((arc, n) => {
-    const count = scene.counts[chosen.core][n];
+    const count = scene.counts[chosen.core][n], relayed = arc.classList.toggle("relayed", scene.relayed[chosen.core].includes(n));
     arc.setAttribute("opacity", count ? 1 : 0.35);
-    arc.querySelector("text").textContent = scene.arcs[n][0] + (count ? ` ×${count.toLocaleString("en")}` : "");
+    arc.querySelector("text").textContent = (relayed ? "relayed" : scene.arcs[n][0]) + (count ? ` ×${count.toLocaleString("en")}` : "");
   });
   const blamed = (scene.fault?.parties ?? []).filter((party) => party.core === chosen.core).flatMap((party) => party.nodes);
   all("wiring", "[data-node]").forEach((node, n) => node.classList.toggle("blamed", blamed.includes(n)));
@@ -222,13 +255,20 @@ function showRow() {
   all("wiring", "[data-arc]").forEach((arc, n) => arc.classList.toggle("on", chosen.row >= 0 && scene.arcs[n][1].includes(chosen.row)));
 }
 
-function showTimeline() {
-  const singled = !scene.fault && chosen.row >= 0 && scene.activities.some(([, , row]) => row === chosen.row);
+function showTimeline(follow = true) {
+  const singled = chosen.singled && chosen.row >= 0 && scene.activities.some(([, , row]) => row === chosen.row);
+  const count = scene.cores.length, rows = [];
+  // The rows of all cores would be blank if they showed a program that never runs the line.
+  const runs = (program) => scene.cores.some((_, core) =>
+    tracks.threads[threadsOf(core)[program]].values.some((activity) => scene.activities[activity][2] === chosen.row));
+  if (singled && follow && !runs(Number($("program").value))) {
+    $("program").value = Math.max(scene.programs.findIndex((_, program) => runs(program)), 0);
+  }
+  const program = Number($("program").value);
   palette = scene.activities.map(([state, , row]) => {
     const colour = [1, 3, 5].map((at) => parseInt(colourOfState(state).substr(at, 2), 16));
     return singled && row !== chosen.row ? colour.map((part) => 255 - (255 - part) * 0.15) : colour;
   });
-  const count = scene.cores.length, program = Number($("program").value), rows = [];
   if (!scene.fault) rows.push({ label: "critical path", height: 22, track: tracks.critical });
   rows.push({ label: `Core ${coreName(chosen.core)}`, height: 20 });
   threadsOf(chosen.core).forEach((thread, n) =>
@@ -253,6 +293,39 @@ function occupancyOf(ring) {
   return tracks.occupancy[chosen.core * scene.rings.length + ring];
 }
 
+/** What a thread does at a time, in words that name the block, and the core that this comes from. */
+function stepAt(thread, time) {
+  const [state, text, row] = scene.activities[tracks.threads[thread].at(time)] ?? [];
+  const [detail, sender] = scene.details[tracks.details[thread]?.at(time)] ?? ["", -1];
+  const ended = scene.fault?.cut ? "gets no further before the fault" : "has finished";
+  const words = `\`${scene.programs[thread % scene.programs.length][0]}\` ${text ?? ended}${detail && ` (${detail})`}`;
+  return { state, words, row: row ?? -1, sender };
+}
+
+/** The flows to draw: those of the chosen link or line, or else those of the moment or of the chosen core. */
+function visibleFlows() {
+  const { core, row, time, link } = chosen, flows = scene.flows;
+  const involves = (flow) => flow.core === core || flow.receivers.includes(core);
+  if (link >= 0) return flows.map((flow) => flow.links.includes(link));
+  const ofLine = flows.filter((flow) => row >= 0 && flow.row === row), active = (n) => time === null || tracks.flows[n].at(time);
+  if (ofLine.length) {
+    const own = ofLine.some(involves);
+    return flows.map((flow, n) => flow.row === row && (own ? involves(flow) : flow.receivers.length) && active(n));
+  }
+  return flows.map((flow, n) => (time === null ? flow.receivers.length && involves(flow) : active(n) && (flow.core === core || flow.receivers.length)));
+}
+
+/** Says what is chosen, in the bar that is always in sight. */
+function showChoice() {
+  const { core, row, time, thread, link } = chosen, step = thread >= 0 && time !== null ? stepAt(thread, time) : null;
+  const shown = step && (step.row === row || row < 0) ? `: ${step.words}` : "";
+  const party = scene.fault?.parties.find((one) => one.thread === thread && one.time === time && one.row === row);
+  const words = link >= 0 ? all("chip", `[data-link="${link}"] title`)[0].textContent : party?.text;
+  const line = row < 0 ? [] : [` · ${lineName(row)}: `, make("code", {}, scene.source[row][1].trim())];
+  $("choice").replaceChildren(...prose(words ?? `Core ${coreName(core)}${shown}`), ...line);
+  all("chip", "[data-core]").forEach((drawn, n) => drawn.classList.toggle("sender", n === step?.sender));
+}
+
 function showMoment() {
   const { time } = chosen, whole = time === null;
   const loadOf = (bins) => bins[Math.floor((time / data.ticks) * bins.length)] / 255;
@@ -260,6 +333,7 @@ function showMoment() {
   $("whole").classList.toggle("on", whole);
   $("slider").value = time ?? 0;
   if ($("routes-legend")) $("routes-legend").hidden = whole && chosen.row < 0;
+  if ($("hottest")) $("hottest").textContent = whole ? ` ${(100 * scene.peak).toPrecision(2)}% busy` : " full";
   $("clock").textContent = whole ? "drag the slider to see one moment" : `at ${cyclesText(time)} of ${cyclesText(data.ticks)} ${scene.unit}`;
   $("chip-note").textContent = `${whole ? "on average" : `at ${cyclesText(time)} ${scene.unit}`}. Click a core.`;
 
@@ -270,16 +344,14 @@ function showMoment() {
   for (const link of all("chip", "[data-link]")) {
     const load = whole ? 0 : loadOf(tracks.links[link.dataset.link]), steps = data.heat.length - 1;
     link.setAttribute("color", whole ? link.dataset.average : data.heat[load && 1 + Math.min(Math.floor(load * steps), steps - 1)]);
+    link.classList.toggle("on", Number(link.dataset.link) === chosen.link);
+    link.firstElementChild.textContent = whole ? link.dataset.tip : `${link.dataset.tip.split(":")[0]}: busy ${percent(load)} at this moment`;
   }
   for (const bank of all("chip", "[data-bank]")) {
     bank.setAttribute("width", whole ? bank.dataset.average : loadOf(tracks.banks[bank.dataset.bank]) * bank.dataset.full);
   }
-  all("chip", "[data-flow]").forEach((drawn, n) => {
-    const { core, receivers, row } = scene.flows[n], own = core === chosen.core;
-    let visible = tracks.flows[n].at(time) && (own || receivers.length);
-    if (whole) visible = row === chosen.row && row >= 0 ? own || receivers.length : receivers.length && (own || receivers.includes(chosen.core));
-    drawn.setAttribute("display", visible ? "inline" : "none");
-  });
+  const visible = visibleFlows();
+  all("chip", "[data-flow]").forEach((drawn, n) => drawn.setAttribute("display", visible[n] ? "inline" : "none"));
 
   scene.rings.forEach(([, depth, node], ring) => {
     let level = whole ? 0 : occupancyOf(ring).at(time);
@@ -287,16 +359,19 @@ function showMoment() {
     const slots = all("wiring", `[data-node="${node}"] [data-slot]`);
     slots.forEach((slot, n) => slot.setAttribute("fill", n < Math.round((level * slots.length) / depth) ? "#b7791f" : "white"));
   });
-  const now = whole ? [] : threadsOf(chosen.core).map(doing);
-  $("doing").replaceChildren(...now.map((activity, n) => {
-    const words = prose(`\`${scene.programs[n][0]}\` ${activity ? activity[1] : "has finished"}`);
-    return linked(make("div", {}, swatch(activity ? colourOfState(activity[0]) : "white"), ...words), activity ? activity[2] : -1);
-  }));
-  [...$("source").children].forEach((line, row) => line.classList.toggle("now", now.some((activity) => activity?.[2] === row)));
+  const now = whole ? [] : threadsOf(chosen.core).map((thread) => stepAt(thread, time));
+  $("doing").replaceChildren(...now.map(({ state, words, row }) =>
+    linked(make("div", {}, swatch(state ? colourOfState(state) : "white"), ...prose(words)), row)));
+  [...$("source").children].forEach((line, row) => line.classList.toggle("now", now.some((step) => step.row === row)));
+  showChoice();
   timeline.drawCursor();
 }
 
 // The controls.
+
+const zooms = { chip: new Zoom($("chip"), 0, 2), wiring: new Zoom($("wiring"), 0.68, 1.15) };
+const threadOf = (row, time) => (row?.track === tracks.critical ? tracks.criticalThreads.at(time) : row?.thread) ?? -1;
+const coreOf = (thread) => Math.floor(thread / scene.programs.length);
 
 const timeline = new Timeline($("timeline"), data.ticks, {
   colourOf: (activity) => palette[activity],
@@ -307,7 +382,8 @@ const timeline = new Timeline($("timeline"), data.ticks, {
   time: () => chosen.time,
   picked(row, time) {
     const activity = row && !row.depth && time !== null ? scene.activities[row.track.at(time)] : null;
-    choose({ core: row?.core ?? chosen.core, row: activity ? activity[2] : -1, time: time ?? chosen.time });
+    const thread = threadOf(row, time ?? chosen.time ?? 0), core = thread < 0 ? chosen.core : coreOf(thread);
+    choose({ core, row: activity ? activity[2] : -1, time: time ?? chosen.time, thread });
   },
   hovered(row, time, event) {
     const index = row?.track.indexAt(time), value = row?.track.values[index], tip = $("tooltip");
@@ -317,9 +393,10 @@ const timeline = new Timeline($("timeline"), data.ticks, {
     if (row.depth) {
       tip.replaceChildren(...prose(`\`${row.name}\` holds ${value} of ${row.depth} blocks, ${length}`));
     } else {
-      const [, text, line] = scene.activities[value];
-      const who = "core" in row ? `\`${scene.programs[row.thread % scene.programs.length][0]}\` on ${coreName(row.core)} ` : "";
-      tip.replaceChildren(...prose(`${who}${text}\n${length}, ${lineName(line)}`));
+      const [, text, line] = scene.activities[value], thread = threadOf(row, time), step = thread < 0 ? null : stepAt(thread, time);
+      // The critical path may run through a transfer while its program does something else.
+      const words = step?.row === line ? step.words : text, where = step ? `Core ${coreName(coreOf(thread))}: ` : "";
+      tip.replaceChildren(...prose(`${where}${words}\n${length}, ${lineName(line)}`));
     }
     tip.style.left = `${Math.max(Math.min(event.clientX + 12, innerWidth - 440), 0)}px`;
     tip.style.top = `${event.clientY - 56}px`;
@@ -331,7 +408,7 @@ function setPlaying(playing) {
   $("play").textContent = playing ? "Pause" : "Play";
   player = !playing ? null : setInterval(() => {
     const next = (chosen.time ?? timeline.from) + (timeline.to - timeline.from) / 400;
-    choose({ time: next >= timeline.to || next < timeline.from ? timeline.from : next });
+    choose({ time: next >= data.ticks ? 0 : next });
   }, 50);
 }
 
@@ -345,9 +422,14 @@ $("whole").onclick = () => {
 $("zoom-in").onclick = () => timeline.zoom(0.4, zoomCentre());
 $("zoom-out").onclick = () => timeline.zoom(2.5, zoomCentre());
 $("zoom-fit").onclick = () => timeline.show(0, data.ticks);
-$("program").onchange = showTimeline;
-$("scenes").append(...data.scenes.map(({ title, fault, figures }, n) =>
-  make("option", { value: n }, `${n + 1}. ${title} (${fault ? "faulty" : `${figures[0][1]} predicted`})`)));
+$("program").onchange = () => showTimeline(false);
+for (const [id, zoom] of Object.entries(zooms)) {
+  $(`${id}-in`).onclick = () => zoom.by(1.5);
+  $(`${id}-out`).onclick = () => zoom.by(1 / 1.5);
+}
+const isNamesake = (title) => data.scenes.filter((one) => one.title === title).length > 1;
+$("scenes").append(...data.scenes.map(({ title, call, fault, figures }, n) =>
+  make("option", { value: n }, `${n + 1}. ${title}${isNamesake(title) ? ` of ${call}` : ""} (${fault ? "faulty" : `${figures[0][1]} predicted`})`)));
 $("scenes").hidden = data.scenes.length < 2;
 $("scenes").onchange = () => openScene(Number($("scenes").value));
 

@@ -15,14 +15,15 @@ from typing import Any
 import numpy as np
 
 from corelane.dataflow import ir
-from corelane.dataflow.errors import NOWHERE, DeadlockError, Span
+from corelane.dataflow.errors import NOWHERE, DeadlockError, RaceError, Span
 from corelane.dataflow.ir import walk
 from corelane.dataflow.machine.fabric import Link
-from corelane.dataflow.stepping.events import Site
+from corelane.dataflow.stepping.events import Event, Site
 from corelane.dataflow.timing.breakdown import STATES, Activity, Interval
 from corelane.dataflow.timing.network import Attachment, LinkPath, Wire
 from corelane.viewer import diagrams, summary, svg, tracks, wiring
 from corelane.viewer.chip import ChipDrawing
+from corelane.viewer.provenance import Provenance
 from corelane.viewer.study import Scene, Study
 
 PIECES = 400_000
@@ -30,6 +31,7 @@ PIECES = 400_000
 
 _BINS = 250  # of time, for the links' loads
 _CONTEXT = 3  # lines of source around those that the kernel uses
+_DETAILED = 8  # one piece in so many may name its block
 _MOST_PARTIES = 12
 _STUCK = 0.2  # the share of the timeline that shows a deadlock going on
 
@@ -66,12 +68,12 @@ class _Packer:
     def __init__(self, scene: Scene, pieces: int) -> None:
         self.scene, self.study, self.schedule, self.pieces = scene, scene.study, scene.stage.schedule, pieces
         self.listing, self.chip, self.diagram = _Listing(scene), ChipDrawing(scene), diagrams.CoreDiagram(scene.launch)
-        self.is_stuck = bool(scene.sites) and isinstance(self.study.verdict.error, DeadlockError)
-        self.length = (self.schedule.cycles or 1) / (1 - _STUCK * self.is_stuck)
+        self.is_deadlock = bool(scene.sites) and isinstance(self.study.verdict.error, DeadlockError)
+        self.length = (self.schedule.cycles or 1) / (1 - _STUCK * bool(scene.stuck))
         self.scale = tracks.TICKS / self.length
         self.activities: list[tuple[str, str, int]] = []
         self._numbers: dict[object, int] = {}
-        self.is_aggregated = False
+        self.is_aggregated = self.lacks_details = False
 
     def _activity(self, state: str, words: str, span: Span) -> int:
         if (key := (state, words, span)) not in self._numbers:
@@ -93,7 +95,7 @@ class _Packer:
 
     def _timelines(self) -> dict[str, Any]:
         scene, count = self.scene, len(self.scene.launch.programs)
-        stuck = {site.event.thread.number: site for site in scene.sites if self.is_stuck}
+        stuck = {site.event.thread.number: site for site in scene.stuck or ()}
         threads = []
         for number, intervals in enumerate(scene.breakdown.threads):
             site = stuck.get(number)
@@ -103,7 +105,35 @@ class _Packer:
         cores = (self.schedule.threads[core * count : (core + 1) * count] for core in range(len(self.chip.cores)))
         rings = [track for core in cores for track in tracks.occupancy(self.schedule, core, self.scale).values()]
         threads, rings, (critical,) = self._fitted([threads, rings, [self._track(scene.breakdown.critical_path)]])
-        return {"threads": threads, "occupancy": rings, "critical": critical}
+        on_path = tracks.packed(
+            (round(one.end * self.scale), one.thread.number) for one in scene.breakdown.critical_path
+        )
+        on_path = tracks.aggregated(on_path, self.pieces // 4)
+        return {"threads": threads, "occupancy": rings, "critical": critical, "criticalThreads": on_path}
+
+    def _details(self) -> dict[str, Any]:
+        """For each thread, a track of what sets its steps apart, as far as there is room."""
+        schedule, provenance, found = self.schedule, Provenance(self.schedule), []
+        numbers: dict[tuple[str, int], int] = {}
+        most = self.pieces // _DETAILED // max(len(schedule.threads), 1)
+
+        def piece(end: float, event: Event) -> tracks.Piece:
+            text, sender = provenance.describe(event)
+            detail = text, -1 if sender is None else self.chip.number_of(sender)
+            return round(end * self.scale), numbers.setdefault(detail, len(numbers))
+
+        for events in schedule.threads if not self.is_aggregated else ():
+            pieces, clock = [], 0.0
+            for event in events:
+                start, end = schedule.start[event.index], schedule.end[event.index]
+                pieces += [piece(start, schedule.awaited.get(event.index, event))] if start > clock else []
+                pieces += [piece(end, event)] if end > start else []
+                clock = end
+                if len(pieces) > most:
+                    self.lacks_details = True
+                    break
+            found.append(tracks.packed(pieces))
+        return {"details": list(numbers), "detailed": found}
 
     def _heat(self) -> dict[str, Any]:
         network, bins = self.chip.network, min(_BINS, max(self.pieces // (len(self.chip.links) + 1), 8))
@@ -128,7 +158,7 @@ class _Packer:
         }
 
     def _flows(self) -> list[dict[str, Any]]:
-        found = []
+        found, numbers = [], {link: number for number, link in enumerate(self.chip.links)}
         for flow in self.chip.flows:
             pieces = []
             for movement in sorted(flow.movements, key=lambda one: one.start):
@@ -137,18 +167,31 @@ class _Packer:
             core, *receivers = map(self.chip.number_of, (flow.event.core, *flow.receivers))
             row = self.listing.row(flow.event.statement.span)
             active = tracks.aggregated(tracks.packed(pieces), self.pieces // 4 // len(self.chip.flows))
-            found.append({"core": core, "receivers": receivers, "row": row, "active": active})
+            links = [numbers[link] for link in flow.links if link in numbers]
+            found.append({"core": core, "receivers": receivers, "row": row, "active": active, "links": links})
         return found
 
+    def _busiest(self) -> dict[str, Any] | None:
+        chip, key = self.chip, self.chip.busiest
+        if key is None:
+            return None
+        keys: list[Link | Attachment] = [*chip.links, *chip.ports]
+        end = key.end if isinstance(key, Attachment) and isinstance(key.end, tuple) else None
+        link, core = keys.index(key) if key in keys else -1, -1 if end is None else chip.number_of(end)
+        return {"name": chip.name(key), "link": link, "core": core}
+
     def _time_of(self, site: Site) -> int:
-        """When the model has a racing access happen. The checker numbers its events in its own way."""
-        if self.is_stuck:
+        """When the model has a faulty step happen. The checker numbers its events in its own way."""
+        if self.is_deadlock:
             return tracks.TICKS - 1
         wanted = {(access.memory, access.origin, access.block) for access in site.event.accesses}
         alike = [e for e in self.schedule.threads[site.event.thread.number] if e.statement is site.event.statement]
         same = [event for event in alike if wanted <= {(a.memory, a.origin, a.block) for a in event.accesses}]
         index = next((event.index for event in same or alike), None)
-        return 0 if index is None else round((self.schedule.start[index] + self.schedule.end[index]) / 2 * self.scale)
+        if index is None:  # the order that is shown stops before it
+            own = self.schedule.threads[site.event.thread.number]
+            return min(round(self.schedule.end[own[-1].index] * self.scale), tracks.TICKS - 1) if own else 0
+        return round((self.schedule.start[index] + self.schedule.end[index]) / 2 * self.scale)
 
     def _fault(self) -> dict[str, Any] | None:
         error, scene = self.study.verdict.error, self.scene
@@ -157,8 +200,8 @@ class _Packer:
 
         def party(site: Site) -> dict[str, Any]:
             event, span = site.event, site.event.statement.span
-            waited = event.statement.slot.ring if event.kind in ("reserve", "wait") else None
-            subjects = (event.program, waited or getattr(event.statement, "semaphore", None))
+            subjects = [event.program, *walk.find(event.statement, (ir.Ring, ir.Semaphore, ir.Pipe), nested=False)]
+            subjects += [slot.ring for slot in walk.find(event.statement, ir.Slot, nested=False)]
             return {
                 "text": f"`{event.program.name}` on core {event.core} {site.text}",
                 **{"place": summary.place(span), "row": self.listing.row(span), "time": self._time_of(site)},
@@ -168,10 +211,12 @@ class _Packer:
 
         name = type(error).__name__
         heading = f"{name}: {error.message.partition(chr(10))[0]}"
-        if self.is_stuck:
+        if self.is_deadlock:
             cycle = "each waits for the next, and the last for the first"
-            heading = f"Deadlock: {cycle if len(scene.culprits) > 1 else 'a wait never ends'}"
-        elif len(scene.sites) == 2:
+            heading = (
+                f"Deadlock: {cycle if scene.culprits[1:] and scene.culprits[0].waits_for else 'a wait never ends'}"
+            )
+        elif isinstance(error, RaceError) and len(scene.sites) == 2:
             heading = f"Race {error.message.partition(':')[0].removeprefix('race ')}: either of these may come first"
         return {
             "heading": heading,
@@ -180,7 +225,8 @@ class _Packer:
             "row": self.listing.row(error.span),
             "parties": list(map(party, scene.culprits[:_MOST_PARTIES])),
             "unlisted": max(len(scene.culprits) - _MOST_PARTIES, 0),
-            "blocked": len(scene.sites) - len(scene.culprits),
+            "blocked": sum(site not in scene.culprits for site in scene.stuck or ()),
+            "cut": scene.stuck is None,
         }
 
     def _shares(self, cycles: dict[Activity, float]) -> list[tuple[int, float]]:
@@ -190,7 +236,18 @@ class _Packer:
         scene, study, launch, listing, diagram = self.scene, self.study, self.scene.launch, self.listing, self.diagram
         uses, prediction = wiring.uses(scene), study.prediction
         counts = [diagram.counts(uses[core]) if core in uses else [0] * len(diagram.arcs) for core in self.chip.cores]
+        relayed = wiring.relayed(scene)
         return {
+            **{
+                "call": summary.call(study),
+                "columns": launch.grid[1],
+                "peak": self.chip.peak,
+                "busiest": self._busiest(),
+            },
+            "relayed": [
+                [n for n, found in enumerate(diagram.arcs.values()) if relayed.get(core, set()).issuperset(found)]
+                for core in self.chip.cores
+            ],
             **{"title": scene.title, "machine": summary.machine(scene), "verdict": summary.verdict(study)},
             **{"status": study.verdict.status, "figures": summary.figures(study), "fault": self._fault()},
             "advice": [(words, listing.row(span)) for words, span in summary.advice(study)],
@@ -203,12 +260,14 @@ class _Packer:
             "nodes": [-1 if isinstance(thing, ir.Tensor) else listing.row(thing.span) for thing in diagram.nodes],
             "arcs": [(arc.verb, [listing.row(s.span) for s in found]) for arc, found in diagram.arcs.items()],
             **{"counts": counts, "source": listing.rows, "flows": self._flows(), **self._timelines(), **self._heat()},
+            **self._details(),
             "path": self._shares(scene.breakdown.critical_shares),
             "shares": [self._shares(cycles) for cycles in scene.breakdown.by_program.values()],
             "activities": self.activities,
             "notes": summary.notes(study)
             + ["The timeline is aggregated: totals are exact, but not the order within a short step."]
-            * self.is_aggregated,
+            * self.is_aggregated
+            + ["Only the first steps of each program name their blocks."] * self.lacks_details,
             "pictures": {
                 "chip": self.chip.drawing(None),
                 "wiring": diagram.drawing(counts[0]),
@@ -223,7 +282,9 @@ def page(studies: Sequence[Study], pieces: int = PIECES) -> str:
     states |= {"fault": ("stuck: the cause", svg.FAULT), "stuck": ("stuck too", "#f5b5b5")}
     packed = [_Packer(scene, pieces // len(scenes)).pack() for scene in scenes]
     data = {"ticks": tracks.TICKS, "heat": svg.HEAT, "states": states, "scenes": packed}
-    assets = (Path(__file__).with_name(name) for name in ("page.css", "page.html", "timeline.js", "page.js"))
+    assets = (
+        Path(__file__).with_name(name) for name in ("page.css", "page.html", "timeline.js", "controls.js", "page.js")
+    )
     style, body, *scripts = (asset.read_text(encoding="utf-8") for asset in assets)
     # With no "<" in it, the data cannot end its element, whatever the kernel's names and source are.
     content = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -9,12 +10,12 @@ from functools import cached_property, partial
 from corelane.dataflow import ir
 from corelane.dataflow.checker.proof import check
 from corelane.dataflow.checker.verdict import Verdict
-from corelane.dataflow.errors import ArgumentError, Error
+from corelane.dataflow.errors import ArgumentError, DeadlockError, Error
 from corelane.dataflow.passes.capacity import fullest_memory
 from corelane.dataflow.passes.lists import TIDY
 from corelane.dataflow.passes.manager import PassContext, run_passes
-from corelane.dataflow.stepping import named_scalars
-from corelane.dataflow.stepping.events import DependsOnData, Site, TooManyEvents, Trace
+from corelane.dataflow.stepping import named_scalars, steps
+from corelane.dataflow.stepping.events import DependsOnData, Incomplete, Site, TooManyEvents, Trace
 from corelane.dataflow.timing.advice import Advice, advise
 from corelane.dataflow.timing.breakdown import Breakdown
 from corelane.dataflow.timing.prediction import EVENTS, Prediction, Stage, predict
@@ -111,8 +112,22 @@ class Scene:
         error = self.study.verdict.error
         return [site for site in (error.sites if error else ()) if site.event.program in self.launch.programs]
 
+    @cached_property
+    def stuck(self) -> Sequence[Site] | None:
+        """The programs that block for good in the order that is shown. None if a fault cuts that order short."""
+        error = self.study.verdict.error
+        if error is None or (self.sites and isinstance(error, DeadlockError)):
+            return self.sites
+        try:
+            deque(steps(self.study.kernel, self.launch, self.study.scalars, _CHECKED_EVENTS), 0)
+        except DeadlockError as deadlock:
+            return deadlock.sites
+        except (Error, Incomplete):
+            return None
+        return ()
+
     @property
     def culprits(self) -> Sequence[Site]:
-        """The wait cycle or the racing pair, without the programs that are merely blocked by it."""
+        """The parties, without the programs that are merely blocked by them."""
         error = self.study.verdict.error
         return self.sites[: error.cycle] if error and error.cycle else self.sites

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import os
 
+from corelane.dataflow import ir
 from corelane.dataflow.errors import NOWHERE, Span
+from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.sharding import Stacked
 from corelane.dataflow.passes.capacity import Usage
+from corelane.dataflow.stepping.translation import Scalars
 from corelane.dataflow.timing.breakdown import BUSY, Activity
 from corelane.dataflow.timing.roofline import roofline_of
 from corelane.dataflow.timing.units import bytes_text, rate_text, time_text
@@ -23,6 +27,17 @@ def place(span: Span) -> str:
 def machine(scene: Scene) -> str:
     rows, columns = scene.launch.grid
     return f"{rows} x {columns} cores of {scene.study.mesh.hardware.title}"
+
+
+def shape_text(tensor: ir.Tensor, scalars: Scalars) -> str:
+    """As the author gave it, which for a placed tensor is not that of its shards."""
+    sizes = (scalars.get(size.name, "?") if isinstance(size, ir.Var) else ex.constant(size) for size in tensor.shape)
+    return "x".join(map(str, tensor.sharding.shape if isinstance(tensor, Stacked) else sizes))
+
+
+def call(study: Study) -> str:
+    """Tells kernels of one name apart."""
+    return ", ".join(f"{tensor.name} {shape_text(tensor, study.scalars)}" for tensor in study.kernel.tensors)
 
 
 def verdict(study: Study) -> str:

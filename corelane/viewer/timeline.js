@@ -42,7 +42,7 @@ class Timeline {
     Object.assign(this, { canvas, ticks, host, rows: [], from: 0, to: ticks, backdrop: document.createElement("canvas") });
     let drag = null;
     canvas.addEventListener("wheel", (event) => {
-      if (event.offsetX < LABELS || (event.deltaY > 0 && this.to - this.from >= ticks)) return; // the page scrolls
+      if (!event.ctrlKey && !event.metaKey) return; // the page scrolls
       event.preventDefault();
       this.zoom(Math.exp(Math.sign(event.deltaY) * 0.25), this.timeAt(event.offsetX));
     }, { passive: false });
@@ -58,9 +58,10 @@ class Timeline {
       host.hovered(event.offsetX < LABELS ? null : this.rowAt(event.offsetY), this.timeAt(event.offsetX), event);
     });
     canvas.addEventListener("pointerup", (event) => {
-      if (drag && !drag.moved) host.picked(this.rowAt(event.offsetY), event.offsetX < LABELS ? null : this.timeAt(event.offsetX));
+      if (drag && !drag.moved) this.pick(this.rowAt(event.offsetY), event.offsetX < LABELS ? null : this.timeAt(event.offsetX));
       drag = null;
     });
+    canvas.addEventListener("keydown", (event) => this.press(event));
     canvas.addEventListener("pointercancel", () => (drag = null));
     canvas.addEventListener("pointerleave", () => host.hovered(null));
     addEventListener("resize", () => this.draw());
@@ -80,6 +81,28 @@ class Timeline {
 
   rowAt(y) {
     return this.rows.find((row) => row.track && y >= row.top && y < row.top + row.height);
+  }
+
+  pick(row, time) {
+    this.focused = this.rows.indexOf(row);
+    this.host.picked(row, time);
+  }
+
+  /** Up and down go to the next row that has a track, and left and right to the middle of its next piece. */
+  press(event) {
+    const down = { ArrowUp: -1, ArrowDown: 1 }[event.key] ?? 0, right = { ArrowLeft: -1, ArrowRight: 1 }[event.key] ?? 0;
+    const rows = this.rows.filter((row) => row.track), now = this.host.time();
+    if (!(down || right) || !rows.length) return;
+    event.preventDefault();
+    const last = rows.indexOf(this.rows[this.focused]), next = last < 0 ? rows.findIndex((one) => "thread" in one) : last + down;
+    const row = rows[Math.min(Math.max(next, 0), rows.length - 1)], { ends } = row.track;
+    const piece = Math.max(Math.min(now === null ? 0 : row.track.indexAt(now) + right, ends.length - 1), 0);
+    this.pick(row, down && now !== null ? now : ((ends[piece - 1] ?? 0) + (ends[piece] ?? 0)) / 2);
+  }
+
+  /** Pans, if need be, so that a time is in view. */
+  reveal(time) {
+    if (time < this.from || time > this.to) this.show(time - (this.to - this.from) / 4, this.to - this.from);
   }
 
   zoom(factor, about = (this.from + this.to) / 2) {
@@ -111,6 +134,7 @@ class Timeline {
       pen.fillStyle = "#1e293b";
       const middle = row.top + (row.height < 10 ? 5 : row.height / 2);
       if (row.label) pen.fillText(row.label, row.track ? 10 : 0, middle, row.track ? LABELS - 16 : undefined);
+      if (row === this.rows[this.focused]) pen.fillRect(2, row.top, 3, Math.max(row.height - 3, 2));
       if (row.chosen) pen.fillRect(LABELS - 6, row.top, 4, Math.max(row.height - 1, 2));
       if (row.depth) this.drawLevels(pen, row);
       else if (row.track) this.drawActivities(pen, row);

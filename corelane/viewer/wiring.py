@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from corelane.dataflow import ir
 from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.events import Core, Event
+from corelane.dataflow.stepping.loose_ends import resets
 from corelane.viewer.study import Scene
 
 if TYPE_CHECKING:
@@ -54,10 +55,12 @@ def arcs(program: ir.Program, s: ir.Stmt) -> list[Arc]:
 
 
 def launch_arcs(launch: ir.Launch) -> dict[Arc, list[ir.Stmt]]:
+    """A wait's own `reset` has none, since it signals nobody."""
     found: dict[Arc, list[ir.Stmt]] = {}
+    own = resets(launch)
     for program in launch.programs:
         for s in walk.statements(program.body):
-            for arc in arcs(program, s):
+            for arc in arcs(program, s) if s not in own else ():
                 found.setdefault(arc, []).append(s)
     return found
 
@@ -68,6 +71,16 @@ def uses(scene: Scene) -> dict[Core, Counter[ir.Stmt]]:
     for events in filter(None, scene.stage.schedule.threads):
         counts.setdefault(events[0].core, Counter()).update(e.statement for e in events if e.kind != "await")
     return counts
+
+
+def relayed(scene: Scene) -> dict[Core, set[ir.Stmt]]:
+    """For each core, the shared loads that another core always reads for it."""
+    loads = [event for event in scene.stage.schedule.events if event.kind == "shared_load"]
+    found: dict[Core, set[ir.Stmt]] = {}
+    read = {(event.core, event.statement) for event in loads if event.value or not scene.study.mesh.multicast}
+    for core, statement in {(event.core, event.statement) for event in loads} - read:
+        found.setdefault(core, set()).add(statement)
+    return found
 
 
 def _crossings(event: Event) -> Iterator[tuple[Core, ir.Named, str]]:

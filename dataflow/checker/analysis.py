@@ -15,7 +15,7 @@ from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.deadlock import explain, unmatched
 from corelane.dataflow.stepping.events import Core, Event
 from corelane.dataflow.stepping.machine import Machine
-from corelane.dataflow.stepping.wording import place
+from corelane.dataflow.stepping.wording import blaming, place
 
 
 class Analysis:
@@ -71,11 +71,14 @@ class Analysis:
         for state in self.machine.states.values():
             for starts in state.started.values():
                 message = f"this {starts[0].kind} is never waited for\nin {place(state.thread)}"
-                raise ProtocolError(message, starts[0].statement.span, "It may not have happened when the kernel ends.")
+                hint = "It may not have happened when the kernel ends. Call `.wait()` on it."
+                does = f"starts a {starts[0].kind} and never waits for it"
+                raise blaming(ProtocolError(message, starts[0].statement.span, hint), (starts[0], does))
         for ring in self.machine.rings.values():
             for load in ring.loads:
                 message = f"the block of this shared load is never pushed\nin {place(load.thread)}"
-                raise ProtocolError(message, load.statement.span, "The load ends only with that push.")
+                error = ProtocolError(message, load.statement.span, "The load ends only with that push.")
+                raise blaming(error, (load, "makes a shared load and never pushes its block"))
         self.local.finish()
 
     def _touch(self, event: Event, lasting: bool = False, count: int | None = None) -> None:
@@ -150,12 +153,13 @@ class Analysis:
     def _to_somebody(self, event: Event, what: str) -> None:
         assert event.cores is not None
         if not event.cores.size:
-            raise ProtocolError(
+            error = ProtocolError(
                 f"this {what} is multicast to nobody: its rectangle has {event.cores.rows} x {event.cores.columns} "
                 f"cores\nin {place(event.thread)}",
                 event.statement.span,
                 "That hangs real chips. Skip it on a grid that is one core wide, or use a shared load or a pipe.",
             )
+            raise blaming(error, (event, f"sends a {what} to no cores"))
 
     def sketch(self, sketch: Sketch) -> Hashable:
         offers = [(sketch.event(event), sketch.clock(clock), left) for event, (clock, left) in self.offers.items()]

@@ -20,9 +20,9 @@ from corelane.dataflow.checker.history import History, Touch, touch_of
 from corelane.dataflow.checker.ordering import Clock, Ordering, Sketch
 from corelane.dataflow.errors import ProtocolError, RaceError
 from corelane.dataflow.ir import walk
-from corelane.dataflow.stepping.events import BoxAccess, Core, Event, Site, Thread
+from corelane.dataflow.stepping.events import BoxAccess, Core, Event, Thread
 from corelane.dataflow.stepping.machine import CONSUMER, PRODUCER, Machine, RingState
-from corelane.dataflow.stepping.wording import count, name_cores, place, quote
+from corelane.dataflow.stepping.wording import blaming, count, name_cores, place, quote
 
 
 @dataclass(slots=True, eq=False)
@@ -102,7 +102,8 @@ class LocalMemory:
         if elements.written is False and not elements.lent and all(declared.shape):
             hint = "Write the block, or wait until another core has, between its reserve and its push."
             message = f"a block of `{declared.name}` is pushed, but nothing has written it\nin {place(event.thread)}"
-            raise ProtocolError(message, event.statement.span, hint)
+            does = f"pushes a block of `{declared.name}` that nothing has written"
+            raise blaming(ProtocolError(message, event.statement.span, hint), (event, does))
         ring.pushes.append((event, self.ordering.clocks[event.thread.number]))
         ring.last_push = event
 
@@ -202,9 +203,11 @@ class LocalMemory:
         message = f"a block of `{declared.name}` is used {what}\nin {place(event.thread)}"
         if release is not None:
             message += "\n" + quote(release.statement.span, f"the last {release.kind}")
-        raise ProtocolError(
+        error = ProtocolError(
             message, event.statement.span, "A block is yours from reserve to push, or from wait to pop."
         )
+        released = [(release, f"has made its {release.kind}")] if release else []
+        raise blaming(error, (event, f"uses a block of `{declared.name}` {what}"), *released)
 
     def _follow_writes(self, event: Event, access: BoxAccess, elements: _Elements) -> None:
         if access.mode == "write" and access.extents == access.bounds and not any(access.origin):
@@ -231,7 +234,9 @@ class LocalMemory:
         if isinstance(memory, ir.Slot) and not partly:
             hint = "A reserved block starts undefined. Store to it before reading it or adding to it."
             message = f"{name} is read before it is written\nin {place(event.thread)}"
-            raise ProtocolError(message, event.statement.span, hint)
+            raise blaming(
+                ProtocolError(message, event.statement.span, hint), (event, f"reads {name} that is undefined")
+            )
         # A transfer may carry padding along, and a statement may read what an earlier iteration of its own loop wrote.
         writes_too = any(other.memory is memory and other.mode == "write" for other in event.accesses)
         if not partly or (event.kind == "compute" and not (writes_too and isinstance(event.statement, ir.Map))):
@@ -294,6 +299,5 @@ def _unreserved(event: Event, ring: ir.Ring, core: Core, reserve: Event | None) 
     hint = "The receiver must reserve that same slot and then signal, and the sender must wait for that signal."
     if reserve is None:
         error = RaceError(f"race on {what}: {place(event.thread)} {does}", event.statement.span, hint)
-        error.sites = (Site(event, does),)
-        return error
+        return blaming(error, (event, does))
     return race(what, event, does, reserve, "reserves it, but nothing makes the copy wait for this", hint)

@@ -17,9 +17,10 @@ from corelane.dataflow.checker.semaphores import Refuted
 from corelane.dataflow.checker.summary import Summary
 from corelane.dataflow.checker.tensors import Aliases, Coverage, contended, layout
 from corelane.dataflow.checker.verdict import Verdict
-from corelane.dataflow.errors import Error
+from corelane.dataflow.errors import DeadlockError, Error, ProtocolError, RaceError
 from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.events import DependsOnData, Event, Incomplete, Thread, TooManyEvents, Trace
+from corelane.dataflow.stepping.loose_ends import never_awaited
 from corelane.dataflow.stepping.machine import Machine, threads_of
 from corelane.dataflow.stepping.translation import Scalars, Stream
 
@@ -219,6 +220,9 @@ class _Proof:
                     analysis = Analysis(machine, findings, self.layouts, self.coverage, refuted)
                     analysis.feed(self._reporting(machine.run(), estimate))
                     analysis.finish()
+                except (DeadlockError, ProtocolError, RaceError) as error:
+                    error.hint = "\n".join(filter(None, (error.hint, *never_awaited(subject.launch))))
+                    raise
                 finally:
                     self.reason = self.reason or findings.reason
                     self.wants_data = self.wants_data or findings.wants_data

@@ -9,9 +9,10 @@ from itertools import islice
 from corelane.dataflow import ir
 from corelane.dataflow.errors import DeadlockError, Error, ProtocolError
 from corelane.dataflow.ir import walk
+from corelane.dataflow.stepping import loose_ends
 from corelane.dataflow.stepping.events import Core, Event, Incomplete, Site, Thread
 from corelane.dataflow.stepping.machine import Machine, is_unmet
-from corelane.dataflow.stepping.wording import count, name_cores, on_cores, quote
+from corelane.dataflow.stepping.wording import blaming, count, name_cores, on_cores, quote
 
 _LOOKAHEAD = 100_000  # events, shared among the blocked threads
 _MOST_LINES = 12
@@ -32,8 +33,8 @@ def explain(machine: Machine, look_ahead: bool) -> DeadlockError:
     lines: dict[tuple[ir.Stmt, str], list[_Stall]] = {}
     ordered = list(dict.fromkeys([*chain, *stalls.values()]))
     for stall in ordered:
-        lines.setdefault((stall.event.statement, _without_numbers(stall.text)), []).append(stall)
-    leading = len({(stall.event.statement, _without_numbers(stall.text)) for stall in chain})
+        lines.setdefault(_fault(stall), []).append(stall)
+    leading = len({_fault(stall) for stall in chain})
     (first, *others), more = list(lines.values())[:_MOST_LINES], len(lines) - _MOST_LINES
     parts = [f"deadlock: {_describe(first)}"]
     for n, alike in enumerate(others, 1):
@@ -51,8 +52,9 @@ def explain(machine: Machine, look_ahead: bool) -> DeadlockError:
     return error
 
 
-def _without_numbers(text: str) -> str:
-    return "".join(letter for letter in text if not letter.isdigit())
+def _fault(stall: _Stall) -> tuple[ir.Stmt, str]:
+    """Equal for stalls that differ only in their numbers."""
+    return stall.event.statement, "".join(letter for letter in stall.text if not letter.isdigit())
 
 
 def _describe(alike: list[_Stall]) -> str:
@@ -60,11 +62,11 @@ def _describe(alike: list[_Stall]) -> str:
 
 
 def _cause(stalls: dict[Thread, _Stall]) -> list[_Stall]:
-    """A wait that nobody could end, or else a cycle of waits."""
+    """A wait that nobody could end, on every core that is stuck alike, or else a cycle of waits."""
     # A semaphore or channel is more often to blame than a ring that it starves.
     ranked = sorted(stalls.values(), key=lambda stall: stall.event.kind in ("reserve", "wait"))
     if hopeless := [stall for stall in ranked if not stall.helpers]:
-        return hopeless[:1]
+        return [stall for stall in hopeless if _fault(stall) == _fault(hopeless[0])]
     path: dict[Thread, _Stall] = {}
     thread = ranked[0].event.thread
     while thread not in path:
@@ -83,6 +85,7 @@ class _Inquiry:
         self.on_core: defaultdict[Core, list[Thread]] = defaultdict(list)
         self.futures: dict[Thread, list[Event] | None] = {}  # None: not known
         self.signallers: defaultdict[tuple[ir.Semaphore, Core], dict[Thread, None]] = defaultdict(dict)
+        self.signals: dict[ir.Semaphore, list[ir.Signal]] = {}
         self.statements = {program: list(walk.statements(program.body)) for program in machine.launch.programs}
         for thread in self.blocked:
             self.on_core[thread.core].append(thread)
@@ -151,10 +154,22 @@ class _Inquiry:
             text += f"but can miss that value: the counter has gone on to {counter.value}"
             hint = "Hold the next signal back until this wait is over, "
             return _Stall(event, text, f"{hint}or wait for at least the value of a rising count.")
-        hint = f"Compare the value waited for with the signals that `{semaphore.name}` gets on this core."
+        hint = self._miscount(event, bool(helpers))
         if counter.value > event.value:
             return _Stall(event, f"{text}but the counter has gone past it to {counter.value}", hint)
         return _Stall(event, f"{text}will only ever get {counter.value}", hint, helpers)
+
+    def _miscount(self, wait: Event, has_helpers: bool) -> str:
+        semaphore = wait.statement.semaphore
+        if semaphore not in self.signals:
+            self.signals[semaphore] = loose_ends.signals(self.machine.launch, semaphore)
+        name, where = f"`{semaphore.name}`", loose_ends.lines(self.signals[semaphore])
+        if not where:
+            return f"Nothing ever sets or increments {name}. Signal it from the program that this one waits for."
+        counter = self.machine.counter(semaphore, wait.core)
+        if not (has_helpers or counter.signals or counter.paired >= 0):
+            return f"No signal of {name} reaches core {wait.core}. See which cores run {where}, and which it names."
+        return f"Compare the value waited for with the signals that {name} gets on this core, from {where}."
 
     def _await(self, event: Event) -> _Stall:
         start = next(filter(is_unmet, self.machine.states[event.thread].started[event.statement.transfer]))
@@ -190,5 +205,6 @@ def unmatched(machine: Machine) -> ProtocolError | None:
             else:
                 continue
             message = f"`{event.program.name}` on core {event.core} {what}"
-            return ProtocolError(message, event.statement.span, "Each send needs one receive on each of its cores.")
+            error = ProtocolError(message, event.statement.span, "Each send needs one receive on each of its cores.")
+            return blaming(error, (event, what))
     return None

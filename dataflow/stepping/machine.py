@@ -12,7 +12,7 @@ from corelane.dataflow.ir.dtypes import int64
 from corelane.dataflow.ir.expressions import wrapped
 from corelane.dataflow.stepping.events import Core, Event, Rectangle, Thread, TooManyEvents
 from corelane.dataflow.stepping.translation import ITERATIONS, Stream
-from corelane.dataflow.stepping.wording import place
+from corelane.dataflow.stepping.wording import blaming, place
 
 PRODUCER, CONSUMER = 0, 1
 ITERATIONS_PER_EVENT = 4  # idle iterations of a loop that cost as much as an event
@@ -224,7 +224,8 @@ class Machine:
             if cores.size == 1:
                 named = f"core {(row, column)} is"
             message = f"{named} outside the {height} x {width} grid\nin {place(event.thread)}"
-            raise BoundsError(message, event.statement.span)
+            hint = "Skip this on the cores at the edge, or wrap the coordinate round with `%`."
+            raise blaming(BoundsError(message, event.statement.span, hint), (event, "names a core outside the grid"))
         return cores
 
     def _copy(self, state: ThreadState, event: Event) -> bool:
@@ -254,11 +255,14 @@ class Machine:
         send, receive = (event, other) if event.kind == "send" else (other, event)
         src, dst = send.statement.src, receive.statement.dst
         if src.shape != dst.shape or src.dtype is not dst.dtype:
-            raise ProtocolError(
+            error = ProtocolError(
                 f"{place(receive.thread)} receives {dst.dtype}{list(dst.shape)} through `{send.statement.pipe.name}`, "
                 f"but {place(send.thread)} sends {src.dtype}{list(src.shape)} at {send.statement.span}",
                 receive.statement.span,
+                "Give both ends one shape and dtype, or give each kind of block a pipe of its own.",
             )
+            received, sent = (f"{end.dtype}{list(end.shape)}" for end in (dst, src))
+            raise blaming(error, (receive, f"receives {received}"), (send, f"sends {sent}"))
         assert isinstance(event.partners, list) and isinstance(other.partners, list)
         event.partners.append(other)
         other.partners.append(event)
@@ -280,7 +284,8 @@ class Machine:
         group = self._on_grid(event)
         if not group.covers(event.thread.core):
             message = f"{place(event.thread)} is not in the group that it names for a shared load"
-            raise ProtocolError(message, event.statement.span)
+            error = ProtocolError(message, event.statement.span, "Name a rectangle that holds the caller.")
+            raise blaming(error, (event, "names a group that it is not in"))
         self.rings[event.statement.dst.memory.ring, event.thread.core].loads.append(event)
         if not self.groups_wait:
             return True
@@ -337,17 +342,20 @@ def is_unmet(start: Event) -> bool:
 
 def _shared_end(ring: ir.Ring, end: int, first: Event, second: Event) -> ProtocolError:
     ends = "producers" if end == PRODUCER else "consumers"
-    return ProtocolError(
+    error = ProtocolError(
         f"`{ring.name}` has two {ends} on core {second.core}: `{second.program.name}` here, "
         f"and `{first.program.name}` at {first.statement.span}",
         second.statement.span,
         "A circular buffer has one producer and one consumer on each core. Give each program a buffer of its own.",
     )
+    does = f"{'fills' if end == PRODUCER else 'empties'} `{ring.name}`"
+    return blaming(error, (second, does), (first, f"{does} too"))
 
 
 def _nothing_held(event: Event, complaint: str, missing: str) -> ProtocolError:
     message = f"`{event.statement.ring.name}` {complaint}\nin {place(event.thread)}"
-    return ProtocolError(message, event.statement.span, f"Each {event.kind} needs a {missing} of its own before it.")
+    error = ProtocolError(message, event.statement.span, f"Each {event.kind} needs a {missing} of its own before it.")
+    return blaming(error, (event, f"makes a {event.kind} with no {missing} before it"))
 
 
 def _same_source(members: list[Event]) -> None:
@@ -361,13 +369,17 @@ def _same_source(members: list[Event]) -> None:
             and (b.memory, b.extents) == (a.memory, a.extents)
         )
         if not same_call or (a.origin != b.origin and a.exact and b.exact):
-            raise ProtocolError(
+            error = ProtocolError(
                 f"the cores of a shared load disagree: core {other.core} loads `{b.memory.name}` at {list(b.origin)} "
                 f"into `{other.statement.dst.memory.ring.name}`, but core {first.core} loads `{a.memory.name}` at "
                 f"{list(a.origin)} into `{first.statement.dst.memory.ring.name}` ({first.statement.span})",
                 other.statement.span,
                 "Every core of the group must ask for the same block, in the same order.",
             )
+            ours, theirs = (f"loads `{each.memory.name}` at {list(each.origin)}" for each in (b, a))
+            raise blaming(error, (other, ours), (first, theirs))
     if sum(member.value for member in members) != 1:
         message = f"the group of core {first.core} does not agree on one of its cores as the sender of a shared load"
-        raise ProtocolError(message, first.statement.span)
+        error = ProtocolError(message, first.statement.span, "Give every core of the group the same `sender`, or none.")
+        senders = [(member, "takes itself for the sender") for member in members if member.value]
+        raise blaming(error, *senders[:2] or [(first, "names a sender that does not send")])

@@ -21,7 +21,7 @@ from corelane.dataflow.stepping.events import BoxAccess, DependsOnData, Event, R
 from corelane.dataflow.stepping.footprints import Footprint, footprints, load_footprints, region_footprint
 from corelane.dataflow.stepping.probes import probe
 from corelane.dataflow.stepping.scalars import ScalarSource, floating
-from corelane.dataflow.stepping.wording import place
+from corelane.dataflow.stepping.wording import blaming_statement, place
 
 ITERATIONS = 64
 """A stream yields None after this many iterations of its loops, so that one without events cannot keep the machine."""
@@ -63,18 +63,22 @@ def translate(
 
 def failed(statement: ir.Check, thread: Thread, *values: int) -> Exception:
     error = BoundsError if statement.kind == "bounds" else DeviceError
-    return error(f"{statement.message.format(*values)}\nin {place(thread)}", statement.span)
+    message = f"{statement.message.format(*values)}\nin {place(thread)}"
+    does = "goes out of bounds" if statement.kind == "bounds" else "fails an assertion"
+    return blaming_statement(error(message, statement.span), statement, thread, does)
 
 
 def outside(statement: ir.Stmt, thread: Thread, access: BoxAccess) -> Exception:
     box = ", ".join(f"{at}:{at + n}" for at, n in zip(access.origin, access.extents, strict=True))
     message = f"[{box}] leaves `{access.memory.name}`, whose shape is {access.bounds}\nin {place(thread)}"
-    return BoundsError(message, statement.span)
+    error = BoundsError(message, statement.span, "Keep the slice inside its block, or make the block larger.")
+    return blaming_statement(error, statement, thread, f"reaches outside `{access.memory.name}`")
 
 
 def unbound(statement: ir.Stmt, thread: Thread, slot: ir.Slot) -> Exception:
     message = f"a block of `{slot.ring.name}` is used before it is reserved or waited for\nin {place(thread)}"
-    return ProtocolError(message, statement.span)
+    error = ProtocolError(message, statement.span, "Reserve it or wait for it on every path that leads here.")
+    return blaming_statement(error, statement, thread, f"uses a block of `{slot.ring.name}` that it has not taken")
 
 
 class Translator:

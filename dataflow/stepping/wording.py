@@ -3,11 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
-from corelane.dataflow.errors import Span
-from corelane.dataflow.stepping.events import Core, Thread
+from corelane.dataflow import ir
+from corelane.dataflow.errors import Error, Span
+from corelane.dataflow.stepping.events import Core, Event, Site, Thread
 
 _MOST_RANGES = 4
+
+E = TypeVar("E", bound=Error)
+
+
+def blaming(error: E, *parties: tuple[Event, str]) -> E:
+    """The error with its parties: each an event, and the words that complete "the program ..."."""
+    error.sites = tuple(Site(*party) for party in parties)
+    return error
+
+
+def blaming_statement(error: E, statement: ir.Stmt, thread: Thread, does: str) -> E:
+    """For a statement that fails before it has an event."""
+    return blaming(error, (Event("scalar", statement, thread), does))
 
 
 def _runs(numbers: Iterable[int]) -> list[tuple[int, int]]:

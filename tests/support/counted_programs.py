@@ -43,6 +43,11 @@ class Control:
     otherwise: list
 
 
+def _handovers(items):
+    ops = (op for item in items if isinstance(item, list) for op in item)
+    return [op for op in ops if op[0] in ("push", "pop", "send", "receive")]
+
+
 class CountedProgram(Program):
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
@@ -65,14 +70,14 @@ class CountedProgram(Program):
         """Make one thread disagree on a value that steers its rings or pipes. False if none can in this way."""
         choices = []
         for ops, n, thread in self.controls:
-            steps = (op[0] for item in ops[n].body if isinstance(item, list) for op in item)
             passed_on = ops[n].source.route in ("store", "copy") and thread[1]
-            if {"push", "pop", "send", "receive"}.intersection(steps) and (passed_on or slip != "changed after"):
+            if _handovers(ops[n].body) and (passed_on or slip != "changed after"):
                 choices.append((ops, n))
-        if choices:
-            ops, n = self.rng.choice(choices)
-            self.slip, ops[n] = slip, replace(ops[n], source=replace(ops[n].source, slip=slip))
-        return bool(choices)
+        if not choices:
+            return False
+        ops, n = self.rng.choice(choices)
+        self.slip, ops[n] = slip, replace(ops[n], source=replace(ops[n].source, slip=slip))
+        return _handovers(ops[n].body) != _handovers(ops[n].otherwise)  # or else the way that it goes steers nothing
 
     def wait_for(self, thread, semaphore, added):
         style = self.styles[semaphore]

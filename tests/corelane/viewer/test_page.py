@@ -4,8 +4,10 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
+from faulty_kernels import arguments, broadcast
 from viewed_kernels import MARKUP, clash, odd, product, rotate, viewed
 
+import corelane as cl
 from corelane.cli import main
 from corelane.viewer.page import page as page_of
 
@@ -19,13 +21,15 @@ def opened(tmp_path_factory):
     from playwright.sync_api import sync_playwright
 
     @contextmanager
-    def open_page(html):
+    def open_page(html, size=None):
         path = tmp_path_factory.mktemp("page") / "page.html"
         path.write_text(html, encoding="utf-8")
         page, complaints, requests = context.new_page(), [], []
         page.on("console", lambda message: complaints.append(message.text) if message.type == "error" else None)
         page.on("pageerror", lambda error: complaints.append(error))
         page.on("request", lambda request: requests.append(request.url))
+        if size:
+            page.set_viewport_size(dict(zip(("width", "height"), size, strict=True)))
         page.goto(path.as_uri())
         yield page
         page.close()
@@ -117,3 +121,82 @@ def test_the_dashboard(opened, tmp_path):
         page.wait_for_selector("#traffic .point")
         assert page.text_content("h1") == MARKUP and page.locator("#rooflines .point").count() == 8
         assert "DRAM is the limit" in page.inner_text("body")
+        tools = attributes(page, ".modebar-btn", "data-title")
+        assert tools and not any("Share" in title for title in tools)
+
+
+def is_in_sight(page, selector):
+    box = page.locator(selector).first.bounding_box()
+    return box["y"] >= 0 and box["y"] + box["height"] <= page.viewport_size["height"]
+
+
+@pytest.mark.slow
+def test_faults_open_with_their_parties_and_line_in_sight(opened):
+    studies = [cl.view(broadcast, *arguments(mistake))._study for mistake in ("no signal", "no wait", "extra pop")]
+    with opened(page_of(studies), (900, 600)) as page:
+        assert page.inner_text("#fault-heading") == "Deadlock: a wait never ends"
+        assert page.locator("#parties li").count() == 2 and "Nothing ever sets" in page.inner_text("#fault-hint")
+        assert "sent.wait(1" in page.inner_text("#parties li >> nth=0") and is_in_sight(page, "#parties li")
+        labels = page.eval_on_selector_all("#wiring [data-arc] text", "(all) => all.map((one) => one.textContent)")
+        assert sum(label.startswith("signal") for label in labels) == 1  # a reset is none
+        before = drawn(page)
+        page.click("#source >> text=ready.increment")
+        assert drawn(page) != before
+
+        page.select_option("#scenes", "1")
+        assert page.inner_text("#core-title") == "Core (0, 1)" and "never awaited" in page.inner_text("#fault-hint")
+        assert "blocks" in page.text_content("#wiring .blamed:has([data-slot])")
+        page.click("[data-core='0']")
+        page.focus("#slider")
+        page.keyboard.press("End")
+        assert "waits for 2 on ready" in page.inner_text("#doing")  # it is stuck, and has not finished
+
+        page.select_option("#scenes", "2")
+        assert page.inner_text("#core-title") == "Core (0, 2)" and "blocks.pop()" in page.inner_text("#choice")
+
+
+@pytest.mark.slow
+def test_the_keyboard_finds_a_stall_its_block_and_its_sender(opened):
+    with opened(cl.view(broadcast, *arguments()).html(), (1280, 720)) as page:
+        page.focus("[data-core='0']")
+        for key in ("ArrowRight", "ArrowRight", "Enter"):
+            page.keyboard.press(key)
+        assert page.inner_text("#core-title") == "Core (0, 2)"
+        page.focus("#timeline")
+        for key in ("ArrowRight", "ArrowDown"):
+            page.keyboard.press(key)
+        assert "block 0: x[0:32, 0:32] from core (0, 0)" in page.inner_text("#choice") and is_in_sight(page, "#choice")
+        assert attributes(page, ".core.sender", "data-core") == ["0"]
+        page.focus("#source .link >> nth=0")
+        for key in ("ArrowDown", "Enter"):
+            page.keyboard.press(key)
+        assert "def broadcast" in page.inner_text("#source .on")
+
+
+@pytest.mark.slow
+def test_routes_links_and_the_critical_path(opened):
+    with opened(product((4, 4), "n150", 256, 32).html(), (1280, 720)) as page:
+        page.click("[data-core='6']")
+        assert "relayed" in page.text_content("#wiring .relayed >> nth=0")
+        page.click("#source >> text=shared_load(a")
+        assert attributes(page, "[data-flow]", "display").count("inline") == 1
+        assert page.locator("#program option:checked").text_content() == "all cores: read"
+
+        page.click("#bounds .link")
+        name = page.inner_text("#bounds .link").split("the busiest link: ")[1].strip()
+        assert name in page.text_content("#chip .busiest") and is_in_sight(page, "#chip .busiest")
+        assert len(set(attributes(page, "[data-link]", "color"))) > 3
+        assert any(" from core (1, 1) to " in tip for tip in attributes(page, "[data-link]", "data-tip"))
+
+        page.locator("#timeline").scroll_into_view_if_needed()
+        for share in (0.3, 0.6, 0.9):
+            click_within(page, "#timeline", lambda width, share=share: share * width, 30)
+            assert page.inner_text("#tooltip").startswith(page.inner_text("#core-title"))
+
+        before = drawn(page)
+        page.mouse.wheel(0, -100)
+        page.wait_for_timeout(100)
+        assert drawn(page) == before  # only with Ctrl does the wheel zoom
+        small = page.locator("#chip svg").bounding_box()["width"]
+        page.click("#chip-in")
+        assert page.locator("#chip svg").bounding_box()["width"] == pytest.approx(1.5 * small, rel=0.01)

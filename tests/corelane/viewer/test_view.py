@@ -175,7 +175,7 @@ def test_a_faulty_kernel_that_takes_no_time_is_drawn(tmp_path, fault):
 
     view = cl.view(hasty, np.zeros((32, 32), np.float32))
     (scene,) = data_of(view.html())["scenes"]
-    assert scene["verdict"] == fault and len(scene["fault"]["parties"]) == (fault == "RaceError")
+    assert scene["verdict"] == fault and len(scene["fault"]["parties"]) == 1
     assert ET.fromstring(saved(view, tmp_path / "hasty.svg")).tag.endswith("svg") and view.graph()
 
 
