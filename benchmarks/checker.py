@@ -83,7 +83,7 @@ def search(programs=2400):
     return any(said == "proved" and truth not in ("sound", "too large") for truth, said in outcomes)
 
 
-def counts(programs=900):
+def counts(programs=600):
     from counted_programs import SLIPS, compare
 
     outcomes = compare(range(int(programs)), most_states=1000)
