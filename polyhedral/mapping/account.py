@@ -48,6 +48,7 @@ def summary(plan: MappingPlan) -> str:
         f"split in {plan.space.parts}": plan.space.split,
         "frames": plan.space.prepared.slots.frames,
         "unshared": not schedule.share and not plan.space.machine.shares_by_cache,
+        "nothing kept": not schedule.resident and plan.space.machine.cores > 1,
         "forwarded": schedule.forward and is_shared,
         "halos": any(reuse.halos for reuse in reuses),
         "shifts": any(reuse.relay for reuse in reuses),

@@ -79,7 +79,7 @@ class CostModel:
     def __init__(self, space: Space, values: counting.Values) -> None:
         self.space, self.machine, self.traffic = space, space.machine, TrafficModel(space, values)
         self.sizes = self.traffic.sizes
-        self._work = space.work(values)
+        self._work, self._cut = space.work(values), space.cut_bytes(values)
         self._profile = None if space.uneven is None else space.profile(space.uneven, values)
         self._costs: dict[object, Cost] = {}
         self._lengths: dict[object, float] = {}
@@ -119,19 +119,20 @@ class CostModel:
             return cost
         tiles = {p: nbytes * blocks / count / plan.rings[p.ring].slot_bytes for p, nbytes in received.items()}
         reader, fill = self._reading(plan, tiles, routed)
+        reader += blocks * self._cut / machine.link_rate
         in_loops = any(access.mode == "write" and access.loops for access in self.space.copies)
         steps = max(1.0, blocks, *tiles.values())
         last = traffic.written / (read + traffic.written or 1) / (steps if in_loops and not split else max(blocks, 1))
         return replace(cost, serial=serial + fill, pipeline=Pipeline(reader, steps, last))
 
     def _reading(self, plan: MappingPlan, tiles: dict[Prefetch, float], routed: bool) -> tuple[float, float]:
-        """The time in which a reader gets these numbers of tiles, and that in which the first reaches a chain's end.
+        """The time in which a reader gets these numbers of tiles, and the time for which nothing else can happen.
 
         It awaits each load before it starts the next, except that those with other cores in one loop go together.
         """
         machine, schedule = self.machine, plan.schedule
         delays: dict[object, float] = defaultdict(float)
-        moving = fill = 0.0
+        moving = fill = kept = 0.0
         for prefetch, reuse in plan.reuses.items():
             tile, group, delay = plan.rings[prefetch.ring].slot_bytes, reuse.group(schedule), machine.access
             if reuse.halos:
@@ -148,11 +149,14 @@ class CostModel:
                     fill = max(fill, machine.message(tile) * (sum(group) - 3))
                 else:
                     delay += machine.hardware.timing.multicast * tree.hops
-            together = (reuse.exchanges or group != (1, 1)) and reuse.level is None
+            if reuse.level is not None:  # its one slot is loaded only when the last use is over, and before the next
+                kept += tiles[prefetch] * (delay + tile / machine.link_rate)
+                continue
+            together = reuse.exchanges or group != (1, 1)
             batch = tuple(loop.var for loop in prefetch.access.loops) if together else prefetch
             delays[batch] = max(delays[batch], tiles[prefetch] * delay)
             moving += tiles[prefetch] * tile / machine.link_rate
-        return sum(delays.values()) + moving, fill
+        return sum(delays.values()) + moving, fill + kept
 
     def flows(self, plan: MappingPlan) -> Iterator[tuple[Flow, float]]:
         """All that moves, with its bytes."""

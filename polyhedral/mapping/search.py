@@ -88,7 +88,7 @@ class Search:
         return round(time, 3), -paired, costs[0].dram if paired else 0
 
     def _handicap(self, plan: MappingPlan) -> float:
-        """Of plans that are about as fast, the one that multicasts and exchanges leaves more of the DRAM to others."""
+        """Of plans that are about as fast, the one that shares, keeps and exchanges leaves the DRAM to others."""
         unused = 0
         for prefetch, reuse in plan.reuses.items():
             strides = {slide.axis: slide.stride for slide in prefetch.slides.values()}
@@ -97,7 +97,8 @@ class Search:
             reads = math.prod(prefetch.access.extents[axis] / stride for axis, stride in strides.items())
             unused += len(strides) + 2 * (reads > _WASTEFUL)
             unused += bool(prefetch.skews) and not reuse.relay
-        otherwise = 0 if self.machine.has_caches else (not plan.schedule.share) + plan.schedule.forward
+        plain = plan.schedule.share, plan.schedule.resident, not plan.schedule.forward
+        otherwise = 0 if self.machine.has_caches else plain.count(False)
         return unused * (_DECISIVE if self.mapping.exchange else _NOTICEABLE) + otherwise * _NOTICEABLE
 
     def _best(self, schedules: Iterable[Schedule], count: int) -> list[Schedule]:
@@ -248,6 +249,10 @@ class Search:
         if not self.machine.has_caches:
             if mapping.share is None:
                 yield replace(schedule, share=not schedule.share)
+            # A reader that cuts tiles from frames has no time to load others again.
+            has_panels = any(prefetch.panel for prefetch in self.space.prefetches)
+            if mapping.resident is None and has_panels and not self.space.prepared.slots.frames:
+                yield replace(schedule, resident=not schedule.resident)
             if mapping.forward is None and self.machine.mesh.multicast and schedule.share:
                 yield replace(schedule, forward=not schedule.forward)
             if mapping.exchange is None and self._can_exchange:

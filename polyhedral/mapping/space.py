@@ -89,6 +89,13 @@ class Space:
         total = sum(cycles * counting.total(self.roots + nest, (), values) for nest, cycles in self._work.items())
         return total * self.parts / max(math.prod(self.sizes(values)), 1)
 
+    def cut_bytes(self, values: counting.Values) -> float:
+        """The mean bytes that a block copies out of frames."""
+        copies = ((s, nest) for s, nest in self.block.statements if isinstance(s, ir.Copy))
+        local = ((s, nest) for s, nest in copies if not walk.find(s, ir.Tensor))
+        total = sum(s.src.nbytes * counting.total(self.domain + self.grid.nest(nest), (), values) for s, nest in local)
+        return float(total) / max(math.prod(self.sizes(values)), 1)
+
     def profile(self, number: int, values: counting.Values) -> Any:
         """The work of blocks at evenly spread places on one axis, relative to their mean."""
         axis, size = self.axes[number], max(self.sizes(values)[number], 1)
