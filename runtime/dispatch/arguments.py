@@ -120,7 +120,7 @@ class Launcher:
             return launch
         launch.compiled.launch(launch)
         if not aliased and not self._direct:
-            self._pack = packer(self.compiled.job().kernel).pack
+            self._pack = packer(self.compiled.signature).pack
             self._direct = self.compiled.direct(in_planes(self.compiled.planes, addresses, scalars, tensors)[2])
         return None
 

@@ -12,6 +12,7 @@ from corelane.dataflow import collector, ir
 from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.errors import Error, warn
 from corelane.dataflow.ir import printer, walk
+from corelane.dataflow.ir.formats import packed_memories
 from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.passes.capacity import is_crowded, padding_warnings
 from corelane.dataflow.passes.lists import LEGALISE, PREPARE
@@ -63,9 +64,19 @@ class Compiled:
             self._kernels[target] = run_passes(self.kernel, PREPARE, context), context.arguments
         return self._kernels[target]
 
-    @property
+    @cached_property
+    def _keeps_parameters(self) -> bool:
+        """Only unpacking changes them."""
+        return not packed_memories(self.kernel)
+
+    @cached_property
     def planes(self) -> PlaneArguments:
-        return self._prepared(self.runs_on)[1]
+        return PlaneArguments() if self._keeps_parameters else self._prepared(self.runs_on)[1]
+
+    @property
+    def signature(self) -> ir.Kernel:
+        """A kernel with the parameters of the one that runs."""
+        return self.kernel if self._keeps_parameters else self.job().kernel
 
     @cached_property
     def text(self) -> str:
@@ -104,12 +115,18 @@ class Compiled:
         aliased |= {tensor.name for n, tensor in scales if kernel.tensors[n].name in aliased}
         return Job(kernel, self.mesh, aliased, self.settings.options)
 
+    def _job_to_load(self, aliased: frozenset[str]) -> Job:
+        """If the target allows, the last passes are put off, since code from the disk cache does not need them."""
+        if self.runs_on.loads_unprepared and self._keeps_parameters:
+            return Job(self.kernel, self.mesh, aliased, self.settings.options, prepare=lambda: self.job().kernel)
+        return self.job(aliased)
+
     def artifact(self, job: Job) -> Artifact:
         choices = repr((self.mesh, sorted(job.aliased), sorted(job.options.items()), self.planes, job.homes))
         key = cache.key(self.runs_on.name, self.runs_on.fingerprint(), choices, self.text)
         artifact = cache.fetch(key)
         if artifact is None:
-            artifact = self.runs_on.build(job, listings=False)
+            artifact = self.runs_on.build(job.prepared(), listings=False)
             if artifact.files:
                 cache.store(key, artifact)
         return artifact
@@ -124,7 +141,7 @@ class Compiled:
         executable = self._executables.get(key)
         if executable is None:
             with collector.paused():
-                job = replace(self.job(launch.aliased), homes=key[1])
+                job = replace(self._job_to_load(launch.aliased), homes=key[1])
                 executable = self._executables[key] = self.runs_on.load(job, self.artifact(job))
             # The chip's own target counts exactly, and `corelane check` prints these with its verdict.
             for warning in () if self.runs_on.counts_memory or self.settings.on_host else self.warnings:

@@ -6,7 +6,7 @@ import pkgutil
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from corelane.dataflow import ir
@@ -50,6 +50,10 @@ class Job:
     aliased: frozenset[str] = frozenset()  # tensors that share memory with another one, either being written
     options: Options = field(default_factory=dict)  # each target reads the keys it knows
     homes: Any = None  # what the target's `homes` gave
+    prepare: Callable[[], ir.Kernel] | None = None  # if `kernel` has yet to go through PREPARE, gives what comes of it
+
+    def prepared(self) -> Job:
+        return replace(self, kernel=self.prepare(), prepare=None) if self.prepare else self
 
 
 class Target(ABC):
@@ -62,6 +66,7 @@ class Target(ABC):
     has_memory = False  # whether `store` can keep tensors on its device. A call may then mix those with the CPU's
     has_shards = False  # whether it computes on a shard where that lies. `stage_shards` serves the others
     counts_memory = False  # whether it lays out local memory as the chip does, and refuses what does not fit
+    loads_unprepared = False  # whether `load` can do with a job that is not `prepared`
     tiling = Tiling()
     formats: Collection[DType] = ()  # the storage formats that it can `store` whole
 

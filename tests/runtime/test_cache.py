@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import corelane as cl
+from corelane.runtime.driver import pipeline
 from corelane.runtime.targets.host import HOST
 
 SCALE = 2
@@ -93,3 +94,19 @@ def test_processes_fill_one_cache_at_once(builds, tmp_path):
     children = [subprocess.Popen([sys.executable, example], stdout=subprocess.PIPE, text=True) for _ in range(3)]
     assert [child.communicate()[0] for child in children] == ["Passed\n"] * 3
     assert {path.suffix for path in (tmp_path / "cache").iterdir()} == {".zip"}
+
+
+def test_code_from_the_disk_skips_the_last_passes_until_it_has_a_fault_to_report(builds, monkeypatch):
+    @cl.kernel(grid=(1, 1), check=False)
+    def poke(out, at: cl.int32):
+        @cl.compute
+        def write():
+            out[at] = cl.full((2,), 7.0)[at]
+
+    out, prepared = np.zeros(2), []
+    poke(out, 0)
+    monkeypatch.setattr(pipeline, "PREPARE", (lambda *args: prepared.append(args), *pipeline.PREPARE))
+    (again := poke.using())(out, 1)
+    assert out.tolist() == [7, 7] and len(builds) == 1 and not prepared
+    with pytest.raises(cl.BoundsError, match=r"out\[at\] = "):
+        again(out, 2)

@@ -8,6 +8,7 @@ from corelane.runtime.targets.registry import Executable, Job, Target
 
 class HostTarget(Target):
     name, options, devices = "host", ("threads", "cpu"), ("cpu",)
+    loads_unprepared = True  # it needs only parameters and grids, until it has something to report
 
     def device_name(self) -> str:
         from corelane.codegen.host.cpu import find_cpu

@@ -78,7 +78,7 @@ _idle: list[_Workspace] = []
 
 class HostExecutable(NativeExecutable):
     def __init__(self, job: Job, artifact: Artifact) -> None:
-        self._kernel, self._facts, self._run = job.kernel, artifact.facts["launches"], _scheduler().run
+        self._job, self._facts, self._run = job, artifact.facts["launches"], _scheduler().run
         self._code = _scheduler().load(artifact.files["o"], _cpu(job))
         self._pack = packer(job.kernel).pack
         self._size = 0
@@ -91,7 +91,7 @@ class HostExecutable(NativeExecutable):
     def _plan(self, launch: ir.Launch, facts: Mapping[str, Any], threads: int) -> dict[str, int]:
         cores = math.prod(launch.grid)
         threads = min(threads, cores)
-        bulk = sum(math.prod(ex.constant(n) or 1 for n in t.shape) * t.dtype.itemsize for t in self._kernel.tensors)
+        bulk = sum(math.prod(ex.constant(n) or 1 for n in t.shape) * t.dtype.itemsize for t in self._job.kernel.tensors)
         plan = {"step": self._code.address(facts["step"]), "cores": cores, "threads": threads}
         plan |= {"expected": min(bulk // _BYTES_A_NANOSECOND, 10**6), "isolated": facts["isolated"]}
         plan |= {f"{area}_bytes": facts[area] for area in ("frame", "marks", "data", "scratch")}
@@ -126,7 +126,7 @@ class HostExecutable(NativeExecutable):
             if self._run(self._plans, arguments, workspace.address, borrowed):
                 from corelane.runtime.targets.host.reports import report
 
-                report(self._kernel, self._facts, workspace.memory)
+                report(self._job.prepared().kernel, self._facts, workspace.memory)
         finally:
             if workspace.size <= _KEPT_BYTES and len(_idle) < 2:
                 _idle.append(workspace)
