@@ -29,8 +29,9 @@ gpu-bench: .venv/installed
 	$(BIN)/python benchmarks/gpu_talking.py
 
 # The host target on aarch64, emulated, which is ten times slower.
+# qemu 7.2 fails an assertion of its own when a forked child starts a thread, so the tests of forks are left out.
 arm-test: $(ARM)/python
-	$(ARM)/python -m pytest -q -k "not interpreter" tests/runtime/targets/test_host.py tests/codegen/host \
+	$(ARM)/python -m pytest -q -k "not interpreter and not fork" tests/runtime/targets/test_host.py tests/codegen/host \
 		tests/codegen/llvm/test_conversions.py
 	$(ARM)/python tests/fuzz --target host --seeds $(ARM_SEEDS) --timeout 600
 
