@@ -3,13 +3,22 @@
 import corelane as cl
 
 
-def _multiply(left, top, done, steps):
-    acc = cl.zeros(done.shape)
-    for _ in range(steps):
-        with left.wait() as p, top.wait() as q:
-            acc += p @ q
-    with done.reserve() as result:
-        result.store(acc)
+def _multiply_and_write(left, top, done, out, my_blocks, steps):
+    @cl.compute
+    def multiply():
+        for _ in my_blocks:
+            acc = cl.zeros(done.shape)
+            for _ in range(steps):
+                with left.wait() as p, top.wait() as q:
+                    acc += p @ q
+            with done.reserve() as result:
+                result.store(acc)
+
+    @cl.datamovement
+    def write():
+        for i, j in my_blocks:
+            with done.wait() as result:
+                cl.copy(result, out.block(i, j)).wait()
 
 
 def _rings(a, b, out, bm, bn, bk):
@@ -40,16 +49,7 @@ def summa(a, b, out, bm=64, bn=64, bk=32):
                     broadcast(a.block(i, k), p, across, k % columns, column, columns, lambda at: (row, at))
                     broadcast(b.block(k, j), q, down, k % rows, row, rows, lambda at: (at, column))
 
-    @cl.compute
-    def multiply():
-        for _ in my_blocks:
-            _multiply(left, top, done, steps)
-
-    @cl.datamovement
-    def write():
-        for i, j in my_blocks:
-            with done.wait() as result:
-                cl.copy(result, out.block(i, j)).wait()
+    _multiply_and_write(left, top, done, out, my_blocks, steps)
 
 
 @cl.kernel(grid=(2, 3))
@@ -80,16 +80,7 @@ def systolic(a, b, out, bm=64, bn=64, bk=32):
     def southwards():
         flow(top, lambda i, j, k: b.block(k, j), south, row, rows, lambda at: (at, column))
 
-    @cl.compute
-    def multiply():
-        for _ in my_blocks:
-            _multiply(left, top, done, steps)
-
-    @cl.datamovement
-    def write():
-        for i, j in my_blocks:
-            with done.wait() as result:
-                cl.copy(result, out.block(i, j)).wait()
+    _multiply_and_write(left, top, done, out, my_blocks, steps)
 
 
 @cl.kernel(grid=(2, 2))
