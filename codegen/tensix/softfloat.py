@@ -83,13 +83,9 @@ def _multiply(x: Term, y: Term) -> Term:
 
 def _divide(x: Term, y: Term) -> Term:
     a, b, form = _Parts(x), _Parts(y), _FORMATS[x.dtype]
-    rest, divisor, steps = a.digits.to(uint64), b.digits.to(uint64), [29] if x.dtype is float32 else [10] * 6
-    quotient = Term(ex.const(0, uint64))
-    for step in steps:
-        part = call("floordiv", rest << step, divisor)
-        quotient, rest = (quotient << step) + part, (rest << step) - part * divisor
-    digits = quotient.to(form.word) | rest.differs(0).to(form.word)
-    size = where(b.infinite, 0, form.assembled(a.power - b.power - sum(steps), digits))
+    places = form.width - 4
+    digits = helper("long_quotient", a.digits, b.digits, places)
+    size = where(b.infinite, 0, form.assembled(a.power - b.power - places, digits))
     invalid = a.nan | b.nan | a.zero & b.zero | a.infinite & b.infinite
     return form.signed(call("xor", a.sign, b.sign), invalid, a.infinite | b.zero, size)
 
@@ -148,6 +144,17 @@ def _long_root(f: llvm.Function, digits: Value) -> Value:
     return f.binary("or", f.binary("shl", f.load("i64", root), 1), lost)
 
 
+def _long_quotient(f: llvm.Function, a: Value, b: Value, shift: Value) -> Value:
+    """`(a << shift) // b`, where `a` is less than twice `b`. The lowest digit stands for all that were lost."""
+    quotient, rest = f.variable(a.type, llvm.literal(a.type, 0)), f.variable(a.type, a)
+    with f.loop(0, f.add(f.convert("trunc", shift, "i32"), 1), type="i32"):
+        left = f.load(a.type, rest)
+        goes = f.compare("uge", left, b)
+        f.store(f.binary("shl", f.select(goes, f.binary("sub", left, b), left), 1), rest)
+        f.store(f.binary("or", f.binary("shl", f.load(a.type, quotient), 1), f.convert("zext", goes, a.type)), quotient)
+    return f.binary("or", f.load(a.type, quotient), f.convert("zext", f.compare("ne", f.load(a.type, rest), 0), a.type))
+
+
 def _long_remainder(f: llvm.Function, a: Value, b: Value, shift: Value) -> Value:
     """`(a << shift) % b`, where `a` is less than twice `b`."""
 
@@ -160,7 +167,11 @@ def _long_remainder(f: llvm.Function, a: Value, b: Value, shift: Value) -> Value
     return f.load("i64", rest)
 
 
-_LOOPS: dict[str, Callable[..., Value]] = {"long_root": _long_root, "long_remainder": _long_remainder}
+_LOOPS: dict[str, Callable[..., Value]] = {
+    "long_quotient": _long_quotient,
+    "long_root": _long_root,
+    "long_remainder": _long_remainder,
+}
 _FOR_FLOAT64: dict[str, Callable[..., Term]] = {"sqrt": _root, "fmod": _remainder}
 _PRIMITIVES: dict[str, Callable[..., Term]] = {
     "add": _add,
