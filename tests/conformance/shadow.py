@@ -16,8 +16,8 @@ class Shadow:
         if self.fault or compiled.text in self.seen:
             return on_host(compiled, launch)
         self.seen.add(compiled.text)
-        copies = {id(x): x.detach().clone() for x in launch.tensors}
-        tensors = [copies[id(x)] for x in launch.tensors]
+        copies = {id(x): x.detach().clone() for x in launch.tensors if self.mode == "compare"}
+        tensors = [copies.get(id(x)) for x in launch.tensors]
         on_host(compiled, launch)
         self.report("timed out", f"in `{compiled.kernel.name}`")
         job = compiled.job(launch.aliased)

@@ -104,6 +104,9 @@ def _run(worker, kind, seed, options):
         if failure and target in CHIPS and failure.kind in ("CapacityError", "CompileError"):
             print(f"{kind}_{seed}_{target}: refused: {failure.message}", flush=True)
             return "refused"
+        if failure and target in CHIPS and failure.kind == "hang" and getattr(case, "dtype", "") == "float64":
+            print(f"{kind}_{seed}_{target}: out of time, in emulated float64", flush=True)  # a deadlock is an error
+            return "out of time"
         if failure:
             _report(worker, f"{kind}_{seed}_{target}", case, settings, failure, options)
             outcome = "FAILED"

@@ -70,7 +70,7 @@ class TensixTarget(Target):
             kinds = (ir.Op, ir.Cast, *[ir.Region] * isinstance(s, ir.Matmul | ir.Reduce | ir.Scan))
             if any(node.dtype is float64 for node in walk.find(s, kinds, nested=False)):
                 text = f"{self.chip.title} has no float64, so a processor does this in software"
-                return warn(f"{text}, some hundred times more slowly than float32.", s.span)
+                return warn(f"{text}, hundreds of times more slowly than float32, or worse.", s.span)
 
     def default_mesh(self, grid: tuple[int, int] | None) -> Mesh:
         return find_mesh(self.chip.machine, grid)
