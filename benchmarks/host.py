@@ -217,10 +217,12 @@ def microseconds(function):
 
 def calls():
     numbers = itertools.count()
-    for (name, kernel), (library, make) in itertools.product(
-        (("an explicit kernel", scale), ("a tile program", scale_tiles)), (("torch", torch.ones), ("NumPy", np.ones))
-    ):
-        pairs = [[make(n, dtype=torch.float32 if library == "torch" else np.float32) for _ in "xy"] for n in (256, 512)]
+    libraries = {"torch": torch.ones, "NumPy": partial(np.ones, dtype=np.float32)}
+    if torch.cuda.is_available():
+        libraries["the GPU"] = partial(torch.ones, device="cuda")
+    kernels = {"an explicit kernel": scale, "a tile program": scale_tiles}
+    for (name, kernel), (library, make) in itertools.product(kernels.items(), libraries.items()):
+        pairs = [(make(n), make(n)) for n in (256, 512)]
         kernel, (x, out), turns = kernel.using(), pairs[0], itertools.cycle(pairs)
         anew = microseconds(lambda kernel=kernel, x=x, out=out: kernel(x, out, float(next(numbers))))
         assert out[-1] == next(numbers) - 1
