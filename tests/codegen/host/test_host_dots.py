@@ -63,7 +63,7 @@ def operand(rng, shape, dtype):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 21))])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, *range(2, 21)))])
 def test_any_shape_and_layout(seed, way):
     rng, (context, settings) = random.Random(seed), processor(way)
     (m, n, k), types = (rng.randrange(1, 150) for _ in range(3)), PAIRS[seed % len(PAIRS)]

@@ -53,6 +53,7 @@ def test_streamed_results_are_right_at_every_alignment(block, pitch, monkeypatch
 
 
 @only_x86
+@pytest.mark.slow
 def test_only_a_large_result_is_streamed():
     x, out = np.ones((2, 64, 64), np.float32)
     for launch in (multiply_add.lower(x, x, x, out), move.lower(x, out, (32, 32))):

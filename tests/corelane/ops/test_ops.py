@@ -184,6 +184,7 @@ def test_bad_arguments_are_blamed_on_the_caller(call, words):
     assert str(caught.value).startswith(__file__)
 
 
+@pytest.mark.slow
 def test_a_long_sum_with_few_results_is_split_alike_for_any_number_of_cpus(monkeypatch):
     x, weight, bias = torch.randn(64, 9000), torch.randn(64, 9000), torch.randn(64)
     results, launches = [], []

@@ -202,3 +202,16 @@ def test_the_autotuner_times_the_gpu_and_not_the_launch(torch):
     tuned = cl.autotune(configs=configs, warmup=1, rep=5, cache=False)(gemm)
     assert torch.equal(tuned(a, b, dtype="float16"), (a.double() @ b.double()).half())
     assert tuned.tune(a, b, dtype="float16").config == configs[1]
+
+
+def test_each_launch_has_its_own_scalars(torch):
+    @cl.kernel(grid=(1, 1), target="cuda")
+    def record(out, at: cl.int32, value: cl.float32):
+        @cl.compute
+        def write():
+            out[at] = value
+
+    out = torch.zeros(50, device="cuda")
+    for at in range(50):
+        record(out, at, at + 0.5)
+    assert out.tolist() == [at + 0.5 for at in range(50)]
