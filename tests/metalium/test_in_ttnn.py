@@ -95,7 +95,6 @@ def test_neither_side_is_changed_by_what_the_other_leaves_in_the_tensix_unit(dev
     matmul = example("matmul")["matmul"].using(grid=(1, 1))
     x, w = (put(device, normal(128, 128, seed=seed)) for seed in range(2))
     wide, narrow = put(device, normal(128, 128), ttnn.float32), put(device, normal(128, 128), ttnn.bfloat8_b)
-    exact = ttnn.WormholeComputeKernelConfig(math_fidelity=ttnn.MathFidelity.HiFi2, fp32_dest_acc_en=True)
 
     def written(dtype, kernel, *arguments, blocks=()):
         kernel(*arguments, out := put(device, np.zeros((128, 128)), dtype), *blocks)
@@ -103,7 +102,7 @@ def test_neither_side_is_changed_by_what_the_other_leaves_in_the_tensix_unit(dev
 
     theirs = [
         partial(ttnn.matmul, x, w),
-        partial(ttnn.matmul, x, narrow, dtype=ttnn.bfloat8_b, compute_kernel_config=exact),
+        partial(ttnn.matmul, x, narrow, dtype=ttnn.bfloat8_b),
     ]
     ours = [
         partial(written, ttnn.float32, double, wide),
