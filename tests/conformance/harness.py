@@ -40,7 +40,7 @@ class Case:
     before: object = None  # is given the file's path, before that is imported
     edits: tuple = ()  # pairs of a pattern and its replacement, which shrink the sizes that its script gives
     complaint: str = ""  # a pattern for what it prints in place of failing
-    refusal: str = ""  # it is broken on purpose, and must raise the error of this name
+    refusal: str = ""  # it is broken, and must raise the error of this name
     verdict: tuple = ()  # what is known without running it
 
 

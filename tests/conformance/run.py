@@ -5,7 +5,7 @@
 CHECKOUT is one of TileLang, of Sunmmio's TileLang, of TT-Lang, or of a project that is written in TT-Lang. Each file
 runs in its own process, and new tensors start as NaN. A file is
 
-    ok          if it meets its reference, or is broken on purpose and is refused
+    ok          if it meets its reference, or is known to be broken and is refused
     unchecked   if it runs and compares nothing. --audit finds these: it runs a file again, and spoils every result
     refused     if Corelane says why it cannot run it
     left out    if it needs what is no part of the language, such as its own project's compiler

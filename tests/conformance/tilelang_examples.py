@@ -245,6 +245,7 @@ def gemv(m):
 
 PORTABLE_PATH = "without its fast path, which calls CUDA source"
 NOTES = {
+    "gdn/example_chunk_o_bwd": "it never loads a chunk's last gate",
     "dsa_sparse_finetune/sparse_mla_bwd": "it adds into T.empty",
     "attention_sink/example_gqa_sink_bwd_varlen": "it reads padding that nothing has written",
     **{f"dequantize_gemm/example_dequant_gemm_bf16_{name}": PORTABLE_PATH for name in ("fp4_hopper", "mxfp4_hopper")},

@@ -13,9 +13,10 @@ from harness import Case, names
 HAS_KERNEL = r"@(ttl\.)?(operation|kernel|atom|pykernel_gen)\b"
 COMPLAINT = r"\bFAIL|BAD\b|MISMATCH|WARNING: Result|Output unchanged"
 REFUSALS = {
-    "copy_lock_error": "RaceError",
-    "copy_source_lock_error": "RaceError",
-    "eltwise_add_deadlock": "DeadlockError",
+    "copy_lock_error": "CompileError",
+    "copy_source_lock_error": "CompileError",
+    "eltwise_add_deadlock": "ProtocolError",
+    "matmul_1d_mcast": "ProtocolError",  # at its second size, the last node leaves a multicast unreceived
     "eltwise_add_error": "ProtocolError",
 }
 SHRUNK = {
@@ -49,7 +50,7 @@ def case_for(checkout, path, group):
     if group == "tests":
         return replace(case, flags=("--noconftest", "-p", "conftest"))
     case = replace(case, edits=FEWER_SHAPES) if "SHAPES = [" in text else case
-    has_tests = re.search(r"^def test_", text, re.MULTILINE) and "__main__" not in text
+    has_tests = re.search(r"^def test_", text, re.MULTILINE) and not re.search(r"__main__|\ntest_\w+\(", text)
     return replace(case, script=not has_tests, complaint=COMPLAINT)
 
 

@@ -23,6 +23,7 @@ from corelane.dataflow.frontend.explicit import movement
 from corelane.dataflow.frontend.explicit.declarations import ProgramSource, outline, trace_launches
 from corelane.dataflow.frontend.explicit.functions import as_grid
 from corelane.dataflow.frontend.explicit.tensors import TensorBlock, TensorView
+from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.names import Names
 from corelane.kernels.explicit import Kernel
 from corelane.runtime.driver.session import Settings
@@ -159,7 +160,8 @@ class _Assembly:
 
     def _move(self, thread: Thread | None, last: bool, engine: ThreadEngine) -> None:
         if thread:
-            self._run(thread, engine)
+            with engine.builder.when(ex.TRUE):  # which releases its slots before it waits for the output
+                self._run(thread, engine)
         if last and self._computes and self._output and not self._output.used:
             self._resident = self._output.resident = Resident(self._output, self._factors[-1])
             self._resident.write_back()
