@@ -17,7 +17,6 @@ from corelane.dataflow.errors import (
     RaceError,
 )
 from corelane.dataflow.frontend import placements as placement
-from corelane.dataflow.frontend.engine.selection import concatenate
 from corelane.dataflow.frontend.engine.values import where
 from corelane.dataflow.frontend.explicit.collectives import AllReduce, Group
 from corelane.dataflow.frontend.explicit.functions import (
@@ -26,6 +25,7 @@ from corelane.dataflow.frontend.explicit.functions import (
     cast,
     cdiv,
     compute,
+    concatenate,
     core,
     datamovement,
     distribute,

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import BoundsError, CompileError, ProtocolError
-from corelane.dataflow.frontend.engine import promotion
+from corelane.dataflow.frontend.engine import promotion, selection
 from corelane.dataflow.frontend.engine.builder import caller_span, current, shallow
 from corelane.dataflow.frontend.engine.indexing import Pick, check_in_slice, parse_key
 from corelane.dataflow.frontend.engine.loops import Range
@@ -206,19 +206,13 @@ class Block(Operand):
         return total / (math.prod(self.shape) // math.prod(total.shape))
 
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> Any:
-        from corelane.dataflow.frontend.engine.selection import position_of
-
-        return position_of("max", self, axis, keepdims)
+        return selection.position_of("max", self, axis, keepdims)
 
     def argmin(self, axis: int | None = None, keepdims: bool = False) -> Any:
-        from corelane.dataflow.frontend.engine.selection import position_of
-
-        return position_of("min", self, axis, keepdims)
+        return selection.position_of("min", self, axis, keepdims)
 
     def topk(self, k: int, axis: int = -1, largest: bool = True) -> Any:
-        from corelane.dataflow.frontend.engine.selection import top
-
-        return top(self, k, axis, largest)
+        return selection.top(self, k, axis, largest)
 
     def cumsum(self, axis: int = -1) -> Block:
         source, result = self.stored().plain(), allocate(self.shape, self._total_type(), "cumsum")

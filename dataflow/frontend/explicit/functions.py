@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any
 
@@ -158,6 +158,23 @@ def maximum(a: Any, b: Any) -> Any:
 
 def minimum(a: Any, b: Any) -> Any:
     return _extreme(min, a, b)
+
+
+def concatenate(arrays: Sequence[Block], axis: int = 0) -> View:
+    """Blocks joined along an axis that they have, in the type in which they meet."""
+    parts = list(arrays) if isinstance(arrays, list | tuple) else []
+    if not parts or not all(isinstance(part, Block) for part in parts):
+        given = ", ".join(map(describe, parts or [arrays]))
+        raise CompileError(f"concatenate takes a list of blocks, not {given}")
+    along = as_axis(axis, parts[0].ndim, describe(parts[0]))
+    if len({(part.ndim, part.shape[:along], part.shape[along + 1 :]) for part in parts}) > 1:
+        shapes = " and ".join(str(part.shape) for part in parts)
+        raise CompileError(f"blocks of shapes {shapes} differ along another axis than {along}")
+    shape = (*parts[0].shape[:along], sum(part.shape[along] for part in parts), *parts[0].shape[along + 1 :])
+    joined, start = blocks.allocate(shape, meeting_type(parts), "joined"), 0
+    for part in parts:
+        joined[(*[slice(None)] * along, slice(start, start := start + part.shape[along]))] = part
+    return joined
 
 
 def _destination(out: object, shape: tuple[int, ...], *sources: View) -> View:

@@ -22,12 +22,12 @@ from corelane.dataflow.machine.paging import BLOCK_FLOATS
 from corelane.runtime.memory.packed import zeros
 from corelane.runtime.memory.resident import DeviceTensor, count_traffic
 from corelane.runtime.targets.tensix.arenas import Arena, Room
-from corelane.runtime.targets.tensix.connection import Connection, Request, connected
+from corelane.runtime.targets.tensix.connection import Connection, connected
 from corelane.runtime.targets.tensix.devices import Place
 from corelane.runtime.targets.tensix.images import LaunchImage
 from corelane.runtime.targets.tensix.monitor import Monitor
 from corelane.runtime.targets.tensix.pages import Array, as_pages, from_pages, page_count
-from corelane.runtime.targets.tensix.resets import RESET_CLOCKS, boot, reset
+from corelane.runtime.targets.tensix.resets import RESET_CLOCKS, Request, boot, reset
 
 _FIRST_ADDRESS = 1 << 20  # the driver has uses for the start of each bank
 _LEAST_FOR_KERNELS = 16 << 10  # of L1 above the code, which no shard may take

@@ -17,8 +17,8 @@ from typing import Any
 from corelane.codegen.tensix.chips import Chip
 from corelane.dataflow.errors import ArgumentError, DeviceError, Error
 from corelane.runtime.targets.tensix.devices import DEVICES, Place
+from corelane.runtime.targets.tensix.resets import Request
 
-Request = tuple[Any, ...]  # the name of a Device's method, and its arguments
 _CLOSING_SECONDS = 10
 _SETTINGS = ("TT_METAL_SIMULATOR", "TT_SIM_COST_MODEL")
 

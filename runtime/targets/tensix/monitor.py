@@ -18,7 +18,7 @@ from corelane.dataflow.ir.dtypes import as_dtype
 from corelane.runtime.targets.printing import format_value
 from corelane.runtime.targets.tensix.connection import Request
 from corelane.runtime.targets.tensix.pages import from_pages, page_count
-from corelane.runtime.targets.tensix.resets import RESET_HINT, reset
+from corelane.runtime.targets.tensix.resets import RESET_HINT, Request, reset
 
 Core = tuple[int, int]
 Statuses = dict[tuple[Core, int], int]  # by core and processor

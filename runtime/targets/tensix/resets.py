@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from corelane.codegen.tensix import chips, mailbox, startup
 from corelane.dataflow.errors import DeviceError, Span
 
-if TYPE_CHECKING:
-    from corelane.runtime.targets.tensix.connection import Connection, Request
-
+Request = tuple[Any, ...]  # the name of a Device's method, and its arguments
 RESET_CLOCKS = 16  # a reset is seen only if it lasts
 _BOOT_CLOCKS = 20_000
 RESET_HINT = "A card that is stuck needs a reset: `tt-smi -r`."
+
+
+class Served(Protocol):
+    """A device, wherever it lives."""
+
+    stride: int
+
+    def __call__(self, requests: Sequence[Request], /) -> list[Any]: ...
 
 
 def reset(chip: chips.Chip, core: tuple[int, int], running: Sequence[chips.Hart] = (), units: int = 0) -> Request:
@@ -23,7 +29,7 @@ def reset(chip: chips.Chip, core: tuple[int, int], running: Sequence[chips.Hart]
     return "write", chip.worker(*core), chips.SOFT_RESET, struct.pack("<I", held)
 
 
-def boot(chip: chips.Chip, device: Connection, cores: Sequence[tuple[int, int]], span: Span) -> None:
+def boot(chip: chips.Chip, device: Served, cores: Sequence[tuple[int, int]], span: Span) -> None:
     """Run the boot code on some cores, and leave them in reset."""
     brisc, stop = chip.harts[chips.BRISC], [reset(chip, core) for core in cores]
     pieces = (brisc.start, startup.boot_code(chip)), (mailbox.STATUS, struct.pack("<I", mailbox.UNSTARTED))

@@ -195,7 +195,7 @@ def test_a_bad_setting_is_refused(settings, message):
 @pytest.mark.filterwarnings("error")
 def test_the_default_check_is_brief_and_quiet(monkeypatch):
     budgets, check = [], proof.check
-    monkeypatch.setattr(proof, "check", lambda *args: budgets.append(args[3]) or check(*args))
+    monkeypatch.setattr(proof, "check", lambda *args, **more: budgets.append(args[3]) or check(*args, **more))
     kernel = T.compile(scaling(T.dynamic("m"), 17), out_idx=2)
     for m in (50_000, 1, 2, 3, 4):
         np.testing.assert_array_equal(kernel(grid(m, 17), 1), grid(m, 17) * 2)

@@ -6,7 +6,7 @@ import plain_integers as plain
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.accesses import is_dense, is_injective, strided
 from corelane.dataflow.analysis.facts import Facts
-from corelane.dataflow.checker.elements import _are_digits
+from corelane.dataflow.checker.elements import are_digits
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import int8, int32, int64
 
@@ -18,7 +18,7 @@ def test_digits_against_enumeration():
         sums = list(map(sum, itertools.product(*([stride * k for k in range(count)] for stride, count in digits))))
         assert is_dense(digits) == (len(set(sums)) == max(sums) - min(sums) + 1)
         assert is_injective(digits) <= (len(set(sums)) == len(sums))
-        assert is_injective(digits) == _are_digits((abs(stride), count) for stride, count in digits)
+        assert is_injective(digits) == are_digits((abs(stride), count) for stride, count in digits)
         injective += is_injective(digits)
     assert injective > 1000
 

@@ -18,6 +18,7 @@ from corelane.dataflow.errors import ArgumentError, DeviceError
 from corelane.dataflow.ir.sharding import Core
 from corelane.runtime.targets.tensix.connection import Request
 from corelane.runtime.targets.tensix.devices import Driver, Libttsim, Place
+from corelane.runtime.targets.tensix.resets import Request
 
 RELEASES = ("0.81.1",)
 """Those of ttnn that the loaders were tested with. The extra `ttnn` pins the same."""

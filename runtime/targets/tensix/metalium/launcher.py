@@ -24,7 +24,7 @@ from corelane.runtime.targets.tensix.metalium import loaders
 from corelane.runtime.targets.tensix.metalium.devices import Host
 from corelane.runtime.targets.tensix.metalium.tensors import Borrowed
 from corelane.runtime.targets.tensix.monitor import Monitor
-from corelane.runtime.targets.tensix.resets import RESET_HINT
+from corelane.runtime.targets.tensix.resets import RESET_HINT, Request
 
 _ALIGNMENT, _PAGE = 64, 2048
 _QUIET_CLOCKS, _STOPPING_SECONDS = 2000, 60
