@@ -16,7 +16,6 @@ from corelane.codegen.tensix.layout import held_as, local_layout, page_bytes
 from corelane.dataflow import errors, ir
 from corelane.dataflow.ir.dtypes import as_dtype
 from corelane.runtime.targets.printing import format_value
-from corelane.runtime.targets.tensix.connection import Request
 from corelane.runtime.targets.tensix.pages import from_pages, page_count
 from corelane.runtime.targets.tensix.resets import RESET_HINT, Request, reset
 

@@ -16,7 +16,6 @@ import numpy as np
 from corelane.codegen.tensix import chips
 from corelane.dataflow.errors import ArgumentError, DeviceError
 from corelane.dataflow.ir.sharding import Core
-from corelane.runtime.targets.tensix.connection import Request
 from corelane.runtime.targets.tensix.devices import Driver, Libttsim, Place
 from corelane.runtime.targets.tensix.resets import Request
 

@@ -18,7 +18,6 @@ from corelane.runtime.cache import Artifact
 from corelane.runtime.memory.planes import PlaneView
 from corelane.runtime.memory.resident import count_traffic
 from corelane.runtime.targets.registry import Job
-from corelane.runtime.targets.tensix.connection import Request
 from corelane.runtime.targets.tensix.images import LaunchImage, packed_arguments
 from corelane.runtime.targets.tensix.metalium import loaders
 from corelane.runtime.targets.tensix.metalium.devices import Host
