@@ -54,7 +54,8 @@ def _show_traceback(error: Exception) -> None:
     report = traceback.TracebackException.from_exception(error)
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
     ours = [module.partition(".")[0] in _MACHINERY for module in modules]
-    if not ours[-1] or isinstance(error, SyntaxError | ModuleNotFoundError):
+    misspelt = isinstance(error, AttributeError) and report.stack[-1].name == "__getattr__" and not ours[-2]
+    if not ours[-1] or misspelt or isinstance(error, SyntaxError | ModuleNotFoundError):
         report.stack[:] = [frame for frame, hidden in zip(report.stack, ours, strict=False) if not hidden]
     print(*report.format(), sep="", end="", file=sys.stderr)
     if isinstance(error, ModuleNotFoundError) and error.name == "torch":

@@ -21,6 +21,8 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import Format
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.ports import Port
+from corelane.dataflow.machine.mesh import Mesh
+from corelane.dataflow.passes.scopes import has_operand_memories
 from corelane.polyhedral.model.accesses import BlockProgram, NestAccess, NestLoop
 
 _WORTHWHILE = 0.75  # the largest share of its loads' bytes that a frame may have
@@ -31,13 +33,15 @@ def _loads(block: BlockProgram, changing: Collection[ir.Tensor]) -> dict[NestAcc
     return {a: a.statement for a in steady if a.is_copy and isinstance(a.statement, ir.Copy) and block.is_static(a)}
 
 
-def without_repeats(block: BlockProgram, changing: Collection[ir.Tensor]) -> ir.Body:
+def without_repeats(block: BlockProgram, changing: Collection[ir.Tensor], mesh: Mesh) -> ir.Body:
     """The body, with one buffer for all the loads of a tile that stand side by side and are only read afterwards."""
     body, same = block.launch.body, defaultdict[object, list[ir.Copy]](list)
+    products = [s for s in walk.statements(body) if isinstance(s, ir.Matmul) and has_operand_memories(mesh)]
+    sides = {operand.memory: side for s in products for side, operand in enumerate((s.a, s.b))}
     for access, copy in _loads(block, changing).items():
         if isinstance(buffer := copy.dst.memory, ir.Buffer) and copy.dst.is_whole:
             tile = replace(copy.src, origin=access.origin)
-            same[access.nest, tile, repr(copy.pad), buffer.shape, buffer.space].append(copy)
+            same[access.nest, tile, repr(copy.pad), buffer.shape, buffer.space, sides.get(buffer)].append(copy)
     merged: dict[ir.Stmt, tuple[ir.Memory, ir.Memory]] = {}
     for copies in (copies for copies in same.values() if len(copies) > 1):
         writers = Counter(memory for s in walk.statements(body) for memory in walk.writes(s))

@@ -51,7 +51,7 @@ def prepare(
     block = analysed(unconditional(block, solver), block)
     block = analysed(staged(block, aliases, names, room, thorough=not machine.has_caches), block)
     changing = aliases.changing(block)
-    block = analysed(without_repeats(block, changing), block)
+    block = analysed(without_repeats(block, changing, machine.mesh), block)
     body = block.launch.body
 
     execute_only = AddressSlice(body, changing).execute_only

@@ -1,5 +1,6 @@
 """Random kernels on packed tensors, in both languages. Each comes with a `model`, which says the same in NumPy."""
 
+import ml_dtypes
 import numpy as np
 from format_rules import GROUPS, awkward, rounded
 
@@ -21,7 +22,8 @@ def stored(values, dtype):
 
 class FormatCase(Case):
     def check(self, **settings):
-        names = self.scope(self.source, cl=cl, T=T, np=np, stored=stored, read_box=read_box, write_box=write_box)
+        modules = {"cl": cl, "T": T, "np": np, "ml_dtypes": ml_dtypes}
+        names = self.scope(self.source, **modules, stored=stored, read_box=read_box, write_box=write_box)
         rng, sums = np.random.default_rng(0), names["SUMS"]
         # Sums of small integers are exact in any order.
         drawn = [rng.integers(-4, 5, a.shape) if sums else awkward(rng, a.shape) for a in self.arguments]
@@ -82,10 +84,13 @@ class Writer:
             **{"row": f"b * 1.0 + a[{self.rows - 1}]", "rows": "b * 1.0 + a.sum(1, keepdims=True)"},
         }[self.work]
 
-    def model(self):
+    def model(self, is_explicit):
         at = f"(i * {self.rows}, j * {self.columns})"
         block = [f"a, b = read_box(x, {at}, {self.block}, 0), y"]
-        block += [f"write_box(out, {at}, stored(stored({self.formula()}, BETWEEN), OUT))"]
+        value = self.formula()
+        if is_explicit and "@" in value and all("int" in dtype for dtype in (self.x, self.y, self.between)):
+            value = f"({value}).astype(np.int32).astype(ml_dtypes.{self.between}).astype(int)"  # an integer wraps
+        block += [f"write_box(out, {at}, stored(stored({value}, BETWEEN), OUT))"]
         return indented("def model(x, y, out):", indented(f"for i, j in np.ndindex{self.counts}:", block))
 
     def _route(self):
@@ -169,7 +174,8 @@ def _write(draw):
     writer = Writer(draw)
     lines = [f"X, Y, BETWEEN, OUT = {(writer.x, writer.y, writer.between, writer.out)}"]
     lines += [f"SUMS = {'@' in writer.formula() or writer.work == 'rows'}"]
-    lines += [*draw.pick(writer.explicit, writer.tile)(), *writer.model()]
+    write = draw.pick(writer.explicit, writer.tile)
+    lines += [*write(), *writer.model(write == writer.explicit)]
     arrays = (
         Array("x", writer.x, writer.shape),
         Array("y", writer.y, writer.other),
