@@ -22,7 +22,6 @@ from corelane.dataflow.ir.dtypes import Format
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.ports import Port
 from corelane.dataflow.machine.mesh import Mesh
-from corelane.dataflow.passes.scopes import has_operand_memories
 from corelane.polyhedral.model.accesses import BlockProgram, NestAccess, NestLoop
 
 _WORTHWHILE = 0.75  # the largest share of its loads' bytes that a frame may have
@@ -36,7 +35,8 @@ def _loads(block: BlockProgram, changing: Collection[ir.Tensor]) -> dict[NestAcc
 def without_repeats(block: BlockProgram, changing: Collection[ir.Tensor], mesh: Mesh) -> ir.Body:
     """The body, with one buffer for all the loads of a tile that stand side by side and are only read afterwards."""
     body, same = block.launch.body, defaultdict[object, list[ir.Copy]](list)
-    products = [s for s in walk.statements(body) if isinstance(s, ir.Matmul) and has_operand_memories(mesh)]
+    are_apart = len(mesh.hardware.memories) > 1  # a product's operands have a memory each
+    products = [s for s in walk.statements(body) if isinstance(s, ir.Matmul) and are_apart]
     sides = {operand.memory: side for s in products for side, operand in enumerate((s.a, s.b))}
     for access, copy in _loads(block, changing).items():
         if isinstance(buffer := copy.dst.memory, ir.Buffer) and copy.dst.is_whole:
