@@ -104,7 +104,7 @@ PASSES: tuple[Pass[Binaries], ...] = (
 )
 
 
-def _phases(kernel: ir.Kernel, options: Mapping[str, Any]) -> int:
+def phases_of(kernel: ir.Kernel, options: Mapping[str, Any]) -> int:
     fidelity = options.get("fidelity", _DEFAULT_FIDELITY)
     if str(fidelity).lower() not in _FIDELITIES:
         raise ArgumentError(f"there is no fidelity {fidelity!r}", kernel.span, 'Use 1, 2, 3, 4 or "float32".')
@@ -113,7 +113,7 @@ def _phases(kernel: ir.Kernel, options: Mapping[str, Any]) -> int:
 
 def planned_kernel(kernel: ir.Kernel, chip: chips.Chip, options: Mapping[str, Any]) -> ir.Kernel:
     """With all the blocks that its code would have, for counting them without making that code."""
-    return _unfenced(run_passes(kernel, PASSES, Binaries(chip, _phases(kernel, options), aliased=frozenset())))
+    return _unfenced(run_passes(kernel, PASSES, Binaries(chip, phases_of(kernel, options), aliased=frozenset())))
 
 
 def compile_kernel(
@@ -127,7 +127,7 @@ def compile_kernel(
     """The tensors that are on the chip already have their paging `given`."""
     places = {span: number for number, span in reversed(list(enumerate(spans(kernel))))}
     declared = frozenset(semaphore for launch in kernel.launches for semaphore in launch.semaphores)
-    result = Binaries(chip, _phases(kernel, options), aliased=aliased, listings=listings)
+    result = Binaries(chip, phases_of(kernel, options), aliased=aliased, listings=listings)
     kernel = run_passes(kernel, PASSES, result)
     paging, rounded = tensor_paging(kernel, aliased, given), result.rounded and places.get(result.rounded, 0)
     tensors = [(astuple(paging[tensor].layout), paging[tensor].padding) for tensor in kernel.tensors]
@@ -174,14 +174,18 @@ def _unfenced(kernel: ir.Kernel) -> ir.Kernel:
     return walk.with_programs(kernel, lambda _, program: without(program.body))
 
 
-def _movers(shared: Shared) -> Iterator[tuple[ir.Program, Processor]]:
-    """Each has a NoC to itself. Reads do best on NoC 0, and writes on NoC 1. Further programs are guests."""
-    programs = [program for program in shared.launch.programs if program.role == "datamovement"]
+def movers_by_network(launch: ir.Launch) -> list[list[ir.Program]]:
+    """Each has a NoC to itself. Reads do best on NoC 0, and writes on NoC 1. Further programs follow, as guests."""
+    programs = [program for program in launch.programs if program.role == "datamovement"]
     programs.sort(key=lambda program: not effects.tensors(effects.read(program.body)))
     hosts = sorted(programs, key=lambda program: (not ends_in(program.body), program.name.endswith(SERVER)))[:2]
-    for network, host in enumerate(program for program in programs if program in hosts):
+    guests = [program for program in programs if program not in hosts]
+    return [[host, *guests[1 - n :: 2]] for n, host in enumerate(program for program in programs if program in hosts)]
+
+
+def _movers(shared: Shared) -> Iterator[tuple[ir.Program, Processor]]:
+    for network, (host, *guests) in enumerate(movers_by_network(shared.launch)):
         hart, piping = shared.memory.chip.harts[_MOVERS[network]], bool(ends_in(host.body))
-        guests = [program for program in programs if program not in hosts][1 - network :: 2]
         shared.routes |= multicasts.routes(shared.kernel, shared.launch, [host, *guests])
         if guests:
             yield host, (PipingHost if piping else Host)(shared, hart, [host, *guests], network)

@@ -176,6 +176,7 @@ class MatmulPlanner(PackingPlanner):
         self.span, pages = loop.span, _pages(total)
         self.note(f"`{total.memory.name}` stays in Dst through the loop")
         sources: tuple[Source, ...] = (ZEROS,) * len(pages) if position else pages
+        self.span = body[0].span
         self.emit(Fence((local(total),)), Open(sources, wide=len(pages) > _HALF))
         self._resident = total
         self.body(body[bool(position) : position + 1])
@@ -184,6 +185,7 @@ class MatmulPlanner(PackingPlanner):
         private = position and isinstance(total.memory, ir.Buffer) and self._users[total.memory] == len(products) + 2
         if copy := self._copy_of(body[end], total) if private else None:
             self.body(body[position + 1 : end])
+            self.span = body[end].span
         self._resident = None
         self.emit(Close(_pages(copy or total)))
         return 1 + (end if copy else position)

@@ -26,7 +26,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.sharding import HERE, Core
 
-_SHIFTED_BYTES, _FILLED_BYTES = 256, 32  # at a time
+SHIFTED_BYTES, _FILLED_BYTES = 256, 32  # at a time
 
 
 def _counter(copy: ir.Copy) -> int:
@@ -40,7 +40,7 @@ class Mover(Processor):
         super().__init__(shared, hart, body, function)
         self.noc = Noc(self, network)
         self._copies = walk.find(body, ir.Copy)
-        self._spare = self.memory.place(("spare", hart), _SHIFTED_BYTES + self.chip.network.read_alignment)
+        self._spare = self.memory.place(("spare", hart), SHIFTED_BYTES + self.chip.network.read_alignment)
 
     def start(self) -> None:
         self.noc.start()
@@ -51,7 +51,7 @@ class Mover(Processor):
                 for anyone in self.cases(self._anyone(s.cores)):
                     if anyone:
                         with self.multicasting(s):
-                            _Copying(self, s).emit()
+                            Copying(self, s).emit()
                 if s.transfer is None:
                     self.noc.finish(_counter(s))
             case ir.Await():
@@ -227,7 +227,7 @@ class Mover(Processor):
         self.noc.finish(WRITES)
 
 
-class _Copying:
+class Copying:
     """The code of one Copy. `offsets` are places in the regions, one for each dimension."""
 
     def __init__(self, mover: Mover, copy: ir.Copy) -> None:
@@ -253,12 +253,27 @@ class _Copying:
         assert not isinstance(region.memory, ir.Tensor)
         return self.m.address(region.memory, ex.element(region, offsets), section)
 
+    @property
+    def is_whole_block(self) -> bool:
+        return not self.tensor and self.src.is_whole and self.dst.is_whole
+
+    @property
+    def directions(self) -> tuple[int | None, int | None]:
+        """The dimensions down and across the tiles that both ends have. With no first, it goes line by line."""
+        down, across = self._dimensions(self.near)
+        return down if self._dimensions(self.far) == (down, across) else None, across
+
+    @property
+    def alignment(self) -> int:
+        """A run whose two addresses differ modulo this has to be shifted."""
+        return self.noc.network.read_alignment if self.reading else 16
+
     def emit(self) -> None:
         m, shape = self.m, self.src.shape
-        if not self.tensor and self.src.is_whole and self.dst.is_whole:
+        if self.is_whole_block:
             return self._whole_block()
-        down, across = self._dimensions(self.near)
-        if down is None or across is None or self._dimensions(self.far) != (down, across):
+        down, across = self.directions
+        if down is None or across is None:
             with m.nest([1 if d == across else n for d, n in enumerate(shape)]) as offsets:
                 self._line(offsets, across, ex.ONE if across is None else ex.index(shape[across]))
             return
@@ -381,11 +396,10 @@ class _Copying:
         else:
             far = self._local(self.far, offsets, section)
         source, destination = (near, far) if self.near is self.src else (far, near)
-        alignment = noc.network.read_alignment if self.reading else 16
-        alike = f.compare("eq", f.binary("and", f.binary("xor", near, far), alignment - 1), 0)
+        alike = f.compare("eq", f.binary("and", f.binary("xor", near, far), self.alignment - 1), 0)
         for direct in f.branches(alike):
             if not direct:
-                m.set("moved", f.intrinsic("umin", m.get("moved"), i32(_SHIFTED_BYTES)))
+                m.set("moved", f.intrinsic("umin", m.get("moved"), i32(SHIFTED_BYTES)))
             size = m.get("moved")
             if self.reading and self.tensor:
                 landing = destination if direct else m.spare_like(source)

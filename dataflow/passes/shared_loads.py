@@ -125,7 +125,7 @@ class _SharedLoads:
             return [read], [], [], [arrived]
         sender = s.sender or ir.Cores(group.row, group.column)
         ready, sent = (self.semaphore(f"{_ring(s).name}_{word}") for word in ("ready", "sent"))
-        parts = [(_has_cores(part), part) for part in _around(sender, group)]
+        parts = [(_has_cores(part), part) for part in around(sender, group)]
         multicast = [x for anyone, part in parts for x in _when(anyone, [ir.Copy(s.dst, s.dst, transfer, cores=part)])]
         send = [*_take(ready, others), arrived, *multicast]
         tell = [x for anyone, part in parts for x in _when(anyone, [ir.Signal(sent, "set", ex.ONE, part)])]
@@ -169,7 +169,7 @@ def _ring(s: ir.SharedLoad) -> ir.Ring:
     return s.dst.memory.ring
 
 
-def _around(core: ir.Cores, group: ir.Cores) -> list[ir.Cores]:
+def around(core: ir.Cores, group: ir.Cores) -> list[ir.Cores]:
     """The rest of a group: the rows above and below a core, and the two sides of its own."""
     row = group.row if group.rows == ex.ONE else core.row
     column = group.column if group.columns == ex.ONE else core.column
