@@ -24,8 +24,8 @@ from corelane.dataflow.ir import printer
 from corelane.dataflow.machine.mesh import find_mesh
 from corelane.dataflow.passes.lists import TIDY
 from corelane.dataflow.passes.manager import PassContext, run_passes
-from corelane.dataflow.timing import predict
 from corelane.polyhedral import Derivation, derive
+from corelane.runtime.driver.predictions import predict
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from examples import matmul, summa, tile_attention

@@ -34,7 +34,7 @@ def _format(dtype: DType) -> int:
     return isa.BF16 if held_as(dtype) is bfloat16 else isa.FP32 if dtype.is_float else isa.INT32
 
 
-def _through_srca(source: Source) -> bool:
+def through_srca(source: Source) -> bool:
     """The unpacker writes only 32-bit elements straight to Dst, and cannot transpose those."""
     return isinstance(source, Page) and (held_as(source.memory.dtype).bits < 32 or source.transposed)
 
@@ -45,7 +45,7 @@ def _face_start(section: Section, face: int) -> int:
 
 
 def _straight_to_dst(source: Source) -> bool:
-    return isinstance(source, Page | Gather) and not _through_srca(source)
+    return isinstance(source, Page | Gather) and not through_srca(source)
 
 
 class TensixThread(Processor):
@@ -214,7 +214,7 @@ class Unpack(TensixThread):
                 address, dtype = self._gathered(source), source.value.dtype
             else:
                 continue
-            if isinstance(source, Page) and _through_srca(source):
+            if isinstance(source, Page) and through_srca(source):
                 self._prepare(0, dtype, source.transposed)
             else:
                 if not waited:
@@ -223,7 +223,7 @@ class Unpack(TensixThread):
                         self.wait_for(chips.MATH, self.get("last zeroed"))
                 waited = True
                 self._prepare(0, dtype, dst_row=self.f.add(self.get("first row"), tile * isa.TILE_ROWS))
-            self._unpack(address, hand_over=_through_srca(source))
+            self._unpack(address, hand_over=through_srca(source))
         if waited:
             self.finish_step()
 
@@ -287,7 +287,7 @@ class Math(TensixThread):
             half = self.f.binary("udiv", self.get("first row"), _HALF_ROWS)
             self.push(isa.zero_dst(whole=len(sources) > isa.DST_TILES // 2), half)
         for tile, source in enumerate(sources):
-            if isinstance(source, Page) and _through_srca(source):
+            if isinstance(source, Page) and through_srca(source):
                 self._point_at(ex.index(tile))
                 faces = (0, 2, 1, 3) if source.transposed else (0, 1, 2, 3)
                 pairs = [(FACE * face + half, FACE * n + half) for n, face in enumerate(faces) for half in (0, 8)]

@@ -164,12 +164,13 @@ class Tuner:
     def _predict(self, entrant: _Entrant) -> None:
         from corelane.dataflow.stepping import named_scalars
         from corelane.dataflow.stepping.events import DependsOnData
-        from corelane.dataflow.timing import predict
+        from corelane.runtime.driver.predictions import predict
 
         kernel = entrant.compiled.kernel
         with contextlib.suppress(Error, DependsOnData):
             scalars = named_scalars(kernel, entrant.scalars)
-            found = predict(kernel, entrant.compiled.mesh, scalars, events=_EVENTS)
+            fidelity = entrant.compiled.settings.options.get("fidelity") if entrant.compiled.mesh.tiled else None
+            found = predict(kernel, entrant.compiled.mesh, scalars, fidelity=fidelity, events=_EVENTS)
             seconds = found.seconds or found.cycles * 1e-9  # a mesh with no clock counts as 1 GHz
             entrant.trial.predicted = seconds * 1e3
 

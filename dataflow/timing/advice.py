@@ -45,7 +45,7 @@ class _Trial:
     change: str
     span: Span
     kernel: ir.Kernel
-    passes: int
+    fidelity: object
     improves_on: tuple[str, ...] = ()  # simpler changes, which it must beat to be worth a mention
     same_events: bool = True
 
@@ -55,18 +55,18 @@ def advise(prediction: Prediction, scalars: Scalars) -> tuple[list[Advice], int]
     trials = [trial for trial in _trials(prediction) if _fits(trial.kernel, prediction)]
     if not trials or not prediction.cycles:
         return [], 0
-    mesh, censuses = prediction.mesh, [stage.census for stage in prediction.stages]
+    censuses = [stage.census for stage in prediction.stages]
     events = max(_EVENTS // (len(trials) + 1), _LEAST_EVENTS)
+    timed = partial(predict, mesh=prediction.mesh, scalars=scalars, events=events, back_end=prediction.back_end)
     baseline = prediction
     if sum(len(stage.schedule.events) for stage in prediction.stages) > events:  # compare like with like
-        passes = prediction.processor.passes
-        baseline = predict(prediction.kernel, mesh, scalars, fidelity=passes, events=events, censuses=censuses)
+        baseline = timed(prediction.kernel, fidelity=prediction.fidelity, censuses=censuses)
     savings: dict[str, float] = {}
     found = []
     for trial in trials:
         known: Sequence[Census | None] = [stage.census for stage in baseline.stages] if trial.same_events else ()
         try:
-            cycles = predict(trial.kernel, mesh, scalars, fidelity=trial.passes, events=events, censuses=known).cycles
+            cycles = timed(trial.kernel, fidelity=trial.fidelity, censuses=known).cycles
         except (Error, Incomplete):
             continue
         saving = savings[trial.change] = 1 - cycles / baseline.cycles
@@ -89,7 +89,7 @@ def _trials(prediction: Prediction) -> Iterator[_Trial]:
     waiting = sum(one.end - one.start for path in paths for one in path if one.activity.state != "compute")
     # Moving data better can save no more than the time in which the critical path does not compute.
     if waiting > 2 * _WORTHWHILE * sum(stage.schedule.cycles for stage in prediction.stages):
-        yield from _movement_trials(prediction, kernel, passes)
+        yield from _movement_trials(prediction, kernel, prediction.fidelity)
     if passes > 2 and prediction.work.matrix:
         span = next(s.span for s in _statements(kernel) if isinstance(s, ir.Matmul))
         yield _Trial("fidelity=2 (less precise products)", span, kernel, 2)
@@ -99,24 +99,24 @@ def _statements(kernel: ir.Kernel) -> Iterator[ir.Stmt]:
     return (s for launch in kernel.launches for s in walk.launch_statements(launch))
 
 
-def _movement_trials(prediction: Prediction, kernel: ir.Kernel, passes: int) -> Iterator[_Trial]:
+def _movement_trials(prediction: Prediction, kernel: ir.Kernel, fidelity: object) -> Iterator[_Trial]:
     rings = _full_rings(prediction)
     changes = {ring: f"depth {ring.depth + 1} on `{ring.name}`" for ring in rings}
     for ring, change in changes.items():
-        yield _Trial(change, ring.span, _deepened(kernel, [ring]), passes)
+        yield _Trial(change, ring.span, _deepened(kernel, [ring]), fidelity)
     # Rings that are filled in step hold each other back, so deepening one alone may do nothing.
     for group in _by_producer(kernel, rings):
         names = tuple(changes[ring] for ring in group)
-        yield _Trial(" and ".join(names), group[0].span, _deepened(kernel, group), passes, names)
+        yield _Trial(" and ".join(names), group[0].span, _deepened(kernel, group), fidelity, names)
     if prediction.mesh.multicast and not prediction.mesh.private_dram:
         shares = {s: axis for stage in prediction.stages for s, axis in _repeated_loads(stage.schedule).items()}
         if shares:
             texts = (f"`{s.src.memory.name}` across each {('row', 'column')[axis]}" for s, axis in shares.items())
             change = f"a shared load of {' and of '.join(dict.fromkeys(texts))}"
-            yield _Trial(change, next(iter(shares)).span, _shared(kernel, shares), passes, same_events=False)
+            yield _Trial(change, next(iter(shares)).span, _shared(kernel, shares), fidelity, same_events=False)
         if load := next((s for s in _statements(kernel) if isinstance(s, ir.SharedLoad) and s.sender is None), None):
             changed = walk.with_programs(kernel, lambda _, program: walk.rewrite(program.body, _on_diagonal))
-            yield _Trial("senders of shared loads on a diagonal", load.span, changed, passes)
+            yield _Trial("senders of shared loads on a diagonal", load.span, changed, fidelity)
 
 
 def _by_producer(kernel: ir.Kernel, rings: Sequence[ir.Ring]) -> list[list[ir.Ring]]:

@@ -95,7 +95,8 @@ def extrapolated(schedule: Timeline, census: Census, multicast: bool) -> Totals:
     if transfers.cache_hits:
         read *= transfers.read / (transfers.read + transfers.cache_hits)
     busiest = max(core.ideal for core in cores)
-    cycles = max(*ends, schedule.cycles, *(core.cycles for core in cores))
+    working = (sum(schedule.least_cycles(s) * count for s, count in counts.items()) for counts in census.counts)
+    cycles = max(*ends, schedule.cycles, *working)
     return Totals(cycles, total(cores).times(scale), busiest, read * scale, written * scale)
 
 

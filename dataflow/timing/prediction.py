@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from corelane.dataflow import collector, ir, stepping
-from corelane.dataflow.errors import Error
+from corelane.dataflow.errors import CapacityError, CompileError, Error, Span
 from corelane.dataflow.machine.cost import CoreCosts, Work, passes_of, total
 from corelane.dataflow.machine.description import Timing
 from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.stepping.events import Event, Incomplete, TooManyEvents, Trace
 from corelane.dataflow.stepping.translation import Scalars
+from corelane.dataflow.timing.code import BackEnd, Code
+from corelane.dataflow.timing.emitted import EmittedTimeline
 from corelane.dataflow.timing.extrapolation import Census, Totals, counted, extrapolated, take_census
 from corelane.dataflow.timing.schedule import Timeline
 
@@ -20,6 +22,17 @@ EVENTS = 200_000
 """How many events of a kernel are scheduled. The rest are extrapolated."""
 
 _LEAST_PER_THREAD = 50
+_NOTABLE = 0.05
+
+
+@dataclass(frozen=True)
+class SlowLine:
+    """A line that the chip's back end puts on a slow path."""
+
+    span: Span
+    cause: str
+    remedy: str
+    share: float  # of the kernel's time, on the core where it takes longest
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,8 @@ class Prediction:
     mesh: Mesh
     stages: tuple[Stage, ...]
     processor: CoreCosts
+    fidelity: object = None
+    back_end: BackEnd | None = None  # if this is the time of its code
 
     @property
     def cycles(self) -> float:
@@ -92,6 +107,18 @@ class Prediction:
         return bounds
 
     @property
+    def slow_lines(self) -> list[SlowLine]:
+        """Those that take a notable share of the time, the largest first."""
+        spent: dict[tuple[Span, str, str], float] = {}
+        for stage in self.stages:
+            if isinstance(schedule := stage.schedule, EmittedTimeline) and schedule.cycles:
+                for (statement, slow), cycles in schedule.slow.items():
+                    key, scale = (statement.span, *slow), stage.totals.cycles / schedule.cycles / self.cycles
+                    spent[key] = spent.get(key, 0.0) + max(cycles.values()) * scale
+        lines = (SlowLine(*key, min(share, 1.0)) for key, share in spent.items() if share >= _NOTABLE)
+        return sorted(lines, key=lambda line: -line.share)
+
+    @property
     def assumptions(self) -> list[str]:
         """What the model had to make up for, and so how far to trust it."""
         hardware, notes = self.mesh.hardware, list(self.processor.assumptions)
@@ -128,6 +155,10 @@ def _first_events(
     return events, True
 
 
+def _timeline(launch: ir.Launch, events: list[Event], mesh: Mesh, costs: CoreCosts, code: Code | None) -> Timeline:
+    return EmittedTimeline(launch, events, mesh, costs, code) if code else Timeline(launch, events, mesh, costs)
+
+
 def predict(
     kernel: ir.Kernel,
     mesh: Mesh,
@@ -138,23 +169,32 @@ def predict(
     trace: Trace | None = None,
     faulty: bool = False,
     censuses: Sequence[Census | None] = (),
+    back_end: BackEnd | None = None,
 ) -> Prediction:
     """Time a kernel, with its scalar parameters by name. It raises what stepping raises.
 
     A kernel that synchronises by its data needs the `trace` of a run. `censuses` saves counting a launch again.
-    One that is known to be `faulty` is timed as far as it gets.
+    One that is known to be `faulty` is timed as far as it gets. With a `back_end`, this is the time of that one's
+    code; without, of code that uses the chip's units as well as they can be used.
     """
-    processor, stages = CoreCosts(mesh.hardware, passes_of(fidelity, mesh.hardware)), []
+    stages, code, refusal = [], None, ""
     with collector.paused():
+        try:
+            code = back_end and back_end(kernel, scalars or {}, fidelity, trace is not None)
+        except (CompileError, CapacityError) as error:
+            back_end, refusal = None, error.message.partition("\n")[0]
+        processor = CoreCosts(mesh.hardware, code.passes if code else passes_of(fidelity, mesh.hardware))
+        if refusal:
+            processor.assumptions[f"This times the chip and not our code for it, which refuses: {refusal}."] = None
         for number, launch in enumerate(kernel.launches):
             if trace is not None:
                 found, complete = trace.launches[number], True
             else:
                 found, complete = _first_events(kernel, launch, scalars or {}, events // len(kernel.launches), faulty)
-            schedule = Timeline(launch, found, mesh, processor)
+            schedule = _timeline(launch, found, mesh, processor, code)
             if complete:
                 stages.append(Stage(schedule, counted(schedule), None))
             else:
                 census = (censuses and censuses[number]) or take_census(kernel, launch, scalars or {})
                 stages.append(Stage(schedule, extrapolated(schedule, census, mesh.multicast), census))
-    return Prediction(kernel, mesh, tuple(stages), processor)
+    return Prediction(kernel, mesh, tuple(stages), processor, fidelity, back_end)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -13,6 +13,7 @@ from corelane.dataflow.analysis import effects
 from corelane.dataflow.ir.sharding import is_local
 from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.stepping.events import BoxAccess, Core, Event
+from corelane.dataflow.timing.code import Requests
 from corelane.dataflow.timing.network import End, Flight, Network
 
 _TILE = 32  # a tensor lies in pages of 32 x 32 elements, interleaved over the banks
@@ -61,11 +62,14 @@ def _networks(launch: ir.Launch, count: int) -> dict[ir.Program, int]:
 
 
 class TransferModel:
-    """Each method starts a transfer, calls `done` with its end, and returns when the processor is free again."""
+    """Each method starts a transfer, calls `done` with its end, and returns when the processor is free again.
 
-    def __init__(self, launch: ir.Launch, mesh: Mesh) -> None:
+    Without a back end's `requests`, a block goes in as few packets as it can, which are issued as the vendor's are.
+    """
+
+    def __init__(self, launch: ir.Launch, mesh: Mesh, networks: Mapping[ir.Stmt, int]) -> None:
         self.network, self.mesh, self.timing = Network(mesh), mesh, mesh.hardware.timing
-        self.networks = _networks(launch, mesh.fabric.networks)
+        self._usual_networks, self._networks = _networks(launch, mesh.fabric.networks), networks
         self.movements: list[Movement] = []
         self.read = self.written = self.cache_hits = 0
         self._own_bank = {core: number for number, core in enumerate(mesh.fabric.place)} if mesh.fabric.private else {}
@@ -81,25 +85,55 @@ class TransferModel:
         self.movements.append(movement)
         return Flight(landed)
 
-    def tensor(self, time: float, event: Event, access: BoxAccess, nbytes: int, reading: bool, done: Done) -> float:
+    def _network(self, event: Event) -> int:
+        return self._networks.get(event.statement, self._usual_networks[event.program])
+
+    def _packets(self, event: Event, nbytes: int, end: End, requests: Requests | None) -> tuple[int, int, float]:
+        """How many, of what size, and how many cycles apart."""
+        count, size = self.network.packets(requests.nbytes if requests else nbytes)
+        if requests is None:
+            return count, size, self.timing.issue
+        count = max(count, requests.packets)
+        return count, -(-requests.nbytes // count), self._issuing(event, end, requests) / count
+
+    def _issuing(self, event: Event, end: End, requests: Requests) -> float:
+        return requests.cycles + (requests.trips and requests.trips * self.round_trip(event, end))
+
+    def tensor(
+        self,
+        time: float,
+        event: Event,
+        access: BoxAccess,
+        nbytes: int,
+        reading: bool,
+        done: Done,
+        requests: Requests | None = None,
+    ) -> float:
         """To or from main memory, or the shard in a core's local memory."""
         if not nbytes:  # all overhang
-            done(time)
+            done(time := time + (requests.cycles if requests else 0))
             return time
         if not is_local(access.memory):
-            return self._dram(time, event, access, nbytes, reading, done)
-        core, owner, network = event.core, (access.origin[0], access.origin[1]), self.networks[event.program]
+            return self._dram(time, event, access, nbytes, reading, done, requests)
+        core, owner, network = event.core, (access.origin[0], access.origin[1]), self._network(event)
         if owner == core:
-            return self.within_core(time, event, done)
+            return self.within_core(time, event, done, requests)
         source, target = (owner, core) if reading else (core, owner)
         flight = self._flight(Movement(event, (source,), (target,), network, nbytes, time), done)
-        count, size = self.network.packets(nbytes)
-        return self.network.unicast(
-            time, flight, core, [(owner, count)], size, network, reading=reading, gap=self.timing.issue
-        )
+        count, size, gap = self._packets(event, nbytes, owner, requests)
+        return self.network.unicast(time, flight, core, [(owner, count)], size, network, reading=reading, gap=gap)
 
-    def _dram(self, time: float, event: Event, access: BoxAccess, nbytes: int, reading: bool, done: Done) -> float:
-        core, network, banks = event.core, self.networks[event.program], len(self.network.banks)
+    def _dram(
+        self,
+        time: float,
+        event: Event,
+        access: BoxAccess,
+        nbytes: int,
+        reading: bool,
+        done: Done,
+        requests: Requests | None,
+    ) -> float:
+        core, network, banks = event.core, self._network(event), len(self.network.banks)
         legs: Sequence[tuple[End, int]]
         if self._own_bank or banks == 1:
             legs = [(self._own_bank.get(core, 0), self.network.packets(nbytes)[0])]
@@ -112,7 +146,12 @@ class TransferModel:
         ends = tuple([end for end, _ in legs])
         sources, targets = (ends, (core,)) if reading else ((core,), ends)
         flight = self._flight(Movement(event, sources, targets, network, nbytes, time), done)
-        size, gap = -(-nbytes // sum(count for _, count in legs)), self.timing.issue + self.timing.interleave
+        count, gap = sum(count for _, count in legs), self.timing.issue + self.timing.interleave
+        if requests is not None:
+            if (each := requests.packets // count) > 1:
+                legs, count = [(end, share * each) for end, share in legs], count * each
+            nbytes, gap = max(requests.nbytes, nbytes), self._issuing(event, ends[0], requests) / count
+        size = -(-nbytes // count)
         return self.network.unicast(time, flight, core, legs, size, network, reading=reading, gap=gap, cached=cached)
 
     def _was_cached(self, access: BoxAccess, nbytes: int) -> bool:
@@ -127,23 +166,38 @@ class TransferModel:
             self._cache_left += self._cache.popitem(last=False)[1]
         return False
 
-    def to_cores(self, time: float, event: Event, targets: Sequence[Core], done: Done) -> float:
+    def to_cores(
+        self, time: float, event: Event, targets: Sequence[Core], done: Done, requests: Requests | None = None
+    ) -> float:
         """From the event's own core."""
         if not targets or not event.nbytes:
             done(time)
             return time
-        core, network, ends = event.core, self.networks[event.program], tuple(targets)
+        core, network, ends = event.core, self._network(event), tuple(targets)
         flight = self._flight(Movement(event, (core,), ends, network, event.nbytes, time), done)
-        count, size = self.network.packets(event.nbytes)
+        count, size, gap = self._packets(event, event.nbytes, ends[-1], requests)
         if len(ends) > 1 and self.mesh.multicast:
+            if requests is not None:  # it cannot end before its last packet has been issued
+                if not requests.is_linked:  # and then each packet waits for the one before
+                    gap += self.round_trip(event, ends[-1]) * (count - 1) / count
+                time += max(gap * count - size * (count - 1) / (self.network.link_rate or math.inf), gap)
             return self.network.multicast(time, flight, core, ends, count, size, network)
         legs = [(end, count) for end in ends]
-        return self.network.unicast(time, flight, core, legs, size, network, reading=False, gap=self.timing.issue)
+        return self.network.unicast(time, flight, core, legs, size, network, reading=False, gap=gap)
 
-    def within_core(self, time: float, event: Event, done: Done) -> float:
-        issued = time + self.timing.issue
-        done(issued + event.nbytes / (self.network.link_rate or math.inf))
+    def within_core(self, time: float, event: Event, done: Done, requests: Requests | None = None) -> float:
+        rate = self.network.link_rate or math.inf
+        if requests is None:
+            done((issued := time + self.timing.issue) + event.nbytes / rate)
+            return issued
+        issued = time + self._issuing(event, event.core, requests)
+        done(max(issued, time + requests.nbytes / rate) + self.timing.transfer)
         return issued
 
     def signal_delay(self, sender: Event, target: Core) -> float:
-        return self.network.signal_delay(sender.core, target, self.networks[sender.program])
+        return self.network.signal_delay(sender.core, target, self._network(sender))
+
+    def round_trip(self, event: Event, end: End) -> float:
+        """How long a short request takes to be answered."""
+        hops = self.network.route(event.core, (end,), self._network(event)).round_trip
+        return self.timing.transfer + self.timing.hop * hops + self.timing.dram * isinstance(end, int)

@@ -7,7 +7,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError
@@ -17,6 +17,9 @@ from corelane.dataflow.machine.mesh import Mesh, generic_mesh
 from corelane.runtime.cache import Artifact
 from corelane.runtime.memory.resident import DeviceTensor
 from corelane.runtime.targets.tiling import Tiling
+
+if TYPE_CHECKING:
+    from corelane.dataflow.timing.code import BackEnd
 
 Executable: TypeAlias = Callable[[Sequence[int], Sequence[int | float], Sequence[Any]], None]
 """Runs a kernel, given its tensors' addresses, its scalars' values, and the caller's objects for those tensors."""
@@ -113,6 +116,10 @@ class Target(ABC):
     def planned(self, job: Job) -> ir.Kernel:
         """The kernel with the buffers that its back end would add."""
         return job.kernel
+
+    def prices(self, mesh: Mesh) -> BackEnd | None:
+        """What tells the timing model of its code, if a mesh has the very cores that it compiles for."""
+        return None
 
     def build(self, job: Job, listings: bool) -> Artifact:
         """Compile, without needing a device. `listings` adds files that are only for people to read."""

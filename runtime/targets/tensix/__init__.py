@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from corelane.dataflow import ir
@@ -22,6 +23,8 @@ from corelane.runtime.targets.tiling import SCRATCHPAD
 
 if TYPE_CHECKING:
     from corelane.codegen.tensix.chips import Chip
+    from corelane.dataflow.machine.description import Hardware
+    from corelane.dataflow.timing.code import BackEnd
 
 
 class Homes(NamedTuple):
@@ -111,6 +114,17 @@ class TensixTarget(Target):
         from corelane.codegen.tensix.compiler import planned_kernel
 
         return planned_kernel(job.kernel, self.chip_of(job.mesh), job.options)
+
+    def prices(self, mesh: Mesh) -> BackEnd | None:
+        def cores(chip: Hardware) -> object:
+            rates = chip.matrix, chip.passes, chip.vector, chip.timing.matmul, chip.timing.matmul_tile
+            return *rates, chip.tiled, chip.multicast, chip.private_dram, chip.cache_bytes
+
+        if not self.describes(mesh) or cores(mesh.hardware) != cores(self.default_mesh(None).hardware):
+            return None
+        from corelane.codegen.tensix.pricing import TensixCode
+
+        return partial(TensixCode, self.chip_of(mesh), mesh)
 
     def build(self, job: Job, listings: bool) -> Artifact:
         from corelane.codegen.tensix.compiler import compile_kernel
