@@ -71,7 +71,6 @@ class Guest(NamedTuple):
     """Where code stands that Metalium calls, on a chip that ttnn has opened. It must return, even after an error."""
 
     base: int  # of the part of L1 that the firmware leaves free
-    bank_offsets: tuple[int, ...]  # two of its banks may share a channel
 
 
 class Chip(NamedTuple):
@@ -87,6 +86,7 @@ class Chip(NamedTuple):
     columns: tuple[int, ...]  # the cores' x. Coordinates are translated, so they are the same on both NoCs,
     rows: tuple[int, ...]  # and the rows or columns that a card has disabled come last
     dram_banks: tuple[tuple[int, int], ...]  # as (x, y) on NoC 0
+    bank_offsets: tuple[int, ...]  # where each starts: the tiles of a group reach the same two, one after the other
     bank_bytes: int
     last_router: tuple[int, int] | None  # if the banks' coordinates are not translated, NoC 1 counts them from here
     network: Network
@@ -140,8 +140,9 @@ WORMHOLE = Chip(
     l1_bytes=1464 << 10,
     columns=tuple(range(18, 26)),
     rows=tuple(range(18, 28)),
-    dram_banks=((0, 11), (0, 5), (5, 1), (5, 2), (5, 8), (5, 5)),
-    bank_bytes=2 << 30,
+    dram_banks=((0, 11), (0, 1), (0, 5), (0, 7), (5, 1), (5, 11), (5, 2), (5, 9), (5, 8), (5, 3), (5, 5), (5, 7)),
+    bank_offsets=(0, 1 << 30) * 6,
+    bank_bytes=1 << 30,
     last_router=(9, 11),
     network=Network(
         coordinates=(4, 4),
@@ -187,6 +188,7 @@ BLACKHOLE = Chip(
     columns=(*range(1, 8), *range(10, 17)),
     rows=tuple(range(2, 12)),
     dram_banks=((17, 14), (17, 15), (17, 18), (17, 21), (18, 14), (18, 17), (18, 20), (18, 23)),
+    bank_offsets=(0,) * 8,
     bank_bytes=4 << 30,
     last_router=None,
     network=Network(

@@ -172,7 +172,7 @@ class Mover(Processor):
         address = f.add(start, self.word(offset))
         if spread.cores:
             return self._one_of(spread.cores, memory), address
-        if self.chip.guest and any(offsets := self.chip.guest.bank_offsets):
+        if any(offsets := self.chip.bank_offsets):
             address = f.add(address, self._looked_up(offsets, memory))
         return self.noc.bank(memory), address
 

@@ -76,13 +76,14 @@ class Board:
     def _pages(self, shape: Sequence[int], paging: Paging) -> int:
         return page_count(shape, paging.layout) + (paging.padding is not None)
 
-    def _parts(self, tensor: Resident, pages: int) -> list[tuple[Place, slice]]:
-        """The pages that each bank or core holds."""
+    def _parts(self, tensor: Resident, pages: int) -> list[tuple[Place, int, slice]]:
+        """The pages that each bank or core holds, and their address there."""
         if cores := tensor.paging.spread.cores:
             each = pages // len(cores)
-            return [(self.chip.worker(*core), slice(n * each, (n + 1) * each)) for n, core in enumerate(cores)]
-        banks = tensor.chip.dram_banks
-        return [(bank, slice(n, pages, len(banks))) for n, bank in enumerate(banks[:pages])]
+            places = (self.chip.worker(*core) for core in cores)
+            return [(place, tensor.start, slice(n * each, (n + 1) * each)) for n, place in enumerate(places)]
+        banks, offsets = tensor.chip.dram_banks, tensor.chip.bank_offsets
+        return [(bank, tensor.start + offsets[n], slice(n, pages, len(banks))) for n, bank in enumerate(banks[:pages])]
 
     def allocate(self, dtype: DType, shape: tuple[int, ...], paging: Paging, what: str, span: Span | None) -> Resident:
         """Its contents are undefined."""
@@ -111,7 +112,7 @@ class Board:
         paging = tensor.paging
         pages = as_pages(values, tensor._layout.dtype, paging.layout, paging.padding or 0)
         parts = self._parts(tensor, self._pages(tensor.shape, paging))
-        requests = [("write", place, tensor.start, pages[part].tobytes()) for place, part in parts]
+        requests = [("write", place, start, pages[part].tobytes()) for place, start, part in parts]
         self.device(requests)
         count_traffic(to_device=sum(len(request[-1]) for request in requests))
 
@@ -126,15 +127,15 @@ class Board:
             self.upload(tensor, blank)
         elif paging.padding is not None:
             row, bank = divmod(pages, len(tensor.chip.dram_banks))
-            size = page_bytes(dtype)
-            self.device([("write", tensor.chip.dram_banks[bank], tensor.start + row * size, bytes(size))])
+            (place, start, _), size = self._parts(tensor, pages + 1)[bank], page_bytes(dtype)
+            self.device([("write", place, start + row * size, bytes(size))])
 
     def download(self, tensor: Resident) -> Any:
         dtype, layout = tensor._layout.dtype, tensor.paging.layout
         pages: Array = np.empty((page_count(tensor.shape, layout), page_bytes(dtype)), np.uint8)
         parts = self._parts(tensor, len(pages))
-        replies = self.device([("read", place, tensor.start, pages[part].nbytes) for place, part in parts])
-        for (_, part), data in zip(parts, replies, strict=True):
+        replies = self.device([("read", place, start, pages[part].nbytes) for place, start, part in parts])
+        for (_, _, part), data in zip(parts, replies, strict=True):
             pages[part] = np.frombuffer(data, np.uint8).reshape(-1, pages.shape[1])
         count_traffic(from_device=sum(map(len, replies)))
         return from_pages(pages, tensor.shape, dtype, layout)
@@ -145,7 +146,7 @@ class Board:
         for tensor in filter(lambda tensor: tensor.free.alive, self.tensors):
             pages, size = self._pages(tensor.shape, tensor.paging), page_bytes(tensor._layout.dtype)
             parts = self._parts(tensor, pages)
-            found += [(place, tensor.start, len(range(pages)[part]) * size) for place, part in parts]
+            found += [(place, start, len(range(pages)[part]) * size) for place, start, part in parts]
         return found
 
     # Launches.

@@ -71,7 +71,8 @@ class Wolfpine(Device):
         cores = {chip.worker(*core): chip.worker(*core) for core in product(*map(range, grid))}
         if chip.title == "Wormhole":  # its host interface has coordinates of its own
             cores = {(x, y): (x, 16 + (y - 16) % 10) for x, y in cores}
-        self._places = dict(zip(chip.dram_banks, profile.dram_channel_unified_coords, strict=True)) | cores
+        groups, banks = profile.dram_channel_unified_coords, chips.CHIPS[name].dram_banks
+        self._places = {bank: groups[n * len(groups) // len(banks)] for n, bank in enumerate(banks)} | cores
         self._chip = model(tensix_coords=list(cores.values()), noc_translation=True)
         self._chip.reset()
 

@@ -143,3 +143,11 @@ def test_the_generic_mesh_needs_no_heavy_import():
     code = "import sys, corelane.dataflow.machine.mesh as m; m.find_mesh('generic')\n"
     code += "print({'networkx', 'tomllib'} & {*sys.modules})"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_wormholes_code_spreads_pages_over_all_the_banks_that_are_timed():
+    from corelane.codegen.tensix.chips import CHIPS
+
+    chip, hardware = CHIPS["wormhole"], find_hardware("n150")
+    assert [(y, x) for x, y in chip.dram_banks] == list(hardware.banks)
+    assert len(chip.bank_offsets) * chip.bank_bytes == hardware.dram_bytes

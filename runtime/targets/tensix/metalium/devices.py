@@ -60,9 +60,8 @@ class Host:
             columns=tuple(handle.worker_core_from_logical_core(ttnn.CoreCoord(x, 0)).x for x in range(grid.x)),
             rows=tuple(handle.worker_core_from_logical_core(ttnn.CoreCoord(0, y)).y for y in range(grid.y)),
             dram_banks=tuple((bank["noc_x"], bank["noc_y"]) for bank in banks),
-            guest=chips.Guest(
-                ttnn.get_allocator_base_address(handle, ttnn.BufferType.L1), tuple(bank["base_addr"] for bank in banks)
-            ),
+            bank_offsets=tuple(bank["base_addr"] for bank in banks),
+            guest=chips.Guest(ttnn.get_allocator_base_address(handle, ttnn.BufferType.L1)),
         )
         if os.path.isdir(os.environ.get("TT_METAL_SIMULATOR", "")):  # wolfpine's own server, whose packers cannot add
             self.chip = self.chip._replace(coprocessor=self.chip.coprocessor._replace(accumulation=None))
