@@ -112,6 +112,7 @@ def _compare(options: argparse.Namespace) -> None:
         if options.with_table:
             print(tables.heading(gemms[0]))
             _print_table(tables.comparison_table(gemms))
+            _print_table(tables.recommendation_table(gemms))
             print(tables.CAVEAT)
         if options.output:
             print(f"Wrote {options.output}")

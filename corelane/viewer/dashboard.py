@@ -13,6 +13,7 @@ from corelane.dataflow.timing.units import bytes_text, size_text
 from corelane.viewer import tables
 
 _COLOURS = ("#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#0891b2", "#65a30d", "#64748b")
+_ROOF_POINTS = 60  # a line answers the pointer only near one of its points
 _STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #1e293b; background: #f1f5f9; max-width: 1200px; margin: auto;
   padding: 16px }
@@ -49,13 +50,13 @@ def _rooflines(gemms: Sequence[Gemm], others: Sequence[tuple[str, Roofline]]) ->
     figure = go.Figure()
     for number, ((name, roofline, gemm), colour) in enumerate(zip(entries, cycle(_COLOURS))):
         common = {"name": escape(name, quote=False), "legendgroup": str(number)}
-        xs = [low, roofline.ridge, high]
+        xs = sorted([roofline.ridge, *(low * (high / low) ** (n / _ROOF_POINTS) for n in range(_ROOF_POINTS + 1))])
         ys = [min(roofline.peak, x * roofline.bandwidth) / 1e12 for x in xs]
         roof = f"at most %{{y:,.3~f}} TFLOP/s at %{{x:,.1f}} FLOP/byte; the ridge is at {roofline.ridge:,.0f}"
         figure.add_scatter(x=xs, y=ys, mode="lines", line_color=colour, hovertemplate=roof, **common)
         points = [(roofline.intensity, gemm.attainable if gemm else roofline.attainable, "circle", "predicted")]
         if gemm is not None:
-            plain = gemm.without_reuse
+            plain = gemm.unshared
             points = [] if gemm.overflow else [*points, (plain.intensity, plain.attainable, "circle-open", "no reuse")]
         for x, y, symbol, label in points:
             figure.add_scatter(
@@ -79,11 +80,12 @@ def _traffic(gemms: Sequence[Gemm]) -> str:
         ("the least possible", "#059669", [gemm.ideal_bytes for gemm in gemms]),
     ):
         texts = list(map(bytes_text, values))
-        figure.add_bar(x=names, y=[value / 1e6 for value in values], name=label, marker_color=colour, text=texts)
-    figure.update_traces(textposition="outside", textfont_size=10, cliponaxis=False)
-    figure.update_layout(legend={"orientation": "h"})
-    figure.update_yaxes(title="MB moved, predicted")
-    return _chart(figure, "traffic", 300, with_library=False)
+        figure.add_bar(y=names, x=[value / 1e6 for value in values], name=label, marker_color=colour, text=texts)
+    figure.update_traces(orientation="h", textposition="outside", textfont_size=11, constraintext="none")
+    figure.update_layout(legend={"orientation": "h", "y": 1, "yanchor": "bottom"})
+    figure.update_xaxes(title="MB moved, predicted")
+    figure.update_yaxes(autorange="reversed")
+    return _chart(figure, "traffic", 110 + 62 * len(gemms), with_library=False)
 
 
 def _hierarchy(gemms: Sequence[Gemm]) -> tables.Table:
@@ -112,6 +114,7 @@ def dashboard(title: str, gemms: Sequence[Gemm], others: Sequence[tuple[str, Roo
     sections = [("Rooflines", f"<p>{legend}</p>{_rooflines(gemms, others)}")]
     if gemms:
         sections.insert(0, ("Comparison", _table(tables.comparison_table(gemms))))
+        sections.insert(1, ("Recommended tile", _table(tables.recommendation_table(gemms))))
         sections.append(("Memory hierarchy", _table(_hierarchy(gemms)) + _traffic(gemms)))
         sections.append(("Diagnostics", "".join(map(_diagnostics, gemms))))
     lead = "".join(f"{escape(text)}. " for text in dict.fromkeys(map(tables.heading, gemms)))

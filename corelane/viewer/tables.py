@@ -56,9 +56,9 @@ def hardware_record(hardware: Hardware) -> dict[str, Any]:
 
 
 def speed_table(gemm: Gemm) -> Table:
-    ours, plain = gemm.roofline, gemm.without_reuse
+    ours, plain = gemm.roofline, gemm.unshared
     return [
-        ["predicted", "this chip" if gemm.sharing == "none" else f"with {gemm.sharing} reuse", "no reuse (TileLens)"],
+        ["predicted", "this chip" if gemm.sharing == "none" else f"with {gemm.sharing} reuse", "no reuse"],
         ["limit", _limit(gemm.is_memory_bound), _limit(plain.is_memory_bound)],
         [f"speed (peak {rate_text(ours.peak)})", rate_text(gemm.attainable), rate_text(plain.attainable)],
         ["time", time_text(gemm.seconds), time_text(plain.time)],
@@ -82,18 +82,28 @@ def tile_table(gemm: Gemm) -> Table:
         ["SRAM use", f"{size_text(used)} of {size_text(capacity)} ({used / capacity:.0%})"],
         ["tail waves", f"{gemm.tiles:,} tiles in {gemm.waves:,.2f} waves; cores idle {gemm.tail_idle:.0%}"],
         ["recommended tile", "none fits" if best is None else f"{best.tile} ({rate_text(best.attainable)})"],
+        ["why", gemm.reason],
     ]
 
 
 def comparison_table(gemms: Sequence[Gemm]) -> Table:
-    rows = [["device", "limit", "predicted", "time", "no reuse", "SRAM", "waves", "best tile"]]
+    rows = [["device", "limit", "predicted", "time", "no reuse", "FLOP/byte", "ridge", "SRAM", "waves"]]
     for gemm in gemms:
-        speeds = [rate_text(gemm.attainable), time_text(gemm.seconds), rate_text(gemm.without_reuse.attainable)]
+        speeds = [rate_text(gemm.attainable), time_text(gemm.seconds), rate_text(gemm.unshared.attainable)]
         limit = "memory" if gemm.is_memory_bound else "compute"
-        best = gemm.recommended and gemm.recommended.tile
         predicted = ["tile too large", "-", "-", "-"] if gemm.overflow else [limit, *speeds]
-        sram, tile = f"{gemm.sram_bytes / gemm.sram_capacity:.0%}", f"{best.m}x{best.n}x{best.k}" if best else "none"
-        rows.append([gemm.hardware.name, *predicted, sram, f"{gemm.waves:,.2f}", tile])
+        sram, roof = f"{gemm.sram_bytes / gemm.sram_capacity:.0%}", gemm.roofline
+        intensities = f"{roof.intensity:,.0f}", f"{roof.ridge:,.0f}"
+        rows.append([gemm.hardware.name, *predicted, *intensities, sram, f"{gemm.waves:,.2f}"])
+    return rows
+
+
+def recommendation_table(gemms: Sequence[Gemm]) -> Table:
+    rows = [["device", "recommended tile", "predicted", "why"]]
+    for gemm in gemms:
+        best = gemm.recommended
+        found = ["none", "-"] if best is None else [str(best.tile), rate_text(best.attainable)]
+        rows.append([gemm.hardware.name, *found, gemm.reason])
     return rows
 
 
@@ -110,11 +120,14 @@ def gemm_record(gemm: Gemm) -> dict[str, Any]:
         **{"tile": asdict(gemm.tile), "fits": not gemm.overflow, "reuse": gemm.sharing},
         "predicted": speed(gemm.attainable, gemm.dram_bytes, gemm.is_memory_bound),
         "no_reuse": speed(plain.attainable, plain.nbytes, plain.is_memory_bound),
+        "no_reuse_same_cores": speed(gemm.unshared.attainable, plain.nbytes, gemm.unshared.is_memory_bound),
         **{"peak_tflops": plain.peak / 1e12, "ridge": plain.ridge},
         **{"sram_bytes": gemm.sram_bytes, "sram_capacity": gemm.sram_capacity},
         **{"operand_bytes": gemm.operand_bytes, "accumulator_bytes": gemm.accumulator_bytes},
         **{"tiles": gemm.tiles, "waves": gemm.waves, "tail_idle": gemm.tail_idle},
         "recommended_tile": gemm.recommended and asdict(gemm.recommended.tile),
+        "recommended_tflops": gemm.recommended and gemm.recommended.attainable / 1e12,
+        "recommended_reason": gemm.reason,
         "diagnostics": [diagnostic._asdict() for diagnostic in gemm.diagnostics],
     }
 

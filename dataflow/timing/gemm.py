@@ -6,18 +6,20 @@ import math
 import operator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Literal, NamedTuple
 
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.machine.description import PRECISIONS, Hardware
 from corelane.dataflow.machine.reader import suggestion
 from corelane.dataflow.timing.roofline import Roofline
-from corelane.dataflow.timing.units import rate_text, size_text
+from corelane.dataflow.timing.units import bytes_text, rate_text, size_text
 
 _LARGEST = 1 << 40
 _REGISTER_SHARE = 0.75  # what accumulators may take; addresses and operands need the rest
-_NEAR_BEST = 1.1
-_SIDES = tuple(1 << power for power in range(4, 13))
+_NEAR_BEST = 1.05  # the bound leaves out what loads cost on the chip, so fewer of them are worth this much
+_SIDE_STEP, _LONGEST_SIDE = 32, 4096
+_DEPTHS, _STAGES = (64, 32, 16), (4, 3, 2)
 
 
 def positive(name: str, value: object) -> int:
@@ -58,6 +60,14 @@ class Tile:
 
     def __str__(self) -> str:
         return f"{self.m} x {self.n} x {self.k}, {self.stages} stage{'s' * (self.stages != 1)}"
+
+
+def _sides(size: int) -> list[int]:
+    """For each number of tiles along an axis, the shortest side that covers it. A longer one only adds padding."""
+    shortest: dict[int, int] = {}
+    for side in range(_SIDE_STEP, _LONGEST_SIDE + 1, _SIDE_STEP):
+        shortest.setdefault(-(-size // side), side)
+    return [_SIDE_STEP // 2, *shortest.values()] if size < 2 * _SIDE_STEP else list(shortest.values())
 
 
 class Diagnostic(NamedTuple):
@@ -199,6 +209,11 @@ class Gemm:
         return replace(self.roofline, peak=self.roofline.peak * (1 - self.tail_idle) * (1 - self.padding))
 
     @property
+    def unshared(self) -> Roofline:
+        """Like `without_reuse`, but with idle cores and padding counted, so that it compares with `attainable`."""
+        return replace(self._usable, nbytes=self.loaded_bytes)
+
+    @property
     def seconds(self) -> float:
         """With idle cores and padding counted."""
         return self._usable.time
@@ -213,19 +228,47 @@ class Gemm:
 
     # Advice.
 
+    def _deepest(self, m: int, n: int) -> Gemm | None:
+        """With a tile of these sides that fits, pads K by under 1% if it can, and holds the most of it."""
+        depths = sorted(_DEPTHS, key=lambda k: max(-self.k % k / self.k, 0.01))
+        if not replace(self, tile=Tile(m, n, min(_DEPTHS), min(_STAGES))).resident_tiles:
+            return None
+        options = (replace(self, tile=Tile(m, n, k, stages)) for k in depths for stages in _STAGES)
+        return next(option for option in options if option.resident_tiles)
+
     @cached_property
     def recommended(self) -> Gemm | None:
-        """Of the tiles that fit and are nearly the fastest, the one that loads the least into the cores."""
-        heights, widths = ([side for side in _SIDES if side < 2 * max(size, 16)] for size in (self.m, self.n))
-        fitting = []
-        for m, n in ((m, n) for m in heights for n in widths):
-            depths = (Tile(m, n, k, stages) for k in (64, 32, 16) for stages in (4, 3, 2) if k < 2 * max(self.k, 16))
-            options = (replace(self, tile=tile) for tile in depths)
-            if found := next((option for option in options if option.resident_tiles), None):
-                fitting.append(found)
-        best = min((option.seconds for option in fitting), default=0.0)
-        near = [option for option in fitting if option.seconds <= best * _NEAR_BEST]
-        return min(near, key=lambda option: (option.loaded_bytes, option.seconds), default=None)
+        """Of the tiles that fit, are nearly the fastest and are no slower than this, the one that loads the least."""
+        fitting = [self] if self.resident_tiles and self.tile.stages > 1 else []
+        limit = self.seconds if fitting else math.inf
+        for m in _sides(self.m):
+            fitting += filter(None, takewhile(bool, (self._deepest(m, n) for n in _sides(self.n))))
+        limit = min(limit, _NEAR_BEST * min((option.seconds for option in fitting), default=0.0))
+        near = [option for option in fitting if option.seconds <= limit * (1 + 1e-9)]
+        return min(near, key=lambda option: (option.loaded_bytes, round(option.seconds / limit, 9)), default=None)
+
+    @property
+    def reason(self) -> str:
+        """Why the recommended tile is better than this one, or that none is."""
+        best = self.recommended
+        if best is None:
+            return "Not even the smallest tile fits."
+        if best.tile == self.tile:
+            return f"No tile that fits is {_NEAR_BEST - 1:.0%} faster, or as fast with fewer loads."
+        gains = []
+        if self.is_memory_bound and best.dram_bytes < self.dram_bytes:
+            gains.append(f"moves {bytes_text(best.dram_bytes)} of DRAM, not {bytes_text(self.dram_bytes)}")
+        if best.tail_idle < self.tail_idle - 0.005:
+            gains.append(f"leaves the cores idle {best.tail_idle:.0%} of the time, not {self.tail_idle:.0%}")
+        if best.padding < self.padding - 0.005:
+            gains.append(f"spends {best.padding:.0%} of its arithmetic on padding, not {self.padding:.0%}")
+        if best.loaded_bytes < self.loaded_bytes and not self.is_memory_bound:
+            gains.append(f"loads {bytes_text(best.loaded_bytes)} into the cores, not {bytes_text(self.loaded_bytes)}")
+        if self.tile.stages == 1:
+            gains.append("overlaps its loads with arithmetic")
+        if self.overflow:
+            gains = [f"fits, and keeps the cores {1 - best.tail_idle:.0%} busy"]
+        return f"It {'; '.join(gains) or 'is a little faster'}."
 
     @property
     def overflow(self) -> str:
@@ -240,18 +283,18 @@ class Gemm:
     @property
     def diagnostics(self) -> list[Diagnostic]:
         roofline, best, found = self.roofline, self.recommended, []
-        retile = "No tile does better here."
-        if best is not None and (self.overflow or best.seconds < 0.98 * self.seconds):
+        retile = "No tile fits." if best is None else f"No other tile is {_NEAR_BEST - 1:.0%} faster."
+        if best is not None and (self.overflow or best.seconds < 0.999 * self.seconds):
             retile = f"A tile of {best.tile} is predicted to allow {rate_text(best.attainable)}."
         if self.overflow:
             return [Diagnostic("CRITICAL", "SRAM", f"The tile {self.overflow}.", retile)]
         if self.is_memory_bound:
             text = f"DRAM is the limit: {roofline.intensity:.1f} FLOP/byte, where the ridge is at {roofline.ridge:.0f}."
             found.append(Diagnostic("WARNING", "BANDWIDTH", text, retile))
-        elif self.without_reuse.is_memory_bound:
+        elif self.unshared.is_memory_bound:
             text = f"Without reuse through the {self.sharing}, DRAM would hold it to "
             action = "Order the tiles so that those that run together share their rows and columns."
-            found.append(Diagnostic("INFO", "BANDWIDTH", f"{text}{rate_text(self.without_reuse.attainable)}.", action))
+            found.append(Diagnostic("INFO", "BANDWIDTH", f"{text}{rate_text(self.unshared.attainable)}.", action))
         if self.tail_idle > 0.1:
             idle = f"leave them idle {self.tail_idle:.0%} of the time"
             text = f"{self.tiles:,} tiles on {self.hardware.cores} cores {idle}."
