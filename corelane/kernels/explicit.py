@@ -11,6 +11,7 @@ from typing import Any
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CompileError, Span
+from corelane.dataflow.frontend.constants import plain_constants
 from corelane.dataflow.frontend.engine import promotion
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.frontend.explicit.declarations import trace_launches
@@ -109,7 +110,9 @@ class Kernel(Dispatcher, LikeAFunction):
         mesh = settings.mesh_for((max(r for r, _ in grids), max(c for _, c in grids)))
         spans = [statement.span for launch in traced.launches for statement in walk.launch_statements(launch)]
         text = repr((settings, mesh, spans)) + printer.kernel(traced)
-        return self._variants.compile(text, lambda: Compiled(traced, settings, mesh))
+        compiled = self._variants.compile(text, lambda: Compiled(traced, settings, mesh))
+        compiled.constants = compiled.constants or plain_constants(kinds)
+        return compiled
 
     def _trace(self, kinds: dict[str, Any], settings: Settings) -> ir.Kernel:
         names = Names()

@@ -12,6 +12,7 @@ from types import FunctionType
 from typing import Any, cast
 
 from corelane.dataflow.errors import ArgumentError, CompileError
+from corelane.dataflow.frontend.constants import plain_constants
 from corelane.dataflow.frontend.engine import source
 from corelane.dataflow.frontend.engine.builder import caller_span, is_library
 from corelane.dataflow.frontend.engine.frames import capture_annotation_scope
@@ -68,7 +69,7 @@ class JITFunction(LikeAFunction):
             kernel: JITKernel = known[0]
             return kernel
         arguments = bound(self.func.__name__, self.signature.bind, args, kwargs)
-        variant = variants.find(arguments, (), lambda: self._kernel(self._program(args, kwargs)))
+        variant = variants.find(arguments, (), lambda: self._kernel(self._program(args, kwargs), arguments))
         kernel = cast(JITKernel, variant.compiled)
         if not (seen and kwargs):  # the guards number objects in the parameters' order
             variants.add_call(call, kernel, variant.guards)
@@ -76,12 +77,13 @@ class JITFunction(LikeAFunction):
 
     __call__ = compile
 
-    def _kernel(self, program: PrimFunc) -> JITKernel:
+    def _kernel(self, program: PrimFunc, arguments: Mapping[str, object]) -> JITKernel:
         program = fitted(program, self.options.settings)
         kernel = program.kernel
         spans = [(type(launch), [s.span for s in walk.statements(launch.body)]) for launch in kernel.launches]
         text = identity(kernel) + repr((replace(program, kernel=replace(kernel, launches=()), again=None), spans))
-        return self._variants.compile(text, lambda: self.options.kernel(program))
+        named = replace(program, constants=plain_constants(arguments))
+        return self._variants.compile(text, lambda: self.options.kernel(named))
 
     def _program(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PrimFunc:
         with meshes.traced_for(wanted_grid(self.options.settings)):
@@ -171,7 +173,7 @@ class EagerFunction(Dispatcher, JITFunction):
 
         def traced() -> JITKernel:
             with meshes.traced_for(wanted_grid(self.options.settings)):
-                return self._kernel(trace(self.func, arguments, self._annotated, constants))
+                return self._kernel(trace(self.func, arguments, self._annotated, constants), fixed | constants)
 
         return self._variants.find(fixed | constants, layouts, traced, fits, lambda kernel: not kernel.prim_func.peeked)
 

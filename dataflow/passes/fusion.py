@@ -227,6 +227,9 @@ def _built_in_place(code: _Indexed, at: int, store: ir.Store, source: ir.Buffer)
             return None
     elif not (made := walk.defining_store(start)) or made.memory is not source or source in walk.reads(made):
         return None
+    if _keeps_its_name(code, at, source, target):
+        readers = code.touching(target)[1:]
+        return {at: None, **{n: walk.substitute(code.statements[n], {target: source}) for n in readers}}
     changes: _Changes = {n: walk.substitute(code.statements[n], {source: target}) for n in code.touching(source)[:-1]}
     if isinstance(head := changes[first], ir.Map):
         if not _updates_in_place(head):
@@ -234,3 +237,13 @@ def _built_in_place(code: _Indexed, at: int, store: ir.Store, source: ir.Buffer)
         if (made := walk.defining_store(head)) and made.value == ir.Load(target, made.indices):
             changes[first] = None
     return {**changes, at: None}
+
+
+def _keeps_its_name(code: _Indexed, at: int, source: ir.Buffer, target: ir.Local) -> bool:
+    """Whether the copy's readers may take `source`, which the author named, so that lines write what they say."""
+    if not isinstance(target, ir.Buffer) or source.span.line == code.statements[at].span.line:
+        return False
+    uses = code.touching(target)
+    if any(getattr(s, "transfer", None) for s in walk.statements([code.statements[n] for n in uses])):
+        return False
+    return code.is_local(target) and uses[0] == at and not code.is_changed(target, at + 1, uses[-1] + 1)

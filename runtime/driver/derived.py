@@ -22,6 +22,7 @@ class Derived(Compiled):
         self, program: PrimFunc, chosen: Settings, device: str, mapping: Any, aliased: frozenset[str] = frozenset()
     ) -> None:
         self.program, settings = program, chosen.resolved(device)
+        self.constants = program.constants
         self._variant = partial(Derived, program, chosen, device, mapping)
         self._variants: dict[frozenset[str], Derived] = {}
         mesh = settings.mesh_for(None)

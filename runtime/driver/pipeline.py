@@ -11,6 +11,7 @@ from typing import Any
 from corelane.dataflow import collector, ir
 from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.errors import Error, warn
+from corelane.dataflow.frontend.constants import Constants
 from corelane.dataflow.ir import printer, walk
 from corelane.dataflow.ir.formats import packed_memories
 from corelane.dataflow.machine.mesh import Mesh
@@ -39,6 +40,8 @@ APART: frozenset[str] = frozenset()
 
 class Compiled:
     """A kernel for one target and mesh. Code is made when it is first needed, once for each way its tensors alias."""
+
+    constants: Constants = ()  # of the call that it was first traced for
 
     def __init__(self, traced: ir.Kernel, settings: Settings, mesh: Mesh, sources: Mapping[str, str] | None = None):
         self.traced, self.kernel = traced, run_passes(traced, LEGALISE, MeshContext(mesh))

@@ -60,6 +60,7 @@ class Evaluator(Native, ABC):
         super().__init__(builder)
         self.callers: list[Frame] = []
         self.closure_of = cache(Closure.of)
+        self.wishes: dict[ast.expr, Iterator[str | None]] = {}  # the names that a call's results are unpacked into
 
     @abstractmethod
     def inline(self, closure: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
@@ -393,7 +394,7 @@ class Evaluator(Native, ABC):
         kwargs: dict[str, Any] = {}
         for keyword, value in zip(node.keywords, values[len(node.args) :], strict=True):
             kwargs.update({keyword.arg: value} if keyword.arg else value)
-        self.builder.wish = wish
+        self.builder.wish = next(self.wishes[node], None) if node in self.wishes else wish
         if function is super and not values:  # Python finds these two in the method's frame
             return super(self.frame.look_up("__class__"), next(iter(self.frame.locals.values())))
         return self.call(function, _spread(node.args, values[: len(node.args)]), kwargs)

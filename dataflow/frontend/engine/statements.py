@@ -167,6 +167,7 @@ class Engine(Evaluator):
 
     def _value_for(self, target: ast.expr | None, node: ast.expr) -> Any:
         self.builder.wish = _name(target) if isinstance(node, ast.Call) else None
+        self.wishes.update(_unpacked_names(target, node))
         value = self.visit(node)
         self.builder.wish = None
         return value
@@ -518,6 +519,18 @@ class Engine(Evaluator):
 
 def _name(target: ast.expr | None) -> str | None:
     return target.id if isinstance(target, ast.Name) else None
+
+
+def _unpacked_names(target: ast.expr | None, value: ast.expr) -> Iterator[tuple[ast.expr, Iterator[str | None]]]:
+    """The calls in the value of `a, b = f(), g()` or `a, b = (f() for ...)`, each with the names of its results."""
+    if not isinstance(target, ast.Tuple | ast.List) or any(isinstance(each, ast.Starred) for each in target.elts):
+        return
+    if isinstance(value, ast.GeneratorExp | ast.ListComp):
+        yield value.elt, map(_name, target.elts)
+    elif isinstance(value, ast.Tuple | ast.List) and not any(isinstance(each, ast.Starred) for each in value.elts):
+        for part, item in zip(target.elts, value.elts, strict=False):
+            yield item, iter([_name(part)])
+            yield from _unpacked_names(part, item)
 
 
 def _always_returns(statements: Sequence[ast.stmt]) -> bool:

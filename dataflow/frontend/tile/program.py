@@ -12,6 +12,7 @@ from typing import Any
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CompileError, Error, Span
+from corelane.dataflow.frontend.constants import Constants
 from corelane.dataflow.frontend.engine import promotion
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.frontend.engine.frames import Closure
@@ -38,6 +39,7 @@ class PrimFunc:
     peeked: bool = False  # it holds only for arguments just like those that it was traced with
     grid: tuple[int, int] | None = None  # of the mesh that it holds for, if it depends on one
     again: Callable[[], PrimFunc] | None = None  # traces it anew
+    constants: Constants = ()  # of the call of a jit function that made it
 
     def script(self) -> str:
         """The tile IR as text."""

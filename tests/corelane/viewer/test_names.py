@@ -1,0 +1,34 @@
+"""The page and the reports use the author's names."""
+
+import numpy as np
+
+import corelane as cl
+import corelane.tile as T
+from corelane.dataflow import ir
+from corelane.dataflow.ir import walk
+from examples.tile_attention import attention
+
+
+def attended(causal=True):
+    q, k = np.zeros((1, 2, 64, 32), np.float32), np.zeros((1, 1, 64, 32), np.float32)
+    return cl.view(attention, q, k, k.copy(), causal, 32, 32)
+
+
+def test_a_line_is_said_to_write_what_it_names():
+    (scene,) = attended()._study.scenes
+    activities = {activity for cycles in scene.breakdown.by_program.values() for activity in cycles}
+    texts = {one.text for one in activities}
+    assert {"computes `scores`", "multiplies into `scores`"} <= texts and not any("weights" in text for text in texts)
+
+
+def test_buffers_from_an_unpacked_assignment_take_its_names():
+    @T.prim_func
+    def unpacked(x: T.Tensor((32,), "float32")):
+        with T.Kernel(1):
+            first, (second, _) = T.alloc_shared((32,), "float32"), (T.alloc_fragment((32,), "float32"), 0)
+            third, fourth = (T.alloc_fragment((32,), "float32") for _ in range(2))
+            for source, target in ((x, first), (first, second), (second, third), (third, fourth), (fourth, x)):
+                T.copy(source, target)
+
+    names = [buffer.name for buffer in walk.find(unpacked.kernel.launches[0].body, ir.Buffer)]
+    assert sorted(names) == ["first", "fourth", "second", "third"]
