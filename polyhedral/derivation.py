@@ -21,10 +21,13 @@ from corelane.dataflow.ir.python_source import python_source
 from corelane.dataflow.ir.tile import Pipelined, TileKernel
 from corelane.dataflow.machine.mesh import Mesh
 from corelane.polyhedral.lowering.roles import split
+from corelane.polyhedral.lowering.spmd import Spmd
 from corelane.polyhedral.mapping.account import account, summary
 from corelane.polyhedral.mapping.choices import Mapping, as_mapping
 from corelane.polyhedral.mapping.mapper import Mapper
+from corelane.polyhedral.mapping.ownership import shards_of
 from corelane.polyhedral.mapping.reuse import MappingPlan
+from corelane.polyhedral.mapping.shard_costs import ShardCostModel
 from corelane.polyhedral.mapping.traffic import TrafficModel
 from corelane.polyhedral.model.dependences import Aliases, Overlap
 from corelane.polyhedral.model.rates import Rates
@@ -38,20 +41,24 @@ def derive(
     *,
     aliased: frozenset[str] = frozenset(),
     memo: MutableMapping[str, Any] | None = None,
+    placements: abc.Mapping[str, ir.Placement] | None = None,
 ) -> Derivation:
     """The explicit program for a tile program on a mesh.
 
     `aliased` names the tensors that may share memory. `memo` collects isl's answers and the search's result, as JSON,
-    and supplies them to a later call.
+    and supplies them to a later call. With `placements`, or with private memories, tensors are cut into shards.
     """
     memo, mapping = {} if memo is None else memo, as_mapping(mapping)
-    machine, solver, names = Rates(mesh), Solver(memo), names_in(kernel)
-    question = repr((identity(kernel), mesh, mesh.description, replace(mapping, candidate=None), sorted(aliased)))
+    placed, aliases = placements is not None or mesh.private_dram, Aliases(aliased)
+    machine, solver, names = Rates(mesh, placed), Solver(memo), names_in(kernel)
+    shards = shards_of(kernel, placements or {}, mesh.grid, aliases, names) if placed else None
+    choices = replace(mapping, candidate=None), sorted(aliased), placements
+    question = repr((identity(kernel), mesh, mesh.description, choices))
     key = hashlib.sha256(question.encode()).hexdigest()
     mappers, plans, place = [], [], mapping.candidate or 1
     for number, launch in enumerate(kernel.launches):
         mappers.append(
-            mapper := Mapper(kernel, launch, mapping, machine, Aliases(aliased), solver, names, f"{key} {number}")
+            mapper := Mapper(kernel, launch, mapping, machine, aliases, solver, names, f"{key} {number}", shards)
         )
         plans.append(mapper.plan(*mapper.ranking[min(place, len(mapper.ranking)) - 1]))
         names = plans[-1].space.names
@@ -59,9 +66,17 @@ def derive(
         raise ArgumentError(f"the mapping asks for candidate {place}, and there are only {most}", kernel.span)
 
     def candidate(place: int) -> Derivation:
-        return derive(kernel, mesh, replace(mapping, candidate=place), aliased=aliased, memo=memo)
+        return derive(
+            kernel, mesh, replace(mapping, candidate=place), aliased=aliased, memo=memo, placements=placements
+        )
 
     return Derivation(kernel, mesh, mappers, plans, candidate)
+
+
+def lower_spmd(kernel: TileKernel, mesh: Mesh, aliased: frozenset[str], memo: MutableMapping[str, Any]) -> ir.Kernel:
+    """The explicit program for one in TileLang-Mesh's dialect, which leaves nothing to map."""
+    cores = Spmd(kernel, mesh, Aliases(aliased), Solver(memo), names_in(kernel))
+    return cores.kernel(map(cores.written, kernel.launches))
 
 
 def identity(kernel: TileKernel) -> str:
@@ -113,6 +128,13 @@ class Derivation:
         self.warnings = tuple(_warning(overlap) for overlap in overlaps if overlap.certain)
 
         names = deepcopy(plans[-1].space.names) if plans else Names()
+        self.transfers: list[list[str]] = [[] for _ in plans]  # between private memories, in words
+        if plans and (shards := plans[0].space.shards):
+            placed = replace(tiled, tensors=tuple(shards.values()))
+            cores = Spmd(placed, mesh, mappers[0].aliases, plans[0].space.solver, names)
+            self.kernel, self.mesh = cores.kernel(map(cores.scheduled, tiled.launches, plans)), mesh
+            self.transfers = cores.transfers
+            return
         flagged = {overlap.write.tensor: replace(overlap.write.tensor, overlapping=True) for overlap in overlaps}
         tensors = tuple(flagged.get(tensor, tensor) for tensor in tiled.tensors)
         launches = tuple(split(plan, names) for plan in self.plans)
@@ -132,12 +154,17 @@ class Derivation:
 
     def traffic(self, scalars: abc.Mapping[str, Any] | None = None) -> tuple[int, int]:
         """The bytes that a run will read from and write to main memory. It is exact if only copies move them, and
-        data decides none of those."""
-        if missing := [var.name for var in self.kernel.scalars if var.name not in (scalars or {})]:
+        data decides none of those, and tiles of private memories touch no padding and are only read or only written."""
+        given = self.mappers[0].kernel.scalars if self.mappers else ()
+        if missing := [var.name for var in given if var.name not in (scalars or {})]:
             raise ArgumentError(f"the traffic of `{self.kernel.name}` depends on `{missing[0]}`, which has no value")
-        values = {var: np.asarray((scalars or {})[var.name]).astype(var.dtype.numpy)[()] for var in self.kernel.scalars}
+        values = {var: np.asarray((scalars or {})[var.name]).astype(var.dtype.numpy)[()] for var in given}
         read = written = 0.0
         for plan in self.plans:
+            if plan.space.shards:
+                moved = ShardCostModel(plan.space, values, exact=True).totals(plan)
+                read, written = read + moved[0], written + moved[1]
+                continue
             traffic = TrafficModel(plan.space, values, exact=True)
             read += traffic.direct_reads + sum(traffic.read(*item, plan.schedule) for item in plan.reuses.items())
             written += traffic.written
@@ -148,7 +175,7 @@ class Derivation:
         """The mapping, and why it won."""
         name, several = self.kernel.name, len(self.plans) > 1
         titles = (f"{name}, launch {n}" if several else name for n in range(1, len(self.plans) + 1))
-        return "\n".join(map(account, titles, self.plans, self.mappers))
+        return "\n".join(map(account, titles, self.plans, self.mappers, self.transfers))
 
     @cached_property
     def source(self) -> str:

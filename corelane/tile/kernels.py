@@ -48,9 +48,7 @@ class Options:
         if target and (mesh := distributed_memory.sunmmio_mesh(target)):  # modelled: it runs where its tensors are
             target, chosen["mesh"] = None, chosen.get("mesh") or mesh
         if (placements := chosen.pop("placements", None)) is not None:
-            if mapping is not None:
-                raise ArgumentError("`placements` decides where blocks run, so there is no `mapping`", caller_span())
-            mapping = distributed_memory.Placed(placements)
+            mapping = distributed_memory.Placed(placements, mapping)
         chosen["target"] = _TARGETS.get(target, target) if target else None
         return cls(out_idx, settings_from(Settings(), **chosen), mapping, given)
 

@@ -11,9 +11,11 @@ from corelane.dataflow.ir import affine
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.sharding import HERE
+from corelane.polyhedral.lowering.fetches import Fetch
 from corelane.polyhedral.mapping.reuse import Halo, MappingPlan, Relay
 from corelane.polyhedral.model.accesses import NestLoop
 from corelane.polyhedral.model.prefetches import Prefetch
+from corelane.polyhedral.movement.exchanges import Remote
 
 Box = dict[int, tuple[int, int]]
 """Part of a tile: for some of its dimensions, where that starts and stops."""
@@ -57,7 +59,9 @@ class Loads:
 
     def _load(self, copy: ir.Copy, prefetch: Prefetch) -> _Load:
         reuse, load = self.plan.reuses[prefetch], _Load(copy)
-        if reuse.halos:
+        if isinstance(remote := copy.src.memory, Remote):
+            load.stages = self._fetched(load, prefetch, remote)
+        elif reuse.halos:
             load.stages = list(self._with_halos(load, prefetch, reuse.halos))
         elif reuse.relay:
             load.stages = self._relayed(load, prefetch, reuse.relay)
@@ -70,6 +74,15 @@ class Loads:
             named = None if sender == ir.Cores(group.row, group.column) else sender
             load.stages = [[ir.SharedLoad(copy.src, copy.dst, group, copy.pad, named, span=copy.span)]]
         return load
+
+    def _fetched(self, load: _Load, prefetch: Prefetch, remote: Remote) -> list[list[ir.Stmt]]:
+        fetch = Fetch(load.copy, remote, self.names)
+        if not (remote.forward and remote.holder and remote.in_group):
+            return fetch.stages()
+        own = _Load(fetch.read(remote.tile, load.copy.dst))
+        stages = self._forwarded(own, prefetch, fetch.group, ir.Cores(*remote.holder))
+        first, *later = (load.when(remote.wanted, stage) for stage in stages)
+        return [[*fetch.padding(), *first], *later]
 
     def _group(self, shape: tuple[int, int]) -> tuple[ir.Cores, ir.Cores]:
         """This core's group and its sender, as `routes.sender_of` has it."""

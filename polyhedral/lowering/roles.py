@@ -102,15 +102,10 @@ class _Split:
 
     def _message(self, node: object) -> ir.Send | ir.Receive | None:
         """What a copy of a partial result stands for, now that parts have cores."""
-        space, schedule = self.plan.space, self.plan.schedule
-        if space.part is None or not (message := as_message(node)):
-            return None
-        distribution, far = (
-            schedule.holding(space.part),
-            message.cores if isinstance(message, ir.Send) else message.sender,
-        )
-        peer = distribution.peer(ex.mul(far.row, distribution.spacing(space.part, space.axes) or 1), schedule.grid)
-        return replace(message, cores=peer) if isinstance(message, ir.Send) else replace(message, sender=peer)
+        message = as_message(node)
+        if isinstance(message, ir.Send):
+            return replace(message, cores=self.plan.part_at(message.cores.row))
+        return message and replace(message, sender=self.plan.part_at(message.sender.row))
 
     def only_checks(self) -> bool:
         """Whether the compute program would do nothing but test assertions that the reader can test as well."""

@@ -57,8 +57,8 @@ class Rounds:
         distribution = self.schedule.distributions[level]
         axes, grid, span = self.space.axes, self.schedule.grid, self.span
         cores, count, place = distribution.cores(grid), distribution.count(axes), distribution.place(grid)
-        rounds = ex.cdiv(count, cores)
-        ragged = cores > 1 and ex.mod(count, cores) != ex.ZERO
+        rounds, end = distribution.rounds(count, grid), distribution.end(count, grid)
+        ragged = cores > 1 and (ex.mod(count, cores) != ex.ZERO or distribution.style == "aligned")
         shared = [self._ring(prefetch) for prefetch, reuse in self.plan.reuses.items() if reuse.widths[level] == cores]
         idle = self._relayed(inner, shared) if ragged else ()
         stem = {"rows": "row_", "columns": "column_"}.get(distribution.over, "")
@@ -70,7 +70,8 @@ class Rounds:
             return tuple(s for axis, digit in digits for s in self._assign(axes[axis].var, digit))
 
         body = (*indices(number), *inner)
-        if rounds != ex.ONE and not idle and (cores == 1 or (ragged and distribution.style == "cyclic")):
+        in_step = idle or self.space.shards  # an idle core may have to serve the others
+        if rounds != ex.ONE and (cores == 1 or (ragged and not in_step and distribution.style == "cyclic")):
             return (ir.For(number, place, count, ex.index(cores), body, span=span),)
         if rounds == ex.ONE and not ragged:
             return (*indices(place), *inner)
@@ -80,7 +81,7 @@ class Rounds:
             clamped = self._assign(wanted, ex.minimum(number, affine.collected(ex.sub(count, 1))))
             body = (*clamped, *indices(wanted), ir.If(ex.lt(number, count), inner, idle, span=span))
         elif ragged:
-            body = (ir.If(ex.lt(number, count), body, span=span),)
+            body = (ir.If(ex.lt(number, end), body, span=span),)
         body = (*self._assign(number, distribution.number(iteration, rounds, grid)), *body)
         return walk.loop_nest([(iteration, rounds)], body, span) if isinstance(iteration, ir.Var) else body
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import printer
 from corelane.dataflow.ir.ports import Port
 from corelane.dataflow.stepping import wording
@@ -14,10 +15,16 @@ from corelane.polyhedral.mapping.costs import CostModel
 from corelane.polyhedral.mapping.mapper import Mapper
 from corelane.polyhedral.mapping.reuse import MappingPlan
 from corelane.polyhedral.mapping.schedule import Distribution
+from corelane.polyhedral.mapping.shard_costs import ShardCostModel, cost_model
 from corelane.polyhedral.mapping.spacetime import space_time_map
 from corelane.polyhedral.model.prefetches import Prefetch
 
-_STYLES = {"cyclic": "in turn", "boustrophedon": "back and forth", "blocked": "in runs"}
+_STYLES = {
+    "cyclic": "in turn",
+    "boustrophedon": "back and forth",
+    "blocked": "in runs",
+    "aligned": "as their results lie",
+}
 
 
 def _size(nbytes: float) -> str:
@@ -41,6 +48,9 @@ def summary(plan: MappingPlan) -> str:
         + " mirrored" * distribution.mirrored
         for distribution in schedule.distributions
     ]
+    parts += [
+        f"the same in all {('rows', 'columns')[n]}" for n in schedule.repeated if plan.space.machine.mesh.grid[n] > 1
+    ]
     parts += ["in lockstep"] * any(reuse.lockstep is not None for reuse in plan.reuses.values())
     reuses = plan.reuses.values()
     is_shared = any(reuse.group(schedule) != (1, 1) for reuse in reuses)
@@ -49,7 +59,7 @@ def summary(plan: MappingPlan) -> str:
         "frames": plan.space.prepared.slots.frames,
         "unshared": not schedule.share and not plan.space.machine.shares_by_cache,
         "nothing kept": not schedule.resident and plan.space.machine.cores > 1,
-        "forwarded": schedule.forward and is_shared,
+        "forwarded": schedule.forward and (is_shared or plan.space.shards),
         "halos": any(reuse.halos for reuse in reuses),
         "shifts": any(reuse.relay for reuse in reuses),
         "senders moved": schedule.senders,
@@ -68,8 +78,11 @@ def _placement(plan: MappingPlan, model: CostModel) -> Iterator[str]:
         over = distribution.over
         where = "one after another" if over == "time" else f"over {cores} {over}, {_STYLES[distribution.style]}"
         band = f", in bands of {distribution.band}" * bool(distribution.band)
-        yield f"{_axes(plan, distribution)}: {count:,} {where}{band}: {wording.count(-(-count // cores), 'round')}"
-    if space.uneven is not None:
+        rounds = ex.constant(distribution.rounds(ex.index(count), grid)) or 0
+        yield f"{_axes(plan, distribution)}: {count:,} {where}{band}: {wording.count(rounds, 'round')}"
+    for n in (n for n in plan.schedule.repeated if space.machine.mesh.grid[n] > 1):
+        yield f"The {('rows', 'columns')[n]} all run the same blocks."
+    if space.uneven is not None and not space.shards:
         yield f"Work varies along {space.axes[space.uneven].var.name}, so the heaviest blocks go first."
     yield str(space_time_map(space, plan.schedule, model.traffic.values))
 
@@ -100,7 +113,7 @@ def _load(plan: MappingPlan, prefetch: Prefetch, model: CostModel) -> Iterator[s
         facts += [f"core {core} reads for its group" for of, core in plan.schedule.senders if of == (rows, columns)]
     elif reuse.relay:
         facts.append(f"passed on after each step along the {plan.schedule.distributions[reuse.relay.level].over}")
-    else:
+    elif not plan.space.shards:
         facts.append("read by each core")
     for level, axis, stride in reuse.halos:
         over = plan.schedule.distributions[level].over
@@ -109,6 +122,8 @@ def _load(plan: MappingPlan, prefetch: Prefetch, model: CostModel) -> Iterator[s
     kept = " kept while reused" * (reuse.level is not None)
     facts.append(f"{wording.count(ring.depth, 'slot')} of {list(ring.shape)}{kept}")
     read, alone = model.traffic.read(prefetch, reuse, plan.schedule), model.traffic.unshared(prefetch)
+    if isinstance(model, ShardCostModel):
+        read = next(moves.total for moves, _ in model.moves(plan) if moves.access.statement is access.statement)
     saving = f" in place of {_size(alone)}" if round(alone) != round(read) else ""
     box = replace(access.node, origin=plan.space.block.accesses[access.position].origin)
     yield f"{printer.region(box)} (line {access.statement.span.line}): {_size(read)}{saving}"
@@ -132,10 +147,10 @@ def _ranking(mapper: Mapper) -> Iterator[str]:
         yield f"{place}{' '.join(f'{cycles:>10.3g}' for cycles in times)} {cost.balance:>8.0%}  {summary(plan)}"
 
 
-def account(name: str, plan: MappingPlan, mapper: Mapper) -> str:
-    """For one launch, given the plan that it got and the mapper that chose it."""
+def account(name: str, plan: MappingPlan, mapper: Mapper, transfers: list[str]) -> str:
+    """For one launch, given the plan that it got, the mapper that chose it, and what goes between private memories."""
     space, mesh, grid = plan.space, plan.space.machine.mesh, plan.schedule.grid
-    model = CostModel(space, space.scenarios[0])
+    model = cost_model(space, space.scenarios[0])
     blocks = wording.count(math.prod(model.sizes) // space.parts, "block")
     cores = f"{grid[0]} x {grid[1]} cores of the {mesh.name} mesh"
     lines = [f"{name}: {blocks} on {cores}, with {_size(plan.nbytes)} each."]
@@ -146,7 +161,9 @@ def account(name: str, plan: MappingPlan, mapper: Mapper) -> str:
     singly = [a for a in space.block.accesses if not a.is_copy and (a.tensor, a.statement.span) not in copied]
     in_compute += dict.fromkeys(f"{a.tensor.name} (line {a.statement.span.line}): {a.mode} by element" for a in singly)
     cost = model.cost(plan)
+    written = model.totals(plan)[1] if isinstance(model, ShardCostModel) else model.traffic.written
     sections = {
+        "Tensors": [f"`{shard.name}` is {shard.sharding}." for shard in space.shards.values()],
         "Blocks, from the outer loop in": list(_placement(plan, model)),
         "Reductions": list(_reductions(plan, mapper)),
         "Loads": [
@@ -155,9 +172,10 @@ def account(name: str, plan: MappingPlan, mapper: Mapper) -> str:
             if not isinstance(prefetch.access.tensor, Port)
             for line in _load(plan, prefetch, model)
         ],
+        "Transfers": transfers,
         "Left to the compute program": in_compute,
         "Predicted traffic": [
-            f"Main memory: {_size(cost.read)} read, {_size(model.traffic.written)} written.",
+            f"Main memory: {_size(cost.read)} read, {_size(written)} written.",
             *_busiest_link(plan, model),
         ],
         f"The best candidates, in predicted {mesh.hardware.unit}": list(_ranking(mapper)),

@@ -27,6 +27,7 @@ class Pipeline(NamedTuple):
     reader: float  # the time for which the busiest reader awaits its transfers, if nothing is in their way
     steps: float  # how often it hands tiles to the compute program
     last: float  # the share of all traffic that is written after the last step
+    queues: bool = True  # its time leaves out the waits for banks and links
 
 
 @dataclass(frozen=True)
@@ -51,16 +52,15 @@ class Cost:
             limits = (self.compute, self.dram, self.link)
             return max(limits) + _SECONDARY * (sum(limits) - max(limits)) + self.serial + 1
         # A transfer queues for banks and links while its reader waits, so those times add up in part.
-        (reader, steps, last), shared = self.pipeline, math.hypot(self.dram, self.link)
-        moving = math.hypot(reader, shared * (1 - last))
+        (reader, steps, last, queues), shared = self.pipeline, math.hypot(self.dram, self.link)
+        moving = math.hypot(reader, shared * (1 - last)) if queues else max(reader, self.dram, self.link)
         overlapped = math.sqrt(math.hypot(moving**2, self.compute**2))
         return overlapped + min(moving, self.compute) / steps + shared * last + self.serial + 1
 
     def spread(self, share: float, dram: float, serial: float) -> Cost:
         """Roughly, if the busiest core had only this share of its work."""
-        line = self.pipeline and Pipeline(
-            self.pipeline.reader * share, max(self.pipeline.steps * share, 1), self.pipeline.last
-        )
+        line = self.pipeline
+        line = line and line._replace(reader=line.reader * share, steps=max(line.steps * share, 1))
         return replace(
             self, compute=self.compute * share, dram=dram, link=self.link * share, serial=serial, pipeline=line
         )
@@ -91,13 +91,22 @@ class CostModel:
             self._costs[key] = self._cost(plan, routed)
         return self._costs[key]
 
-    def _cost(self, plan: MappingPlan, routed: bool) -> Cost:
-        schedule, traffic, machine = plan.schedule, self.traffic, self.machine
-        paced = {reuse.lockstep for reuse in plan.reuses.values() if reuse.lockstep}
-        blocks = 1.0  # on the busiest core, in units of the mean block
-        for distribution in schedule.distributions:
+    def blocks(self, plan: MappingPlan) -> float:
+        """The work of the busiest core, in units of the mean block."""
+        paced, blocks = {reuse.lockstep for reuse in plan.reuses.values() if reuse.lockstep}, 1.0
+        for distribution in plan.schedule.distributions:
             width = max((step.width for step in paced if step.axis in distribution.axes), default=1)
-            blocks *= self._length(distribution, distribution.cores(schedule.grid), width)
+            blocks *= self._length(distribution, plan.schedule.grid, width)
+        return blocks
+
+    @property
+    def merging(self) -> float:
+        """The time in which one block's partial results are combined."""
+        split = self.space.split
+        return split.levels * sum(self.machine.hop(b.nbytes) for b in split.reduction.combiners) if split else 0.0
+
+    def _cost(self, plan: MappingPlan, routed: bool) -> Cost:
+        schedule, traffic, machine, blocks = plan.schedule, self.traffic, self.machine, self.blocks(plan)
         read, received = traffic.direct_reads, {}
         for prefetch, reuse in plan.reuses.items():
             nbytes = traffic.read(prefetch, reuse, schedule)
@@ -113,7 +122,7 @@ class CostModel:
             link = max(link, machine.routes.busiest(self.link_loads(plan))[1])
         balance = math.prod(self.sizes) / machine.cores / blocks if blocks else 1.0
         dram = (read + traffic.written) / machine.dram_rate
-        serial = blocks * split.levels * sum(machine.hop(b.nbytes) for b in split.reduction.combiners) if split else 0.0
+        serial = blocks * self.merging
         cost = Cost(blocks * self._work, dram, link / machine.link_rate, read, balance, serial)
         if machine.has_caches:
             return cost
@@ -179,6 +188,15 @@ class CostModel:
         spacing = distribution.spacing(space.part, space.axes) or 1
         roots = (place for place in range(distribution.cores(grid)) if place // spacing % parts == 0)
         yield Writes(tuple(core for place in roots for core in distribution.cores_at(place, grid))), traffic.written
+        yield from self.partials(plan)
+
+    def partials(self, plan: MappingPlan) -> Iterator[tuple[Flow, float]]:
+        """The partial results that go up a split reduction's tree."""
+        space, grid = self.space, plan.schedule.grid
+        if space.split is None or space.part is None:
+            return
+        distribution, parts = plan.schedule.holding(space.part), space.split.parts
+        spacing = distribution.spacing(space.part, space.axes) or 1
         parents = distribution.pairs(lambda place: place - ((part := place // spacing % parts) & -part) * spacing, grid)
         partial = sum(buffer.nbytes for buffer in space.split.reduction.combiners)
         yield Messages(parents, by_writer=True), partial * math.prod(self.sizes) * (1 - 1 / parts)
@@ -190,10 +208,10 @@ class CostModel:
             add(loads, self.machine.routes.shares(plan.schedule.placement, flow) if nbytes else {}, nbytes)
         return loads
 
-    def _length(self, distribution: Distribution, cores: int, width: int) -> float:
+    def _length(self, distribution: Distribution, grid: tuple[int, int], width: int) -> float:
         """The work of a distribution's busiest core, when runs of `width` cores wait for each other in every round."""
-        count, uneven = distribution.size(self.sizes), self.space.uneven
-        rounds = -(-count // cores)
+        count, uneven, cores = distribution.size(self.sizes), self.space.uneven, distribution.cores(grid)
+        rounds = max(map(len, distribution.runs(count, grid))) if distribution.stride else -(-count // cores)
         is_short = 0 < count <= _LONGEST_DISTRIBUTION
         if self._profile is None or uneven is None or uneven not in distribution.axes or not is_short:
             return rounds
@@ -205,9 +223,11 @@ class CostModel:
             work = np.zeros(rounds * cores)
             work[:count] = np.interp(places, np.linspace(0, self.sizes[uneven] - 1, len(self._profile)), self._profile)
             table = work.reshape(cores, rounds).T if distribution.style == "blocked" else work.reshape(rounds, cores)
-            if distribution.style == "boustrophedon":
+            if distribution.style == "aligned":
+                table = np.array([[work[run.start : run.stop].sum() for run in distribution.runs(count, grid)]])
+            elif distribution.style == "boustrophedon":
                 table[1::2] = table[1::2, ::-1].copy()
-            self._lengths[key] = float(table.reshape(rounds, -1, width).max(axis=2).sum(axis=0).max())
+            self._lengths[key] = float(table.reshape(len(table), -1, width).max(axis=2).sum(axis=0).max())
         return self._lengths[key]
 
     def _misses(self, prefetch: Prefetch, plan: MappingPlan) -> float:

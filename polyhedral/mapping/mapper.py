@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from corelane.dataflow import ir
 from corelane.dataflow.errors import CapacityError
 from corelane.dataflow.ir.names import Names
+from corelane.dataflow.ir.sharding import Shard
 from corelane.dataflow.ir.tile import TileKernel, TileLaunch
 from corelane.polyhedral.mapping.choices import Mapping
 from corelane.polyhedral.mapping.costs import Cost, CostModel
@@ -56,9 +58,11 @@ class Mapper:
         solver: Solver,
         names: Names,
         key: str,
+        shards: dict[ir.Tensor, Shard] | None = None,
     ) -> None:
         self.kernel, self.launch, self.mapping, self.machine = kernel, launch, mapping, machine
-        self._aliases, self._solver, self._names, self._key = aliases, solver, names, key
+        self.aliases, self._solver, self._names, self._key = aliases, solver, names, key
+        self._shards = shards
         self._margin = math.log(_WORTHWHILE_ON_GPU if machine.shares_by_cache else _WORTHWHILE)
         self._searches: dict[Form, Search] = {}
 
@@ -91,13 +95,16 @@ class Mapper:
             names, launch, split = deepcopy(self._names), self.launch, None
             if form.parts > 1:
                 assert self.reduction
-                split = split_reduction(launch, self.reduction, form.parts, names, self.machine.mesh.private_caches)
+                in_runs = self.machine.mesh.private_caches or self.machine.placed
+                split = split_reduction(launch, self.reduction, form.parts, names, in_runs)
                 launch = split.launch
-            prepared = prepare(self.kernel, launch, self._aliases, self._solver, names, self.machine, form.framed)
+            prepared = prepare(self.kernel, launch, self.aliases, self._solver, names, self.machine, form.framed)
             if split:  # the parts of a block do not collide: the first writes only after it has heard from the rest
                 prepared = replace(prepared, overlaps=overlaps(self._block, self._solver))
             exchanges = not self.machine.has_caches if self.mapping.exchange is None else self.mapping.exchange
-            space = Space(prepared, self.machine, self._solver, names, split, exchanges)
+            space = Space(
+                prepared, self.machine, self._solver, names, split, exchanges and not self._shards, self._shards
+            )
             self._searches[form] = Search(space, self.mapping)
         return self._searches[form]
 
@@ -131,7 +138,9 @@ class Mapper:
             plans[Form(framed=True)] = self._fitting(Form(framed=True))
         costs = [(model, model.cost(plans[Form()][0])) for model in whole.models]
         is_free = wanted is None and self.mapping.rows is self.mapping.columns is None
-        if (wanted is True or (is_free and self._leaves_cores_idle(costs))) and (reduction := self.reduction):
+        if (wanted is True or (is_free and not whole.is_pinned and self._leaves_cores_idle(costs))) and (
+            reduction := self.reduction
+        ):
             split = {Form(parts): self._fitting(Form(parts)) for parts in self._promising(reduction, costs)}
             plans = split if wanted and any(split.values()) else plans | split
         found = [(form, plan) for form, ranked in plans.items() for plan in ranked]
@@ -169,6 +178,11 @@ class Mapper:
         cores, forced = min(rows * columns, machine.workers), self.mapping.split is True
         hop = sum(machine.hop(buffer.nbytes) for buffer in reduction.combiners)
         lengths = [self._iterations(reduction, model.traffic.values) for model, _ in costs]
+
+        if machine.placed:  # parts that line up with the shards
+            counts = [min(parts, *lengths) for parts in (rows, columns, rows * columns)]
+            yield from (parts for parts in dict.fromkeys(counts) if parts > 1)
+            return
 
         def time(parts: int) -> float:
             total = 0.0

@@ -114,7 +114,7 @@ def reuses(space: Space, schedule: Schedule) -> dict[Prefetch, Reuse]:
         widths, chosen = [], None
         for distribution in schedule.distributions:
             width, lockstep = 1, None
-            if schedule.share:
+            if schedule.share and not space.shards:  # there, the owners serve each group
                 width, lockstep = _width(space, prefetch, distribution, schedule, schedule.lockstep and chosen is None)
             if lockstep:
                 loops = [loop.statement for loop in prefetch.trends[lockstep.axis]]
@@ -167,6 +167,13 @@ class MappingPlan:
     rings: dict[ir.Ring, ir.Ring]  # the ring that each copy ends up with; copies of one buffer may have the same
     nbytes: int  # of the first local memory
 
+    def part_at(self, distance: ir.Expr) -> ir.Cores:
+        """The core that has the part of this one's block which is so many parts further on."""
+        part, schedule = self.space.part, self.schedule
+        assert part is not None
+        distribution = schedule.holding(part)
+        return distribution.peer(ex.mul(distance, distribution.spacing(part, self.space.axes) or 1), schedule.grid)
+
     @property
     def fits(self) -> bool:
         """Whether it surely fits a core, also once a chip has padded its blocks and added its own."""
@@ -216,6 +223,8 @@ class Planner:
             if level is None or (panel.loops and (chosen[prefetch].exchanges or not self._keeps_panels)):
                 continue
             needs = prefetch.ring.dtype.nbytes(math.prod(panel.shape)) - plan.rings[prefetch.ring].nbytes
+            if (shard := space.shards.get(prefetch.access.tensor)) and shard.sharding.axes != (None, None):
+                needs *= 2  # its owner has a copy to send from
             if needs <= 0 or plan.nbytes + needs <= _PANEL_SHARE * machine.ring_capacity:
                 trial = self.fitted(schedule, {**plan.reuses, prefetch: replace(chosen[prefetch], level=level)})
                 plan = trial if trial.nbytes <= machine.capacity else plan

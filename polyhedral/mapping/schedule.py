@@ -16,7 +16,7 @@ from corelane.polyhedral.model.axes import Axis
 from corelane.polyhedral.model.routes import Placement, Sender
 
 Over: TypeAlias = Literal["rows", "columns", "cores", "time"]
-Style: TypeAlias = Literal["cyclic", "boustrophedon", "blocked"]
+Style: TypeAlias = Literal["cyclic", "boustrophedon", "blocked", "aligned"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Distribution:
     They go over the grid's rows, its columns, all its cores as one line, or none, and take a loop of rounds to do so.
     "cyclic" gives a core every n-th number, "boustrophedon" turns round at the end of the line, and "blocked" gives it
     neighbouring ones. With a `band`, the last two axes are walked in bands, that many of the last but one at a time.
+    "aligned" gives it those whose tiles start in its shard: tiles are `stride` apart, and shards `steps` apart.
     """
 
     axes: tuple[int, ...]
@@ -33,6 +34,8 @@ class Distribution:
     style: Style = "cyclic"
     band: int = 0
     mirrored: bool = False  # places are counted from the last core, which turns round what neighbours send
+    stride: int = 0
+    steps: tuple[int, int] = (0, 0)  # from one row of cores to the next, and from one column
 
     def cores(self, grid: tuple[int, int]) -> int:
         return {"rows": grid[0], "columns": grid[1], "cores": grid[0] * grid[1], "time": 1}[self.over]
@@ -87,9 +90,37 @@ class Distribution:
     def size(self, sizes: Sequence[int]) -> int:
         return math.prod(sizes[number] for number in self.axes)
 
+    def _shard(self, count: ir.Expr, core: Sequence[int | ir.Expr]) -> tuple[ir.Expr, ir.Expr]:
+        """The first number of a core in an aligned distribution, and the one after its last."""
+        start, end = ex.index(0), count
+        for at, step in zip(core, self.steps, strict=True):
+            if step:
+                start = ex.add(start, ex.mul(at, step))
+                end = ex.minimum(end, ex.cdiv(ex.add(start, step), self.stride))
+        return affine.quotient(start, self.stride) or ex.cdiv(start, self.stride), end
+
+    def runs(self, count: int, grid: tuple[int, int]) -> list[range]:
+        """Each place's numbers in a blocked or an aligned distribution."""
+        places, length = range(self.cores(grid)), -(-count // self.cores(grid))
+        if self.style != "aligned":
+            return [range(count)[place * length :][:length] for place in places]
+        ends = (self._shard(ex.index(count), self.cores_at(place, grid)[0]) for place in places)
+        return [range(ex.constant(start) or 0, ex.constant(end) or 0) for start, end in ends]
+
+    def rounds(self, count: ir.Expr, grid: tuple[int, int]) -> ir.Expr:
+        if self.style == "aligned":
+            return ex.index(max(map(len, self.runs(ex.constant(count) or 0, grid))))
+        return ex.cdiv(count, self.cores(grid))
+
+    def end(self, count: ir.Expr, grid: tuple[int, int]) -> ir.Expr:
+        """This core is idle in the rounds whose number is not below this."""
+        return self._shard(count, HERE)[1] if self.style == "aligned" else count
+
     def number(self, iteration: ir.Expr, rounds: ir.Expr, grid: tuple[int, int]) -> ir.Expr:
         """The number that this core takes in a round."""
         cores, place = self.cores(grid), self.place(grid)
+        if self.style == "aligned":
+            return ex.add(self._shard(ex.ZERO, HERE)[0], iteration)
         if self.style == "blocked":
             return ex.add(ex.mul(place, rounds), iteration)
         if self.style == "boustrophedon" and cores > 1:
@@ -128,6 +159,7 @@ class Schedule:
     exchange: bool = False  # neighbours pass each other halos, and tiles that they have just used
     corner: Core = (0, 0)  # of the grid in the mesh
     senders: tuple[Sender, ...] = ()
+    repeated: tuple[int, ...] = ()  # with private memories, the mesh's axes along which all cores run the same blocks
 
     @property
     def placement(self) -> Placement:

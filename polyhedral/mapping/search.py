@@ -13,13 +13,17 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.polyhedral.mapping.choices import Mapping
 from corelane.polyhedral.mapping.costs import CostModel, paired_bytes
 from corelane.polyhedral.mapping.crowding import crowded_grid
+from corelane.polyhedral.mapping.ownership import is_pinned, owner_computes
 from corelane.polyhedral.mapping.reuse import MappingPlan, Planner
 from corelane.polyhedral.mapping.schedule import Distribution, Over, Schedule, Style
+from corelane.polyhedral.mapping.shard_costs import cost_model
 from corelane.polyhedral.mapping.space import Space
 
 _VARIED, FINALISTS = 5, 4
 _ROUTED = 16
+_ALONG: dict[Over, tuple[int, ...]] = {"rows": (0,), "columns": (1,), "cores": (0, 1), "time": ()}  # the mesh's axes
 _BANDS = (4, 8, 16)
+_MOST_OWNERS = 256  # with more private memories than this, costing all their pairs takes too long for a search
 _MOST_FREE_AXES = 4
 _NOTICEABLE = 0.03  # the gain for which a schedule may be less plain
 _DECISIVE = 10.0
@@ -34,6 +38,9 @@ class Search:
         self.scores: dict[Schedule, tuple[float, ...]] = {}
         mesh, launch = self.machine.mesh, space.block.launch
         self.grid = mapping.grid or mesh.grid
+        self.owned = owner_computes(space) if space.shards and self.grid == mesh.grid else {}
+        # Blocks then run where their results are, unless the user says otherwise.
+        self.is_pinned = bool(space.shards) and (is_pinned(space) or self.machine.cores > _MOST_OWNERS)
         if self.machine.oversubscribes:
             # Cores that wait for each other must all be running.
             talks = space.split or mapping.forward or mapping.exchange
@@ -55,13 +62,13 @@ class Search:
 
     @cached_property
     def models(self) -> list[CostModel]:
-        return [CostModel(self.space, values) for values in self.space.scenarios]
+        return [cost_model(self.space, values) for values in self.space.scenarios]
 
     def ranked(self) -> list[MappingPlan]:
         """The best plans, best first. Of equals, the plainer one wins."""
         best = self._best(self._assignments(), _VARIED)
         finalists = self._best((self._improved(schedule) for schedule in best), FINALISTS)
-        if self.machine.has_caches or self.machine.cores == 1:
+        if self.machine.has_caches or self.machine.cores == 1 or self.is_pinned:
             plans = [self.planner.plan(schedule) for schedule in finalists]
         else:
             plans = list({plan.schedule: plan for plan in self._on_graph(self._routed(finalists[:1]))}.values())
@@ -125,6 +132,9 @@ class Search:
     def _on_graph(self, plans: list[MappingPlan]) -> Iterator[MappingPlan]:
         """The finalists with what only routes can decide: which way messages go, the senders, and where the grid is."""
         routes, regular = self.machine.routes, self.machine.mesh.fabric.is_regular
+        if self.space.shards:  # the owners are the senders
+            yield from plans
+            return
 
         def quickest(*choices: MappingPlan) -> MappingPlan:
             scores = [self.score(plan, routed=True)[0] + _NOTICEABLE * bool(n) for n, plan in enumerate(choices)]
@@ -157,6 +167,10 @@ class Search:
         if mapping.rows and mapping.rows == mapping.columns:
             yield self._schedule({"cores": columns or ()})
             return
+        if rows is None and columns is None and self.space.shards and not self.space.split:
+            yield self._schedule({over: distribution.axes for over, distribution in self.owned.items()})
+            if self.is_pinned:
+                return
         if rows is None and columns is None:
             for line in self._orders(tuple(numbers)):
                 yield self._schedule({"cores": line})
@@ -192,16 +206,24 @@ class Search:
         distributions = [Distribution((n,), "time") for n in range(len(self.space.axes)) if n not in taken]
         for over in sorted(assigned, key=lambda over: over != (mapping.order or "rows")):
             uneven = self.space.uneven in assigned[over]
-            style: Style = "blocked" if mapping.blocked else "boustrophedon" if uneven else "cyclic"
-            style = "cyclic" if self.space.part in assigned[over] else style
-            distributions += [Distribution(assigned[over], over, style)] if assigned[over] else []
+            blocked = bool(self.space.shards) if mapping.blocked is None else mapping.blocked  # as shards are
+            style: Style = "blocked" if blocked else "boustrophedon" if uneven else "cyclic"
+            made = Distribution(assigned[over], over, "cyclic" if self.space.part in assigned[over] else style)
+            if blocked and over in self.owned and self.owned[over].axes == made.axes:
+                made = self.owned[over]
+            distributions += [made] if made.axes else []
         share = mapping.share is not False and (bool(mapping.share) or not self.machine.shares_by_cache)
         forward = self.machine.mesh.forwards or bool(mapping.forward)
         exchange = self._can_exchange and mapping.exchange is not False
         schedule = Schedule(
             self.grid, tuple(distributions), share, True, mapping.resident is not False, forward, exchange
         )
-        return self._trimmed(schedule)
+        schedule = self._trimmed(schedule)
+        if not self.space.shards:
+            return schedule
+        given = {n for over in assigned for n in _ALONG[over] if assigned[over] or over in self.owned}
+        mesh = self.machine.mesh.grid
+        return replace(schedule, repeated=tuple(n for n in (0, 1) if n not in given and self.grid[n] == mesh[n]))
 
     @cached_property
     def _can_exchange(self) -> bool:
@@ -214,7 +236,7 @@ class Search:
         for distribution in schedule.distributions:
             sizes = [self.space.axes[n].size for n in distribution.axes]
             cores = distribution.cores(self.grid)
-            if None not in sizes and (self.mapping.grid is None or not evenly):
+            if None not in sizes and (self.mapping.grid is None or not evenly) and not distribution.stride:
                 count = max(math.prod(max(size or 0, 0) for size in sizes), 1)
                 cores = -(-count // -(-count // cores)) if evenly else min(cores, count)
             if distribution.over == "cores":
@@ -243,8 +265,10 @@ class Search:
 
     def _variants(self, schedule: Schedule) -> Iterator[Schedule]:
         mapping, distributions = self.mapping, schedule.distributions
-        yield self._trimmed(schedule, evenly=True)
-        if self.space.uneven is not None and not mapping.share:
+        if not self.is_pinned:
+            yield self._trimmed(schedule, evenly=True)
+            yield from (replace(schedule, repeated=tuple(set(schedule.repeated) - {n})) for n in schedule.repeated)
+        if self.space.uneven is not None and not mapping.share and not self.space.shards:
             yield replace(schedule, lockstep=not schedule.lockstep)
         if not self.machine.has_caches:
             if mapping.share is None:
@@ -253,7 +277,7 @@ class Search:
             has_panels = any(prefetch.panel for prefetch in self.space.prefetches)
             if mapping.resident is None and has_panels and not self.space.prepared.slots.frames:
                 yield replace(schedule, resident=not schedule.resident)
-            if mapping.forward is None and self.machine.mesh.multicast and schedule.share:
+            if mapping.forward is None and self.machine.mesh.multicast and schedule.share and not self.space.shards:
                 yield replace(schedule, forward=not schedule.forward)
             if mapping.exchange is None and self._can_exchange:
                 yield replace(schedule, exchange=not schedule.exchange)
@@ -263,8 +287,11 @@ class Search:
             if mapping.order is None or len(spatial) < 2 or spatial[0] == mapping.order:
                 yield replace(schedule, distributions=order)
         for n, distribution in enumerate(distributions):
-            if distribution.over == "time":
+            if distribution.over == "time" or self.is_pinned:
                 continue
+            distribution = (
+                replace(distribution, style="blocked", stride=0, steps=(0, 0)) if distribution.stride else distribution
+            )
             named = mapping.columns if distribution.over == "columns" else mapping.rows
             changed = [replace(distribution, axes=axes) for axes in self._orders(distribution.axes) if named is None]
             styles: list[Style] = ["blocked"] if mapping.blocked is not False else []

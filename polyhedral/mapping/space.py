@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.ports import Port
+from corelane.dataflow.ir.sharding import Shard
 from corelane.polyhedral.model import counting
 from corelane.polyhedral.model.accesses import Nest, NestAccess, NestLoop, control
 from corelane.polyhedral.model.axes import Grid
@@ -31,13 +33,21 @@ class Space:
     """If a reduction is `split`, `part` is the number of the axis that counts its parts.
 
     With `exchanges`, its loads are also analysed for what neighbouring cores could give each other.
+    With private memories, it has the `shards` of every tensor.
     """
 
     def __init__(
-        self, prepared: Prepared, machine: Rates, solver: Solver, names: Names, split: Split | None, exchanges: bool
+        self,
+        prepared: Prepared,
+        machine: Rates,
+        solver: Solver,
+        names: Names,
+        split: Split | None,
+        exchanges: bool,
+        shards: Mapping[ir.Tensor, Shard] | None = None,
     ) -> None:
         self.prepared, self.block, self.machine, self.solver = prepared, prepared.block, machine, solver
-        self.names, self.split, self.exchanges = names, split, exchanges
+        self.names, self.split, self.exchanges, self.shards = names, split, exchanges, shards or {}
         self.grid = Grid(self.block, names, whole=len(self.block.extents) - 1 if split else None)
         self.axes = self.grid.axes
         self.part = 0 if split else None
@@ -113,7 +123,7 @@ class Space:
         if number is None or profiles[number].std() < 0.1:
             return None
         work = profiles[number]
-        if work[: len(work) // 2].sum() < work[(len(work) + 1) // 2 :].sum():
+        if not self.shards and work[: len(work) // 2].sum() < work[(len(work) + 1) // 2 :].sum():
             self.grid.reverse(number)
             self._work = self._weigh()
         return number

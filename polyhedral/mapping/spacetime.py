@@ -49,7 +49,7 @@ def space_time_map(space: Space, schedule: Schedule, values: counting.Values | N
     points, grid = _Points(space, schedule), schedule.grid
     system, value = points.system, points.value
     for distribution, time in zip(schedule.distributions, points.time, strict=True):
-        rounds = ex.cdiv(distribution.count(axes), distribution.cores(grid))
+        rounds = distribution.rounds(distribution.count(axes), grid)
         number, own = distribution.number(time, rounds, grid), [axes[n] for n in distribution.axes]
         if distribution.band:
             for axis, digit in zip(own, distribution.digits(number, axes), strict=True):
@@ -57,7 +57,10 @@ def space_time_map(space: Space, schedule: Schedule, values: counting.Values | N
             system.require(f"{value(number)} < {value(distribution.count(axes))}")
         else:
             system.require(f"{value(ex.flattened([a.var for a in own], [a.extent for a in own]))} = {value(number)}")
+        if distribution.style == "aligned":
+            system.require(f"{value(number)} < {value(distribution.end(distribution.count(axes), grid))}")
         system.within([time], [rounds], points.at)
+    grid = tuple(space.machine.mesh.grid[n] if n in schedule.repeated else grid[n] for n in (0, 1))  # type: ignore[assignment]
     system.within([*points.indices, *points.core], [*(a.extent for a in axes), *map(ex.index, grid)], points.at)
     return system.relation(system.point("block", points.indices, points.at), points.point)
 
@@ -109,7 +112,7 @@ def multicasts(plan: MappingPlan) -> dict[Prefetch, Reuse]:
     blocks = space_time_map(space, schedule).reverse()
     return {
         prefetch: _composed(space, schedule, prefetch, reuse, blocks)
-        if schedule.share and prefetch.is_static and not reuse.exchanges
+        if schedule.share and prefetch.is_static and not reuse.exchanges and not space.shards
         else reuse
         for prefetch, reuse in plan.reuses.items()
     }

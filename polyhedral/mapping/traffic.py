@@ -31,6 +31,8 @@ class TrafficModel:
         moved = [(access.mode, self._bytes(access, space.domain + access.nest)) for access in others]
         self.direct_reads = sum(nbytes for mode, nbytes in moved if mode != "write")
         self.written = sum(nbytes for mode, nbytes in moved if mode != "read")
+        by_element = (each for each, access in zip(moved, others, strict=True) if not access.is_copy)
+        self.direct_writes = sum(nbytes for mode, nbytes in by_element if mode != "read")
 
     def _bytes(self, access: NestAccess, nest: Nest, skipped: dict[int, ir.Expr] | None = None) -> float:
         """Without the first elements of each tile, along the axes for which some are `skipped`."""

@@ -16,20 +16,24 @@ _CONTROL_BYTES = 1 << 10  # of it go to barriers and counters
 _EPILOGUE_BYTES = 16 << 10
 _CROWDED_SHARE, _MOST_CROWDED = 0.885, 8  # several blocks on a multiprocessor leave room for their own overheads
 _HOST_THREADS = 16
+PLACED_ROOM = 512 << 10
 _HANDOVER, _SLOW_COPY = 2000, 4  # a message through memory takes about 2 us, and on a GPU few threads copy it
 
 
 class Rates:
-    """Rates are for a cycle. Where the description lacks one, a round figure stands in."""
+    """Rates are for a cycle. Where the description lacks one, a round figure stands in.
 
-    def __init__(self, mesh: Mesh) -> None:
-        self.mesh, self.hardware = mesh, mesh.hardware
+    If tensors are `placed`, the mesh counts as one of linked cores with private memories, whatever runs the program.
+    """
+
+    def __init__(self, mesh: Mesh, placed: bool = False) -> None:
+        self.mesh, self.hardware, self.placed = mesh, mesh.hardware, placed
         self.capacity = mesh.memories[0][1]
         # Without links between cores there is no multicast, and the cache in front of main memory does the sharing.
-        self.shares_by_cache = not (mesh.multicast or mesh.forwards)
+        self.shares_by_cache = not (mesh.multicast or mesh.forwards or placed)
         # A cache keeps a tile that is read again as well as a ring could.
-        self.has_caches = self.shares_by_cache or mesh.private_caches
-        self.oversubscribes = mesh.shared_bytes > 0  # the grid may have any size, and cores take turns
+        self.has_caches = self.shares_by_cache or (mesh.private_caches and not placed)
+        self.oversubscribes = mesh.shared_bytes > 0 and not placed  # the grid may have any size, and cores take turns
         self.ring_capacity = mesh.shared_bytes - _CONTROL_BYTES if self.oversubscribes else self.capacity
         self.cores = mesh.grid[0] * mesh.grid[1]
         # The host's cores share its threads. A mapping is for a fixed number of those, so results do not vary with it.
@@ -38,8 +42,7 @@ class Rates:
         self.dram_rate = self.hardware.dram_rate or 256.0
         if self.shares_by_cache and mesh.description is None:
             self.dram_rate = 4.0 * self.cores  # the generic rates, in a GPU's proportions
-        if mesh.private_dram:
-            self.dram_rate = max(self.dram_rate, self.link_rate)
+        self.bank_rate = self.dram_rate / self.hardware.cores if mesh.private_dram else self.link_rate  # of a shard
         self._vector, matrix = self.hardware.vector or 32.0, self.hardware.matrix or {"fp32": 1024.0}
         self._costs = CoreCosts(replace(self.hardware, vector=self._vector, matrix=matrix), self.hardware.passes)
         self.routes = Routes(mesh)
@@ -67,6 +70,8 @@ class Rates:
 
     def staging_room(self, body: ir.Body) -> int:
         """The bytes that boxes of element accesses may take. On a GPU, a matmul's operands need them more."""
+        if self.placed:  # what is not staged cannot reach another core's shard
+            return PLACED_ROOM
         if self.oversubscribes and any(isinstance(s, ir.Matmul) for s in walk.statements(body)):
             return _EPILOGUE_BYTES
         return min(self.capacity - sum(buffer.nbytes for buffer in walk.find(body, ir.Buffer)), self.ring_capacity) // 2

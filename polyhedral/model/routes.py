@@ -46,6 +46,7 @@ class Writes(NamedTuple):
 class Messages(NamedTuple):
     pairs: tuple[tuple[Core, Core], ...]
     by_writer: bool = False
+    multicast: bool = False  # all come from one core, and cross each link together
 
 
 Flow: TypeAlias = Reads | Writes | Messages
@@ -103,8 +104,8 @@ class Routes:
             fabric, loads = self.mesh.fabric, dict[Link, float]()
             if isinstance(flow, Messages):
                 network = fabric.networks - 1 if flow.by_writer else 0
-                for pair in flow.pairs:
-                    add(loads, Counter(self._between(placement, *pair, network)), 1 / len(flow.pairs))
+                ways = Counter(link for pair in flow.pairs for link in self._between(placement, *pair, network))
+                loads = {link: 1.0 if flow.multicast else n / len(flow.pairs) for link, n in ways.items()}
             else:
                 group = flow.group if isinstance(flow, Reads) else (1, 1)
                 firsts = (isinstance(flow, Writes) and flow.writers) or corners(placement.grid, group)

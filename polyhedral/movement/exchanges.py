@@ -1,15 +1,14 @@
 """Communication generation: the transfers that bring each tile from its owners to its users, and back.
 
 isl decides whether a tile always lies in the core's own shard, or in one shard of its row or column. The first is a
-plain copy, and the second a broadcast, which makes a matmul SUMMA. Any other tile is put together from pieces.
+plain copy, and the second a broadcast, which makes a matmul SUMMA. Any other tile comes in pieces, as a halo does.
 An owner has to serve tiles that it does not use itself, so all cores go through the loops around a transfer in step.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import reduce
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import TypeVar
 
@@ -18,91 +17,84 @@ from corelane.dataflow.errors import CompileError, Span
 from corelane.dataflow.ir import affine, groups, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.names import Names
-from corelane.dataflow.ir.ports import Channel
+from corelane.dataflow.ir.ports import Channel, Port
 from corelane.dataflow.ir.sharding import Shard, Sharding
+from corelane.polyhedral.mapping.reuse import MappingPlan
 from corelane.polyhedral.model.accesses import BlockProgram, Guard, NestAccess, NestLoop
-from corelane.polyhedral.model.constraints import System, instance
+from corelane.polyhedral.model.owners import Owners, Place, holds_part, split_axes
 from corelane.polyhedral.model.relations import Solver
 from corelane.polyhedral.staging.boxes import elementwise
 
 T = TypeVar("T")
-Place = Sequence[ir.Expr]  # a core's row and column
 Conditions = tuple[ir.Expr, ...]
 
 
-def _when(condition: ir.Expr, body: Sequence[ir.Stmt], span: Span) -> ir.Body:
-    return tuple(body) if condition == ex.TRUE or not body else (ir.If(condition, tuple(body), span=span),)
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Remote(Port):
+    """A tile that the readers of all cores fetch together. Its expressions are those of the core `here`."""
+
+    shard: Shard = field()
+    here: tuple[ir.Var, ...]
+    tile: ir.Region  # in the whole tensor
+    busy: ir.Expr  # whether this core has any use for it
+    wanted: ir.Expr  # by this core's group
+    spans: tuple[bool, ...]  # whether a group stretches over all rows, and over all columns
+    holder: tuple[ir.Expr, ...] | None  # the one core that has all of the tile, if there always is one
+    distances: tuple[range, ...]  # in rows and in columns, to the cores that have any of it
+    sizes: dict[int, tuple[int, ...]]  # without a holder, those of its pieces along each axis that is split
+    overhangs: bool
+    forward: bool
+
+    @property
+    def in_group(self) -> bool:
+        return all(spans or each == range(1) for spans, each in zip(self.spans, self.distances, strict=True))
+
+
+def when(condition: ir.Expr, body: Sequence[ir.Stmt], span: Span) -> ir.Body:
+    if condition == ex.FALSE or not body:
+        return ()
+    return tuple(body) if condition == ex.TRUE else (ir.If(condition, tuple(body), span=span),)
+
+
+def in_shard(sharding: Sharding, origin: Sequence[ir.Expr], core: Place) -> tuple[ir.Expr, ...]:
+    """A place in the whole tensor, counted from the start of a core's shard."""
+    axes = ((at, sharding.bounds(axis, core)[0]) for axis, at in enumerate(origin))
+    return tuple(at if start == ex.ZERO else affine.collected(ex.sub(at, start)) for at, start in axes)
 
 
 class Exchanges:
-    """`block` is one core's whole program, and its two indices are the core's row and column.
+    """`block` is one core's whole program under the plan, and its two indices are the core's row and column."""
 
-    `distributed` says whether cores in different rows, and in different columns, run different blocks.
-    """
-
-    def __init__(
-        self,
-        block: BlockProgram,
-        shards: dict[ir.Tensor, Shard],
-        grid: tuple[int, int],
-        distributed: tuple[bool, bool],
-        solver: Solver,
-        names: Names,
-    ) -> None:
-        self.block, self.shards, self.grid = block, shards, grid
-        self.differing = [n for n in (0, 1) if distributed[n]]
-        self.solver, self.names, self.here = solver, names, block.launch.blocks
+    def __init__(self, block: BlockProgram, plan: MappingPlan, solver: Solver, names: Names) -> None:
+        self.block, self.space, self.schedule, self.shards = block, plan.space, plan.schedule, plan.space.shards
+        self.solver, self.names, self.here, self.grid = solver, names, block.launch.blocks, plan.space.machine.mesh.grid
+        self.differing = [n for n in (0, 1) if n not in plan.schedule.repeated and self.grid[n] > 1]
         self.account: list[str] = []
-        self.remote = {access.statement: access for access in block.accesses if not self._is_local(access)}
+        placed = (access for access in block.accesses if access.tensor in self.shards)
+        self.remote = {access.statement: access for access in placed if not self._is_local(access)}
         for access in self.remote.values():
             if not access.is_copy or not block.is_static(access):
-                why = "data decides where or whether it happens" if access.is_copy else "it is not a whole tile"
+                is_tile = access.is_copy or any(
+                    access.statement.span == a.statement.span for a, _ in self.space.prepared.kept
+                )
+                why = "data decides where or whether it happens" if is_tile else "it is not a whole tile"
                 raise CompileError(
                     f"this may touch another core's shard of `{access.tensor.name}`, but cannot be a transfer: {why}",
                     access.statement.span,
                     "Move tiles with T.copy at places that indices decide, or replicate a tensor that is only read.",
                 )
 
-    # Questions for isl.
-
-    def _never(self, access: NestAccess, fault: Callable[[Sequence[ir.Expr]], ir.Expr]) -> bool:
-        """Whether no element of any of the access's tiles has the fault."""
-        offsets = [ir.Var(f"<offset {axis}>") for axis in range(len(access.origin))]
-        condition = fault([ex.add(*pair) for pair in zip(access.origin, offsets, strict=True)])
-        if isinstance(condition, ir.Const):
-            return not condition.value
-        system, at = System(), instance(self.block, access.nest)
-        at = replace(at, own=(*at.own, *offsets))
-        system.within([*self.here, *offsets], [*self.block.extents, *map(ex.index, access.extents)], at)
-        system.reaches(access.nest, at)
-        system.require(system.truth(condition, at))
-        return self.solver.is_empty(system.solutions())
-
-    def _lies_on(self, access: NestAccess, holder: Place, mesh_axes: Sequence[int] = (0, 1)) -> bool:
-        """Whether a copy from or to one core's shard does all that the access does."""
-        sharding = self.shards[access.tensor].sharding
-
-        def fault(element: Sequence[ir.Expr]) -> ir.Expr:
-            cases: list[ir.Expr] = [ex.FALSE]
-            for n in filter(sharding.splits, mesh_axes):
-                axis = sharding.axes[n] or 0
-                inside = ex.all_of(ex.le(0, element[axis]), ex.lt(element[axis], sharding.shape[axis]))
-                cases.append(ex.all_of(inside, ex.op("ne", sharding.owner(element, n), holder[n])))
-                if access.mode == "read" and not sharding.is_even(axis):  # padding is not the tensor's pad value
-                    end = ex.add(sharding.bounds(axis, holder)[0], sharding.local_shape[axis])
-                    cases.append(ex.all_of(ex.le(sharding.shape[axis], element[axis]), ex.lt(element[axis], end)))
-            return reduce(lambda a, b: ex.op("or", a, b), cases)
-
-        return self._never(access, fault)
+    def _owners(self, access: NestAccess) -> Owners:
+        return Owners(self.block, access, self.shards[access.tensor].sharding, self.solver)
 
     def _is_local(self, access: NestAccess) -> bool:
-        sharding = self.shards[access.tensor].sharding
+        owners = self._owners(access)
         if access.mode == "read":
-            return self._lies_on(access, self.here)
+            return owners.lies_on(self.here)
         # Cores that run the same blocks each write their own part. Otherwise a replica needs the others' results too.
-        own_part = all(map(sharding.splits, self.differing))
-        whole_result = access.mode == "write" or self._lies_on(access, self.here)
-        return whole_result and own_part and self._lies_on(access, self.here, self.differing)
+        own_part = all(map(owners.sharding.splits, self.differing))
+        whole_result = access.mode == "write" or owners.lies_on(self.here)
+        return whole_result and own_part and owners.lies_on(self.here, self.differing)
 
     # Control flow.
 
@@ -120,8 +112,10 @@ class Exchanges:
         result: list[ir.Stmt] = []
         for transfers, run in groupby(body, lambda s: self._first_remote([s]) is not None):
             if not transfers:
-                own = self._localized(tuple(run))
-                result += _when(ex.all_of(*active), own, own[0].span)
+                # An index stays a formula of the core only if every core works it out.
+                for defines, statements in groupby(run, self.block.definitions.__contains__):
+                    own = self._localized(tuple(statements))
+                    result += own if defines else when(ex.all_of(*active), own, own[0].span)
                 continue
             for s in run:
                 if isinstance(s, ir.If):
@@ -143,7 +137,9 @@ class Exchanges:
             sides = (self._in_step(side, depth + 1, active) for side in walk.bodies(s))
             return (ir.If(condition, *sides, span=s.span),)
         then = self._in_step(s.then, depth + 1, (*active, condition))
-        return (*then, *self._in_step(s.otherwise, depth + 1, (*active, ex.op("not", condition))))
+        otherwise = self._in_step(s.otherwise, depth + 1, (*active, ex.op("not", condition)))
+        # A part sends its partial result before it waits for the whole, which it may own.
+        return (*then, *otherwise) if self._first_remote(s.otherwise) else (*otherwise, *then)
 
     def _loop(self, s: ir.For, depth: int, active: Conditions) -> ir.Body:
         access = self._first_remote([s])
@@ -185,17 +181,14 @@ class Exchanges:
 
     # Transfers.
 
-    def _in_shard(self, tensor: ir.Tensor, origin: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
-        axes = ((at, self.shards[tensor].sharding.bounds(axis, self.here)[0]) for axis, at in enumerate(origin))
-        return tuple(at if start == ex.ZERO else affine.collected(ex.sub(at, start)) for at, start in axes)
-
     def _localized(self, node: T) -> T:
         def change(item: object) -> object:
-            if isinstance(item, ir.Region) and isinstance(tensor := item.memory, ir.Tensor):
-                return replace(item, memory=self.shards[tensor], origin=self._in_shard(tensor, item.origin))
-            if isinstance(item, ir.Load | ir.Store | ir.Atomic) and isinstance(tensor := item.memory, ir.Tensor):
-                return replace(item, memory=self.shards[tensor], indices=self._in_shard(tensor, item.indices))
-            return None
+            if not isinstance(item, ir.Region | ir.Load | ir.Store | ir.Atomic) or item.memory not in self.shards:
+                return None
+            shard = self.shards[item.memory]  # type: ignore[index]
+            if isinstance(item, ir.Region):
+                return replace(item, memory=shard, origin=in_shard(shard.sharding, item.origin, self.here))
+            return replace(item, memory=shard, indices=in_shard(shard.sharding, item.indices, self.here))
 
         return walk.rewrite(node, change)
 
@@ -207,27 +200,42 @@ class Exchanges:
         return Channel(tile.memory.name, tile.dtype, tile.shape, self.names, span)
 
     def _load(self, copy: ir.Copy, access: NestAccess, active: Conditions, siblings: ir.Body) -> ir.Body:
-        sharding, tile, span = self.shards[access.tensor].sharding, replace(copy.src, origin=access.origin), copy.span
-        spans = [sharding.splits(n) and self.here[n] not in walk.variables(tile.origin) for n in (0, 1)]
-        holder = [
-            ex.minimum(ex.maximum(sharding.owner(tile.origin, n), 0), self.grid[n] - 1) if spans[n] else self.here[n]
-            for n in (0, 1)
-        ]
-        if not self._lies_on(access, holder):
-            self.account.append(f"{span}: tiles of `{access.tensor.name}` are put together from their owners' pieces.")
-            return self._assembled(copy, tile, spans, active)
-        group = next(name for name, known in groups.SPANS.items() if list(known) == spans).replace("all", "mesh")
-        self.account.append(f"{span}: the owner of each tile of `{access.tensor.name}` broadcasts it to its {group}.")
-        channel, outgoing = self._channel(tile, span), self._buffer(tile, "outgoing", span)
-        serve = [
-            ir.Copy(self._localized(tile), outgoing, pad=copy.pad, span=span),
-            channel.send(outgoing, groups.group_of(self.here, spans, self.grid)),
-        ]
+        owners, tile, span = self._owners(access), replace(copy.src, origin=access.origin), copy.span
+        sharding, name, used = owners.sharding, access.tensor.name, walk.variables(tile.origin)
+        spans = tuple(self.schedule.share and sharding.splits(n) and self.here[n] not in used for n in (0, 1))
+        shared = [c for c in active if walk.variables(c).isdisjoint(self.here[n] for n in (0, 1) if spans[n])]
+        first = tuple(map(owners.first, (0, 1)))
+        holder = first if owners.lies_on(first) else None
+        # Readers run ahead, so they cannot serve what changes. And a chip with pages cannot move any part of one.
+        has_parts = not (access.tensor.dtype.is_packed or self.space.machine.mesh.tiled)
+        if access.tensor in self.space.prepared.changing or not (holder or has_parts):
+            self.account.append(f"{span}: each owner of a part sends a whole tile of `{name}`, and they are merged.")
+            return self._assembled(copy, tile, spans, active, ex.all_of(*shared))
+        remote = Remote(
+            self.names.fresh(name),
+            tile.dtype,
+            tuple(map(ex.index, tile.shape)),
+            (ex.ONE,) * len(tile.shape),
+            span=span,
+            pipe=ir.Pipe(self.names.fresh(f"{name}_pipe"), span=span),
+            shard=self.shards[access.tensor],
+            here=self.here,
+            tile=tile,
+            busy=ex.all_of(*active),
+            wanted=ex.all_of(*shared),
+            spans=spans,
+            holder=holder,
+            distances=tuple(range(1) if spans[n] else owners.distances(n, holder) for n in (0, 1)),
+            sizes={} if holder else {axis: owners.sizes(axis) for axis in split_axes(sharding)},
+            overhangs=not holder and owners.overhangs(),
+            forward=self.schedule.forward,
+        )
+        self.account.append(f"{span}: {_told(remote)}.")
         # An idle core receives too. That must not cost it values which it will need.
         arrival = copy.dst if not active or self._is_scratch(copy, siblings) else self._buffer(tile, "arrival", span)
         kept = [] if arrival is copy.dst else [elementwise(ir.Copy(arrival, copy.dst, span=span), self.names)]
-        served = _when(groups.is_here(holder, self.here), serve, span)
-        return (*served, channel.receive(arrival, holder), *_when(ex.all_of(*active), kept, span))
+        source = ir.Region(remote, (ex.ZERO,) * len(tile.shape), tile.shape, tuple(range(len(tile.shape))))
+        return (replace(copy, src=source, dst=arrival), *when(ex.all_of(*active), kept, span))
 
     def _is_scratch(self, copy: ir.Copy, siblings: ir.Body) -> bool:
         """Whether a copy fills a buffer that only the statements after it use."""
@@ -235,26 +243,27 @@ class Exchanges:
         users = (s for s in walk.statements(self.block.launch.body) if buffer in walk.find(s, ir.Buffer, nested=False))
         return copy.dst.is_whole and all(s in later for s in users)
 
-    def _assembled(self, copy: ir.Copy, tile: ir.Region, spans: Sequence[bool], active: Conditions) -> ir.Body:
+    def _assembled(
+        self, copy: ir.Copy, tile: ir.Region, spans: Sequence[bool], active: Conditions, wanted: ir.Expr
+    ) -> ir.Body:
         """For one group of cores after another, each owner sends a whole tile, of which its own elements are kept."""
         span, sharding = copy.span, self.shards[tile.memory].sharding  # type: ignore[index]
         split = [n for n in (0, 1) if sharding.splits(n)]
         channel, outgoing, piece = self._channel(tile, span), *(self._buffer(tile, r, span) for r in ("part", "piece"))
-        shared = [c for c in active if walk.variables(c).isdisjoint(self.here[n] for n in (0, 1) if spans[n])]
 
         def fill(value: Callable[[Sequence[ir.Expr]], ir.Expr]) -> ir.Body:
             at = tuple(ir.Var(self.names.fresh("i")) for _ in tile.shape)
             store = ir.Store(copy.dst.memory, ex.element(copy.dst, at), value(at), span=span)
-            return _when(ex.all_of(*active), [ir.Map(at, tile.shape, (store,), span=span)], span)
+            return when(ex.all_of(*active), [ir.Map(at, tile.shape, (store,), span=span)], span)
 
         def take(owner: Place) -> ir.Body:
             def merged(at: Sequence[ir.Expr]) -> ir.Expr:
-                owned = _overlaps(sharding, owner, ex.element(tile, at), [1] * len(tile.origin))
+                owned = holds_part(sharding, owner, ex.element(tile, at), [1] * len(tile.origin))
                 old = ir.Load(copy.dst.memory, ex.element(copy.dst, at))
                 return ex.where(owned, ir.Load(piece.memory, tuple(at)), old)
 
             steps = [channel.receive(piece, owner), *fill(merged)]
-            return _when(_overlaps(sharding, owner, tile.origin, tile.extents), steps, span)
+            return when(holds_part(sharding, owner, tile.origin, tile.extents), steps, span)
 
         def iteration(user: Place) -> ir.Body:
             theirs = self._on(user, tile)
@@ -262,9 +271,9 @@ class Exchanges:
                 ir.Copy(self._localized(theirs), outgoing, pad=copy.pad, span=span),
                 channel.send(outgoing, groups.group_of(user, spans, self.grid)),
             ]
-            served = _when(_overlaps(sharding, self.here, theirs.origin, tile.extents), serve, span)
-            taken = _when(groups.is_here(user, self.here), self._over(split, take, span), span)
-            return _when(self._on(user, ex.all_of(*shared)), [*served, *taken], span)
+            served = when(holds_part(sharding, self.here, theirs.origin, tile.extents), serve, span)
+            taken = when(groups.is_here(user, self.here), self._over(split, take, span), span)
+            return when(self._on(user, wanted), [*served, *taken], span)
 
         padded = fill(lambda _: copy.pad or ex.const(0, tile.dtype))
         return (*padded, *self._over([n for n in split if not spans[n]], iteration, span))
@@ -275,26 +284,33 @@ class Exchanges:
         sharding, tile = self.shards[access.tensor].sharding, replace(copy.dst, origin=access.origin)
         self.account.append(f"{span}: tiles of `{access.tensor.name}` are sent to the cores that hold them.")
         channel, arrival = self._channel(tile, span), self._buffer(tile, "arrival", span)
+        split = [n for n in self.differing if sharding.splits(n)]
+
+        replicas = [n in self.differing and not sharding.splits(n) for n in (0, 1)]
 
         def give(owner: Place) -> ir.Body:
-            holds = _overlaps(sharding, owner, tile.origin, tile.extents)
-            return _when(holds, [channel.send(copy.src, ir.Cores(*owner))], span)
+            holds = holds_part(sharding, owner, tile.origin, tile.extents)
+            return when(holds, [channel.send(copy.src, groups.group_of(owner, replicas, self.grid))], span)
 
         def iteration(writer: Place) -> ir.Body:
             theirs = self._on(writer, tile)
-            given = _when(groups.is_here(writer, self.here), self._over(self.differing, give, span), span)
+            given = when(groups.is_here(writer, self.here), self._over(split, give, span), span)
             keep = [channel.receive(arrival, writer), ir.Copy(arrival, self._localized(theirs), span=span)]
-            kept = _when(_overlaps(sharding, self.here, theirs.origin, tile.extents), keep, span)
-            return _when(self._on(writer, ex.all_of(*active)), [*given, *kept], span)
+            kept = when(holds_part(sharding, self.here, theirs.origin, tile.extents), keep, span)
+            return when(self._on(writer, ex.all_of(*active)), [*given, *kept], span)
 
         return self._over(self.differing, iteration, span)
 
 
-def _overlaps(sharding: Sharding, core: Place, origin: Sequence[ir.Expr], extents: Sequence[int]) -> ir.Expr:
-    """Whether a box has elements in a core's shard, judging by the axes that are split."""
-    tests: list[ir.Expr] = []
-    for axis in sorted({sharding.axes[n] or 0 for n in (0, 1) if sharding.splits(n)}):
-        start, stop = sharding.bounds(axis, core)
-        tests += [ex.lt(start, ex.add(origin[axis], extents[axis])), ex.lt(origin[axis], stop)]
-        tests += [] if sharding.is_even(axis) else [ex.lt(start, stop)]
-    return ex.all_of(*tests)
+def _told(remote: Remote) -> str:
+    name = remote.shard.name
+    group = {(True, True): "the mesh", (False, True): "its row", (True, False): "its column"}.get(remote.spans)  # type: ignore[arg-type]
+    if not remote.holder:
+        return f"tiles of `{name}` come in pieces from their owners" + (
+            f", each to a whole {group[4:]}" if group else ""
+        )
+    if not remote.in_group:
+        return f"the owner of each tile of `{name}` sends it to the {group[4:] if group else 'core'} that wants it"
+    return (
+        f"the owner of each tile of `{name}` {'forwards it through' if remote.forward else 'broadcasts it to'} {group}"
+    )

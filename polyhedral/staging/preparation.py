@@ -57,14 +57,16 @@ def prepare(
     execute_only = AddressSlice(body, changing).execute_only
     reasons = dict.fromkeys(execute_only, "computed values decide where or whether it happens")
     reasons |= dict.fromkeys(tables(body, execute_only), "its data steers other copies")
-    ordered = ordered_copies(block, reasons, aliases, solver)
+    # With private memories, the order is settled once each core's transfers are known.
+    ordered = set() if machine.placed else ordered_copies(block, reasons, aliases, solver)
     reasons |= dict.fromkeys(ordered, "it must keep its order with another access of the block to the same elements")
     kept = [(a, reasons[a.statement]) for a in block.accesses if a.is_copy and a.statement in reasons]
 
     seen = [a.tensor for a in block.accesses if a.mode != "write" or not a.is_copy or a.statement in reasons]
     unordered = [t for t in kernel.tensors if t not in changing or not any(aliases.meet(t, other) for other in seen)]
-    frames = [] if machine.has_caches else list(find_frames(block, changing, reasons, room))
-    slots = slotted(unstaged(framed(body, frames, names) if with_frames else body, reasons, names), names, unordered)
+    frames = [] if machine.has_caches or machine.placed else list(find_frames(block, changing, reasons, room))
+    body = framed(body, frames, names) if with_frames else body
+    slots = slotted(unstaged(body, reasons, names), names, unordered)
     return Prepared(
         analysed(slots.body), slots, changing, overlaps(block, solver), kept, any(frame.saves for frame in frames)
     )

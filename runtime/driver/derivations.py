@@ -6,6 +6,7 @@ from collections import abc
 from contextlib import contextmanager
 from typing import Any
 
+from corelane.dataflow import ir
 from corelane.dataflow.ir.tile import TileKernel
 from corelane.dataflow.machine.mesh import Mesh
 from corelane.polyhedral import Derivation, Mapping
@@ -31,6 +32,7 @@ def derive(
     mapping: Mapping | abc.Mapping[str, Any] | None = None,
     *,
     aliased: frozenset[str] = frozenset(),
+    placements: abc.Mapping[str, ir.Placement] | None = None,
 ) -> Derivation:
     with remembered(cache.key("derivation", identity(kernel))) as memo:
-        return derive_afresh(kernel, mesh, mapping, aliased=aliased, memo=memo)
+        return derive_afresh(kernel, mesh, mapping, aliased=aliased, memo=memo, placements=placements)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from corelane.dataflow import ir
-from corelane.dataflow.errors import ArgumentError, CompileError
+from corelane.dataflow.errors import ArgumentError, CompileError, warn
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.frontend.tile import meshes
 from corelane.dataflow.frontend.tile.program import PrimFunc
@@ -19,16 +19,19 @@ from corelane.dataflow.ir.sharding import Shard
 from corelane.dataflow.ir.tile import CoreLaunch, TileKernel
 from corelane.dataflow.machine.mesh import Mesh, find_mesh
 from corelane.dataflow.passes.legality import check_grid
+from corelane.polyhedral.derivation import identity, lower_spmd
 from corelane.runtime import cache
+from corelane.runtime.driver import derivations
 from corelane.runtime.driver.session import Settings
 from corelane.runtime.memory.tensors import TensorLayout
 
 
 @dataclass(frozen=True)
 class Placed:
-    """In place of a mapping: the tensors' placements, from which the blocks' cores follow."""
+    """In place of a mapping: the tensors' placements, with the `mapping` if there is one."""
 
     placements: Mapping[str, ir.Placement] = field(default_factory=dict)
+    mapping: Any = None
 
     def __post_init__(self) -> None:
         given = self.placements
@@ -95,23 +98,23 @@ def is_private(program: PrimFunc, mesh: Mesh, mapping: object) -> bool:
 def derive(
     program: PrimFunc, settings: Settings, mapping: Any, aliased: frozenset[str]
 ) -> tuple[ir.Kernel, Mesh, Mapping[str, str]]:
-    from corelane.polyhedral import owners, spmd
-    from corelane.polyhedral.model.relations import Solver
-    from corelane.runtime.driver import derivations
-
-    kernel, grid, sources = program.kernel, program.grid or wanted_grid(settings), {}
+    kernel, grid = program.kernel, program.grid or wanted_grid(settings)
     mesh = settings.mesh_for(grid)
-    by_hand = _is_per_core(kernel) or any(isinstance(launch, CoreLaunch) for launch in kernel.launches)
-    if mapping is not None and (by_hand or not isinstance(mapping, Placed)):
+    if _is_per_core(kernel) or any(isinstance(launch, CoreLaunch) for launch in kernel.launches):
+        if mapping is not None:
+            raise CompileError(
+                "this program says what each core does, so it takes no `mapping` or `placements`", kernel.span
+            )
+        with derivations.remembered(cache.key("derivation", identity(kernel))) as memo:
+            return lower_spmd(kernel, replace(mesh, grid=grid), aliased, memo), mesh, {}
+    placed = mapping if isinstance(mapping, Placed) else Placed({}, mapping)
+    if placed.mapping == "serial":
         raise CompileError(
-            "this program says what each core does, so it takes no `mapping` or `placements`"
-            if by_hand
-            else "with private memories a block runs where its result is placed, so there is no `mapping`",
-            kernel.span,
+            'one core cannot reach all the private memories, so `mapping` cannot be "serial"', kernel.span
         )
-    if not by_hand:
-        with derivations.remembered(cache.key("owners", repr((grid, mapping)), program.script())) as memo:
-            distributed = owners.distribute(kernel, (mapping or Placed()).placements, grid, aliased, Solver(memo))
-        kernel, sources["mapping.txt"] = distributed.kernel, distributed.account
-    lowered = spmd.lower(kernel, grid, mesh, lambda *job: derivations.derive(*job, aliased=aliased).kernel)
-    return lowered, mesh, sources
+    derivation = derivations.derive(
+        kernel, replace(mesh, grid=grid), placed.mapping, aliased=aliased, placements=placed.placements
+    )
+    for warning in () if aliased else derivation.warnings:
+        warn(warning, kernel.span)
+    return derivation.kernel, mesh, derivation.sources

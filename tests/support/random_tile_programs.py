@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass, replace
 
+import pytest
 from tile_kernels import BLOCKS, at, buffer, fill, kernel, load, loop, matmul, parallel, plus, put, store, tensor, var
 
 from corelane.dataflow import ir
@@ -12,6 +13,11 @@ from corelane.dataflow.machine.mesh import generic_mesh
 
 SIDE = 4
 TILE = SIDE, SIDE
+
+
+def seeds(quick, total):
+    """The first few for every run, and the rest for a slow one."""
+    return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, total))]
 
 
 def random_mesh(rng):

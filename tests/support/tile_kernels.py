@@ -161,6 +161,53 @@ def convolution(height, width, filters, bm=4, bn=4):
     return kernel((image, weights, out), [ex.cdiv(width, bn), ex.cdiv(height, bm), filters], body)
 
 
+def stencil(height, width, tile=(4, 4), before=(1, 1), after=(1, 1)):
+    """The sum of a window's corners and its centre."""
+    x, out = tensor("x", height, width), tensor("out", height, width)
+    reach = [a + b for a, b in zip(before, after, strict=True)]
+    window, result = buffer("window", tile[0] + reach[0], tile[1] + reach[1]), buffer("result", *tile)
+    top, left = ex.mul(by, tile[0]), ex.mul(bx, tile[1])
+
+    def value(i, j):
+        total = at(window, ex.add(i, before[0]), ex.add(j, before[1]))
+        for down, across in ((0, 0), (0, reach[1]), (reach[0], 0), reach):
+            total = plus(total, at(window, ex.add(i, down), ex.add(j, across)))
+        return total
+
+    origin = ex.sub(top, before[0]), ex.sub(left, before[1])
+    body = [load(x, origin, window), fill(result, value), store(result, out, (top, left))]
+    return kernel((x, out), [ex.cdiv(width, tile[1]), ex.cdiv(height, tile[0])], body, scalars_in(height, width))
+
+
+def cannon(steps, sign=1, rows=None, side=4):
+    size, height = side * steps, side * (rows or steps)
+    a, b, c = tensor("A", height, size), tensor("B", size, size), tensor("C", height, size)
+    left, right, acc = (buffer(name, side, side) for name in ("left", "right", "acc"))
+    i, j = ex.mul(by, side), ex.mul(bx, side)
+
+    def step(s):
+        k = ex.mul(ex.mod(ex.add(ex.mul(ex.add(bx, by), sign), s), steps), side)
+        return [load(a, (i, k), left), load(b, (k, j), right), matmul(acc, left, right)]
+
+    return kernel((a, b, c), [steps, rows or steps], [clear(acc), loop(0, steps, step, 2), store(acc, c, (i, j))])
+
+
+def taps(height, width, filters=4, flat=False):
+    """A convolution as a product for each tap, each with a load of its own. A block is part of one row."""
+    x, w, out = tensor("x", height, width, 4), tensor("w", 3, 3, 4, filters), tensor("out", height, width, filters)
+    pixels, weights, acc = buffer("pixels", 8, 4), buffer("weights", 4, 4), buffer("acc", 8, 4)
+    left, first = ex.mul(bx, 8), ex.mul(bz, 4)
+
+    def tap(r, s):
+        corner = ex.add(by, ex.sub(r, 1)), ex.add(left, ex.sub(s, 1)), 0
+        return [load(x, corner, pixels), load(w, (r, s, 0, first), weights), matmul(acc, pixels, weights)]
+
+    nested = loop(0, 3, lambda r: [loop(0, 3, lambda s: tap(r, s))])
+    steps = loop(0, 9, lambda t: tap(ex.floordiv(t, 3), ex.mod(t, 3))) if flat else nested
+    body = [clear(acc), steps, store(acc, out, (by, left, first))]
+    return kernel((x, w, out), [ex.cdiv(width, 8), height, filters // 4], body)
+
+
 def arrays_for(tiled, scalars=None, seed=0):
     """Small whole numbers, so that sums are exact in any order."""
     rng = np.random.default_rng(seed)

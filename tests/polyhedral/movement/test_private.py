@@ -5,15 +5,16 @@ import random
 
 import numpy as np
 import pytest
+import tile_kernels as tk
 import torch
 from gpu import cases, on_gpu
-from private_memories import GRIDS, foreign_accesses, link_bytes, proved, sunmmio
-from random_tile_programs import random_case
-from tile_kernels import arrays_for, run_serially
+from private_memories import GRIDS, events, foreign_accesses, link_bytes, proved, sunmmio
+from random_tile_programs import random_case, random_mapping, seeds
 
 import corelane as cl
 import corelane.tile as T
-from corelane.dataflow.frontend.tile.program import PrimFunc
+from corelane.dataflow.machine.mesh import find_mesh, generic_mesh
+from corelane.polyhedral import derive
 from corelane.runtime.dispatch.shard_launcher import launcher_for
 from corelane.runtime.driver import distributed_memory
 from corelane.runtime.driver.pipeline import Compiled, Settings
@@ -90,32 +91,113 @@ def random_placement(rng, rank):
     )
 
 
+def on_shards(tiled, grid, placements, mapping=None):
+    """Derive a kernel, and require the serial results, a proof, and that no core leaves its own shards."""
+    mesh = distributed_memory.sunmmio_mesh(sunmmio(grid))
+    derivation, expected = derive(tiled, mesh, mapping, placements=placements), tk.arrays_for(tiled)
+    found = [array.copy() for array in expected]
+    tk.run_serially(tiled, expected)
+    with proved("interpreter") as launches:
+        launcher_for(Compiled(derivation.kernel, Settings("interpreter", mesh), mesh), found).run(found, (), dry=False)
+    for got, want in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(got, want)
+    assert foreign_accesses(launches[0])[0] == 0 and "core[r, c]" in derivation.account
+    return derivation, launches[0]
+
+
+def random_job(rng, tiled):
+    grid = rng.randint(1, 3), rng.randint(1, 4)
+    placements = {t.name: random_placement(rng, len(t.shape)) for t in tiled.tensors if rng.random() < 0.85}
+    mapping = random_mapping(rng, generic_mesh(grid), len(tiled.launches[0].blocks)) if rng.random() < 0.6 else {}
+    return grid, placements, mapping | {"forward": True} if rng.random() < 0.2 else mapping
+
+
 def check_random_program(seed):
-    case, rng = random_case(2 * seed), random.Random(seed)
+    case = random_case(2 * seed)
     if case.scalars:
         return False  # placed tensors have static shapes
-    tiled = case.tiled
-    placements = {t.name: random_placement(rng, len(t.shape)) for t in tiled.tensors if rng.random() < 0.85}
-    settings = Settings("interpreter", distributed_memory.sunmmio_mesh(sunmmio((rng.randint(1, 3), rng.randint(1, 3)))))
-    expected = arrays_for(tiled)
-    found = [array.copy() for array in expected]
-    run_serially(tiled, expected)
     try:
-        kernel, mesh, _ = distributed_memory.derive(
-            PrimFunc(tiled, (), ()), settings, distributed_memory.Placed(placements), frozenset()
-        )
+        on_shards(case.tiled, *random_job(random.Random(seed), case.tiled))
     except cl.CompileError as error:
         assert "cannot be a transfer" in error.message
         return False
-    with proved("interpreter"):
-        launcher_for(Compiled(kernel, settings, mesh), found).run(found, (), dry=False)
-    for got, want in zip(found, expected, strict=True):
-        np.testing.assert_array_equal(got, want, err_msg=f"seed {seed}")
     return True
 
 
-def test_random_programs_and_placements_give_the_serial_result():
-    assert sum(map(check_random_program, range(6))) >= 4
+@pytest.mark.parametrize("first", seeds(1, 6))
+def test_random_programs_placements_and_mappings_give_the_serial_result(first):
+    assert sum(map(check_random_program, range(6 * first, 6 * first + 6))) >= 2
+
+
+def random_kernel(rng, size):
+    """With whether it has a loop to split."""
+    match rng.choice(["product", "product", "attention", "stencil", "taps", "cannon"]):
+        case "product":
+            return tk.gemm(size(), size(), size(), stages=rng.randint(0, 3), flat=rng.random() < 0.2), True
+        case "attention":
+            return tk.attention(1, 12 if size() % 12 == 0 else 2, 12, 12, causal=True, group=2), True
+        case "stencil":
+            reach = [(rng.randint(0, 5), rng.randint(0, 2)) for _ in range(2)]
+            return tk.stencil(size(), size(), (4, rng.randint(3, 9)), *reach), False
+        case "taps":
+            return tk.taps(4, size(), flat=rng.random() < 0.5), False
+    return tk.cannon(3), True
+
+
+@pytest.mark.parametrize("seed", seeds(2, 40))
+def test_random_shapes_placements_and_splits(seed):
+    rng = random.Random(seed)
+    tiled, splits = random_kernel(rng, lambda: rng.randint(1, 21))
+    grid, placements, mapping = random_job(rng, tiled)
+    if splits and rng.random() < 0.6:
+        mapping = {"split": rng.randint(1, grid[1])}
+    derivation, _ = on_shards(tiled, grid, placements, mapping)
+    assert derivation.plans[0].space.parts == mapping.get("split", derivation.plans[0].space.parts)
+
+
+@pytest.mark.parametrize("seed", seeds(1, 16))
+def test_predicted_bytes_equal_counted_bytes(seed):
+    rng = random.Random(seed)
+    sizes = [rng.choice([6, 12, 18]) for _ in range(3)]
+    tiled = rng.choice([tk.gemm(*sizes), tk.stencil(*sizes[:2], (3, 2), (2, 1), (1, 3))])
+    placements = {tensor.name: random_placement(rng, 2) for tensor in tiled.tensors}
+    grid = rng.choice([(2, 3), (3, 2), (1, 3)])
+    mapping = rng.choice([random_mapping(rng, generic_mesh(grid), 2), {"split": 2}])
+    derivation, launch = on_shards(tiled, grid, placements, mapping)
+    assert derivation.traffic() == events(launch).traffic()
+
+
+def test_a_halo_is_all_that_crosses_links():
+    derivation, launch = on_shards(tk.stencil(16, 24), (2, 3), {"x": BLOCKED})
+    assert "come in pieces" in derivation.account
+    # Six cells for each tile at an inner edge of its shard. A corner that crosses two links is among them twice.
+    assert link_bytes(launch) == 4 * (2 * (6 * 6 - 2) + 4 * (4 * 6 - 2))
+
+
+def test_a_reduction_is_split_where_its_inputs_lie():
+    placements = {"A": P.mesh_as_line(1), "B": P.mesh_as_line(0)}
+    derivation, launch = on_shards(tk.gemm(4, 4, 48), (2, 3), placements, {"split": True})
+    sent = [event for event in events(launch) if event.kind == "send"]
+    assert "split in 6" in derivation.summary and len(sent) == 5 + 1  # up the tree, and the result to every replica
+
+
+def test_a_long_reduction_is_split_unasked():
+    derivation = derive(tk.gemm(64, 64, 1 << 18, 64, 64, 128), find_mesh("sunmmio"))
+    assert "split in 16" in derivation.summary
+
+
+def test_blocks_leave_their_results_for_large_inputs():
+    placements = {"A": P.mesh_as_line(0), "C": P.mesh_as_line(1)}
+    derivation = derive(tk.gemm(1024, 64, 4096, 64, 4, 512), find_mesh("sunmmio"), placements=placements)
+    assert "cores: by" in derivation.summary and "`C` are sent" in derivation.account
+
+
+def test_the_user_may_give_a_mapping_with_placements():
+    sizes, mapping = (16, 24, 24), {"rows": [0], "columns": [1], "grid": (2, 2)}
+    launch = multiplied(plain(*sizes, 8, 8, 8), sizes, (2, 3), placements=EVERYWHERE, mapping=mapping)
+    assert "2 x 2; rows: j" in launch.compiled.sources["mapping.txt"]
+    with pytest.raises(cl.CompileError, match='cannot be "serial"'):
+        multiplied(plain(*sizes, 8, 8, 8), sizes, (2, 3), mapping="serial")
 
 
 def gather(placements):
