@@ -16,6 +16,7 @@ from corelane.dataflow.stepping.wording import blaming, count, name_cores, on_co
 
 _LOOKAHEAD = 100_000  # events, shared among the blocked threads
 _MOST_LINES = 12
+_BREAK_THE_CYCLE = "Have one of these programs push its block before it waits for another."
 
 
 @dataclass(eq=False)
@@ -45,7 +46,7 @@ def explain(machine: Machine, look_ahead: bool) -> DeadlockError:
         parts.append(quote(alike[0].event.statement.span, _describe(alike)))
     if more > 0:
         parts.append(f"... and {more} more")
-    hint = next((stall.hint for stall in chain if stall.hint), "")
+    hint = next((stall.hint for stall in chain if stall.hint), _BREAK_THE_CYCLE)
     error = DeadlockError("\n".join(parts), first[0].event.statement.span, hint)
     error.sites = tuple(Site(stall.event, stall.text, tuple(stall.helpers)) for stall in ordered)
     error.cycle = len(chain)

@@ -18,7 +18,7 @@ from corelane.dataflow.ir.dtypes import float8_e4m3fn
 from corelane.dataflow.ir.walk import Mode
 from corelane.dataflow.stepping import arithmetic
 from corelane.dataflow.stepping.events import BoxAccess, Point, Thread, Visit
-from corelane.dataflow.stepping.translation import Values, failed
+from corelane.dataflow.stepping.translation import IN_RANGE, Values, failed
 from corelane.dataflow.stepping.wording import blaming_statement, place
 
 Array: TypeAlias = Any  # a NumPy array or scalar that broadcasts against the lanes
@@ -122,7 +122,7 @@ class Lanes(ABC):
         if not guarded and valid is not ALL and np.any(bad := mask & ~valid):
             at = [int(index[0]) for index in _select(bad, indices)]
             message = f"index {at} is outside `{memory.name}`, whose shape is {shape}\nin {place(self.thread)}"
-            error = BoundsError(message, self.statement.span)
+            error = BoundsError(message, self.statement.span, IN_RANGE)
             raise blaming_statement(error, self.statement, self.thread, f"reaches outside `{memory.name}`")
         if self.touched is not None and np.any(lanes := mask & valid):
             block = self.values[memory] if isinstance(memory, ir.Slot) else -1
@@ -182,7 +182,8 @@ class Lanes(ABC):
             at, stop, step = (np.asarray(self.evaluate(node, mask), np.int64) for node in controls(s))
             rising = not isinstance(s.step, ir.Const) or s.step.value > 0
             if rising and np.any(mask & (step <= 0)):
-                error = BoundsError(f"a loop's step must be positive\nin {place(self.thread)}", self.statement.span)
+                message = f"a loop's step must be positive\nin {place(self.thread)}"
+                error = BoundsError(message, self.statement.span, IN_RANGE)
                 raise blaming_statement(error, self.statement, self.thread, "takes a step that is not positive")
         while True:
             if isinstance(s, ir.While):

@@ -26,6 +26,8 @@ from corelane.dataflow.stepping.wording import blaming_statement, place
 ITERATIONS = 64
 """A stream yields None after this many iterations of its loops, so that one without events cannot keep the machine."""
 
+IN_RANGE = "Bound the value with `min`, `max` or `%`, or test it first."
+
 Stream: TypeAlias = Iterator[Event | None]
 Scalars: TypeAlias = Mapping[str, Any]
 Values: TypeAlias = dict[ir.Var | ir.Slot, Any]  # a slot's value is its block number
@@ -65,7 +67,8 @@ def failed(statement: ir.Check, thread: Thread, *values: int) -> Exception:
     error = BoundsError if statement.kind == "bounds" else DeviceError
     message = f"{statement.message.format(*values)}\nin {place(thread)}"
     does = "goes out of bounds" if statement.kind == "bounds" else "fails an assertion"
-    return blaming_statement(error(message, statement.span), statement, thread, does)
+    hint = IN_RANGE if statement.kind == "bounds" else ""
+    return blaming_statement(error(message, statement.span, hint), statement, thread, does)
 
 
 def outside(statement: ir.Stmt, thread: Thread, access: BoxAccess) -> Exception:
