@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -18,6 +19,7 @@ from corelane.dataflow.ir import walk
 from corelane.dataflow.passes.manager import Pass, PassContext, run_passes
 
 TRIPLE = "nvptx64-nvidia-cuda"
+Emitter = Callable[[MemoryEmitter], ProgramEmitter]
 _CLUSTER_BARRIER = "barrier.cluster.arrive; barrier.cluster.wait;"
 
 
@@ -61,13 +63,18 @@ def _machine(architecture: str, vector_atomics: bool) -> Any:
 
 def generate(context: Context, listings: bool = False) -> PtxModule:
     run_passes(context.kernel, PASSES, code := PtxModule(context, listings=listings))
-    module = llvm.Module(TRIPLE)
+    emit_module(code, ProgramEmitter)
+    return code
+
+
+def emit_module(code: PtxModule, emitter: Emitter) -> None:
+    context, module = code.context, llvm.Module(TRIPLE)
     machine = _machine(context.architecture.name, context.architecture.vector_atomics)
     module.lines.append(f'target datalayout = "{machine.target_data}"')
     module.lines += ["@shared = external addrspace(3) global [0 x i8], align 1024", *ptx.ATTRIBUTES]
     stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in context.kernel.name)
     for n, plan in enumerate(code.plans):
-        code.launches.append(_entry(module, f"corelane_{stem}_{n}", plan))
+        code.launches.append(_entry(module, f"corelane_{stem}_{n}", plan, emitter))
         roles = ", ".join(f"{role.threads} for `{role.program.name}`" for role in plan.roles)
         blocks = f"{plan.cores} blocks for {context.architecture.name}"
         blocks += f", {plan.blocks} to a multiprocessor" * (plan.blocks > 1)
@@ -77,11 +84,10 @@ def generate(context: Context, listings: bool = False) -> PtxModule:
     text = str(module)
     with llvm.LOCK:
         code.files["ptx"] = machine.emit_assembly(llvm.optimised(text, machine, level=2)).encode()
-    code.files |= {"ll": text.encode()} if listings else {}
-    return code
+    code.files |= {"ll": text.encode()} if code.listings else {}
 
 
-def _entry(module: llvm.Module, name: str, plan: LaunchPlan) -> dict[str, Any]:
+def _entry(module: llvm.Module, name: str, plan: LaunchPlan, emitter: Emitter) -> dict[str, Any]:
     attributes = f'convergent nounwind "nvvm.maxntid"="{plan.threads}" "nvvm.minctasm"="{plan.blocks}"'
     in_cluster = plan.cluster is not None
     attributes += f' "nvvm.cluster_dim"="{math.prod(plan.cluster or ())},1,1"' * in_cluster
@@ -95,7 +101,7 @@ def _entry(module: llvm.Module, name: str, plan: LaunchPlan) -> dict[str, Any]:
     def run(roles: list[Role]) -> None:
         for role in roles:
             with f.when(f.compare("ult", f.binary("sub", frame.warp, role.first // 32), role.threads // 32)):
-                ProgramEmitter(MemoryEmitter(f, plan, frame, role)).emit()
+                emitter(MemoryEmitter(f, plan, frame, role)).emit()
                 f.jump(end)
 
     if plan.registers and plan.compute:

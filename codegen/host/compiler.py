@@ -8,7 +8,7 @@ from typing import Any
 from corelane.codegen.host.cpu import Cpu
 from corelane.codegen.host.forwarding import ForwardedOutput, find_forwarded_outputs
 from corelane.codegen.host.layout import LaunchLayout
-from corelane.codegen.host.programs import step_code
+from corelane.codegen.host.programs import ProgramCode, step_code
 from corelane.codegen.host.records import aligned
 from corelane.codegen.host.references import Reference, find_references
 from corelane.codegen.host.scheduler import scheduler_module
@@ -25,6 +25,7 @@ class Built(PassContext):
     references: list[dict[ir.Ring, Reference]] = field(default_factory=list)  # each list has an entry for each launch
     forwarded: list[dict[ir.Ring, ForwardedOutput]] = field(default_factory=list)
     launches: list[dict[str, Any]] = field(default_factory=list)  # what each needs of the workspace
+    programs: list[list[ProgramCode]] = field(default_factory=list)
 
 
 def elide_copies(kernel: ir.Kernel, built: Built) -> None:
@@ -46,12 +47,15 @@ def _files(module: llvm.Module, cpu: Cpu, listings: bool) -> dict[str, bytes]:
         return {**files, "o": machine.emit_object(optimised)}
 
 
-def compile_kernel(kernel: ir.Kernel, aliased: frozenset[str], cpu: Cpu, listings: bool) -> Built:
+def compile_kernel(
+    kernel: ir.Kernel, aliased: frozenset[str], cpu: Cpu, listings: bool, emitter: type[ProgramCode] = ProgramCode
+) -> Built:
     module, notes = llvm.Module(cpu.triple), [f"Code for {cpu.name}, with {8 * cpu.vector_bytes}-bit vectors."]
     kernel = run_passes(kernel, PASSES, built := Built(aliased, cpu, notes=notes, listings=listings))
     for number, rings in enumerate(zip(built.references, built.forwarded, strict=True)):
         layout = LaunchLayout(module, cpu, kernel, number, rings)
-        step, records = step_code(layout)
+        built.programs.append(programs := [emitter(layout, program) for program in layout.launch.programs])
+        step, records = step_code(layout, programs), [program.record for program in programs]
         sizes = {area: aligned(getattr(layout, area).size) for area in ("frame", "data", "scratch", "marks", "cache")}
         built.launches.append({"step": step.f.name, "programs": records, "isolated": layout.isolated, **sizes})
         notes += layout.notes

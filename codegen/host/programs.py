@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from corelane.codegen.host.amx import TileMatmulCode
 from corelane.codegen.host.core import Core
@@ -168,12 +168,8 @@ class ProgramCode(Statements):
         self._progressed()
 
 
-def step_code(layout: LaunchLayout) -> tuple[Core, list[int]]:
-    """The function that runs a core's programs in turn until none can go on, and returns whether all have ended.
-
-    With it comes the offset of each program's record in the frame.
-    """
-    programs = [ProgramCode(layout, program) for program in layout.launch.programs]
+def step_code(layout: LaunchLayout, programs: Sequence[ProgramCode]) -> Core:
+    """The function that runs a core's programs in turn until none can go on, and returns whether all have ended."""
     step = Core(layout, "step", prefix="")
     f = step.f
     f.place("again")
@@ -186,4 +182,4 @@ def step_code(layout: LaunchLayout) -> tuple[Core, list[int]]:
     for program in programs:
         ends = f.binary("and", ends, PROGRAM.get(f, f.offset(step.frame, program.record), "resume"))
     f.emit(f"ret {f.compare('eq', ends, -1)}")
-    return step, [program.record for program in programs]
+    return step

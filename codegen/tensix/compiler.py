@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from corelane.codegen.llvm import builder as llvm
+from corelane.codegen.llvm.stamps import Track
 from corelane.codegen.tensix import chips, multicasts, softfloat
 from corelane.codegen.tensix.bitcasts import expand_bitcasts
 from corelane.codegen.tensix.coroutines import Host, PipingHost
@@ -20,6 +21,7 @@ from corelane.codegen.tensix.pipes import Pipework, PipingMover, ends_in
 from corelane.codegen.tensix.processor import TRIPLE, Processor, Shared
 from corelane.codegen.tensix.readers import split_readers
 from corelane.codegen.tensix.shards import with_own_shards, with_shard_fences
+from corelane.codegen.tensix.stamps import tracks_of
 from corelane.codegen.tensix.steps import Fence
 from corelane.codegen.tensix.threads import Math, Pack, Unpack
 from corelane.dataflow import ir
@@ -29,6 +31,7 @@ from corelane.dataflow.errors import ArgumentError, CapacityError, CompileError,
 from corelane.dataflow.ir import walk
 from corelane.dataflow.machine.cost import FIDELITIES
 from corelane.dataflow.passes.manager import Pass, run_passes
+from corelane.dataflow.passes.marks import note_origins
 from corelane.dataflow.passes.shared_loads import expand_shared_loads
 from corelane.dataflow.passes.tensor_routing import SERVER, AliasContext, route_tensors
 
@@ -43,6 +46,8 @@ class Binaries(AliasContext):
     phases: int  # the matrix unit's fidelity
     rounded: Span | None = None  # the first product whose float32 operands lose bits unasked
     facts: dict[str, Any] = field(default_factory=dict)
+    as_run: ir.Kernel | None = None  # if it takes time stamps: the kernel whose statements they name
+    tracks: list[list[Track]] = field(default_factory=list)
 
 
 def spans(kernel: ir.Kernel) -> list[Span]:
@@ -104,6 +109,14 @@ PASSES: tuple[Pass[Binaries], ...] = (
 )
 
 
+def keep_programs(kernel: ir.Kernel, context: Binaries) -> None:
+    context.as_run = kernel
+
+
+_PROGRAMS_MADE = PASSES.index(split_readers) + 1
+_STAMPED_PASSES = (*PASSES[:_PROGRAMS_MADE], keep_programs, note_origins, *PASSES[_PROGRAMS_MADE:])
+
+
 def phases_of(kernel: ir.Kernel, options: Mapping[str, Any]) -> int:
     fidelity = options.get("fidelity", _DEFAULT_FIDELITY)
     if str(fidelity).lower() not in _FIDELITIES:
@@ -123,18 +136,20 @@ def compile_kernel(
     options: Mapping[str, Any],
     listings: bool,
     given: Sequence[Paging | None] = (),
+    stamped: bool = False,
 ) -> Binaries:
     """The tensors that are on the chip already have their paging `given`."""
     places = {span: number for number, span in reversed(list(enumerate(spans(kernel))))}
     declared = frozenset(semaphore for launch in kernel.launches for semaphore in launch.semaphores)
     result = Binaries(chip, phases_of(kernel, options), aliased=aliased, listings=listings)
-    kernel = run_passes(kernel, PASSES, result)
+    kernel = run_passes(kernel, _STAMPED_PASSES if stamped else PASSES, result)
     paging, rounded = tensor_paging(kernel, aliased, given), result.rounded and places.get(result.rounded, 0)
     tensors = [(astuple(paging[tensor].layout), paging[tensor].padding) for tensor in kernel.tensors]
     result.facts = {"tensors": tensors, "launches": [], "rounded": rounded}
     for number, (launch, counted) in enumerate(zip(kernel.launches, _unfenced(kernel).launches, strict=True)):
         memory = Memory(kernel, launch, chip, Pipework(launch).nbytes, occupancy.holders(kernel, counted))
-        shared = Shared(kernel, launch, paging, memory, declared)
+        shared = Shared(kernel, launch, paging, memory, declared, tracks=tracks_of(launch) if stamped else None)
+        result.tracks.append(shared.tracks or [])
         processors = list(_movers(shared))
         result.notes += multicasts.notes(shared.routes)
         for program in (program for program in launch.programs if program.role == "compute"):

@@ -96,7 +96,7 @@ class _Guest(_Coroutine):
             self.fail("assert", f"`{self.name}` shares a processor, and has too many variables for its stack there")
         self._resume()
         self._note_running()
-        self.body(self._body)
+        self.program()
         self.finish()
         self.poke(self.record + _FINISHED, 1)
         self.poke(self._status, _VACANT)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 from corelane.codegen.llvm.builder import Value, i32
@@ -112,4 +113,6 @@ class Noc:
     def finish(self, counter: int) -> None:
         """Wait for the responses to all requests of one kind."""
         p, what = self.p, f"NoC {self.number} to answer {_KINDS[counter]}"
-        p.await_hardware(lambda: self.f.compare("eq", p.peek(self.base + counter), p.get(("expected", counter))), what)
+        with p.timed_wait(what):
+            expected = partial(p.get, ("expected", counter))
+            p.await_hardware(lambda: self.f.compare("eq", p.peek(self.base + counter), expected()), what)

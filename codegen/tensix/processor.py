@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from corelane.codegen.llvm import builder as llvm
 from corelane.codegen.llvm.builder import Value, i32
+from corelane.codegen.llvm.stamps import Track
 from corelane.codegen.tensix import chips, mailbox, startup
 from corelane.codegen.tensix.block_floats import Section, sections
 from corelane.codegen.tensix.layout import Memory, Paging, held_as, local_bytes, local_layout, page_bytes
 from corelane.codegen.tensix.multicasts import Route
 from corelane.codegen.tensix.softfloat import SoftFloat
+from corelane.codegen.tensix.stamps import Stamper
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.analysis.ranges import Interval
@@ -41,6 +43,7 @@ class Shared:
     declared: frozenset[ir.Semaphore]  # the program's own, as opposed to those of its shared loads
     sites: list[tuple[Span, dict[str, Any]]] = field(default_factory=list)  # the places where a processor may stop
     routes: dict[ir.Stmt, Route] = field(default_factory=dict)  # of its multicasts
+    tracks: list[Track] | None = None  # if it takes time stamps
 
 
 class Processor(SoftFloat):
@@ -59,13 +62,14 @@ class Processor(SoftFloat):
         self._status = mailbox.moved(self.chip, mailbox.STATUS) + 4 * hart.number
         self._body = body
         self._doing = mailbox.RUNNING  # the status between waits
+        self._stamper: Stamper | None = None
 
     def generate(self) -> llvm.Module:
         if self.chip.cache_bits:
             self.execute("uncached", startup.cache_off(self.chip))
         self._resume()
         self.start()
-        self.body(self._body)
+        self.program()
         self.finish()
         self.poke(self._status, mailbox.DONE)
         if self.memory.guest:
@@ -73,6 +77,11 @@ class Processor(SoftFloat):
         self._park()
         self.f.emit("unreachable")
         return self.module
+
+    def program(self) -> None:
+        self._stamper = Stamper(self, self._body, self.shared.tracks) if self.shared.tracks else None
+        self.body(self._body)
+        self._stamper = None
 
     def start(self) -> None:
         """What runs before the program."""
@@ -237,10 +246,13 @@ class Processor(SoftFloat):
             self.idle()
             return ready()
 
-        with self.f.when(self.f.binary("xor", ready(), 1)):
+        with self.f.when(self.f.binary("xor", ready(), 1)), self.timed_wait(what):
             self._report(kind=kind, what=what)
             self.spin(ready_after_idling)
             self._resume()
+
+    def timed_wait(self, what: str) -> AbstractContextManager[None]:
+        return self._stamper.waiting(what) if self._stamper else nullcontext()
 
     def await_hardware(self, ready: Callable[[], Value], what: str) -> None:
         """Wait for what no program can hold up. The host gives that longer, and then names the line."""
@@ -386,7 +398,7 @@ class Processor(SoftFloat):
     # Statements.
 
     def body(self, body: ir.Body) -> None:
-        for statement in body:
+        for statement in self._stamper.statements(body) if self._stamper else body:
             self.span = self.span if statement.span == NOWHERE else statement.span
             self.statement(statement)
 

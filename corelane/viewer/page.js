@@ -179,6 +179,8 @@ function showTables() {
     if (name === "network" && scene.busiest) choosable(row, chooseBusiest).classList.add("link");
     return row;
   }));
+  $("bounds").previousElementSibling.hidden = !scene.bounds.length;
+  $("kind").textContent = scene.kind;
   $("path").replaceChildren(...scene.path.map(activityRow));
   const ranks = scene.ranking.map(([time, text]) => make("div", {}, make("b", {}, time), ` ${text}`));
   $("ranking").replaceChildren(...(ranks.length ? [make("h3", {}, "Mappings, as predicted"), ...ranks] : []));
@@ -428,8 +430,8 @@ for (const [id, zoom] of Object.entries(zooms)) {
   $(`${id}-out`).onclick = () => zoom.by(1 / 1.5);
 }
 const isNamesake = (title) => data.scenes.filter((one) => one.title === title).length > 1;
-$("scenes").append(...data.scenes.map(({ title, call, fault, figures }, n) =>
-  make("option", { value: n }, `${n + 1}. ${title}${isNamesake(title) ? ` of ${call}` : ""} (${fault ? "faulty" : `${figures[0][1]} predicted`})`)));
+$("scenes").append(...data.scenes.map(({ title, call, fault, figures, kind }, n) =>
+  make("option", { value: n }, `${n + 1}. ${title}${isNamesake(title) ? ` of ${call}` : ""} (${fault ? "faulty" : `${figures[0][1]} ${kind}`})`)));
 $("scenes").hidden = data.scenes.length < 2;
 $("scenes").onchange = () => openScene(Number($("scenes").value));
 

@@ -23,6 +23,7 @@ from corelane.dataflow.timing.breakdown import STATES, Activity, Interval
 from corelane.dataflow.timing.network import Attachment, LinkPath, Wire
 from corelane.viewer import diagrams, summary, svg, tracks, wiring
 from corelane.viewer.chip import ChipDrawing
+from corelane.viewer.measured import clock_of
 from corelane.viewer.provenance import Provenance
 from corelane.viewer.study import Scene, Study
 
@@ -236,7 +237,8 @@ class _Packer:
         scene, study, launch, listing, diagram = self.scene, self.study, self.scene.launch, self.listing, self.diagram
         uses, prediction = wiring.uses(scene), study.prediction
         counts = [diagram.counts(uses[core]) if core in uses else [0] * len(diagram.arcs) for core in self.chip.cores]
-        relayed = wiring.relayed(scene)
+        relayed, clock = wiring.relayed(scene), clock_of(study)
+        bounds = prediction.bounds if clock.kind == "predicted" else {}
         return {
             **{
                 "call": summary.call(study),
@@ -252,8 +254,8 @@ class _Packer:
             **{"status": study.verdict.status, "figures": summary.figures(study), "fault": self._fault()},
             "advice": [(words, listing.row(span)) for words, span in summary.advice(study)],
             "ranking": summary.ranking(study),
-            "bounds": [(name, cycles / (prediction.cycles or 1)) for name, cycles in prediction.bounds.items()],
-            **{"cycles": self.length, "unit": study.mesh.hardware.unit, "cores": self.chip.cores},
+            "bounds": [(name, cycles / (prediction.cycles or 1)) for name, cycles in bounds.items()],
+            **{"cycles": self.length, "unit": clock.unit, "kind": clock.kind, "cores": self.chip.cores},
             "whole": "whole run" if scene.stage.census is None else "simulated part",
             "programs": [(program.name, program.role, listing.row(program.span)) for program in launch.programs],
             "rings": [(ring.name, ring.depth, diagram.nodes.index(ring)) for ring in launch.rings],
@@ -271,7 +273,7 @@ class _Packer:
             "pictures": {
                 "chip": self.chip.drawing(None),
                 "wiring": diagram.drawing(counts[0]),
-                "roofline": diagrams.roofline(study),
+                "roofline": diagrams.roofline(study) if clock.kind == "predicted" else "",
             },
         }
 

@@ -14,6 +14,7 @@ COLOURS: dict[State, str] = {
     "input": "#f5b13d",
     "space": "#cdd3dc",
     "peer": "#ec8fc0",
+    "queued": "#b9a8e6",
 }
 INK, FAINT, FAULT, TREE = "#1e293b", "#64748b", "#dc2626", "#9333ea"
 HEAT = ("#e6eaf0", "#c3dafa", "#8fb8f3", "#5590e8", "#2563d6", "#1a3fa0", "#0f1f5c")

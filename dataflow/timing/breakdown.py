@@ -13,7 +13,7 @@ from corelane.dataflow.ir import walk
 from corelane.dataflow.stepping.events import Event, Thread
 from corelane.dataflow.timing.schedule import Timeline
 
-State: TypeAlias = Literal["compute", "issue", "transfer", "input", "space", "peer"]
+State: TypeAlias = Literal["compute", "issue", "transfer", "input", "space", "peer", "queued"]
 STATES: dict[State, str] = {
     "compute": "computing",
     "issue": "starting transfers",
@@ -21,6 +21,7 @@ STATES: dict[State, str] = {
     "input": "waiting for a block",
     "space": "waiting for a free slot",
     "peer": "waiting for a semaphore",
+    "queued": "waiting for a processor",
 }
 BUSY = ("compute", "issue")
 

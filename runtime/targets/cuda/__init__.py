@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from corelane.dataflow import ir
 from corelane.dataflow.machine.mesh import Mesh, find_mesh, generic_mesh
 from corelane.runtime.cache import Artifact
+from corelane.runtime.targets.measurable import Call, Measurable
 from corelane.runtime.targets.registry import Executable, Job, Target
 from corelane.runtime.targets.tiling import WARPS, Tiling
 
+if TYPE_CHECKING:
+    from corelane.runtime.targets.recordings import Recording
 
-class CudaTarget(Target):
+
+class CudaTarget(Target, Measurable):
     name, options, devices = "cuda", ("gpu", "timeout"), ("cuda",)
 
     @property
@@ -67,6 +73,11 @@ class CudaTarget(Target):
         from corelane.runtime.targets.cuda.launcher import Loaded
 
         return Loaded(job, artifact)
+
+    def measure(self, job: Job, plain: Callable[[], Executable], call: Call) -> Recording:
+        from corelane.runtime.targets.cuda import measuring
+
+        return measuring.measure(job, plain(), call)
 
     def synchronize(self) -> None:
         if devices := sys.modules.get(f"{__name__}.devices"):

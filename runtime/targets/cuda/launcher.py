@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from corelane.codegen.cuda.frame import LOG_BYTES
+from corelane.codegen.cuda.plan import Context
 from corelane.codegen.cuda.transfers import LONGEST_AXIS
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CapacityError, DeviceError
@@ -127,7 +128,7 @@ class _Step:
         reports.show_log(self.kernel, log.raw, wanted)
 
 
-def _device_of(tensors: Sequence[Any]) -> Gpu | None:
+def device_of(tensors: Sequence[Any]) -> Gpu | None:
     place = layout_of(tensors[0]).device if tensors else "cpu"
     return None if place == "cpu" else devices.device(int(place.partition(":")[2] or 0))
 
@@ -185,14 +186,14 @@ class Loaded(NativeExecutable):
         self._fixed = [n for n, each in arguments if isinstance(each, ir.Tensor) or each in sizes]
 
     def __call__(self, addresses: Sequence[int], scalars: Sequence[int | float], tensors: Sequence[Any]) -> None:
-        if (device := _device_of(tensors)) is None:
+        if (device := device_of(tensors)) is None:
             self._on_copies(addresses, scalars, tensors)
         else:
             run = self.direct(tensors) or self._on(device, partial(_shared_stream, device.ordinal, tensors))
             run(self._packer.pack(*addresses, *scalars))
 
     def direct(self, tensors: Sequence[Any]) -> Direct | None:
-        if any(isinstance(tensor, Imported) for tensor in tensors) or (device := _device_of(tensors)) is None:
+        if any(isinstance(tensor, Imported) for tensor in tensors) or (device := device_of(tensors)) is None:
             return None
         return self._on(device, _torchs_stream(device.ordinal))
 
@@ -205,7 +206,7 @@ class Loaded(NativeExecutable):
                 if len(calls) >= _REMEMBERED:
                     calls.clear()
                 values = self._packer.unpack(arguments)
-                runs = calls[arguments] = [step.run for step in self._steps(device, values[:count], values[count:])]
+                runs = calls[arguments] = [step.run for step in self.steps(device, values[:count], values[count:])]
             if report[0]:
                 device.synchronize()
             for run in runs:
@@ -225,7 +226,7 @@ class Loaded(NativeExecutable):
             if (steps := calls.pop(key, None)) is None:
                 if len(calls) >= _REMEMBERED:
                     calls.clear()
-                steps = self._steps(device, values[:count], scalars)
+                steps = self.steps(device, values[:count], scalars)
             if report[0]:
                 device.synchronize()
             words = pack(*scalars)
@@ -241,11 +242,11 @@ class Loaded(NativeExecutable):
         if device.report[0]:
             device.synchronize()
         with device.current(), staging.on_device(addresses, list(map(layout_of, tensors)), self._written) as copies:
-            for step in self._steps(device, copies, scalars):
+            for step in self.steps(device, copies, scalars):
                 step.run(0)
             device.synchronize()
 
-    def _steps(self, device: Gpu, addresses: Sequence[int], scalars: Sequence[int | float]) -> list[_Step]:
+    def steps(self, device: Gpu, addresses: Sequence[int], scalars: Sequence[int | float]) -> list[_Step]:
         kernel, sizes = self._kernel, dict[ir.Expr, int | float](zip(self._kernel.scalars, scalars, strict=True))
         faults = [_fault(*each, sizes) for each in zip(kernel.tensors, addresses, self._written, strict=True)]
         if (entries := self._variants.get(key := (device, *faults))) is None:
@@ -275,15 +276,19 @@ class Loaded(NativeExecutable):
                 frozenset(t.name for t, fault in zip(self._kernel.tensors, faults, strict=True) if fault == kind)
                 for kind in ("irregular", "unmapped")
             )
-            choices = repr((context.architecture, sorted(context.aliased), context.timeout, faults))
-            key = disk.key("cuda variant", choices, printer.kernel(self._kernel))
-            if (stored := disk.fetch(key)) is None:
-                disk.store(key, stored := building.artifact(replace(context, irregular=irregular, unmapped=unmapped)))
-            artifact = stored
+            artifact = self._variant(replace(context, irregular=irregular, unmapped=unmapped))
         with device.current():
             module = device.module(artifact.files["ptx"])
             launches = zip(artifact.facts["launches"], self._kernel.launches, strict=True)
             return [_Entry(device, module, facts, self._kernel, launch) for facts, launch in launches]
+
+    def _variant(self, context: Context) -> Artifact:
+        tensors = map(sorted, (context.aliased, context.irregular, context.unmapped))
+        choices = repr((context.architecture, context.timeout, *tensors))
+        key = disk.key("cuda variant", choices, printer.kernel(self._kernel))
+        if (stored := disk.fetch(key)) is None:
+            disk.store(key, stored := building.artifact(context))
+        return stored
 
 
 def _fault(tensor: ir.Tensor, address: int, written: bool, sizes: Sizes) -> str:

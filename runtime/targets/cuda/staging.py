@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from ctypes import c_size_t, c_uint64, c_void_p
 
+from corelane.runtime.memory.overlaps import stretches
 from corelane.runtime.memory.tensors import TensorLayout
 from corelane.runtime.targets.cuda import driver
 
@@ -15,16 +16,9 @@ def on_device(
     addresses: Sequence[int], layouts: Sequence[TensorLayout], written: Sequence[bool]
 ) -> Iterator[list[int]]:
     """The addresses of copies, which overlap as the tensors do. The context must be current."""
-    spans = [(at + layout.reach[0], at + layout.reach[1]) for at, layout in zip(addresses, layouts, strict=True)]
-    groups: list[list[int]] = []
-    for n in sorted((n for n, (start, end) in enumerate(spans) if start < end), key=spans.__getitem__):
-        if not groups or spans[n][0] >= max(spans[other][1] for other in groups[-1]):
-            groups.append([])
-        groups[-1].append(n)
-    shifts = [0] * len(spans)
+    shifts = [0] * len(addresses)
     with ExitStack() as allocations:
-        for group in groups:
-            start, end = spans[group[0]][0], max(spans[n][1] for n in group)
+        for start, end, group in stretches(addresses, layouts):
             skew = start % 16 if len(group) > 1 else 0  # which keeps every one of them aligned
             # Whole words, since an atomic on a narrow element works on the word around it.
             memory = driver.fetch(c_uint64, "cuMemAlloc_v2", c_size_t(-(-(skew + end - start) // 4) * 4))
@@ -33,6 +27,7 @@ def on_device(
             for n in group:
                 shifts[n] = memory + skew - start
         yield [address + shift if shift else 0 for address, shift in zip(addresses, shifts, strict=True)]
-        for (start, end), shift, changed in zip(spans, shifts, written, strict=True):
+        for address, layout, shift, changed in zip(addresses, layouts, shifts, written, strict=True):
             if changed and shift:
+                start, end = (address + offset for offset in layout.reach)
                 driver.call("cuMemcpyDtoH_v2", c_void_p(start), c_uint64(start + shift), c_size_t(end - start))

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
 from corelane.runtime.cache import Artifact
+from corelane.runtime.targets.measurable import Call, Measurable
 from corelane.runtime.targets.registry import Executable, Job, Target
 
+if TYPE_CHECKING:
+    from corelane.runtime.targets.recordings import Recording
 
-class HostTarget(Target):
+
+class HostTarget(Target, Measurable):
     name, options, devices = "host", ("threads", "cpu"), ("cpu",)
     loads_unprepared = True  # it needs only parameters and grids, until it has something to report
 
@@ -29,6 +36,11 @@ class HostTarget(Target):
         from corelane.runtime.targets.host import launcher
 
         return launcher.HostExecutable(job, artifact)
+
+    def measure(self, job: Job, plain: Callable[[], Executable], call: Call) -> Recording:
+        from corelane.runtime.targets.host import measuring
+
+        return measuring.measure(job, plain(), call, "this machine's CPU")
 
 
 HOST = HostTarget()

@@ -31,14 +31,14 @@ team: ContextVar[int | None] = ContextVar("team", default=None)
 uses those, they spin, and threads of our own would have to fight them for the CPUs."""
 
 
-def _cpu(job: Job) -> Cpu:
+def cpu_of(job: Job) -> Cpu:
     return find_cpu(str(job.options.get("cpu", "native")))
 
 
 def build(job: Job, listings: bool) -> Artifact:
     from corelane.codegen.host import compiler
 
-    built = compiler.compile_kernel(job.kernel, job.aliased, _cpu(job), listings)
+    built = compiler.compile_kernel(job.kernel, job.aliased, cpu_of(job), listings)
     return Artifact(built.files, {"launches": built.launches}, built.notes)
 
 
@@ -77,9 +77,11 @@ _idle: list[_Workspace] = []
 
 
 class HostExecutable(NativeExecutable):
+    prints = True
+
     def __init__(self, job: Job, artifact: Artifact) -> None:
         self._job, self._facts, self._run = job, artifact.facts["launches"], _scheduler().run
-        self._code = _scheduler().load(artifact.files["o"], _cpu(job))
+        self.code = _scheduler().load(artifact.files["o"], cpu_of(job))
         self._pack = packer(job.kernel).pack
         self._size = 0
         words = [len(self._facts)]
@@ -92,7 +94,7 @@ class HostExecutable(NativeExecutable):
         cores = math.prod(launch.grid)
         threads = min(threads, cores)
         bulk = sum(math.prod(ex.constant(n) or 1 for n in t.shape) * t.dtype.itemsize for t in self._job.kernel.tensors)
-        plan = {"step": self._code.address(facts["step"]), "cores": cores, "threads": threads}
+        plan = {"step": self.code.address(facts["step"]), "cores": cores, "threads": threads}
         plan |= {"expected": min(bulk // _BYTES_A_NANOSECOND, 10**6), "isolated": facts["isolated"]}
         plan |= {f"{area}_bytes": facts[area] for area in ("frame", "marks", "data", "scratch")}
         sizes = {
@@ -126,7 +128,7 @@ class HostExecutable(NativeExecutable):
             if self._run(self._plans, arguments, workspace.address, borrowed):
                 from corelane.runtime.targets.host.reports import report
 
-                report(self._job.prepared().kernel, self._facts, workspace.memory)
+                report(self._job.prepared().kernel, self._facts, workspace.memory, self.prints)
         finally:
             if workspace.size <= _KEPT_BYTES and len(_idle) < 2:
                 _idle.append(workspace)

@@ -24,10 +24,11 @@ def _word(memory: mmap.mmap, offset: int) -> int:
     return int.from_bytes(memory[offset : offset + 8], sys.byteorder, signed=True)
 
 
-def report(kernel: ir.Kernel, facts: Sequence[Mapping[str, Any]], memory: mmap.mmap) -> None:
+def report(kernel: ir.Kernel, facts: Sequence[Mapping[str, Any]], memory: mmap.mmap, prints: bool) -> None:
     state = {field: _word(memory, STATE[field]) for field in STATE.fields if field}
-    _show_log(kernel, memory[LOG : LOG + state["log_used"]])
-    if state["log_lost"]:
+    if prints:
+        _show_log(kernel, memory[LOG : LOG + state["log_used"]])
+    if prints and state["log_lost"]:
         print(f"[{state['log_lost']:,} more prints did not fit the launch's log of {LOG_BYTES >> 20} MiB]")
     launch = kernel.launches[state["launch"]]
     match state["outcome"]:

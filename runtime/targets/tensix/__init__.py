@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from corelane.dataflow import ir
-from corelane.dataflow.errors import warn
+from corelane.dataflow.errors import ArgumentError, warn
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import as_dtype, float64
 from corelane.dataflow.ir.sharding import Sharding
@@ -18,6 +18,7 @@ from corelane.dataflow.machine.mesh import Mesh, find_mesh
 from corelane.dataflow.machine.paging import BLOCK_FLOATS
 from corelane.runtime.cache import Artifact
 from corelane.runtime.memory.resident import DeviceTensor
+from corelane.runtime.targets.measurable import Call, Measurable
 from corelane.runtime.targets.registry import Executable, Job, Options, Target
 from corelane.runtime.targets.tiling import SCRATCHPAD
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from corelane.codegen.tensix.chips import Chip
     from corelane.dataflow.machine.description import Hardware
     from corelane.dataflow.timing.code import BackEnd
+    from corelane.runtime.targets.recordings import Recording
 
 
 class Homes(NamedTuple):
@@ -34,7 +36,7 @@ class Homes(NamedTuple):
     opened: Any = None
 
 
-class TensixTarget(Target):
+class TensixTarget(Target, Measurable):
     """One generation of chip, by its name in `CHIPS`."""
 
     options, tiling = ("fidelity",), SCRATCHPAD
@@ -144,6 +146,15 @@ class TensixTarget(Target):
 
             return GuestExecutable(job.homes.opened, job, artifact)
         return TensixExecutable(self.chip_of(job.mesh), job, artifact)
+
+    def measure(self, job: Job, plain: Callable[[], Executable], call: Call) -> Recording:
+        from corelane.runtime.targets.tensix import measuring
+
+        pagings, opened = job.homes or Homes()
+        if opened:
+            message = f"`{job.kernel.name}` cannot be measured inside ttnn, which owns the chip's L1"
+            raise ArgumentError(message, job.kernel.span, "Measure it on NumPy's or torch's tensors.")
+        return measuring.measure(self.chip_of(job.mesh), job, pagings, call)
 
 
 WORMHOLE = TensixTarget("wormhole")

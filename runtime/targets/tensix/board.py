@@ -6,7 +6,7 @@ import gc
 import math
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -140,10 +140,10 @@ class Board:
         count_traffic(from_device=sum(map(len, replies)))
         return from_pages(pages, tensor.shape, dtype, layout)
 
-    def contents(self) -> list[tuple[Place, int, int]]:
-        """Where the tensors lie, as places, addresses and sizes."""
+    def contents(self, tensors: Iterable[Resident]) -> list[tuple[Place, int, int]]:
+        """Where some tensors lie, as places, addresses and sizes."""
         found = []
-        for tensor in filter(lambda tensor: tensor.free.alive, self.tensors):
+        for tensor in filter(lambda tensor: tensor.free.alive, tensors):
             pages, size = self._pages(tensor.shape, tensor.paging), page_bytes(tensor._layout.dtype)
             parts = self._parts(tensor, pages)
             found += [(place, start, len(range(pages)[part]) * size) for place, start, part in parts]
@@ -180,7 +180,7 @@ class Board:
             count_traffic(code=len(missing) * code.size)
         return pieces
 
-    def launch(self, kernel: ir.Kernel, image: LaunchImage, arguments: bytes) -> int:
+    def launch(self, kernel: ir.Kernel, image: LaunchImage, arguments: bytes, prints: bool = True) -> int:
         """Run it, and give the clocks that it took."""
         chip, device, cores = self.chip, self.device, image.cores
         self.is_running = True
@@ -192,7 +192,7 @@ class Board:
         # A reset must last some clocks. No core may start before all are ready, since it may signal at once.
         harts = [code.hart for code in image.codes]
         device([*requests, ("advance", RESET_CLOCKS), *(reset(chip, core, harts) for core in cores)])
-        clocks = Monitor(chip, device, kernel, cores, image.facts).run()
+        clocks = Monitor(chip, device, kernel, cores, image.facts, prints).run()
         image.count_traffic(device([("read", chip.worker(*core), *image.traffic) for core in cores]))
         self.is_running = False
         return clocks
@@ -203,17 +203,22 @@ _board: Board | None = None
 
 
 @contextmanager
-def opened(chip: chips.Chip, grid: tuple[int, int] = (1, 1), tensors: Sequence[Resident] = ()) -> Iterator[Board]:
-    """The chip, with at least these cores. The tensors must still be on it."""
+def opened(
+    chip: chips.Chip, grid: tuple[int, int] = (1, 1), tensors: Sequence[Resident] = (), timed: bool = False
+) -> Iterator[Board]:
+    """The chip, with at least these cores. The tensors must still be on it.
+
+    If it is to be `timed`, and holds nothing that would be lost, a simulator is started anew with its cost model.
+    """
     global _board
     refusal = None
     with _lock:
         board = _board if _board and _board.chip.title == chip.title and _board.device.is_open else None
         _check_alive(tensors, board)
-        contents = board.contents() if board else []
+        contents = board.contents(board.tensors) if board else []
         if board and contents:  # a simulator that has only some cores is not made anew for fewer
             grid = max(grid[0], board.grid[0]), max(grid[1], board.grid[1])
-        with connected(chip, grid, contents) as device:
+        with connected(chip, grid, contents, timed and not contents) as device:
             if board is None or board.device is not device:
                 board = _board = Board(chip, device)
             if (board.chip, board.grid) != (chip, grid) and device.has_only_grid:

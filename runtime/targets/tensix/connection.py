@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from corelane.codegen.tensix.chips import Chip
@@ -20,7 +20,9 @@ from corelane.runtime.targets.tensix.devices import DEVICES, Place
 from corelane.runtime.targets.tensix.resets import Request
 
 _CLOSING_SECONDS = 10
-_SETTINGS = ("TT_METAL_SIMULATOR", "TT_SIM_COST_MODEL")
+_COST_MODEL = "TT_SIM_COST_MODEL"
+_ON = ("1", "true", "yes", "on")  # as wolfpine reads it
+_SETTINGS = ("TT_METAL_SIMULATOR", _COST_MODEL)
 
 
 def chosen_device(chip: Chip) -> str:
@@ -31,14 +33,19 @@ def chosen_device(chip: Chip) -> str:
 
 
 class Connection:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, environment: Mapping[str, str]) -> None:
         self.name, self.stride, self.owner = name, DEVICES[name].stride, os.getpid()
         self.patience = DEVICES[name].patience
         self.has_only_grid = name == "wolfpine"  # the others have one whole chip a process
+        self.counts_cycles = name == "wolfpine" and environment.get(_COST_MODEL, "").strip().lower() in _ON
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
         start = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve()"
         self._child = subprocess.Popen(
-            [sys.executable, "-c", start], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log
+            [sys.executable, "-c", start],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=environment,
         )
 
     def __call__(self, requests: Sequence[Request]) -> list[Any]:
@@ -82,18 +89,21 @@ def disconnect() -> None:
 
 
 @contextlib.contextmanager
-def connected(chip: Chip, grid: tuple[int, int], kept: Sequence[tuple[Place, int, int]] = ()) -> Iterator[Connection]:
+def connected(
+    chip: Chip, grid: tuple[int, int], kept: Sequence[tuple[Place, int, int]] = (), timed: bool = False
+) -> Iterator[Connection]:
     """The device, for one kernel. After a failure its state is unknown, so the next kernel gets a new one.
 
     A simulator that is made anew for another grid keeps the `kept` ranges of its memories.
     """
     name = chosen_device(chip)
-    key = name, chip.title, os.getpid(), *map(os.environ.get, _SETTINGS)
+    environment = {_COST_MODEL: "1", **os.environ} if timed and name == "wolfpine" else os.environ
+    key = name, chip.title, os.getpid(), *map(environment.get, _SETTINGS)
     with _lock:
         try:
             if key not in _open or not _open[key].is_open:
                 disconnect()
-                _open[key] = Connection(name)
+                _open[key] = Connection(name, environment)
             _open[key]([("open", name, chip, grid, kept)])
             yield _open[key]
         except BaseException:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from itertools import combinations
 from typing import Any
 
@@ -19,7 +19,7 @@ from corelane.runtime.cache import Artifact
 from corelane.runtime.memory.packed import Packed, in_main_memory, with_planes
 from corelane.runtime.memory.planes import PlaneView
 from corelane.runtime.targets.registry import Job
-from corelane.runtime.targets.tensix.board import Resident, opened
+from corelane.runtime.targets.tensix.board import Board, Resident, opened
 from corelane.runtime.targets.tensix.images import LaunchImage, packed_arguments
 from corelane.runtime.targets.tensix.pages import Array
 
@@ -45,6 +45,8 @@ def _on_host(tensor: Any) -> Array | Packed:
 
 
 class TensixExecutable:
+    returns_results = True
+
     def __init__(self, chip: chips.Chip, job: Job, artifact: Artifact) -> None:
         self.chip, self.kernel, self.aliased = chip, job.kernel, job.aliased
         self.paging = [
@@ -74,7 +76,7 @@ class TensixExecutable:
         cores = [core for paging in self.paging for core in paging.spread.cores]
         cores += [image.cores[-1] for image in self.images]
         rows, columns = (1 + max(core[axis] for core in cores) for axis in range(2))
-        with opened(self.chip, (rows, columns), list(placed.values())) as board, ExitStack() as visit:
+        with self._opened((rows, columns), list(placed.values())) as board, ExitStack() as visit:
             for n, array in visitors.items():
                 if n not in twins:
                     tensor = kernel.tensors[n]
@@ -87,11 +89,17 @@ class TensixExecutable:
                 board.upload(placed[n], visitors[n])
             placed |= {n: placed[first] for n, first in twins.items()}
             arguments = packed_arguments(kernel, [placed[n].start for n in range(len(objects))], scalars)
-            last_clocks[:] = [board.launch(kernel, image, arguments) for image in self.images]
+            last_clocks[:] = [self._launch(board, image, arguments) for image in self.images]
             written = [n for n, array in visitors.items() if kernel.tensors[n] in self.written and 0 not in array.shape]
-            results = {n: board.download(placed[n]) for n in written}
+            results = {n: board.download(placed[n]) for n in written if self.returns_results}
         for n, values in results.items():  # with the chip given back, since a view's own tensor is on it
             (objects[n] if isinstance(objects[n], PlaneView) else visitors[n])[...] = values
+
+    def _opened(self, grid: tuple[int, int], tensors: Sequence[Resident]) -> AbstractContextManager[Board]:
+        return opened(self.chip, grid, tensors)
+
+    def _launch(self, board: Board, image: LaunchImage, arguments: bytes) -> int:
+        return board.launch(self.kernel, image, arguments)
 
     def _twins(self, arrays: Mapping[int, Array | Packed]) -> dict[int, int]:
         """The arguments that repeat an earlier one, and share its pages."""

@@ -69,8 +69,15 @@ class Progress:
 
 class Monitor:
     def __init__(
-        self, chip: chips.Chip, device: Link, kernel: ir.Kernel, cores: Sequence[Core], facts: dict[str, Any]
+        self,
+        chip: chips.Chip,
+        device: Link,
+        kernel: ir.Kernel,
+        cores: Sequence[Core],
+        facts: dict[str, Any],
+        prints: bool = True,
     ) -> None:
+        self.prints = prints
         self.chip, self.device, self.name, self.cores, self.spans = chip, device, kernel.name, cores, spans(kernel)
         self.programs: dict[int, str] = {number: program for number, program, _ in facts["harts"]}
         self.sites: list[dict[str, Any]] = facts["sites"]
@@ -144,7 +151,7 @@ class Monitor:
         if site["kind"] == "print":
             self.progress.clear()
             elements = (record[at : at + 8] for at in range(0, len(record), 8))
-            sys.stdout.write("".join(self._shown(core, part, elements) for part in site["parts"]))
+            sys.stdout.write("".join(self._shown(core, part, elements) for part in site["parts"] if self.prints))
             status = self.status + 4 * hart
             self.device([("write", self.chip.worker(*core), status, struct.pack("<I", mailbox.RUNNING))])
             return True
