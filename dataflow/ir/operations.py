@@ -15,7 +15,7 @@ class Operation:
 
     name: str
     arity: int
-    takes: Literal["any", "number", "float", "integer", "bits"]  # "bits" is integer or bool
+    takes: Literal["any", "number", "float", "integer", "bits", "mx"]  # "bits" is integer or bool
     symbol: str = ""
     gives_bool: bool = False
 
@@ -26,6 +26,7 @@ class Operation:
             "float": dtype.is_float,
             "integer": dtype.is_integer,
             "bits": not dtype.is_float,
+            "mx": dtype.name == "float32",
         }[self.takes]
 
 
@@ -66,6 +67,10 @@ _ROWS = (
     Operation("atan2", 2, "float"),
     Operation("copysign", 2, "float"),
     *(Operation(name, 1, "float") for name in (*ROUNDINGS, *FUNCTIONS)),
+    # For MX memories, and gone once those are unpacked. The first gives the scale of the group that its operand, a
+    # Load, is in. The second is a Store's value, which is kept under this scale and not one that is chosen for it.
+    Operation("scale_of", 1, "mx"),
+    Operation("under_scale", 2, "mx"),
 )
 OPERATIONS = {row.name: row for row in _ROWS}
 

@@ -14,8 +14,8 @@ from corelane.dataflow.analysis.accesses import stored_box
 from corelane.dataflow.analysis.definitions import Definitions
 from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.errors import CompileError, Span
+from corelane.dataflow.ir import affine, formats, walk
 from corelane.dataflow.ir import expressions as ex
-from corelane.dataflow.ir import formats, walk
 from corelane.dataflow.ir.dtypes import Format
 from corelane.dataflow.passes.manager import PassContext
 
@@ -46,6 +46,7 @@ def _checked(body: ir.Body, facts: Facts) -> ir.Body:
     for s in body:
         if isinstance(s, ir.Map):
             s, boxes = _with_plain_stores(s)
+            s = replace(s, body=tuple(_keeping_scales(each, s, facts) for each in s.body)) if boxes else s
         else:
             boxes = list(_moved(s))
             s = facts.with_bodies(s, lambda inner: _checked(inner, facts))
@@ -88,6 +89,23 @@ def _with_plain_stores(loop: ir.Map) -> tuple[ir.Map, list[tuple[ir.Region, Span
                 raise _partial(memory, s)
             boxes.append((found[0], s.span))
     return replace(loop, body=tuple(body)) if boxes else loop, boxes
+
+
+def _keeping_scales(s: ir.Stmt, loop: ir.Map, facts: Facts) -> ir.Stmt:
+    """A copy of whole groups between memories of one MX format does not round again."""
+    if not isinstance(s, ir.Store) or not isinstance(load := s.value, ir.Load) or (load.pad and load.pad.value != 0):
+        return s
+    dtype = s.memory.dtype
+    if load.memory.dtype is not dtype or not isinstance(dtype, Format) or not (dtype.is_scaled and dtype.element):
+        return s
+    *row, column = Definitions(loop.body).expanded(load.indices)
+    shift = affine.linear(ex.sub(column, s.indices[-1]))
+    along, inner = walk.variables(s.indices[-1]).intersection(loop.indices), set(walk.assigned([loop]))
+    if shift.offset % dtype.group or along & walk.variables(tuple(row)) or inner & walk.variables(tuple(shift.terms)):
+        return s
+    if any(facts.is_multiple(ex.mul(term, n), dtype.group) != ex.TRUE for term, n in shift.terms.items()):
+        return s
+    return replace(s, value=ex.op("under_scale", load, ex.op("scale_of", load)))
 
 
 def _alignment(box: ir.Region, facts: Facts, span: Span) -> Iterator[ir.Check]:

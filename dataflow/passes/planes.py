@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import formats, walk
-from corelane.dataflow.ir.dtypes import DType, Format, int32, uint8
+from corelane.dataflow.ir.dtypes import DType, Format, int32, mxfp8, uint8
 from corelane.dataflow.ir.formulas import Term
 from corelane.dataflow.ir.names import Names
 
@@ -31,6 +31,7 @@ class Planes:
         self.scalars: dict[tuple[ir.Expr, int], ir.Var] = {}
         self._planes: dict[Any, list[Any]] = {}  # of a memory or a ring: that for codes, and that for scales
         self._floats: dict[int, tuple[ir.Expr, ir.Expr]] = {}  # by the id of an unpacked integer: it, and as a float32
+        self._scales: dict[int, tuple[ir.Expr, Term]] = {}  # likewise of an MX element: it, and its scale's byte
 
     def is_split(self, memory: ir.Memory | ir.Ring) -> bool:
         return (memory.ring if isinstance(memory, ir.Slot) else memory) in self._chosen
@@ -92,6 +93,8 @@ class Planes:
                 return self._element(node)
             case ir.Cast(bitwise=False) if node.dtype.is_float and id(node.value) in self._floats:
                 return ex.cast(self._floats[id(node.value)][1], node.dtype)
+            case ir.Op(name="scale_of"):
+                return formats.scale_value(self._scales[id(node.args[0])][1], mxfp8).expr
             case ir.SlotNumber() if self.is_split(node.slot):
                 return ir.SlotNumber(self.split(node.slot)[0])
         return None
@@ -106,6 +109,8 @@ class Planes:
         shift = (Term(ex.cast(column, int32)) & 1) * 4 if dtype.bits == 4 else 0
         number = formats.float_value(byte, shift, next(iter(scales), None), dtype).expr
         value = formats.integer_value(byte, shift, dtype).expr if dtype.is_integer else number
+        if scales:
+            self._scales[id(value)] = value, scales[0]
         if load.pad and repr(float(load.pad.value)) != "0.0":
             return ex.where(ex.inside(load.indices, load.memory.shape), value, load.pad)
         if dtype.is_integer:

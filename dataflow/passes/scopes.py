@@ -82,6 +82,7 @@ def _uses(statements: Iterable[ir.Stmt]) -> Iterator[tuple[Storage, Use, ir.Stmt
 
 def _writing(s: ir.Stmt) -> Use:
     value = s.value if isinstance(s, ir.Store) else None
+    value = value.args[0] if isinstance(value, ir.Op) and value.name == "under_scale" else value
     if isinstance(s, ir.Copy | ir.Receive | ir.SharedLoad) or isinstance(value, ir.Load):
         return "copied"
     return "cast" if isinstance(value, ir.Cast) and isinstance(value.value, ir.Load) else "computed"

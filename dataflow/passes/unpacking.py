@@ -102,14 +102,17 @@ class _Unpacker:
         if (fill := filling(loop)) and self._planes.is_split(fill[0].memory):
             yield from self._filled(*fill, loop)
             return
-        body, after = list(loop.body), list[ir.Stmt]()
-        for n, s in enumerate(loop.body):
-            if isinstance(s, ir.Store) and self._planes.is_split(s.memory):
-                found = stored_box(loop, s)
-                assert found is not None
-                held = self._planes.scratch(f"{s.memory.name}_values", s.value.dtype, found[0].shape, s)
-                body[n] = ir.Store(held, found[1], s.value, span=s.span)
-                after += self._packed(held, found[0], s)
+        body, after = list[ir.Stmt](), list[ir.Stmt]()
+        for s in loop.body:
+            if not isinstance(s, ir.Store) or not self._planes.is_split(s.memory):
+                body.append(s)
+                continue
+            found = stored_box(loop, s)
+            assert found is not None
+            parts = s.value.args if isinstance(s.value, ir.Op) and s.value.name == "under_scale" else (s.value,)
+            held = [self._planes.scratch(f"{s.memory.name}_values", part.dtype, found[0].shape, s) for part in parts]
+            body += [ir.Store(room, found[1], part, span=s.span) for room, part in zip(held, parts, strict=True)]
+            after += self._packed(found[0], s, *held)
         yield replace(loop, body=tuple(body)) if after else loop
         yield from after
 
@@ -125,7 +128,10 @@ class _Unpacker:
             yield ir.Assign(held, byte.to(uint8).expr, span=loop.span)
             yield self._planes.filled(plane, held, loop)
 
-    def _packed(self, values: ir.Buffer, box: ir.Region, store: ir.Store) -> Iterator[ir.Stmt]:
+    def _packed(
+        self, box: ir.Region, store: ir.Store, values: ir.Buffer, given: ir.Buffer | None = None
+    ) -> Iterator[ir.Stmt]:
+        """`given` has each element's scale, if the store chose them."""
         dtype, (codes, *rest) = format_of(box.memory), self._planes.boxes(box)
         scales = self._planes.scratch("scales", int32, rest[0].shape, store) if rest else None
 
@@ -137,6 +143,9 @@ class _Unpacker:
 
         def scale(at: Sequence[ir.Var]) -> ir.Body:
             assert scales is not None
+            if given:
+                chosen = formats.exponent(Term(ir.Load(given, (*at[:-1], ex.mul(at[-1], dtype.group)))))
+                return ir.Store(scales, tuple(at), chosen.expr), put(rest[0], at, chosen)
             top, member = ir.Var(self._planes.names.fresh("top"), int32), ir.Var(self._planes.names.fresh("member"))
             greater = call("max", Term(top), formats.exponent(value(at, dtype.group, member)))
             search = walk.loop_nest([(member, dtype.group)], (ir.Assign(top, greater.expr),), store.span)

@@ -20,6 +20,7 @@ UFUNCS: dict[str, Any] = {
     **{"shl": np.left_shift, "shr": np.right_shift},
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
     **{"copysign": np.copysign, "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "round": np.rint},
+    "under_scale": lambda value, scale: value,
 }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, TypeAlias
@@ -16,12 +16,13 @@ from corelane.dataflow.analysis.dependence import controls, operands
 from corelane.dataflow.errors import BoundsError
 from corelane.dataflow.ir.dtypes import float8_e4m3fn
 from corelane.dataflow.ir.walk import Mode
-from corelane.dataflow.stepping import arithmetic
+from corelane.dataflow.stepping import arithmetic, mx_cells
 from corelane.dataflow.stepping.events import BoxAccess, Point, Thread, Visit
 from corelane.dataflow.stepping.translation import IN_RANGE, Values, failed
 from corelane.dataflow.stepping.wording import blaming_statement, place
 
 Array: TypeAlias = Any  # a NumPy array or scalar that broadcasts against the lanes
+_Reader = Callable[[ir.Memory, Array], Array]
 ALL, NONE = np.True_, np.False_
 
 
@@ -70,7 +71,10 @@ class Lanes(ABC):
                 valid = _inside(args, array.shape)
                 if self.touched is not None or (valid is not ALL and node.pad is None):
                     loads[id(node)] = args, valid
-                value = self._gather(array, args, valid, node)
+                value = self._gather(array, args, valid, node, self.values_of)
+            elif isinstance(node, ir.Op) and node.name == "scale_of" and isinstance(load := node.args[0], ir.Load):
+                array, at = self.array(load.memory), [visit(index) for index in load.indices]
+                value = self._gather(array, at, _inside(at, array.shape), load, mx_cells.scales_of)
             else:
                 value = self._compute(node, args)
             done[id(node)] = node, value
@@ -93,16 +97,16 @@ class Lanes(ABC):
                 self._access(load.memory, "read", indices, valid, live[key], load.pad is not None)
         return result
 
-    def _gather(self, array: Array, indices: list[Array], valid: Array, node: ir.Load) -> Array:
+    def _gather(self, array: Array, indices: list[Array], valid: Array, node: ir.Load, read: _Reader) -> Array:
         if valid is ALL:
-            return self.values_of(node.memory, array[tuple(indices)])
+            return read(node.memory, array[tuple(indices)])
         pad = arithmetic.typed(node.pad.value if node.pad else 0, node.dtype)
         if not array.size:
             return pad
         near = (
             np.clip(np.asarray(index, np.int64), 0, size - 1) for index, size in zip(indices, array.shape, strict=True)
         )
-        return np.where(valid, self.values_of(node.memory, array[tuple(near)]), pad)
+        return np.where(valid, read(node.memory, array[tuple(near)]), pad)
 
     def _compute(self, node: ir.Expr, args: list[Array]) -> Array:
         match node:
@@ -205,7 +209,11 @@ class Lanes(ABC):
         valid = _inside(indices, array.shape)
         if isinstance(s, ir.Store):
             self._access(s.memory, "write", indices, valid, mask, s.guarded)
-            self.store(array, indices, self.cells_of(s, indices, value), mask & valid)
+            if isinstance(s.value, ir.Op) and s.value.name == "under_scale":
+                cells = mx_cells.under_scales(s.memory, value, self.evaluate(s.value.args[1], mask))
+            else:
+                cells = self.cells_of(s, indices, value)
+            self.store(array, indices, cells, mask & valid)
         else:
             self._access(s.memory, "atomic", indices, valid, mask, True)
             old = self.atomic(s, array, indices, value, np.broadcast_to(mask & valid, self.shape))

@@ -75,7 +75,7 @@ def every_operation(dtype):
     arrays, i = [np.repeat(values, 16), np.tile(values, 16)], ir.Var("i")
     a, b = tensors = [ir.Tensor(name, dtype, (ex.index(256),), (ex.ONE,)) for name in "ab"]
     x, y = ir.Load(a, (i,)), ir.Load(b, (i,))
-    rows = [row for row in OPERATIONS.values() if row.accepts(dtype) and not dtype.is_narrow]
+    rows = [row for row in OPERATIONS.values() if row.accepts(dtype) and row.takes != "mx" and not dtype.is_narrow]
     results = {row.name: ex.op(row.name, *(x, y)[: row.arity]) for row in rows}
     results |= {f"to_{name}": ex.cast(x, other) for name, other in DTYPES.items()}
     body = []

@@ -148,7 +148,7 @@ def test_streams_and_lanes_agree_on_every_operation(name):
         values = sorted({min(max(n, low), high) for n in (low, -1, 0, 3, dtype.bits, high)})
     pairs = [(a, b) for a in values for b in values]
     for row in OPERATIONS.values():
-        if row.accepts(dtype):
+        if row.accepts(dtype) and row.takes != "mx":
             both_ways(lambda *args, row=row: ex.op(row.name, *args[: row.arity]), dtype, pairs)
 
 
