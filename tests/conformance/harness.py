@@ -26,6 +26,7 @@ from corelane.runtime.memory.tensors import as_array, is_torch
 from corelane.tile import kernels
 
 MISMATCHES = []  # many files only print that a comparison failed
+BY_NORM = []  # for each comparison that the runner made, whether every element was close as well
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def close(found, wanted, tolerance=2e-2):
     """By the norm of the difference."""
     found, wanted = (torch.as_tensor(x).detach().double() for x in (found, wanted))
     assert found.shape == wanted.shape, f"the shapes differ: {tuple(found.shape)} and {tuple(wanted.shape)}"
+    BY_NORM.append(torch.allclose(found, wanted, rtol=1e-2, atol=1e-2))
     error = (found - wanted).norm() / wanted.norm().clamp(1e-30)
     assert error < tolerance, f"the relative error is {error:.2g}"
 
@@ -172,12 +174,13 @@ def _child(case, options, spoiled, log, pipe):
         if MISMATCHES:
             raise MISMATCHES[0]
         detail = f"{len(launches)} kernels" + f", off by {shadow.worst:.1e}" * (options.mode == "compare")
+        detail += ", by the runner's norm" * bool(BY_NORM) + " alone" * (not all(BY_NORM))
         found = ("ok", detail) if launches else ("unchecked", "it launches no kernel")
         found = ("wrong", f"it should raise {case.refusal}") if case.refusal else found
     except (Exception, SystemExit, pytest.fail.Exception) as error:
         traceback.print_exception(error, limit=-8)
         is_meant = case.refusal and case.refusal == type(error).__name__
-        found = ("ok", f"rightly {': '.join(verdict(error))}") if is_meant else verdict(error)
+        found = ("rightly refused", verdict(error)[1]) if is_meant else verdict(error)
     pipe.send(verdict(shadow.fault) if shadow.fault else found)
 
 
@@ -216,9 +219,13 @@ def outcome(case, options):
     if case.verdict:
         return *case.verdict, ""
     found = _once(case, options)
-    if found[0] == "ok" and options.audit and not case.refusal and _once(case, options, spoiled=True)[0] == "ok":
-        return "unchecked", "it also passes with wrong results", found[2]
-    if found[0] != "ok" and options.target not in (None, "host"):
+    if found[0] == "ok" and options.audit:
+        word, detail, _ = _once(case, options, spoiled=True)
+        if word in ("ok", "timed out"):
+            return "unchecked", f"with wrong results it is {word}", found[2]
+        if word != "wrong":
+            return "ok", f"{found[1]}; wrong results stop it with {detail}", found[2]
+    if found[0] not in ("ok", "rightly refused") and options.target not in (None, "host"):
         on_host = _once(case, type(options)(**vars(options) | {"target": "host", "mode": "run"}))
         return found if on_host[0] == "ok" else ("not on the host", *on_host[1:])
     return found

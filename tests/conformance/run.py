@@ -2,12 +2,12 @@
 
     python tests/conformance/run.py CHECKOUT [--audit] [--target T] [--mode run|build|compare] [WORD ...]
 
-CHECKOUT is one of TileLang, of Sunmmio's TileLang, of TT-Lang, or of a project that is written in TT-Lang. Each file
+CHECKOUT is one of TileLang, of Sunmmio's TileLang, of TT-Lang, or a folder of another project's programs. Each file
 runs in its own process, and new tensors start as NaN. A file is
 
-    ok          if it meets its reference, or is known to be broken and is refused
+    ok          if it meets its reference
     unchecked   if it runs and compares nothing. --audit finds these: it runs a file again, and spoils every result
-    refused     if Corelane says why it cannot run it
+    refused     if Corelane says why it cannot run it, and "rightly refused" if the file is known to be broken
     left out    if it needs what is no part of the language, such as its own project's compiler
 
 and else wrong, failed or timed out. With --target, one that fails on the host too is "not on the host". The modes:
@@ -24,6 +24,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import harness
+import projects
 import sunmmio_examples
 import tilelang_files
 import torch
@@ -31,7 +32,7 @@ import ttlang_files
 
 
 def cases_of(checkout):
-    found = (dialect.cases(checkout) for dialect in (sunmmio_examples, tilelang_files, ttlang_files))
+    found = (dialect.cases(checkout) for dialect in (sunmmio_examples, tilelang_files, ttlang_files, projects))
     return next(filter(None, found), [])
 
 

@@ -1,4 +1,4 @@
-"""TT-Lang's examples and device tests, of any version, or the programs of a project that is written in it."""
+"""TT-Lang's examples and device tests, of any version."""
 
 import importlib
 import os
@@ -11,7 +11,7 @@ from unittest.mock import MagicMock
 from harness import Case, names
 
 HAS_KERNEL = r"@(ttl\.)?(operation|kernel|atom|pykernel_gen)\b"
-COMPLAINT = r"\bFAIL|BAD\b|MISMATCH|WARNING: Result|Output unchanged"
+COMPLAINT = r"\bFAIL|BAD\b|MISMATCH|WARNING: Result|Output unchanged|PASS\w*: False|match: False"
 REFUSALS = {
     "copy_lock_error": "CompileError",
     "copy_source_lock_error": "CompileError",
@@ -22,12 +22,6 @@ REFUSALS = {
 SHRUNK = {
     "matmul-tutorial": (r"\b8192\b", "1024"),
     "test_mcast_matmul": ("10240, 8192, 13312", "1024, 512, 1024"),
-}
-# Of tt-deepseek-v4's production shapes, the first two, with few tokens.
-FEWER_SHAPES = (("in SHAPES:", "in SHAPES[:2]:"), (r"\((\d), (1024|4096), 4\b", r"(\1, 64, 4"))
-LEFT_OUT = {
-    r"^(from|import) sim\b": "it imports the old simulator",
-    r"^from inference import": "it imports the whole model",
 }
 
 
@@ -45,21 +39,25 @@ def case_for(checkout, path, group):
     text, name = (checkout / f"{path}.py").read_text(), path.rpartition("/")[2]
     case = Case(path, group=group, before=partial(prepare, checkout.absolute()), refusal=REFUSALS.get(name, ""))
     case = replace(case, edits=tuple(edit for word, edit in SHRUNK.items() if word in path))
-    if reason := next((why for pattern, why in LEFT_OUT.items() if re.search(pattern, text, re.MULTILINE)), None):
-        return replace(case, verdict=("left out", reason))
+    if re.search(r"^(from|import) sim\b", text, re.MULTILINE):
+        return replace(case, verdict=("left out", "it imports the old simulator"))
     if group == "tests":
         return replace(case, flags=("--noconftest", "-p", "conftest"))
-    case = replace(case, edits=FEWER_SHAPES) if "SHAPES = [" in text else case
-    has_tests = re.search(r"^def test_", text, re.MULTILINE) and not re.search(r"__main__|\ntest_\w+\(", text)
-    return replace(case, script=not has_tests, complaint=COMPLAINT)
+    return replace(case, script=is_script(text), complaint=COMPLAINT)
+
+
+def is_script(text):
+    return not re.search(r"^def test_", text, re.MULTILINE) or bool(
+        re.search(r"__main__|\ntest_\w+\(|\n\w+ = ttnn.open_", text)
+    )
 
 
 def cases(checkout):
-    is_ttlang = (checkout / "python" / "ttl").is_dir()
     places = {"examples": ("examples", "**/*.py"), "tests": ("test/python", "**/test_*.py")}
     return [
         case_for(checkout, path, group)
-        for group, place in (places if is_ttlang else {"programs": (".", "*.py")}).items()
+        for group, place in places.items()
+        if (checkout / "python" / "ttl").is_dir()
         for path in names(checkout, *place)
         if re.search(HAS_KERNEL, (checkout / f"{path}.py").read_text(errors="replace"))
     ]
