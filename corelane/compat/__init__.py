@@ -8,6 +8,7 @@ import importlib.machinery
 import importlib.util
 import sys
 from collections.abc import Sequence
+from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import ClassVar
 
@@ -36,7 +37,8 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
         package = name.partition(".")[0]
-        is_bundled = package == "tvm" and "tilelang" in sys.modules  # TileLang brings its own TVM
+        # TileLang brings its own TVM, which stands in unless one is installed.
+        is_bundled = package == "tvm" and "tilelang" in sys.modules and not PathFinder.find_spec("tvm")
         if package in self.real or (package not in _ADAPTED and not is_bundled):
             return None
         ours = f"{__name__}.{'tilelang.' * is_bundled}{name}"
@@ -46,6 +48,7 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             if error.name != ours:
                 raise
             raise _no_module(name, sys.modules[ours.rpartition(".")[0]]) from None
+        vars(sys.modules[ours]).setdefault("__path__", [])  # so that a missing submodule is asked for here
         return importlib.machinery.ModuleSpec(name, self, loader_state=ours)
 
     def exec_module(self, module: ModuleType) -> None:

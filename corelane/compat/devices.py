@@ -16,6 +16,8 @@ from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from corelane.compat.availability import is_available
+
 _FACTORIES = (
     *("empty", "zeros", "ones", "full", "rand", "randn", "randint", "randperm", "normal", "eye", "empty_strided"),
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
@@ -23,8 +25,17 @@ _FACTORIES = (
     *("tril_indices", "triu_indices"),
 )
 _METHODS = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor")
+
+
+class _Properties(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        from corelane.compat import gaps
+
+        gaps.no_member(self, "torch.cuda.get_device_properties()", name)
+
+
 # Scripts size their tiles and grids from these. They are an A100's, the plainest GPU that most scripts expect.
-PROPERTIES = SimpleNamespace(
+PROPERTIES = _Properties(
     name="CPU standing in for a GPU",
     major=8,
     minor=0,
@@ -32,6 +43,10 @@ PROPERTIES = SimpleNamespace(
     warp_size=32,
     shared_memory_per_block=48 << 10,
     shared_memory_per_block_optin=163 << 10,
+    shared_memory_per_multiprocessor=164 << 10,
+    max_threads_per_multi_processor=2048,
+    regs_per_multiprocessor=65536,
+    L2_cache_size=40 << 20,
     total_memory=40 << 30,
 )
 
@@ -52,6 +67,8 @@ def _wrapped(function: Callable[..., Any], position: int | None = None) -> Calla
     def redirected(*args: Any, **kwargs: Any) -> Any:
         if "device" in kwargs:
             kwargs["device"] = _on_cpu(kwargs["device"])
+        if "pin_memory" in kwargs and "cuda" in _absent:
+            kwargs["pin_memory"] = False
         if position is not None and len(args) > position:
             args = (*args[:position], _on_cpu(args[position]), *args[position + 1 :])
         return function(*args, **kwargs)
@@ -96,15 +113,6 @@ def _asked_by_user() -> bool:
     return package not in ("torch", "corelane") and "-packages" not in caller.f_code.co_filename
 
 
-def _expects_gpu() -> bool:
-    """`torch.cuda.is_available` for a script. One that imports TileLang may give up without a GPU."""
-    scope = sys._getframe(1).f_globals
-    if scope.get("__package__") == _TRACER:
-        return "tilelang" in sys.modules
-    names = (each.__name__ for each in scope.values() if type(each) is ModuleType)
-    return any(name.startswith(f"{__package__}.tilelang") for name in names)
-
-
 def capability() -> tuple[int, int]:
     """The GPU's, or that of the one that the CPU stands in for."""
     import torch
@@ -117,10 +125,12 @@ def _is_cuda(tensor: Any) -> bool:
 
 
 _CUDA: dict[str, object] = {
-    **dict.fromkeys(("synchronize", "set_device"), lambda *args, **kwargs: None),
+    **dict.fromkeys(
+        ("synchronize", "set_device", "empty_cache", "reset_peak_memory_stats"), lambda *args, **kwargs: None
+    ),
     **dict.fromkeys(("Stream", "stream", "current_stream", "default_stream"), _Stream),
     "Event": _Event,
-    "is_available": _expects_gpu,
+    "is_available": is_available,
     "current_device": lambda: 0,
     "get_device_properties": lambda device=None: PROPERTIES,
     "get_device_name": lambda device=None: PROPERTIES.name,
@@ -157,6 +167,7 @@ def _redirect(torch: Any) -> None:
         return
     stand_in_for("cuda", torch)
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor.cpu()
+    torch.Tensor.pin_memory = lambda tensor, *args, **kwargs: tensor
     torch.Tensor.is_cuda = property(_is_cuda)
     real = torch.Generator
 

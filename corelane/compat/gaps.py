@@ -9,11 +9,15 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterable
+from enum import Enum
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, cast
 
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.engine.builder import caller_span
+from corelane.dataflow.frontend.engine.misfits import what_it_takes
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Unavailable(CompileError, AttributeError):
@@ -80,11 +84,40 @@ def module(name: str, why: str = "", /, **members: object) -> ModuleType:
     return made
 
 
+def also_named(**ours: str) -> Callable[[F], F]:
+    """Let a function take its keywords as another version spells them."""
+
+    def decorate(function: F) -> F:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **{ours.get(name, name): value for name, value in kwargs.items()})
+
+        return cast(F, call)
+
+    return decorate
+
+
 def check_calls(scope: dict[str, Any], names: Iterable[str] = ()) -> None:
     """Make these of a module's functions, or all its public ones, say what they take if given something else."""
     for name in names or scope["__all__"]:
-        if inspect.isfunction(scope[name]):
-            scope[name] = _checked(scope[name], f"{public_name(scope['__name__'])}.{name}")
+        member, public = scope[name], f"{public_name(scope['__name__'])}.{name}"
+        if inspect.isfunction(member):
+            scope[name] = _checked(member, public)
+        elif (
+            isinstance(member, type)
+            and member.__module__.startswith(f"{__package__}.")
+            and not issubclass(member, Enum)
+        ):
+            _check_class(member, public)
+
+
+def _check_class(kind: Any, name: str) -> None:
+    """Its constructor says what it takes, and a member that it lacks names the nearest."""
+    if "__getattr__" not in vars(kind):
+        kind.__getattr__ = lambda self, member: no_member(self, name, member)
+    for method in ("__new__", "__init__"):
+        if inspect.isfunction(own := getattr(kind, method)):
+            setattr(kind, method, _checked(own, name))
 
 
 def _checked(function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -92,13 +125,21 @@ def _checked(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
-        except TypeError:
-            signature = inspect.signature(function)
-            try:
-                signature.bind(*args, **kwargs)
-            except TypeError as error:
-                hint = f"Here it takes ({', '.join(signature.parameters)})."
-                raise Unsupported(f"Corelane's adapter for `{name}`: {error}", caller_span(), hint) from None
-            raise
+        except TypeError as error:
+            if not (hint := what_it_takes(error, function)):
+                raise
+            raise Unsupported(f"Corelane's adapter for `{name}`: {error}", caller_span(), hint) from None
 
     return call
+
+
+def lacks(kind: type, name: str, members: str, why: str) -> None:
+    """Give a class these members of the other package's as errors. A `__getattr__` would slow its calls."""
+
+    def refuse(member: str, owner: object) -> NoReturn:
+        offered = set(dir(owner)) - set(members.split())
+        hint = f"{why} {nearest(member, sorted(offered), name)}"
+        raise Unavailable(f"Corelane's adapter has no `{name}.{member}`", caller_span(), hint)
+
+    for member in members.split():
+        setattr(kind, member, property(functools.partial(refuse, member)))

@@ -19,7 +19,7 @@ from corelane.compat.tilelang import (  # noqa: F401
     tvm,
     utils,
 )
-from corelane.compat.tilelang.autotuner import autotune
+from corelane.compat.tilelang.autotuner import AutoTuner, autotune
 from corelane.compat.tilelang.layout import Fragment, Layout
 from corelane.compat.tilelang.math import cdiv, next_power_of_2
 from corelane.compat.tilelang.targets import settings_for
@@ -30,6 +30,7 @@ from corelane.tile.profiler import Profiler
 
 __version__ = "0.1.13"  # the release whose spelling this follows
 __all__ = [
+    "AutoTuner",
     "DataType",
     "Fragment",
     "JITKernel",

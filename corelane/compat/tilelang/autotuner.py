@@ -10,10 +10,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from corelane.compat import gaps
+from corelane.compat.tilelang.kernels import KernelParam
 from corelane.compat.tilelang.targets import settings_for
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
-from corelane.dataflow.frontend.engine.values import from_index
 from corelane.tile import TensorSupplyType, jit
 from corelane.tuning.decorator import Tuned
 from corelane.tuning.search import Config, Rules
@@ -34,11 +34,6 @@ def set_autotune_inputs(*inputs: Any) -> Iterator[None]:
         _inputs.reset(token)
 
 
-def _described(kind: Any) -> Any:
-    """A parameter's type, with the sizes that are constants as Python's."""
-    return kind and SimpleNamespace(dtype=kind.dtype, shape=list(map(from_index, kind.shape)))
-
-
 @dataclass(eq=False, repr=False, kw_only=True)
 class _Tuned(Tuned):
     supply_type: TensorSupplyType
@@ -54,7 +49,7 @@ class _Tuned(Tuned):
 
     def _tile_inputs(self, kernel: Any, given: Config) -> Sequence[Any]:
         if self.supply_prog:
-            return self.supply_prog([_described(parameter.type) for parameter in kernel.executable.passed])
+            return self.supply_prog(list(map(KernelParam.of, kernel.executable.passed)))
         chosen = _inputs.get()
         return super()._tile_inputs(kernel, given) if chosen is None else chosen
 
@@ -105,4 +100,5 @@ class AutoTuner:
         return SimpleNamespace(kernel=best, config=best.config, latency=best.latency, ref_latency=best.ref_latency)
 
 
+gaps.check_calls(globals())
 __getattr__ = gaps.absent(__name__)

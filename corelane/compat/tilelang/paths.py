@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from corelane.compat import gaps
 from corelane.compat.devices import capability
-from corelane.compat.tilelang import layout, tvm
+from corelane.compat.tilelang import autotuner, language, layout, profiler, transform, tvm
+from corelane.compat.tilelang.kernels import KernelParam
 from corelane.compat.tilelang.targets import determine_target, settings_for
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.engine.builder import caller_span
@@ -46,6 +49,14 @@ _add(
 )
 _add("engine.callback", **{f"register_{kind}_postproc_callback": _unused_callback for kind in ("cuda", "hip", "c")})
 _add("engine.phase", LowerAndLegalize=_lowered)
+_add("engine.param", KernelParam=KernelParam)
+_add("autotuner.tuner", AutoTuner=autotuner.AutoTuner, autotune=autotuner.autotune)
+_add("profiler.bench", do_bench=profiler.do_bench, suppress_stdout_stderr=nullcontext)
+_add("transform.pass_config", PassConfigKey=transform.PassConfigKey)
+_add("language.mesh_tensor", **{name: getattr(language, name) for name in language.__all__ if name.startswith("Mesh")})
+_add("utils.device", get_current_device=lambda: "cuda")
+_cache = dict.fromkeys(("disable_cache", "enable_cache"), lambda: None)
+_add("env", env=SimpleNamespace(CUDA_HOME=None, **_cache), CUDA_HOME=None, **_cache)
 _add("tileop.base", GemmWarpPolicy=GemmWarpPolicy)
 _add("utils.target", determine_target=determine_target)
 _add("carver.template", **{name: _refused(name, _TUNE) for name in ("MatmulTemplate", "ConvTemplate", "GEMVTemplate")})

@@ -60,6 +60,7 @@ __version__ = "1.1.6"  # the release whose spelling this follows
 kernel = atom = operation
 CircularBuffer = DFB = DataflowBuffer
 core, make_circular_buffer_like = node, make_dataflow_buffer_like
+broadcast, fill, reduce_max, reduce_sum = math.broadcast, math.fill, math.reduce_max, math.reduce_sum
 element_read, element_write = raw_element_read, raw_element_write
 
 __all__ = [  # noqa: RUF022
@@ -71,10 +72,11 @@ __all__ = [  # noqa: RUF022
     "make_dfb", "math", "matmul", "max", "min", "mul", "ne", "neg", "node", "operation", "raw_element_read",
     "raw_element_write", "recip", "relu", "rsqrt", "sigmoid", "sign", "signbit", "signpost", "silu", "sin", "softsign",
     "sqrt", "square", "sub", "tan", "tanh", "transpose", "trunc", "typecast",
+    "broadcast", "fill", "reduce_max", "reduce_sum",
 ]  # fmt: skip
 
 gaps.check_calls(globals(), [name for name in __all__ if name.startswith("make_")])
-gaps.check_calls(globals(), ("operation", "kernel", "atom", "compute", "datamovement", "grid_size"))
+gaps.check_calls(globals(), ("operation", "kernel", "atom", "compute", "datamovement", "grid_size", "Pipe", "PipeNet"))
 __getattr__ = gaps.absent(__name__)
 paths.add(__name__)
 ttl = gaps.module(f"{__name__}.ttl", **{name: globals()[name] for name in __all__})

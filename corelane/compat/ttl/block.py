@@ -58,6 +58,7 @@ def raw_element_write(block: View, *coords_and_value: object) -> None:
     block[coords_and_value[:-1]] = coords_and_value[-1]
 
 
+@gaps.also_named(input="block")
 def broadcast(block: Block, dims: Sequence[int], shape: Sequence[int]) -> Block:
     """Repeat the first row or column, or the one batch, along `dims`."""
     axes, have = axes_of(block, dims), in_units(block)
@@ -80,6 +81,7 @@ def mask_posinf(expr: object, mask_blk: object) -> Any:
     return where(mask_blk, float("inf"), expr)
 
 
+@gaps.also_named(input="block")
 def transpose(block: Block) -> Block:
     return _value(block.transpose())
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from corelane.compat import gaps
 from corelane.compat.ttl.state import state
 from corelane.compat.ttnn import TILE_SIZE, Layout, Tensor
 from corelane.compat.ttnn.tensors import padded
@@ -196,17 +197,9 @@ class _Kind(NamedTuple):
     layout: Layout = Layout.TILE
 
 
-def make_dataflow_buffer_like(
-    likeness_tensor: object = None,
-    shape: object = None,
-    block_count: int = 2,
-    *,
-    tensor: object = None,
-    buffer_factor: int | None = None,
-) -> DataflowBuffer:
-    """The last two are the compiler's name for the first argument, and an older one for the third."""
-    like = tensor if likeness_tensor is None else likeness_tensor
-    return DataflowBuffer(like, shape, block_count if buffer_factor is None else buffer_factor)
+@gaps.also_named(tensor="likeness_tensor", element="likeness_tensor", buffer_factor="block_count")
+def make_dataflow_buffer_like(likeness_tensor: object, shape: object, block_count: int = 2) -> DataflowBuffer:
+    return DataflowBuffer(likeness_tensor, shape, block_count)
 
 
 def make_dfb(dtype: object, shape: object, block_count: int = 2) -> DataflowBuffer:

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from corelane.compat.ttl.equal_writes import is_repeatable
 from corelane.compat.ttl.pipes import Route
 from corelane.compat.ttl.tables import COLUMN, ROW
 from corelane.compat.ttlang.releases import Held
@@ -53,8 +54,7 @@ def without_repeats(launch: ir.Launch) -> ir.Launch:
     That holds if they exchange nothing, and read nothing that is written.
     """
     statements = list(walk.launch_statements(launch))
-    read = {memory for s in statements for memory in walk.reads(s)}
-    if launch.pipes or launch.semaphores or read & walk.written_tensors(launch) or walk.find(statements, ir.Print):
+    if launch.pipes or launch.semaphores or not is_repeatable(launch):
         return launch
     used = walk.find(statements, ir.CoreIndex)
     rows, columns = (size if axis in used else 1 for size, axis in zip(launch.grid, (ROW, COLUMN), strict=True))

@@ -42,6 +42,7 @@ def rsub(a: Any, b: Any) -> Any:
     return b - a
 
 
+@gaps.also_named(lhs="a", rhs="b")
 def matmul(a: object, b: Any, output: object = None, *, transpose_rhs: bool = False) -> Block:
     """Older versions took the block that the result was for."""
     return Product(a, b.transpose() if transpose_rhs else b)
@@ -51,6 +52,7 @@ def typecast(input: Block, dtype: object) -> Any:
     return cast(input, as_dtype(data_type(dtype)))
 
 
+@gaps.also_named(block="input")
 def broadcast(input: Block, output: Block | None = None, dims: Sequence[int] = (), shape: Any = None) -> Any:
     """Until May 2026 the shape was another block's, or was left to the expression around this one."""
     if output is not None or shape is not None:
@@ -157,6 +159,7 @@ def _reduced(op: str, block: Block, scaler: Block | None, dims: Any, shape: Any)
 
 
 def _reduction(op: str) -> Callable[..., Block]:
+    @gaps.also_named(input="block")
     def reduce(block: Block, *rest: Any, scaler: Block | None = None, dims: Any = None, shape: Any = None) -> Block:
         """`(block, dims, shape)`. Until May 2026 a tile full of one factor came second, and then perhaps an output."""
         tiles = [each for each in rest if isinstance(each, Block)]

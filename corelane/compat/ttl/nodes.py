@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from corelane.compat.ttl.state import current_state, last_grid
+from corelane.compat.ttl.state import current_state, last_grid, state
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.engine.builder import caller_span, current
@@ -22,12 +22,18 @@ def grid_size(dims: int = 2) -> Any:
 def node(dims: int = 2) -> Any:
     current()  # only a thread runs on a node
     y, x = Scalar(ir.CoreIndex(0)), Scalar(ir.CoreIndex(1))
-    return x * outline().grid[0] + y if as_size(dims, "`dims`") == 1 else (x, y, *[0] * (dims - 2))
+    if as_size(dims, "`dims`") != 1:
+        return x, y, *[0] * (dims - 2)
+    state().asks_for_number = True
+    return x * outline().grid[0] + y
 
 
 def unwrapped(nodes: Any) -> Any:
-    """One coordinate is a node's number, on any grid."""
-    return nodes[0] if isinstance(nodes, tuple | list) and len(nodes) == 1 else nodes
+    """A lone coordinate as a node's number, or as a place in the first row."""
+    if not isinstance(nodes, tuple | list) or len(nodes) != 1:
+        return nodes
+    state().has_lone_coordinate = True
+    return nodes[0] if state().numbers_nodes else (nodes[0], 0)
 
 
 def row_and_column(nodes: Any) -> tuple[Any, Any]:

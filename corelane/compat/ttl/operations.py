@@ -15,16 +15,16 @@ from typing import Any, Literal
 
 import torch
 
-from corelane.compat.ttl import completion, threads
+from corelane.compat.ttl import completion, equal_writes, threads
 from corelane.compat.ttl.buffers import TensorArgument, accumulate, in_units, is_tiled
-from corelane.compat.ttl.launching import run_on_device
+from corelane.compat.ttl.launching import Launcher
 from corelane.compat.ttl.pipes import Route
 from corelane.compat.ttl.state import State, current_state, last_grid, state
 from corelane.compat.ttl.tables import membership
 from corelane.compat.ttnn import Layout, Tensor
 from corelane.compat.ttnn.tensors import common_mesh
 from corelane.dataflow import ir
-from corelane.dataflow.errors import CompileError, Error
+from corelane.dataflow.errors import CompileError, Error, warn
 from corelane.dataflow.frontend.engine import source
 from corelane.dataflow.frontend.engine.blocks import Block, SlotView, View
 from corelane.dataflow.frontend.engine.builder import Builder, caller_span, current
@@ -40,7 +40,13 @@ from corelane.kernels.explicit import Kernel
 from corelane.runtime.driver.session import Settings
 
 _NOT_IN_A_THREAD = "this belongs inside a program"  # what a thread's work raises in the outer function
+_AT_RUN_TIME = "Python needs this value now"  # and what a thread's condition does
 _THREADS = "Put its work in inner functions marked @ttl.compute() and @ttl.datamovement()."
+_FIRST_ROW = (
+    "a lone coordinate, as in (1,), is taken for (1, 0), since all of them fit the first row and no thread asks for "
+    "node(dims=1). TT-Lang takes it for a node's number: write (1, 0) or 1"
+)
+_Traced = tuple[ir.Launch, State, dict[ir.Pipe, list[Route]]]
 
 
 def _attribute(value: object, name: str) -> Any:
@@ -154,21 +160,51 @@ class signpost(Symbol):
 class _OnOneDevice(Kernel):
     """An operation for torch tensors with these layouts, by parameter."""
 
-    def __init__(self, function: Callable[..., Any], grid: Any, layouts: dict[str, Layout | None]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], grid: Any, layouts: dict[str, Layout | None], compares: bool = False
+    ) -> None:
         super().__init__(function, grid, Settings())
-        self._layouts = layouts
+        self._layouts, self._compares = layouts, compares
+
+    def _trace(self, kinds: dict[str, Any], settings: Settings) -> ir.Kernel:
+        kernel = super()._trace(kinds, settings)
+        return equal_writes.with_overlaps(kernel) if self._compares else kernel
 
     def _launches(self, call: inspect.BoundArguments, names: Names, grid: tuple[int, int]) -> Sequence[ir.Launch]:
         for name, value in call.arguments.items():
             if isinstance(value, TensorView):
                 layout = self._layouts.get(name) or Layout.TILE
                 call.arguments[name] = TensorArgument(value, layout, getattr(torch, value.dtype.name, value.dtype))
-        try:
-            launch, found, routes = self._traced(call, names, grid, State())
-        except Error as error:
-            if error.message != _NOT_IN_A_THREAD:
-                raise
-            launch, found, routes = self._traced(call, names, grid, State(is_unified=True))
+        launch = self._completed(call, names, grid)
+        return (
+            [launch, equal_writes.comparing(self._completed(call, names, grid), names)] if self._compares else [launch]
+        )
+
+    def _understood(self, call: inspect.BoundArguments, names: Names, grid: tuple[int, int]) -> _Traced:
+        """A trace, made again if it shows that the body has no threads or that lone coordinates are numbers."""
+        found = State(numbers_nodes=grid[0] == 1)
+        while True:
+            is_unified, numbers_nodes = found.is_unified, found.numbers_nodes
+            try:
+                traced = self._traced(call, names, grid, found)
+                if numbers_nodes or not found.has_lone_coordinate:
+                    return traced
+                if not found.asks_for_number:
+                    warn(_FIRST_ROW, self._span)
+                    return traced
+                numbers_nodes = True
+            except Error as error:
+                has_threads = not {"compute", "datamovement"}.isdisjoint(self._function.__code__.co_names)
+                is_steered = error.message.startswith(_AT_RUN_TIME) and not has_threads
+                is_unified |= error.message == _NOT_IN_A_THREAD or is_steered
+                numbers_nodes |= found.has_lone_coordinate and is_unified == found.is_unified
+                if (is_unified, numbers_nodes) == (found.is_unified, found.numbers_nodes):
+                    raise
+            found = State(is_unified=is_unified, numbers_nodes=numbers_nodes)
+
+    def _completed(self, call: inspect.BoundArguments, names: Names, grid: tuple[int, int]) -> ir.Launch:
+        launch, found, routes = self._understood(call, names, grid)
+        if found.is_unified:
             launch = replace(launch, programs=tuple(threads.split(launch.programs[0], names)))
         acquires = [s for s in walk.launch_statements(launch) if isinstance(s, ir.Reserve | ir.Wait)]
         found.released |= {s.slot for s in acquires if (s.slot.ring, isinstance(s, ir.Reserve)) in found.by_hand}
@@ -185,11 +221,9 @@ class _OnOneDevice(Kernel):
             for channel, each in routes.items():
                 body = completion.skip_loopback(body, channel, each)
             programs.append(replace(program, body=body if active == ex.TRUE else (ir.If(active, body),)))
-        return [completion.without_repeats(replace(launch, programs=tuple(programs), pipes=tuple(routes)))]
+        return completion.without_repeats(replace(launch, programs=tuple(programs), pipes=tuple(routes)))
 
-    def _traced(
-        self, call: inspect.BoundArguments, names: Names, grid: tuple[int, int], found: State
-    ) -> tuple[ir.Launch, State, dict[ir.Pipe, list[Route]]]:
+    def _traced(self, call: inspect.BoundArguments, names: Names, grid: tuple[int, int], found: State) -> _Traced:
         routes: dict[ir.Pipe, list[Route]] = {}
 
         def as_one_thread(engine: Engine) -> None:
@@ -231,7 +265,7 @@ class Operation:
         functools.update_wrapper(self, function)
         self._function, self._grid = function, grid
         self._names = tuple(inspect.signature(function).parameters)
-        self._kernels: dict[tuple[object, ...], Kernel] = {}
+        self._kernels: dict[tuple[object, ...], Launcher] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         if current_state.get():
@@ -243,9 +277,9 @@ class Operation:
         kernel = self._kernels.get(key := (*layouts, *kwargs))
         if kernel is None:
             by_name = dict(zip((*self._names[: len(args)], *kwargs), layouts, strict=False))
-            kernel = self._kernels[key] = _OnOneDevice(self._function, self._grid, by_name)
+            kernel = self._kernels[key] = Launcher(functools.partial(_OnOneDevice, self._function, self._grid, by_name))
         for device in range(common_mesh(values).num_devices):
-            run_on_device(kernel, args, kwargs, device)
+            kernel.run(args, kwargs, device)
 
 
 def _rows_and_columns(grid: Any) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
+from corelane.compat import gaps
 from corelane.compat.ttl.nodes import row_and_column, unwrapped
 from corelane.compat.ttl.state import current_state, state
 from corelane.compat.ttl.tables import Core, lookup, membership
@@ -136,7 +137,7 @@ def _spelled(ends: Sequence[Any], row: Any, column: Any, rows: Any, columns: Any
     if len(forms) > 1:
         raise NeedsConstant("these pipes spell their ends in different ways")
     like = ends[0]
-    if not isinstance(like, tuple | list) or len(like) == 1:
+    if not isinstance(unwrapped(like), tuple | list):
         number = column * outline().grid[0] + row
         return (number,) if isinstance(like, tuple | list) else number
     axes = zip(like, (column, row), (columns, rows), strict=False)
@@ -174,9 +175,11 @@ class PipeNet:
     def is_active(self) -> Scalar:
         return self._includes(Route.senders, Route.receivers)
 
+    @gaps.also_named(callback="cond_fun")
     def if_src(self, cond_fun: Callable[[SrcPipeIdentity], object]) -> None:
         self._for_each(Route.senders, SrcPipeIdentity, cond_fun)
 
+    @gaps.also_named(callback="cond_fun")
     def if_dst(self, cond_fun: Callable[[DstPipeIdentity], object]) -> None:
         self._for_each(Route.receivers, DstPipeIdentity, cond_fun)
 

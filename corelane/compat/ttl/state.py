@@ -20,6 +20,9 @@ class State:
     by_hand: set[tuple[ir.Ring, bool]] = field(default_factory=set)  # the sides that are released through the buffer
     accumulated: set[ir.Ring] = field(default_factory=set)  # those with a reserved block that is added to
     is_unified: bool = False  # the operation's body has no threads, and is traced as one
+    numbers_nodes: bool = False  # a lone coordinate, as in (3,), is a node's number and not a place in the first row
+    has_lone_coordinate: bool = False
+    asks_for_number: bool = False  # by node(dims=1)
     channels: dict[Any, ir.Pipe] = field(default_factory=dict)  # by PipeNet, for each one that a thread uses
     nets: list[Any] = field(default_factory=list)  # those made by the operation's outer function
     bare: list[Any] = field(default_factory=list)  # those made for pipes that are in no net

@@ -38,11 +38,36 @@ from corelane.compat.ttnn.devices import (
     split_work_to_cores,
     synchronize_device,
 )
+from corelane.compat.ttnn.layers import (
+    addcmul,
+    ceil,
+    clamp,
+    cos,
+    embedding,
+    eq,
+    floor,
+    gather,
+    ge,
+    gt,
+    layer_norm,
+    le,
+    linear,
+    lt,
+    ne,
+    rms_norm,
+    sin,
+    softplus,
+    sort,
+    square,
+    topk,
+)
+from corelane.compat.ttnn.layers import scaled_dot_product_attention as _attention
 from corelane.compat.ttnn.operations import (
     abs,
     add,
     all_gather,
     all_reduce,
+    copy,
     divide,
     empty,
     exp,
@@ -77,7 +102,6 @@ from corelane.compat.ttnn.reshaping import (
     as_tensor,
     clone,
     concat,
-    copy,
     deallocate,
     from_device,
     full,
@@ -123,6 +147,7 @@ DataType = SimpleNamespace(
 )
 # They tune ttnn's own kernels, whose work torch does here.
 MathFidelity, WormholeComputeKernelConfig = Enum("MathFidelity", "LoFi HiFi2 HiFi3 HiFi4"), SimpleNamespace
+SDPAProgramConfig, CloseDevice, copy_host_to_device_tensor = SimpleNamespace, close_device, copy
 # A composer says which axes lie along the mesh, just as a mapper does.
 ConcatMeshToTensor, ConcatMesh2dToTensor = ShardTensorToMesh, ShardTensor2dMesh
 
@@ -141,6 +166,9 @@ __all__ = [  # noqa: RUF022
     "sigmoid", "silu", "slice", "softmax", "split_work_to_cores", "sqrt", "squeeze", "sub", "subtract", "sum",
     "synchronize_device", "tanh", "to_device", "to_layout", "to_memory_config", "to_torch", "transpose", "typecast",
     "uint16", "uint32", "uint8", "unsqueeze", "upsample", "zeros", "zeros_like",
+    "addcmul", "ceil", "clamp", "cos", "embedding", "eq", "floor", "gather", "ge", "gt", "layer_norm", "le", "linear",
+    "lt", "ne", "rms_norm", "sin", "softplus", "sort", "square", "topk",
+    "CloseDevice", "SDPAProgramConfig", "copy_host_to_device_tensor",
 ]  # fmt: skip
 
 gaps.check_calls(globals())
@@ -148,3 +176,4 @@ __getattr__ = gaps.absent(__name__, "It has the host calls around TT-Lang's kern
 _ttnn = gaps.module(f"{__name__}._ttnn")
 gaps.module(f"{__name__}._ttnn.multi_device", SystemMeshDescriptor=SystemMeshDescriptor)
 device = gaps.module(f"{__name__}.device", get_max_worker_l1_unreserved_size=get_max_worker_l1_unreserved_size)
+transformer = gaps.module(f"{__name__}.transformer", scaled_dot_product_attention=_attention)

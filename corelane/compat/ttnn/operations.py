@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -28,13 +27,26 @@ from corelane.dataflow.ir.dtypes import Format
 _SCHEDULING = ("compute_kernel_config", "program_config", "core_grid", "use_multicore", "fast_and_approximate_mode")
 
 
+def copy(input_a: Tensor, input_b: Tensor) -> Tensor:
+    if checked(input_a).shape != checked(input_b).shape or input_a.mesh != input_b.mesh:
+        raise ArgumentError(f"cannot copy shape {input_a.shape} into {input_b.shape}, or between meshes", caller_span())
+    for source, shard in zip(converted(input_a, input_b.dtype).shards, input_b.shards, strict=True):
+        shard.copy_(source)
+    return input_b
+
+
 def lifted(function: Any) -> Callable[..., Tensor]:
     def operation(
         *operands: Any, dtype: DataType | None = None, memory_config: MemoryConfig | None = None, **keywords: Any
     ) -> Tensor:
+        output = keywords.pop("output_tensor", None) or keywords.pop("optional_output_tensor", None)
         meant = {name: value for name, value in keywords.items() if name not in _SCHEDULING}
-        result = on_each_device(partial(function, **meant), *operands, dtype=dtype)
-        return replace(result, config=memory_config or result.config)
+
+        def on_shards(*shards: Any) -> Any:
+            return function(*shards[: len(operands)], **dict(zip(meant, shards[len(operands) :], strict=True)))
+
+        result = on_each_device(on_shards, *operands, *meant.values(), dtype=dtype)
+        return copy(result, output) if output else replace(result, config=memory_config or result.config)
 
     return operation
 

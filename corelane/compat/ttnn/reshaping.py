@@ -11,9 +11,7 @@ import torch
 
 from corelane.compat.ttnn.devices import Layout, MemoryConfig, MeshDevice
 from corelane.compat.ttnn.operations import lifted
-from corelane.compat.ttnn.tensors import DataType, Tensor, by_torch, checked, converted, from_torch, on_each_device
-from corelane.dataflow.errors import ArgumentError
-from corelane.dataflow.frontend.engine.builder import caller_span
+from corelane.compat.ttnn.tensors import DataType, Tensor, by_torch, checked, from_torch, on_each_device
 
 
 def as_tensor(tensor: torch.Tensor, dtype: DataType | None = None, cache_file_name: Any = None, **rest: Any) -> Tensor:
@@ -35,14 +33,6 @@ def to_device(tensor: Tensor, device: MeshDevice, memory_config: MemoryConfig | 
 
 def deallocate(tensor: Tensor, force: bool = True) -> None:
     """Python frees a tensor when nothing refers to it."""
-
-
-def copy(input_a: Tensor, input_b: Tensor) -> Tensor:
-    if checked(input_a).shape != checked(input_b).shape or input_a.mesh != input_b.mesh:
-        raise ArgumentError(f"cannot copy shape {input_a.shape} into {input_b.shape}, or between meshes", caller_span())
-    for source, shard in zip(converted(input_a, input_b.dtype).shards, input_b.shards, strict=True):
-        shard.copy_(source)
-    return input_b
 
 
 def concat(tensors: Sequence[Tensor], dim: int = 0, *, memory_config: MemoryConfig | None = None) -> Tensor:

@@ -164,16 +164,19 @@ class Mapper(NamedTuple):
     dims: Dims
 
 
+@gaps.also_named(mesh="mesh_device")
 def ShardTensorToMesh(mesh_device: MeshDevice, dim: int) -> Mapper:
     return Mapper(mesh_device, (dim, dim))
 
 
+@gaps.also_named(mesh="mesh_device")
 def ShardTensor2dMesh(mesh_device: MeshDevice, mesh_shape: Sequence[int], dims: Dims) -> Mapper:
     if tuple(mesh_shape) != mesh_device.shape:
         raise ArgumentError(f"the mesh's shape is {tuple(mesh_device.shape)}, not {tuple(mesh_shape)}", caller_span())
     return Mapper(mesh_device, (dims[0], dims[1]))
 
 
+@gaps.also_named(mesh="mesh_device")
 def ReplicateTensorToMesh(mesh_device: MeshDevice) -> Mapper:
     return Mapper(mesh_device, (None, None))
 

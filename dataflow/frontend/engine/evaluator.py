@@ -23,6 +23,7 @@ from corelane.dataflow.frontend.engine.frames import Closure, Frame
 from corelane.dataflow.frontend.engine.intrinsics import Text, is_symbolic
 from corelane.dataflow.frontend.engine.loops import Loop, Range
 from corelane.dataflow.frontend.engine.merging import Unusable, move_all, phi_for
+from corelane.dataflow.frontend.engine.misfits import what_it_takes
 from corelane.dataflow.frontend.engine.native import END, Countdown, Generator, Native, is_lazy, is_plain
 from corelane.dataflow.frontend.engine.reachability import CONTAINERS
 from corelane.dataflow.frontend.engine.values import (
@@ -159,7 +160,12 @@ class Evaluator(Native, ABC):
         if _is_ours(function):
             given = [list(self.iterate(arg)) if isinstance(arg, Iterator) else arg for arg in args]
             named = {name: list(self.iterate(x)) if isinstance(x, Iterator) else x for name, x in kwargs.items()}
-            return function(*given, **named)
+            try:
+                return function(*given, **named)
+            except TypeError as error:
+                if hint := what_it_takes(error, function):
+                    raise CompileError(f"TypeError: {error}", hint=hint) from error
+                raise
         if isinstance(function, FunctionType):
             is_users = not is_library(function.__globals__.get("__name__", ""))
             constants = tuple(arg.rest if isinstance(arg, Countdown) else arg for arg in args)

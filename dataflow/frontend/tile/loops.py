@@ -15,6 +15,7 @@ from corelane.dataflow.frontend.engine.loops import Loop, Range, index_names
 from corelane.dataflow.frontend.engine.values import Scalar, Symbol, from_index
 from corelane.dataflow.frontend.tile import indices
 from corelane.dataflow.frontend.tile.indices import index
+from corelane.dataflow.frontend.tile.leaving import predicated
 from corelane.dataflow.frontend.tile.lockstep import Threads, in_lockstep
 from corelane.dataflow.frontend.tile.phases import phases
 from corelane.dataflow.frontend.tile.tracing import program
@@ -66,7 +67,7 @@ class Kernel(Symbol):
     def __exit__(self, *_: object) -> None:
         builder = program()
         launch = builder.close_launch(tile.CoreLaunch if self._per_core else tile.TileLaunch)
-        body = in_lockstep(launch.body, builder.threads, builder.names)
+        body = in_lockstep(predicated(launch.body, builder.names), builder.threads, builder.names)
         builder.launches += phases(replace(launch, body=body), builder)
 
 

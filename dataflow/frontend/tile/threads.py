@@ -13,6 +13,7 @@ from corelane.dataflow.frontend.engine.loops import Range
 from corelane.dataflow.frontend.engine.values import Scalar, as_scalar, from_index
 from corelane.dataflow.frontend.tile import indices, types
 from corelane.dataflow.frontend.tile.allocation import alloc_shared, alloc_var
+from corelane.dataflow.frontend.tile.leaving import Leave
 from corelane.dataflow.frontend.tile.lockstep import Barrier
 from corelane.dataflow.frontend.tile.phases import GridBarrier
 from corelane.dataflow.frontend.tile.tracing import TileBuilder, program
@@ -36,8 +37,9 @@ def extents() -> tuple[int, ...]:
     return threads.extents
 
 
-def _number() -> Scalar:
-    builder = program()
+def number() -> Scalar:
+    """The thread's place among all those of its block."""
+    builder, _ = program(), extents()
     builder.threads.number = builder.threads.number or ir.Var(builder.names.fresh("thread"))
     return Scalar(builder.threads.number)
 
@@ -46,7 +48,7 @@ def index(dim: int) -> ir.Expr:
     sizes = extents()
     if dim not in (0, 1, 2):
         raise CompileError(f"threads have axes 0, 1 and 2, and no axis {dim!r}")
-    along = ex.floordiv(_number().expr, math.prod(sizes[:dim]))
+    along = ex.floordiv(number().expr, math.prod(sizes[:dim]))
     return ex.mod(along, sizes[dim]) if math.prod(sizes[dim + 1 :]) > 1 else along if sizes[dim] > 1 else ex.ZERO
 
 
@@ -55,6 +57,11 @@ def sync_threads(*args: object, **kwargs: object) -> None:
     builder = tracing()
     if isinstance(builder, TileBuilder) and builder.in_launch and builder.threads.number:
         builder.emit(cast(ir.Stmt, Barrier()))
+
+
+def leave() -> None:
+    """The thread does nothing more."""
+    program().emit(cast(ir.Stmt, Leave()))
 
 
 def sync_grid() -> None:
@@ -78,9 +85,9 @@ def all_reduce(value: Any, combine: Callable[[Any, Any], Any], along: Scalar) ->
         raise CompileError("threads are combined along one of their own indices, and this is some other value")
     step, kind = math.prod(sizes[:dim]), types.dtype(value.dtype)
     values, total = alloc_shared(math.prod(sizes), kind), alloc_var(kind)
-    values[_number()] = value
+    values[number()] = value
     sync_threads()
-    first = _number() - from_index(index(dim)) * step
+    first = number() - from_index(index(dim)) * step
     total.store(values[first])
     with Range(1, sizes[dim]).iterations("other") as other:
         total.store(builder.engine.call(combine, [Scalar(total.var), values[first + other * step]], {}))

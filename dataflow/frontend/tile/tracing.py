@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from corelane.dataflow import ir
@@ -27,6 +28,8 @@ class TileBuilder(Builder):
         self.blocks: tuple[ir.Var, ...] = ()  # of the open launch
         self.extents: tuple[ir.Expr, ...] = ()
         self.threads = Threads()
+        self.layouts: dict[ir.Memory, Any] = {}  # what an adapter knows of the buffers' layouts
+        self.rewrites: list[Callable[[ir.Body], ir.Body]] = []  # an adapter's, for the open launch's body
         self.grid: tuple[int, int] | None = None  # the mesh's, once the program depends on that
         self.guessed = False  # that grid is only the default, since no target is known yet
         self.unrolling = False  # a serial loop's index is a Python int for now
@@ -55,7 +58,10 @@ class TileBuilder(Builder):
 
     def close_launch(self, kind: type[TileLaunch] = TileLaunch) -> TileLaunch:
         assert self._outer is not None
-        launch = kind(self.blocks, self.extents, self.finish(), span=self.span)
+        body = self.finish()
+        while self.rewrites:
+            body = self.rewrites.pop()(body)
+        launch = kind(self.blocks, self.extents, body, span=self.span)
         self._bodies, self._outer, self.pads = self._outer, None, {}
         return launch
 

@@ -1,12 +1,15 @@
 """Scripts written for TileLang on a GPU, run unchanged by `corelane run`."""
 
+import contextlib
 import subprocess
 import sys
 
 import pytest
 import torch
 
+import corelane as cl
 from corelane.compat import tilelang
+from corelane.compat.availability import is_available
 from corelane.compat.tilelang import language as T
 from corelane.dataflow.ir.dtypes import float32
 from corelane.tile.profiler import filled
@@ -120,11 +123,15 @@ import tilelang.language.dtypes
 import torch
 from tilelang.contrib import nvcc
 from tilelang.engine.callback import register_cuda_postproc_callback
+from tilelang.jit import JITImpl
+from tilelang.profiler.bench import do_bench
 from tilelang.tileop.base import GemmWarpPolicy
 from tilelang.utils.tensor import get_tensor_supply
 from tvm import DataType, tirx
 
 assert torch.cuda.is_available() and nvcc.parse_compute_version(nvcc.get_target_compute_version()) >= (7, 0)
+
+assert isinstance(tilelang.jit(out_idx=0)(lambda: None), JITImpl)
 
 @T.prim_func
 def first_as_float(x: T.Tensor((8,), "uint16"), y: T.Tensor((8,), "bfloat16")):
@@ -150,3 +157,57 @@ def test_portable_names_are_there_and_others_name_their_nearest(tmp_path):
     nearest = ("tvm.tirx.Select", "tilelang.engine.callback", "tilelang.par_compile")
     for line, kind, name in zip(result.stdout.splitlines(), kinds, nearest, strict=True):
         assert line.startswith(f"{kind} <string>:1: ") and f"The nearest is `{name}`" in line
+
+
+def test_none_stands_for_a_tensor_that_is_not_used():
+    def shifted(with_bias):
+        n, stride = T.dynamic("n, stride")
+
+        @T.prim_func
+        def program(bias: T.StridedTensor((n,), (stride,)), y: T.Tensor((n,)), x: T.Tensor((n,))):
+            with T.Kernel(n) as i:
+                y[i] = x[i] + (bias[i] if with_bias else 1)
+
+        return tilelang.compile(program, out_idx=1, target="interpreter")
+
+    kernel, x = shifted(False), torch.arange(5.0)
+    assert all(torch.equal(kernel(bias, x), x + 1) for bias in (None, x, None))
+    assert kernel.out_idx == [1] and [p.dtype for p in kernel.params] == ["float32"] * 3
+    with pytest.raises(cl.ArgumentError, match="`bias` is None, and the kernel uses it"):
+        shifted(True)(None, x)
+    with pytest.raises(cl.CompileError, match=r"no `tilelang.JITKernel.n_regs`"):
+        kernel.n_regs  # noqa: B018
+
+
+def test_a_keyword_that_is_missing_is_told_with_those_that_there_are():
+    with pytest.raises(cl.CompileError, match=r"test_tilelang.py:\d+: .*'sat'(.|\n)*takes \(value, dtype\)"):
+
+        @T.prim_func
+        def program(x: T.Tensor((1,))):
+            with T.Kernel(1):
+                x[0] = T.cast(x[0], "float16", sat=True)
+
+
+@pytest.mark.parametrize(
+    ("script", "answer"),
+    [
+        ("found = 'cuda' if is_available() else 'cpu'", "cpu"),
+        ("found = 'cpu'\nif is_available():\n    found = 'cuda'", "cpu"),
+        ("assert not is_available()\nfound = 'cpu'", "cpu"),
+        ("found = 'cpu'\nif not is_available():\n    raise SystemExit(0)\nfound = 'cuda'", "cpu"),
+        (
+            "def f():\n    assert is_available()\ntry:\n    f()\n    found = 'cuda'\nexcept:\n    found = 'cpu'",
+            "cpu",
+        ),
+        ("assert is_available() and 1, 'no GPU'\nfound = 'cuda'", "cuda"),
+        ("if not is_available():\n    raise RuntimeError\nfound = 'cuda'", "cuda"),
+        ("import sys\nif is_available():\n    found = 'cuda'\nelse:\n    sys.exit(1)", "cuda"),
+    ],
+)
+def test_a_gpu_is_claimed_only_to_a_script_that_would_fail_without_one(script, answer, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tilelang", tilelang)
+    (path := tmp_path / "script.py").write_text(script)
+    scope = {"is_available": is_available}
+    with contextlib.suppress(SystemExit):
+        exec(compile(script, str(path), "exec"), scope)
+    assert scope["found"] == answer

@@ -157,3 +157,24 @@ def test_what_threads_cannot_do_is_refused_at_its_line(body, words):
     with pytest.raises(cl.CompileError, match=words) as caught:
         T.prim_func(program)
     assert caught.value.span.file == __file__
+
+
+@TARGETS
+def test_threads_and_blocks_that_return_do_nothing_more(target):
+    @T.prim_func
+    def counting(x: T.Tensor((3, 16)), y: T.Tensor((3, 16))):
+        with T.Kernel(3, threads=(4, 4)) as b:
+            t = T.get_warp_idx(8) * 8 + T.get_lane_idx(8)
+            if b == 1 or t >= 13:
+                T.thread_return()
+            T.sync_warp()
+            for step in T.serial(4):
+                if x[b, t] < step:
+                    T.thread_return()
+                y[b, t] = step
+            y[b, t] = 9
+
+    x = RNG.integers(-1, 5, (3, 16)).astype(np.float32)
+    wanted = np.where(x < 0, -77, np.where(x < 3, x, 9))
+    wanted[1], wanted[:, 13:] = -77, -77
+    assert np.array_equal(run(counting, target, x, shape=(3, 16)), wanted)

@@ -174,20 +174,84 @@ def test_work_that_no_thread_can_do_is_refused(body, words):
         run(ttl.operation(grid=(1, 1))(body), values(1, 1))
 
 
-def test_nodes_may_write_equal_values_to_one_tile_but_not_different_ones():
-    def copier(source):
-        @ttl.operation(grid=(2, 3))
-        def operation(a, out):
-            ring, (x, y) = ttl.make_dataflow_buffer_like(a, (1, 1)), ttl.node(dims=2)
-            ttl.copy(a[source(y), x], ring.reserve())
-            ttl.copy(ring.wait(), out[0, x])
+def copier(source):
+    @ttl.operation(grid=(2, 3))
+    def operation(a, out):
+        ring, (x, y) = ttl.make_dataflow_buffer_like(a, (1, 1)), ttl.node(dims=2)
+        ttl.copy(a[source(y), x], ring.reserve())
+        ttl.copy(ring.wait(), out[0, x])
 
-        return operation
+    return operation
 
+
+def test_nodes_that_cannot_tell_themselves_apart_write_once():
     a = values(3, 2)
     assert torch.equal(run(copier(lambda y: 1), a, shape=(32, 64)), a[32:64])
-    with pytest.raises(cl.RaceError):
-        run(copier(lambda y: y), a, shape=(32, 64))
+
+
+@pytest.mark.parametrize("target", [pytest.param("interpreter", marks=pytest.mark.slow), "host"])
+def test_other_writes_to_one_tile_are_compared_on_every_call(target):
+    operation, row = copier(lambda y: y), values(1, 2)
+    row[3, 4] = torch.nan
+    with pytest.warns(Warning, match="equal values to one tile"):
+        found = run(operation, row.repeat(3, 1), shape=(20, 50), target=target)
+    torch.testing.assert_close(found, row[:20, :50], rtol=0, atol=0, equal_nan=True)
+    a, out = row.repeat(3, 1), ttnn.zeros((20, 50), ttnn.float32)
+    a[32 + 25, 7] += 1  # which lands in the padding
+    run(operation, a, shape=(20, 50), target=target)
+    a[32 + 19, 49] += 1
+    with adapted(target), pytest.raises(cl.RaceError, match="race on `out`"):
+        operation(ttnn.from_torch(a), out)
+    assert not ttnn.to_torch(out).any()
+
+
+def test_equal_writes_excuse_no_race_with_a_read():
+    operation, a = copier(lambda y: y), ttnn.ones((96, 64), ttnn.float32)
+    with adapted("interpreter"), pytest.raises(cl.RaceError):
+        operation(a, a)
+
+
+def test_lone_coordinates_stay_in_the_first_row_unless_the_program_counts_nodes():
+    def passing(place):
+        @ttl.operation(grid=(2, 2))
+        def operation(a, out):
+            sent, received = (ttl.make_dataflow_buffer_like(a, (1, 1)) for _ in range(2))
+            net = ttl.PipeNet([ttl.Pipe((0,), (1,))])
+            if net.is_src():
+                ttl.copy(a[0, 0], sent.reserve())
+                net.if_src(lambda pipe: ttl.copy(sent.wait(), pipe))
+            if net.is_dst():
+                net.if_dst(callback=lambda pipe: ttl.copy(pipe, received.reserve()))
+                ttl.copy(received.wait(), out[place()])
+
+        return ~run(operation, values(1, 1), shape=(64, 64))[::32, ::32].isnan()
+
+    with pytest.warns(Warning, match="lone coordinate"):
+        assert passing(lambda: ttl.node(dims=2)).tolist() == [[False, False], [True, False]]
+    assert passing(lambda: divmod(ttl.node(dims=1), 2)).tolist() == [[False, True], [False, False]]
+
+
+def test_layers_agree_with_torch():
+    x, w, functional = values(1, 2), values(2, 2), torch.nn.functional
+    (t, u), ids = map(ttnn.from_torch, (x, w)), torch.tensor([[3, 0, 3]], dtype=torch.int32)
+    heads, into = x.view(1, 2, 32, 32) / 4, ttnn.zeros((32, 64), ttnn.float32)
+    ttnn.addcmul(t, t, t, value=2, output_tensor=into)
+    pairs = [
+        (into, x + 2 * x * x),
+        (ttnn.linear(t, u, bias=t), x @ w + x),
+        (ttnn.layer_norm(t, weight=t, epsilon=1e-5), functional.layer_norm(x, (64,)) * x),
+        (ttnn.rms_norm(t), x / x.square().mean(1, True).sqrt()),
+        (ttnn.embedding(ttnn.from_torch(ids), u), w[ids]),
+        (ttnn.gather(t, dim=1, index=ttnn.sort(t)[1]), x.sort().values),
+        (ttnn.topk(t, k=3)[0], x.sort(descending=True).values[:, :3]),
+        (ttnn.lt(ttnn.clamp(t, min=-1, max=1), t), (x > 1).float()),
+        (
+            ttnn.transformer.scaled_dot_product_attention(*[ttnn.from_torch(heads)] * 3),
+            (heads @ heads.mT / 32**0.5 + torch.ones(32, 32).tril().log()).softmax(-1) @ heads,
+        ),
+    ]
+    for found, wanted in pairs:
+        torch.testing.assert_close(ttnn.to_torch(found), wanted)
 
 
 def test_host_calls_agree_with_torch():
@@ -216,6 +280,9 @@ def test_host_calls_agree_with_torch():
         ),
         (lambda: ttl.math.reduce_min, "nearest is `ttl.math.reduce_max`"),
         (lambda: ttl.operation(gird=(1, 1)), "`ttl.operation`: .*'gird'(.|\n)*takes \\(grid, "),
+        (lambda: ttnn.ShardSpec(0, 0, orientation=0), "`ttnn.ShardSpec`: .*'orientation'(.|\n)*takes \\(grid, "),
+        (lambda: ttnn.CoreCoord(0, 0).z, "no `ttnn.CoreCoord.z`"),
+        (lambda: ttl.Pipe(0, to=1), "`ttl.Pipe`: .*'to'(.|\n)*takes \\(src, dst"),
         (lambda: ttnn.generic_op, "none for Metalium's"),
         (lambda: ttnn.from_torch(torch.ones(1), pad_values=0), "`ttnn.from_torch`: .*'pad_values'"),
         (lambda: ttnn.zeros((1,)).padded_shapes, "nearest is `ttnn.Tensor.padded_shape`"),

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from corelane.compat import gaps
+from corelane.compat.tilelang.language import mx, narrow
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.frontend.engine.values import Scalar, Symbol, from_index
@@ -22,12 +23,22 @@ __all__ = [
     *("alloc_buffer", "attr", "comm_reducer", "evaluate", "float4_e2m1fn", "get_thread_binding", "get_thread_bindings"),
     *("get_thread_extent", "get_thread_extents", "import_source", "index_to_coordinates", "ncols", "ncores", "nrows"),
     *("parallel", "sync_grid", "thread_binding", "tvm_thread_allreduce"),
+    *("float8_e8m0fnu", "gemm_v1", "get_lane_idx", "get_warp_idx", "mx_pack", "mx_unpack", "mx_view", "pdl_sync"),
+    *("pdl_trigger", "sync_warp", "thread_return"),
 ]
 
 float4_e2m1fn, sync_grid = _ours.float4_e2m1, threads.sync_grid
 nrows, ncols, ncores = _ours.mesh_nrows, _ours.mesh_ncols, _ours.mesh_ncores
 import_source = _annotations.hint("import_source")  # only T.call_extern could use it, and that is refused
-evaluate = _annotations.hint("evaluate")
+evaluate, gemm_v1 = _annotations.hint("evaluate"), _ours.gemm
+pdl_sync = pdl_trigger = _annotations.hint("pdl")  # a launch starts only when the one before it has ended
+sync_warp, thread_return = threads.sync_threads, threads.leave
+float8_e8m0fnu, mx_pack, mx_unpack, mx_view = narrow.float8_e8m0fnu, mx.mx_pack, mx.mx_unpack, mx.mx_view
+globals().update(
+    {name: getattr(narrow, name) for name in ("Cast", "alloc_shared", "cast", "max_value", "min_value")},
+    annotate_layout=mx.annotate_layout,
+)
+gaps.check_calls(globals(), ("dynamic", "macro", "prim_func", "symbolic"))
 
 
 def parallel(start: Any, stop: Any = None, *, annotations: object = None) -> Any:
@@ -63,6 +74,14 @@ def get_thread_binding(dim: Any = 0) -> Scalar:
 
 def get_thread_bindings() -> list[Scalar]:
     return [get_thread_binding(dim) for dim in range(3)]
+
+
+def get_lane_idx(warp_size: Any = None) -> Any:
+    return threads.number() % (warp_size or 32)
+
+
+def get_warp_idx(warp_size: Any = None) -> Any:
+    return threads.number() // (warp_size or 32)
 
 
 def get_thread_extent(dim: Any = 0) -> Any:
@@ -130,20 +149,10 @@ def reinterpret(value: Any, dtype: Any) -> Any:  # type: ignore[no-redef]
 dtypes = gaps.module(f"{__name__}.dtypes", dtype=types.dtype, **{name: types.dtype(name) for name in types.NAMES})
 
 
-_NOT_MODELLED = {
-    "dist": (
-        "exchanges data between Sunmmio's chips",
-        "T.comm does so in one, and corelane.distributed between devices.",
-    ),
-    **dict.fromkeys(
-        ("mx_pack", "mx_unpack", "mx_view", "float8_e8m0fnu"),
-        ("reaches the codes and scales of an MX buffer", "T.copy to or from one rounds or unpacks its values."),
-    ),
-}
-
-
 def __getattr__(name: str) -> Any:
-    if name in _NOT_MODELLED:
-        feature, instead = _NOT_MODELLED[name]
-        raise gaps.Unavailable(f"`T.{name}` {feature}, which Corelane does not offer", caller_span(), instead)
-    return getattr(_ours, name)
+    if name == "dist":
+        message = "`T.dist` exchanges data between Sunmmio's chips, which Corelane does not offer"
+        raise gaps.Unavailable(
+            message, caller_span(), "T.comm does so in one, and corelane.distributed between devices."
+        )
+    return _annotations.missing(name, __all__)
