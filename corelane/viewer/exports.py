@@ -110,4 +110,10 @@ def perfetto(studies: Sequence[Study]) -> str:
         process += scene.launch.grid[0] * scene.launch.grid[1]
         offset += scene.stage.totals.cycles * microseconds
     about = {"version": _TRACE_VERSION, "times": "predicted; a cycle is 1 ns where the clock is unknown"}
+    about["slow_lines"] = [
+        {"kernel": study.kernel.name, "line": summary.place(line.span), "share": line.share}
+        | {"cause": line.cause, "remedy": line.remedy}
+        for study in studies
+        for line in study.prediction.slow_lines
+    ]
     return json.dumps({"displayTimeUnit": "ns", "otherData": about, "traceEvents": records}, separators=(",", ":"))

@@ -18,9 +18,10 @@ from corelane.dataflow.stepping import named_scalars, steps
 from corelane.dataflow.stepping.events import DependsOnData, Incomplete, Site, TooManyEvents, Trace
 from corelane.dataflow.timing.advice import Advice, advise
 from corelane.dataflow.timing.breakdown import Breakdown
-from corelane.dataflow.timing.prediction import EVENTS, Prediction, Stage, predict
+from corelane.dataflow.timing.prediction import EVENTS, Prediction, Stage
 from corelane.runtime.driver import verdicts
 from corelane.runtime.driver.pipeline import Invocation
+from corelane.runtime.driver.predictions import predict
 
 _CHECKED_EVENTS = 400_000
 _SUMMARISED_FROM = 20_000

@@ -82,6 +82,11 @@ def advice(study: Study) -> list[tuple[str, Span]]:
     return [(f"No change helped, of {tried} tried (such as deeper buffers).", NOWHERE)]
 
 
+def slow_lines(study: Study) -> list[tuple[str, Span]]:
+    found = () if study.verdict.error else study.prediction.slow_lines
+    return [(f"{line.share:.0%} of the time: {line.cause}. {line.remedy}", line.span) for line in found]
+
+
 def notes(study: Study) -> list[str]:
     doubt = [f"Not proved free of deadlocks and races: {study.verdict.reason}."] if study.verdict.reason else []
     return [*doubt, *study.verdict.warnings, *study.notes, *study.prediction.assumptions]
@@ -115,6 +120,8 @@ def text(study: Study) -> str:
             busy = sum(spent for one, spent in cycles.items() if one.state in BUSY) / (scene.stage.schedule.cycles or 1)
             lines += [f"  `{program.name}` is busy {busy:.0%} of the time on the average core", *_rows(scene, cycles)]
         lines += ["  the critical path", *_rows(scene, scene.breakdown.critical_shares)]
+    if slow := slow_lines(study):
+        lines += ["  slow lines", *(f"    {place(span)}: {words}" for words, span in slow)]
     if tried := advice(study):
         lines += ["  advice, tried in the model", plain_text([[f"    {words}", place(span)] for words, span in tried])]
     if study.ranking:

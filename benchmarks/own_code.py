@@ -1,0 +1,82 @@
+"""The timing model's predictions for our own Tensix code, beside the cycles of wolfpine's cost model.
+
+    python benchmarks/own_code.py [--target blackhole] [--keep FILE] [--scripts SCRIPT...] [--only WORD]
+
+Every kernel that each SCRIPT launches gets a row too. wolfpine is slow, so FILE keeps its cycles for the next run, by
+the kernel's name: delete it when the back end changes.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import os
+import runpy
+import statistics
+import sys
+import warnings
+from functools import partial
+from pathlib import Path
+
+from corelane.runtime.driver.session import Settings, session
+from corelane.runtime.targets.tensix import launcher
+from corelane.viewer.study import Study
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from benchmarks.own_code_kernels import TUNED, UNSEEN
+
+
+def run(case, target, observer, on_host):
+    with session(defaults=Settings(target, on_host=on_host), observers=[observer]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with contextlib.redirect_stdout(io.StringIO()):
+            case()
+
+
+def simulated(case, target):
+    """The cycles of each kernel that a case launches."""
+    os.environ.update({f"CORELANE_{target.upper()}": "wolfpine", "TT_SIM_COST_MODEL": "1"})
+    before = []
+    run(case, target, lambda _: before.append(sum(launcher.last_clocks)), on_host=False)
+    return [*before[1:], sum(launcher.last_clocks)]
+
+
+def predicted(case, target):
+    studies = []
+    run(case, target, lambda launch: studies.append(Study(launch)), on_host=True)
+    return [(study.kernel.name, study.prediction.cycles) for study in studies]
+
+
+def script(path):
+    sys.path.insert(0, str(path.parent))
+    runpy.run_path(str(path), run_name="__main__")
+
+
+def table(title, cases, target, keep):
+    print(f"\n| {title} | predicted | simulated | ratio |\n{'| --- ' * 4}|")
+    ratios = []
+    for name, case in cases.items():
+        kept, key = json.loads(keep.read_text()) if keep and keep.exists() else {}, f"{target}: {name}"
+        if key not in kept:
+            kept[key] = simulated(case, target)
+            if keep:
+                keep.write_text(json.dumps(kept))
+        for (kernel, ours), theirs in zip(predicted(case, target), kept[key], strict=True):
+            ratios.append(ours / theirs)
+            label = f"{name}: {kernel}" if len(kept[key]) > 1 else name
+            print(f"| {label} | {ours:,.0f} | {theirs:,} | {ratios[-1]:.2f} |", flush=True)
+    error = statistics.median(abs(ratio - 1) for ratio in ratios)
+    print(f"\n{len(ratios)} kernels: median error {error:.0%}, ratios from {min(ratios):.2f} to {max(ratios):.2f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--target", choices=["wormhole", "blackhole"], default="wormhole")
+    parser.add_argument("--keep", type=Path, metavar="FILE")
+    parser.add_argument("--scripts", type=Path, nargs="*", default=[], metavar="SCRIPT")
+    parser.add_argument("--only", default="", metavar="WORD", help="the cases, or the table, with this in their name")
+    options = parser.parse_args()
+    scripts = {path.stem: partial(script, path.absolute()) for path in options.scripts}
+    for title, cases in {"tuned on": TUNED, "scripts": scripts, "unseen": UNSEEN}.items():
+        if chosen := {name: case for name, case in cases.items() if options.only in f"{title} {name}"}:
+            table(title, chosen, options.target, options.keep)
