@@ -8,17 +8,24 @@ import sys
 from functools import cache
 from types import FrameType
 
+RUNNERS = ("corelane.", "runpy", "_pytest")  # the modules that run a script, whose handlers are not its own
+
 
 def is_available() -> bool:
     """A script that chooses its device gets the CPU. One that would stop with an error goes on, on the stand-in."""
     caller = sys._getframe(1)
     if "tilelang" not in sys.modules:
         return False
-    return caller.f_lineno in _demands(_source(caller)) and not _would_be_caught(caller)
+    from corelane.dataflow.frontend.engine.builder import tracing
+
+    file, line = caller.f_code.co_filename, caller.f_lineno
+    if caller.f_globals.get("__name__", "").startswith("corelane.") and (builder := tracing()):
+        file, line = builder.span.file, builder.span.line  # the front end makes the calls that are written in a kernel
+    return line in _demands(_source(file)) and not _would_be_caught(caller)
 
 
-def _source(frame: FrameType) -> str:
-    return "".join(linecache.getlines(frame.f_code.co_filename))
+def _source(file: str) -> str:
+    return "".join(linecache.getlines(file))
 
 
 def _parsed(text: str) -> list[ast.AST]:
@@ -66,8 +73,10 @@ def _demands(text: str) -> set[int]:
 
 def _would_be_caught(frame: FrameType | None) -> bool:
     """Whether the script has a handler around this, as far up as its own code goes."""
-    while frame and not frame.f_globals.get("__name__", "").startswith(("corelane.", "runpy", "_pytest")):
-        tries = (node for node in _parsed(_source(frame)) if isinstance(node, ast.Try) and node.handlers)
+    while frame and not frame.f_globals.get("__name__", "").startswith(RUNNERS):
+        tries = (
+            node for node in _parsed(_source(frame.f_code.co_filename)) if isinstance(node, ast.Try) and node.handlers
+        )
         if any(frame.f_lineno in _lines(statement) for node in tries for statement in node.body):
             return True
         frame = frame.f_back

@@ -20,6 +20,7 @@ from shadow import Shadow
 
 import corelane as cl
 from corelane import compat
+from corelane.compat import availability
 from corelane.runtime.driver.pipeline import Compiled
 from corelane.runtime.driver.session import PROCESS, Settings
 from corelane.runtime.memory.tensors import as_array, is_torch
@@ -133,7 +134,7 @@ def _spoil(compiled, launch):
     for declared, tensor in zip(compiled.kernel.tensors, launch.tensors, strict=True):
         if declared in compiled.written and not declared.dtype.is_packed:
             array = as_array(tensor.detach() if is_torch(tensor) else tensor)
-            noise = torch.rand(array.shape, generator=torch.Generator().manual_seed(0)).numpy()
+            noise = torch.rand(array.shape, dtype=torch.float32, generator=torch.Generator().manual_seed(0)).numpy()
             array[...] = (noise < 0.5) if array.dtype.kind in "biu" else 8 * noise - 4
 
 
@@ -162,6 +163,7 @@ def _child(case, options, spoiled, log, pipe):
     elif options.mode != "run":
         Compiled.launch = lambda compiled, each: shadow.launch(compiled, each, launch)
     compat.install()
+    availability.RUNNERS += (__name__,)
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     torch.testing.assert_close = noted(torch.testing.assert_close)

@@ -41,7 +41,7 @@ def case_for(checkout, path, group):
     case = replace(case, edits=tuple(edit for word, edit in SHRUNK.items() if word in path))
     if re.search(r"^(from|import) sim\b", text, re.MULTILINE):
         return replace(case, verdict=("left out", "it imports the old simulator"))
-    if group == "tests":
+    if group == "tests" and not re.search(r"^device = ttnn.open_", text, re.MULTILINE):
         return replace(case, flags=("--noconftest", "-p", "conftest"))
     return replace(case, script=is_script(text), complaint=COMPLAINT)
 

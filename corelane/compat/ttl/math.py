@@ -10,6 +10,7 @@ from corelane.compat import gaps
 from corelane.compat.ttl import block as blocks
 from corelane.compat.ttl.block import axes_of
 from corelane.compat.ttl.buffers import data_type, in_elements, in_units, is_tiled
+from corelane.compat.ttnn import TILE_SIZE
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.engine import values
@@ -55,10 +56,25 @@ def typecast(input: Block, dtype: object) -> Any:
 @gaps.also_named(block="input")
 def broadcast(input: Block, output: Block | None = None, dims: Sequence[int] = (), shape: Any = None) -> Any:
     """Until May 2026 the shape was another block's, or was left to the expression around this one."""
-    if output is not None or shape is not None:
-        return blocks.broadcast(input, dims, shape if output is None else in_units(output))
-    axes = axes_of(input, dims)
-    return input[tuple(slice(0, 1) if axis in axes else slice(None) for axis in range(input.ndim))]
+    if shape is not None:
+        return blocks.broadcast(input, dims, shape)
+    axes, have = axes_of(input, dims), in_units(input)
+    by_tile = [axis for axis in axes if have[axis] > 1 and axis >= input.ndim - 2 and is_tiled(input)]
+    single = [axis for axis in axes if axis not in by_tile]
+    if by_tile:
+        input = _within_tiles(input, by_tile)
+    if output is not None:
+        return blocks.broadcast(input, single, in_units(output)) if single else input
+    return input[tuple(slice(0, 1) if axis in single else slice(None) for axis in range(input.ndim))]
+
+
+def _within_tiles(block: Block, axes: Sequence[int]) -> Block:
+    """Each tile repeats its own first row or column."""
+
+    def at(indices: Sequence[ir.Expr]) -> ir.Expr:
+        return block.element([ex.sub(i, ex.mod(i, TILE_SIZE)) if d in axes else i for d, i in enumerate(indices)])
+
+    return kept(Lazy(block.shape, block.dtype, at))
 
 
 def fill(first: Any, value: Any = None, *, shape: Any = None, dtype: object = None) -> Block:

@@ -18,7 +18,7 @@ def _in_float32(function: Any) -> Callable[..., Tensor]:
     def wide(value: Any) -> Any:
         return value.float() if isinstance(value, torch.Tensor) else value
 
-    def operation(*operands: Any, **keywords: Any) -> torch.Tensor:
+    def operation(*operands: Any, **keywords: Any) -> Any:
         result = function(*map(wide, operands), **{name: wide(value) for name, value in keywords.items()})
         return result.to(operands[0].dtype)
 

@@ -174,6 +174,22 @@ def test_work_that_no_thread_can_do_is_refused(body, words):
         run(ttl.operation(grid=(1, 1))(body), values(1, 1))
 
 
+@pytest.mark.parametrize("dims", [[0], [1], [0, 1]])
+def test_an_older_broadcast_over_several_tiles_stays_within_each(dims):
+    @ttl.kernel(grid=(1, 1))
+    def spread(a, out):
+        loaded, done = ttl.make_dfb("float32", (1, 2)), ttl.make_dfb("float32", (1, 2))
+        ttl.copy(a, loaded.reserve())
+        with done.reserve() as result:
+            result.store(ttl.math.broadcast(loaded.wait(), result, dims=dims))
+        ttl.copy(done.wait(), out)
+
+    wanted = a = values(1, 2)
+    for dim in dims:
+        wanted = wanted.index_select(dim, torch.arange(a.shape[dim]) // 32 * 32)
+    assert torch.equal(run(spread, a), wanted)
+
+
 def copier(source):
     @ttl.operation(grid=(2, 3))
     def operation(a, out):
