@@ -16,9 +16,9 @@ from corelane.dataflow.timing.units import bytes_text
 from corelane.viewer import svg
 from corelane.viewer.study import Scene
 
-_PITCH, _SIDE, _MARGIN = 62, 38, 42
+_PITCH, _SIDE, _MARGIN = 57, 38, 32
 _HALF = _SIDE / 2
-_BANK, _BUSIEST = "#f3ead8", "#ea580c"
+_BANK = "#f3ead8"
 
 Point = tuple[float, float]
 
@@ -150,16 +150,17 @@ class ChipDrawing:
             x = float(_MARGIN)
         left, bottom = x - width / 2, y + height / 2
         parts.append(svg.box(left, y - height / 2, width, height, _BANK, stroke="#b59f6f", rx=3))
-        parts.append(svg.text(name, x, y + 1, 10) if height > 10 else "")
+        parts.append(svg.text(name, x, y + 2, 11.5) if height > 10 else "")
         full = width - 4
         parts.append(svg.box(left + 2, bottom - 6, full * load, 4, svg.HEAT[-2], data_bank=number, data_full=full))
         return svg.element("g", self._tip(f"DRAM bank {number}", wire), *parts)
 
     def _core(self, number: int, core: Core) -> str:
         (x, y), programs = self._at(self._places[core]), self.scene.launch.programs
-        left, top, width, height = x - _HALF + 3, y - _HALF + 13, _SIDE - 6.0, (_SIDE - 15) / max(len(programs), 1)
+        left, top, width, height = x - _HALF + 3, y - _HALF + 15, _SIDE - 6.0, (_SIDE - 17) / max(len(programs), 1)
         parts = [svg.box(x - _HALF, y - _HALF, _SIDE, _SIDE, "white", stroke=svg.FAINT, rx=4, class_="frame")]
-        parts.append(svg.text(f"{core[0]},{core[1]}", x, y - _HALF + 10.5, 9.5))
+        label = f"{core[0]},{core[1]}"
+        parts.append(svg.text(label, x, y - _HALF + 12.5, 12 if len(label) < 5 else 11))
         for row in range(len(programs)):
             thread, start = number * len(programs) + row, left
             for state in STATES:
@@ -198,9 +199,9 @@ class ChipDrawing:
             return ""
         if isinstance(key, Attachment):
             place = self.fabric.banks[key.end] if isinstance(key.end, int) else self._places[key.end]
-            mark = self._halo(self._at(place), "none", 6, _BUSIEST)
+            mark = self._halo(self._at(place), "none", 6, svg.BUSIEST)
         else:
-            mark = svg.path(self._path([key], 9), stroke=_BUSIEST, stroke_width=9, fill="none")
+            mark = svg.path(self._path([key], 9), stroke=svg.BUSIEST, stroke_width=14, fill="none")
         return svg.element(
             "g", self._tip(f"the busiest, {self.name(key)}", self.network.wires[key]), mark, class_="busiest"
         )
@@ -216,9 +217,9 @@ class ChipDrawing:
         for core, listed in numbers.items():
             (x, y), label = self._at(self._places[core]), svg.shortened(",".join(listed), 7)
             parts.append(self._halo((x, y), "none", 2, svg.FAULT))
-            width = 10 + 4.5 * len(label)
-            parts.append(svg.box(x + _HALF - width / 2, y - _HALF - 9, width, 14, svg.FAULT, rx=7))
-            parts.append(svg.text(label, x + _HALF, y - _HALF + 1.5, 10, fill="white", font_weight=700))
+            width = 12 + 6 * len(label)
+            parts.append(svg.box(x + _HALF - width / 2, y - _HALF - 11, width, 18, svg.FAULT, rx=9))
+            parts.append(svg.text(label, x + _HALF, y - _HALF + 2.5, 13, fill=svg.PALE, font_weight=700))
         return svg.element("g", *parts, class_="fault", pointer_events="none")
 
     def _arrow(self, source: Core, target: Core) -> str:

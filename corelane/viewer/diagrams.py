@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 from collections import Counter
 from typing import Any
 
@@ -12,9 +11,10 @@ from corelane.dataflow.ir.sharding import is_local
 from corelane.dataflow.timing.roofline import roofline_of
 from corelane.dataflow.timing.units import scaled
 from corelane.viewer import summary, svg, wiring
+from corelane.viewer.layout import TALL, WIDE, Layout, Point
 from corelane.viewer.study import Study
 
-_WIDE, _TALL, _GAP, _ROW = 126, 42, 8, 80
+_LETTER = 6.2  # the width of one in a label
 _FILLS = {"program": "#334155", "buffer": "#fff7e6", "semaphore": "#fdeef6", "pipe": "#f3e8ff", "tensor": "#f3ead8"}
 _MOST_SLOTS = 12
 
@@ -55,85 +55,50 @@ class CoreDiagram:
             if not flow.in_degree(thing) and flow.out_degree(thing):
                 levels[thing] = min(levels[after] for after in flow.successors(thing)) - 1
         self.nodes = list(flow)
-        rows = [[thing for thing in flow if levels[thing] == n] for n in range(max(levels.values(), default=0) + 1)]
-        self.width = max(max(map(len, rows)), 2) * (_WIDE + _GAP) + 60 * self._has_detours(levels)
-        self.height = (len(rows) - 1) * _ROW + _TALL + 12
-        self._at: dict[ir.Named, tuple[float, float]] = {}
-        for level, row in enumerate(rows):
-            self._lay_out(level, row)
-        for level, row in enumerate(rows):  # each node moves towards the programs that use it, which uncrosses arcs
-            self._lay_out(level, sorted(row, key=self._pull))
-
-    def _lay_out(self, level: int, row: list[ir.Named]) -> None:
-        pitch = float(_WIDE + _GAP)
-        if all(isinstance(thing, ir.Program) for thing in row):
-            pitch = max(pitch, (self.width - 60) / max(len(row), 1))
-        for n, thing in enumerate(row):
-            self._at[thing] = self.width / 2 + (n - (len(row) - 1) / 2) * pitch, 6 + _TALL / 2 + level * _ROW
-
-    def _pull(self, thing: ir.Named) -> float:
-        ends = (end for arc in self.arcs if thing in arc[:2] for end in arc[:2])
-        users: list[ir.Named] = [end for end in ends if isinstance(end, ir.Program)]
-        return statistics.fmean(self._at[end][0] for end in users or [thing])
-
-    def _has_detours(self, levels: dict[ir.Named, int]) -> bool:
-        return any(abs(levels[source] - levels[target]) != 1 for source, target, _ in self.arcs)
+        self.layout = Layout({thing: levels[thing] for thing in flow}, [arc[:2] for arc in self.arcs])
 
     def counts(self, uses: Counter[ir.Stmt]) -> list[int]:
         return [sum(uses[statement] for statement in statements) for statements in self.arcs.values()]
 
     def _node(self, number: int, thing: ir.Named) -> str:
-        (x, y), kind = self._at[thing], wiring.kind_of(thing)
-        ink = "white" if kind == "program" else svg.INK
+        (x, y), kind = self.layout.centres[thing], wiring.kind_of(thing)
+        ink = svg.PALE if kind == "program" else svg.INK
         corner = {"program": 3, "semaphore": 20, "pipe": 20}.get(kind, 8)
         lift, size = 3 * isinstance(thing, ir.Ring), 13 if len(thing.name) < 14 else 10.5
-        left, top = x - _WIDE / 2, y - _TALL / 2
+        left, top = x - WIDE / 2, y - TALL / 2
         parts = [
-            svg.box(left, top, _WIDE, _TALL, _FILLS[kind], stroke=svg.FAINT, rx=corner, class_="frame"),
+            svg.box(left, top, WIDE, TALL, _FILLS[kind], stroke=svg.FAINT, rx=corner, class_="frame"),
             svg.text(svg.shortened(thing.name, 18), x, y - 3 - lift, size, fill=ink, font_weight=600),
-            svg.text(svg.shortened(_caption(thing), 23), x, y + 12 - 2 * lift, 10, fill=ink, opacity=0.8),
+            svg.text(svg.shortened(_caption(thing), 20), x, y + 12 - 2 * lift, 10.5, fill=ink, opacity=0.8),
         ]
         if isinstance(thing, ir.Ring):
             slots = min(thing.depth, _MOST_SLOTS)
-            pitch = min(22, (_WIDE - 16) / slots)
+            pitch = min(22, (WIDE - 16) / slots)
             for slot in range(slots):
                 left = x + (slot - slots / 2) * pitch + 1
-                parts.append(svg.box(left, y + 10, pitch - 2, 8, "white", stroke="#b7791f", data_slot=slot))
+                parts.append(svg.box(left, y + 10, pitch - 2, 8, "white", stroke=svg.HELD, data_slot=slot))
         depth = f", {thing.depth} deep" if isinstance(thing, ir.Ring) else ""
-        return svg.element("g", svg.tip(f"{kind} {thing.name}{depth}"), *parts, data_node=number, class_="node")
+        about = f": {_caption(thing)}{depth}" if isinstance(thing, ir.Ring | ir.Tensor) else ""
+        return svg.element("g", svg.tip(f"{kind} {thing.name}{about}"), *parts, data_node=number, class_="node")
 
-    def _arc(self, number: int, arc: wiring.Arc, count: int) -> str:
-        (ax, ay), (bx, by) = self._at[arc.source], self._at[arc.target]
-        side = -1 if ax + bx < self.width else 1
-        if 0 < abs(by - ay) <= _ROW:
-            twins = [other for other in self.arcs if {*other[:2]} == {*arc[:2]}]
-            shift, down = (twins.index(arc) - (len(twins) - 1) / 2) * 20, math.copysign(_TALL / 2, by - ay)
-            lean, leaves_program = max(min((bx - ax) * 0.25, 50), -50), isinstance(arc.source, ir.Program)
-            ax, bx = ax + shift + lean * leaves_program, bx + shift - lean * (not leaves_program)
-            ay, by = ay + down, by - down
-            cx, cy = (ax + bx) / 2, (ay + by) / 2
-            away = 0.35 if shift > 0 else 0.7 if twins[1:] else 0.58  # from the program, where arcs crowd together
-            along = away if leaves_program else 1 - away
-            label_x, label_y = ax + (bx - ax) * along, ay + (by - ay) * along
-        else:  # around the nodes between them
-            ax, bx = ax + side * _WIDE / 2, bx + side * _WIDE / 2
-            cx, cy = self.width / 2 + side * (self.width / 2 + 36), (ay + by) / 2
-            label_x, label_y = (ax + bx + 2 * cx) / 4, cy + _ROW / 2 * (abs(by - ay) % (2 * _ROW) == 0)
-        halo: dict[str, Any] = {"stroke": "white", "stroke_width": 5, "paint_order": "stroke", "fill": "currentColor"}
-        label = f"{arc.verb} x{count:,}" if count else arc.verb
-        curve = f"M{ax:.1f} {ay:.1f}Q{cx:.1f} {cy:.1f} {bx:.1f} {by:.1f}"
+    def _arc(self, number: int, label: str, at: Point, is_used: bool) -> str:
+        *_, (ax, ay), (bx, by) = route = self.layout.routes[number]
+        halo: dict[str, Any] = {"stroke": "white", "stroke_width": 4, "paint_order": "stroke", "fill": "currentColor"}
+        line = "M" + "L".join(f"{x:.1f} {y:.1f}" for x, y in route)
         return svg.element(
             "g",
-            svg.path(curve, stroke="currentColor", stroke_width=1.4, fill="none"),
-            svg.path(svg.arrowhead(bx, by, bx - cx, by - cy, 7), fill="currentColor"),
-            svg.text(label, label_x, label_y + 3, 10.5, **halo),
-            **{"color": svg.FAINT, "opacity": None if count else 0.3, "data_arc": number, "class_": "arc"},
+            svg.path(line, stroke="currentColor", stroke_width=1.4, stroke_linejoin="round", fill="none"),
+            svg.path(svg.arrowhead(bx, by, bx - ax, by - ay, 7), fill="currentColor"),
+            svg.text(label, at[0], at[1] + 3.5, 11, **halo),
+            **{"color": svg.FAINT, "data_arc": number, "class_": "arc" if is_used else "arc unused"},
         )
 
     def drawing(self, counts: list[int], **attributes: object) -> str:
-        arcs = (self._arc(n, arc, count) for n, (arc, count) in enumerate(zip(self.arcs, counts, strict=True)))
+        labels = [f"{arc.verb} x{n:,}" if n else arc.verb for arc, n in zip(self.arcs, counts, strict=True)]
+        places = self.layout.labels([_LETTER * (len(label) + 2 * ("share" in label)) for label in labels])
+        arcs = (self._arc(n, labels[n], places[n], bool(count)) for n, count in enumerate(counts))
         nodes = (self._node(number, thing) for number, thing in enumerate(self.nodes))
-        return svg.picture(self.width, self.height, *arcs, *nodes, **attributes)
+        return svg.picture(self.layout.width, self.layout.height, *arcs, *nodes, **attributes)
 
 
 def _ticks(low: float, high: float) -> list[float]:

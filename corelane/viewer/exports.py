@@ -8,7 +8,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from corelane.dataflow.stepping.wording import name_cores
 from corelane.dataflow.timing.breakdown import STATES, transfer_text
+from corelane.dataflow.timing.network import End
+from corelane.dataflow.timing.transfers import Movement
 from corelane.viewer import diagrams, summary, svg, wiring
 from corelane.viewer.chip import ChipDrawing
 from corelane.viewer.study import Scene, Study
@@ -67,6 +70,17 @@ def still(studies: Sequence[Study]) -> str:
     return svg.picture(_WIDTH, height, svg.box(0, 0, _WIDTH, height, "white"), *groups, **size) + "\n"
 
 
+def _about(scene: Scene, movement: Movement) -> dict[str, object]:
+    def named(ends: Sequence[End]) -> str:
+        cores = [end for end in ends if isinstance(end, tuple)]
+        return name_cores(cores) if cores else f"DRAM bank{'s' * (len(ends) > 1)} {', '.join(map(str, sorted(ends)))}"
+
+    tile = scene.journeys.describe(movement.event).tile
+    ends = {"from": named(movement.sources), "to": named(movement.targets)}
+    block = {"block": tile.name.replace("`", "")} if tile else {}
+    return {"bytes": movement.nbytes, **block, **ends, "line": summary.place(movement.event.statement.span)}
+
+
 def _records(scene: Scene, first_process: int, offset: float, microseconds: float) -> Iterator[dict[str, Any]]:
     """A core is a process, and a program is a thread. Transfers overlap, so they are asynchronous slices."""
     schedule, (rows, columns), programs = scene.stage.schedule, scene.launch.grid, scene.launch.programs
@@ -88,7 +102,7 @@ def _records(scene: Scene, first_process: int, offset: float, microseconds: floa
     for number, movement in enumerate(schedule.transfers.movements):
         common = {"name": transfer_text(movement.event.statement), "cat": "transfer", "id": f"{first_process}.{number}"}
         common |= ids(movement.event.thread.number)  # type: ignore[arg-type]
-        yield {"ph": "b", **common, "ts": stamp(movement.start), "args": {"bytes": movement.nbytes}}
+        yield {"ph": "b", **common, "ts": stamp(movement.start), "args": _about(scene, movement)}
         yield {"ph": "e", **common, "ts": stamp(movement.end)}
     levels: Counter[object] = Counter()
     changes = (event for event in schedule.events if event.kind in ("push", "pop"))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -22,15 +24,21 @@ from corelane.dataflow.timing.prediction import EVENTS, Prediction, Stage
 from corelane.runtime.driver import verdicts
 from corelane.runtime.driver.pipeline import Invocation
 from corelane.runtime.driver.predictions import predict
+from corelane.runtime.memory.tensors import layout_of
+from corelane.viewer.journeys import Journeys
+from corelane.viewer.values import Appearance, first_appearances
 
 _CHECKED_EVENTS = 400_000
 _SUMMARISED_FROM = 20_000
+# The most that is interpreted unasked, for its values.
+_FEW_EVENTS, _FEW_ELEMENTS, _FEW_OPERATIONS = 10_000, 1 << 21, 30_000_000
 
 
 class Study:
     """It looks at the tensors only while it is being made, so they may change afterwards."""
 
-    def __init__(self, launch: Invocation, events: int = EVENTS) -> None:
+    def __init__(self, launch: Invocation, events: int = EVENTS, values: bool = False) -> None:
+        """With `values`, it looks for NaNs and infinities however long that takes."""
         self.compiled, self.kernel, self.mesh = launch.compiled, launch.compiled.kernel, launch.compiled.mesh
         self.scalars = named_scalars(self.kernel, launch.scalars)
         self.fidelity = self.compiled.settings.options.get("fidelity")
@@ -53,6 +61,19 @@ class Study:
             self.prediction = self._predict(events)
         self.verdict = self.compiled.with_warnings(self.verdict)
         self.memory = fullest_memory(self.compiled.on_chip, self.mesh)
+        self.appearances: list[Appearance] = []
+        if self.verdict.error is None and (values or self._is_small(launch)):
+            with suppress(Error):  # such as a failed assertion, which is for the launch to report
+                copies = partial(verdicts.copies, self.kernel, launch.tensors, aliases)
+                self.appearances = first_appearances(self.kernel, copies, self.scalars)
+
+    def _is_small(self, launch: Invocation) -> bool:
+        prediction = self.prediction
+        events = sum(len(stage.schedule.events) for stage in prediction.stages)
+        elements = sum(math.prod(layout_of(tensor).shape) for tensor in launch.tensors)
+        operations = prediction.work.vector + prediction.work.matrix / 64
+        is_within = events <= _FEW_EVENTS and elements <= _FEW_ELEMENTS and operations <= _FEW_OPERATIONS
+        return is_within and not prediction.is_extrapolated
 
     def _predict(self, events: int) -> Prediction:
         timed = partial(predict, self.kernel, self.mesh, self.scalars, fidelity=self.fidelity)
@@ -106,6 +127,10 @@ class Scene:
     @cached_property
     def breakdown(self) -> Breakdown:
         return Breakdown(self.stage.schedule)
+
+    @cached_property
+    def journeys(self) -> Journeys:
+        return Journeys(self.stage.schedule, self.study.mesh.multicast)
 
     @cached_property
     def sites(self) -> Sequence[Site]:

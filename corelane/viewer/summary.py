@@ -15,6 +15,7 @@ from corelane.dataflow.timing.roofline import roofline_of
 from corelane.dataflow.timing.units import bytes_text, rate_text, time_text
 from corelane.viewer.study import Scene, Study
 from corelane.viewer.tables import plain_text
+from corelane.viewer.values import Appearance
 
 _RESOURCES = {"compute": "the busiest core's arithmetic", "DRAM": "DRAM's bandwidth", "network": "the busiest link"}
 _NOTABLE = 0.02
@@ -36,7 +37,6 @@ def shape_text(tensor: ir.Tensor, scalars: Scalars) -> str:
 
 
 def call(study: Study) -> str:
-    """Tells kernels of one name apart."""
     return ", ".join(f"{tensor.name} {shape_text(tensor, study.scalars)}" for tensor in study.kernel.tensors)
 
 
@@ -61,7 +61,11 @@ def figures(study: Study) -> list[tuple[str, str, str]]:
     return [
         ("predicted time", f"{cycles:,.0f} {hardware.unit}", duration + ", extrapolated" * prediction.is_extrapolated),
         ("lower bound", f"{bound:,.0f} {hardware.unit}", f"set by {_RESOURCES[resource]}"),
-        ("predicted speed", speed, f"{share:.0%} of these cores' peak" if share else "no arithmetic at a known rate"),
+        (
+            "predicted speed",
+            speed,
+            f"{share:.{int(share < 0.01)}%} of these cores' peak" if share else "no arithmetic at a known rate",
+        ),
         ("DRAM traffic", bytes_text(read + written), f"{bytes_text(read)} read, {bytes_text(written)} written"),
         *([_memory(study.memory)] if study.memory else []),
     ]
@@ -87,6 +91,10 @@ def slow_lines(study: Study) -> list[tuple[str, Span]]:
     return [(f"{line.share:.0%} of the time: {line.cause}. {line.remedy}", line.span) for line in found]
 
 
+def appearance(found: Appearance) -> str:
+    return f"`{found.event.program.name}` on core {found.event.core} {found.text}. It reaches {found.reaches}."
+
+
 def notes(study: Study) -> list[str]:
     doubt = [f"Not proved free of deadlocks and races: {study.verdict.reason}."] if study.verdict.reason else []
     return [*doubt, *study.verdict.warnings, *study.notes, *study.prediction.assumptions]
@@ -108,9 +116,9 @@ def _rows(scene: Scene, cycles: dict[Activity, float]) -> list[str]:
     return [plain_text(rows)] if rows else []
 
 
-def text(study: Study) -> str:
+def text(study: Study, qualifier: str = "") -> str:
     first = study.scenes[0] if study.scenes else None
-    lines = [f"{study.kernel.name}{f' on {machine(first)}' if first else ''}: {verdict(study)}"]
+    lines = [f"{study.kernel.name}{qualifier}{f' on {machine(first)}' if first else ''}: {verdict(study)}"]
     if study.verdict.error is not None:
         return f"{lines[0]}\n{study.verdict.error}"
     lines.append(plain_text([[f"  {name}", value, remark] for name, value, remark in figures(study)]))
@@ -124,6 +132,9 @@ def text(study: Study) -> str:
         lines += ["  slow lines", *(f"    {place(span)}: {words}" for words, span in slow)]
     if tried := advice(study):
         lines += ["  advice, tried in the model", plain_text([[f"    {words}", place(span)] for words, span in tried])]
+    if study.appearances:
+        found = (f"    {place(one.event.statement.span)}: {appearance(one)}" for one in study.appearances)
+        lines += ["  where a result stops being finite", *found]
     if study.ranking:
         lines += ["  mappings, as predicted", plain_text([[f"    {time}", words] for time, words in ranking(study)])]
     return "\n".join([*lines, *(f"  note: {note}" for note in notes(study))])

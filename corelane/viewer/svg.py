@@ -20,6 +20,16 @@ INK, FAINT, FAULT, TREE = "#1e293b", "#64748b", "#dc2626", "#9333ea"
 HEAT = ("#e6eaf0", "#c3dafa", "#8fb8f3", "#5590e8", "#2563d6", "#1a3fa0", "#0f1f5c")
 """From an idle link to a full one."""
 
+PALE, HELD, BUSIEST = "#fefefe", "#b7791f", "#ea580c"  # the same in the dark
+
+DARK = {
+    **{"white": "#171d27", INK: "#e2e8f0", FAINT: "#a3b0c2", TREE: "#c084fc", COLOURS["space"]: "#566274"},
+    **dict(zip(HEAT, ("#283140", "#27406b", "#2f5aa3", "#3f7ddb", "#6aa3f5", "#a5c8fb", "#e3eeff"), strict=True)),
+    **{"#f8fafc": "#1c2430", "#cbd5e1": "#3b4759", "#334155": "#3d4c64", "#f3ead8": "#3a3322"},
+    **{"#fff7e6": "#332a17", "#fdeef6": "#3d2232", "#f3e8ff": "#32234a"},
+}
+"""What the page shows in place of the pictures' colours, where the system is dark."""
+
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -52,6 +62,13 @@ def path(data: str, **attributes: object) -> str:
 def picture(width: float, height: float, /, *children: str, **attributes: object) -> str:
     style = {"font_family": "system-ui, Helvetica, Arial, sans-serif", "fill": INK}
     return element("svg", *children, viewBox=f"0 0 {width:.0f} {height:.0f}", **style, **attributes)
+
+
+def dark_rules() -> str:
+    """A style sheet that gives the pictures their colours in the dark."""
+    names = ("fill", "stroke", "color")
+    rules = (f'[{name}="{light}"]{{{name}:{dark}}}' for light, dark in DARK.items() for name in names)
+    return f"@media (prefers-color-scheme: dark) {{{''.join(rules)}}}"
 
 
 def heat(load: float) -> str:

@@ -1,41 +1,14 @@
-"use strict";
-// The zoomable timeline, and the tracks that it draws.
+// The zoomable timeline: a canvas of rows.
 
-/** A value over time, from lengths and values in turn. It is undefined after its end. */
-class Track {
-  constructor(numbers) {
-    let clock = 0;
-    this.ends = Float64Array.from({ length: numbers.length / 2 }, (_, n) => (clock += numbers[2 * n]));
-    this.values = Int32Array.from(this.ends, (_, n) => numbers[2 * n + 1]);
-  }
+const LABELS = 130, AXIS = 18, CLOSEST = 40; // pixels, pixels, and the fewest ticks in view
 
-  indexAt(time) {
-    let low = 0, high = this.ends.length;
-    while (low < high) {
-      const middle = (low + high) >> 1;
-      if (this.ends[middle] > time) high = middle;
-      else low = middle + 1;
-    }
-    return low;
-  }
-
-  at(time) {
-    return this.values[this.indexAt(time)];
-  }
-
-  /** Calls visit(start, end, value) for each piece between two times, cut to them. */
-  each(from, to, visit) {
-    for (let n = this.indexAt(from), start = from; n < this.ends.length && start < to; start = this.ends[n++]) {
-      visit(start, Math.min(this.ends[n], to), this.values[n]);
-    }
-  }
-}
-
-const LABELS = 150, AXIS = 20, CLOSEST = 40; // pixels, pixels, and the fewest ticks in view
+const cssColour = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
+const channelsOf = (colour) => [1, 3, 5].map((at) => parseInt(colour.slice(at, at + 2), 16));
 
 /**
  * Rows have a `height` and a `label`, and then a `track` of activities, or a track and a `depth` for a buffer.
- * `host` supplies colourOf, nameOf, cyclesAt, unit, marks, time, and the handlers picked and hovered.
+ * A track of `cuts` parts the steps of one activity.
+ * `host` supplies colourOf, nameOf, cyclesAt, unit, held, marks, outlines, time, and the handlers picked and hovered.
  */
 class Timeline {
   constructor(canvas, ticks, host) {
@@ -64,7 +37,6 @@ class Timeline {
     canvas.addEventListener("keydown", (event) => this.press(event));
     canvas.addEventListener("pointercancel", () => (drag = null));
     canvas.addEventListener("pointerleave", () => host.hovered(null));
-    addEventListener("resize", () => this.draw());
   }
 
   get width() {
@@ -95,9 +67,13 @@ class Timeline {
     if (!(down || right) || !rows.length) return;
     event.preventDefault();
     const last = rows.indexOf(this.rows[this.focused]), next = last < 0 ? rows.findIndex((one) => "thread" in one) : last + down;
-    const row = rows[Math.min(Math.max(next, 0), rows.length - 1)], { ends } = row.track;
-    const piece = Math.max(Math.min(now === null ? 0 : row.track.indexAt(now) + right, ends.length - 1), 0);
-    this.pick(row, down && now !== null ? now : ((ends[piece - 1] ?? 0) + (ends[piece] ?? 0)) / 2);
+    const row = rows[Math.min(Math.max(next, 0), rows.length - 1)];
+    const steps = new Track([]);
+    steps.ends = Float64Array.from(new Set([...row.track.ends, ...(row.cuts?.ends ?? [])])).sort();
+    const piece = Math.max(Math.min(now === null ? 0 : steps.indexAt(now) + right, steps.ends.length - 1), 0);
+    this.pick(row, down && now !== null ? now : ((steps.ends[piece - 1] ?? 0) + (steps.ends[piece] ?? 0)) / 2);
+    const view = this.canvas.parentElement;
+    view.scrollTop = Math.min(Math.max(view.scrollTop, row.top + row.height + 6 - view.clientHeight), row.top - AXIS);
   }
 
   /** Pans, if need be, so that a time is in view. */
@@ -128,10 +104,11 @@ class Timeline {
     pen.scale(devicePixelRatio, devicePixelRatio);
     pen.imageSmoothingEnabled = false;
     pen.textBaseline = "middle";
+    this.theme = Object.fromEntries(["panel", "ink", "faint", "well", "tile"].map((name) => [name, cssColour(`--${name}`)]));
     this.drawAxis(pen);
     for (const row of this.rows) {
-      pen.font = `${row.track ? "" : "600 "}${row.height < 14 ? 10 : 12}px system-ui, sans-serif`;
-      pen.fillStyle = "#1e293b";
+      pen.font = `${row.track ? "" : "600 "}${row.height < 14 ? 10 : 11.5}px system-ui, sans-serif`;
+      pen.fillStyle = this.theme.ink;
       const middle = row.top + (row.height < 10 ? 5 : row.height / 2);
       if (row.label) pen.fillText(row.label, row.track ? 10 : 0, middle, row.track ? LABELS - 16 : undefined);
       if (row === this.rows[this.focused]) pen.fillRect(2, row.top, 3, Math.max(row.height - 3, 2));
@@ -139,6 +116,7 @@ class Timeline {
       if (row.depth) this.drawLevels(pen, row);
       else if (row.track) this.drawActivities(pen, row);
     }
+    this.drawOutlines(pen);
     this.drawCursor();
   }
 
@@ -146,7 +124,7 @@ class Timeline {
     const perTick = this.host.cyclesAt(1), rough = ((this.to - this.from) * perTick * 130) / this.width;
     const power = 10 ** Math.floor(Math.log10(rough)), step = power * [1, 2, 5, 10].find((n) => n * power >= rough);
     pen.font = "11px system-ui, sans-serif";
-    pen.fillStyle = "#5b6b80";
+    pen.fillStyle = this.theme.faint;
     pen.fillText(this.host.unit(), 0, 8);
     for (let n = Math.ceil((this.from * perTick) / step); n * step <= this.to * perTick; n++) {
       const x = this.xOf((n * step) / perTick), label = (n * step).toLocaleString("en");
@@ -158,21 +136,22 @@ class Timeline {
   /** Each pixel gets the mean colour of the time that it covers, so that nothing short is lost or exaggerated. */
   drawActivities(pen, row) {
     const pixels = Math.ceil(this.width * devicePixelRatio), scale = pixels / (this.to - this.from);
-    const ink = new Float32Array(pixels * 3), wide = [];
+    const ink = new Float32Array(pixels * 3), wide = [], paper = channelsOf(this.theme.panel);
     row.track.each(this.from, this.to, (start, end, value) => {
       const colour = this.host.colourOf(value), left = (start - this.from) * scale, right = (end - this.from) * scale;
       for (let x = Math.floor(left); x < right && x < pixels; x++) {
         const cover = Math.min(right, x + 1) - Math.max(left, x);
-        for (let c = 0; c < 3; c++) ink[3 * x + c] += cover * (255 - colour[c]);
+        for (let c = 0; c < 3; c++) ink[3 * x + c] += cover * (colour[c] - paper[c]);
       }
       if (row.height > 16 && right - left > 60 * devicePixelRatio) wide.push([start, end, value]);
     });
     const line = new ImageData(pixels, 1);
-    for (let x = 0; x < pixels; x++) line.data.set([255 - ink[3 * x], 255 - ink[3 * x + 1], 255 - ink[3 * x + 2], 255], 4 * x);
+    for (let n = 0; n < 4 * pixels; n++) line.data[n] = n % 4 === 3 ? 255 : paper[n % 4] + ink[n - (n >> 2)];
     const strip = (this.strip ||= document.createElement("canvas"));
     [strip.width, strip.height] = [pixels, 1];
     strip.getContext("2d").putImageData(line, 0, 0);
-    pen.drawImage(strip, LABELS, row.top, this.width, row.height - (row.height > 16 ? 3 : row.height > 5 ? 1 : 0));
+    pen.drawImage(strip, LABELS, row.top, this.width, row.height - (row.height > 16 ? 2 : row.height > 5 ? 1 : 0));
+    if (row.height > 16) this.drawCuts(pen, row);
     pen.font = "11px system-ui, sans-serif";
     for (const [start, end, value] of wide) {
       const [red, green] = this.host.colourOf(value), room = this.xOf(end) - this.xOf(start) - 8;
@@ -183,11 +162,21 @@ class Timeline {
     }
   }
 
+  /** Notches between steps, which would run together where they have one colour. */
+  drawCuts(pen, row) {
+    pen.fillStyle = this.theme.panel;
+    for (const track of [row.track, row.cuts]) {
+      track?.each(this.from, this.to, (start, end) => {
+        if (this.xOf(end) - this.xOf(start) > 6) for (const y of [0, row.height - 5]) pen.fillRect(this.xOf(end) - 0.5, row.top + y, 1, 3);
+      });
+    }
+  }
+
   drawLevels(pen, row) {
-    const full = row.height - 3;
-    pen.fillStyle = "#f8f4ea";
+    const full = row.height - 2;
+    pen.fillStyle = this.theme.well;
     pen.fillRect(LABELS, row.top, this.width, full);
-    pen.fillStyle = "#b7791f";
+    pen.fillStyle = this.host.held;
     pen.beginPath();
     row.track.each(this.from, this.to, (start, end, level) => {
       const height = (full * level) / row.depth;
@@ -196,19 +185,31 @@ class Timeline {
     pen.fill();
   }
 
+  /** A frame round each of the followed tile's steps. */
+  drawOutlines(pen) {
+    const steps = this.host.outlines().filter((step) => step.end >= this.from && step.start <= this.to);
+    Object.assign(pen, { strokeStyle: this.theme.tile, lineWidth: 2 });
+    for (const row of this.rows) {
+      for (const { start, end } of steps.filter((step) => step.thread === row.thread)) {
+        const left = this.xOf(Math.max(start, this.from)), right = this.xOf(Math.min(end, this.to));
+        pen.strokeRect(left, row.top + 1, Math.max(right - left, 0.5), Math.max(row.height - 4, 0.5));
+      }
+    }
+  }
+
   drawCursor() {
     const pen = this.canvas.getContext("2d"), time = this.host.time();
     pen.resetTransform();
     pen.clearRect(0, 0, this.canvas.width, this.canvas.height);
     pen.drawImage(this.backdrop, 0, 0);
     pen.scale(devicePixelRatio, devicePixelRatio);
-    pen.fillStyle = "#0f172a";
+    pen.fillStyle = this.theme.ink;
     if (time !== null && time >= this.from && time <= this.to) pen.fillRect(this.xOf(time) - 1, 0, 2, this.canvas.clientHeight);
     Object.assign(pen, { font: "700 10px system-ui, sans-serif", textAlign: "center", textBaseline: "middle" });
-    this.host.marks().forEach((mark, number) => {
-      if (mark.time < this.from || mark.time > this.to) return;
-      for (const row of this.rows.filter((one) => one.thread === mark.thread)) {
-        const x = Math.min(this.xOf(mark.time), LABELS + this.width - 10), y = row.top + row.height / 2 - 1;
+    this.host.marks().forEach(({ thread, time: moment }, number) => {
+      if (moment < this.from || moment > this.to) return;
+      for (const row of this.rows.filter((one) => one.thread === thread)) {
+        const x = Math.min(this.xOf(moment), LABELS + this.width - 10), y = row.top + row.height / 2 - 1;
         Object.assign(pen, { fillStyle: "#dc2626", strokeStyle: "white" });
         pen.beginPath();
         pen.arc(x, y, 7, 0, 2 * Math.PI);

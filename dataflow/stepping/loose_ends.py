@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from corelane.dataflow import ir
 from corelane.dataflow.ir import walk
@@ -30,11 +30,15 @@ def lines(statements: Iterable[ir.Stmt]) -> str:
     return " and ".join(list(dict.fromkeys(str(s.span) for s in statements))[:3])
 
 
+def unawaited(launch: ir.Launch) -> list[ir.Signal]:
+    """The signals of semaphores that no program waits for."""
+    awaited = {s.semaphore for s in walk.launch_statements(launch) if isinstance(s, ir.SemaphoreWait)}
+    return [s for semaphore in launch.semaphores if semaphore not in awaited for s in signals(launch, semaphore)]
+
+
 def never_awaited(launch: ir.Launch) -> list[str]:
     """Advice on each semaphore that is signalled in vain."""
-    awaited = {s.semaphore for s in walk.launch_statements(launch) if isinstance(s, ir.SemaphoreWait)}
     return [
         f"`{semaphore.name}` is signalled at {lines(found)} and never awaited. A wait for it may be what is missing."
-        for semaphore in launch.semaphores
-        if semaphore not in awaited and (found := signals(launch, semaphore))
+        for semaphore, found in groupby(unawaited(launch), lambda s: s.semaphore)
     ]

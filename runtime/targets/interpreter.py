@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,14 +49,14 @@ class InterpreterTarget(Target):
 INTERPRETER = InterpreterTarget()
 
 
-def interpret(kernel: ir.Kernel, arrays: Sequence[Array], scalars: Scalars | None = None) -> None:
+def interpret(kernel: ir.Kernel, arrays: Sequence[Array], scalars: Scalars | None = None, silent: bool = False) -> None:
     """Run a kernel on one NumPy array for each of its tensors, with its scalar parameters by name.
 
     A packed memory's array holds the cells of `quantisation`.
     """
     with np.errstate(all="ignore"):
         for launch in kernel.launches:
-            for _ in _Run(kernel, arrays, recording=False, silent=False, followed=()).events(launch, scalars or {}):
+            for _ in _Run(kernel, arrays, recording=False, silent=silent, followed=()).events(launch, scalars or {}):
                 pass
 
 
@@ -73,6 +74,21 @@ def record(
     with np.errstate(all="ignore"):
         runs = (_Run(kernel, arrays, True, silent, followed).events(each, scalars or {}) for each in kernel.launches)
         return Trace(kernel, tuple(map(list, runs)))
+
+
+def watch(
+    kernel: ir.Kernel, launch: ir.Launch, arrays: Sequence[Array], scalars: Scalars
+) -> Iterator[tuple[Event, Callable[[BoxAccess], Array]]]:
+    """Run one launch silently. With each event comes a function for the values that an access covers at that moment."""
+    run = _Run(kernel, arrays, recording=True, silent=True, followed=())
+
+    def values(core: Core, access: BoxAccess) -> Array:
+        if access.elements is None:
+            return _values(access.memory, run.view(access, core))
+        return _values(access.memory, run.array(access.memory, core, access.block).flat[access.elements])
+
+    for event in run.events(launch, scalars):
+        yield event, partial(values, event.core)
 
 
 def _poison(dtype: DType) -> Array:

@@ -3,14 +3,30 @@
 import numpy as np
 
 import corelane as cl
+import corelane.tile as T
 from examples.matmul import matmul
+from examples.summa import by_hand
+from examples.tile_attention import attention
 
 MARKUP = '</script><img src=x onerror="window.broken=1"> <!-- \'" & \\'
 
 
 def product(grid=(2, 2), mesh="generic", size=256, block=64):
-    a, b, out = (np.empty((size, size), np.float32) for _ in range(3))
+    a, b, out = (np.zeros((size, size), np.float32) for _ in range(3))
     return cl.view(matmul.using(grid=grid, mesh=mesh), a, b, out, block, block, block)
+
+
+def summa():
+    kernel = T.compile(by_hand(256, 128, 256, 32, 32, 32), out_idx=2, target="sunmmio")
+    return cl.view(kernel, np.zeros((256, 256), np.float32), np.zeros((256, 128), np.float32))
+
+
+def attended(causal=True, huge=False):
+    """With `huge`, the score of query 70 and key 40 overflows, in the second head."""
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 2, 96, 32), np.float32)
+    if huge:
+        q[0, 1, 70] = k[0, 1, 40] = 1e30
+    return cl.view(T.jit(attention.func, mesh="p150"), q, k, v, causal, 32, 32)
 
 
 @cl.kernel(grid=(2, 3))

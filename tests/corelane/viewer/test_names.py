@@ -1,17 +1,12 @@
 """The page and the reports use the author's names."""
 
-import numpy as np
+import pytest
+from viewed_kernels import attended, product
 
-import corelane as cl
 import corelane.tile as T
 from corelane.dataflow import ir
 from corelane.dataflow.ir import walk
-from examples.tile_attention import attention
-
-
-def attended(causal=True):
-    q, k = np.zeros((1, 2, 64, 32), np.float32), np.zeros((1, 1, 64, 32), np.float32)
-    return cl.view(attention, q, k, k.copy(), causal, 32, 32)
+from corelane.viewer.labels import qualifiers
 
 
 def test_a_line_is_said_to_write_what_it_names():
@@ -32,3 +27,17 @@ def test_buffers_from_an_unpacked_assignment_take_its_names():
 
     names = [buffer.name for buffer in walk.find(unpacked.kernel.launches[0].body, ir.Buffer)]
     assert sorted(names) == ["first", "fourth", "second", "third"]
+
+
+@pytest.mark.slow
+def test_kernels_of_one_name_are_told_apart_by_what_differs():
+    views = (
+        attended(),
+        attended(causal=False),
+        product(size=64, block=32),
+        product(size=128, block=32),
+        product(size=64, block=16),
+    )
+    found = qualifiers([view._study for view in views])
+    assert found == [" (causal=True)", " (causal=False)", " (bm=32, a 64x64)", " (bm=32, a 128x128)", " (bm=16)"]
+    assert qualifiers([views[0]._study, views[2]._study]) == ["", ""]
