@@ -1,4 +1,4 @@
-"""`corelane view`: the predicted timing and the picture of each kernel that a script launches."""
+"""`corelane view`: the predicted or measured timing and the picture of each kernel that a script launches."""
 
 from __future__ import annotations
 
@@ -28,43 +28,51 @@ def register(commands: Any) -> None:
         help=".html, .svg, .dot or Perfetto .json",
     )
     parser.add_argument("--rank", action="store_true", help="also time the runners-up of a tile program's mapping")
-    add_script_arguments(parser, target=False)
+    parser.add_argument("--measure", action="store_true", help="also run each on its target, with time stamps")
+    add_script_arguments(parser, target=True)
     parser.set_defaults(action=_view)
 
 
 def _view(options: argparse.Namespace) -> None:
     from corelane.dataflow.timing.prediction import EVENTS
     from corelane.viewer import files, formats, summary
+    from corelane.viewer.measured import Measurement
     from corelane.viewer.study import Study
 
     write, output = formats.writer_for(options.output), options.output.absolute()
     studies: dict[object, Study] = {}
+    shown: list[Study] = []
     left_out: set[object] = set()
 
     def observe(launch: Invocation) -> None:
         compiled, guard = launch.compiled, launch.compiled.checker
         key = compiled.text, compiled.mesh, compiled.settings.options.get("fidelity"), guard.key(launch)
+        key += (compiled.settings.key,) * options.measure
         if key not in studies:
             if len(studies) >= _MOST_KERNELS:
                 with suppress(Error):  # a faulty kernel is always shown
                     guard.admit(launch)
                     left_out.add(key)
                     return
-            studies[key] = Study(launch, EVENTS if len(studies) < _IN_FULL else EVENTS // 5)
+            events = EVENTS if len(studies) < _IN_FULL else EVENTS // 5
+            study = studies[key] = Study(launch, events)
+            is_run = options.measure and study.verdict.error is None
+            shown.extend(Measurement(study, launch, events).beside if is_run else [study])
         if error := studies[key].verdict.error:
             raise error  # launching it could hang
 
     try:
-        run_script(options, Settings(None, options.mesh, False, on_host=True), observe)
+        run_script(options, Settings(options.target, options.mesh, False, on_host=not options.measure), observe)
     except KeyboardInterrupt:
-        studies.clear()
+        shown.clear()
         raise
     finally:  # what was launched is worth seeing, most of all when the script then fails
-        sound = [study for study in studies.values() if study.verdict.error is None]
+        sound = [study for study in shown if study.verdict.error is None]
         for study in sound if options.rank else ():
-            study.rank_mappings()
-        if studies:
-            files.write_text(output, write(list(studies.values())))
+            if study in studies.values() or study.mesh.hardware.name == "generic":  # a prediction beside it has them
+                study.rank_mappings()
+        if shown:
+            files.write_text(output, write(shown))
             print(*map(summary.text, sound), f"Wrote {options.output}", sep="\n", flush=True)
         if left_out:
             print(f"Only the first {_MOST_KERNELS} kernels are shown; {len(left_out)} more ran.", file=sys.stderr)

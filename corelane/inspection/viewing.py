@@ -1,25 +1,33 @@
-"""`corelane.view`: a kernel's predicted timing and its picture, without launching it."""
+"""`corelane.view`: a kernel's predicted or measured timing, and its picture."""
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from corelane.dataflow.checker.verdict import Verdict
+from corelane.dataflow.errors import ArgumentError
+from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.inspection.checking import first_launch
+from corelane.runtime.dispatch.dispatcher import Dispatcher
 
 if TYPE_CHECKING:
     import networkx as nx
 
+    from corelane.viewer.measured import Measurement
     from corelane.viewer.study import Study
 
 
 class View:
-    """What `view` returns. Print it for a summary; in Jupyter it shows as the page. Every time in it is predicted."""
+    """What `view` returns. Print it for a summary; in Jupyter it shows as the page."""
 
-    def __init__(self, study: Study) -> None:
-        self._study = study
+    def __init__(self, study: Study, measured: Measurement | None = None) -> None:
+        self._study, self._shown = study, measured.beside if measured else [study]
+        self._timed = measured or study.prediction
 
     @property
     def verdict(self) -> Verdict:
@@ -29,12 +37,12 @@ class View:
     def cycles(self) -> float:
         """They are nanoseconds on a chip whose rates are known but whose clock is not."""
         self._refuse_faults()
-        return self._study.prediction.cycles
+        return self._timed.cycles
 
     @property
     def seconds(self) -> float | None:
         self._refuse_faults()
-        return self._study.prediction.seconds
+        return self._timed.seconds
 
     def _refuse_faults(self) -> None:
         if self.verdict.error is not None:
@@ -49,18 +57,18 @@ class View:
     def html(self) -> str:
         from corelane.viewer.page import page
 
-        return page([self._study])
+        return page(self._shown)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `.html`, `.svg`, `.dot`, or `.json` for Perfetto."""
         from corelane.viewer import files, formats
 
-        files.write_text(path, formats.writer_for(path)([self._study]))
+        files.write_text(path, formats.writer_for(path)(self._shown))
 
     def __repr__(self) -> str:
         from corelane.viewer import summary
 
-        return summary.text(self._study)
+        return "\n".join(map(summary.text, self._shown))
 
     def _repr_html_(self) -> str:
         from html import escape
@@ -70,7 +78,27 @@ class View:
 
 
 def view(kernel: Callable[..., object], /, *args: Any, **kwargs: Any) -> View:
-    """Model `kernel(*args, **kwargs)` on its mesh, in any of the languages. Nothing runs and nothing is written."""
+    """Model `kernel(*args, **kwargs)` on its mesh, in any of the languages. No tensor is changed.
+
+    With `measure=True` it also runs on its target, with time stamps. If the kernel has a parameter of that name, the
+    keyword is the kernel's: give that with `functools.partial`, and this one is free again.
+    """
     from corelane.viewer.study import Study
 
-    return View(Study(first_launch(kernel, *args, **kwargs)))
+    measure = False if "measure" not in kwargs or _takes_measure(kernel) else kwargs.pop("measure")
+    if not isinstance(measure, bool):
+        raise ArgumentError(f"`measure` is True or False, not {measure!r}", caller_span())
+    study = Study(launch := first_launch(kernel, *args, **kwargs))
+    if not measure or study.verdict.error is not None:
+        return View(study)
+    from corelane.viewer.measured import Measurement
+
+    return View(study, Measurement(study, launch))
+
+
+def _takes_measure(kernel: Callable[..., object]) -> bool:
+    call = partial(kernel)  # which sees through one that is partial already
+    with suppress(TypeError, ValueError):
+        signature = call.func.signature if isinstance(call.func, Dispatcher) else inspect.signature(call.func)
+        return "measure" in signature.parameters and "measure" not in call.keywords
+    return False

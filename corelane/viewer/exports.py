@@ -14,6 +14,7 @@ from corelane.dataflow.timing.network import End
 from corelane.dataflow.timing.transfers import Movement
 from corelane.viewer import diagrams, summary, svg, wiring
 from corelane.viewer.chip import ChipDrawing
+from corelane.viewer.measured import clock_of
 from corelane.viewer.study import Scene, Study
 
 _WIDTH, _PANEL, _PAD = 1000, 540, 20
@@ -92,7 +93,9 @@ def _records(scene: Scene, first_process: int, offset: float, microseconds: floa
         return {"pid": first_process + thread // len(programs), "tid": first_process * len(programs) + thread}
 
     for core in range(rows * columns):
-        name = f"{scene.title}: core {divmod(core, columns)}"
+        name = f"{scene.title}: core {divmod(core, columns)}" + f", {clock_of(scene.study).kind}" * (
+            clock_of(scene.study).kind != "predicted"
+        )
         yield {"ph": "M", "name": "process_name", "pid": first_process + core, "args": {"name": name}}
     for thread, intervals in enumerate(scene.breakdown.threads):
         yield {"ph": "M", "name": "thread_name", **ids(thread), "args": {"name": programs[thread % len(programs)].name}}
@@ -119,15 +122,17 @@ def perfetto(studies: Sequence[Study]) -> str:
     records: list[dict[str, Any]] = []
     process, offset = 1, 0.0
     for scene in (scene for study in studies for scene in study.scenes):
-        microseconds = 1e6 / (scene.study.mesh.hardware.hertz or 1e9)
+        microseconds = 1e6 / (clock_of(scene.study).hertz or 1e9)
         records += _records(scene, process, offset, microseconds)
         process += scene.launch.grid[0] * scene.launch.grid[1]
         offset += scene.stage.totals.cycles * microseconds
-    about = {"version": _TRACE_VERSION, "times": "predicted; a cycle is 1 ns where the clock is unknown"}
+    kinds = " and ".join(dict.fromkeys(clock_of(study).kind for study in studies))
+    about = {"version": _TRACE_VERSION, "times": f"{kinds}; a cycle is 1 ns where the clock is unknown"}
     about["slow_lines"] = [
         {"kernel": study.kernel.name, "line": summary.place(line.span), "share": line.share}
         | {"cause": line.cause, "remedy": line.remedy}
         for study in studies
+        if clock_of(study).kind == "predicted"
         for line in study.prediction.slow_lines
     ]
     return json.dumps({"displayTimeUnit": "ns", "otherData": about, "traceEvents": records}, separators=(",", ":"))

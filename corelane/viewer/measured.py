@@ -40,9 +40,9 @@ class Measurement(Study):
         vars(self).update({key: value for key, value in vars(predicted).items() if not hasattr(Study, key)})
         self.recording = recording = measure(launch)
         self.kind, self.unit, self.hertz = recording.kind, recording.unit, recording.hertz
-        self.ranking, self._events = [], events
+        self.ranking, self.appearances, self._events = [], [], events
         is_real = self.mesh.hardware.name != "generic"
-        self.beside: list[Study] = [self, predicted] if is_real else [self]  # what to show
+        self.beside: list[Study] = [self, predicted] if is_real or predicted.appearances else [self]  # what to show
         target = self.compiled.runs_on
         self._is_on_mesh = target.describes(self.mesh)
         self.is_comparable = is_real and (self._is_on_mesh or self.mesh.hardware == target.default_mesh(None).hardware)

@@ -13,6 +13,7 @@ from corelane.dataflow.stepping.translation import Scalars
 from corelane.dataflow.timing.breakdown import BUSY, Activity
 from corelane.dataflow.timing.roofline import roofline_of
 from corelane.dataflow.timing.units import bytes_text, rate_text, time_text
+from corelane.viewer.measured import Measurement
 from corelane.viewer.study import Scene, Study
 from corelane.viewer.tables import plain_text
 from corelane.viewer.values import Appearance
@@ -27,6 +28,8 @@ def place(span: Span) -> str:
 
 def machine(scene: Scene) -> str:
     rows, columns = scene.launch.grid
+    if isinstance(scene.study, Measurement):
+        return f"{rows} x {columns} cores, {scene.study.kind} on {scene.study.recording.device}"
     return f"{rows} x {columns} cores of {scene.study.mesh.hardware.title}"
 
 
@@ -50,6 +53,8 @@ def figures(study: Study) -> list[tuple[str, str, str]]:
     """The headline figures: what each is, its value, and a remark. A faulty kernel has no speed."""
     if study.verdict.error is not None:
         return []
+    if isinstance(study, Measurement):
+        return study.figures()
     prediction, hardware = study.prediction, study.mesh.hardware
     roofline, cycles, (read, written) = roofline_of(prediction), prediction.cycles, prediction.dram_bytes
     resource, bound = max(prediction.bounds.items(), key=lambda entry: entry[1])
@@ -80,6 +85,8 @@ def _memory(usage: Usage) -> tuple[str, str, str]:
 
 
 def advice(study: Study) -> list[tuple[str, Span]]:
+    if isinstance(study, Measurement):
+        return study.slow_cores()
     found, tried = study.trials
     if found or not tried:
         return [(str(one), one.span) for one in found]
@@ -87,7 +94,7 @@ def advice(study: Study) -> list[tuple[str, Span]]:
 
 
 def slow_lines(study: Study) -> list[tuple[str, Span]]:
-    found = () if study.verdict.error else study.prediction.slow_lines
+    found = () if study.verdict.error or isinstance(study, Measurement) else study.prediction.slow_lines
     return [(f"{line.share:.0%} of the time: {line.cause}. {line.remedy}", line.span) for line in found]
 
 
@@ -97,7 +104,8 @@ def appearance(found: Appearance) -> str:
 
 def notes(study: Study) -> list[str]:
     doubt = [f"Not proved free of deadlocks and races: {study.verdict.reason}."] if study.verdict.reason else []
-    return [*doubt, *study.verdict.warnings, *study.notes, *study.prediction.assumptions]
+    caveats = study.caveats() if isinstance(study, Measurement) else [*study.notes, *study.prediction.assumptions]
+    return [*doubt, *study.verdict.warnings, *caveats]
 
 
 def ranking(study: Study) -> list[list[str]]:
@@ -131,7 +139,8 @@ def text(study: Study, qualifier: str = "") -> str:
     if slow := slow_lines(study):
         lines += ["  slow lines", *(f"    {place(span)}: {words}" for words, span in slow)]
     if tried := advice(study):
-        lines += ["  advice, tried in the model", plain_text([[f"    {words}", place(span)] for words, span in tried])]
+        heading = "  slow cores" if isinstance(study, Measurement) else "  advice, tried in the model"
+        lines += [heading, plain_text([[f"    {words}", place(span)] for words, span in tried])]
     if study.appearances:
         found = (f"    {place(one.event.statement.span)}: {appearance(one)}" for one in study.appearances)
         lines += ["  where a result stops being finite", *found]
