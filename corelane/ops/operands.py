@@ -12,6 +12,7 @@ import numpy as np
 
 from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
+from corelane.ops.traced import Traced, inlined, is_traced
 from corelane.runtime.dispatch.dynamo import Function, untraced
 from corelane.runtime.dispatch.replays import Replayer
 from corelane.runtime.driver.session import Settings, current_session
@@ -19,6 +20,7 @@ from corelane.runtime.memory.storage import check_storage, check_untraced
 from corelane.runtime.memory.tensors import library_of
 from corelane.runtime.targets.registry import TARGETS
 from corelane.runtime.targets.tiling import Tiling, tiling_of
+from corelane.tile.inlining import destination
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -42,6 +44,8 @@ def operation(function: Function) -> Function:
                     check_untraced()
                 check_storage(value, f"`{name}`")
                 has_torch = True
+            elif is_traced(value):
+                return inlined(function, args, kwargs)
             elif name in defaults and value is not defaults[name] and not isinstance(value, np.ndarray):
                 library_of(value)  # which refuses a tracer's stand-in for a tensor
                 require(False, f"`{name}` must be a NumPy array or a torch tensor, not a {type(value).__name__}")
@@ -70,12 +74,15 @@ def sum_type(dtype: str) -> str:
 
 def tiling_for(tensor: Any) -> Tiling:
     """What tiles must suit. A mesh that the command line names counts above the target, as it is what gets drawn."""
-    return _tiling(tensor.device, current_session().defaults.key)
+    return _suiting(destination()) if type(tensor) is Traced else _tiling(tensor.device, current_session().defaults.key)
 
 
 @cache
 def _tiling(device: object, defaults: str) -> Tiling:
-    settings = Settings().resolved(str(device))
+    return _suiting(Settings().resolved(str(device)))
+
+
+def _suiting(settings: Settings) -> Tiling:
     return tiling_of(settings.mesh_for(None)) if settings.mesh else TARGETS[settings.target or "host"].tiling
 
 

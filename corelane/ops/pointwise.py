@@ -10,26 +10,33 @@ from typing import Any
 import corelane.tile as T
 from corelane.ops.formulas import ACTIVATIONS, evaluated
 from corelane.ops.operands import contiguous, dense_rows, float_type, operation, require, sum_type, tiling_for
+from corelane.ops.traced import is_traced
 
 
 @T.jit
-def pointwise_kernel(x: Any, formula: str, dtype: str, width: int) -> Any:
-    n = T.dynamic("n")
-    x: T.Tensor((n,), dtype)
-    out = T.empty((n,), dtype)
-    with T.Kernel(T.ceildiv(n, width)) as block:
-        tile, result = T.alloc_shared((width,), dtype), T.alloc_fragment((width,), dtype)
-        T.copy(x[block * width], tile)
-        for i in T.Parallel(width):
-            result[i] = evaluated(formula, T.cast(tile[i], sum_type(dtype)))
-        T.copy(result, out[block * width])
+def pointwise_kernel(x: Any, formula: str, dtype: str, tile: tuple[int, ...]) -> Any:
+    """`x` is a line or a matrix, as the tile is."""
+    shape = T.dynamic("m, n")[-len(tile) :]
+    x: T.Tensor(shape, dtype)
+    out = T.empty(shape, dtype)
+    with T.Kernel(*map(T.ceildiv, shape[::-1], tile[::-1])) as (*blocks,):
+        given, result = T.alloc_shared(tile, dtype), T.alloc_fragment(tile, dtype)
+        corner = tuple(block * size for block, size in zip(blocks[::-1], tile, strict=True))
+        T.copy(x[corner], given)
+        for (*at,) in T.Parallel(*tile):
+            result[*at] = evaluated(formula, T.cast(given[*at], sum_type(dtype)))
+        T.copy(result, out[corner])
     return out
 
 
 def pointwise(x: Any, formula: str) -> Any:
     size = math.prod(x.shape)
+    if is_traced(x) and x.ndim > 1:  # its neighbours in the program take it in tiles, which a line cannot give
+        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        tile = tiling_for(x).unit or 8, min(x.shape[-1], 128)
+        return pointwise_kernel(rows, formula, float_type(x), tile).reshape(*x.shape)
     width = 1024 if size < 1 << 16 else min(tiling_for(x).longest_row, 8192)
-    out = pointwise_kernel(contiguous(x).reshape(size), formula, float_type(x), width)
+    out = pointwise_kernel(contiguous(x).reshape(size), formula, float_type(x), (width,))
     return out.reshape(*x.shape) if x.ndim else out.reshape(())  # torch takes twice as long over a tuple
 
 

@@ -18,7 +18,7 @@ from corelane.dataflow.frontend.engine.builder import caller_span, is_library
 from corelane.dataflow.frontend.engine.frames import capture_annotation_scope
 from corelane.dataflow.frontend.engine.values import describe
 from corelane.dataflow.frontend.guards.guards import Guards
-from corelane.dataflow.frontend.tile import meshes, types
+from corelane.dataflow.frontend.tile import calls, meshes, types
 from corelane.dataflow.frontend.tile.program import PrimFunc, evaluated_annotations, span_of, trace
 from corelane.dataflow.frontend.tile.signature import Actual, TensorType, Undeclared, ptr
 from corelane.dataflow.ir import walk
@@ -30,6 +30,7 @@ from corelane.runtime.dispatch.sizes import bind_sizes, evaluate
 from corelane.runtime.dispatch.variants import SIMPLE, Variant, Variants, constants_key
 from corelane.runtime.driver.distributed_memory import fitted, wanted_grid
 from corelane.runtime.memory.tensors import TensorLayout, adopt, library_of, named_layout
+from corelane.tile import inlining
 from corelane.tile.kernels import JITKernel, Options
 
 
@@ -86,7 +87,7 @@ class JITFunction(LikeAFunction):
         return self._variants.compile(text, lambda: self.options.kernel(named))
 
     def _program(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PrimFunc:
-        with meshes.traced_for(wanted_grid(self.options.settings)):
+        with meshes.traced_for(wanted_grid(self.options.settings)), inlining.traced_for(self.options.settings, None):
             program = self.func(*args, **kwargs)
         if not isinstance(program, PrimFunc):
             raise CompileError(
@@ -134,6 +135,15 @@ class EagerFunction(Dispatcher, JITFunction):
         """Keywords that name no parameter are values for T.const."""
         super()._check_call(args, {name: value for name, value in kwargs.items() if name in self._names})
 
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], dry: bool = False) -> Any:
+        if not inlining.is_inlined(args, kwargs):
+            return super()._dispatch(args, kwargs, dry)
+        calls.calling()
+        named = {name: value for name, value in kwargs.items() if name in self._names}
+        given = bound(self.__name__, self.signature.bind, args, named)
+        kernel = self.compile(*map(inlining.stand_in, args), **{n: inlining.stand_in(x) for n, x in kwargs.items()})
+        return inlining.inlined(kernel.executable, given, self.func.__module__)
+
     def _route(self, values: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Route, Guards]:
         kernel, guards = self._specialised(args, dict(kwargs))
         return kernel.executable.route(self._names, values), guards
@@ -164,15 +174,20 @@ class EagerFunction(Dispatcher, JITFunction):
                 raise ArgumentError(f"{self.func.__name__}() needs a value for `{name}`", caller_span())
         fixed = {name: value for name, value in arguments.items() if not isinstance(value, Undeclared)}
 
+        device = max((layout.device for layout in layouts.values()), key="cpu".__ne__, default="cpu")
+
         def fits(kernel: JITKernel) -> bool:
             try:  # one that fits serves, whatever values its dynamic sizes take
                 bind_sizes([(p, layouts[p.name]) for p in kernel.prim_func.parameters if p.name in layouts], {})
             except ArgumentError:
                 return False
-            return True
+            return kernel.prim_func.device in (None, device)
 
         def traced() -> JITKernel:
-            with meshes.traced_for(wanted_grid(self.options.settings)):
+            with (
+                meshes.traced_for(wanted_grid(self.options.settings)),
+                inlining.traced_for(self.options.settings, device),
+            ):
                 return self._kernel(trace(self.func, arguments, self._annotated, constants), fixed | constants)
 
         return self._variants.find(fixed | constants, layouts, traced, fits, lambda kernel: not kernel.prim_func.peeked)

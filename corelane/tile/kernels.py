@@ -14,12 +14,13 @@ from corelane.dataflow.frontend.guards.guards import UNGUARDED, Guards
 from corelane.dataflow.frontend.tile.program import PrimFunc
 from corelane.kernels.explicit import settings_from
 from corelane.kernels.pickling import LikeAFunction
-from corelane.runtime.dispatch.dispatcher import Dispatcher, Route, blamed
+from corelane.runtime.dispatch.dispatcher import Dispatcher, Route, blamed, bound
 from corelane.runtime.dispatch.dynamo import untraced
 from corelane.runtime.dispatch.tile import TileExecutable
 from corelane.runtime.dispatch.variants import Variants
 from corelane.runtime.driver import distributed_memory
 from corelane.runtime.driver.session import Settings
+from corelane.tile import inlining
 from corelane.tile.profiler import Profiler, TensorSupplyType
 
 _HINTS = ("pass_configs", "compile_flags", "execution_backend", "target_host", "verbose", "debug_root_path")
@@ -92,6 +93,11 @@ class JITKernel(Dispatcher, LikeAFunction):
             f"{self.__name__}() takes {len(self._names)} arguments ({', '.join(self._names)}), and got "
             + " and ".join([str(len(args)), *(f"`{name}`" for name in kwargs)])
         )
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], dry: bool = False) -> Any:
+        if not inlining.is_inlined(args, kwargs):
+            return super()._dispatch(args, kwargs, dry)
+        return inlining.inlined(self.executable, bound(self.__name__, self.signature.bind, args, kwargs), "")
 
     def _route(self, values: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Route, Guards]:
         return self.executable.route(self._names, values), UNGUARDED

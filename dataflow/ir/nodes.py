@@ -128,6 +128,7 @@ class Tensor(Named):
     strides: tuple[Expr, ...]
     placement: Placement | None = None  # None: every core reaches all of it
     overlapping: bool = False  # several cores may write the same elements, and any of them may win
+    temporary: bool = False  # it holds nothing before the kernel, and nobody reads it afterwards
 
 
 @dataclass(frozen=True, slots=True, eq=False)

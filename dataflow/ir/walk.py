@@ -24,7 +24,7 @@ _COMPOSITE = (ir.Op, ir.Where, ir.Cast, ir.Load, ir.SlotNumber, ir.Region, ir.Co
 
 def _child_fields(kind: Any) -> tuple[str, ...]:
     """Those that may hold other nodes. A leaf has none."""
-    plain = ("span", "name", "dtype", "shape", "axes", "bitwise", "guarded")
+    plain = ("span", "name", "dtype", "shape", "axes", "bitwise", "guarded", "mapping")
     return tuple(f.name for f in fields(kind) if f.name not in plain) if issubclass(kind, _COMPOSITE) else ()
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import abc
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 from corelane.dataflow.errors import ArgumentError
@@ -24,6 +24,7 @@ class Mapping:
     forward: bool | None = None  # a shared tile is passed from core to core, and not multicast
     exchange: bool | None = None  # neighbours pass each other halos, and tiles that they have just used
     candidate: int | None = None  # a place in the ranking of what the other fields leave open; 1 is the best
+    fuse: bool | None = None  # consecutive launches become one, as far as they fit
 
     def __post_init__(self) -> None:
         for name in ("rows", "columns", "grid"):
@@ -38,7 +39,7 @@ class Mapping:
             raise ArgumentError(f"a mapping's `grid` is two positive integers, not {self.grid}")
         if self.order not in (None, "rows", "columns"):
             raise ArgumentError(f'a mapping\'s `order` is "rows" or "columns", not {self.order!r}')
-        for name in ("blocked", "share", "resident", "forward", "exchange"):
+        for name in ("blocked", "share", "resident", "forward", "exchange", "fuse"):
             if not isinstance(getattr(self, name), bool | None):
                 raise ArgumentError(f"a mapping's `{name}` is True or False, not {getattr(self, name)!r}")
         if not isinstance(self.split, bool | None) and (type(self.split) is not int or self.split < 1):
@@ -51,6 +52,11 @@ class Mapping:
                 f"a mapping names an axis twice: rows={self.rows}, columns={self.columns}",
                 hint="Give each axis one place, or give both the same axes to use all cores as one line.",
             )
+
+    def over(self, other: abc.Mapping[str, Any] | None) -> Mapping:
+        """With another's choices where it makes none, except that of fusion, which concerns the whole program."""
+        left = {name: value for name, value in (other or {}).items() if getattr(self, name, None) is None}
+        return replace(as_mapping(vars(self) | left), fuse=self.fuse) if left else self
 
 
 def as_mapping(value: Mapping | abc.Mapping[str, Any] | None) -> Mapping:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 
@@ -19,10 +20,13 @@ from corelane.polyhedral.model.prefetches import Prefetch
 
 
 class TrafficModel:
-    """For one set of values of the scalars. Unless `exact`, very long loops are sampled."""
+    """For one set of values of the scalars. Unless `exact`, very long loops are sampled.
 
-    def __init__(self, space: Space, values: Values, exact: bool = False) -> None:
-        self.space, self.values, self.exact = space, values, exact
+    The tensors that `without` names are not counted.
+    """
+
+    def __init__(self, space: Space, values: Values, exact: bool = False, without: Collection[str] = ()) -> None:
+        self.space, self.values, self.exact, self._without = space, values, exact, without
         self.sizes = space.sizes(values)
         self._distinct: dict[object, float] = {}
         others = [space.grid.in_axes(access) for access in space.block.accesses if not access.is_copy]
@@ -36,7 +40,7 @@ class TrafficModel:
 
     def _bytes(self, access: NestAccess, nest: Nest, skipped: dict[int, ir.Expr] | None = None) -> float:
         """Without the first elements of each tile, along the axes for which some are `skipped`."""
-        if isinstance(access.tensor, Port):
+        if isinstance(access.tensor, Port) or access.tensor.name in self._without:
             return 0.0
         origin, extents = list(access.origin), list[int | ir.Expr](access.extents)
         for axis, count in (skipped or {}).items():

@@ -27,6 +27,7 @@ from corelane.runtime.dispatch.shortcuts import FlatLaunch
 from corelane.runtime.dispatch.sizes import Sizes, bind_sizes, evaluate, fits, sized_layout
 from corelane.runtime.driver import distributed_memory
 from corelane.runtime.driver.derived import Derived
+from corelane.runtime.driver.pipeline import Compiled
 from corelane.runtime.driver.session import Settings, current_session
 from corelane.runtime.memory.allocation import allocate_beside, allocator_for, as_returned, resident_part
 from corelane.runtime.memory.shards import indexable
@@ -65,7 +66,9 @@ def _viewer(name: str, kind: TensorType, sizes: Sizes, base: TensorLayout) -> Ca
 class CallPlan:
     """A call, worked out for tensors of one set of layouts. It takes the tensors and the scalars apart."""
 
-    def __init__(self, kernel: TileExecutable, tensors: Sequence[Any], scalars: Sequence[Any]) -> None:
+    def __init__(
+        self, kernel: TileExecutable, tensors: Sequence[Any], scalars: Sequence[Any], compiled: Compiled | None = None
+    ) -> None:
         program = kernel.program
         layouts = {p.name: named_layout(p.name, tensor) for p, tensor in zip(kernel.tensors, tensors, strict=True)}
         sizes = bind_sizes(list(zip(kernel.tensors, layouts.values(), strict=True)), kernel.sizes_among(scalars))
@@ -81,7 +84,14 @@ class CallPlan:
         returns = kernel.returns
         self._result = places[returns] if isinstance(returns, str) else returns and [places[name] for name in returns]
         self._collect = kernel.collect
-        self._compiled = kernel.placed(device, sizes, layouts) or kernel.compiled(device)
+        self._compiled = compiled or kernel.placed(device, sizes, layouts) or kernel.compiled(device)
+        # An intermediate that fusion keeps in local memory has the shape of its shards, which suit only this code.
+        kept = {
+            t.name: t.sharding.shape for t in self._compiled.kernel.tensors if isinstance(t, Stacked) and t.temporary
+        }
+        fresh |= {name: fresh[name]._replace(shape=kept[name], strides=constant_strides(kept[name])) for name in kept}
+        self._for_aliased: dict[Compiled, CallPlan] | None = {} if kept and not compiled else None
+        self._kernel = kernel
         self._launcher: Launcher | None = None
         self._anchor = next((n for n, tensor in enumerate(tensors) if resident_part(tensor) is not None), None)
         if self._anchor is None:
@@ -92,6 +102,7 @@ class CallPlan:
             self._allocators = [partial(allocate_beside, layout, shardings.get(name)) for name, layout in fresh.items()]
 
     def run(self, tensors: Sequence[Any], scalars: Sequence[Any], dry: bool) -> Any:
+        given = tensors
         for allocate in self._allocators:
             tensors = (*tensors, allocate() if self._anchor is None else allocate(tensors[self._anchor]))
         arguments = tensors
@@ -101,6 +112,10 @@ class CallPlan:
         if launcher is None:
             launcher = self._launcher = launcher_for(self._compiled, arguments)
         values = [size if n is None else scalars[n] for n, size in self._values] if self._values else ()
+        if self._for_aliased is not None and (trial := launcher.run(arguments, values, True)) and trial.aliased:
+            if trial.compiled not in self._for_aliased:
+                self._for_aliased[trial.compiled] = CallPlan(self._kernel, given, scalars, trial.compiled)
+            return self._for_aliased[trial.compiled].run(given, scalars, dry)
         if launch := launcher.run(arguments, values, dry):
             return launch
         result = self._result

@@ -24,7 +24,7 @@ class Derived(Compiled):
         self.program, settings = program, chosen.resolved(device)
         self.constants = program.constants
         self._variant = partial(Derived, program, chosen, device, mapping)
-        self._variants: dict[frozenset[str], Derived] = {}
+        self._variants: dict[frozenset[str], Derived] = {aliased: self} if aliased else {}
         mesh = settings.mesh_for(None)
         if distributed_memory.is_private(program, mesh, mapping):
             kernel, mesh, sources = distributed_memory.derive(program, settings, mapping, aliased)

@@ -16,10 +16,10 @@ from fuzz.worker import Worker
 
 GENERATORS = {"compute": "random_kernels", "movement": "fuzz.movement", "tile": "fuzz.tiles", "ops": "fuzz.operations"}
 GENERATORS |= {"python": "fuzz.idioms", "changes": "fuzz.changes", "formats": "fuzz.formats"}
-GENERATORS |= {"indexing": "fuzz.indexing"}
+GENERATORS |= {"indexing": "fuzz.indexing", "chains": "fuzz.chains"}
 LANGUAGES = {
     "explicit": ("compute", "movement"),
-    "both": ("compute", "movement", "tile", "python", "changes", "formats", "indexing"),
+    "both": ("compute", "movement", "tile", "python", "changes", "formats", "indexing", "chains"),
     "all": tuple(GENERATORS),
 }
 LANGUAGES |= {name: (name,) for name in GENERATORS}

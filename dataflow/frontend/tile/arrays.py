@@ -77,6 +77,13 @@ class Array(Symbol):
     def scope(self) -> str:
         return self._scope
 
+    def swapaxes(self, a: object, b: object) -> Array:
+        """A tensor with two axes exchanged, where it lies."""
+        order, axes = list(range(self.ndim)), [self.whole().axis(axis) for axis in (a, b)]
+        order[axes[0]], order[axes[1]] = axes[::-1]
+        swapped: Array = program().signature.aliases.permuted(self, order)
+        return swapped
+
     def load(self, indices: Sequence[ir.Expr]) -> ir.Expr:
         return ex.load(self.memory, indices, program().pads.get(self.memory))
 

@@ -21,6 +21,7 @@ from corelane.dataflow.frontend.tile import types
 from corelane.dataflow.frontend.tile.arrays import Array, spelled
 from corelane.dataflow.frontend.tile.engine import TileEngine, macro
 from corelane.dataflow.frontend.tile.independence import legalized
+from corelane.dataflow.frontend.tile.rerolling import rerolled
 from corelane.dataflow.frontend.tile.signature import Learned, Parameter, Signature, TensorSource, Undeclared
 from corelane.dataflow.frontend.tile.tracing import TileBuilder
 from corelane.dataflow.ir import printer, walk
@@ -39,6 +40,7 @@ class PrimFunc:
     peeked: bool = False  # it holds only for arguments just like those that it was traced with
     grid: tuple[int, int] | None = None  # of the mesh that it holds for, if it depends on one
     again: Callable[[], PrimFunc] | None = None  # traces it anew
+    device: str | None = None  # for which it chose its tiles, if it asked
     constants: Constants = ()  # of the call of a jit function that made it
 
     def script(self) -> str:
@@ -46,8 +48,10 @@ class PrimFunc:
         lines = [f"tile kernel {self.kernel.name}:"]
         lines += [f"  tensor {tensor.name}: {tensor.dtype}{spelled(tensor.shape)}" for tensor in self.kernel.tensors]
         lines += [f"  scalar {var.name}: {var.dtype}" for var in self.kernel.scalars]
-        for launch in self.kernel.launches:
-            lines.append(f"  blocks {spelled(launch.blocks)} in {spelled(launch.extents)}:")
+        for n, launch in enumerate(self.kernel.launches):
+            repeat = self.kernel.repeat_of(n)
+            loop = f", for each {repeat.var.name} in {repeat.count}" if repeat else ""
+            lines.append(f"  blocks {spelled(launch.blocks)} in {spelled(launch.extents)}{loop}:")
             lines += [f"    buffer {b.name}: {b.dtype}{b.shape}" for b in walk.find(launch.body, ir.Buffer)]
             lines += printer.body(launch.body, 2)
         return "\n".join(lines) + "\n"
@@ -128,13 +132,15 @@ def _finished(builder: TileBuilder, function: FunctionType, order: list[str], re
     signature: Signature = builder.signature
     if not builder.launches:
         raise CompileError(f"`{function.__name__}` has no `with T.Kernel(...)`")
+    returns = _returned(signature, result)
+    results = list(result) if isinstance(result, tuple | list) else [result] * bool(returns)
     launches = tuple(
         replace(
             launch,
             extents=signature.adopted(launch.extents),
             body=legalized(signature.adopted(launch.body), builder.names),
         )
-        for launch in builder.launches
+        for launch in signature.aliases.resolved(builder.launches, results, signature)
     )
     declared = [(p.type.shape, p.type.strides) for p in signature.parameters.values() if p.type and p.role == "input"]
     for var in signature.symbols.values():
@@ -143,18 +149,30 @@ def _finished(builder: TileBuilder, function: FunctionType, order: list[str], re
     # A tensor that is reached only through views is left out, or the kernel would seem to alias itself.
     used, viewed = walk.find(launches, ir.Tensor), {s.parameter for s in signature.sources.values() if s.view}
     sources = {t: s for t, s in signature.sources.items() if t in used or s.parameter not in viewed}
-    needed = walk.find([launches, *((t.shape, t.strides) for t in sources)], ir.Var)
+    seen = (
+        viewed | {each.name for each in results} | {p.name for p in signature.parameters.values() if p.role == "input"}
+    )
+    unseen = {t: replace(t, temporary=True) for t, s in sources.items() if s.parameter not in seen and not s.view}
+    sources, launches = {unseen.get(t, t): s for t, s in sources.items()}, walk.substitute(launches, unseen)
+    kernel = TileKernel(function.__name__, tuple(sources), tuple(signature.scalars), launches, span=span_of(function))
+    kernel = rerolled(kernel, builder.names)
+    needed = walk.find([kernel.launches, *((t.shape, t.strides) for t in kernel.tensors)], ir.Var)
     given = [parameter.var for parameter in signature.parameters.values()]
-    scalars = tuple(var for var in signature.scalars if var in needed or var in given)
-    kernel = TileKernel(function.__name__, tuple(sources), scalars, launches, span=span_of(function))
-    parameters = sorted(signature.parameters.values(), key=lambda p: [*order, p.name].index(p.name))
-    return PrimFunc(kernel, tuple(parameters), tuple(sources.values()), _returned(signature, result), signature.peeked)
+    kernel = replace(kernel, scalars=tuple(var for var in signature.scalars if var in needed or var in given))
+    merged = {sources[tensor].parameter for tensor in sources.keys() - set(kernel.tensors)}
+    kept = (parameter for parameter in signature.parameters.values() if parameter.name not in merged)
+    parameters = tuple(sorted(kept, key=lambda p: [*order, p.name].index(p.name)))
+    found = tuple(sources[tensor] for tensor in kernel.tensors)
+    return PrimFunc(kernel, parameters, found, returns, signature.peeked, device=signature.device)
 
 
 def _returned(signature: Signature, result: Any) -> str | tuple[str, ...] | None:
     def name(value: object) -> str:
         if not isinstance(value, Array) or value.name not in signature.parameters:
             raise CompileError(f"a tile program returns tensors from T.empty, not {describe(value)}")
+        if value in signature.aliases and value.memory not in signature.aliases.families:
+            hint = "Return all of it, and take the view after the call."
+            raise CompileError(f"a tile program cannot return a slice or transpose of `{value.name}`", hint=hint)
         return value.name
 
     return None if result is None else tuple(map(name, result)) if isinstance(result, tuple | list) else name(result)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
-from corelane.dataflow.ir.tile import Pipelined, TileKernel, TileLaunch
+from corelane.dataflow.ir.tile import Pipelined, TileKernel, TileLaunch, unrolled
 
 
 def serial_kernel(kernel: TileKernel) -> ir.Kernel:
     """A kernel on a 1 x 1 grid with the same tensors and scalars."""
     launches = tuple(
         ir.Launch((1, 1), (ir.Program(f"blocks.{n}", "compute", _blocks(launch), span=launch.span),))
-        for n, launch in enumerate(kernel.launches)
+        for n, launch in enumerate(unrolled(kernel).launches)
     )
     return ir.Kernel(kernel.name, kernel.tensors, kernel.scalars, launches, span=kernel.span)
 

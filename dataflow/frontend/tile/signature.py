@@ -12,6 +12,7 @@ from corelane.dataflow.frontend.engine import promotion
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.frontend.engine.values import Scalar, Symbol, describe
 from corelane.dataflow.frontend.tile import indices, types, views
+from corelane.dataflow.frontend.tile.aliases import Aliases
 from corelane.dataflow.frontend.tile.arrays import Array
 from corelane.dataflow.frontend.tile.indices import SYMBOL
 from corelane.dataflow.frontend.tile.tracing import TileBuilder, program
@@ -165,6 +166,8 @@ class Signature:
     scalars: list[ir.Var] = field(default_factory=list)
     asked: list[str] = field(default_factory=list)  # the names given to `T.const`
     peeked: bool = False  # the trace has used an argument's own shape or type
+    aliases: Aliases = field(default_factory=Aliases)
+    device: str | None = None  # if the trace has chosen by it
 
     def adopted(self, node: Any) -> Any:
         """A node with each dynamic size replaced by a scalar of this kernel."""
@@ -200,6 +203,13 @@ class Signature:
         self.parameters[name], self.sources[array.memory] = Parameter(name, role, adopted), TensorSource(name, None)
         return array
 
+    def redeclared(self, array: Array, shape: tuple[ir.Expr, ...]) -> Array:
+        """A tensor that the program allocates, in another shape. It takes the first one's place."""
+        assert isinstance(array.memory, ir.Tensor)
+        del self.sources[array.memory]
+        kind = TensorType(array.dtype, shape, ex.dense_strides(shape))
+        return self.tensor(array.name, kind, self.parameters[array.name].role)
+
     def declare(self, name: str, annotation: object, actual: Actual | None) -> Any:
         """What a parameter with this annotation is in the program."""
         if name in self.parameters:
@@ -225,6 +235,10 @@ class Signature:
     def view(self, base: object, shape: Sequence[ir.Expr], dtype: types.dtype, strides: Any) -> Array:
         if isinstance(base, Undeclared):
             parameter = self.parameters.setdefault(base.name, Parameter(base.name, "pointer")).name
+        elif isinstance(base, Array) and base in self.aliases:
+            raise CompileError(
+                f"`{base.name}` comes from another kernel, so it can be reshaped but not otherwise viewed"
+            )
         elif isinstance(base, Array) and isinstance(base.memory, ir.Tensor):
             parameter = self.sources[base.memory].parameter
         else:

@@ -9,7 +9,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.frontend.engine.values import as_scalar, describe
 from corelane.dataflow.frontend.tile import indices, types
-from corelane.dataflow.frontend.tile.arrays import Array, spelled
+from corelane.dataflow.frontend.tile.arrays import Array, Region, as_region, spelled
 from corelane.dataflow.frontend.tile.tracing import program
 from corelane.dataflow.ir import dtypes
 from corelane.dataflow.ir import expressions as ex
@@ -94,6 +94,11 @@ class BufferView(Array):
 
 def view(src: object, shape: object = None, dtype: object = None) -> Array:
     """All of a tensor or buffer, with another shape or type and the same number of bytes."""
+    aliases = program().signature.aliases
+    is_window = src.array.is_global if isinstance(src, Region) else isinstance(src, Array) and src in aliases
+    if is_window and shape is not None and dtype is None:
+        made: Array = aliases.reshaped(aliases.sliced(as_region(src, "what is viewed")), indices.sizes(shape))
+        return made
     if not isinstance(src, Array):
         raise CompileError(f"only a whole tensor or buffer has views, not {describe(src)}")
     kind = src.dtype if dtype is None else types.dtype(dtype)

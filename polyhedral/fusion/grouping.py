@@ -1,0 +1,137 @@
+"""Which consecutive launches become one: as many as fit a core together, and are predicted to gain by it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
+from corelane.polyhedral.fusion import residence
+from corelane.polyhedral.fusion.joining import common_grid
+from corelane.polyhedral.fusion.remapping import MappedStages
+from corelane.polyhedral.fusion.stages import Stage
+from corelane.polyhedral.fusion.storage import Allocation, Reuse, allocate, room
+
+_LAUNCH, _LAUNCH_ON_GPU = 20_000, 7_000  # cycles
+_HANDSHAKE_ON_GPU = 3_500  # two hops through memory
+_ON_GPU, _UNCROWDED = 1.1, 2.0  # a stage is this much slower without threads of its own, and with fewer cores
+
+
+@dataclass(frozen=True)
+class Group:
+    """The stages of one launch. Those of a loop that has to be unrolled have lost their `repeat`."""
+
+    stages: tuple[Stage, ...]
+    allocation: Allocation
+    cycles: tuple[float, float] | None = None  # together and apart
+
+    @property
+    def is_fused(self) -> bool:
+        return len(self.stages) > 1 or self.stages[0].repeat is not None
+
+
+class Grouper:
+    """`refusals` gets the runs of stages that were tried in vain, each with the reason."""
+
+    def __init__(self, mapped: MappedStages) -> None:
+        self.stages, self.machine, self.aliases = mapped.stages, mapped.machine, mapped.aliases
+        self.insist, self.remap = bool(mapped.wanted), mapped.again
+        self.refusals: list[tuple[Sequence[Stage], str]] = []
+
+    def groups(self, stages: Sequence[Stage]) -> Iterator[Group]:
+        """All of them, or else the two sides of the place where the fewest bytes are passed on."""
+        if len(stages) == 1 and stages[0].repeat is None:
+            yield Group(tuple(stages), allocate(stages, Reuse.NOTHING, self.machine))
+            return
+        if isinstance(found := self._together(stages), Group):
+            yield found
+            return
+        self.refusals.append((stages, found))
+        places = [n for n in range(1, len(stages)) if not stages[n].repeat or stages[n].repeat != stages[n - 1].repeat]
+        if not places:
+            yield from self.groups([replace(stage, repeat=None) for stage in stages])
+            return
+        cut = min(places, key=lambda n: (_passed(stages[:n], stages[n:]), abs(2 * n - len(stages))))
+        yield from self.groups(stages[:cut])
+        yield from self.groups(stages[cut:])
+
+    def intermediates(self, stages: Sequence[Stage]) -> list[ir.Tensor]:
+        """The temporary tensors that these stages write, and no others use."""
+        numbers = {stage.number for stage in stages}
+        others = {tensor for stage in self.stages if stage.number not in numbers for tensor in stage.tensors}
+        written = (tensor for stage in stages for tensor in stage.tensors if tensor in stage.written)
+        return [tensor for tensor in dict.fromkeys(written) if tensor.temporary and tensor not in others]
+
+    def _together(self, stages: Sequence[Stage]) -> Group | str:
+        machine, reason = self.machine, ""
+        if machine.mesh.private_caches and not self.insist and not any(stage.repeat for stage in stages):
+            return "a CPU's caches keep what they pass on, and its launches cost no more than handshakes"
+        if machine.oversubscribes and not self.insist and (loss := self._loss(self._cycles(stages, stages))):
+            return loss
+        for besides, is_tight in product(dict.fromkeys((self._shards(stages), 0)), (False, True)):
+            fitted = self._fitted(stages, besides, is_tight)
+            for allocation in (allocate(fitted, reuse, machine) for reuse in Reuse):
+                if not (reason := allocation.obstacle(besides)):
+                    cycles = None if machine.mesh.private_caches else self._cycles(fitted, stages)
+                    if self.insist or not (reason := self._loss(cycles)):
+                        return Group(tuple(fitted), allocation, cycles)
+                    break
+        return reason
+
+    def _shards(self, stages: Sequence[Stage]) -> int:
+        """Roughly, the bytes of each core that the intermediates would take."""
+        if self.machine.has_caches:
+            return 0
+        local = [tensor for tensor in self.intermediates(stages) if not residence.obstacle(tensor, stages)]
+        shares = (_nbytes(tensor) // math.prod(common_grid(stages)) for tensor in local)
+        return 2 * sum(share for share in shares if share < room(self.machine) // 2)
+
+    def _fitted(self, stages: Sequence[Stage], besides: int, is_tight: bool) -> list[Stage]:
+        """The stages as they would be in one launch. If `is_tight`, each makes do with an equal share of the memory."""
+        machine, mesh = self.machine, self.machine.mesh
+        if is_tight:
+            share = max(room(machine) - besides, 0) // len(stages) + machine.capacity - room(machine)
+            fast = (
+                mesh.shared_bytes and machine.ring_capacity // len(stages) + mesh.shared_bytes - machine.ring_capacity
+            )
+            mesh = replace(mesh, memories=((mesh.memories[0][0], share),), shared_bytes=fast)
+        stages = [self.remap(stage, mesh) if is_tight or self._is_crowded(stage) else stage for stage in stages]
+        if machine.mesh.private_caches:
+            return list(stages)
+        written = {tensor for stage in stages for tensor in stage.written}
+        changing = {t for stage in stages for t in stage.tensors if any(self.aliases.meet(t, w) for w in written)}
+        return [stage.with_fetcher(changing) for stage in stages]
+
+    def _is_crowded(self, stage: Stage) -> bool:
+        """Whether it has several cores for each of a GPU's multiprocessors. Cores that wait must all be running."""
+        return self.machine.oversubscribes and any(
+            a > b for a, b in zip(stage.grid, self.machine.mesh.grid, strict=True)
+        )
+
+    def _cycles(self, fitted: Sequence[Stage], stages: Sequence[Stage]) -> tuple[float, float]:
+        machine = self.machine
+        launch, handshake = _LAUNCH, 2 * machine.message(0) + machine.hardware.timing.issue * machine.cores
+        slowdowns = [1.0] * len(stages)
+        if machine.shares_by_cache:
+            launch, handshake = _LAUNCH_ON_GPU, _HANDSHAKE_ON_GPU
+            slowdowns = [_UNCROWDED if self._is_crowded(stage) else _ON_GPU for stage in stages]
+        times = ((stage.cycles * slow + handshake) * stage.trips for stage, slow in zip(fitted, slowdowns, strict=True))
+        return launch + sum(times) - handshake, sum((stage.cycles + launch) * stage.trips for stage in stages)
+
+    def _loss(self, cycles: tuple[float, float] | None) -> str:
+        if cycles is None or cycles[0] < cycles[1]:
+            return ""
+        unit = self.machine.hardware.unit
+        return f"they are predicted to take {cycles[0]:.3g} {unit} together, and {cycles[1]:.3g} apart"
+
+
+def _nbytes(tensor: ir.Tensor) -> int:
+    return tensor.dtype.nbytes(math.prod(ex.constant(size) or 1 for size in tensor.shape))
+
+
+def _passed(before: Sequence[Stage], after: Sequence[Stage]) -> int:
+    written = {tensor for stage in before for tensor in stage.written if tensor.temporary}
+    return sum(map(_nbytes, written.intersection(tensor for stage in after for tensor in stage.tensors)))

@@ -1,0 +1,95 @@
+"""Reuse of local memory between stages: rings and buffers that are alike become one."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from corelane.dataflow import ir
+from corelane.dataflow.analysis.occupancy import Storage
+from corelane.dataflow.ir import walk
+from corelane.dataflow.machine import paging
+from corelane.polyhedral.fusion.stages import Stage
+from corelane.polyhedral.model.rates import Rates
+
+_TOKENS = 2  # rings by which the compute program takes part in handshakes
+_DEEPEST = 16
+
+
+class Reuse(IntEnum):
+    NOTHING = 0
+    UNSHARED = 1  # a multicast needs its ring at the same slot on all its cores, so that ring is best left alone
+    ALL = 2
+
+
+def held_bytes(memories: Iterable[Storage], machine: Rates) -> int:
+    return sum(paging.storage_bytes(each) if machine.mesh.tiled else each.nbytes for each in memories)
+
+
+def room(machine: Rates) -> int:
+    """A core's bytes, less what a chip needs for code and for blocks of its own."""
+    return machine.capacity - 2 * machine.hardware.reserved_bytes * machine.mesh.tiled
+
+
+@dataclass(frozen=True)
+class Allocation:
+    final: dict[Storage, Storage]  # for each of the stages' rings and buffers
+    machine: Rates
+
+    @property
+    def rings(self) -> list[ir.Ring]:
+        return [each for each in dict.fromkeys(self.final.values()) if isinstance(each, ir.Ring)]
+
+    @property
+    def nbytes(self) -> int:
+        return held_bytes(set(self.final.values()), self.machine)
+
+    def obstacle(self, besides: int) -> str:
+        """Why it does not fit a core that holds some more bytes, if it does not."""
+        machine, rings = self.machine, self.rings
+        if len(rings) + _TOKENS > (most := machine.mesh.max_rings or math.inf):
+            return f"they would need {len(rings) + _TOKENS} circular buffers, and a core has {most}"
+        limits = (self.nbytes + besides, room(machine)), (held_bytes(rings, machine), machine.ring_capacity)
+        return next((f"they would need {n:,} bytes of a core's {most:,}" for n, most in limits if n > most), "")
+
+    def deepened(self, rings: Iterable[ir.Ring], spare: int) -> Allocation:
+        """With more slots for some of the stages' rings, one for each in turn, as far as `spare` bytes go."""
+        grown = {final: final for ring in rings if isinstance(final := self.final[ring], ir.Ring)}
+        for depth in range(1, _DEEPEST):
+            for final, ring in grown.items():
+                if ring.depth == depth and (slot := held_bytes([replace(ring, depth=1)], self.machine)) <= spare:
+                    grown[final], spare = replace(ring, depth=depth + 1), spare - slot
+        changed: dict[Storage, Storage] = dict(grown.items())
+        return replace(self, final={old: changed.get(final, final) for old, final in self.final.items()})
+
+
+def allocate(stages: Sequence[Stage], reuse: Reuse, machine: Rates) -> Allocation:
+    """Each stage leaves its rings empty, so the next may go on with any that has the same two ends."""
+    keys: dict[Storage, object] = {}
+    first: dict[object, Storage] = {}
+    for stage in stages:
+        taken = Counter[object]()
+        for memory, kind in _kinds(stage, reuse):
+            taken[kind] += 1
+            known = first.setdefault(keys.setdefault(memory, (kind, taken[kind])), memory)
+            if isinstance(memory, ir.Ring) and isinstance(known, ir.Ring) and memory.depth > known.depth:
+                first[keys[memory]] = replace(known, depth=memory.depth)
+    return Allocation({memory: first[key] for memory, key in keys.items()}, machine)
+
+
+def _kinds(stage: Stage, reuse: Reuse) -> Iterator[tuple[Storage, object]]:
+    ends: dict[Storage, dict[object, None]] = {ring: {} for ring in stage.launch.rings}
+    multicast: set[object] = set()
+    for role, body in stage.bodies.items():
+        ends |= {buffer: {role: None} for buffer in walk.find(body, ir.Buffer)}
+        for s in walk.statements(body):
+            if isinstance(s, ir.Reserve | ir.Wait):
+                ends[s.slot.ring][role, type(s)] = None
+            elif isinstance(s, ir.SharedLoad) and reuse < Reuse.ALL:
+                multicast.add(walk.storage(s.dst.memory))
+    for memory, users in ends.items():
+        is_alone = reuse is Reuse.NOTHING or memory in multicast
+        yield memory, memory if is_alone else (memory.dtype, memory.shape, memory.space, frozenset(users))
