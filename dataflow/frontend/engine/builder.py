@@ -111,11 +111,12 @@ class Builder:
     @contextmanager
     def nested(self, into: list[ir.Stmt] | None = None) -> Iterator[list[ir.Stmt]]:
         """Collect statements in a list of their own."""
-        self._bodies.append([] if into is None else into)
+        bodies = self._bodies  # an error may leave a launch open, which has others
+        bodies.append([] if into is None else into)
         try:
-            yield self._bodies[-1]
+            yield bodies[-1]
         finally:
-            self._bodies.pop()
+            bodies.pop()
 
     @contextmanager
     def when(self, condition: ir.Expr) -> Iterator[None]:

@@ -85,6 +85,7 @@ class TensixExecutable:
                     )
                     visit.callback(placed[n].free)
             board.check_room(kernel, self.images)
+            visitors = {n: array for n, array in visitors.items() if not kernel.tensors[n].temporary}
             for n in visitors.keys() - twins.keys():
                 board.upload(placed[n], visitors[n])
             placed |= {n: placed[first] for n, first in twins.items()}

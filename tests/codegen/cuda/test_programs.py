@@ -11,7 +11,7 @@ from gpu import PATHS, PRESENT, also_built, assemble, cases, cuda_by_default
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 # They need a model, processes, Tenstorrent's library, or another mesh.
-ELSEWHERE = ("generate.py", "tensor_parallel.py", "ttnn_model.py", "view_matmul.py")
+ELSEWHERE = ("decoder.py", "generate.py", "tensor_parallel.py", "ttnn_model.py", "view_matmul.py")
 
 
 @pytest.mark.parametrize("path", cases(["native"], "sm_80"))

@@ -1,0 +1,210 @@
+"""Launches as the stages of one: what is fused, who waits for whom, and where intermediates lie."""
+
+import runpy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from chain_steps import MODELS, fresh, move, multiply, patch, shift
+from fuzz import campaign
+from fuzz.worker import attempt
+from wormhole_harness import BF16, TARGET, error, large, normal
+
+import corelane as cl
+import corelane.tile as T
+from corelane import ops
+from corelane.dataflow import ir
+from corelane.dataflow.checker.proof import check
+from corelane.dataflow.ir import walk
+from corelane.dataflow.machine.mesh import find_mesh
+from corelane.polyhedral import derive
+from corelane.runtime.driver.predictions import predict
+
+GRID = {"grid": (2, 4), "rows": [1], "columns": [0]}
+
+
+def program(body, shape=(16, 32)):
+    @T.prim_func
+    def chain(x: T.Tensor(shape), w: T.Tensor((4, shape[1], shape[1])), out: T.Tensor(shape)):
+        body(x, w, out)
+
+    return chain
+
+
+def derived(body, mesh="n150", shape=(16, 32), **mapping):
+    return derive(program(body, shape).kernel, find_mesh(mesh), GRID | mapping)
+
+
+def agrees(body, shape=(16, 32), **settings):
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(0, 9, size).astype(np.float32) for size in (shape, (4, shape[1], shape[1])))
+    got, want = np.full((2, *shape), np.nan, np.float32)
+    kernel = T.compile(program(body, shape), **{"mesh": "n150", "mapping": GRID} | settings)
+    kernel(x, w, got)
+    type(body)(body.__code__, body.__globals__ | MODELS, closure=body.__closure__)(x, w, want)
+    return np.array_equal(got, want) and cl.check(kernel, x, w, got).status == "proved"
+
+
+def same_tiles(x, w, out):
+    h = fresh(x)
+    shift(x, x, h, (8, 8), (0, 0))
+    move(h, out, (8, 8))
+
+
+def then_product(x, w, out):
+    h = fresh(x)
+    shift(x, x, h, (8, 8), (0, 0))
+    multiply(h, w, 0, out, (8, 8), 16)
+
+
+def with_halo(x, w, out):
+    h = fresh(x)
+    shift(x, x, h, (8, 8), (0, 0))
+    shift(h, x, out, (8, 8), (0, 1))
+
+
+def unrelated(x, w, out):
+    move(x, fresh(x), (8, 8))
+    move(x, out, (8, 8))
+
+
+def layers(x, w, out):
+    h = fresh(x)
+    move(x, h, (8, 8))
+    for layer in range(4):
+        g = fresh(x)
+        multiply(h, w, layer, g, (8, 8), 8)
+        h = fresh(x)
+        shift(g, x, h, (4, 8), (1, 0))
+    move(h, out, (8, 16))
+
+
+def by_element(x, w, out):
+    h = fresh(x)
+    move(x, h, (8, 8))
+    patch(x, h, (4, 16))
+    move(h, out, (8, 8))
+
+
+@pytest.mark.parametrize(
+    ("body", "waits", "home"),
+    [
+        (same_tiles, "its own core of launch 1", "stays in local memory, on the core that wrote each tile"),
+        (then_product, "cores in its row of launch 1", "stays in local memory"),
+        (with_halo, "cores in its row of launch 1", "stays in local memory"),
+        (by_element, "of launch 2", "goes through main memory: line"),
+    ],
+)
+def test_a_core_waits_for_those_that_it_depends_on(body, waits, home):
+    derivation = derived(body)
+    assert len(derivation.kernel.launches) == 1 and waits in derivation.account and agrees(body)
+    assert home in derivation.account
+
+
+def test_stages_that_share_nothing_do_not_wait():
+    (launch,) = derived(unrelated).kernel.launches
+    assert not launch.semaphores and agrees(unrelated)
+
+
+@pytest.mark.parametrize("body", [then_product, layers])
+def test_every_handshake_is_needed(body):
+    kernel = derived(body).kernel
+
+    def without(semaphore):
+        def kept(body):
+            others = (s for s in body if not (isinstance(s, ir.SemaphoreWait) and s.semaphore is semaphore))
+            return tuple(walk.with_bodies(s, kept) for s in others)
+
+        return walk.with_programs(kernel, lambda _, each: kept(each.body))
+
+    ready = [each for each in kernel.launches[0].semaphores if "ready" in each.name]
+    assert ready and check(kernel, {}).status == "proved"
+    assert all(check(without(each), {}).status != "proved" for each in ready)
+
+
+def test_a_loop_stays_one_and_weights_are_fetched_apart():
+    derivation = derived(layers)
+    (launch,) = derivation.kernel.launches
+    loads = {p.name.partition("_")[0]: {t.name for t in walk.find(p.body, ir.Tensor)} for p in launch.programs}
+    assert len(walk.find([p.body for p in launch.programs], ir.Matmul)) == 1 and agrees(layers)
+    assert loads["fetch"] == {"x", "w"} and loads["fetch"].isdisjoint(loads["read"])
+    assert not walk.find(launch.programs[0].body, ir.SemaphoreWait)
+
+
+@pytest.mark.parametrize("fuse", [None, False])
+@pytest.mark.parametrize("body", [then_product, layers])
+def test_predicted_bytes_are_those_that_are_counted(body, fuse):
+    derivation = derived(body, fuse=fuse)
+    assert derivation.traffic() == predict(derivation.kernel, derivation.mesh).dram_bytes
+    assert (derivation.traffic()[1] == 16 * 32 * 4) == (fuse is None)
+
+
+@pytest.mark.parametrize(
+    ("body", "mesh", "fuse", "launches", "words"),
+    [
+        (then_product, "n150", False, 2, "asks for none"),
+        (layers, "n150", False, 10, "asks for none"),
+        (then_product, "generic", None, 2, "a CPU's caches"),
+        (then_product, "generic", True, 1, "one launch"),
+        (layers, "generic", None, 1, "a loop of 4 iterations"),
+    ],
+)
+def test_the_mapping_and_the_machine_decide(body, mesh, fuse, launches, words):
+    derivation = derived(body, mesh, fuse=fuse)
+    assert len(derivation.kernel.launches) == launches and words in derivation.account
+    assert agrees(body, mesh=mesh, mapping=GRID | {"fuse": fuse})
+
+
+def test_stages_share_rings_when_those_run_out_and_else_stay_apart():
+    kernel, mesh = program(layers).kernel, find_mesh("n150")
+    roomy, short, shorter = (derive(kernel, replace(mesh, max_rings=most), GRID) for most in (32, 9, 6))
+    assert len(short.kernel.launches) == 1 and len(short.kernel.launches[0].rings) < len(roomy.kernel.launches[0].rings)
+    assert len(shorter.kernel.launches) > 4 and "circular buffers, and a core has 6" in shorter.account
+    assert [check(each.kernel, {}).status for each in (short, shorter)] == ["proved"] * 2
+
+
+def test_a_fuse_that_is_no_bool_is_refused():
+    with pytest.raises(cl.ArgumentError, match="`fuse` is True or False"):
+        derived(same_tiles, fuse="yes")
+
+
+def test_the_derived_python_runs(tmp_path):
+    (path := tmp_path / "fused.py").write_text(derived(layers).source)
+    kernel, rng = runpy.run_path(str(path))["chain"], np.random.default_rng(0)
+    tensors = [rng.integers(0, 9, [size.value for size in t.shape]).astype("f") for t in derived(layers).kernel.tensors]
+    want = np.empty_like(tensors[2])
+    T.compile(program(layers), mapping="serial")(*tensors[:2], want)
+    kernel(*tensors)
+    assert np.array_equal(tensors[2], want) and cl.check(kernel, *tensors).status == "proved"
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in (*range(2, 12), 56))])
+def test_random_chains(seed, target):
+    assert attempt(campaign.generate("chains", seed), {"target": target}) is None
+
+
+def pointwise_then_product(x, up, down):
+    return ops.linear(ops.gelu(x), up)
+
+
+def two_layers(x, up, down):
+    return ops.linear(ops.linear(x, up, activation="relu"), down)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [(32, 32, 64), large((200, 96, 256))])
+@pytest.mark.parametrize("body", [pointwise_then_product, two_layers])
+def test_no_intermediate_reaches_the_chips_dram(body, sizes):
+    def model(x, up, down):
+        m, k, n = T.const("m, k, n")
+        x: T.Tensor((m, k), T.bfloat16)
+        up: T.Tensor((n, k), T.bfloat16)
+        down: T.Tensor((k, n), T.bfloat16)
+        return body(x, up, down)
+
+    m, k, n = sizes
+    tensors = [normal(*shape, dtype=BF16) for shape in ((m, k), (n, k), (k, n))]
+    with cl.device_traffic() as traffic:
+        got = T.jit(model, target=TARGET)(*tensors)
+    assert error(got, body(*(x.astype(np.float32) for x in tensors))) < 1e-2
+    assert 0 < traffic.dram_written <= traffic.from_device == 2 * -(-m // 32) * 32 * got.shape[1]
