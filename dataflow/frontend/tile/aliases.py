@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Sequence
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
@@ -14,9 +13,6 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.tile import TileLaunch
-
-if TYPE_CHECKING:
-    from corelane.dataflow.frontend.tile.signature import Signature
 
 
 def tensor_of(array: Array) -> ir.Tensor:
@@ -92,11 +88,17 @@ class Aliases:
         ours = [(at, size) for at, size in zip(formals(whole.ndim), window.sizes, strict=True) if size != ex.ONE]
         return whole if theirs == ours else None
 
-    def resolved(self, launches: Sequence[TileLaunch], returned: Collection[Array], of: Signature) -> list[TileLaunch]:
+    def resolved(
+        self,
+        launches: Sequence[TileLaunch],
+        returned: Collection[Array],
+        names: Names,
+        redeclared: Callable[[Array, tuple[ir.Expr, ...]], Array],
+    ) -> list[TileLaunch]:
         """The launches without windows. A tensor that is `returned` keeps its shape."""
         if not self.windows:
             return list(launches)
-        names, plain = of.builder.names, {t: w for t, w in self.windows.items() if t not in self.families}
+        plain = {t: w for t, w in self.windows.items() if t not in self.families}
         launches = [redirected(launch, plain, names)[0] for launch in launches]
         users = defaultdict[ir.Memory, list[TileLaunch]](list)
         for launch in launches:
@@ -113,7 +115,7 @@ class Aliases:
             if len(wanted) > 1:
                 raise CompileError(f"`{family[0].name}` is returned in two shapes", hint="Reshape it after the call.")
             real = min(wanted or family, key=scattered)
-            windows |= _windows_on(real if real is family[0] else of.redeclared(family[0], real.sizes), family)
+            windows |= _windows_on(real if real is family[0] else redeclared(family[0], real.sizes), family)
         return [redirected(launch, windows, names)[0] for launch in launches]
 
 

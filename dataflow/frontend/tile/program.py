@@ -140,7 +140,7 @@ def _finished(builder: TileBuilder, function: FunctionType, order: list[str], re
             extents=signature.adopted(launch.extents),
             body=legalized(signature.adopted(launch.body), builder.names),
         )
-        for launch in signature.aliases.resolved(builder.launches, results, signature)
+        for launch in signature.aliases.resolved(builder.launches, results, builder.names, signature.redeclared)
     )
     declared = [(p.type.shape, p.type.strides) for p in signature.parameters.values() if p.type and p.role == "input"]
     for var in signature.symbols.values():

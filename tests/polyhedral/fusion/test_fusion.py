@@ -79,6 +79,16 @@ def layers(x, w, out):
     move(h, out, (8, 16))
 
 
+def two_products(x, w, out):
+    h = fresh(x)
+    shift(x, x, h, (8, 8), (0, 0))
+    for layer in range(2):
+        g = fresh(x)
+        multiply(h, w, layer, g, (8, 8), 8)
+        h = g
+    move(h, out, (8, 8))
+
+
 def by_element(x, w, out):
     h = fresh(x)
     move(x, h, (8, 8))
@@ -156,10 +166,10 @@ def test_the_mapping_and_the_machine_decide(body, mesh, fuse, launches, words):
 
 
 def test_stages_share_rings_when_those_run_out_and_else_stay_apart():
-    kernel, mesh = program(layers).kernel, find_mesh("n150")
-    roomy, short, shorter = (derive(kernel, replace(mesh, max_rings=most), GRID) for most in (32, 9, 6))
+    kernel, mesh = program(two_products).kernel, find_mesh("n150")
+    roomy, short, shorter = (derive(kernel, replace(mesh, max_rings=most), GRID) for most in (32, 9, 5))
     assert len(short.kernel.launches) == 1 and len(short.kernel.launches[0].rings) < len(roomy.kernel.launches[0].rings)
-    assert len(shorter.kernel.launches) > 4 and "circular buffers, and a core has 6" in shorter.account
+    assert len(shorter.kernel.launches) > 1 and "circular buffers, and a core has 5" in shorter.account
     assert [check(each.kernel, {}).status for each in (short, shorter)] == ["proved"] * 2
 
 
