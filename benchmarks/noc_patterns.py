@@ -27,7 +27,7 @@ class Harness:
     barrier: float  # between two cores' leaving the barrier that starts a test of all cores on DRAM
 
 
-HARNESS = {"wormhole": Harness(19.2, 14.9, 12.8), "blackhole": Harness(34.3, 14.1, 10.5)}
+HARNESS = {"wormhole": Harness(19.5, 18.5, 12.5), "blackhole": Harness(34.3, 16.9, 10.9)}
 
 
 @dataclass(frozen=True)
@@ -97,9 +97,10 @@ def _cores(row, grid):
         corner = (0, 0) if who != "one" or row.loopback or shape == grid else (0, side)
     else:
         corner = (0, 0) if unicast or row.loopback else (1, 0) if whom == "row" else (0, 1)
+    others = sorted(_block(*shape), key=lambda core: core[::-1])  # tt-metal lists a rectangle column by column
     if who == "one":
-        return [corner], [core for core in _block(*shape) if core != corner or not unicast]
-    return _block(*shape, *corner), _block(*shape)
+        return [corner], [core for core in others if core != corner or not unicast]
+    return _block(*shape, *corner), others
 
 
 def replay(row, mesh, harness):

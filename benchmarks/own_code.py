@@ -1,6 +1,7 @@
 """The timing model's predictions for our own Tensix code, beside the cycles of wolfpine's cost model.
 
     python benchmarks/own_code.py [--target blackhole] [--keep FILE] [--scripts SCRIPT...] [--only WORD]
+    python benchmarks/own_code.py --silicon     the costs of a tile, beside measurements of a Blackhole
 
 Every kernel that each SCRIPT launches gets a row too. wolfpine is slow, so FILE keeps its cycles for the next run, by
 the kernel's name: delete it when the back end changes.
@@ -18,12 +19,45 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import corelane as cl
+from corelane.codegen.tensix.pricing import pipeline as unit
 from corelane.runtime.driver.session import Settings, session
 from corelane.runtime.targets.tensix import launcher
 from corelane.viewer.study import Study
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks.own_code_kernels import TUNED, UNSEEN
+
+SILICON = (
+    # What was measured, its cycles, the model's, and whether a constant was fitted to it.
+    ("unpack a bfloat16 tile", 55.12, unit.UNPACK, True),
+    ("unpack a float32 tile", 55.62, unit.UNPACK, True),
+    ("unpack a float32 tile to Dst", 126.60, unit.UNPACK_TO_DST, True),
+    ("move a bfloat16 tile to Dst", 20.80, unit.MOVE_TO_DST, True),
+    ("move a float32 tile to Dst", 22.02, unit.MOVE_TO_DST, True),
+    ("pack a bfloat16 tile", 30.87, unit.packing(cl.bfloat16), True),
+    ("pack a float32 tile", 43.33, unit.packing(cl.float32), True),
+    ("a lone product at fidelity 1", 34.8, unit.PRODUCTS + unit.PHASE, True),
+    ("a lone product at fidelity 4", 83.5, unit.PRODUCTS + 4 * unit.PHASE, True),
+    ("a lone product at fidelity 2", 51.5, unit.PRODUCTS + 2 * unit.PHASE, False),
+    ("unpack a bfloat8_b tile", 55.12, unit.UNPACK, False),
+    ("unpack an int32 tile to Dst", 126.00, unit.UNPACK_TO_DST, False),
+    ("unpack a pair of bfloat16 tiles", 61.25, 2 * 2048 / unit.UNPACKED_BYTES, False),
+    ("unpack a pair of float32 tiles", 61.75, 2 * 4096 / unit.UNPACKED_BYTES, False),
+    ("move a bfloat8_b tile to Dst", 21.73, unit.MOVE_TO_DST, False),
+    ("pack a bfloat8_b tile", 30.83, unit.packing(cl.bfloat8_b), False),
+    ("pack an int32 tile", 44.25, unit.packing(cl.int32), False),
+    ("64 of the vector unit's multiply-adds", 65.8, 64, False),
+)
+"""Products and multiply-adds are slopes in wolfpine 2.2's `tensixbench-blackhole.csv`. The rest are rows of
+`lib/OpCost/CostTableBlackhole.inc` in tenstorrent/tt-lang at 07a3bf7, with a 32-bit Dst where the table has both."""
+
+
+def silicon():
+    print(f"| on a Blackhole | measured cycles | the model's | ratio | |\n{'| --- ' * 5}|")
+    for name, measured, ours, is_fitted in SILICON:
+        use = "fitted" if is_fitted else "held out"
+        print(f"| {name} | {measured:.1f} | {ours:.1f} | {ours / measured:.2f} | {use} |")
 
 
 def run(case, target, observer, on_host):
@@ -75,7 +109,10 @@ if __name__ == "__main__":
     parser.add_argument("--keep", type=Path, metavar="FILE")
     parser.add_argument("--scripts", type=Path, nargs="*", default=[], metavar="SCRIPT")
     parser.add_argument("--only", default="", metavar="WORD", help="the cases, or the table, with this in their name")
+    parser.add_argument("--silicon", action="store_true")
     options = parser.parse_args()
+    if options.silicon:
+        sys.exit(silicon())
     scripts = {path.stem: partial(script, path.absolute()) for path in options.scripts}
     for title, cases in {"tuned on": TUNED, "scripts": scripts, "unseen": UNSEEN}.items():
         if chosen := {name: case for name, case in cases.items() if options.only in f"{title} {name}"}:

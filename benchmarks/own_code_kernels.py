@@ -10,7 +10,16 @@ import corelane as cl
 import corelane.tile as T
 from benchmarks import mapping_kernels, talking_kernels
 from corelane.runtime.driver.session import Settings
-from examples import elementwise, matmul, matmul_semaphores, softmax, stencil
+from examples import (
+    elementwise,
+    matmul,
+    matmul_semaphores,
+    quantised_gemv,
+    softmax,
+    stencil,
+    tile_attention,
+    tile_rms_norm,
+)
 
 HALF, FULL = ml_dtypes.bfloat16, np.float32
 
@@ -163,4 +172,108 @@ TUNED = {
 }
 """The model's constants were chosen with these in view."""
 
-UNSEEN = {}
+
+def gemv(stored):
+    weights = cl.Packed(normal(32, 256, dtype=FULL), stored)
+    quantised_gemv.gemv(normal(1, 256), weights, stored, 32, 128)
+
+
+@cl.kernel(grid=(1, 4))
+def ring_all_reduce(x, out):
+    """Each core adds its own block to the sum that comes round, and the last multicasts the total."""
+    (_, count), (_, me) = cl.grid_shape(), cl.core()
+    own, coming, going = (cl.CircularBuffer(x.shape[1:], x.dtype, depth=1) for _ in range(3))
+    onward, back = cl.Pipe(), cl.Pipe()
+
+    @cl.datamovement
+    def read():
+        with own.reserve() as block:
+            cl.copy(x[me], block).wait()
+        with coming.reserve() as block:
+            if me == 0:
+                cl.copy(x[0], block).wait()
+            else:
+                onward.receive(block, sender=(0, me - 1)).wait()
+
+    @cl.compute
+    def add():
+        with own.wait() as a, coming.wait() as b, going.reserve() as result:
+            result.store(a + b)
+
+    @cl.datamovement
+    def write():
+        total = cl.empty(x.shape[1:], x.dtype)
+        with going.wait() as block:
+            if me < count - 1:
+                onward.send(block, to=(0, me + 1)).wait()
+                back.receive(total, sender=(0, count - 1)).wait()
+                cl.copy(total, out[me]).wait()
+            else:
+                back.send(block, to=(0, range(count - 1))).wait()
+
+
+@cl.kernel(grid=(1, 2))
+def histogram(x, counts):
+    @cl.compute
+    def count():
+        for n in range(x.shape[1]):
+            cl.atomic("add", counts, (x[cl.core()[1], n],), 1)
+
+
+@cl.kernel(grid=(1, 1))
+def sparse_product(starts, columns, values, x, out):
+    @cl.compute
+    def multiply():
+        for row in range(out.shape[0]):
+            total = cl.cast(0, cl.float32)
+            for n in range(starts[row], starts[row + 1]):
+                total += values[n] * x[columns[n]]
+            out[row] = total
+
+
+def layer_norm(x):
+    centred = x - x.mean(1, keepdims=True)
+    return centred * cl.math.rsqrt((centred * centred).mean(1, keepdims=True) + 1e-5)
+
+
+def integers(high, *shape):
+    return np.random.default_rng(shape).integers(0, high, shape, np.int32)
+
+
+UNSEEN = {
+    "layer norm": partial(streamed, layer_norm, (32, 96), count=2),
+    "gated activation": partial(streamed, lambda x: cl.math.sigmoid(x[:, :32]) * x[:, 32:], (32, 64), (32, 32)),
+    "max pooling": partial(streamed, lambda x: cl.maximum(x[:16], x[16:]), (32, 64), (16, 64), count=2),
+    "differences along rows": partial(streamed, lambda x: x[:, 1:] - x[:, :-1], (32, 33), (32, 32), FULL, 2),
+    "integer division": partial(streamed, lambda x: x // (x * x + 1), (8, 32), dtype=np.int32, count=2),
+    "sum of a block": partial(streamed, lambda x: x - x.sum(), (64, 32), dtype=FULL, count=2),
+    "a long vector": partial(streamed, lambda x: cl.math.tanh(x), (1, 3000), dtype=FULL, count=2),
+    "ragged float32 matmul": partial(product, matmul.matmul, (2, 2), 80, 40, 40, 40, dtype=FULL),
+    "split sum": partial(product, talking_kernels.split_sum, (1, 3), 96, 32, 32, 32),
+    "causal attention": lambda: tile_attention.attention(
+        *(normal(1, 1, 64, 32) for _ in "qkv"), True, 32, 32, T.bfloat16
+    ),
+    "RMS norm, dynamic rows": lambda: tile_rms_norm.rms_norm(normal(40, 64, dtype=FULL), normal(64, dtype=FULL), 32),
+    "derived convolution": lambda: on_grid(
+        mapping_kernels.convolution(4, 32, 32, 32, 32),
+        (1, 2),
+        normal(4, 32, 32),
+        normal(3, 3, 32, 32),
+        normal(4, 32, 32),
+    ),
+    "derived split of K": lambda: on_grid(
+        mapping_kernels.product(32, 32, 1024, 32, 32, 64),
+        (2, 2),
+        normal(1, 32, 1024),
+        normal(1, 1024, 32),
+        normal(1, 32, 32),
+    ),
+    "int4 weights": partial(gemv, cl.int4),
+    "block-float weights": partial(gemv, cl.bfloat8_b),
+    "all-reduce round a ring": lambda: ring_all_reduce(normal(4, 32, 64, dtype=FULL), normal(4, 32, 64, dtype=FULL)),
+    "histogram": lambda: histogram(integers(16, 2, 6), np.zeros(16, np.int32)),
+    "sparse product": lambda: sparse_product(
+        np.arange(0, 25, 4, np.int32), integers(16, 24), *(normal(n, dtype=FULL) for n in (24, 16, 6))
+    ),
+}
+"""These were written afterwards, and no constant was changed for them."""

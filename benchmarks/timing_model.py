@@ -25,7 +25,7 @@ from noc_patterns import CHIPS, HARNESS, Harness, chip_mesh, read_rows, replay, 
 
 START = {
     **{"transfer": 50, "issue": 20, "interleave": 5, "dram": 50, "dram_read": 10, "dram_short_write": 10},
-    **{"multicast": 18, "link_efficiency": 0.95, "dram_efficiency": 0.95, "blocked_efficiency": 0.95},
+    **{"multicast": 18, "link_efficiency": 0.95, "dram_efficiency": 0.95},
     **{"core_read_issue": 20, "next_core": 5, "barrier": 5},
 }
 """Where every fit starts, on both chips. A constant that the rows say nothing about stays here."""
@@ -57,20 +57,42 @@ def by_file(rows):
     return groups
 
 
+def shows(row, name):
+    """Whether a constant can change a row's prediction."""
+    dram, reading = "dram" in row.memory, "_from_" in row.pattern
+    where = {
+        **dict.fromkeys(("interleave", "dram", "dram_efficiency"), dram),
+        "dram_read": dram and reading,
+        "dram_short_write": dram and not reading and row.size < 128,
+        "barrier": dram and row.pattern.startswith("all"),
+        "multicast": row.mechanism != "unicast",
+        "core_read_issue": not dram and reading,
+        "next_core": not dram and row.mechanism == "unicast",
+    }
+    return where.get(name, True)
+
+
 def fit(chip, rows):
     """Gauss-Newton on the logarithms, with each pattern weighing the same and outliers weighing less."""
     quick = by_file(row for row in rows if row.pattern != "all_to_all" or row.others <= 25)
     sample = [row for group in quick.values() for row in random.Random(0).sample(group, 24)]
     highest = np.array([0 if "efficiency" in name else np.inf for name in START])
+    shown = np.array([[shows(row, name) for row in sample] for name in START])
 
-    def residuals(logs):
-        return np.log(ratios(sample, *configured(chip, dict(zip(START, np.exp(logs), strict=True)))))
+    def residuals(logs, which):
+        chosen = [row for row, is_chosen in zip(sample, which, strict=True) if is_chosen]
+        return np.log(ratios(chosen, *configured(chip, dict(zip(START, np.exp(logs), strict=True)))))
 
     logs = np.log(list(START.values()))
+    # A least time has no slope until it is the limit, so it starts from the best of a few doublings.
+    short = list(START).index("dram_short_write")
+    starts = (logs + np.log(2**n) * np.eye(len(logs))[short] for n in range(4))
+    logs = min(starts, key=lambda start: np.abs(residuals(start, shown[short])).sum())
     steps = np.diag([-0.03 if "efficiency" in name else 0.4 for name in START])
     for shrink in (1, 1, 0.5, 0.25):
-        now = residuals(logs)
-        slopes = np.stack([(residuals(logs + step) - now) / step.sum() for step in steps * shrink], axis=1)
+        now, slopes = residuals(logs, shown.any(0)), np.zeros(shown.shape).T
+        for n, (step, which) in enumerate(zip(steps * shrink, shown, strict=True)):
+            slopes[which, n] = (residuals(logs + step, which) - now[which]) / step.sum()
         weights = 1 / np.maximum(np.abs(now), 0.03)
         normal = slopes.T @ (slopes * weights[:, None]) + 0.3 * np.eye(len(logs))
         logs = np.minimum(logs - np.clip(np.linalg.solve(normal, slopes.T @ (weights * now)), -0.7, 0.7), highest)

@@ -107,6 +107,25 @@ class Fabric:
                 here = after
         return links
 
+    def branches(
+        self, source: Position, destinations: Iterable[Position], network: int = 0
+    ) -> dict[Position, list[Link]]:
+        """The way of one packet to each of its destinations.
+
+        On two tori, a multicast goes along its row to the first of their columns, unless it is among those already.
+        It goes down that column, and from there along each of their rows.
+        """
+        ways = {end: self.route(source, end, network) for end in destinations}
+        if len(ways) < 2 or self.topology != "dual_torus" or 0 in self._shares.values():
+            return ways
+        columns = [column for _, column in ways]
+        inside = min(columns) <= source[1] <= max(columns)
+        trunk = source[1] if inside else max(columns) if network else min(columns)
+        turns = ((source, (source[0], trunk), (end[0], trunk), end) for end in ways)
+        return {stops[-1]: [x for leg in pairwise(stops) for x in self.route(*leg, network)] for stops in turns}
+
     def tree(self, source: Position, destinations: Iterable[Position], network: int = 0) -> list[Link]:
         """The links of a multicast, each once, and each after the one that feeds it."""
-        return list(dict.fromkeys(link for end in destinations for link in self.route(source, end, network)))
+        return list(
+            dict.fromkeys(link for way in self.branches(source, destinations, network).values() for link in way)
+        )

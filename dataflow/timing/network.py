@@ -3,6 +3,9 @@
 Packets are wormhole-routed: each takes the lanes of its route in order, keeps those it has while it waits for the next,
 and frees them all when its tail has passed. That rule, and no fitted table, is what makes congestion. To save time, a
 train of packets between two points moves as at most four bursts.
+
+Two tori have the routers that Tenstorrent's ISA documentation describes. Replies have two lanes of their own on each
+link, a packet keeps its side of the dateline into its target, and a bank that is slow to take a write stalls its path.
 """
 
 from __future__ import annotations
@@ -24,6 +27,8 @@ End: TypeAlias = Core | int
 
 _BURSTS = 4
 _SHORT_WRITE = 128
+_REPLY_LANES = 2
+_BUFFERED = 16  # the flits that a lane holds in a router, off the links
 
 
 class Attachment(NamedTuple):
@@ -46,9 +51,11 @@ class Wire:
 
 @dataclass(slots=True, eq=False)
 class _Lane:
-    """A virtual channel of a wire. A burst keeps it from when its head gets there until its tail has passed."""
+    """Alike virtual channels of a wire. A burst keeps one from when its head gets there until its tail has passed."""
 
-    holder: _Burst | None = None
+    room: int
+    last: _Burst | None = None  # the latest to take one
+    issued: float = 0.0  # of a source's: when its processor can have issued all of that one
     waiting: deque[_Burst] = field(default_factory=deque)
 
 
@@ -80,7 +87,9 @@ class _Burst:
     length: float  # the cycles for which it uses each wire
     hold: float  # the cycles for which it keeps its lanes, if nothing is in its way
     tail: float  # from then until it is known to be complete
-    is_reply: bool = False  # replies may change lanes, so they lose less in a jam
+    is_reply: bool = False
+    issuing: float = 0.0  # the cycles that its processor takes over it, where that cannot run ahead of the network
+    buffered: float = math.inf  # the cycles by which its bank may lag before it holds the burst up
     bank: Wire | None = None
     service: float = 0.0  # the bank's cycles
     taken: int = 0  # how many of the route's lanes it has
@@ -103,8 +112,9 @@ class Network:
             self.wires[link].slowdown = self.fabric.slowdown(link)
         self.passages: list[tuple[LinkPath, float, float, float]] = []  # each burst's start, end and cycles on a wire
         self.services: defaultdict[Wire, list[tuple[float, float]]] = defaultdict(list)  # when each bank is busy
-        self._lanes: defaultdict[tuple[Link | Attachment, int], _Lane] = defaultdict(_Lane)
-        self._routes: dict[tuple[End, tuple[End, ...], int], LinkPath] = {}
+        self._is_torus = self.fabric.topology == "dual_torus"
+        self._lanes: dict[tuple[tuple[Link | Attachment, int], bool], _Lane] = {}
+        self._routes: dict[tuple[End, tuple[End, ...], int, bool], LinkPath] = {}
         self._agenda: list[tuple[float, int, Callable[[float, Any], None], Any]] = []
         self._order = itertools.count()
 
@@ -147,9 +157,11 @@ class Network:
                 count = total * (part + 1) // parts - total * part // parts
                 if not count:
                     continue
-                route = self.route(end, (core,), network) if reading else self.route(core, (end,), network)
+                route = self.route(end, (core,), network, True) if reading else self.route(core, (end,), network)
                 length = count * wire_time if route.wires else 0.0
                 burst = _Burst(flight, route, count * size, length, length, timing.transfer, reading)
+                if self._is_torus and not reading and wire_time:
+                    burst.issuing, burst.buffered = count * gap, count * _BUFFERED * bank_time / wire_time
                 if isinstance(end, int) and not cached:
                     burst.bank, burst.service = self.banks[end], count * bank_time
                     burst.tail += timing.dram
@@ -203,13 +215,20 @@ class Network:
 
     # Routes.
 
-    def route(self, source: End, targets: tuple[End, ...], network: int) -> LinkPath:
-        key = source, targets, network
+    def route(self, source: End, targets: tuple[End, ...], network: int, is_reply: bool = False) -> LinkPath:
+        key = source, targets, network, (apart := is_reply and self._is_torus)
         if (route := self._routes.get(key)) is None:
-            links, names, hops, round_trip = _plan(self.fabric, *key)
-            lanes, wires = [self._lanes[name] for name in names], [self.wires[wire] for wire, _ in names]
+            links, names, hops, round_trip = _plan(self.fabric, source, targets, network)
+            lanes = [self._lane(name, apart, is_source=not n) for n, name in enumerate(names)]
+            wires = [self.wires[wire] for wire, _ in names]
             route = self._routes[key] = LinkPath(source, targets, links, lanes, wires, hops, round_trip)
         return route
+
+    def _lane(self, name: tuple[Link | Attachment, int], is_reply: bool, is_source: bool) -> _Lane:
+        """A source sends its replies in order."""
+        if (lane := self._lanes.get((name, is_reply))) is None:
+            lane = self._lanes[name, is_reply] = _Lane(_REPLY_LANES if is_reply and not is_source else 1)
+        return lane
 
     # A burst's life.
 
@@ -231,13 +250,15 @@ class Network:
         lanes = route.lanes
         for taken in range(burst.taken, len(lanes)):
             lane = lanes[taken]
-            if lane.holder is not None:
+            if not lane.room:
                 burst.taken = taken + 1
-                if taken and not burst.is_reply and lane.holder.route.targets != route.targets:
+                if taken and not burst.is_reply and lane.last and lane.last.route.targets != route.targets:
                     burst.crossed = True
                 lane.waiting.append(burst)
                 return
-            lane.holder = burst
+            lane.room, lane.last = lane.room - 1, burst
+            if not taken:
+                lane.issued = time + burst.issuing
         length = burst.length / self.timing.blocked_efficiency if burst.crossed else burst.length
         end, nbytes = time + burst.hold, burst.nbytes
         for wire in route.wires:
@@ -248,16 +269,25 @@ class Network:
                 end = free
         self.passages.append((route, time, end, length))
         if burst.bank is not None:
-            burst.tail += max(self._serve(time, burst) - end, 0)
+            served = self._serve(time, burst)
+            end = max(end, served - burst.buffered)
+            burst.tail += max(served - end, 0)
         self.at(end, self._finish, burst)
 
     def _finish(self, time: float, burst: _Burst) -> None:
         for lane in reversed(burst.route.lanes):
-            if lane.waiting:
-                lane.holder = lane.waiting.popleft()
-                self._advance(time, lane.holder)
+            if not lane.waiting:
+                lane.room += 1
+                continue
+            following = lane.last = lane.waiting.popleft()
+            start = time
+            if following.taken == 1 and following.issuing:
+                start = max(time, lane.issued)
+                lane.issued = start + following.issuing
+            if start > time:
+                self.at(start, self._advance, following)
             else:
-                lane.holder = None
+                self._advance(time, following)
         flight = burst.flight
         flight.end = max(flight.end, time + burst.tail)
         flight.parts -= 1
@@ -273,12 +303,13 @@ def _plan(
     start, *ends = (fabric.banks[end] if isinstance(end, int) else fabric.place[end] for end in (source, *targets))
     if fabric.private and (isinstance(source, int) or isinstance(targets[0], int)) and ends == [start]:
         return [], [], 0, 0
-    ways = {end: fabric.route(start, end, network) for end in ends}
+    ways = fabric.branches(start, ends, network)
     links = list(dict.fromkeys(link for way in ways.values() for link in way))
     exits = [Attachment(network, target, False) for target, end in zip(targets, ends, strict=True) if end != HUB]
     lanes: list[tuple[Link | Attachment, int]] = [(Attachment(network, source, True), 0)] if start != HUB else []
     if len(targets) == 1 and links == fabric.usual_route(start, ends[0], network):
-        lanes += [*_dateline_lanes(links), *((port, 0) for port in exits)]
+        lanes += _dateline_lanes(links)
+        lanes += [(port, lanes[-1][1] if fabric.topology == "dual_torus" else 0) for port in exits]
     else:  # multicasts and detours have lanes of their own, taken in one order so that none waits in a circle
         lanes += [(link, 2) for link in sorted(links)] + [(port, 2) for port in sorted(exits)]
     round_trip = max(len(way) + len(fabric.route(end, start, network)) for end, way in ways.items())

@@ -19,7 +19,7 @@ from corelane.dataflow.ir.dtypes import DType, float32
 # The Tensix unit's cycles, from measurements of Blackhole: `python benchmarks/own_code.py --silicon`.
 UNPACK, UNPACK_TO_DST, MOVE_TO_DST = 55.4, 126.6, 21.4  # a tile
 UNPACKED_BYTES = 73.6  # in a cycle
-PHASE, PRODUCTS = 16.3, 18.9  # each pass over a pair of tiles, and to start a series of them
+PHASE, PRODUCTS = 16.2, 18.6  # each pass over a pair of tiles, and to start a series of them
 _PACK, _PACKED_BYTES = 18.4, 164.0
 
 _HANDOVER = 20  # for one processor to see that another has finished

@@ -75,6 +75,28 @@ def test_transfers_queue_only_where_they_share_a_link(round_figures):
     assert finishing_times(mesh, [((0, 0), ((0, 1), (0, 2), (0, 3)), 3200, 0)]) == [flits + 60]
 
 
+def test_a_multicast_on_a_torus_goes_down_one_column_and_then_along_the_rows():
+    fabric = find_mesh("n150").fabric
+    block = [(row, column) for row in (3, 4) for column in (6, 7, 8)]
+    for network, trunk in ((0, 6), (1, 8)):
+        tree = fabric.tree((1, 2), block, network)
+        assert {start[1] for _, start, end in tree if start[1] == end[1]} == {trunk}
+        assert {start[0] for _, start, end in tree if start[0] == end[0]} == {1, 3, 4}
+        assert len({end for *_, end in tree}) == len(tree) and set(block) <= {end for *_, end in tree}
+
+
+def test_a_slow_bank_holds_up_the_writes_that_share_its_way():
+    def second_end(first_target):
+        network, ends = Network(find_mesh("n150")), []
+        for core, target in (((0, 0), first_target), ((0, 1), (0, 3))):
+            flight = Flight(ends.append if core == (0, 1) else lambda _: None)
+            network.unicast(0, flight, core, [(target, 1)], 8192, 0, reading=False, gap=0)
+        network.run()
+        return ends[0]
+
+    assert second_end(4) > second_end((0, 4)) + 40  # bank 4 is in this row, just before that core
+
+
 @pytest.mark.parametrize("name", ["n150", "generic", "h100"])
 def test_random_traffic_always_arrives(name):
     mesh, rng = find_mesh(name), random.Random(0)
@@ -231,4 +253,4 @@ def test_the_network_agrees_with_real_chips(shared, chip):
     rows = [row for row in read_rows(shared / "data" / "noc" / chip) if row.pattern != "all_to_all" or row.others <= 25]
     sample = random.Random(1).sample(rows, 200)
     errors = [abs(replay(row, chip_mesh(chip), HARNESS[chip]) / row.cycles - 1) for row in sample]
-    assert np.median(errors) <= 0.10 and np.percentile(errors, 90) <= 0.25
+    assert np.median(errors) <= 0.06 and np.percentile(errors, 90) <= 0.15
