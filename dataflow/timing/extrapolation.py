@@ -5,13 +5,15 @@ What a program does is independent of the others, so a few cores are run alone t
 
 from __future__ import annotations
 
-from collections import Counter
+import math
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from corelane.dataflow import ir, stepping
 from corelane.dataflow.ir.sharding import in_main_memory
 from corelane.dataflow.machine.cost import Work, total
-from corelane.dataflow.stepping.events import Event, TooManyEvents
+from corelane.dataflow.stepping.events import TooManyEvents
 from corelane.dataflow.stepping.machine import threads_of
 from corelane.dataflow.stepping.translation import ITERATIONS, Scalars
 from corelane.dataflow.timing.schedule import Timeline
@@ -79,7 +81,7 @@ def counted(schedule: Timeline) -> Totals:
 
 def extrapolated(schedule: Timeline, census: Census, multicast: bool) -> Totals:
     """The totals of a launch of which only the first events were scheduled."""
-    ends = [_end(schedule, schedule.threads[number], length) for number, length in census.lengths.items()]
+    ends = [_end(schedule, number, length) for number, length in census.lengths.items()]
     cores, read, written = [], 0.0, 0.0
     for counts in census.counts:
         parts = []
@@ -100,13 +102,30 @@ def extrapolated(schedule: Timeline, census: Census, multicast: bool) -> Totals:
     return Totals(cycles, total(cores).times(scale), busiest, read * scale, written * scale)
 
 
-def _end(schedule: Timeline, events: list[Event], length: int) -> float:
+def _periods(schedule: Timeline, thread: int) -> tuple[float, float]:
+    """The start and end of some whole iterations of the outermost loop that repeats on a thread's core.
+
+    The pipeline fills at the start, and the others' traffic dies away at the end, so those are left out.
+    """
+    programs, times = len(schedule.launch.programs), defaultdict[object, list[float]](list)
+    for events in schedule.threads[thread - thread % programs :][:programs]:
+        for event in events[len(events) // 5 : len(events) * 4 // 5 + 1]:
+            times[event.statement, event.kind].append(schedule.end[event.index])
+    rarest = min((each for each in times.values() if each[0] < each[-1]), key=len, default=[0.0, math.inf])
+    return rarest[0], rarest[-1]
+
+
+def _end(schedule: Timeline, thread: int, length: int) -> float:
+    events = schedule.threads[thread]
     if len(events) < _STEADY:
         return 0.0
-    # The pipeline fills at the start, and the others' traffic dies away at the end. Measure between two runs of
-    # the same statement, since most of a loop's time may go to one of its events.
-    last = len(events) * 4 // 5
-    first = next(n for n in range(len(events) // 5, last + 1) if events[n].statement is events[last].statement)
-    first = len(events) // 5 if first == last else first
-    early, late = schedule.end[events[first].index], schedule.end[events[last].index]
-    return late + (late - early) / (last - first) * (length - 1 - last)
+    ends = [schedule.end[event.index] for event in events]
+    early, late = _periods(schedule, thread)
+    first, last = (bisect_right(ends, time) - 1 for time in (early, late))
+    if not 0 <= first < last < len(events) - 1 or last - first < len(events) // 5:
+        # Measure between two runs of the same statement, since most of a loop's time may go to one of its events.
+        last = len(events) * 4 // 5
+        first = next(n for n in range(len(events) // 5, last + 1) if events[n].statement is events[last].statement)
+        first = len(events) // 5 if first == last else first
+        early, late = ends[first], ends[last]
+    return ends[last] + (late - early) / (last - first) * (length - 1 - last)

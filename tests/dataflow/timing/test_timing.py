@@ -16,6 +16,7 @@ from corelane.dataflow.timing.breakdown import Breakdown
 from corelane.dataflow.timing.network import Flight, Network
 from corelane.dataflow.timing.roofline import roofline_of
 from corelane.inspection.checking import first_launch
+from corelane.runtime.driver import predictions
 from examples import matmul_semaphores
 from examples.matmul import matmul
 
@@ -237,7 +238,8 @@ def test_repeated_loads_get_the_advice_to_share_them():
 
 @pytest.mark.parametrize(("fidelity", "published"), [(4, 50.53), ("HiFi2", 69.31)])
 def test_the_matmul_is_near_tenstorrents_published_speed(fidelity, published):
-    prediction = predicted(matmul.using(mesh="n150", grid=(8, 8)), *square(4096), fidelity=fidelity, events=40_000)
+    compiled = first_launch(matmul.using(mesh="n150", grid=(8, 8)), *square(4096)).compiled
+    prediction = predictions.predict(compiled.kernel, compiled.mesh, fidelity=fidelity, events=40_000)
     assert 2 * 4096**3 / prediction.seconds / 1e12 == pytest.approx(published, rel=0.2)
 
 
