@@ -10,6 +10,7 @@ from corelane.codegen.host.layout import LaunchLayout
 from corelane.codegen.host.maps import MapCode
 from corelane.codegen.host.matmul import MatmulCode
 from corelane.codegen.host.movement import MovementCode, shared_word
+from corelane.codegen.host.packed import PlaneProductCode
 from corelane.codegen.host.records import FRAME, PROGRAM
 from corelane.codegen.host.reductions import reduction_code
 from corelane.codegen.host.scheduler import frame_of
@@ -20,6 +21,7 @@ from corelane.codegen.llvm.builder import Value, i64
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
 from corelane.dataflow.ir import walk
+from corelane.dataflow.passes.packed_products import PlaneProduct
 
 
 class ProgramCode(Statements):
@@ -92,6 +94,8 @@ class ProgramCode(Statements):
             case ir.Matmul():
                 dot = tiling(s, self.cpu).dot
                 self._run((TileMatmulCode if dot and dot.is_tiled else MatmulCode)(layout, name, s))
+            case PlaneProduct():
+                self._run(PlaneProductCode(layout, name, s))
             case ir.Reduce() | ir.Scan():
                 self._run(reduction_code(layout, name, s))
             case ir.Copy() | ir.SharedLoad() | ir.Print():

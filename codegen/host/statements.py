@@ -14,6 +14,7 @@ from corelane.dataflow.analysis.dependence import constant_iterations
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.dtypes import bool_
+from corelane.dataflow.passes.packed_products import PlaneProduct
 
 
 def cost(body: ir.Body) -> int:
@@ -26,6 +27,8 @@ def cost(body: ir.Body) -> int:
                 total += math.prod(statement.shape) * inner // 4
             case ir.Matmul():
                 total += math.prod(statement.dst.shape) * statement.a.shape[1] // 16
+            case PlaneProduct():
+                total += math.prod(statement.sums.shape) * statement.x.shape[1] // 8
             case ir.Reduce() | ir.Scan() | ir.Copy() | ir.Send() | ir.SharedLoad():
                 total += statement.src.nbytes // 16
             case ir.For() if not _is_open_ended(statement):

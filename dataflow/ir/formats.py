@@ -40,6 +40,12 @@ def scale_value(scale: Term, dtype: Format) -> Term:
     return where(scale.equals(255), math.nan, _power(scale, 0)) if dtype.element else _power(scale, dtype.bits - 2)
 
 
+def unit_value(scale: Term, dtype: Format) -> Term:
+    """Like `scale_value`, for e2m1 codes that are counted in halves, and so are integers."""
+    is_e2m1 = dtype.bits == 4 and dtype.element
+    return where(scale.equals(255), math.nan, _power(scale, 1)) if is_e2m1 else scale_value(scale, dtype)
+
+
 def _signed(size: Term, byte: Term, bit: Term | int) -> Term:
     return (byte << 31 - bit & -(2**31) | size.bits(int32)).bits(float32)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from corelane.dataflow import ir
 from corelane.runtime.cache import Artifact
 from corelane.runtime.targets.measurable import Call, Measurable
 from corelane.runtime.targets.registry import Executable, Job, Target
@@ -26,6 +27,11 @@ class HostTarget(Target, Measurable):
         from corelane.codegen.host.cpu import find_cpu
 
         return repr(find_cpu())
+
+    def product_parts(self, x: ir.Region, weights: ir.Region) -> int:
+        from corelane.codegen.host.packed import parts
+
+        return parts(x, weights)
 
     def build(self, job: Job, listings: bool) -> Artifact:
         from corelane.runtime.targets.host import launcher
