@@ -45,6 +45,8 @@ class Measurement(Study):
         self.beside: list[Study] = [self, predicted] if is_real or predicted.appearances else [self]  # what to show
         target = self.compiled.runs_on
         self._is_on_mesh = target.describes(self.mesh)
+        if not self._is_on_mesh:  # there each core makes a shared load for itself
+            self.mesh = replace(self.mesh, multicast=False)
         self.is_comparable = is_real and (self._is_on_mesh or self.mesh.hardware == target.default_mesh(None).hardware)
 
     @property

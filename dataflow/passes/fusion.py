@@ -195,7 +195,10 @@ def _substituted(consumer: ir.Map, producer: ir.Map, store: ir.Store, free: bool
             values[load] = var = ir.Var(store.memory.name, store.memory.dtype)
             prefix += [*assignments, ir.Assign(var, last.value, span=last.span)]
     body = walk.rewrite(consumer.body, lambda x: values.get(x) if isinstance(x, ir.Load) else None)
-    return replace(consumer, body=(*prefix, *body))
+    # The copy into a phi has the line of its loop or branch, which must not be charged with the producer's work.
+    is_phi = producer.span.file == consumer.span.file and producer.span.line > consumer.span.line
+    is_copy = (made := walk.defining_store(consumer)) is not None and len(consumer.body) == 1 and made.value in loads
+    return replace(consumer, body=(*prefix, *body), span=producer.span if is_phi and is_copy else consumer.span)
 
 
 def _updates_in_place(statement: ir.Map) -> bool:

@@ -28,7 +28,7 @@ def planted(x, out, slow_row, slow_column, extra):
             with blocks.wait() as block:
                 value = block * 0.5
             for _ in range(1 + extra * (row == slow_row) * (column == slow_column)):
-                value += cl.math.tanh(value)  # planted
+                value = cl.math.tanh(value)  # planted
             with results.reserve() as result:
                 result.store(value)
 

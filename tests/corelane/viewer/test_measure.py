@@ -106,6 +106,7 @@ def test_stamps_keep_the_fast_paths_and_an_elided_copy_says_so(measured, tmp_pat
     assert "holds references" in "".join(plain.notes) and "computed in `out` itself" in "".join(plain.notes)
     names = {step["name"] for step in slices(measured, tmp_path)}
     assert "puts a reference to a block of `a` in `left`, and copies nothing" in names
+    assert "multicasts it" not in measured.html() and "multicasts it" in cl.view(PRODUCT, *operands()).html()
     assert "copies only those blocks of `done` that were not computed in `out` itself" in names
 
 
