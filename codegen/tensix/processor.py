@@ -79,7 +79,8 @@ class Processor(SoftFloat):
         return self.module
 
     def program(self) -> None:
-        self._stamper = Stamper(self, self._body, self.shared.tracks) if self.shared.tracks else None
+        tracks = self.shared.tracks
+        self._stamper = Stamper(self, self.shared.launch, self._body, tracks) if tracks else None
         self.body(self._body)
         self._stamper = None
 

@@ -8,17 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from corelane.codegen.llvm import stamps
-from corelane.codegen.llvm.builder import Value, i32
+from corelane.codegen.llvm.builder import Function, Value, i32
 from corelane.codegen.tensix import chips
 from corelane.codegen.tensix.steps import Multiply
 from corelane.dataflow import ir
 from corelane.dataflow.passes.marks import STALLS, STARTED, TRANSFERS, Mark, marks_of, origin
-
-if TYPE_CHECKING:
-    from corelane.codegen.tensix.processor import Processor
 
 _WALL_CLOCK = 0xFFB121F0  # its low word
 _PARTS = {chips.UNPACK: "unpack", chips.PACK: "pack"}
@@ -32,12 +29,23 @@ def tracks_of(launch: ir.Launch) -> list[stamps.Track]:
     return tracks + [stamps.Track(number, part) for number in computing for part in _PARTS.values()]
 
 
+class Stamped(Protocol):
+    """What stamps ask of a processor's code."""
+
+    f: Function
+    hart: chips.Hart
+
+    def word(self, node: ir.Expr) -> Value: ...
+    def peek(self, address: Value) -> Value: ...
+    def poke(self, address: Value, value: Value) -> None: ...
+
+
 class Stamper:
     """While the program runs, its log's header is on the stack, which is nearer than L1."""
 
-    def __init__(self, processor: Processor, body: ir.Body, tracks: list[stamps.Track]) -> None:
+    def __init__(self, processor: Stamped, launch: ir.Launch, body: ir.Body, tracks: list[stamps.Track]) -> None:
         self.p, self.f, self._body = processor, processor.f, body
-        programs, part = processor.shared.launch.programs, _PARTS.get(processor.hart.number, "")
+        programs, part = launch.programs, _PARTS.get(processor.hart.number, "")
         own = (n for n, t in enumerate(tracks) if programs[t.program].body is body and t.part == part and not t.marks)
         self._number = next(own)
         self._track, self._computes = tracks[self._number], processor.hart.number in _IDLE_IN
@@ -49,8 +57,8 @@ class Stamper:
                 self._marks[s] = mark._replace(text=f"lets the unpackers finish, and frees a slot of `{s.ring.name}`")
         self._current: ir.Stmt | None = None  # the innermost statement that has an origin
         self._header = self.f.variable(f"[{len(_WORDS)} x i32]")
-        if "stamp" not in processor.module.functions:
-            f = processor.module.function("stamp", ["i32", "i32"], prefix="internal", suffix="noinline nounwind")
+        if "stamp" not in self.f.module.functions:
+            f = self.f.module.function("stamp", ["i32", "i32"], prefix="internal", suffix="noinline nounwind")
             now = f.op("i32", f"load volatile i32, ptr inttoptr (i32 {_WALL_CLOCK - (1 << 32)} to ptr)")
             stamps.append(f, f.args[0], f.args[1], now)
             f.emit("ret void")

@@ -14,8 +14,8 @@ from corelane.dataflow import ir
 from corelane.dataflow.ir import affine, groups, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.names import Names
+from corelane.polyhedral.lowering.exchanges import Remote, in_shard, when
 from corelane.polyhedral.model.owners import Place, holds_part, split_axes
-from corelane.polyhedral.movement.exchanges import Remote, in_shard, when
 
 Piece = dict[int, tuple[ir.Expr, int]]
 """Part of a tile: for some axes of its tensor, where that starts in the tile, and its length."""

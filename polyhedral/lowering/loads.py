@@ -11,11 +11,11 @@ from corelane.dataflow.ir import affine
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.sharding import HERE
+from corelane.polyhedral.lowering.exchanges import Remote
 from corelane.polyhedral.lowering.fetches import Fetch
 from corelane.polyhedral.mapping.reuse import Halo, MappingPlan, Relay
 from corelane.polyhedral.model.accesses import NestLoop
 from corelane.polyhedral.model.prefetches import Prefetch
-from corelane.polyhedral.movement.exchanges import Remote
 
 Box = dict[int, tuple[int, int]]
 """Part of a tile: for some of its dimensions, where that starts and stops."""

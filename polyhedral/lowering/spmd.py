@@ -22,6 +22,7 @@ from corelane.dataflow.ir.sharding import HERE, Shard, Stacked, shard_of, stacke
 from corelane.dataflow.ir.tile import CoreLaunch, Pipelined, TileKernel, TileLaunch
 from corelane.dataflow.machine.mesh import Mesh
 from corelane.dataflow.passes import scopes
+from corelane.polyhedral.lowering.exchanges import Exchanges
 from corelane.polyhedral.lowering.roles import split
 from corelane.polyhedral.lowering.rounds import Rounds
 from corelane.polyhedral.mapping.reuse import MappingPlan, Planner
@@ -31,7 +32,6 @@ from corelane.polyhedral.model.accesses import BlockProgram
 from corelane.polyhedral.model.dependences import Aliases
 from corelane.polyhedral.model.rates import Rates
 from corelane.polyhedral.model.relations import Solver
-from corelane.polyhedral.movement.exchanges import Exchanges
 from corelane.polyhedral.movement.gathers import without_panels
 from corelane.polyhedral.staging.preparation import prepare
 
