@@ -8,11 +8,11 @@ from dataclasses import replace
 from itertools import product
 
 from corelane.codegen.tensix import isa
-from corelane.codegen.tensix.layout import TILE, local_layout
+from corelane.codegen.tensix.layout import FACE, TILE, local_layout
 from corelane.codegen.tensix.packing import PackingPlanner
 from corelane.codegen.tensix.planning import local, read
 from corelane.codegen.tensix.products import fetched_bytes
-from corelane.codegen.tensix.steps import ZEROS, Close, Fence, Multiply, Open, Page, Source, page_of
+from corelane.codegen.tensix.steps import ZEROS, Close, Fence, Move, Multiply, Open, Page, Source, page_of
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.errors import Span
@@ -39,6 +39,11 @@ def _part(region: ir.Region, offsets: Sequence[ir.Expr], shape: tuple[int, ...])
     return replace(region, origin=ex.element(region, offsets), shape=shape)
 
 
+def _used(tiles: ir.Region, by: ir.Region) -> ir.Region:
+    """The part of some whole tiles that a block needs, if that is far less: a block of a few rows lies in lines."""
+    return tiles if local_layout(by.shape).tiled else replace(tiles, shape=by.shape)
+
+
 class MatmulPlanner(PackingPlanner):
     """`phases` is the matrix unit's fidelity. With none, the vector unit multiplies, in full float32."""
 
@@ -47,6 +52,7 @@ class MatmulPlanner(PackingPlanner):
         self.phases, self.packer_adds = phases, packer_adds
         self.rounded: Span | None = None  # the first product whose float32 operands lose bits unasked
         self._resident: ir.Region | None = None
+        self._rows: dict[object, ir.Region] = {}
         self._users = Counter(m for s in walk.statements(body) for m in {*walk.reads(s), *walk.writes(s)})
 
     def body(self, body: ir.Body) -> None:
@@ -90,16 +96,23 @@ class MatmulPlanner(PackingPlanner):
         whole = s.a.shape[1] % TILE == 0
         return whole and self._is_tiled(s.a), whole and self._is_tiled(s.b, may_turn=True)
 
-    def _padded(self, region: ir.Region) -> ir.Region:
-        """A copy in whole tiles, filled out with zeros."""
+    def _padded(self, region: ir.Region, inner: int) -> ir.Region:
+        """A copy of an operand in whole tiles. Zeros fill it out, if it is short along its `inner` dimension."""
         dtype = bfloat16 if region.dtype.is_packed else region.dtype  # which holds any block float
-        copy = self.scratch(dtype, [count * TILE for count in _tiles(region)])
+        shape, across = tuple(count * TILE for count in _tiles(region)), region.axes[1]
+        in_runs = local_layout(local(region).shape).axes == [across] and self.facts.divides(FACE, region.origin[across])
+        if inner == 1 and in_runs and region.shape[1] == shape[1] and dtype is region.dtype:  # a few rows, in lines
+            if (dtype, shape) not in self._rows:  # a move waits for all that came before, so all can have one place
+                self._rows[dtype, shape] = self.scratch(dtype, shape)
+            self._alone((Move(region, replace(self._rows[dtype, shape], shape=region.shape), span=self.span),))
+            return self._rows[dtype, shape]
+        copy = self.scratch(dtype, shape)
 
         def value(at: Sequence[ir.Expr]) -> ir.Expr:
             short = [ex.lt(index, size) for index, size in zip(at, region.shape, strict=True) if size % TILE]
             return ex.where(ex.all_of(*short), read(region, at, dtype), ex.const(0, dtype))
 
-        self.assign(copy, value)
+        self.assign(copy if region.shape[inner] % TILE else _used(copy, region), value)
         return copy
 
     # Single statements.
@@ -109,7 +122,8 @@ class MatmulPlanner(PackingPlanner):
             return self._outer_products(s)
         if float32 in (s.a.dtype, s.b.dtype) and not s.tf32:
             self.rounded = self.rounded or self.span
-        a, b = (x if fine else self._padded(x) for x, fine in zip((s.a, s.b), self._takes_operands(s), strict=True))
+        operands = zip((s.a, s.b), (1, 0), self._takes_operands(s), strict=True)
+        a, b = (x if fine else self._padded(x, inner) for x, inner, fine in operands)
         if self._resident:
             return self.emit(Fence((local(a), local(b))), Multiply(a, b, self._phases(s)))
         dst = s.dst
@@ -117,7 +131,7 @@ class MatmulPlanner(PackingPlanner):
         if not self._takes_result(dst) or dst.dtype not in (float32, bfloat16):
             dst = self.scratch(float32, [count * TILE for count in _tiles(dst)])
             if s.accumulate:
-                self.assign(dst, lambda at: read(s.dst, at, float32))
+                self.assign(_used(dst, s.dst), lambda at: read(s.dst, at, float32))
         # The packer adds to a float32 block where it lies, so the unpackers neither fetch it nor wait for it.
         adding = s.accumulate and dst.dtype is float32 and self.packer_adds
         self.emit(Fence((local(a), local(b), *[local(dst)] * (not adding))))

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from corelane.codegen.llvm.builder import Value
 from corelane.codegen.tensix.layout import FACE, held_as, local_layout
 from corelane.codegen.tensix.processor import Processor, Word
-from corelane.codegen.tensix.steps import Gather, Scatter
+from corelane.codegen.tensix.steps import Gather, Move, Scatter
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.accesses import strided
 from corelane.dataflow.analysis.facts import Facts
@@ -63,6 +63,15 @@ def _write(p: Processor, address: Value, words: Sequence[Word]) -> None:
     for n, word in enumerate(words):
         p.poke(p.f.add(address, 4 * n), word)
     p.settle(p.f.add(address, 4 * (len(words) - 1)))
+
+
+def move(p: Processor, s: Move) -> None:
+    (rows, columns), words = s.src.shape, FACE * held_as(s.src.dtype).itemsize // 4
+    assert not isinstance(s.src.memory, ir.Tensor) and not isinstance(s.dst.memory, ir.Tensor)
+    with p.nest([rows, columns // FACE]) as (row, run):
+        at = row, ex.mul(run, FACE)
+        source, landing = p.address(s.src.memory, ex.element(s.src, at)), p.address(s.dst.memory, ex.element(s.dst, at))
+        _write(p, landing, _read(p, source, words))
 
 
 def gather(p: Processor, source: Gather, page: Word) -> None:

@@ -111,6 +111,14 @@ class Fence(ir.TargetStatement):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Move(ir.TargetStatement):
+    """A processor copies a matrix as it is held, in runs of 16. Both ends have such runs along their last dimension."""
+
+    src: ir.Region
+    dst: ir.Region
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Open(ir.TargetStatement):
     """Start a step, with source n in tile n."""
 

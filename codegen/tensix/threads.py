@@ -120,6 +120,8 @@ class TensixThread(Processor):
                 if self.hart.number == chips.UNPACK:
                     with self.facts.scope():
                         self.body(s.then)
+            case steps.Move():
+                runs.move(self, s)
             case steps.Open():
                 step = self.count("step")
                 self.set("last user", f.add(step, -1) if s.wide else f.add(f.add(step, -2), self.get("was wide")))

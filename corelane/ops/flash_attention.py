@@ -87,7 +87,8 @@ def attention_kernel(
 
 def default_tiles(tiling: Tiling, dtype: str, length: int, dim: int) -> tuple[int, int]:
     if tiling.unit:
-        return tiling.unit, 2 * tiling.unit
+        wide = max(min(16384 // dim, 256) // tiling.unit, 1) * tiling.unit  # each step costs one row a lot
+        return (1, wide) if length == 1 else (tiling.unit, 2 * tiling.unit)
     if tiling.warps:
         itemsize, bm = {"float16": 2, "bfloat16": 2, "float32": 4}.get(dtype, 8), fitting(length, (64, 128))
         tiles = [(bm, 128)] * (dim <= 128) + [(bm, 64), (64, 64), (64, 32), (64, 16)] if itemsize == 2 else [(32, 32)]

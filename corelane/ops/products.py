@@ -86,6 +86,9 @@ def default_tiles(
     tiling: Tiling, dtype: str, m: int, n: int, k: int, flipped: bool, weights: bool = False
 ) -> tuple[int, int, int, int]:
     """Rows, columns and depth of a tile, and the number of stages. There are few answers, so there are few compiles."""
+    if tiling.unit and m == 1:  # a whole tile of rows would be mostly padding, which is slow to move
+        depth = -(-k // (tiling.unit * max(-(-k // 1024), 1))) * tiling.unit
+        return 1, tiling.unit * (2 if n > 64 * tiling.unit else 1), max(depth, tiling.unit) if weights else 512, 2
     if tiling.unit:  # the largest tile of which there is one for most cores
         shapes = [(rows * tiling.unit, columns * tiling.unit) for rows, columns in ((2, 4), (2, 2), (1, 2), (1, 1))]
         bm, bn = next(((bm, bn) for bm, bn in shapes if (m // bm) * (n // bn) >= 64), shapes[-1])

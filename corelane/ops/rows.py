@@ -16,6 +16,8 @@ def _tile(x: Any, width: int) -> tuple[int, int]:
     width = max(min(width, tiling.longest_row), 1)
     if tiling.warps:  # a power of two, so that warps can take whole rows
         return min(1 << max(4096 // width, 1).bit_length() - 1, 64), width
+    if tiling.unit and math.prod(x.shape[:-1]) == 1:
+        return 1, width
     return tiling.unit or min(max(1024 // width, 1), 64), width
 
 

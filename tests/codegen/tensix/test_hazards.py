@@ -209,6 +209,10 @@ def matmul_summed_in_l1():
     example("matmul")["matmul"].using(grid=(1, 1))(*normal(3, 128, 128), 128, 128, 64)
 
 
+def row_by_matrix():
+    blockwise(lambda a: a[:1] * 2 @ a + a, normal(64, 64, dtype=BF16))
+
+
 def attention():
     example.__wrapped__("tile_attention")["attention"](*normal(3, 1, 1, 64, 32), True, 32, 32)
 
@@ -221,6 +225,7 @@ def attention():
         (unpacking, {SHFT2, MAD}),
         (matmul, {0x26, WRCFG}),
         (matmul_summed_in_l1, {0x26}),
+        (row_by_matrix, {0x26}),
         (attention, {0x26, MAD}),
     ],
 )

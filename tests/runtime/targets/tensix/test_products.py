@@ -42,8 +42,9 @@ def summed(a, b, start, out, steps=2, skip=0, turned=False):
             result.store(total)
 
 
-def check(tiles, dtypes=(BF16, BF16), skip=0, turned=False, steps=2, **settings):
+def check(tiles, dtypes=(BF16, BF16), skip=0, turned=False, steps=2, rows=None, **settings):
     (m, k, n), rng = (32 * count for count in tiles), np.random.default_rng(tiles)
+    m = rows or m
     a, b, start = (rng.integers(-4, 5, shape).astype(np.float32) for shape in ((m, k), (k, n), (m, n)))
     out, stored = poisoned((m, n), np.float32), np.ascontiguousarray(b.T) if turned else b
     summed.using(**settings)(a.astype(dtypes[0]), stored.astype(dtypes[1]), start, out, steps, skip, turned)
@@ -79,3 +80,20 @@ def test_an_operand_stays_in_its_register(monkeypatch):
         check((2, 4, 2), steps=steps, fidelity=1)
         clocks += launcher.last_clocks
     assert (clocks[1] - clocks[0]) / (2 * 16) < 45
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rows", "tiles", "dtype", "skip", "turned"),
+    [
+        (1, (1, 2, 1), BF16, 0, True),
+        large(1, (1, 40, 2), BF16, 32, False),
+        large(1, (1, 3, 2), np.float32, 16, True),
+        large(1, (1, 3, 1), np.float16, 5, False),
+        large(2, (1, 36, 1), np.float32, 64, True),
+        large(3, (1, 48, 3), BF16, 0, False),
+    ],
+)
+def test_a_few_rows_by_a_matrix(rows, tiles, dtype, skip, turned):
+    """They are stored as lines, and a processor moves them into tiles."""
+    check(tiles, (dtype, dtype), skip, turned, rows=rows)
