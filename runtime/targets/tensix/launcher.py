@@ -85,13 +85,14 @@ class TensixExecutable:
                     )
                     visit.callback(placed[n].free)
             board.check_room(kernel, self.images)
-            visitors = {n: array for n, array in visitors.items() if not kernel.tensors[n].temporary}
             for n in visitors.keys() - twins.keys():
-                board.upload(placed[n], visitors[n])
+                if not kernel.tensors[n].temporary or self.paging[n].padding is not None:  # which it brings along
+                    board.upload(placed[n], visitors[n])
             placed |= {n: placed[first] for n, first in twins.items()}
             arguments = packed_arguments(kernel, [placed[n].start for n in range(len(objects))], scalars)
             last_clocks[:] = [self._launch(board, image, arguments) for image in self.images]
-            written = [n for n, array in visitors.items() if kernel.tensors[n] in self.written and 0 not in array.shape]
+            seen = {n: array for n, array in visitors.items() if not kernel.tensors[n].temporary}
+            written = [n for n, array in seen.items() if kernel.tensors[n] in self.written and 0 not in array.shape]
             results = {n: board.download(placed[n]) for n in written if self.returns_results}
         for n, values in results.items():  # with the chip given back, since a view's own tensor is on it
             (objects[n] if isinstance(objects[n], PlaneView) else visitors[n])[...] = values
