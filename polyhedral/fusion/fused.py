@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import groupby
 
 from corelane.dataflow import ir
-from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.tile import Repeat, in_iteration
 from corelane.polyhedral.fusion import residence
 from corelane.polyhedral.fusion.grouping import Group, Grouper
@@ -65,8 +64,7 @@ class Fusion:
     def _joined(self, group: Group) -> ir.Launch:
         stages, allocation = group.stages, group.allocation
         if not self._machine.has_caches:  # the further the fetcher can run ahead, the less the DRAM idles
-            fetched = ((s, slot.ring) for s in stages for slot in walk.find(s.bodies.get("fetch", ()), ir.Slot))
-            allocation = allocation.deepened((ring for s, ring in fetched if ring.depth > 1), self._spare // 2)
+            allocation = allocation.deepened(stages, self._spare * 3 // 4)
         shakes = self._handshakes[stages[0].number] = handshakes(stages, self._mapped.aliases, self._solver)
         launch = joined(stages, shakes, allocation, self._mapped.aliases, self._mapped.names)
         for tensor in self._grouper.intermediates(stages):

@@ -6,6 +6,7 @@ Whatever a program waits for is in an earlier stage, or earlier in this one, so 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from corelane.dataflow import ir
@@ -84,12 +85,36 @@ class _Joiner:
         return ir.Reserve(slot, span=span), fill, ir.Push(ring, span=span)
 
 
+def _with_common_senders(body: ir.Body) -> ir.Body:
+    """One core sends for each row, and one for each column, in all the stages. Two would have to take turns."""
+
+    def line(s: object) -> tuple[int, int] | None:
+        """The axis along which a group lies, from the grid's edge, and its length."""
+        if not isinstance(s, ir.SharedLoad):
+            return None
+        ends = (s.group.row, s.group.rows), (s.group.column, s.group.columns)
+        along = (axis for axis in (0, 1) if ends[axis][0] == ex.ZERO and ends[1 - axis] == (HERE[1 - axis], ex.ONE))
+        return next(((axis, ex.constant(ends[axis][1]) or 1) for axis in along), None)
+
+    lines = set(filter(None, map(line, walk.statements(body))))
+
+    def changed(s: object) -> ir.Stmt | None:
+        if not isinstance(s, ir.SharedLoad) or not (own := line(s)):
+            return None
+        lengths = [length for axis, length in lines if axis == own[0]]
+        at = ex.mod(HERE[1 - own[0]], min(lengths))
+        return replace(s, sender=ir.Cores(HERE[0], at) if own[0] else ir.Cores(at, HERE[1])) if lengths[1:] else None
+
+    return walk.rewrite(body, changed)
+
+
 def joined(
     stages: Sequence[Stage], shakes: Sequence[Handshake], allocation: Allocation, aliases: Aliases, names: Names
 ) -> ir.Launch:
     joiner, programs = _Joiner(stages, shakes, aliases, names), []
     for role in ROLES:
         if body := tuple(joiner.body(role)):
+            body = _with_common_senders(body)
             name = next((p.name for stage in stages for p in stage.launch.programs if p.name.startswith(role)), None)
             kind = "compute" if role == "compute" else "datamovement"
             programs.append(ir.Program(name or names.fresh(role), kind, body, span=stages[0].span))  # type: ignore[arg-type]

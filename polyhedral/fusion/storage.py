@@ -7,16 +7,19 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import cast
 
 from corelane.dataflow import ir
+from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.analysis.occupancy import Storage
+from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.machine import paging
 from corelane.polyhedral.fusion.stages import Stage
 from corelane.polyhedral.model.rates import Rates
 
 _TOKENS = 2  # rings by which the compute program takes part in handshakes
-_DEEPEST = 16
+_DEEPEST = 32
 
 
 class Reuse(IntEnum):
@@ -55,15 +58,29 @@ class Allocation:
         limits = (self.nbytes + besides, room(machine)), (held_bytes(rings, machine), machine.ring_capacity)
         return next((f"they would need {n:,} bytes of a core's {most:,}" for n, most in limits if n > most), "")
 
-    def deepened(self, rings: Iterable[ir.Ring], spare: int) -> Allocation:
-        """With more slots for some of the stages' rings, one for each in turn, as far as `spare` bytes go."""
-        grown = {final: final for ring in rings if isinstance(final := self.final[ring], ir.Ring)}
+    def deepened(self, stages: Sequence[Stage], spare: int) -> Allocation:
+        """With more slots for the fetcher, one for each ring in turn, as far as it has loads and `spare` bytes go."""
+        loads = Counter[ir.Ring]()
+        for ring, count in (each for stage in stages for each in _fetched(stage)):
+            loads[cast(ir.Ring, self.final[ring])] += count
+        grown = {ring: ring for ring in loads}
         for depth in range(1, _DEEPEST):
             for final, ring in grown.items():
-                if ring.depth == depth and (slot := held_bytes([replace(ring, depth=1)], self.machine)) <= spare:
+                slot = held_bytes([replace(ring, depth=1)], self.machine)
+                if ring.depth == depth < loads[final] and slot <= spare:
                     grown[final], spare = replace(ring, depth=depth + 1), spare - slot
         changed: dict[Storage, Storage] = dict(grown.items())
         return replace(self, final={old: changed.get(final, final) for old, final in self.final.items()})
+
+
+def _fetched(stage: Stage) -> Iterator[tuple[ir.Ring, int]]:
+    """The rings that its fetcher fills, each with the most blocks."""
+    body = stage.bodies.get("fetch", ())
+    facts = Facts.throughout(stage.kernel, stage.grid, body)
+    for s, around in walk.nested(body):
+        if isinstance(s, ir.Reserve):
+            trips = (ex.cdiv(ex.sub(o.stop, o.start), o.step) for o, _ in around if isinstance(o, ir.For))
+            yield s.slot.ring, math.prod(facts.interval(count)[1] for count in trips)
 
 
 def allocate(stages: Sequence[Stage], reuse: Reuse, machine: Rates) -> Allocation:

@@ -8,8 +8,10 @@ from typing import Any
 from corelane.dataflow.errors import warn
 from corelane.dataflow.frontend.tile.program import PrimFunc
 from corelane.dataflow.frontend.tile.serial import serial_kernel
+from corelane.polyhedral.mapping.choices import as_mapping
 from corelane.runtime.driver import distributed_memory
 from corelane.runtime.driver.derivations import derive
+from corelane.runtime.driver.fitting import fitted
 from corelane.runtime.driver.pipeline import Compiled
 from corelane.runtime.driver.session import Settings
 from corelane.runtime.driver.verdicts import QUICK, LaunchChecker
@@ -33,9 +35,9 @@ class Derived(Compiled):
         if mapping == "serial":
             super().__init__(serial_kernel(program.kernel), settings, mesh)
             return
-        derivation, span = derive(program.kernel, mesh, mapping, aliased=aliased), program.kernel.span
+        derivation = fitted(partial(derive, program.kernel, aliased=aliased), mesh, as_mapping(mapping), settings)
         for warning in () if aliased else derivation.warnings:
-            warn(warning, span)
+            warn(warning, program.kernel.span)
         super().__init__(derivation.kernel, settings, derivation.mesh, derivation.sources)
         if settings.check is True and chosen.check is None:
             self.guard = LaunchChecker(self.kernel, lambda: self.text, policy=QUICK)

@@ -17,7 +17,9 @@ from corelane.dataflow import ir
 from corelane.dataflow.checker.proof import check
 from corelane.dataflow.ir import walk
 from corelane.dataflow.machine.mesh import find_mesh
+from corelane.dataflow.passes.capacity import fullest_memory
 from corelane.polyhedral import derive
+from corelane.runtime.driver.pipeline import Compiled
 from corelane.runtime.driver.predictions import predict
 
 GRID = {"grid": (2, 4), "rows": [1], "columns": [0]}
@@ -218,3 +220,44 @@ def test_no_intermediate_reaches_the_chips_dram(body, sizes):
         got = T.jit(model, target=TARGET)(*tensors)
     assert error(got, body(*(x.astype(np.float32) for x in tensors))) < 1e-2
     assert 0 < traffic.dram_written <= traffic.from_device == 2 * -(-m // 32) * 32 * got.shape[1]
+
+
+@pytest.mark.slow
+def test_an_intermediate_in_dram_ends_in_zeros_whatever_lay_there():
+    def through(width, x):
+        @T.prim_func
+        def chain(x: T.Tensor((32, 32)), out: T.Tensor((32, 32))):
+            between = T.alloc_global((32, width), T.float32)
+            move(x, between, (32, 32))
+            with T.Kernel(1):
+                tile = T.alloc_shared((32, 32), T.float32)
+                T.copy(between[0, 0], tile)
+                T.copy(tile, out)
+
+        T.compile(chain, target=TARGET, mapping={"fuse": False})(x, out := np.full_like(x, np.nan))
+        return out
+
+    x = normal(32, 32)
+    assert np.array_equal(through(32, x), x) and np.array_equal(through(20, x), x * (np.arange(32) < 20))
+
+
+@pytest.mark.slow
+def test_a_fused_launch_leaves_room_for_the_back_ends_blocks():
+    def askew(x, out):
+        """The back end copies operands that do not start on a tile."""
+        with T.Kernel(2) as b:
+            tile, product = T.alloc_shared((160, 320), T.float32), T.alloc_fragment((320, 160), T.float32)
+            T.copy(x[b * 160, 0], tile)
+            T.clear(product)
+            T.gemm(tile[:, 3:163], tile[:, 5:165], product[1:161, :])
+            T.copy(product, out[0, b * 160])
+
+    @T.prim_func
+    def chain(x: T.Tensor((320, 320)), out: T.Tensor((320, 320))):
+        between = T.alloc_global((320, 320), T.float32)
+        askew(x, between)
+        askew(between, out)
+
+    compiled = T.compile(chain, mesh="n150", mapping={"fuse": True}).lower(*normal(2, 320, 320)).compiled
+    greedy = Compiled(derive(chain.kernel, compiled.mesh, {"fuse": True}).kernel, compiled.settings, compiled.mesh)
+    assert [fullest_memory(each.on_chip, each.mesh).overflows for each in (greedy, compiled)] == [True, False]
