@@ -25,6 +25,7 @@ def attention_kernel(
     bm: int,
     bn: int,
     levels: Any = None,
+    heads_first: bool = False,
 ) -> Any:
     """`levels` gets the base-2 logarithm of each row's sum of weights, by which partial results can be merged."""
     batch, length, past = T.dynamic("batch, length, past")
@@ -34,7 +35,7 @@ def attention_kernel(
     v: T.StridedTensor((batch, kv_heads, past, v_dim), (*T.dynamic("v0, v1, v2"), 1), dtype)
     mask: T.StridedTensor((batch, heads, length, past), (*T.dynamic("m0, m1, m2"), 1), mask_type)
     levels: T.Tensor((batch, heads, length), sum_type(dtype))
-    out = T.empty((batch, length, heads, v_dim), dtype)  # as the next layer wants it
+    out = T.empty((batch, heads, length, v_dim) if heads_first else (batch, length, heads, v_dim), dtype)
     wide, group = sum_type(dtype), heads // kv_heads
     folded = mask is None and scale > 0  # the scale can wait until the exponent
     rate = T.cast((scale if folded else 1) * math.log2(math.e), wide)
@@ -78,7 +79,9 @@ def attention_kernel(
             T.gemm(weights, values, acc)
         for i, j in T.Parallel(bm, v_dim):
             acc[i, j] *= T.if_then_else(total[i] == 0, 0, 1 / total[i])
-        T.copy(acc, out[item, block * bm : (block + 1) * bm, head, :])
+        T.copy(
+            acc, out[item, head, block * bm, 0] if heads_first else out[item, block * bm : (block + 1) * bm, head, :]
+        )
         if levels is not None:
             for i in T.Parallel(bm):
                 levels[item, head, block * bm + i] = peak[i] * rate + T.log2(total[i])
@@ -116,6 +119,12 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
         mask = dense_rows(broadcast(mask, (*mask.shape[:-1], k.shape[2])))
         mask, mask_type = broadcast(mask, (*q.shape[:3], k.shape[2])), str(mask.dtype).removeprefix("torch.")
     scale = q.shape[3] ** -0.5 if scale is None else float(scale)
-    tiles = default_tiles(tiling_for(q), dtype, q.shape[2], q.shape[3])
-    out = attention_kernel(dense_rows(q), dense_rows(k), dense_rows(v), mask, mask_type, dtype, causal, scale, *tiles)
-    return out.swapaxes(1, 2)
+    (batch, heads, length, dim), groups, tiling = q.shape, k.shape[1], tiling_for(q)
+    # As the rows of one tile, a group's heads read its keys once. On a mesh they share them by multicast.
+    if packed := length == 1 and heads > groups and not tiling.unit:
+        rows, causal = (batch, groups, heads // groups), False
+        q, mask = q.reshape(*rows, dim), mask if mask is None else mask.reshape(*rows, k.shape[2])
+    tiles = default_tiles(tiling, dtype, q.shape[2], dim)
+    q, k, v = map(dense_rows, (q, k, v))
+    out = attention_kernel(q, k, v, mask, mask_type, dtype, causal, scale, *tiles, None, packed)
+    return out.reshape(batch, heads, 1, v.shape[3]) if packed else out.swapaxes(1, 2)  # as the next layer wants it

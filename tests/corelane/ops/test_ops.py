@@ -144,6 +144,13 @@ def test_attention_with_a_mask(boolean, random):
     agrees(lambda q, k, v, m: ops.attention(q, k, v, mask=m), reference, q, k, v, mask > 0 if boolean else mask)
 
 
+@pytest.mark.parametrize("mask_shape", [None, (70,), (2, 6, 1, 70)])
+def test_decoding_with_grouped_heads(mask_shape, random):
+    q, k, v = random(2, 1, 7, 16)[:, :, 1:].transpose(1, 2), random(2, 2, 70, 16), random(2, 2, 70, 24)
+    masks = [random(*mask_shape).expand(2, 6, 1, 70)] if mask_shape else []
+    agrees(lambda q, k, v, m=None: ops.attention(q, k, v, causal=True, mask=m), reference, q, k, v, *masks)
+
+
 def test_decoding_against_a_cache_compiles_once(random, monkeypatch):
     k, v = random(1, 3, 200, 32), random(1, 3, 200, 32)
     for length in (1, 2, 64, 65, 200):
