@@ -189,13 +189,20 @@ def _unfenced(kernel: ir.Kernel) -> ir.Kernel:
     return walk.with_programs(kernel, lambda _, program: without(program.body))
 
 
+def _reads(program: ir.Program) -> bool:
+    return bool(effects.tensors(effects.read(program.body)))
+
+
 def movers_by_network(launch: ir.Launch) -> list[list[ir.Program]]:
     """Each has a NoC to itself. Reads do best on NoC 0, and writes on NoC 1. Further programs follow, as guests."""
     programs = [program for program in launch.programs if program.role == "datamovement"]
-    programs.sort(key=lambda program: not effects.tensors(effects.read(program.body)))
+    programs.sort(key=lambda program: not _reads(program))
     hosts = sorted(programs, key=lambda program: (not ends_in(program.body), program.name.endswith(SERVER)))[:2]
     guests = [program for program in programs if program not in hosts]
-    return [[host, *guests[1 - n :: 2]] for n, host in enumerate(program for program in programs if program in hosts)]
+    networks = [[program] for program in programs if program in hosts]
+    for n, guest in enumerate(guests):
+        networks[0 if _reads(guest) and not _reads(networks[1][0]) else 1 - n % 2].append(guest)
+    return networks
 
 
 def _movers(shared: Shared) -> Iterator[tuple[ir.Program, Processor]]:
