@@ -122,9 +122,10 @@ class Spmd:
 def _in_buffers(plan: MappingPlan, rounds: Rounds) -> ir.Body:
     """The rounds as a tile program again, since transfers will change which copies need slots."""
     rings = plan.rings | {ring: plan.rings[prefetch.ring] for ring, prefetch in rounds.prefetches.items()}
+    stems = {ring: ring.name.removesuffix("_shared").removesuffix("_tile") for ring in rings.values()}
     buffers = {
-        ring: ir.Buffer(rounds.names.fresh(ring.name), ring.dtype, ring.shape, ring.space, span=ring.span)
-        for ring in dict.fromkeys(rings.values())
+        ring: ir.Buffer(rounds.names.fresh(f"{stem}_tile"), ring.dtype, ring.shape, ring.space, span=ring.span)
+        for ring, stem in stems.items()
     }
     stages = {loop.var: loop.stages for loop in walk.find(plan.space.block.launch.body, Pipelined)}
 
