@@ -109,7 +109,7 @@ def modelled(*dots):
     for name, callback in tiles.callbacks.items():
         builder.binding().add_symbol(f"model.{name}", ctypes.cast(callback, ctypes.c_void_p).value)
     with (
-        mock.patch.object(launcher, "_cpu", lambda job: cpu),
+        mock.patch.object(launcher, "cpu_of", lambda job: cpu),
         mock.patch.object(HOST, "fingerprint", lambda: f"modelled {id(tiles)} {dots}"),
         mock.patch("corelane.runtime.cache.store"),
         mock.patch.object(builder, "optimised", lambda text, *args, **kw: optimised(_with_models(text), *args, **kw)),

@@ -16,6 +16,7 @@ ELSEWHERE = ("decoder.py", "generate.py", "tensor_parallel.py", "ttnn_model.py",
 
 @pytest.mark.parametrize("path", cases(["native"], "sm_80"))
 @pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py") if path.name not in ELSEWHERE))
+@pytest.mark.slow
 def test_examples(name, path, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [name])
     monkeypatch.syspath_prepend(EXAMPLES)
@@ -40,6 +41,7 @@ def test_operations_with_their_gpu_tiles(name, path):
 # The first runs the kernels of the other TileLang programs. The second is among the tests for every target, too.
 @pytest.mark.parametrize("name", cases(["check_values.py"], "custom_dm_matmul.py"))
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.slow
 def test_shared_programs(shared, name, path, tmp_path, monkeypatch):
     monkeypatch.setenv("CORELANE_GPU", path)
     command = ["run"] if PRESENT else ["build", "-o", tmp_path]

@@ -41,7 +41,7 @@ def move(x, out, block):
 @only_x86
 @pytest.mark.parametrize(("block", "pitch"), [((2, 520), 1101), ((4, 32), 1104)])
 def test_streamed_results_are_right_at_every_alignment(block, pitch, monkeypatch):
-    monkeypatch.setattr(launcher, "_cpu", lambda job: TINY)
+    monkeypatch.setattr(launcher, "cpu_of", lambda job: TINY)
     monkeypatch.setattr("corelane.runtime.cache.store", lambda *entry: None)
     a, b, c = np.random.default_rng(0).integers(-9, 9, (3, 9, 1100)).astype(np.float32)
     for kernel, inputs, wanted in ((multiply_add.using(), (a, b, c), a * b + c), (move.using(), (a,), a)):

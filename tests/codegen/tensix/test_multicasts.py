@@ -98,7 +98,7 @@ def traffic(monkeypatch, tmp_path):
     connection.disconnect()
     monkeypatch.setattr(NUI, "read", reading)
     monkeypatch.setattr(NUI, "write", writing)
-    monkeypatch.setattr(connection, "Connection", lambda name: seen)
+    monkeypatch.setattr(connection, "Connection", lambda name, environment: seen)
     monkeypatch.setattr(devices.amendments, "apply", lambda chip: None)  # which would outlast the test
     for variable, value in {"TT_SIM_COST_MODEL": 1, "TT_SIM_FIRMWARE_IDLE": 0, "CORELANE_CACHE_DIR": tmp_path}.items():
         monkeypatch.setenv(variable, str(value))

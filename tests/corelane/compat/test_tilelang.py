@@ -77,6 +77,7 @@ def run(script):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
 
 
+@pytest.mark.slow
 def test_a_gpu_script_runs_and_its_failures_count(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     result = run(tmp_path / "script.py")
@@ -89,6 +90,7 @@ def test_fill_region(shared):
     assert result.returncode == 0 and "2 passed" in result.stdout, result
 
 
+@pytest.mark.slow
 def test_check_values(shared):
     result = run(shared / "programs" / "check_values.py")
     assert (result.returncode, result.stdout) == (0, "Passed\n"), result

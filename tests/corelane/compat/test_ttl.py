@@ -130,6 +130,7 @@ def simulated(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore::corelane.KernelWarning")
+@pytest.mark.slow
 def test_agreement_with_the_simulator(simulated, tmp_path):
     with adapted("host"):
         runpy.run_path(str(PROGRAMS))["main"](tmp_path / "ours.npz")

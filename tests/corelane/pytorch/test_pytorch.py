@@ -252,6 +252,7 @@ def test_a_kernel_or_an_operation_in_a_compiled_function_is_not_traced():
     assert len(graphs) == 2 and torch._dynamo.utils.counters["frames"]["total"] - before < 40
 
 
+@pytest.mark.slow
 def test_a_language_model_generates_torchs_tokens_without_compiling_for_each(monkeypatch):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=300, n_embd=64, n_layer=2, n_head=2, initializer_range=0.3)
@@ -269,6 +270,7 @@ def test_a_language_model_generates_torchs_tokens_without_compiling_for_each(mon
 
 
 @cpu_only
+@pytest.mark.slow
 def test_the_examples_block_is_drawn_on_a_wormhole(tmp_path, capsys):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=8, n_embd=32, n_layer=1, n_head=1)

@@ -145,6 +145,7 @@ def test_a_loop_stays_one_and_weights_are_fetched_apart():
 
 @pytest.mark.parametrize("fuse", [None, False])
 @pytest.mark.parametrize("body", [then_product, layers])
+@pytest.mark.slow
 def test_predicted_bytes_are_those_that_are_counted(body, fuse):
     derivation = derived(body, fuse=fuse)
     assert derivation.traffic() == predict(derivation.kernel, derivation.mesh).dram_bytes
@@ -161,6 +162,7 @@ def test_predicted_bytes_are_those_that_are_counted(body, fuse):
         (layers, "generic", None, 1, "a loop of 4 iterations"),
     ],
 )
+@pytest.mark.slow
 def test_the_mapping_and_the_machine_decide(body, mesh, fuse, launches, words):
     derivation = derived(body, mesh, fuse=fuse)
     assert len(derivation.kernel.launches) == launches and words in derivation.account
@@ -180,6 +182,7 @@ def test_a_fuse_that_is_no_bool_is_refused():
         derived(same_tiles, fuse="yes")
 
 
+@pytest.mark.slow
 def test_the_derived_python_runs(tmp_path):
     (path := tmp_path / "fused.py").write_text(derived(layers).source)
     kernel, rng = runpy.run_path(str(path))["chain"], np.random.default_rng(0)

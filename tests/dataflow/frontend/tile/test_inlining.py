@@ -73,6 +73,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_operations_give_what_they_do_outside(name):
     body, *shapes = CASES[name]
     tensors = [normal(*shape) for shape in (*shapes, (1,), (1,))][:3]

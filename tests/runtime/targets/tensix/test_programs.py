@@ -122,6 +122,7 @@ def test_tile_rms_norm(shape, rows, monkeypatch):
         large(1, 128, 64, True, np.float16),
     ],
 )
+@pytest.mark.slow
 def test_tile_flash_attention(heads, length, block, causal, dtype, monkeypatch):
     q, k, v = normal(3, 1, heads, length, block, dtype=dtype)
     name = np.dtype(dtype).name
