@@ -62,7 +62,7 @@ def close(found, wanted, tolerance=2e-2):
     """By the norm of the difference."""
     found, wanted = (torch.as_tensor(x).detach().double() for x in (found, wanted))
     assert found.shape == wanted.shape, f"the shapes differ: {tuple(found.shape)} and {tuple(wanted.shape)}"
-    BY_NORM.append(torch.allclose(found, wanted, rtol=1e-2, atol=1e-2))
+    BY_NORM.append(torch.isclose(found, wanted, rtol=1e-2, atol=1e-2).all())
     error = (found - wanted).norm() / wanted.norm().clamp(1e-30)
     assert error < tolerance, f"the relative error is {error:.2g}"
 

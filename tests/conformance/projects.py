@@ -19,6 +19,8 @@ NEEDS_MORE = r"huggingface|from_pretrained|safetensors|torch\.load|requests|urll
 IS_PROGRAM = r"__main__|^def test_|^\w+ = ttnn\.open_"
 # Of tt-deepseek-v4's production shapes, the first two, with few tokens.
 FEWER_SHAPES = (("in SHAPES:", "in SHAPES[:2]:"), (r"\((\d), (1024|4096), 4\b", r"(\1, 64, 4"))
+# One says that it hangs a chip. In the other, a sender may take a partial sum that the compute thread is waiting for.
+BROKEN = ("topk_iter_hangs", "pre_norm_fn_ksplit")
 SMALL_PUZZLES = ((r"(?m)^( +)bench_puzzle\(", r"\1(lambda *args, **kwargs: None)("), (r"= (4096|16384)\n", "= 512\n"))
 
 
@@ -36,6 +38,8 @@ def case_for(checkout, path):
         return replace(case, verdict=("left out", "it needs a model's weights, or the network"))
     if re.search(r"^from inference import", text, re.MULTILINE):
         return replace(case, verdict=("left out", "it imports the whole model"))
+    if path in BROKEN:
+        case = replace(case, refusal="ProtocolError")
     edits = FEWER_SHAPES if "SHAPES = [" in text else SMALL_PUZZLES if "bench_puzzle" in text else ()
     return replace(case, script=ttlang_files.is_script(text), complaint=ttlang_files.COMPLAINT, edits=edits)
 

@@ -1,4 +1,4 @@
-"""Runs other people's programs, with their kernels unchanged, and prints what becomes of each file.
+"""Runs other people's programs, with their kernels unchanged, and prints what becomes of each file, in what CPU time.
 
     python tests/conformance/run.py CHECKOUT [--audit] [--target T] [--mode run|build|compare] [WORD ...]
 
@@ -18,8 +18,8 @@ and else wrong, failed or timed out. With --target, one that fails on the host t
 """
 
 import argparse
+import os
 import sys
-import time
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -34,6 +34,10 @@ import ttlang_files
 def cases_of(checkout):
     found = (dialect.cases(checkout) for dialect in (sunmmio_examples, tilelang_files, ttlang_files, projects))
     return next(filter(None, found), [])
+
+
+def cpu_seconds():
+    return sum(os.times()[:4])
 
 
 def main():
@@ -54,11 +58,11 @@ def main():
     harness.preload()
     counts = defaultdict(Counter)
     for case in (case for case in cases if not options.words or any(word in case.path for word in options.words)):
-        start = time.perf_counter()
+        start = cpu_seconds()
         word, detail, printed = harness.outcome(case, options)
         counts[case.group][word] += 1
         detail = detail.replace(f"{options.checkout.absolute()}/", "")[:240] + (case.note and f" ({case.note})")
-        print(f"{word:15} {time.perf_counter() - start:5.1f} s  {case.path}.py  {detail}", flush=True)
+        print(f"{word:15} {cpu_seconds() - start:5.1f} s  {case.path}.py  {detail}", flush=True)
         if options.verbose and word != "ok" and printed:
             print(*(f"       {line[:200]}" for line in printed.splitlines()[-30:]), sep="\n", flush=True)
     for group, words in counts.items():

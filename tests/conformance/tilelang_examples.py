@@ -238,6 +238,11 @@ def selected(m):
     assert torch.equal(found.long().sort().values, x.topk(128).indices.sort().values)
 
 
+def attention_gradients(m):
+    m.benchmark_function = lambda *args, **kwargs: 1.0
+    m.main(1, 2, 128, 64)
+
+
 def gemv(m):
     sys.argv += ["--n=256", "--k=512"]
     m.main(do_bench=False)
@@ -271,7 +276,7 @@ DRIVERS = {
     "dequantize_gemm/example_dequant_gemv_fp16xint4": packed_gemv,
     "gemv/example_gemv": gemv,
     "linear_attention/example_retention_fwd": retention,
-    "amd/example_amd_flash_attn_bwd": main(1, 2, 128, 64),
+    "amd/example_amd_flash_attn_bwd": attention_gradients,
     "amd/example_amd_flash_attn_fwd": main(1, 2, 128, 64),
     "attention_sink/example_gqa_sink_bwd_bhsd": main(1, 64, 128, 64, 8),
     "attention_sink/example_gqa_sink_bwd_varlen": main(2, 2, 128, 128, 64, 2),

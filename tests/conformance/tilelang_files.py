@@ -19,6 +19,8 @@ from corelane.compat.tilelang import autotuner, language
 from corelane.tile import profiler, testing
 from corelane.tuning import stopwatch
 
+COMPLAINT = r"(?i:\bfail|mismatch detected|not close|incorrect)|❌|✗"
+
 
 class GpuPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Lets a file import what only its timing or its progress bar needs, if that is not installed."""
@@ -38,7 +40,7 @@ class GpuPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 def make_strict():
     """No element may miss a tolerance, nothing is timed twice, and a tuner tries only its first candidate."""
-    close, candidates = testing.torch_assert_close, autotuner._Tuned._candidates
+    close, allclose, candidates = testing.torch_assert_close, torch.allclose, autotuner._Tuned._candidates
 
     @noted
     def every_element(a, b, rtol=1e-2, atol=1e-3, max_mismatched_ratio=None, **rest):
@@ -49,6 +51,12 @@ def make_strict():
             atol = 0.02
         close(a, b, rtol, atol, 0, equal_nan=False)
 
+    @noted
+    def insisting(*args, **kwargs):  # on what many files only print
+        assert allclose(*args, **kwargs), "torch.allclose is false"
+        return True
+
+    torch.allclose = insisting
     for module in (testing, profiler, tilelang.testing, tilelang.utils, tilelang.utils.tensor):
         module.torch_assert_close = every_element
     for module in (profiler, stopwatch, tilelang.profiler):
@@ -86,5 +94,6 @@ def cases(checkout):
         case = chosen.get(path) or Case(path, driver, note=tilelang_examples.NOTES.get(name, ""))
         if name in linear_attention_examples.DRIVERS:
             case = linear_attention_examples.with_triton(case)
+        case = replace(case, complaint=COMPLAINT)
         found.append(case if case.drive else replace(case, verdict=blocked(checkout / f"{path}.py")))
     return found

@@ -98,7 +98,7 @@ CASES = [
     Case(LANGUAGE + "annotate_safe_value"),
     Case(LANGUAGE + "transpose"),
     Case("examples/norm/rms_norm", rms_norms),
-    Case("examples/online_softmax/online_softmax", on_import),
+    Case("examples/online_softmax/online_softmax", on_import, edits=(("M = 8192", "M = 64"),)),
     Case("examples/topk/example_topk", lambda m: m.main([])),
     Case(LANGUAGE + "scan", select="not annotations_preserved", note="without one test that reads TVM's IR text"),
     Case("examples/norm/layernorm", layer_norm),

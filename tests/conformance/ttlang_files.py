@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import partial
 from unittest.mock import MagicMock
 
-from harness import Case, names
+import torch
+from harness import Case, close, names
 
 HAS_KERNEL = r"@(ttl\.)?(operation|kernel|atom|pykernel_gen)\b"
 COMPLAINT = r"\bFAIL|BAD\b|MISMATCH|WARNING: Result|Output unchanged|PASS\w*: False|match: False"
@@ -22,6 +23,27 @@ REFUSALS = {
 SHRUNK = {
     "matmul-tutorial": (r"\b8192\b", "1024"),
     "test_mcast_matmul": ("10240, 8192, 13312", "1024, 512, 1024"),
+    "test_matmul_with_bias_spmd": ("8192, 8192, 8192", "2048, 512, 1024"),
+    "test_minimal_matmul_pipes": ("_DIM = 4096", "_DIM = 1024"),
+    "test_large_dram_streaming": (r"\(10240, 10240\)", "(2048, 2048)"),
+}
+
+
+def compared(name, reference, count):
+    """A driver for a file that compares no values: its operation, on this many inputs of 8 x 8 tiles."""
+
+    def drive(m):
+        inputs, out = torch.randn(count, 256, 256), torch.empty(256, 256)
+        tensors = [m.ttnn.from_torch(x) if hasattr(m, "ttnn") else x for x in (*inputs, out)]
+        getattr(m, name)(*tensors)
+        close(tensors[-1].to_torch() if hasattr(m, "ttnn") else out, reference(*inputs), 1e-6)
+
+    return drive
+
+
+DRIVERS = {
+    "test_accessor_creation": compared("simple_add_with_accessors", torch.add, 2),
+    **dict.fromkeys(("test_grid_auto", "test_grid_full"), compared("auto_grid_kernel", lambda a: 2 * a, 1)),
 }
 
 
@@ -40,7 +62,9 @@ def case_for(checkout, path, group):
     case = Case(path, group=group, before=partial(prepare, checkout.absolute()), refusal=REFUSALS.get(name, ""))
     case = replace(case, edits=tuple(edit for word, edit in SHRUNK.items() if word in path))
     if re.search(r"^(from|import) sim\b", text, re.MULTILINE):
-        return replace(case, verdict=("left out", "it imports the old simulator"))
+        case = replace(case, group="examples for the old simulator")
+    if name in DRIVERS:
+        return replace(case, drive=DRIVERS[name])
     if group == "tests" and not re.search(r"^device = ttnn.open_", text, re.MULTILINE):
         return replace(case, flags=("--noconftest", "-p", "conftest"))
     return replace(case, script=is_script(text), complaint=COMPLAINT)
