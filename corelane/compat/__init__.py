@@ -9,6 +9,7 @@ import importlib.util
 import sys
 from collections.abc import Sequence
 from importlib.machinery import PathFinder
+from pathlib import Path
 from types import ModuleType
 from typing import ClassVar
 
@@ -25,9 +26,16 @@ def _no_module(name: str, parent: ModuleType) -> ModuleNotFoundError:
     from corelane.compat import gaps
 
     owner, _, last = name.rpartition(".")
-    siblings = [each for each, member in vars(parent).items() if isinstance(member, ModuleType) and each != "gaps"]
+    modules = {each: member for each, member in vars(parent).items() if isinstance(member, ModuleType)}
+    siblings = [each for each, member in modules.items() if "__getattr__" in vars(member)]  # the rest are internal
     message = f"Corelane's adapter for {name.partition('.')[0]} has no module {name}"
     return ModuleNotFoundError(gaps.at_callers_line(message, gaps.nearest(last, siblings, owner)), name=name)
+
+
+def _means_ttlangs_simulator() -> bool:
+    """`sim` is a common name, so a script's own module keeps it."""
+    spec = PathFinder.find_spec("sim")
+    return spec is None or any(Path(folder, "ttnnsim.py").exists() for folder in spec.submodule_search_locations or ())
 
 
 class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -39,7 +47,8 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         package = name.partition(".")[0]
         # TileLang brings its own TVM, which stands in unless one is installed.
         is_bundled = package == "tvm" and "tilelang" in sys.modules and not PathFinder.find_spec("tvm")
-        if package in self.real or (package not in _ADAPTED and not is_bundled):
+        is_simulator = package == "sim" and not self.real and _means_ttlangs_simulator()
+        if package in self.real or not (package in _ADAPTED or is_bundled or is_simulator):
             return None
         ours = f"{__name__}.{'tilelang.' * is_bundled}{name}"
         try:

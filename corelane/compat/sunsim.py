@@ -62,6 +62,9 @@ class Output(Input):
         super().__init__(np.full(shape, 0 if is_exact else np.nan, dtype), placement, layout)
 
 
+gaps.check_calls(globals(), ("Input", "Output", "R", "S"))
+
+
 def launch(call: Callable[..., Any], program: PrimFunc, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Call a kernel as the simulator's back end does. The chip would misread a tensor that is placed another way."""
     mesh = kwargs.get("mesh")

@@ -149,6 +149,12 @@ gaps.lacks(
     "initialize_jit_mode is_lazy_mode parse_cache_key",
     "The decorator's settings are not kept as members.",
 )
+gaps.lacks(
+    PrimFunc,
+    "tilelang.PrimFunc",
+    "attrs body buffer_map params ret_type show specialize with_attr with_body without_attr",
+    "A program here is not TVM's IR, and can only be printed or compiled.",
+)
 gaps.lacks(Profiler, "tilelang.Profiler", "adapter params result_idx with_default_adapter", "Ask the kernel.")
 
 

@@ -48,6 +48,9 @@ class IRModule(dict[str, Any]):
     __str__ = script
 
 
+gaps.check_calls(globals(), ("IRModule",))
+gaps.check_class(Target, "tvm.target.Target")
+
 _SHARED = (
     *("Cast", "Select", "And", "Or", "Not", "PrimFunc", "reinterpret", "if_then_else", "min", "max", "abs"),
     *("floordiv", "floormod", "truncdiv", "truncmod", "ceildiv", "shift_left", "shift_right"),

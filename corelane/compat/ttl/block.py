@@ -54,6 +54,11 @@ def raw_element_read(block: Block, *coords: object) -> Any:
     return current().engine.settle(block[coords], "element")
 
 
+def read_index(block: Block, *coords: object) -> Any:
+    """An element as an integer, truncated."""
+    return current().engine.settle(functions.cast(block[coords], dtypes.int32), "index")
+
+
 def raw_element_write(block: View, *coords_and_value: object) -> None:
     block[coords_and_value[:-1]] = coords_and_value[-1]
 
@@ -82,7 +87,8 @@ def mask_posinf(expr: object, mask_blk: object) -> Any:
 
 
 @gaps.also_named(input="block")
-def transpose(block: Block) -> Block:
+def transpose(block: Block, output: object = None) -> Block:
+    """February's took the block that the result was for."""
     return _value(block.transpose())
 
 

@@ -86,6 +86,9 @@ class TensorArgument(Symbol):
         return _sliced(self.tensor, [ex.ZERO] * len(self.shape), self.shape, self.layout is Layout.TILE, key)
 
 
+gaps.check_class(TensorArgument, "ttl.TensorArgument")
+
+
 def _sliced(
     tensor: ir.Tensor, corner: Sequence[ir.Expr], shape: Sequence[int], tiled: bool, key: object
 ) -> TensorSlice:
@@ -116,11 +119,11 @@ def _check_slice(axis: str, start: ir.Expr, length: int, count: int, unit: str) 
 class BufferBlock(SlotView):
     """A slot that notes whether the source releases it. If not, the adapter will."""
 
-    def push(self) -> None:
+    def push(self, *, kernel: object = None) -> None:
         state().released.add(self.slot)
         super().push()
 
-    def pop(self) -> None:
+    def pop(self, *, kernel: object = None) -> None:
         state().released.add(self.slot)
         super().pop()
 
@@ -202,5 +205,8 @@ def make_dataflow_buffer_like(likeness_tensor: object, shape: object, block_coun
     return DataflowBuffer(likeness_tensor, shape, block_count)
 
 
-def make_dfb(dtype: object, shape: object, block_count: int = 2) -> DataflowBuffer:
+def make_dfb(dtype: object, shape: object, block_count: int = 2, tile: object = TILE_SHAPE) -> DataflowBuffer:
+    if as_shape(tile) != TILE_SHAPE:
+        hint = "Use whole tiles, or a buffer like a row-major tensor."
+        raise CompileError(f"Corelane's adapter has only tiles of {TILE_SHAPE}, not {tile}", caller_span(), hint)
     return DataflowBuffer(_Kind(data_type(dtype)), shape, block_count)

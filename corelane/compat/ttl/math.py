@@ -21,7 +21,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import as_dtype, float32
 
 abs, sqrt, rsqrt, square, recip, pow = ours.abs, ours.sqrt, ours.rsqrt, ours.square, ours.reciprocal, ours.pow
-exp, exp2, expm1, log, logp1 = ours.exp, ours.exp2, ours.expm1, ours.log, ours.log1p
+exp2, expm1, log, logp1 = ours.exp2, ours.expm1, ours.log, ours.log1p
 sin, cos, tan, asin, acos, atan = ours.sin, ours.cos, ours.tan, ours.asin, ours.acos, ours.atan
 tanh, asinh, acosh, atanh = ours.tanh, ours.asinh, ours.acosh, ours.atanh
 relu, selu, gelu, silu = ours.relu, ours.selu, ours.gelu, ours.silu
@@ -32,7 +32,20 @@ add, sub, mul, div = (lambda a, b: a + b), (lambda a, b: a - b), (lambda a, b: a
 __getattr__ = gaps.absent(__name__)
 
 
-where = blocks.where
+where, power = blocks.where, pow
+
+
+def select(condition: Any, true_value: object, false_value: object) -> Any:
+    """`ttl.where`, the compiler's. It takes all but 0 for true, and `ttl.block.where` only 1."""
+    return values.where(condition != 0, true_value, false_value)
+
+
+@gaps.also_named(input="block")
+def exp(
+    block: Any, *, approx: bool = False, scale: Any = None, skip_clamp_check: bool = False, iterations: int = 8
+) -> Any:
+    """Of `scale * block`. The rest trade a chip's accuracy for speed, and change nothing here."""
+    return ours.exp(block if scale is None else block * scale)
 
 
 def neg(block: Any) -> Any:
@@ -58,6 +71,8 @@ def broadcast(input: Block, output: Block | None = None, dims: Sequence[int] = (
     """Until May 2026 the shape was another block's, or was left to the expression around this one."""
     if shape is not None:
         return blocks.broadcast(input, dims, shape)
+    if isinstance(output, Sequence):  # the simulator's order: the block, `dims`, and perhaps the shape
+        return broadcast(input, None, output, dims or None)
     axes, have = axes_of(input, dims), in_units(input)
     by_tile = [axis for axis in axes if have[axis] > 1 and axis >= input.ndim - 2 and is_tiled(input)]
     single = [axis for axis in axes if axis not in by_tile]

@@ -20,7 +20,8 @@ def grid_size(dims: int = 2) -> Any:
 
 
 def node(dims: int = 2) -> Any:
-    current()  # only a thread runs on a node
+    if not (found := current_state.get()) or not found.has_threads:
+        current()  # the body is itself a thread's work
     y, x = Scalar(ir.CoreIndex(0)), Scalar(ir.CoreIndex(1))
     if as_size(dims, "`dims`") != 1:
         return x, y, *[0] * (dims - 2)

@@ -11,10 +11,11 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import FunctionType, ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
+from corelane.compat import gaps
 from corelane.compat.ttl import completion, equal_writes, threads
 from corelane.compat.ttl.buffers import TensorArgument, accumulate, in_units, is_tiled
 from corelane.compat.ttl.launching import Launcher
@@ -131,12 +132,22 @@ def _thread(role: Literal["compute", "datamovement"], function: Any) -> None:
     outline().programs[-1].engine = ThreadEngine
 
 
-def compute(verbose: bool = False) -> Callable[[Any], None]:
+def compute(verbose: bool = False, *, kernel: object = None) -> Callable[[Any], None]:
     return functools.partial(_thread, "compute")
 
 
-def datamovement(verbose: bool = False) -> Callable[[Any], None]:
+def datamovement(verbose: bool = False, *, kernel: object = None) -> Callable[[Any], None]:
     return functools.partial(_thread, "datamovement")
+
+
+class KernelKind(gaps.Choice):
+    COMPUTE, DATA_MOVEMENT = range(2)
+
+
+class ThreadName(NamedTuple):
+    """`ttl.Kernel`, which chooses a thread for `kernel=`. Here a statement's buffers do that."""
+
+    kind: object
 
 
 def Program(*declared: object) -> Callable[..., None]:
@@ -182,7 +193,8 @@ class _OnOneDevice(Kernel):
 
     def _understood(self, call: inspect.BoundArguments, names: Names, grid: tuple[int, int]) -> _Traced:
         """A trace, made again if it shows that the body has no threads or that lone coordinates are numbers."""
-        found = State(numbers_nodes=grid[0] == 1)
+        has_threads = not {"compute", "datamovement"}.isdisjoint(self._function.__code__.co_names)
+        found = State(has_threads=has_threads, numbers_nodes=grid[0] == 1)
         while True:
             is_unified, numbers_nodes = found.is_unified, found.numbers_nodes
             try:
@@ -194,13 +206,12 @@ class _OnOneDevice(Kernel):
                     return traced
                 numbers_nodes = True
             except Error as error:
-                has_threads = not {"compute", "datamovement"}.isdisjoint(self._function.__code__.co_names)
                 is_steered = error.message.startswith(_AT_RUN_TIME) and not has_threads
                 is_unified |= error.message == _NOT_IN_A_THREAD or is_steered
                 numbers_nodes |= found.has_lone_coordinate and is_unified == found.is_unified
                 if (is_unified, numbers_nodes) == (found.is_unified, found.numbers_nodes):
                     raise
-            found = State(is_unified=is_unified, numbers_nodes=numbers_nodes)
+            found = State(has_threads=has_threads, is_unified=is_unified, numbers_nodes=numbers_nodes)
 
     def _completed(self, call: inspect.BoundArguments, names: Names, grid: tuple[int, int]) -> ir.Launch:
         launch, found, routes = self._understood(call, names, grid)
@@ -262,6 +273,11 @@ def _layout_of(value: Any) -> Layout | None:
 
 class Operation:
     def __init__(self, function: Callable[..., Any], grid: Any) -> None:
+        if not callable(function):
+            hint = "It needs its parentheses, as in @ttl.operation(grid=(1, 1))."
+            raise CompileError(
+                f"@ttl.operation goes on a function, not a {type(function).__name__}", caller_span(), hint
+            )
         functools.update_wrapper(self, function)
         self._function, self._grid = function, grid
         self._names = tuple(inspect.signature(function).parameters)
@@ -282,6 +298,9 @@ class Operation:
             kernel.run(args, kwargs, device)
 
 
+gaps.check_class(Operation, "ttl.Operation")
+
+
 def _rows_and_columns(grid: Any) -> tuple[int, int]:
     if not isinstance(grid, tuple | list) or not 1 <= len(grid) <= 2:
         raise CompileError(f'a grid is (x, y), "full" or "auto", not {grid!r}', caller_span())
@@ -290,11 +309,12 @@ def _rows_and_columns(grid: Any) -> tuple[int, int]:
 
 
 def operation(
-    grid: str | Sequence[int] | Callable[..., Sequence[int]] = "full",
+    grid: str | Sequence[int] | Callable[..., Sequence[int]] | None = "full",
     fp32_dest_acc_en: bool | None = None,
     dst_full_sync_en: bool | None = None,
     *,
     options: str | None = None,
+    math_fidelity: str | None = None,
     memory_space: str = "L1",
     tiled: bool = True,
     num_outs: int = 1,
@@ -305,5 +325,5 @@ def operation(
     """
     if callable(grid):
         return lambda function: Operation(function, lambda *args, **kwargs: _rows_and_columns(grid(*args, **kwargs)))
-    size = None if grid in ("full", "auto") else _rows_and_columns(grid)
+    size = None if grid in ("full", "auto", None) else _rows_and_columns(grid)
     return lambda function: Operation(function, size)

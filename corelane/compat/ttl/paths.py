@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from corelane.compat import gaps, ttnn
@@ -18,7 +19,9 @@ def _pykernel_gen(*args: Any, **kwargs: Any) -> Any:
     return (early.pykernel_gen if "block_factors" in kwargs else operation)(*args, **kwargs)
 
 
-def add(package: str) -> None:
+def add(package: str, language: Mapping[str, object]) -> None:
+    for name in ("ttl", "operators", "pipe", "dataflow_buffer", "circular_buffer"):
+        gaps.module(f"{package}.{name}", _WHY, **language)
     gaps.module(
         f"{package}.dtype_utils",
         _WHY,
@@ -28,4 +31,5 @@ def add(package: str) -> None:
     )
     gaps.module(f"{package}.diagnostics", _WHY, TTLangCompileError=Error)
     names = {name: getattr(early, name) for name in early.__all__}
-    gaps.module(f"{package}.ttl_api", _WHY, **names | {"pykernel_gen": _pykernel_gen})
+    later = {"pykernel_gen": _pykernel_gen, "_detect_device_arch": lambda device: None}  # which means unknown
+    gaps.module(f"{package}.ttl_api", _WHY, **names | later)

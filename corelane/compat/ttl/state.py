@@ -19,6 +19,7 @@ class State:
     latest: dict[tuple[ir.Ring, bool], Any] = field(default_factory=dict)  # its last block, reserved or waited for
     by_hand: set[tuple[ir.Ring, bool]] = field(default_factory=set)  # the sides that are released through the buffer
     accumulated: set[ir.Ring] = field(default_factory=set)  # those with a reserved block that is added to
+    has_threads: bool = False  # its source names the decorators of threads
     is_unified: bool = False  # the operation's body has no threads, and is traced as one
     numbers_nodes: bool = False  # a lone coordinate, as in (3,), is a node's number and not a place in the first row
     has_lone_coordinate: bool = False

@@ -11,6 +11,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any, Literal
 
+from corelane.compat import gaps
 from corelane.compat.ttlang.releases import release_at_loop_ends
 from corelane.compat.ttlang.threads import CircularBuffer, Resident, Semaphore, ThreadEngine, rectangle
 from corelane.dataflow import ir
@@ -40,6 +41,7 @@ __all__ = [
     "dma",
     "pykernel_gen",
 ]
+__getattr__ = gaps.absent(__name__)
 
 
 class TensorAccessor(Symbol):

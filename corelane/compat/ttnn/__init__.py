@@ -1,6 +1,5 @@
 """The `ttnn` host calls that TT-Lang programs use. docs/ttlang.md lists them."""
 
-from enum import Enum
 from types import SimpleNamespace
 
 from torch import bfloat16, float16, float32, int32, uint8, uint16, uint32
@@ -17,8 +16,10 @@ from corelane.compat.ttnn.devices import (
     CoreRangeSet,
     Device,
     FabricConfig,
+    FabricReliabilityMode,
     GetNumAvailableDevices,
     Layout,
+    MathFidelity,
     MemoryConfig,
     MeshDevice,
     MeshShape,
@@ -54,15 +55,18 @@ from corelane.compat.ttnn.layers import (
     linear,
     lt,
     ne,
+    pow,
     rms_norm,
     sin,
     softplus,
     sort,
     square,
     topk,
+    where,
 )
 from corelane.compat.ttnn.layers import scaled_dot_product_attention as _attention
 from corelane.compat.ttnn.operations import (
+    UnaryOpType,
     abs,
     add,
     all_gather,
@@ -128,6 +132,7 @@ from corelane.compat.ttnn.tensors import (
     ShardTensorToMesh,
     Tensor,
     from_torch,
+    get_device_tensors,
     to_torch,
 )
 from corelane.dataflow.ir.dtypes import bfloat4_b, bfloat8_b
@@ -141,13 +146,14 @@ close_mesh_device, get_num_devices, Shape, sub, mul, div = (
     multiply,
     divide,
 )
-DataType = SimpleNamespace(
+DataType = gaps.module(
+    f"{__name__}.DataType",
     **{"BFLOAT16": bfloat16, "FLOAT32": float32, "BFLOAT8_B": bfloat8_b, "BFLOAT4_B": bfloat4_b},
     **{"INT32": int32, "UINT8": uint8, "UINT16": uint16, "UINT32": uint32},
 )
 # They tune ttnn's own kernels, whose work torch does here.
-MathFidelity, WormholeComputeKernelConfig = Enum("MathFidelity", "LoFi HiFi2 HiFi3 HiFi4"), SimpleNamespace
-SDPAProgramConfig, CloseDevice, copy_host_to_device_tensor = SimpleNamespace, close_device, copy
+WormholeComputeKernelConfig = SDPAProgramConfig = SimpleNamespace
+CloseDevice, copy_host_to_device_tensor = close_device, copy
 # A composer says which axes lie along the mesh, just as a mapper does.
 ConcatMeshToTensor, ConcatMesh2dToTensor = ShardTensorToMesh, ShardTensor2dMesh
 
@@ -169,11 +175,17 @@ __all__ = [  # noqa: RUF022
     "addcmul", "ceil", "clamp", "cos", "embedding", "eq", "floor", "gather", "ge", "gt", "layer_norm", "le", "linear",
     "lt", "ne", "rms_norm", "sin", "softplus", "sort", "square", "topk",
     "CloseDevice", "SDPAProgramConfig", "copy_host_to_device_tensor",
+    "FabricReliabilityMode", "UnaryOpType", "get_device_tensors", "pow", "where",
 ]  # fmt: skip
 
 gaps.check_calls(globals())
-__getattr__ = gaps.absent(__name__, "It has the host calls around TT-Lang's kernels, and none for Metalium's C++ ones.")
+__getattr__ = gaps.absent(
+    __name__,
+    "It has the host calls around TT-Lang's kernels, and none for Metalium's C++ ones.",
+    {"trace": "Nothing is recorded to be replayed. Make the calls again: their kernels are cached."},
+)
 _ttnn = gaps.module(f"{__name__}._ttnn")
 gaps.module(f"{__name__}._ttnn.multi_device", SystemMeshDescriptor=SystemMeshDescriptor)
 device = gaps.module(f"{__name__}.device", get_max_worker_l1_unreserved_size=get_max_worker_l1_unreserved_size)
 transformer = gaps.module(f"{__name__}.transformer", scaled_dot_product_attention=_attention)
+gaps.check_calls(vars(transformer))

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from enum import Enum
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from corelane.compat import gaps
 from corelane.dataflow.errors import ArgumentError
@@ -15,14 +14,39 @@ from corelane.dataflow.machine.mesh import find_mesh
 from corelane.runtime.driver.session import Settings
 
 TILE_SIZE = 32
-Layout = Enum("Layout", "TILE ROW_MAJOR")
-FabricConfig = Enum("FabricConfig", "DISABLED FABRIC_1D FABRIC_1D_RING FABRIC_2D")
-BufferType = Enum("BufferType", "DRAM L1")
-ShardStrategy = Enum("ShardStrategy", "HEIGHT WIDTH BLOCK")
-ShardOrientation = Enum("ShardOrientation", "ROW_MAJOR COL_MAJOR")
-TensorMemoryLayout = Enum("TensorMemoryLayout", "INTERLEAVED HEIGHT_SHARDED WIDTH_SHARDED BLOCK_SHARDED")
-
 _available = 4
+
+
+class Layout(gaps.Choice):
+    TILE, ROW_MAJOR = range(1, 3)
+
+
+class FabricConfig(gaps.Choice):
+    DISABLED, FABRIC_1D, FABRIC_1D_RING, FABRIC_2D = range(1, 5)
+
+
+class FabricReliabilityMode(gaps.Choice):
+    STRICT_INIT, RELAXED_INIT = range(1, 3)
+
+
+class MathFidelity(gaps.Choice):
+    LoFi, HiFi2, HiFi3, HiFi4 = range(1, 5)
+
+
+class BufferType(gaps.Choice):
+    DRAM, L1 = range(1, 3)
+
+
+class ShardStrategy(gaps.Choice):
+    HEIGHT, WIDTH, BLOCK = range(1, 4)
+
+
+class ShardOrientation(gaps.Choice):
+    ROW_MAJOR, COL_MAJOR = range(1, 3)
+
+
+class TensorMemoryLayout(gaps.Choice):
+    INTERLEAVED, HEIGHT_SHARDED, WIDTH_SHARDED, BLOCK_SHARDED = range(1, 5)
 
 
 class CoreCoord(NamedTuple):
@@ -53,6 +77,9 @@ class CoreRange(NamedTuple):
     def num_cores(self) -> int:
         return len(self.cores(False))
 
+    def grid_size(self) -> CoreCoord:
+        return CoreCoord(self.end.x - self.start.x + 1, self.end.y - self.start.y + 1)
+
 
 class CoreRangeSet:
     def __init__(self, ranges: Iterable[CoreRange]) -> None:
@@ -69,6 +96,12 @@ class CoreRangeSet:
 
     def num_cores(self) -> int:
         return sum(part.num_cores() for part in self._ranges)
+
+    def bounding_box(self) -> CoreRange:
+        if not self._ranges:
+            raise ArgumentError("an empty set of cores has no bounding box", caller_span())
+        xs, ys = zip(*(corner for part in self._ranges for corner in part), strict=True)
+        return CoreRange(CoreCoord(min(xs), min(ys)), CoreCoord(max(xs), max(ys)))
 
 
 def split_work_to_cores(
@@ -103,6 +136,9 @@ class MemoryConfig(NamedTuple):
     memory_layout: Any = TensorMemoryLayout.INTERLEAVED
     buffer_type: Any = BufferType.DRAM
     shard_spec: ShardSpec | None = None
+
+    def is_sharded(self) -> bool:
+        return self.shard_spec is not None
 
 
 DRAM_MEMORY_CONFIG, L1_MEMORY_CONFIG = MemoryConfig(), MemoryConfig(buffer_type=BufferType.L1)
@@ -165,15 +201,19 @@ class MeshDevice:
     def num_devices(self) -> int:
         return self.shape.rows * self.shape.cols
 
-    def __getattr__(self, name: str) -> NoReturn:
-        gaps.no_member(self, "ttnn.Device", name)
-
     def get_num_devices(self) -> int:
         return self.num_devices
 
     def compute_with_storage_grid_size(self) -> CoreCoord:
         rows, columns = Settings().resolved().mesh_for(None).grid
         return CoreCoord(columns, rows)
+
+    @property
+    def core_grid(self) -> CoreGrid:
+        return CoreGrid(**self.compute_with_storage_grid_size()._asdict())
+
+    def enable_program_cache(self) -> None:
+        """Kernels are always cached."""
 
 
 Device = MeshDevice
@@ -213,5 +253,5 @@ def synchronize_device(device: MeshDevice, **_: object) -> None:
     """Every call has finished by the time it returns."""
 
 
-def set_fabric_config(config: FabricConfig) -> None:
+def set_fabric_config(config: FabricConfig, reliability_mode: FabricReliabilityMode | None = None) -> None:
     """Devices exchange data through memory, whatever the fabric."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from corelane.compat.ttnn.operations import lifted
+from corelane.compat.ttnn.operations import activated, lifted
 from corelane.compat.ttnn.tensors import Tensor
 
 
@@ -25,8 +25,11 @@ def _in_float32(function: Any) -> Callable[..., Tensor]:
     return lifted(operation)
 
 
-def _linear(a: Any, b: Any, bias: Any = 0, transpose_a: bool = False, transpose_b: bool = False) -> Any:
-    return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b) + (0 if bias is None else bias)
+def _linear(
+    a: Any, b: Any, bias: Any = 0, transpose_a: bool = False, transpose_b: bool = False, activation: Any = None
+) -> Any:
+    product = (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
+    return activated(product + (0 if bias is None else bias), activation)
 
 
 def _rms_norm(x: Any, epsilon: float = 1e-12, weight: Any = None, bias: Any = None) -> Any:
@@ -64,6 +67,8 @@ floor, ceil, sin, cos, square, clamp = map(
     lifted, (torch.floor, torch.ceil, torch.sin, torch.cos, torch.square, torch.clamp)
 )
 eq, ne, lt, le, gt, ge = map(_comparison, (torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge))
+pow = lifted(torch.pow)
+where = lifted(lambda condition, yes, no: torch.where(condition != 0, yes, no))
 gather = lifted(lambda x, dim, index: x.gather(dim, index.long()))
 sort = _with_indices(
     lambda x, dim=-1, descending=False, stable=True: x.sort(dim=dim, descending=descending, stable=True)

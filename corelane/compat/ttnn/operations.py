@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from corelane.compat import gaps
 from corelane.compat.ttnn.devices import Layout, MemoryConfig, MeshDevice
 from corelane.compat.ttnn.tensors import (
     DataType,
@@ -24,7 +25,29 @@ from corelane.dataflow.errors import ArgumentError
 from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.ir.dtypes import Format
 
-_SCHEDULING = ("compute_kernel_config", "program_config", "core_grid", "use_multicore", "fast_and_approximate_mode")
+_SCHEDULING = (
+    *("compute_kernel_config", "program_config", "core_grid", "use_multicore", "fast_and_approximate_mode"),
+    "numeric_stable",
+)
+_ACTIVATIONS: dict[str, Any] = {
+    "relu": torch.relu,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "exp": torch.exp,
+}
+
+
+class UnaryOpType(gaps.Choice):
+    RELU, SILU, GELU, SIGMOID, TANH, EXP = _ACTIVATIONS
+
+
+def activated(x: Any, *activations: str | UnaryOpType | None) -> Any:
+    """`x` after these functions in turn."""
+    for each in filter(None, activations):
+        x = _ACTIVATIONS[(each if isinstance(each, UnaryOpType) else getattr(UnaryOpType, str(each).upper())).value](x)
+    return x
 
 
 def copy(input_a: Tensor, input_b: Tensor) -> Tensor:
@@ -66,13 +89,29 @@ def _maker(make: Any) -> Callable[..., Tensor]:
     return operation
 
 
-def _product(a: torch.Tensor, b: torch.Tensor, transpose_a: bool = False, transpose_b: bool = False) -> torch.Tensor:
+def _product(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False, activation: Any = None) -> Any:
     a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
     # Narrow floats accumulate in float32, which is also far quicker on CPUs that lack them.
-    return (a.float() @ b.float()).to(a.dtype) if a.is_floating_point() and a.itemsize < 4 else a @ b
+    is_narrow = a.is_floating_point() and a.itemsize < 4
+    return activated(a.float() @ b.float() if is_narrow else a @ b, activation).to(a.dtype)
 
 
-add, subtract, multiply, divide = map(lifted, (torch.add, torch.sub, torch.mul, torch.div))
+def _binary(function: Any) -> Callable[..., Tensor]:
+    def operation(
+        a: Any,
+        b: Any,
+        activations: Any = None,
+        input_tensor_a_activations: Any = None,
+        input_tensor_b_activations: Any = None,
+        **rest: Any,
+    ) -> Any:
+        a, b = activated(a, *input_tensor_a_activations or ()), activated(b, *input_tensor_b_activations or ())
+        return activated(function(a, b, **rest), *activations or ())
+
+    return lifted(operation)
+
+
+add, subtract, multiply, divide = map(_binary, (torch.add, torch.sub, torch.mul, torch.div))
 relu, exp, sqrt, sigmoid, tanh = map(lifted, (torch.relu, torch.exp, torch.sqrt, torch.sigmoid, torch.tanh))
 neg, abs, log, rsqrt, reciprocal = map(lifted, (torch.neg, torch.abs, torch.log, torch.rsqrt, torch.reciprocal))
 maximum, minimum, gelu, silu = map(lifted, (torch.maximum, torch.minimum, functional.gelu, functional.silu))
@@ -92,8 +131,8 @@ def squeeze(input_tensor: Tensor, dim: int | None = None) -> Tensor:
     return reshaped(lambda shard: shard.squeeze() if dim is None else shard.squeeze(dim), input_tensor)
 
 
-def to_memory_config(tensor: Tensor, memory_config: MemoryConfig) -> Tensor:
-    return replace(on_each_device(torch.clone, tensor), config=memory_config)
+def to_memory_config(tensor: Tensor, memory_config: MemoryConfig, dtype: DataType | None = None) -> Tensor:
+    return replace(on_each_device(torch.clone, tensor, dtype=dtype), config=memory_config)
 
 
 def get_memory_config(tensor: Tensor) -> MemoryConfig:
@@ -101,7 +140,7 @@ def get_memory_config(tensor: Tensor) -> MemoryConfig:
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    return checked(tensor).config.shard_spec is not None
+    return checked(tensor).is_sharded()
 
 
 def _collective(tensor: Tensor, axis: int | None, combine: Callable[[list[torch.Tensor]], torch.Tensor]) -> Tensor:

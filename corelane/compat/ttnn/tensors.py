@@ -35,6 +35,8 @@ def by_torch() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, TypeError, IndexError) as error:
+        if gaps.unknown_keyword(error):
+            raise  # the call that was given it says so
         raise ArgumentError(str(error).partition("\n")[0], caller_span()) from None
 
 
@@ -89,9 +91,6 @@ class Tensor:
         hint = "Pass it to the operation as an argument of its own, or convert it with ttnn.to_torch()."
         raise ArgumentError("only an operation's arguments can be sliced", caller_span(), hint)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        gaps.no_member(self, "ttnn.Tensor", name)
-
     def deallocate(self, force: bool = True) -> None:
         """Python frees it when nothing refers to it."""
 
@@ -100,6 +99,12 @@ class Tensor:
 
     def memory_config(self) -> MemoryConfig:
         return self.config
+
+    def is_sharded(self) -> bool:
+        return self.config.is_sharded()
+
+    def cpu(self) -> Tensor:
+        return on_each_device(torch.clone, self)
 
     def to_torch(self) -> Any:
         return to_torch(self)
@@ -210,7 +215,14 @@ def from_torch(
     return converted(Tensor(shards, layout, mesh, (across, along), memory_config or DRAM_MEMORY_CONFIG), dtype)
 
 
-def to_torch(tensor: Tensor | torch.Tensor, dtype: torch.dtype | None = None, mesh_composer: Any = None) -> Any:
+def get_device_tensors(tensor: Tensor) -> list[Tensor]:
+    """Each device's shard."""
+    return [replace(tensor, shards=[shard], mesh=SINGLE, dims=(None, None)) for shard in checked(tensor).shards]
+
+
+def to_torch(
+    tensor: Tensor | torch.Tensor, dtype: torch.dtype | None = None, mesh_composer: Any = None, device: object = None
+) -> Any:
     """A copy on the host. Without a composer, the shards are joined as they were split."""
     if isinstance(tensor, torch.Tensor):
         return tensor

@@ -23,7 +23,7 @@ from corelane.dataflow.frontend.engine.frames import Closure, Frame
 from corelane.dataflow.frontend.engine.intrinsics import Text, is_symbolic
 from corelane.dataflow.frontend.engine.loops import Loop, Range
 from corelane.dataflow.frontend.engine.merging import Unusable, move_all, phi_for
-from corelane.dataflow.frontend.engine.misfits import what_it_takes
+from corelane.dataflow.frontend.engine.misfits import what_it_has, what_it_takes
 from corelane.dataflow.frontend.engine.native import END, Countdown, Generator, Native, is_lazy, is_plain
 from corelane.dataflow.frontend.engine.reachability import CONTAINERS
 from corelane.dataflow.frontend.engine.values import (
@@ -86,7 +86,7 @@ class Evaluator(Native, ABC):
         except RecursionError:
             raise CompileError("this nests too deeply, or is a recursion that does not end", span) from None
         except Exception as error:
-            raise CompileError(f"{type(error).__name__}: {error}", span) from error
+            raise CompileError(f"{type(error).__name__}: {error}", span, what_it_has(error)) from error
         finally:
             self.builder.span = outer
 

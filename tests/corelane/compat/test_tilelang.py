@@ -142,7 +142,8 @@ def first_as_float(x: T.Tensor((8,), "uint16"), y: T.Tensor((8,), "bfloat16")):
 
 y = tilelang.compile(first_as_float, out_idx=1)(torch.full((8,), 128, dtype=torch.uint16, device="cuda"))
 assert y[0] == 2, y
-for line in ("from tvm.tirx import Selekt", "import tilelang.engine.callbacks", "tilelang.par_compiled"):
+LAST = "from tilelang.language import ceildivv"
+for line in ("from tvm.tirx import Selekt", "import tilelang.engine.callbacks", "tilelang.par_compiled", LAST):
     try:
         exec(line)
     except (ImportError, AttributeError) as error:
@@ -155,8 +156,8 @@ def test_portable_names_are_there_and_others_name_their_nearest(tmp_path):
     (tmp_path / "script.py").write_text(PORTABLE)
     result = run(tmp_path / "script.py")
     assert result.returncode == 0, result
-    kinds = ("ImportError", "ModuleNotFoundError", "Unavailable")
-    nearest = ("tvm.tirx.Select", "tilelang.engine.callback", "tilelang.par_compile")
+    kinds = ("ImportError", "ModuleNotFoundError", "Unavailable", "ImportError")
+    nearest = ("tvm.tirx.Select", "tilelang.engine.callback", "tilelang.par_compile", "T.ceildiv")
     for line, kind, name in zip(result.stdout.splitlines(), kinds, nearest, strict=True):
         assert line.startswith(f"{kind} <string>:1: ") and f"The nearest is `{name}`" in line
 

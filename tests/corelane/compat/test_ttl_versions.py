@@ -1,5 +1,8 @@
 """TT-Lang as its compiler has taken it: older spellings, accumulation, nodes' numbers, and the body without threads."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from ttl_harness import adapted
@@ -47,6 +50,31 @@ def test_februarys_spellings():
     a = values(1, 2)
     wanted = torch.cat([(x - x.mean(1, keepdim=True)).T + x[0] for x in a.split(32, 1)], 1)
     assert torch.equal(run(centred, a), wanted) and ttl.grid_size(dims=2) == (2, 1)
+
+
+def test_the_spellings_since_july():
+    @ttl.operation(grid=(2, 1), math_fidelity="HiFi4")
+    def gathered(a, rows, out):
+        x, _ = ttl.node(dims=2)  # outside the threads
+        table, loaded, done = (ttl.make_dfb("float32", (1, 1), tile=(32, 32)) for _ in range(3))
+
+        @ttl.datamovement(kernel=ttl.Kernel(ttl.KernelKind.DATA_MOVEMENT))
+        def move():
+            ttl.copy(rows, table.reserve())
+            ttl.copy(a[ttl.read_index(table.wait(), 0, x), 0], loaded.reserve())
+            ttl.copy(done.wait(), out[x, 0])
+
+        @ttl.compute()
+        def compute():
+            block, result = loaded.wait(), done.reserve()
+            powers = ttl.power(ttl.transpose(block, result), 2)
+            result.store(ttl.where(block, ttl.exp(block, approx=True, scale=0.5), powers))
+            result.push(kernel=ttl.KernelKind.COMPUTE)
+
+    a, rows = values(3, 1), torch.zeros(32, 32)
+    rows[0, :2] = torch.tensor([2.75, 1.0])
+    wanted = torch.cat([torch.where(x != 0, (x / 2).exp(), x.T**2) for x in (a[64:], a[32:64])])
+    torch.testing.assert_close(run(gathered, a, rows, shape=(64, 32)), wanted)
 
 
 @pytest.mark.parametrize("start", ["nothing", "store", "sometimes"])
@@ -251,11 +279,17 @@ def test_layers_agree_with_torch():
     x, w, functional = values(1, 2), values(2, 2), torch.nn.functional
     (t, u), ids = map(ttnn.from_torch, (x, w)), torch.tensor([[3, 0, 3]], dtype=torch.int32)
     heads, into = x.view(1, 2, 32, 32) / 4, ttnn.zeros((32, 64), ttnn.float32)
+    pair = ttnn.open_mesh_device((1, 2))
     ttnn.addcmul(t, t, t, value=2, output_tensor=into)
     pairs = [
         (into, x + 2 * x * x),
         (ttnn.linear(t, u, bias=t), x @ w + x),
         (ttnn.layer_norm(t, weight=t, epsilon=1e-5), functional.layer_norm(x, (64,)) * x),
+        (ttnn.linear(t, u, bias=t, activation="relu"), (x @ w + x).relu()),
+        (ttnn.matmul(t, u, activation="silu"), functional.silu(x @ w)),
+        (ttnn.mul(t, t, input_tensor_a_activations=[ttnn.UnaryOpType.SILU]), functional.silu(x) * x),
+        (ttnn.where(t, ttnn.pow(t, 2), 7), x * x + 7 * (x == 0)),
+        (ttnn.get_device_tensors(ttnn.from_torch(w, mesh_mapper=ttnn.ShardTensorToMesh(pair, 0)))[1], w[32:]),
         (ttnn.rms_norm(t), x / x.square().mean(1, True).sqrt()),
         (ttnn.embedding(ttnn.from_torch(ids), u), w[ids]),
         (ttnn.gather(t, dim=1, index=ttnn.sort(t)[1]), x.sort().values),
@@ -299,6 +333,14 @@ def test_host_calls_agree_with_torch():
         (lambda: ttnn.ShardSpec(0, 0, orientation=0), "`ttnn.ShardSpec`: .*'orientation'(.|\n)*takes \\(grid, "),
         (lambda: ttnn.CoreCoord(0, 0).z, "no `ttnn.CoreCoord.z`"),
         (lambda: ttl.Pipe(0, to=1), "`ttl.Pipe`: .*'to'(.|\n)*takes \\(src, dst"),
+        (lambda: ttl.wait_any, "no `ttl.wait_any`(.|\n)*each copy in turn"),
+        (lambda: ttl.make_dfb("bf16", (1, 1), tile=(16, 32)), "only tiles of"),
+        (lambda: ttl.operation(mixed)(1), "needs its parentheses"),
+        (lambda: run(ttl.operation()(lambda a, out: a.padded), values(1, 1)), "nearest is `.*padded_shape`"),
+        (lambda: run(ttl.operation()(lambda a, out: ttl.DFB(a, 1).wait().stor), values(1, 1)), "nearest is `store`"),
+        (lambda: ttnn.BufferType.L1_SMALL, "no `BufferType.L1_SMALL`(.|\n)*has DRAM, L1"),
+        (lambda: ttnn.sum(ttnn.zeros((1,)), dims=0), "`ttnn.sum` takes no `dims`"),
+        (lambda: ttnn.zeros((1,)).to_torch(padded=True), "`ttnn.Tensor.to_torch`: .*'padded'"),
         (lambda: ttnn.generic_op, "none for Metalium's"),
         (lambda: ttnn.from_torch(torch.ones(1), pad_values=0), "`ttnn.from_torch`: .*'pad_values'"),
         (lambda: ttnn.zeros((1,)).padded_shapes, "nearest is `ttnn.Tensor.padded_shape`"),
@@ -308,3 +350,35 @@ def test_what_is_missing_is_named_with_its_line_and_its_nearest(use, words):
     with pytest.raises(cl.CompileError, match=words) as caught:
         use()
     assert caught.value.span.file == __file__
+
+
+FROM_THE_SIMULATOR = """
+from sim import ttl, ttnn
+from sim.testing import assert_pcc
+
+@ttl.kernel(grid=(1, 1))
+def move(a, out):
+    ring = ttl.make_circular_buffer_like(a, (1, 1))
+    ttl.copy(a, ring.reserve())
+    ttl.copy(ring.wait(), out)
+
+a, out = ttnn.rand((32, 32)), ttnn.zeros((32, 32))
+move(a, out)
+assert_pcc(a, out)
+print("copied")
+assert_pcc(a, 2 * out)
+"""
+
+
+@pytest.mark.slow
+def test_sim_is_the_language_unless_the_script_has_its_own(tmp_path):
+    def ending():
+        command = [sys.executable, "-m", "corelane", "run", str(tmp_path / "script.py")]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+        return result.stdout, result.stderr
+
+    (tmp_path / "script.py").write_text(FROM_THE_SIMULATOR)
+    printed, error = ending()
+    assert printed == "copied\n" and "AssertionError" in error
+    (tmp_path / "sim.py").write_text("raise SystemExit('its own')")
+    assert "its own" in ending()[1]

@@ -155,4 +155,7 @@ def __getattr__(name: str) -> Any:
         raise gaps.Unavailable(
             message, caller_span(), "T.comm does so in one, and corelane.distributed between devices."
         )
-    return _annotations.missing(name, __all__)
+    try:
+        _annotations.missing(name, __all__)
+    except CompileError as error:
+        raise gaps.as_asked(error, "tilelang.language") from None

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from corelane.compat import gaps
 from corelane.runtime.memory.tensors import as_array
 
 __all__ = ["assert_allclose", "assert_pcc", "assert_with_ulp"]
+__getattr__ = gaps.absent(__name__)
 
 
 def _pair(first: Any, second: Any) -> tuple[Any, Any]:
