@@ -184,7 +184,8 @@ class Journeys:
     def _steps(self, event: Event, holding: Holding, waiting_since: float) -> Iterator[Step]:
         start, end, (tile, sender) = self.schedule.start[event.index], self.schedule.end[event.index], holding
         if event.kind in _TRANSFERS:
-            yield from self._transfer(event, sender)
+            it = " part of it " if _is_part(event.accesses[0], tile) else " it "
+            yield from (step._replace(text=step.text.replace(" it ", it, 1)) for step in self._transfer(event, sender))
         elif event.kind in _VERBS:
             ring = walk.ring_of(event.statement)
             verb = "waited for, and takes" if event.kind == "wait" and waiting_since < start else _VERBS[event.kind]
