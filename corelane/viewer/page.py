@@ -198,7 +198,7 @@ def _twin(scene: Scene, scenes: Sequence[Scene]) -> int:
 
 
 def _asset(name: str) -> str:
-    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+    return (Path(__file__).with_name("assets") / name).read_text(encoding="utf-8")
 
 
 def page(studies: Sequence[Study], pieces: int = PIECES) -> str:

@@ -60,6 +60,8 @@ def test_an_installed_copy_runs_without_torch(route, tmp_path):
         package,
     )
     shutil.rmtree(source)
+    for folder in ("corelane/viewer/assets", "corelane/dataflow/machine/hardware"):
+        assert sorted(os.listdir(site / folder)) == sorted(os.listdir(ROOT / folder))
     assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"bin", "corelane"}
     (site / "torch.py").write_text("raise ImportError('torch is not installed')")
     (tmp_path / "check.py").write_text(
