@@ -29,13 +29,14 @@ def register(commands: Any) -> None:
     )
     parser.add_argument("--rank", action="store_true", help="also time the runners-up of a tile program's mapping")
     parser.add_argument("--measure", action="store_true", help="also run each on its target, with time stamps")
+    parser.add_argument("--values", action="store_true", help="find where NaNs begin in every launch, however large")
     add_script_arguments(parser, target=True)
     parser.set_defaults(action=_view)
 
 
 def _view(options: argparse.Namespace) -> None:
     from corelane.dataflow.timing.prediction import EVENTS
-    from corelane.viewer import files, formats, summary
+    from corelane.viewer import files, formats, labels, summary
     from corelane.viewer.measured import Measurement
     from corelane.viewer.study import Study
 
@@ -58,6 +59,8 @@ def _view(options: argparse.Namespace) -> None:
             study = studies[key] = Study(launch, events)
             is_run = options.measure and study.verdict.error is None
             shown.extend(Measurement(study, launch, events).beside if is_run else [study])
+        if options.values:
+            studies[key].look_at_values(launch)
         if error := studies[key].verdict.error:
             raise error  # launching it could hang
 
@@ -73,7 +76,7 @@ def _view(options: argparse.Namespace) -> None:
                 study.rank_mappings()
         if shown:
             files.write_text(output, write(shown))
-            print(*map(summary.text, sound), f"Wrote {options.output}", sep="\n", flush=True)
+            print(*map(summary.text, sound, labels.qualifiers(sound)), f"Wrote {options.output}", sep="\n", flush=True)
         if left_out:
             print(f"Only the first {_MOST_KERNELS} kernels are shown; {len(left_out)} more ran.", file=sys.stderr)
     if not studies:

@@ -73,7 +73,7 @@ class View:
     def _repr_html_(self) -> str:
         from html import escape
 
-        frame = 'sandbox="allow-scripts" style="width: 100%; height: 900px; border: 0"'
+        frame = 'sandbox="allow-scripts" style="width: 100%; height: 720px; border: 0"'
         return f'<iframe {frame} srcdoc="{escape(self.html())}"></iframe>'
 
 

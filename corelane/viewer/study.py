@@ -37,8 +37,7 @@ _FEW_EVENTS, _FEW_ELEMENTS, _FEW_OPERATIONS = 10_000, 1 << 21, 30_000_000
 class Study:
     """It looks at the tensors only while it is being made, so they may change afterwards."""
 
-    def __init__(self, launch: Invocation, events: int = EVENTS, values: bool = False) -> None:
-        """With `values`, it looks for NaNs and infinities however long that takes."""
+    def __init__(self, launch: Invocation, events: int = EVENTS) -> None:
         self.compiled, self.kernel, self.mesh = launch.compiled, launch.compiled.kernel, launch.compiled.mesh
         self.scalars = named_scalars(self.kernel, launch.scalars)
         self.fidelity = self.compiled.settings.options.get("fidelity")
@@ -62,10 +61,15 @@ class Study:
         self.verdict = self.compiled.with_warnings(self.verdict)
         self.memory = fullest_memory(self.compiled.on_chip, self.mesh)
         self.appearances: list[Appearance] = []
-        if self.verdict.error is None and (values or self._is_small(launch)):
+        if self._is_small(launch):
+            self.look_at_values(launch)
+
+    def look_at_values(self, launch: Invocation) -> None:
+        """Interpret a launch on copies, to find where its NaNs and infinities begin, unless some are known."""
+        if self.verdict.error is None and not self.appearances:
+            copies = partial(verdicts.copies, self.kernel, launch.tensors, verdicts.aliases_of(self.kernel, launch))
             with suppress(Error):  # such as a failed assertion, which is for the launch to report
-                copies = partial(verdicts.copies, self.kernel, launch.tensors, aliases)
-                self.appearances = first_appearances(self.kernel, copies, self.scalars)
+                self.appearances += first_appearances(self.kernel, copies, named_scalars(self.kernel, launch.scalars))
 
     def _is_small(self, launch: Invocation) -> bool:
         prediction = self.prediction

@@ -12,6 +12,7 @@ from viewed_kernels import attended, product, summa
 
 import corelane as cl
 import corelane.tile as T
+from corelane.cli import main
 from corelane.dataflow import stepping
 from corelane.inspection.checking import first_launch
 from corelane.runtime.driver import verdicts
@@ -129,3 +130,15 @@ def test_no_arc_of_a_diagram_crosses_a_node(seed):
         points = np.linspace(route[:-1], route[1:], 20).reshape(-1, 1, 2)
         inside = abs(points - list(drawing.centres.values())) < (layout.WIDE / 2 - 0.1, layout.TALL / 2 - 0.1)
         assert not inside.all(-1).any() and (route >= 0).all() and (route <= (drawing.width, drawing.height)).all()
+
+
+@pytest.mark.slow
+def test_a_large_kernels_values_are_looked_at_only_when_asked(tmp_path, capsys):
+    (script := tmp_path / "large.py").write_text(
+        "import numpy as np\nfrom examples.matmul import matmul\n"
+        "a, b, out = np.ones((3, 1024, 1024), np.float32)\nmatmul(a, b, out, 128, 128, 128)\n"
+        "a[300, 5] = np.nan\nmatmul(a, b, out, 128, 128, 128)\n"
+    )
+    for flags in ([], ["--values"]):
+        assert main(["view", *flags, "-o", str(tmp_path / "view.html"), str(script)]) == 0
+        assert ("reads a NaN that `a[256:384, 0:128]` held" in capsys.readouterr().out) == bool(flags)

@@ -53,6 +53,7 @@ SCENES = {
     "clash": lambda: viewed(clash),
     **{name: lambda name=name: cl.view(broadcast, *arguments(name)) for name in ("no signal", "no wait", "extra pop")},
     "broadcast": lambda: cl.view(broadcast, *arguments()),
+    "measured": lambda: cl.view(broadcast, *arguments(), measure=True),  # last, since it has two scenes
 }
 SIZES = [(1280, 720), (900, 600)]
 RECEIVED = r"\(([AB])\[(\d+):\d+, (\d+):\d+\](?: from core \((\d), (\d)\))?"  # or from the core itself
@@ -62,7 +63,7 @@ slow = pytest.mark.slow
 @pytest.fixture(scope="module")
 def show(opened):
     """Shows a scene afresh, on the one page that has them all."""
-    studies = [make()._study for make in SCENES.values()]
+    studies = [study for make in SCENES.values() for study in make()._shown]
     with opened(page_of(studies)) as page:
 
         def show_scene(name, size=SIZES[0], scheme="light"):
@@ -278,6 +279,20 @@ def test_a_line_shows_only_its_own_routes_and_one_sender(show, name, line, tenso
     assert routes(page) and all(tensor in route for route in routes(page))
     assert page.locator(f"[data-flow][display='inline'] rect[fill='{svg.TREE}']").count() == 1
     assert page.evaluate("runs(Number($('program').value), chosen.row)")  # or the rows of all cores would be blank
+
+
+@slow
+def test_a_measured_run_and_its_prediction_swap_at_one_core_and_line(show):
+    page = show("measured")
+    assert page.inner_text("#kind") == "measured" and "measured time" in page.inner_text("#figures")
+    page.click("#follow-tab")
+    page.select_option("#tensors", label="x, as read")
+    assert "(0, 2) write writes it" in page.inner_text("#journey")
+    page.click("[data-core='2']")
+    page.click("#source >> text=sent.wait")
+    page.click("#twin")
+    assert page.inner_text("#kind") == "predicted" and page.inner_text("#twin") == "Show as measured"
+    assert page.inner_text("#core-title") == "Core (0, 2)" and "sent.wait" in page.inner_text("#source .on")
 
 
 @slow
