@@ -42,6 +42,11 @@ class Thread:
     core: Core
     program: ir.Program
 
+    @classmethod
+    def of(cls, launch: ir.Launch, core: Core, program: ir.Program) -> Thread:
+        number = (core[0] * launch.grid[1] + core[1]) * len(launch.programs) + launch.programs.index(program)
+        return cls(number, core, program)
+
 
 class Rectangle(NamedTuple):
     """An `ir.Cores` with its numbers filled in."""

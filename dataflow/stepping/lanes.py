@@ -18,8 +18,8 @@ from corelane.dataflow.ir.dtypes import float8_e4m3fn
 from corelane.dataflow.ir.walk import Mode
 from corelane.dataflow.stepping import arithmetic, mx_cells
 from corelane.dataflow.stepping.events import BoxAccess, Point, Thread, Visit
-from corelane.dataflow.stepping.translation import IN_RANGE, Values, failed
-from corelane.dataflow.stepping.wording import blaming_statement, place
+from corelane.dataflow.stepping.translation import Values
+from corelane.dataflow.stepping.wording import IN_RANGE, blaming_statement, failed, place
 
 Array: TypeAlias = Any  # a NumPy array or scalar that broadcasts against the lanes
 _Reader = Callable[[ir.Memory, Array], Array]

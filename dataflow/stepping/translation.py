@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeAlias, assert_never
 
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.dependence import Dependence, Leaf, controls
-from corelane.dataflow.errors import BoundsError, CompileError, DeviceError, ProtocolError
+from corelane.dataflow.errors import BoundsError, CompileError, ProtocolError
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.walk import Mode
@@ -21,12 +21,11 @@ from corelane.dataflow.stepping.events import BoxAccess, DependsOnData, Event, R
 from corelane.dataflow.stepping.footprints import Footprint, footprints, load_footprints, region_footprint
 from corelane.dataflow.stepping.probes import probe
 from corelane.dataflow.stepping.scalars import ScalarSource, floating
-from corelane.dataflow.stepping.wording import blaming_statement, place
+from corelane.dataflow.stepping.wording import blaming_statement, failed, place
 
 ITERATIONS = 64
 """A stream yields None after this many iterations of its loops, so that one without events cannot keep the machine."""
 
-IN_RANGE = "Bound the value with `min`, `max` or `%`, or test it first."
 
 Stream: TypeAlias = Iterator[Event | None]
 Scalars: TypeAlias = Mapping[str, Any]
@@ -61,14 +60,6 @@ def translate(
 ) -> Translation:
     """If `tensors` are given, events leave out their accesses to all others, except a shared load's source."""
     return Translator(program, with_data, tensors).finish(parameters)
-
-
-def failed(statement: ir.Check, thread: Thread, *values: int) -> Exception:
-    error = BoundsError if statement.kind == "bounds" else DeviceError
-    message = f"{statement.message.format(*values)}\nin {place(thread)}"
-    does = "goes out of bounds" if statement.kind == "bounds" else "fails an assertion"
-    hint = IN_RANGE if statement.kind == "bounds" else ""
-    return blaming_statement(error(message, statement.span, hint), statement, thread, does)
 
 
 def outside(statement: ir.Stmt, thread: Thread, access: BoxAccess) -> Exception:

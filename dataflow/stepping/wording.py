@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from corelane.dataflow import ir
-from corelane.dataflow.errors import Error, Span
+from corelane.dataflow.errors import BoundsError, DeviceError, Error, Span
 from corelane.dataflow.stepping.events import Core, Event, Site, Thread
 
+IN_RANGE = "Bound the value with `min`, `max` or `%`, or test it first."
 _MOST_RANGES = 4
 
 E = TypeVar("E", bound=Error)
@@ -23,6 +24,16 @@ def blaming(error: E, *parties: tuple[Event, str]) -> E:
 def blaming_statement(error: E, statement: ir.Stmt, thread: Thread, does: str) -> E:
     """For a statement that fails before it has an event."""
     return blaming(error, (Event("scalar", statement, thread), does))
+
+
+def failed(statement: ir.Check, thread: Thread, *values: int) -> Error:
+    """On any target. One may report fewer values than the message has room for."""
+    message = f"{statement.message.format(*values, *'?' * len(statement.values))}\nin {place(thread)}"
+    if statement.kind == "bounds":
+        return blaming_statement(
+            BoundsError(message, statement.span, IN_RANGE), statement, thread, "goes out of bounds"
+        )
+    return blaming_statement(DeviceError(message, statement.span), statement, thread, "fails an assertion")
 
 
 def _runs(numbers: Iterable[int]) -> list[tuple[int, int]]:

@@ -13,7 +13,7 @@ import numpy as np
 from corelane.codegen.cuda.effects import record_sizes
 from corelane.codegen.cuda.frame import LOG_BYTES, sites
 from corelane.dataflow import ir
-from corelane.dataflow.errors import BoundsError, DeadlockError, DeviceError, Error, Span, warn
+from corelane.dataflow.errors import DeadlockError, Error, Span, warn
 from corelane.runtime.targets.printing import format_value
 
 NOTICEABLE_BYTES = 2 << 20  # of a call's tensors; less takes microseconds by any path
@@ -31,12 +31,14 @@ def warn_of_slow_paths(kernel: ir.Kernel, paths: Sequence[tuple[int | None, str]
 
 
 def failure(kernel: ir.Kernel, timeout: float, site: int, core: int, values: Sequence[int]) -> Error:
+    from corelane.dataflow.stepping.events import Thread
+    from corelane.dataflow.stepping.wording import failed, place
+
     launch, program, statement = sites(kernel)[site]
-    who = f"`{program.name}` on core {divmod(core, launch.grid[1])}"
+    thread = Thread.of(launch, divmod(core, launch.grid[1]), program)
     match statement:
         case ir.Check():
-            kind = BoundsError if statement.kind == "bounds" else DeviceError
-            return kind(f"{statement.message.format(*values, *'?' * len(statement.values))}\nin {who}", statement.span)
+            return failed(statement, thread, *values)
         case ir.Reserve():
             what = f"a free slot of `{statement.slot.ring.name}`"
         case ir.Wait():
@@ -46,7 +48,7 @@ def failure(kernel: ir.Kernel, timeout: float, site: int, core: int, values: Seq
         case _:
             what = "the other end of a pipe"
     return DeadlockError(
-        f"deadlock: {who} gave up after waiting {timeout:g} s for {what}",
+        f"deadlock: {place(thread)} gave up after waiting {timeout:g} s for {what}",
         statement.span,
         "The host target names every program that is stuck. If the kernel is only slow, raise its `timeout`.",
     )

@@ -14,9 +14,10 @@ from corelane.codegen.host.layout import sites
 from corelane.codegen.host.movement import printed_values
 from corelane.codegen.host.records import FAULT_VALUES, FRAME, LOG, LOG_BYTES, PROGRAM, STATE, Outcome
 from corelane.dataflow import ir
-from corelane.dataflow.errors import BoundsError, CapacityError, DeadlockError, DeviceError, Error, ProtocolError
+from corelane.dataflow.errors import CapacityError, DeadlockError, Error, ProtocolError
 from corelane.dataflow.ir import walk
-from corelane.dataflow.stepping.wording import count, on_cores, quote
+from corelane.dataflow.stepping.events import Thread
+from corelane.dataflow.stepping.wording import count, failed, on_cores, quote
 from corelane.runtime.targets.printing import format_value
 
 
@@ -61,9 +62,7 @@ def _fault(launch: ir.Launch, statement: ir.Stmt, core: tuple[int, int], values:
     who = f"`{program.name}` on core {core}"
     match statement:
         case ir.Check():
-            kind = BoundsError if statement.kind == "bounds" else DeviceError
-            shown = [*values, *"?" * len(statement.values)]
-            return kind(f"{statement.message.format(*shown)}\nin {who}", statement.span)
+            return failed(statement, Thread.of(launch, core, program), *values)
         case ir.Push():
             return ProtocolError(f"{who} pushes `{statement.ring.name}` with no slot reserved", statement.span)
         case ir.Pop():

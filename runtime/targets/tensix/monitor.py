@@ -15,6 +15,7 @@ from corelane.codegen.tensix.compiler import spans
 from corelane.codegen.tensix.layout import held_as, local_layout, page_bytes
 from corelane.dataflow import errors, ir
 from corelane.dataflow.ir.dtypes import as_dtype
+from corelane.dataflow.stepping.wording import IN_RANGE
 from corelane.runtime.targets.printing import format_value
 from corelane.runtime.targets.tensix.pages import from_pages, page_count
 from corelane.runtime.targets.tensix.resets import RESET_HINT, Request, reset
@@ -157,7 +158,8 @@ class Monitor:
             return True
         message = site["message"].format(*struct.unpack(f"<{site['count']}q", record))
         program = site.get("program", self.programs[hart])
-        raise _FAULTS[site["kind"]](f"{message}\nin `{program}` on core {core}", self.spans[site["place"]])
+        hint = IN_RANGE if site["kind"] == "bounds" else ""
+        raise _FAULTS[site["kind"]](f"{message}\nin `{program}` on core {core}", self.spans[site["place"]], hint)
 
     def _read(self, core: Core, address: int, size: int) -> bytes:
         return bytes(self.device([("read", self.chip.worker(*core), address, size)])[0]) if size else b""
