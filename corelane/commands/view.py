@@ -44,30 +44,37 @@ def _view(options: argparse.Namespace) -> None:
     studies: dict[object, Study] = {}
     shown: list[Study] = []
     left_out: set[object] = set()
+    latest: Study | None = None
 
     def observe(launch: Invocation) -> None:
+        nonlocal latest
         compiled, guard = launch.compiled, launch.compiled.checker
         key = compiled.text, compiled.mesh, compiled.settings.options.get("fidelity"), guard.key(launch)
         key += (compiled.settings.key,) * options.measure
-        if key not in studies:
+        if (latest := studies.get(key)) is None:
             if len(studies) >= _MOST_KERNELS:
                 with suppress(Error):  # a faulty kernel is always shown
                     guard.admit(launch)
                     left_out.add(key)
                     return
             events = EVENTS if len(studies) < _IN_FULL else EVENTS // 5
-            study = studies[key] = Study(launch, events)
-            is_run = options.measure and study.verdict.error is None
-            shown.extend(Measurement(study, launch, events).beside if is_run else [study])
+            latest = studies[key] = Study(launch, events)
+            is_run = options.measure and latest.verdict.error is None
+            shown.extend(Measurement(latest, launch, events).beside if is_run else [latest])
         if options.values:
-            studies[key].look_at_values(launch)
-        if error := studies[key].verdict.error:
+            latest.look_at_values(launch)
+        if error := latest.verdict.error:
             raise error  # launching it could hang
 
     try:
         run_script(options, Settings(options.target, options.mesh, False, on_host=not options.measure), observe)
     except KeyboardInterrupt:
         shown.clear()
+        raise
+    except Error as error:
+        if latest is not None:
+            latest.blame(error)
+            shown += [latest] * (latest not in shown)
         raise
     finally:  # what was launched is worth seeing, most of all when the script then fails
         sound = [study for study in shown if study.verdict.error is None]

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from corelane.dataflow.ir.stages import stage_of
 from corelane.dataflow.stepping.wording import name_cores
 from corelane.dataflow.timing.breakdown import STATES, transfer_text
 from corelane.dataflow.timing.network import End
@@ -92,16 +93,17 @@ def _records(scene: Scene, first_process: int, offset: float, microseconds: floa
     def ids(thread: int) -> dict[str, int]:
         return {"pid": first_process + thread // len(programs), "tid": first_process * len(programs) + thread}
 
+    kind = clock_of(scene.study).kind
     for core in range(rows * columns):
-        name = f"{scene.title}: core {divmod(core, columns)}" + f", {clock_of(scene.study).kind}" * (
-            clock_of(scene.study).kind != "predicted"
-        )
+        name = f"{scene.title}: core {divmod(core, columns)}" + f", {kind}" * (kind != "predicted")
         yield {"ph": "M", "name": "process_name", "pid": first_process + core, "args": {"name": name}}
     for thread, intervals in enumerate(scene.breakdown.threads):
         yield {"ph": "M", "name": "thread_name", **ids(thread), "args": {"name": programs[thread % len(programs)].name}}
         for start, end, (state, text, span), _ in intervals:
             times = {"ts": stamp(start), "dur": round(stamp(end) - stamp(start), 3)}
-            yield {"ph": "X", "name": text, "cat": state, **ids(thread), **times, "args": {"line": summary.place(span)}}
+            stage = {"stage": scene.fused[own].title} if (own := stage_of(span)) else {}
+            about = {"line": summary.place(span), **stage}
+            yield {"ph": "X", "name": text, "cat": state, **ids(thread), **times, "args": about}
     for number, movement in enumerate(schedule.transfers.movements):
         common = {"name": transfer_text(movement.event.statement), "cat": "transfer", "id": f"{first_process}.{number}"}
         common |= ids(movement.event.thread.number)  # type: ignore[arg-type]

@@ -20,6 +20,7 @@ class Listing:
     def __init__(self, scene: Scene) -> None:
         launch, error = scene.launch, scene.study.verdict.error
         things: list[Any] = [scene.study.kernel, *launch.programs, *launch.rings, *launch.semaphores, *launch.pipes]
+        things += scene.fused
         spans = [thing.span for thing in (*things, *walk.launch_statements(launch), *([error] if error else []))]
         wanted: defaultdict[str, set[int]] = defaultdict(set)
         for span in spans:

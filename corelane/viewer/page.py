@@ -14,6 +14,7 @@ import numpy as np
 
 from corelane.dataflow import ir
 from corelane.dataflow.errors import Span
+from corelane.dataflow.ir.stages import stage_of
 from corelane.dataflow.machine.fabric import Link
 from corelane.dataflow.timing.breakdown import STATES, Activity, Interval
 from corelane.dataflow.timing.network import Attachment, LinkPath, Wire
@@ -86,6 +87,20 @@ class _Packer:
         )
         on_path = tracks.aggregated(on_path, self.pieces // 4)
         return {"threads": threads, "occupancy": rings, "critical": critical, "criticalThreads": on_path}
+
+    def _stages(self) -> dict[str, Any]:
+        """Those of a fused launch, and the one that each thread is in, and last the critical path."""
+        fused, breakdown, whole = self.scene.fused, self.scene.breakdown, self.schedule.cycles or 1
+        numbers: dict[object, int] = {stage: number for number, stage in enumerate(fused)}
+        bands = [
+            tracks.packed((round(one.end * self.scale), numbers.get(stage_of(one.activity.span), -1)) for one in own)
+            for own in ([*breakdown.threads, breakdown.critical_path] if fused else ())
+        ]
+        stages = [
+            {"title": one.title, "text": one.text, "row": self.listing.row(one.span), "share": one.cycles / whole}
+            for one in fused.values()
+        ]
+        return {"stages": stages, "bands": self._fitted([bands])[0]}
 
     def _heat(self) -> dict[str, Any]:
         network, bins = self.chip.network, min(_BINS, max(self.pieces // (len(self.chip.links) + 1), 8))
@@ -170,7 +185,8 @@ class _Packer:
         scene, study, chip, most = self.scene, self.study, self.chip, self.pieces // _FOLLOWED
         tiles = TilePacker(scene, chip, self.listing.row, self.scale, most)
         findings = FindingPacker(scene, self.listing, self.diagram, tiles, self.scale)
-        packed = self._headline() | self._wiring() | self._timelines() | self._heat() | self._tables()
+        packed = self._headline() | self._wiring() | self._timelines() | self._stages()
+        packed |= self._heat() | self._tables()
         notes = summary.notes(study)
         if len(self.schedule.events) > most:
             notes.append(f"Tiles are followed, and steps name them, for the first {most:,} steps.")

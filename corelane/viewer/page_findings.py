@@ -46,6 +46,8 @@ class FindingPacker:
         own, boxes = self._schedule.threads[wanted.thread.number], _boxes(wanted)
         alike = [event for event in own if event.statement is wanted.statement]
         same = [event for event in alike if boxes <= _boxes(event) and event.value == wanted.value]
+        if not alike:  # a check is no step of its own
+            alike = [event for event in own if _has_line(event.statement, wanted.statement.span)]
         if alike and not self._is_deadlock:
             return self._at((same or alike)[0])
         last = self._tick(self._schedule.end[own[-1].index]) if own else 0  # the order that is shown stops before it
@@ -53,6 +55,8 @@ class FindingPacker:
 
     def _party(self, site: Site) -> Record:
         event, span = site.event, site.event.statement.span
+        if self._error and self._error.span and _has_line(event.statement, self._error.span):
+            span = self._error.span  # inside a parallel loop
         subjects = [event.program, *walk.find(event.statement, (ir.Ring, ir.Semaphore, ir.Pipe), nested=False)]
         subjects += [slot.ring for slot in walk.find(event.statement, ir.Slot, nested=False)]
         return {
@@ -120,6 +124,10 @@ class FindingPacker:
             for heading, flag, items in groups
             if items
         ]
+
+
+def _has_line(statement: ir.Stmt, span: Span) -> bool:
+    return any((s.span.file, s.span.line) == (span.file, span.line) for s in walk.statements([statement]))
 
 
 def _boxes(event: Event) -> set[object]:

@@ -9,7 +9,6 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from corelane.dataflow import ir
-from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.sharding import Stacked, is_local
 from corelane.dataflow.stepping.events import BoxAccess, Core, Event, Point, Thread
@@ -53,8 +52,7 @@ def author_origin(access: BoxAccess) -> Point:
     tensor, origin = access.memory, access.origin
     if not isinstance(tensor, Stacked):
         return origin
-    starts = (ex.constant(tensor.sharding.bounds(axis, origin[:2])[0]) or 0 for axis in range(len(origin) - 2))
-    return tuple(start + at for start, at in zip(starts, origin[2:], strict=True))
+    return tensor.whole_index((origin[0], origin[1]), origin[2:])
 
 
 def _home(access: BoxAccess, core: Core) -> object:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -13,6 +12,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.checker.proof import check
 from corelane.dataflow.checker.verdict import Verdict
 from corelane.dataflow.errors import ArgumentError, DeadlockError, Error
+from corelane.dataflow.ir.stages import StageId
 from corelane.dataflow.passes.capacity import fullest_memory
 from corelane.dataflow.passes.lists import TIDY
 from corelane.dataflow.passes.manager import PassContext, run_passes
@@ -26,6 +26,7 @@ from corelane.runtime.driver.pipeline import Invocation
 from corelane.runtime.driver.predictions import predict
 from corelane.runtime.memory.tensors import layout_of
 from corelane.viewer.journeys import Journeys
+from corelane.viewer.stages import FusedStage, stages_of
 from corelane.viewer.values import Appearance, first_appearances
 
 _CHECKED_EVENTS = 400_000
@@ -65,11 +66,23 @@ class Study:
             self.look_at_values(launch)
 
     def look_at_values(self, launch: Invocation) -> None:
-        """Interpret a launch on copies, to find where its NaNs and infinities begin, unless some are known."""
+        """Interpret a launch on copies, to find its bad indices and where its NaNs begin, unless some are known."""
         if self.verdict.error is None and not self.appearances:
             copies = partial(verdicts.copies, self.kernel, launch.tensors, verdicts.aliases_of(self.kernel, launch))
-            with suppress(Error):  # such as a failed assertion, which is for the launch to report
+            try:
                 self.appearances += first_appearances(self.kernel, copies, named_scalars(self.kernel, launch.scalars))
+            except Error as error:
+                self.blame(error.with_traceback(None))
+
+    def blame(self, error: Error) -> None:
+        """Take on a fault that only running the kernel showed, such as a bad index, if its parties are the kernel's."""
+        programs = {program.name for launch in self.kernel.launches for program in launch.programs}
+        if self.verdict.error is None and any(site.event.program.name in programs for site in error.sites):
+            self.verdict = Verdict(self.kernel.name, "faulty", error=error)
+            self.notes.append(
+                "The fault showed only in a run. The timeline is that of a run without it, and marks the first time "
+                "that the core reaches its line."
+            )
 
     def _is_small(self, launch: Invocation) -> bool:
         prediction = self.prediction
@@ -133,14 +146,18 @@ class Scene:
         return Breakdown(self.stage.schedule)
 
     @cached_property
+    def fused(self) -> dict[StageId, FusedStage]:
+        return stages_of(self.launch, self.breakdown.critical_path)
+
+    @cached_property
     def journeys(self) -> Journeys:
         return Journeys(self.stage.schedule, self.study.mesh.multicast)
 
     @cached_property
     def sites(self) -> Sequence[Site]:
-        """The parties to the fault, if it is in this launch."""
-        error = self.study.verdict.error
-        return [site for site in (error.sites if error else ()) if site.event.program in self.launch.programs]
+        """The parties to the fault, if it is in this launch. A target's programs are known by their names."""
+        error, names = self.study.verdict.error, {program.name for program in self.launch.programs}
+        return [site for site in (error.sites if error else ()) if site.event.program.name in names]
 
     @cached_property
     def stuck(self) -> Sequence[Site] | None:

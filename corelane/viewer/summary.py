@@ -36,11 +36,12 @@ def machine(scene: Scene) -> str:
 def shape_text(tensor: ir.Tensor, scalars: Scalars) -> str:
     """As the author gave it, which for a placed tensor is not that of its shards."""
     sizes = (scalars.get(size.name, "?") if isinstance(size, ir.Var) else ex.constant(size) for size in tensor.shape)
-    return "x".join(map(str, tensor.sharding.shape if isinstance(tensor, Stacked) else sizes))
+    return "x".join(map(str, tensor.whole_shape if isinstance(tensor, Stacked) else sizes))
 
 
 def call(study: Study) -> str:
-    return ", ".join(f"{tensor.name} {shape_text(tensor, study.scalars)}" for tensor in study.kernel.tensors)
+    given = (tensor for tensor in study.kernel.tensors if not tensor.temporary)
+    return ", ".join(f"{tensor.name} {shape_text(tensor, study.scalars)}" for tensor in given)
 
 
 def verdict(study: Study) -> str:
@@ -136,6 +137,10 @@ def text(study: Study, qualifier: str = "") -> str:
             busy = sum(spent for one, spent in cycles.items() if one.state in BUSY) / (scene.stage.schedule.cycles or 1)
             lines += [f"  `{program.name}` is busy {busy:.0%} of the time on the average core", *_rows(scene, cycles)]
         lines += ["  the critical path", *_rows(scene, scene.breakdown.critical_shares)]
+        if scene.fused:
+            whole = scene.stage.schedule.cycles or 1
+            rows = [[f"    {one.cycles / whole:4.0%}", one.text, place(one.span)] for one in scene.fused.values()]
+            lines += ["  the critical path, by stage", plain_text(rows)]
     if slow := slow_lines(study):
         lines += ["  slow lines", *(f"    {place(span)}: {words}" for words, span in slow)]
     if tried := advice(study):

@@ -35,7 +35,8 @@ Taint: TypeAlias = dict[str, Appearance]
 
 def _kinds(values: Array) -> list[str]:
     values = np.asarray(values)
-    return [] if values.dtype.kind in "biu" else [kind for kind, test in _TESTS.items() if test(values).any()]
+    with np.errstate(invalid="ignore"):  # a narrow float's test complains of a signalling NaN
+        return [] if values.dtype.kind in "biu" else [kind for kind, test in _TESTS.items() if test(values).any()]
 
 
 def _may_hold(tensor: ir.Tensor, array: Array) -> list[str]:

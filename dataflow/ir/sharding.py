@@ -161,6 +161,14 @@ class Stacked(ir.Tensor):
 
     sharding: Sharding = field(kw_only=True)
 
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.sharding.shape
+
+    def whole_index(self, core: Core, index: Sequence[int]) -> tuple[int, ...]:
+        """Where an element of a core's shard lies in the tensor that the author knows."""
+        return tuple((ex.constant(self.sharding.bounds(axis, core)[0]) or 0) + at for axis, at in enumerate(index))
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ShardRing(ir.Ring):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import permutations, product
 from typing import Literal, NamedTuple
 
@@ -63,6 +63,12 @@ class Cut:
         position = ex.where(facts.le(number, last), position, ex.index(self._last_round + 1))
         return ex.add(ex.mul(position, self.unit), ex.mod(index, self.unit))
 
+    def whole(self, place: int, local: int) -> int:
+        """The index that has this `place` and `local`."""
+        position, within = divmod(local, self.unit)
+        number = position * self.cores + place
+        return (min(number, self.count - 1) if position == self._last_round else number) * self.unit + within
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -88,6 +94,22 @@ class Layout:
     def pieces(self, region: ir.Region) -> dict[Cut, int]:
         """Along each cut, the units that a box has, if it has several."""
         return {cut: n for cut in self.cuts if (n := region.extents[cut.axis] // cut.unit) > 1}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Dealt(Stacked):
+    """An intermediate's shards. Its `sharding` only sizes them, so reports name their elements by the `layout`."""
+
+    layout: Layout = field(kw_only=True)
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    def whole_index(self, core: tuple[int, int], index: Sequence[int]) -> tuple[int, ...]:
+        places = {"rows": core[0], "columns": core[1], "cores": core[0] * self.layout.columns + core[1]}
+        whole = {cut.axis: cut.whole(places[cut.over], index[cut.axis]) for cut in self.layout.cuts}
+        return tuple(whole.get(axis, at) for axis, at in enumerate(index))
 
 
 class Resident(NamedTuple):
@@ -189,7 +211,8 @@ def relocated(
     sharding = Sharding((math.prod(launch.grid) * first, *rest), LocalPlacement(0, 0, line=True), launch.grid)
     shape = tuple(map(ex.index, (*launch.grid, *layout.shard)))
     kept = {"overlapping": tensor.overlapping, "temporary": True, "sharding": sharding, "span": tensor.span}
-    shards = Stacked(tensor.name, tensor.dtype, shape, ex.dense_strides(shape), LocalPlacement(0, 1), **kept)  # type: ignore[arg-type]
+    strides = ex.dense_strides(shape)
+    shards = Dealt(tensor.name, tensor.dtype, shape, strides, LocalPlacement(0, 1), layout=layout, **kept)  # type: ignore[arg-type]
 
     def moved(body: ir.Body, facts: Facts) -> ir.Body:
         result: list[ir.Stmt] = []

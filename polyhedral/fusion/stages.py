@@ -13,6 +13,7 @@ from corelane.dataflow.errors import Span
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.sharding import HERE
+from corelane.dataflow.ir.stages import InStage, StageId, in_stage
 from corelane.dataflow.ir.tile import Repeat, TileLaunch
 from corelane.dataflow.passes.dead_code import without_dead_code
 from corelane.polyhedral.model.accesses import BlockProgram, NestAccess
@@ -44,8 +45,9 @@ class Stage:
 
     @classmethod
     def of(cls, number: int, launch: ir.Launch, cycles: float, kernel: ir.Kernel, repeat: Repeat | None) -> Stage:
-        bodies = {role: p.body for role in ROLES for p in launch.programs if p.name.startswith(role)}
-        return cls(number, launch, bodies, cycles, kernel, repeat, launch.programs[0].span)
+        own = StageId(number, launch.programs[0].span)
+        bodies = {role: in_stage(p.body, own) for role in ROLES for p in launch.programs if p.name.startswith(role)}
+        return cls(number, launch, bodies, cycles, kernel, repeat, InStage(own.span, own))
 
     @property
     def grid(self) -> tuple[int, int]:

@@ -1,9 +1,13 @@
 """Kernels for the viewer's tests: sound, deadlocked, racing, and with names that look like markup."""
 
+import json
+import re
+
 import numpy as np
 
 import corelane as cl
 import corelane.tile as T
+from corelane import ops
 from examples.matmul import matmul
 from examples.summa import by_hand
 from examples.tile_attention import attention
@@ -73,5 +77,35 @@ odd.__name__ = MARKUP
 odd = cl.kernel(odd, grid=(1, 1))
 
 
+def data_of(html):
+    return json.loads(re.search(r'<script type="application/json" id="data">(.*?)</script>', html)[1])
+
+
 def viewed(kernel):
     return cl.view(kernel, np.zeros((64, 96), np.float32), np.zeros((64, 96), np.float32))
+
+
+def scaled(x, by):
+    result = T.alloc_global(x.shape, x.dtype)
+    with T.Kernel(x.shape[0] // 32, x.shape[1] // 32) as (row, column):
+        tile = T.alloc_shared((32, 32), x.dtype)
+        T.copy(x[row * 32, column * 32], tile)
+        for i, j in T.Parallel(32, 32):
+            tile[i, j] *= by
+        T.copy(tile, result[row * 32, column * 32])
+    return result
+
+
+def layers(x, weights):
+    x: T.Tensor((96, 64), T.float32)
+    weights: T.Tensor((3, 64, 64), T.float32)
+    x = scaled(x, 2)
+    for layer in range(3):
+        x = ops.linear(scaled(x, 3), weights[layer])
+    return ops.rms_norm(x)
+
+
+def layered(fuse=True, measure=False):
+    """One stage, a loop of two, and one more."""
+    kernel = T.jit(layers, mesh="n150", mapping={"fuse": fuse, "grid": (2, 2)})
+    return cl.view(kernel, np.ones((96, 64), np.float32), np.ones((3, 64, 64), np.float32), measure=measure)

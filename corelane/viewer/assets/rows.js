@@ -1,6 +1,7 @@
 // What the timeline shows: the critical path, the chosen core, and one program on all cores.
 
 const ROOM_FOR_CORES = 64, FADED = 0.15; // the fewest pixels, and the strength of lines that are not chosen
+const FEW_BUFFERS = 8; // more of them come last, or the other cores would be far out of sight
 let palette = [];
 
 const threadOf = (row, time) => (row?.track === tracks.critical ? tracks.criticalThreads.at(time) : row?.thread) ?? -1;
@@ -8,7 +9,8 @@ const runs = (program, row) => scene.cores.some((_, core) =>
   tracks.threads[threadsOf(core)[program]].values.some((activity) => scene.activities[activity][2] === row));
 
 function pickRow(row, time) {
-  const thread = threadOf(row, time ?? chosen.time ?? 0);
+  const thread = threadOf(row, time ?? chosen.time ?? 0), stage = row?.titles && time !== null && scene.stages[row.track.at(time)];
+  if (stage) return choose({ row: stage.row, tile: -1, time, words: `${row.name} is in ${stage.text}` });
   if (thread < 0 || time === null) choose({ core: thread < 0 ? chosen.core : coreOf(thread), time: time ?? chosen.time });
   else chooseStep(thread, time, scene.activities[row.track.at(time)]?.[2] ?? -1);
 }
@@ -20,6 +22,8 @@ function showTooltip(row, time, event) {
   const length = `for ${cyclesText(row.track.ends[index] - (row.track.ends[index - 1] ?? 0))} ${scene.unit}`;
   if (row.depth) {
     tip.replaceChildren(...prose(`\`${row.name}\` holds ${value} of ${row.depth} blocks, ${length}`));
+  } else if (row.titles) {
+    tip.replaceChildren(...prose(`${row.name} is in ${scene.stages[value]?.text ?? "no stage"}\n${length}`));
   } else {
     const [, text, line] = scene.activities[value], thread = threadOf(row, time), step = thread < 0 ? null : stepAt(thread, time);
     // The critical path may run through a transfer while its program does something else.
@@ -31,9 +35,15 @@ function showTooltip(row, time, event) {
   tip.style.top = `${event.clientY - tip.offsetHeight - 10}px`;
 }
 
+/** Ever shorter labels for a step, down to the name of what it writes or waits for. */
+function namesOf(activity) {
+  const text = scene.activities[activity][1];
+  return [plain(text).replace(/^waits for (a block of|the) /, "waits for "), text.split("`").at(-2) ?? ""];
+}
+
 const timeline = new Timeline($("timeline"), data.ticks, {
   colourOf: (activity) => palette[activity],
-  nameOf: (activity) => plain(scene.activities[activity][1]).replace(/^waits for (a block of|the) /, "waits for "),
+  namesOf,
   cyclesAt,
   unit: () => scene.unit,
   held: data.colours.held,
@@ -43,6 +53,16 @@ const timeline = new Timeline($("timeline"), data.ticks, {
   picked: pickRow,
   hovered: showTooltip,
 });
+
+/** A row of steps, under the stages that they belong to if the launch is fused. */
+function banded(row, bands, name) {
+  return bands ? [{ name, height: 12, track: bands, titles: scene.stages.map((stage) => stage.title) }, row] : [row];
+}
+
+function rowsOfThread(thread) {
+  const row = { label: programOf(thread), height: 19, track: tracks.threads[thread], cuts: tracks.details[thread], thread };
+  return banded(row, tracks.bands[thread], `Core ${coreName(coreOf(thread))}: \`${row.label}\``);
+}
 
 function rowsOfCores(program, room) {
   const count = scene.cores.length, height = Math.min(Math.max(Math.floor(Math.max(room, ROOM_FOR_CORES) / count), 1), 16);
@@ -59,16 +79,17 @@ function showRows() {
   const paper = channelsOf(cssColour("--panel"));
   palette = scene.activities.map(([state, , own]) =>
     channelsOf(colourOfState(state)).map((part, n) => paper[n] + (part - paper[n]) * (singled && own !== row ? FADED : 1)));
-  if (!scene.fault) rows.push({ label: "critical path", height: 19, track: tracks.critical });
+  if (!scene.fault) rows.push(...banded({ label: "critical path", height: 19, track: tracks.critical }, tracks.bands.at(-1), "The critical path"));
   rows.push({ label: `Core ${coreName(core)}`, height: 15 });
-  rows.push(...threadsOf(core).map((own) =>
-    ({ label: programOf(own), height: 19, track: tracks.threads[own], cuts: tracks.details[own], thread: own })));
-  scene.rings.forEach(([name, depth], n) => rows.push({ label: `${name} (holds ${depth})`, height: 12, depth, name, track: occupancyOf(n) }));
+  rows.push(...threadsOf(core).flatMap(rowsOfThread));
+  const buffers = scene.rings.map(([name, depth], n) => ({ label: `${name} (holds ${depth})`, height: 12, depth, name, track: occupancyOf(n) }));
+  if (buffers.length <= FEW_BUFFERS) rows.push(...buffers);
   if (scene.cores.length > 1 && scene.programs.length) {
     rows.push({ label: `All cores: ${scene.programs[program][0]}`, height: 17 });
     const room = $("timeline-view").clientHeight - rows.reduce((sum, one) => sum + one.height, AXIS + 6);
     rows.push(...rowsOfCores(program, room), { height: 6 });
   }
+  if (buffers.length > FEW_BUFFERS) rows.push({ label: `Buffers of core ${coreName(core)}`, height: 15 }, ...buffers);
   timeline.rows = rows;
   timeline.draw();
 }

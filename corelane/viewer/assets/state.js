@@ -28,6 +28,7 @@ function openScene(number) {
   tracks = {
     threads: unpack(scene.threads),
     occupancy: unpack(scene.occupancy),
+    bands: unpack(scene.bands),
     flows: unpack(scene.flows.map((flow) => flow.active)),
     critical: new Track(scene.critical),
     criticalThreads: new Track(scene.criticalThreads),
@@ -62,8 +63,9 @@ const cyclesText = (time) => grouped(cyclesAt(time));
 function stepAt(thread, time) {
   const [state, text, row = -1] = scene.activities[tracks.threads[thread].at(time)] ?? [];
   const [detail, sender, tile] = scene.details[tracks.details[thread]?.at(time)] ?? ["", -1, -1];
+  const stage = scene.stages[tracks.bands[thread]?.at(time)], where = stage ? `, in stage ${stage.title}` : "";
   const ended = scene.fault?.cut ? "gets no further before the fault" : "has finished";
-  return { state, row, sender, tile, words: `\`${programOf(thread)}\` ${text ?? ended}${detail && ` (${detail})`}` };
+  return { state, row, sender, tile, words: `\`${programOf(thread)}\` ${text ?? ended}${detail && ` (${detail})`}${where}` };
 }
 
 function chooseStep(thread, time, row = stepAt(thread, time).row) {

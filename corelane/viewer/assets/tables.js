@@ -26,6 +26,8 @@ panels.push({
     $("bounds-heading").hidden = !scene.bounds.length;
     $("bounds").replaceChildren(...scene.bounds.map(boundRow));
     $("path").replaceChildren(...scene.path.map(activityRow));
+    $("stages-panel").hidden = !scene.stages.length;
+    $("stages").replaceChildren(...scene.stages.map(({ share, text, row }) => barRow(share, "var(--faint)", text, row)));
     const ranks = scene.ranking.map(([time, text]) => make("div", {}, make("b", {}, time), ` ${text}`));
     $("ranking").replaceChildren(...(ranks.length ? [make("h3", {}, "Mappings, as predicted"), ...ranks] : []));
     $("roofline").innerHTML = scene.pictures.roofline; // built and escaped by svg.py

@@ -6,9 +6,9 @@ const cssColour = (name) => getComputedStyle(document.documentElement).getProper
 const channelsOf = (colour) => [1, 3, 5].map((at) => parseInt(colour.slice(at, at + 2), 16));
 
 /**
- * Rows have a `height` and a `label`, and then a `track` of activities, or a track and a `depth` for a buffer.
- * A track of `cuts` parts the steps of one activity.
- * `host` supplies colourOf, nameOf, cyclesAt, unit, held, marks, outlines, time, and the handlers picked and hovered.
+ * Rows have a `height` and a `label`, and then a `track`: of activities, of a buffer's levels if the row has a `depth`,
+ * or of stages if it has their `titles`. A track of `cuts` parts the steps of one activity.
+ * `host` supplies colourOf, namesOf, cyclesAt, unit, held, marks, outlines, time, and the handlers picked and hovered.
  */
 class Timeline {
   constructor(canvas, ticks, host) {
@@ -114,6 +114,7 @@ class Timeline {
       if (row === this.rows[this.focused]) pen.fillRect(2, row.top, 3, Math.max(row.height - 3, 2));
       if (row.chosen) pen.fillRect(LABELS - 6, row.top, 4, Math.max(row.height - 1, 2));
       if (row.depth) this.drawLevels(pen, row);
+      else if (row.titles) this.drawBands(pen, row);
       else if (row.track) this.drawActivities(pen, row);
     }
     this.drawOutlines(pen);
@@ -155,8 +156,7 @@ class Timeline {
     pen.font = "11px system-ui, sans-serif";
     for (const [start, end, value] of wide) {
       const [red, green] = this.host.colourOf(value), room = this.xOf(end) - this.xOf(start) - 8;
-      let name = this.host.nameOf(value);
-      while (pen.measureText(name).width > room) name = `${name.slice(0, -3)}…`;
+      const name = this.host.namesOf(value).find((text) => pen.measureText(text).width <= room) ?? "";
       pen.fillStyle = red + green < 280 ? "white" : "#1e293b";
       pen.fillText(name, this.xOf(start) + 4, row.top + row.height / 2 - 1);
     }
@@ -170,6 +170,20 @@ class Timeline {
         if (this.xOf(end) - this.xOf(start) > 6) for (const y of [0, row.height - 5]) pen.fillRect(this.xOf(end) - 0.5, row.top + y, 1, 3);
       });
     }
+  }
+
+  /** A band for each stage, in a hue of its own. One that is too narrow for its title has only the number. */
+  drawBands(pen, row) {
+    pen.font = "600 10px system-ui, sans-serif";
+    row.track.each(this.from, this.to, (start, end, stage) => {
+      if (stage < 0) return;
+      const left = this.xOf(start), width = this.xOf(end) - left, title = row.titles[stage];
+      pen.fillStyle = `hsl(${215 + 137.5 * stage} 55% 55% / 0.28)`;
+      pen.fillRect(left, row.top, width - (width > 4 ? 1 : 0), row.height);
+      pen.fillStyle = this.theme.ink;
+      const fitting = [title, title.split(" ")[0]].find((text) => width > 8 && pen.measureText(text).width < width - 3);
+      if (fitting) pen.fillText(fitting, left + 2, row.top + row.height / 2 + 0.5);
+    });
   }
 
   drawLevels(pen, row) {

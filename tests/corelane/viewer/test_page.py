@@ -7,7 +7,7 @@ from itertools import combinations, pairwise
 
 import pytest
 from faulty_kernels import arguments, broadcast
-from viewed_kernels import MARKUP, attended, clash, odd, product, rotate, summa, viewed
+from viewed_kernels import MARKUP, attended, clash, layered, odd, product, rotate, summa, viewed
 
 import corelane as cl
 from corelane.cli import main
@@ -49,6 +49,7 @@ SCENES = {
     "attention": attended,
     "overflow": lambda: attended(huge=True),
     "summa": summa,
+    "fused": layered,
     "cycle": lambda: viewed(rotate),
     "clash": lambda: viewed(clash),
     **{name: lambda name=name: cl.view(broadcast, *arguments(name)) for name in ("no signal", "no wait", "extra pop")},
@@ -78,13 +79,13 @@ def show(opened):
         yield show_scene
 
 
-def click_timeline(page, label, share):
-    """In the first row of that label, at a share of the time in view."""
+def click_timeline(page, label, share, above=False):
+    """In the first row of that label, or just above it, at a share of the time in view."""
     top, height = page.evaluate(
         "(label) => timeline.rows.filter((r) => r.label === label).map((r) => [r.top, r.height])[0]", label
     )
     box = page.locator("#timeline").bounding_box()
-    page.mouse.click(box["x"] + 130 + share * (box["width"] - 134), box["y"] + top + height / 2)
+    page.mouse.click(box["x"] + 130 + share * (box["width"] - 134), box["y"] + top + (-4 if above else height / 2))
 
 
 def attributes(page, selector, name):
@@ -293,6 +294,19 @@ def test_a_measured_run_and_its_prediction_swap_at_one_core_and_line(show):
     page.click("#twin")
     assert page.inner_text("#kind") == "predicted" and page.inner_text("#twin") == "Show as measured"
     assert page.inner_text("#core-title") == "Core (0, 2)" and "sent.wait" in page.inner_text("#source .on")
+
+
+@slow
+def test_a_band_names_its_stage_and_leads_to_its_line(show):
+    page = show("fused")
+    page.focus("#timeline")
+    press(page, "ArrowRight")
+    assert ", in stage " in page.inner_text("#choice")
+    click_timeline(page, "compute", 0.9, above=True)
+    assert "compute is in stage 4 rms_norm" in page.inner_text("#tooltip")
+    assert "ops.rms_norm" in page.inner_text("#source .on")
+    page.press("#stages .link >> nth=2", "Enter")
+    assert "ops.linear" in page.inner_text("#source .on") and show("matmul").is_hidden("#stages-panel")
 
 
 @slow

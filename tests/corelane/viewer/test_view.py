@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from viewed_kernels import MARKUP, clash, odd, product, rotate, viewed
+from viewed_kernels import MARKUP, clash, data_of, odd, product, rotate, viewed
 
 import corelane as cl
 from corelane.viewer import page, tracks
@@ -21,10 +21,6 @@ ROOT = Path(__file__).parents[3]
 def saved(view, path):
     view.save(path)
     return path.read_text()
-
-
-def data_of(html):
-    return json.loads(re.search(r'<script type="application/json" id="data">(.*?)</script>', html)[1])
 
 
 def corelane_view(folder, *arguments):
