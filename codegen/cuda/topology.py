@@ -41,6 +41,7 @@ class _Interpreter:
         self.values: dict[ir.Expr, Any] = {ir.CoreIndex(n): at for n, at in enumerate(np.divmod(self.cores, grid[1]))}
         self.rectangles: dict[ir.Stmt, set[tuple[int, ...]]] = defaultdict(set)  # each after the core that names it
         self.unknown: set[ir.Stmt] = set()
+        self.counters: dict[ir.Expr, tuple[Any, Any]] = {}  # the starts and steps of those whose values are not known
         with np.errstate(all="ignore"):
             self._run(body, self.cores >= 0)
 
@@ -63,6 +64,9 @@ class _Interpreter:
         if walk.tree_size(node) > walk.LARGEST_TREE:
             return None
         args = [self._value(part) for part in operands(node)]
+        if isinstance(node, ir.Op) and node.name == "mod" and args[0] is None and args[1] is not None:
+            start, step = self.counters.get(node.args[0], (None, None))  # as where a core keeps one part of a split
+            args[0] = start if step is not None and args[1].all() and not (step % args[1]).any() else None
         if any(arg is None for arg in args) or node.dtype.is_float:
             return None
         return np.broadcast_to(arithmetic.compute(node, args), self.cores.shape)
@@ -100,5 +104,6 @@ class _Interpreter:
                     self.values[loop.var] = start + n * step
                     self._run(loop.body, active & (n < counts))
                 return
-        self.values[loop.var] = None
+        self.values[loop.var], self.counters[loop.var] = None, (start, step)
         self._run(loop.body, active)
+        del self.counters[loop.var]
