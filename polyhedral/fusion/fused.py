@@ -116,6 +116,8 @@ def _handshake(handshake: Handshake) -> str:
         whom = "all the cores"
     elif down == across == range(1):
         whom = "its own core"
+    elif handshake.senders == 1:
+        whom = "one core"
     elif range(1) in (down, across):
         whom = f"cores in its {'row' if down == range(1) else 'column'}"
     else:
