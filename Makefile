@@ -27,6 +27,7 @@ gpu-test: .venv/installed
 gpu-bench: .venv/installed
 	$(BIN)/python benchmarks/gpu.py
 	$(BIN)/python benchmarks/gpu_talking.py
+	$(BIN)/python benchmarks/gpu_ops.py
 
 # The host target on aarch64, emulated, which is ten times slower.
 # qemu 7.2 fails an assertion of its own when a forked child starts a thread, so the tests of forks are left out.

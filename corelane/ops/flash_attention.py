@@ -8,8 +8,11 @@ import math
 from typing import Any
 
 import corelane.tile as T
+from corelane.ops import gpu_tiles
 from corelane.ops.operands import broadcast, dense_rows, fitting, float_type, operation, require, sum_type, tiling_for
 from corelane.runtime.targets.tiling import Tiling
+
+_LEAST_KEYS = 256  # for each part of a split, since adding parts up takes about as long
 
 
 @T.jit
@@ -126,5 +129,9 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
         q, mask = q.reshape(*rows, dim), mask if mask is None else mask.reshape(*rows, k.shape[2])
     tiles = default_tiles(tiling, dtype, q.shape[2], dim)
     q, k, v = map(dense_rows, (q, k, v))
-    out = attention_kernel(q, k, v, mask, mask_type, dtype, causal, scale, *tiles, None, packed)
+    kernel = attention_kernel
+    if tiling.warps and length <= tiles[0]:  # a block for each head may be too few, so they share out the keys
+        parts = gpu_tiles.parts_to_fill(tiling.cores, batch * q.shape[1], k.shape[2] // _LEAST_KEYS)
+        kernel = gpu_tiles.split(kernel, parts, tiling.cores)
+    out = kernel(q, k, v, mask, mask_type, dtype, causal, scale, *tiles, None, packed)
     return out.reshape(batch, heads, 1, v.shape[3]) if packed else out.swapaxes(1, 2)  # as the next layer wants it

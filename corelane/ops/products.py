@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import corelane.tile as T
+from corelane.ops import gpu_tiles
 from corelane.ops.cpu_tiles import cpu_parts, cpu_tiles
 from corelane.ops.formulas import ACTIVATIONS, evaluated
 from corelane.ops.operands import (
@@ -42,15 +43,16 @@ def product_kernel(
     weights: bool,
     tiles: Any,
     into: Any = None,
+    turned: bool = False,
 ) -> Any:
-    """`b` is (n, k) if `flipped`. Weights have no batch, and sizes that are compiled in; else every size is dynamic.
+    """`a` is (k, m) if `turned`, and `b` is (n, k) if `flipped`. The result is new, unless it is written `into` one.
 
-    The result is a new tensor, unless it is written `into` one.
+    Weights have no batch, and sizes that are compiled in; else every size is dynamic.
     """
     m, a_pitch, b_pitch = T.dynamic("m, a_pitch, b_pitch")
     n, k = T.const("n, k") if weights else T.dynamic("n, k")
     batch, a_step, b_step = ((), (), ()) if weights else [(size,) for size in T.dynamic("batch, a_step, b_step")]
-    a: T.StridedTensor((*batch, m, k), (*a_step, a_pitch, 1), dtype)
+    a: T.StridedTensor((*batch, k, m) if turned else (*batch, m, k), (*a_step, a_pitch, 1), dtype)
     b: T.StridedTensor((*batch, n, k) if flipped else (*batch, k, n), (*b_step, b_pitch, 1), dtype)
     bias: T.Tensor((n,), dtype)
     residual: T.Tensor((*batch, m, n), dtype)
@@ -59,14 +61,14 @@ def product_kernel(
     bm, bn, bk, stages = tiles
 
     with T.Kernel(T.ceildiv(n, bn), T.ceildiv(m, bm), *batch) as (column, row, *item):
-        left = T.alloc_shared((bm, bk), dtype)
+        left = T.alloc_shared((bk, bm) if turned else (bm, bk), dtype)
         top = T.alloc_shared((bn, bk) if flipped else (bk, bn), dtype)
         acc = T.alloc_fragment((bm, bn), sum_type(dtype))
         T.clear(acc)
         for step in T.Pipelined(T.ceildiv(k, bk), num_stages=stages):
-            T.copy(a[*item, row * bm, step * bk], left)
+            T.copy(a[*item, step * bk, row * bm] if turned else a[*item, row * bm, step * bk], left)
             T.copy(b[*item, column * bn, step * bk] if flipped else b[*item, step * bk, column * bn], top)
-            T.gemm(left, top, acc, transpose_B=flipped)
+            T.gemm(left, top, acc, transpose_A=turned, transpose_B=flipped)
         for i, j in T.Parallel(bm, bn):
             value = acc[i, j] if bias is None else acc[i, j] + bias[column * bn + j]
             value = evaluated(formula, value)
@@ -94,13 +96,7 @@ def default_tiles(
         bm, bn = next(((bm, bn) for bm, bn in shapes if (m // bm) * (n // bn) >= 64), shapes[-1])
         return bm, bn, fitting(k, (64, 8192 // bn)), 2
     if tiling.warps:
-        if dtype not in ("float16", "bfloat16"):
-            return 64, 64, 16, 3
-        bm = fitting(m, (64, 128))
-        widths = [256] * (math.ceil(m / bm) * (n // 256) >= 128) + [fitting(n, (64, 128))]
-        # Shared memory holds the result and at least two stages of the operands.
-        bn = next((bn for bn in widths if 2 * (bm * bn + 2 * 64 * (bm + bn)) < tiling.shared_bytes), 64)
-        return bm, bn, 64, 4
+        return gpu_tiles.ranked(tiling, dtype, 1, m, n, k, 1)[0].tiles
     return cpu_tiles(dtype, m, n, k, flipped, weights)
 
 
@@ -110,14 +106,17 @@ def _product(a: Any, b: Any, bias: Any, residual: Any, formula: str, weights: bo
         require(False, f"cannot multiply rows of {a.shape[-1]} by columns of {k}")
     flipped = not is_dense_along(b, -1) and is_dense_along(b, -2)
     b = b.swapaxes(-1, -2) if flipped else dense_rows(b)
-    tiling = tiling_for(a)
-    tiles = default_tiles(tiling, dtype, a.shape[-2], n, k, flipped, weights)
-    kernel = product_kernel
-    if not (tiling.unit or tiling.warps):
-        m, parts = a.shape[-2], cpu_parts(math.prod(a.shape[:-1]), n, k)
-        if parts > 1 or m <= tiles[0] or (m + n) * k <= _SMALL:
+    tiling, kernel, m = tiling_for(a), product_kernel, a.shape[-2]
+    if tiling.warps:
+        _, tiles, parts = gpu_tiles.ranked(tiling, dtype, math.prod(a.shape[:-2]), m, n, k)[0]
+        kernel = gpu_tiles.split(kernel, parts, tiling.cores)
+    else:
+        tiles, parts = default_tiles(tiling, dtype, m, n, k, flipped, weights), cpu_parts(math.prod(a.shape[:-1]), n, k)
+        if not tiling.unit and (parts > 1 or m <= tiles[0] or (m + n) * k <= _SMALL):
             kernel = _unshared(kernel, parts)
-    return kernel(dense_rows(a), b, contiguous(bias), residual, formula, dtype, flipped, weights, tiles)
+    turned = not is_dense_along(a, -1) and is_dense_along(a, -2)
+    a = a.swapaxes(-1, -2) if turned else dense_rows(a)
+    return kernel(a, b, contiguous(bias), residual, formula, dtype, flipped, weights, tiles, None, turned)
 
 
 def affine(x: Any, matrix: Any, bias: Any = None, formula: str = "", residual: Any = None) -> Any:

@@ -26,7 +26,8 @@ class CudaTarget(Target, Measurable):
     def tiling(self) -> Tiling:  # type: ignore[override]
         from corelane.runtime.targets.cuda import building
 
-        return WARPS._replace(shared_bytes=building.default_gpu().shared_bytes)
+        gpu = building.default_gpu()
+        return WARPS._replace(shared_bytes=gpu.shared_bytes, cores=gpu.multiprocessors)
 
     def default_mesh(self, grid: tuple[int, int] | None) -> Mesh:
         """A core has as much memory as the host's, since what shared memory cannot hold goes to global memory."""

@@ -164,6 +164,11 @@ def test_decoding_against_a_cache_compiles_once(random, monkeypatch):
         monkeypatch.setattr("corelane.tile.functions.trace", None)  # compiling again would fail
 
 
+@pytest.mark.parametrize(("shape", "dtype"), [((300, 70), torch.bfloat16), ((2, 300, 3), torch.float32)])
+def test_both_operands_transposed(shape, dtype, random):
+    agrees(ops.matmul, torch.matmul, random(*shape, dtype=dtype).mT, random(*shape[:-2], 260, 300, dtype=dtype).mT)
+
+
 def test_numpy_in_numpy_out():
     x = np.random.default_rng(0).standard_normal((70, 33), np.float32)
     np.testing.assert_allclose(ops.matmul(x, x.T), x @ x.T, atol=1e-4)

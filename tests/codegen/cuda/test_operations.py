@@ -1,0 +1,54 @@
+"""`corelane.ops` with a GPU's tiles, in shapes that would leave most multiprocessors idle."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from gpu import on_gpu
+from wormhole_harness import error, normal
+
+from corelane import ops
+from corelane.ops import gpu_tiles
+from corelane.runtime.targets.tiling import WARPS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_skinny_product_is_split_through_shared_memory(rows):
+    x, weight, bias = (normal(*shape, dtype=np.float16) for shape in ((rows, 8200), (200, 8200), (200,)))
+    with on_gpu() as builds:
+        got = ops.linear(x, weight, bias)
+        assert "is staged" in builds.notes and "global memory" not in builds.notes
+    assert error(got, x.astype(float) @ weight.astype(float).T + bias) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("length", "causal"), [(1, True), (5, True), (5, False)])
+def test_decoding_splits_the_keys(length, causal):
+    q, k, v = normal(2, 4, length, 64, dtype=np.float16), *normal(2, 2, 2, 1100, 64, dtype=np.float16)
+    with on_gpu() as builds:
+        got = ops.attention(q, k, v, causal=causal)
+        assert "is staged" in builds.notes and "global memory" not in builds.notes
+    mask = torch.ones(length, 1100).tril(1100 - length).bool() if causal else None
+    want = F.scaled_dot_product_attention(*(torch.from_numpy(x).double() for x in (q, k, v)), mask, enable_gqa=True)
+    assert error(got, want) < 2e-3
+
+
+def test_a_transposed_left_operand_is_used_where_it_lies():
+    a, b = normal(200, 136, dtype=np.float16), normal(200, 72, dtype=np.float16)
+    with on_gpu() as builds:
+        got = ops.matmul(a.T, b)
+        assert ("uses wgmma" in builds.notes and "a copy of `a` uses TMA" in builds.notes) == builds.hopper
+        assert "a: float16[batch, k, m]" in next(iter(builds.compiled))[0].text
+    assert error(got, a.astype(float).T @ b.astype(float)) < 1e-3
+
+
+@pytest.mark.parametrize(("cores", "shared"), [(132, 227 << 10), (108, 163 << 10), (20, 99 << 10)])
+def test_tiles_keep_most_of_a_card_busy(cores, shared):
+    tiling, rng = WARPS._replace(cores=cores, shared_bytes=shared), np.random.default_rng(0)
+    for m, n, k in (2 ** rng.uniform((0, 11, 12), 14, (100, 3))).astype(int).tolist():
+        _, (bm, bn, _, _), parts = gpu_tiles.ranked(tiling, "bfloat16", 1, m, n, k)[0]
+        blocks = math.ceil(m / bm) * math.ceil(n / bn) * parts
+        assert blocks / math.ceil(blocks / cores) > 0.45 * cores, (m, n, k)
