@@ -38,6 +38,12 @@ def _means_ttlangs_simulator() -> bool:
     return spec is None or any(Path(folder, "ttnnsim.py").exists() for folder in spec.submodule_search_locations or ())
 
 
+def _scripts_own(name: str) -> importlib.machinery.ModuleSpec | None:
+    """Projects keep their kernels in a folder named `ttlang`, too."""
+    folder = PathFinder.find_spec("ttlang") if name.rpartition(".")[0] == "ttlang" else None
+    return PathFinder.find_spec(name, list(folder.submodule_search_locations or ())) if folder else None
+
+
 class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     real: ClassVar[set[str]] = set()  # the packages that are left as they are
 
@@ -50,12 +56,16 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         is_simulator = package == "sim" and not self.real and _means_ttlangs_simulator()
         if package in self.real or not (package in _ADAPTED or is_bundled or is_simulator):
             return None
+        if name.count(".") > 1 and not sys.modules[name.rpartition(".")[0]].__name__.startswith(__name__):
+            return None  # it is in a package of the script's own
         ours = f"{__name__}.{'tilelang.' * is_bundled}{name}"
         try:
             importlib.import_module(ours)
         except ModuleNotFoundError as error:
             if error.name != ours:
                 raise
+            if own := _scripts_own(name):
+                return own
             raise _no_module(name, sys.modules[ours.rpartition(".")[0]]) from None
         vars(sys.modules[ours]).setdefault("__path__", [])  # so that a missing submodule is asked for here
         return importlib.machinery.ModuleSpec(name, self, loader_state=ours)

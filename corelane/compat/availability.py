@@ -71,13 +71,17 @@ def _demands(text: str) -> set[int]:
     return found
 
 
+@cache
+def _handled(text: str) -> set[int]:
+    """The lines that have a handler around them."""
+    tries = (node for node in _parsed(text) if isinstance(node, ast.Try) and node.handlers)
+    return {line for node in tries for statement in node.body for line in _lines(statement)}
+
+
 def _would_be_caught(frame: FrameType | None) -> bool:
     """Whether the script has a handler around this, as far up as its own code goes."""
     while frame and not frame.f_globals.get("__name__", "").startswith(RUNNERS):
-        tries = (
-            node for node in _parsed(_source(frame.f_code.co_filename)) if isinstance(node, ast.Try) and node.handlers
-        )
-        if any(frame.f_lineno in _lines(statement) for node in tries for statement in node.body):
+        if frame.f_lineno in _handled(_source(frame.f_code.co_filename)):
             return True
         frame = frame.f_back
     return False

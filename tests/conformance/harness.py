@@ -36,6 +36,7 @@ class Case:
     drive: object = None  # is given the imported file. Without it, pytest runs the file
     select: str = ""  # pytest's -k
     flags: tuple = ("--noconftest",)  # and its other options
+    fixture: str = ""  # if some tests take a fixture with this in its name, only those run
     note: str = ""
     group: str = "examples"  # it is counted with these
     script: bool = False  # run it as `__main__`
@@ -83,11 +84,13 @@ class WideProducts(torch.overrides.TorchFunctionMode):
 class Tests:
     """A plugin of pytest that keeps the first failure. A skip is one, unless the file asks for it."""
 
-    def __init__(self, most):
-        self.most, self.error, self.passed = most, None, 0
+    def __init__(self, most, fixture):
+        self.most, self.fixture, self.error, self.passed = most, fixture, None, 0
 
     def pytest_collection_modifyitems(self, items):
         items[:] = [item for item in items if not any(map(item.get_closest_marker, ("skip", "xfail")))]
+        if self.fixture:
+            items[:] = [item for item in items if any(self.fixture in name for name in item.fixturenames)] or items
         if self.most and len(items) > self.most:
             items[:] = [items[n * len(items) // self.most] for n in range(self.most)]
 
@@ -121,7 +124,7 @@ def _execute(case, path, options):
         spec.loader.exec_module(module)
         case.drive(module)
     else:
-        tests = Tests(options.tests)
+        tests = Tests(options.tests, case.fixture)
         flags = ["-q", "-x", "--tb=short", "-p", "no:cacheprovider", "-c", os.devnull]
         pytest.main([str(path), *flags, *case.flags, "-k", case.select], [tests])
         if tests.error or not tests.passed:

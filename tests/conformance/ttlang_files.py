@@ -41,7 +41,20 @@ def compared(name, reference, count):
     return drive
 
 
+def attention(m):
+    """The file gives its kernel zeros, and checks the result's shape."""
+    q, (k, v), out = torch.randn(8, 32, 256), torch.randn(2, 2, 128, 256), m.ttnn.empty((256, 256), torch.float32)
+    tiles = (
+        torch.full((32, 32), value) for value in (1 / 16, -1e30, 0.0)
+    )  # the scale, a first maximum and a first sum
+    inputs = (*(x.flatten(0, 1) for x in (q, k, v)), *tiles, torch.zeros(32, 256), torch.zeros(32, 128))
+    m.flash_attention(*map(m.ttnn.from_torch, inputs), out)
+    wanted = torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+    close(out.to_torch(), wanted.flatten(0, 1), 1e-5)
+
+
 DRIVERS = {
+    "test_fa_simple": attention,
     "test_accessor_creation": compared("simple_add_with_accessors", torch.add, 2),
     **dict.fromkeys(("test_grid_auto", "test_grid_full"), compared("auto_grid_kernel", lambda a: 2 * a, 1)),
 }
@@ -66,7 +79,7 @@ def case_for(checkout, path, group):
     if name in DRIVERS:
         return replace(case, drive=DRIVERS[name])
     if group == "tests" and not re.search(r"^device = ttnn.open_", text, re.MULTILINE):
-        return replace(case, flags=("--noconftest", "-p", "conftest"))
+        return replace(case, flags=("--noconftest", "-p", "conftest"), fixture="device")  # the rest test its compiler
     return replace(case, script=is_script(text), complaint=COMPLAINT)
 
 

@@ -12,9 +12,10 @@ from corelane.compat.ttl.block import axes_of
 from corelane.compat.ttl.buffers import data_type, in_elements, in_units, is_tiled
 from corelane.compat.ttnn import TILE_SIZE
 from corelane.dataflow import ir
-from corelane.dataflow.errors import CompileError
+from corelane.dataflow.errors import CompileError, warn
 from corelane.dataflow.frontend.engine import values
 from corelane.dataflow.frontend.engine.blocks import Block, Lazy, Product
+from corelane.dataflow.frontend.engine.builder import caller_span
 from corelane.dataflow.frontend.engine.values import describe, kept
 from corelane.dataflow.frontend.explicit.functions import cast, full, maximum, minimum
 from corelane.dataflow.ir import expressions as ex
@@ -189,13 +190,27 @@ def _reduced(op: str, block: Block, scaler: Block | None, dims: Any, shape: Any)
     return kept(Lazy(sizes, totals.dtype, at))
 
 
+def _as_february_counts(block: Block, output: Block, dims: Any) -> Any:
+    """The compiler that took an output had [0] for a row's total. Its simulator kept the output, and changed that."""
+    if len(axes := axes_of(block, dims)) > 1 or block.ndim != 2 or dims[0] < 0:
+        return dims
+    fitting = [axis for axis in (1 - axes[0], axes[0]) if in_units(output)[axis] == 1]
+    fitting = [axis for axis in fitting if in_units(output)[1 - axis] == in_units(block)[1 - axis]]
+    if len(fitting) > 1:
+        meaning = ("column", "row")[fitting[0]]
+        message = f"with an output block, dims={list(dims)} reduces each {meaning}, as it did until March 2026"
+        warn(f"{message}. Leave the block out for today's meaning, or write dims=[{fitting[0] - 2}]", caller_span())
+    return fitting[:1] or dims
+
+
 def _reduction(op: str) -> Callable[..., Block]:
     @gaps.also_named(input="block")
     def reduce(block: Block, *rest: Any, scaler: Block | None = None, dims: Any = None, shape: Any = None) -> Block:
         """`(block, dims, shape)`. Until May 2026 a tile full of one factor came second, and then perhaps an output."""
         tiles = [each for each in rest if isinstance(each, Block)]
         others = [*(each for each in rest if not isinstance(each, Block)), None, None]
-        return _reduced(op, block, tiles[0] if tiles else scaler, dims or others[0], shape or others[1])
+        dims = _as_february_counts(block, tiles[1], dims or others[0]) if len(tiles) > 1 else dims or others[0]
+        return _reduced(op, block, tiles[0] if tiles else scaler, dims, shape or others[1])
 
     return reduce
 

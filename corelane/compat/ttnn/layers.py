@@ -34,6 +34,8 @@ def _linear(
 
 def _rms_norm(x: Any, epsilon: float = 1e-12, weight: Any = None, bias: Any = None) -> Any:
     x = functional.rms_norm(x, x.shape[-1:], eps=epsilon)
+    # A gain or a bias is the first row of its tiles, or is folded into rows of 32.
+    weight, bias = (None if each is None else each.flatten()[: x.shape[-1]] for each in (weight, bias))
     return x * (1 if weight is None else weight) + (0 if bias is None else bias)
 
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -218,6 +219,25 @@ def test_an_older_broadcast_over_several_tiles_stays_within_each(dims):
     assert torch.equal(run(spread, a), wanted)
 
 
+@pytest.mark.parametrize(
+    ("shape", "result", "dims", "axis"),
+    [((1, 1), (1, 1), [0], 1), ((1, 1), (1, 1), [-2], 0), ((2, 2), (2, 1), [0], 1), ((2, 2), (1, 2), [0], 0)],
+)
+def test_a_reduction_that_is_given_its_output_counts_as_february_did(shape, result, dims, axis):
+    @ttl.kernel(grid=(1, 1))
+    def totals(a, out):
+        loaded, done = ttl.make_dfb("float32", shape), ttl.make_dfb("float32", result)
+        ttl.copy(a, loaded.reserve())
+        with done.reserve() as block:
+            block.store(ttl.math.reduce_sum(loaded.wait(), ttl.block.fill(2, (1, 1)), block, dims=dims))
+        ttl.copy(done.wait(), out)
+
+    a, is_in_doubt = values(*shape), shape == result and dims == [0]
+    with pytest.warns(Warning, match="reduces each row") if is_in_doubt else nullcontext():
+        found = run(totals, a, shape=(32 * result[0], 32 * result[1]))
+    assert torch.equal(found.select(axis, 0), 2 * a.sum(axis))
+
+
 def copier(source):
     @ttl.operation(grid=(2, 3))
     def operation(a, out):
@@ -284,7 +304,7 @@ def test_layers_agree_with_torch():
     pairs = [
         (into, x + 2 * x * x),
         (ttnn.linear(t, u, bias=t), x @ w + x),
-        (ttnn.layer_norm(t, weight=t, epsilon=1e-5), functional.layer_norm(x, (64,)) * x),
+        (ttnn.layer_norm(t, weight=t, epsilon=1e-5), functional.layer_norm(x, (64,)) * x[0]),
         (ttnn.linear(t, u, bias=t, activation="relu"), (x @ w + x).relu()),
         (ttnn.matmul(t, u, activation="silu"), functional.silu(x @ w)),
         (ttnn.mul(t, t, input_tensor_a_activations=[ttnn.UnaryOpType.SILU]), functional.silu(x) * x),
@@ -355,6 +375,8 @@ def test_what_is_missing_is_named_with_its_line_and_its_nearest(use, words):
 FROM_THE_SIMULATOR = """
 from sim import ttl, ttnn
 from sim.testing import assert_pcc
+from ttlang.kernels.sizes import SHAPE
+from ttlang.ttl_api import dma
 
 @ttl.kernel(grid=(1, 1))
 def move(a, out):
@@ -362,7 +384,7 @@ def move(a, out):
     ttl.copy(a, ring.reserve())
     ttl.copy(ring.wait(), out)
 
-a, out = ttnn.rand((32, 32)), ttnn.zeros((32, 32))
+a, out = ttnn.rand(SHAPE), ttnn.zeros(SHAPE)
 move(a, out)
 assert_pcc(a, out)
 print("copied")
@@ -371,12 +393,14 @@ assert_pcc(a, 2 * out)
 
 
 @pytest.mark.slow
-def test_sim_is_the_language_unless_the_script_has_its_own(tmp_path):
+def test_sim_and_ttlang_leave_a_script_its_own_modules(tmp_path):
     def ending():
         command = [sys.executable, "-m", "corelane", "run", str(tmp_path / "script.py")]
         result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
         return result.stdout, result.stderr
 
+    (tmp_path / "ttlang" / "kernels").mkdir(parents=True)
+    (tmp_path / "ttlang" / "kernels" / "sizes.py").write_text("SHAPE = 32, 32")
     (tmp_path / "script.py").write_text(FROM_THE_SIMULATOR)
     printed, error = ending()
     assert printed == "copied\n" and "AssertionError" in error
