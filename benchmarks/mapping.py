@@ -2,8 +2,8 @@
 
 python benchmarks/mapping.py reads              a skinny product beside its DRAM time, and how often windows are read
 python benchmarks/mapping.py faults             a disabled row and a slow link; no multicast
-python benchmarks/mapping.py search [MESH] [N]  the chosen mapping beside the best of the N next candidates, or of all
-python benchmarks/mapping.py by-hand            derived kernels beside explicit ones
+python benchmarks/mapping.py search [MESH] [untuned]  the chosen mapping beside the best of all the candidates
+python benchmarks/mapping.py by-hand [MESH...]  derived kernels beside explicit ones
 python benchmarks/mapping.py stage              the CPU seconds that the stage takes
 """
 
@@ -20,6 +20,7 @@ import numpy as np
 
 import corelane as cl
 import corelane.tile as T
+from corelane.dataflow import ir
 from corelane.dataflow.ir import printer
 from corelane.dataflow.machine.mesh import find_mesh
 from corelane.dataflow.passes.lists import TIDY
@@ -46,6 +47,22 @@ KINDS = {
     "transpose": lambda: kernels.transpose(1024, 1024, 64),
     "column sums": lambda: kernels.column_sums(4096, 256, 64),
     "two-pass norm": lambda: kernels.two_pass_norm(1024, 1024, 32, 256),
+}
+
+# These had no part in choosing the cost formulas.
+UNTUNED = {
+    "tall product": lambda: kernels.product(2304, 192, 384, 96, 64, 128),
+    "product of a few blocks": lambda: kernels.product(192, 320, 4096, 64, 64, 256),
+    "float32 product": lambda: kernels.product(640, 768, 192, 64, 128, 64, dtype=T.float32),
+    "grouped attention": lambda: tile_attention.attention.get_tir(
+        batch=2, heads=6, kv_heads=2, length=384, dim=64, bm=64, causal=False, dtype=T.bfloat16
+    ),
+    "short decode attention": lambda: kernels.decode(32, 64, 3072, 64),
+    "wide convolution": lambda: kernels.convolution(40, 192, 32, 64, 64),
+    "gated products": lambda: kernels.gated_products(512, 768, 256, 64),
+    "row maxima": lambda: kernels.row_maxima(320, 6144, 32, 128),
+    "outer sum": lambda: kernels.outer_sum(1536, 640, 64),
+    "triangular product": lambda: kernels.triangular_product(768, 384, 64),
 }
 
 
@@ -109,28 +126,38 @@ def faults():
         row(name, f"{ours:,.0f}", f"{theirs:,.0f}", f"{theirs / ours:.2f}x", aware.summary)
 
 
-def search(name="n150", most=None):
+def placed(tiled, mesh):
+    """With private memories, a large matrix is cut along both its axes, and a thin one or a stack along one."""
+    if not mesh.private_dram:
+        return None
+    placements = {}
+    for tensor in tiled.tensors:
+        shape = [size.value for size in tensor.shape]
+        is_stack = sum(size > 1 for size in shape) > 2
+        axes = [axis for axis, size in enumerate(shape) if size >= (16 if is_stack else 128)][: 1 if is_stack else 2]
+        if axes and tensor.name not in ("w", "gain"):
+            placements[tensor.name] = ir.Placement(axes[0], axes[-1], line=len(axes) == 1)
+    return placements
+
+
+def search(name="n150", which="tuned"):
     mesh, ratios = find_mesh(name), []
     table(f"on the {name}", "candidates timed", "chosen, cycles", "over the best", "chosen mapping")
-    for kind, make in KINDS.items():
+    for kind, make in {"tuned": KINDS, "untuned": UNTUNED}[which].items():
         tiled = make().kernel
-        chosen = derive(tiled, mesh)
-        (mapper,) = chosen.mappers
-        estimates = {c: mapper.search(c[0]).models[0].cost(mapper.estimate(*c)).cycles for c in mapper.considered()}
-        times = {}
-        for candidate in [*mapper.ranking, *sorted(estimates, key=estimates.get)]:
-            derivation = Derivation(tiled, mesh, [mapper], [mapper.plan(*candidate)], None)
+        chosen = derive(tiled, mesh, placements=placed(tiled, mesh))
+        (mapper,), times = chosen.mappers, {}
+        for candidate in [*mapper.ranking, *mapper.considered()]:
+            derivation = Derivation(tiled, mesh, [mapper], [mapper.plan(*candidate)], None, None)
             if (text := printer.kernel(derivation.kernel)) not in times:
                 times[text] = predicted(derivation).cycles
-            if most and len(times) > int(most):
-                break
         first = next(iter(times.values()))
         ratios.append(first / min(times.values()))
         row(kind, len(times), f"{first:,.0f}", f"{ratios[-1]:.2f}x", chosen.summary)
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.3f}x, worst {max(ratios):.2f}x")
 
 
-def explicit():
+def explicit(*meshes):
     def compare(name, program, inputs, shape, variants, **settings):
         """The explicit kernel counts with its best variant. All are run on the host, and must agree."""
         wanted, found = (np.full(shape, np.nan, ml_dtypes.bfloat16) for _ in range(2))
@@ -145,7 +172,8 @@ def explicit():
         row(name, f"{cycles:,.0f}", f"{min(times):,.0f}", f"{cycles / min(times):.2f}x")
 
     table("kernel", "derived, cycles", "explicit", "ratio")
-    for mesh, grid in (("n150", (9, 8)), ("p150", (10, 12))):
+    meshes = meshes or ("n150", "p150", "sunmmio")
+    for mesh, grid in (pair for pair in (("n150", (9, 8)), ("p150", (10, 12))) if pair[0] in meshes):
         inputs, grids = (normal(32, 128), normal(16384, 128), -normal(16384, 128)), [(2, 8), (4, 8), (8, 8), grid]
         variants = [(by_hand.decode.using(mesh=mesh, grid=each), 128) for each in grids]
         compare(
@@ -174,6 +202,15 @@ def explicit():
             variants,
             mesh=mesh,
         )
+    if "sunmmio" not in meshes:
+        return
+    inputs, program = (normal(32, 128), normal(16384, 128), -normal(16384, 128)), kernels.decode(32, 128, 16384, 128)
+    variants = [(T.compile(by_hand.sharded_decode(32, 128, 16384, 128), mesh="sunmmio"),)]
+    placements = {"k": by_hand.LINE, "v": by_hand.LINE}
+    compare("decode attention, sunmmio", program, inputs, (32, 128), variants, mesh="sunmmio", placements=placements)
+    inputs, program = (normal(128, 128, 64), normal(3, 3, 64, 64)), kernels.convolution(128, 128, 64, 64, 128)
+    variants, placements = [(by_hand.sharded_convolution,)], {"x": by_hand.LINE, "out": by_hand.LINE}
+    compare("convolution, sunmmio", program, inputs, (128, 128, 64), variants, mesh="sunmmio", placements=placements)
     sizes, inputs = (1024, 1024, 1024, 128, 128, 128, "bfloat16"), (normal(1024, 1024), -normal(1024, 1024))
     variants = [(T.compile(make(*sizes), mesh="sunmmio"),) for make in (summa.by_hand, summa.by_gathering)]
     placements = dict.fromkeys("ABC", summa.BLOCKED)

@@ -1,6 +1,7 @@
 """Explicit kernels that do what some of mapping_kernels.py do, with all their traffic written out."""
 
 import corelane as cl
+import corelane.tile as T
 
 
 @cl.kernel(grid=(8, 8))
@@ -124,3 +125,101 @@ def convolution(x, w, out):
         for line in range(band):
             with done.wait() as result:
                 cl.copy(result, out[me * band + line].block(0, 0)).wait()
+
+
+LINE, EVERYWHERE = cl.placement.mesh_as_line(0), cl.placement.replicated()
+
+
+def sharded_decode(heads, dim, length, chunk):
+    """Each core attends to the keys in its own shard. All of them then agree on the maximum, and add up their sums."""
+    rows, cache = T.MeshTensor((heads, dim), EVERYWHERE, T.bfloat16), T.MeshTensor((length, dim), LINE, T.bfloat16)
+
+    @T.prim_func
+    def attend(q: rows, k: cache, v: cache, out: rows):
+        with T.Kernel():
+            queries, weights = (T.alloc_shared((heads, size), T.bfloat16) for size in (dim, chunk))
+            keys, values = (T.alloc_shared((chunk, dim), T.bfloat16) for _ in range(2))
+            scores, acc = (T.alloc_shared((heads, size), T.float32) for size in (chunk, dim))
+            peak, fade, total = (T.alloc_shared(heads, T.float32) for _ in range(3))
+
+            @T.macro
+            def rescale():
+                for i in T.Parallel(heads):
+                    fade[i] = T.exp((fade[i] - peak[i]) * dim**-0.5)
+                    total[i] *= fade[i]
+                for i, j in T.Parallel(heads, dim):
+                    acc[i, j] *= fade[i]
+
+            T.copy(q, queries)
+            T.clear(acc)
+            T.clear(total)
+            T.fill(peak, -1e30)
+            for step in T.Pipelined(k.local_shape[0] // chunk, num_stages=2):
+                T.copy(k[step * chunk, 0], keys)
+                T.copy(v[step * chunk, 0], values)
+                T.gemm(queries, keys, scores, transpose_B=True, clear_accum=True)
+                T.copy(peak, fade)
+                T.reduce_max(scores, peak, clear=False)
+                rescale()
+                for i, j in T.Parallel(heads, chunk):
+                    scores[i, j] = T.exp((scores[i, j] - peak[i]) * dim**-0.5)
+                T.reduce_sum(scores, total, clear=False)
+                T.copy(scores, weights)
+                T.gemm(weights, values, acc)
+            T.copy(peak, fade)
+            T.comm.all_reduce(fade, peak, "max", "all")
+            rescale()
+            T.comm.all_reduce(total, total, "sum", "all")
+            T.comm.all_reduce(acc, acc, "sum", "all")
+            for i, j in T.Parallel(heads, dim):
+                acc[i, j] /= total[i]
+            T.copy(acc, out)
+
+    return attend
+
+
+@cl.kernel(grid=(4, 4), mesh="sunmmio")
+def sharded_convolution(
+    x: cl.Tensor(placement=LINE), w: cl.Tensor(placement=EVERYWHERE), out: cl.Tensor(placement=LINE)
+):
+    """A core loads its shard once, swaps the outer rows with its neighbours, and cuts the taps from that."""
+    (row, column), (band, width, channels), filters = cl.core(), x.shape, w.shape[-1]
+    me, pipe = row * 4 + column, cl.Pipe()
+    pixels, weights = (
+        cl.CircularBuffer((width, channels), x.dtype, depth=8),
+        cl.CircularBuffer(w.shape, w.dtype, depth=1),
+    )
+    done = cl.CircularBuffer((width, filters), out.dtype)
+
+    @cl.datamovement
+    def read():
+        frame, edges = cl.empty((band + 2, width + 2, channels), x.dtype), cl.Transfers()
+        cl.copy(x.at(-1, -1, 0), frame).wait()
+        for other, own, halo in ((me - 1, 1, 0), (me + 1, band, band + 1)):
+            if 0 <= other < 16:
+                edges.add(pipe.send(frame[own], to=(other // 4, other % 4)))
+                edges.add(pipe.receive(frame[halo], sender=(other // 4, other % 4)))
+        edges.wait()
+        for line in range(band):
+            for tap in range(9):
+                with pixels.reserve() as tile:
+                    cl.copy(frame[line + tap // 3, tap % 3 : tap % 3 + width], tile).wait()
+
+    @cl.compute
+    def multiply():
+        with weights.wait() as taps:
+            for _ in range(band):
+                acc = cl.zeros((width, filters))
+                for tap in range(9):
+                    with pixels.wait() as tile:
+                        acc += tile @ taps[tap // 3, tap % 3]
+                with done.reserve() as result:
+                    result.store(cl.math.relu(acc))
+
+    @cl.datamovement
+    def write():
+        with weights.reserve() as taps:
+            cl.copy(w.block(0, 0, 0, 0), taps).wait()
+        for line in range(band):
+            with done.wait() as result:
+                cl.copy(result, out[line].block(0, 0)).wait()

@@ -163,3 +163,69 @@ def two_pass_norm(height, width, rows, tile):
                 T.copy(scaled, out[block * rows, step * tile])
 
     return two_pass_norm
+
+
+def gated_products(m, n, k, tile):
+    """Two products with the same left operand, as in a gated feed-forward layer."""
+    weights = T.Tensor((k, n), HALF)
+
+    @T.prim_func
+    def gated_products(x: T.Tensor((m, k), HALF), gate: weights, up: weights, out: T.Tensor((m, n), HALF)):
+        with T.Kernel(n // tile, m // tile) as (column, row):
+            left, first, second = (T.alloc_shared((tile, tile), HALF) for _ in range(3))
+            gates, values = (T.alloc_fragment((tile, tile), T.float32) for _ in range(2))
+            T.clear(gates)
+            T.clear(values)
+            for step in T.Pipelined(k // tile, num_stages=2):
+                T.copy(x[row * tile, step * tile], left)
+                T.copy(gate[step * tile, column * tile], first)
+                T.copy(up[step * tile, column * tile], second)
+                T.gemm(left, first, gates)
+                T.gemm(left, second, values)
+            for i, j in T.Parallel(tile, tile):
+                values[i, j] *= T.max(gates[i, j], 0)
+            T.copy(values, out[row * tile, column * tile])
+
+    return gated_products
+
+
+def row_maxima(height, width, rows, tile):
+    @T.prim_func
+    def row_maxima(x: T.Tensor((height, width), HALF), out: T.Tensor((height,), T.float32)):
+        with T.Kernel(height // rows) as block:
+            part, peak = T.alloc_shared((rows, tile), HALF), T.alloc_fragment(rows, T.float32)
+            T.fill(peak, -T.infinity(T.float32))
+            for step in T.Pipelined(width // tile, num_stages=2):
+                T.copy(x[block * rows, step * tile], part)
+                T.reduce_max(part, peak, clear=False)
+            T.copy(peak, out[block * rows])
+
+    return row_maxima
+
+
+def outer_sum(height, width, tile):
+    @T.prim_func
+    def outer_sum(x: T.Tensor((height,), HALF), y: T.Tensor((width,), HALF), out: T.Tensor((height, width), HALF)):
+        with T.Kernel(width // tile, height // tile) as (column, row):
+            for i, j in T.Parallel(tile, tile):
+                out[row * tile + i, column * tile + j] = x[row * tile + i] + y[column * tile + j]
+
+    return outer_sum
+
+
+def triangular_product(m, n, tile):
+    """It skips the tiles of `a` above the diagonal."""
+
+    @T.prim_func
+    def triangular_product(a: T.Tensor((m, m), HALF), b: T.Tensor((m, n), HALF), out: T.Tensor((m, n), HALF)):
+        with T.Kernel(n // tile, m // tile) as (column, row):
+            left, top = (T.alloc_shared((tile, tile), HALF) for _ in range(2))
+            acc = T.alloc_fragment((tile, tile), T.float32)
+            T.clear(acc)
+            for step in T.Pipelined(row + 1, num_stages=2):
+                T.copy(a[row * tile, step * tile], left)
+                T.copy(b[step * tile, column * tile], top)
+                T.gemm(left, top, acc)
+            T.copy(acc, out[row * tile, column * tile])
+
+    return triangular_product

@@ -95,6 +95,10 @@ class Loads:
             ex.mod(ex.op("neg", n), min(self.schedule.grid)) if self.schedule.forward else n for n in (across, down)
         ]
         offsets = [ex.mod(turned[0], shape[0]), ex.mod(turned[1], shape[1])]
+        if self.schedule.at_ends and not self.schedule.forward:
+            offsets = [
+                ex.mul(ex.mod(turned[n], 2), (shape[n] - 1) * (shape[n] == self.schedule.grid[n])) for n in (0, 1)
+            ]
         for core in (core for of, core in self.schedule.senders if of == shape):
             is_its = ex.all_of(ex.eq(down, core[0] // shape[0]), ex.eq(across, core[1] // shape[1]))
             offsets = [

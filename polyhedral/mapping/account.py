@@ -62,6 +62,7 @@ def summary(plan: MappingPlan) -> str:
         "forwarded": schedule.forward and (is_shared or plan.space.shards),
         "halos": any(reuse.halos for reuse in reuses),
         "shifts": any(reuse.relay for reuse in reuses),
+        "senders at the ends": schedule.at_ends and is_shared and not schedule.forward,
         "senders moved": schedule.senders,
     }
     grid = f"{schedule.grid[0]} x {schedule.grid[1]}" + f" from core {schedule.corner}" * (schedule.corner != (0, 0))

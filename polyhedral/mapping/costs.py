@@ -17,7 +17,7 @@ from corelane.polyhedral.mapping.space import Space
 from corelane.polyhedral.mapping.traffic import TrafficModel
 from corelane.polyhedral.model import counting
 from corelane.polyhedral.model.prefetches import Prefetch
-from corelane.polyhedral.model.routes import Flow, Loads, Messages, Reads, Tree, Writes, add
+from corelane.polyhedral.model.routes import Flow, Loads, Messages, Reads, Writes, add, guessed_tree
 
 _LONGEST_DISTRIBUTION = 1 << 13  # with more blocks than this to distribute, uneven work evens out
 _SECONDARY = 0.1  # the weight of the limits that do not bind, since they never overlap perfectly
@@ -27,6 +27,7 @@ class Pipeline(NamedTuple):
     reader: float  # the time for which the busiest reader awaits its transfers, if nothing is in their way
     steps: float  # how often it hands tiles to the compute program
     last: float  # the share of all traffic that is written after the last step
+    sharing: float = 0.0  # the part of the reader's time that goes to multicasts
     queues: bool = True  # its time leaves out the waits for banks and links
 
 
@@ -51,16 +52,20 @@ class Cost:
         if self.pipeline is None:
             limits = (self.compute, self.dram, self.link)
             return max(limits) + _SECONDARY * (sum(limits) - max(limits)) + self.serial + 1
-        # A transfer queues for banks and links while its reader waits, so those times add up in part.
-        (reader, steps, last, queues), shared = self.pipeline, math.hypot(self.dram, self.link)
-        moving = math.hypot(reader, shared * (1 - last)) if queues else max(reader, self.dram, self.link)
+        # A transfer queues for banks and links while its reader waits, so those times add up in part. All groups
+        # multicast at about the same time, and the banks are idle meanwhile.
+        (reader, steps, last, sharing, queues), shared = self.pipeline, math.hypot(self.dram, self.link)
+        moving = sharing + math.cbrt((reader - sharing) ** 3 + (shared * (1 - last)) ** 3)
+        moving = moving if queues else max(reader, self.dram, self.link)
         overlapped = math.sqrt(math.hypot(moving**2, self.compute**2))
         return overlapped + min(moving, self.compute) / steps + shared * last + self.serial + 1
 
     def spread(self, share: float, dram: float, serial: float) -> Cost:
         """Roughly, if the busiest core had only this share of its work."""
         line = self.pipeline
-        line = line and line._replace(reader=line.reader * share, steps=max(line.steps * share, 1))
+        line = line and line._replace(
+            reader=line.reader * share, steps=max(line.steps * share, 1), sharing=line.sharing * share
+        )
         return replace(
             self, compute=self.compute * share, dram=dram, link=self.link * share, serial=serial, pipeline=line
         )
@@ -79,7 +84,11 @@ class CostModel:
     def __init__(self, space: Space, values: counting.Values) -> None:
         self.space, self.machine, self.traffic = space, space.machine, TrafficModel(space, values)
         self.sizes = self.traffic.sizes
-        self._work, self._cut = space.work(values), space.cut_bytes(values)
+        (self._work, merges), self._cut = space.work(values), space.cut_bytes(values)
+        self.merging = 0.0  # the time in which one block's partial results are combined, which nothing overlaps
+        if split := space.split:
+            self._work -= merges
+            self.merging = merges + split.levels * sum(self.machine.hop(b.nbytes) for b in split.reduction.combiners)
         self._profile = None if space.uneven is None else space.profile(space.uneven, values)
         self._costs: dict[object, Cost] = {}
         self._lengths: dict[object, float] = {}
@@ -98,12 +107,6 @@ class CostModel:
             width = max((step.width for step in paced if step.axis in distribution.axes), default=1)
             blocks *= self._length(distribution, plan.schedule.grid, width)
         return blocks
-
-    @property
-    def merging(self) -> float:
-        """The time in which one block's partial results are combined."""
-        split = self.space.split
-        return split.levels * sum(self.machine.hop(b.nbytes) for b in split.reduction.combiners) if split else 0.0
 
     def _cost(self, plan: MappingPlan, routed: bool) -> Cost:
         schedule, traffic, machine, blocks = plan.schedule, self.traffic, self.machine, self.blocks(plan)
@@ -126,53 +129,79 @@ class CostModel:
         cost = Cost(blocks * self._work, dram, link / machine.link_rate, read, balance, serial)
         if machine.has_caches:
             return cost
-        tiles = {p: nbytes * blocks / count / plan.rings[p.ring].slot_bytes for p, nbytes in received.items()}
-        reader, fill = self._reading(plan, tiles, routed)
+        tiles = {
+            p: nbytes * blocks / count / self._padding(plan, p) / plan.rings[p.ring].slot_bytes
+            for p, nbytes in received.items()
+        }
+        reader, sharing, fill = self._reading(plan, tiles, routed)
         reader += blocks * self._cut / machine.link_rate
         in_loops = any(access.mode == "write" and access.loops for access in self.space.copies)
         steps = max(1.0, blocks, *tiles.values())
         last = traffic.written / (read + traffic.written or 1) / (steps if in_loops and not split else max(blocks, 1))
-        return replace(cost, serial=serial + fill, pipeline=Pipeline(reader, steps, last))
+        return replace(cost, serial=serial + fill, pipeline=Pipeline(reader, steps, last, sharing))
 
-    def _reading(self, plan: MappingPlan, tiles: dict[Prefetch, float], routed: bool) -> tuple[float, float]:
-        """The time in which a reader gets these numbers of tiles, and the time for which nothing else can happen.
+    def _padding(self, plan: MappingPlan, prefetch: Prefetch) -> float:
+        """How many times as many tiles arrive because cores that have no block in the last round take them too."""
+        reuse, factor = plan.reuses[prefetch], 1.0
+        for level, (distribution, width) in enumerate(zip(plan.schedule.distributions, reuse.widths, strict=True)):
+            size, cores = distribution.size(self.sizes), distribution.cores(plan.schedule.grid)
+            if size and (width == cores or (reuse.level is not None and level >= reuse.level)):
+                factor *= -(-size // cores) * cores / size
+        return factor
+
+    def _on_second_network(self, plan: MappingPlan) -> list[Prefetch]:
+        """A chip with pages gives every other multicast of the innermost loop to a second reader."""
+        schedule = plan.schedule
+        if not self.machine.is_paged or schedule.forward or self.space.split or self.machine.mesh.fabric.networks < 2:
+            return []
+        shared = {p: reuse for p, reuse in plan.reuses.items() if reuse.group(schedule) != (1, 1)}
+        depths = {
+            p: reuse.level - len(schedule.distributions) if reuse.level is not None else len(p.access.loops)
+            for p, reuse in shared.items()
+        }
+        return [prefetch for prefetch, depth in depths.items() if depth == max(depths.values())][1::2]
+
+    def _reading(self, plan: MappingPlan, tiles: dict[Prefetch, float], routed: bool) -> tuple[float, float, float]:
+        """A reader's time for these numbers of tiles, its part in multicasts, and the time when nothing else happens.
 
         It awaits each load before it starts the next, except that those with other cores in one loop go together.
         """
         machine, schedule = self.machine, plan.schedule
-        delays: dict[object, float] = defaultdict(float)
-        moving = fill = kept = 0.0
+        delays, sharing = defaultdict[object, float](float), defaultdict[object, float](float)
+        moving, fill, kept, second = [0.0, 0.0], 0.0, 0.0, self._on_second_network(plan)
         for prefetch, reuse in plan.reuses.items():
             tile, group, delay = plan.rings[prefetch.ring].slot_bytes, reuse.group(schedule), machine.access
+            multicast = 0.0
             if reuse.halos:
                 phases = sum(-(-prefetch.access.extents[halo.axis] // halo.stride) - 1 for halo in reuse.halos)
                 delay += phases * machine.message(0)
             elif reuse.relay:
                 delay = machine.message(tile)
             elif group != (1, 1):
-                flow = Reads(group, schedule.forward, schedule.senders)
-                tree = machine.routes.tree(schedule.placement, flow) if routed else Tree(sum(group) - 2, 1.0)
-                delay += machine.message(tile, tree.slowdown)
+                flow = schedule.reads(group, prefetch in second)
+                tree = machine.routes.tree(schedule.placement, flow) if routed else guessed_tree(schedule.grid, flow)
                 if schedule.forward:
-                    delay += machine.message(0)
+                    delay += machine.message(tile, tree.slowdown) + machine.message(0)
                     fill = max(fill, machine.message(tile) * (sum(group) - 3))
                 else:
-                    delay += machine.hardware.timing.multicast * tree.hops
+                    delay += (multicast := machine.multicast(tile, tree))
             if reuse.level is not None:  # its one slot is loaded only when the last use is over, and before the next
                 kept += tiles[prefetch] * (delay + tile / machine.link_rate)
                 continue
             together = reuse.exchanges or group != (1, 1)
             batch = tuple(loop.var for loop in prefetch.access.loops) if together else prefetch
             delays[batch] = max(delays[batch], tiles[prefetch] * delay)
-            moving += tiles[prefetch] * tile / machine.link_rate
-        return sum(delays.values()) + moving, fill + kept
+            sharing[batch] = max(sharing[batch], tiles[prefetch] * multicast)
+            moving[prefetch in second] += tiles[prefetch] * tile / machine.link_rate
+        return sum(delays.values()) + max(moving), sum(sharing.values()), fill + kept
 
     def flows(self, plan: MappingPlan) -> Iterator[tuple[Flow, float]]:
         """All that moves, with its bytes."""
         schedule, traffic, grid, space = plan.schedule, self.traffic, plan.schedule.grid, self.space
+        second = self._on_second_network(plan)
         for prefetch, reuse in plan.reuses.items():
             read = traffic.read(prefetch, reuse, schedule)
-            yield Reads(reuse.group(schedule), schedule.forward, schedule.senders), read
+            yield schedule.reads(reuse.group(schedule), prefetch in second), read
             moves = [(halo.level, 1, False) for halo in reuse.halos]
             moves += [(reuse.relay.level, -reuse.relay.distance, reuse.relay.wraps)] if reuse.relay else []
             for level, distance, wraps in moves:

@@ -34,7 +34,7 @@ from corelane.polyhedral.movement.partials import levels, split_reduction
 from corelane.polyhedral.staging.preparation import prepare
 
 # A split changes the last bits of a sum, so it must be this much faster. A GPU's rates are known least well.
-_WORTHWHILE, _WORTHWHILE_ON_GPU = 1.06, 2.5
+_WORTHWHILE, _WORTHWHILE_ON_GPU = 1.04, 2.5
 _LAUNCH = 20_000  # cycles that a launch takes anyway, so that a kernel of a few microseconds is not worth splitting
 _BALANCED = 0.85
 _LEAST_PART = 20  # where cores may share a CPU, a part must take this many times as long as passing its result on
@@ -177,6 +177,7 @@ class Mapper:
         machine, (rows, columns) = self.machine, self.mapping.grid or self.machine.mesh.grid
         cores, forced = min(rows * columns, machine.workers), self.mapping.split is True
         hop = sum(machine.hop(buffer.nbytes) for buffer in reduction.combiners)
+        hop += 0 if machine.has_caches else sum(machine.merge(buffer) for buffer in reduction.combiners)
         lengths = [self._iterations(reduction, model.traffic.values) for model, _ in costs]
 
         if machine.placed:  # parts that line up with the shards

@@ -17,7 +17,7 @@ from corelane.polyhedral.model.accesses import NestLoop
 from corelane.polyhedral.model.prefetches import Prefetch
 
 _PANEL_SHARE = 0.5  # of local memory, beyond which no panel is added: a target may pad or widen what it holds
-_CUTS_AHEAD = 128 << 10  # bytes of tiles from one frame that keep the compute program busy while the next is loaded
+_BYTES_AHEAD = 128 << 10  # of tiles, which keep the compute program busy while its reader does something else
 
 
 class Lockstep(NamedTuple):
@@ -193,6 +193,11 @@ class _Wish(NamedTuple):
     asked: bool = False  # the depth is the program's `num_stages`
 
 
+def _ahead(ring: ir.Ring) -> int:
+    """The depth at which the compute program goes on while a frame is loaded, or a tile comes from far away."""
+    return max(2, min(_BYTES_AHEAD // ring.slot_bytes, 8))
+
+
 class Planner:
     """Fits rings and resident tiles into a core's memory. To `insist` keeps panels even where caches would."""
 
@@ -250,14 +255,14 @@ class Planner:
             if reuse.level is None or prefetch.panel is None:
                 kind = slots.buffers[ring], reuse.widths, ring in slots.direct
                 depth = prefetch.stages or (2 if prefetch.access.loops or short_blocks else 1)
+                if not prefetch.stages and prefetch.access.loops and space.machine.mesh.private_dram:
+                    depth = _ahead(ring)
                 depth = 1 if ring in slots.frames else depth
                 yield _Wish(ring, (kind, ring.shape), depth, asked=bool(prefetch.stages))
             else:
                 yield _Wish(ring, (ring, prefetch.panel.shape), 1)
         for ring in slots.cuts:
-            yield _Wish(
-                ring, ((slots.buffers[ring], "cut"), ring.shape), max(2, min(_CUTS_AHEAD // ring.slot_bytes, 8))
-            )
+            yield _Wish(ring, ((slots.buffers[ring], "cut"), ring.shape), _ahead(ring))
         for ring, in_loop in self._drains.items():
             yield _Wish(ring, (slots.buffers[ring], ring.shape), 2 if in_loop or short_blocks else 1)
 

@@ -13,7 +13,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.sharding import HERE
 from corelane.dataflow.machine.fabric import Core
 from corelane.polyhedral.model.axes import Axis
-from corelane.polyhedral.model.routes import Placement, Sender
+from corelane.polyhedral.model.routes import Placement, Reads, Sender
 
 Over: TypeAlias = Literal["rows", "columns", "cores", "time"]
 Style: TypeAlias = Literal["cyclic", "boustrophedon", "blocked", "aligned"]
@@ -160,10 +160,14 @@ class Schedule:
     corner: Core = (0, 0)  # of the grid in the mesh
     senders: tuple[Sender, ...] = ()
     repeated: tuple[int, ...] = ()  # with private memories, the mesh's axes along which all cores run the same blocks
+    at_ends: bool = False  # senders are at the ends of their groups, and not on a diagonal
 
     @property
     def placement(self) -> Placement:
         return Placement(self.grid, self.corner)
+
+    def reads(self, group: tuple[int, int], network: int = 0) -> Reads:
+        return Reads(group, self.forward, self.senders, self.at_ends, network)
 
     def holding(self, axis: int) -> Distribution:
         return next(each for each in self.distributions if axis in each.axes)

@@ -19,7 +19,7 @@ from corelane.polyhedral.mapping.schedule import Distribution, Over, Schedule, S
 from corelane.polyhedral.mapping.shard_costs import cost_model
 from corelane.polyhedral.mapping.space import Space
 
-_VARIED, FINALISTS = 5, 4
+_VARIED, _VARIED_ON_SHARDS, FINALISTS = 5, 2, 4
 _ROUTED = 16
 _ALONG: dict[Over, tuple[int, ...]] = {"rows": (0,), "columns": (1,), "cores": (0, 1), "time": ()}  # the mesh's axes
 _BANDS = (4, 8, 16)
@@ -29,6 +29,10 @@ _NOTICEABLE = 0.03  # the gain for which a schedule may be less plain
 _DECISIVE = 10.0
 _WASTEFUL = 1.1  # reads of each cell by overlapping windows
 _CONGESTED = 0.5  # the share of the time for which a link must be busy before senders are moved
+
+
+def _is_upright(schedule: Schedule) -> bool:
+    return any(0 in each.axes and each.over == "rows" for each in schedule.distributions)
 
 
 class Search:
@@ -66,9 +70,9 @@ class Search:
 
     def ranked(self) -> list[MappingPlan]:
         """The best plans, best first. Of equals, the plainer one wins."""
-        best = self._best(self._assignments(), _VARIED)
+        best = self._best(self._assignments(), _VARIED_ON_SHARDS if self.space.shards else _VARIED)
         finalists = self._best((self._improved(schedule) for schedule in best), FINALISTS)
-        if self.machine.has_caches or self.machine.cores == 1 or self.is_pinned:
+        if self.machine.has_caches or self.machine.cores == 1 or self.space.shards:
             plans = [self.planner.plan(schedule) for schedule in finalists]
         else:
             plans = list({plan.schedule: plan for plan in self._on_graph(self._routed(finalists[:1]))}.values())
@@ -76,7 +80,9 @@ class Search:
 
     def _routed(self, first: list[Schedule]) -> list[MappingPlan]:
         """The best by their routes. Those only add to a cost, so they are worked out for as long as one could win."""
-        distinct = {score: schedule for schedule, score in reversed(self.scores.items())}
+        # Mirror images differ where each load has a network of its own.
+        scores = reversed(self.scores.items())
+        distinct = {(*score, self.machine.is_paged and _is_upright(schedule)): schedule for schedule, score in scores}
         if not self.machine.mesh.fabric.is_regular:  # mirror images then differ
             distinct = {(*score, n): schedule for n, (schedule, score) in enumerate(self.scores.items())}
         found: dict[Schedule, tuple[tuple[float, ...], MappingPlan]] = {}
@@ -106,7 +112,7 @@ class Search:
             unused += bool(prefetch.skews) and not reuse.relay
         plain = plan.schedule.share, plan.schedule.resident, not plan.schedule.forward
         otherwise = 0 if self.machine.has_caches else plain.count(False)
-        return unused * (_DECISIVE if self.mapping.exchange else _NOTICEABLE) + otherwise * _NOTICEABLE
+        return unused * (_DECISIVE if self.mapping.exchange else _NOTICEABLE) + otherwise * _NOTICEABLE / 3
 
     def _best(self, schedules: Iterable[Schedule], count: int) -> list[Schedule]:
         distinct = [schedule for schedule in dict.fromkeys(schedules) if self._keeps_parts_together(schedule)]
@@ -132,9 +138,6 @@ class Search:
     def _on_graph(self, plans: list[MappingPlan]) -> Iterator[MappingPlan]:
         """The finalists with what only routes can decide: which way messages go, the senders, and where the grid is."""
         routes, regular = self.machine.routes, self.machine.mesh.fabric.is_regular
-        if self.space.shards:  # the owners are the senders
-            yield from plans
-            return
 
         def quickest(*choices: MappingPlan) -> MappingPlan:
             scores = [self.score(plan, routed=True)[0] + _NOTICEABLE * bool(n) for n, plan in enumerate(choices)]
@@ -272,13 +275,15 @@ class Search:
             yield replace(schedule, lockstep=not schedule.lockstep)
         if not self.machine.has_caches:
             if mapping.share is None:
-                yield replace(schedule, share=not schedule.share)
+                yield replace(schedule, share=not schedule.share, at_ends=False)
             # A reader that cuts tiles from frames has no time to load others again.
             has_panels = any(prefetch.panel for prefetch in self.space.prefetches)
             if mapping.resident is None and has_panels and not self.space.prepared.slots.frames:
                 yield replace(schedule, resident=not schedule.resident)
             if mapping.forward is None and self.machine.mesh.multicast and schedule.share and not self.space.shards:
-                yield replace(schedule, forward=not schedule.forward)
+                yield replace(schedule, forward=not schedule.forward, at_ends=False)
+            if self.machine.is_paged and schedule.share and not schedule.forward and not self.space.shards:
+                yield replace(schedule, at_ends=not schedule.at_ends)
             if mapping.exchange is None and self._can_exchange:
                 yield replace(schedule, exchange=not schedule.exchange)
         rotations = (distributions[n:] + distributions[:n] for n in range(len(distributions)))

@@ -27,7 +27,7 @@ from corelane.polyhedral.model.accesses import Guard, Nest, NestAccess
 from corelane.polyhedral.model.routes import Flow, Messages, members
 
 _CORE = ir.Var("<row>"), ir.Var("<column>")
-_STEPS, _MOST_CELLS = 128, 1 << 18  # steps to evaluate, and their number times that of the pairs of cores
+_STEPS, _MOST_CELLS = 64, 1 << 18  # steps to evaluate, and their number times that of the pairs of cores
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _UNKNOWN_ITERATIONS = 8
 
@@ -41,21 +41,19 @@ class Steps(NamedTuple):
 
 
 class Moves(NamedTuple):
-    """What one access moves in some steps."""
+    """What one access moves, and the time that this takes if nothing is in its way."""
 
     access: NestAccess
-    nbytes: Any  # by step, the user's row and column, and the owner's; a group's first core stands for it
-    weights: Any
+    nbytes: Any  # by the user's row and column, and the owner's; a group's first core stands for it
     spans: tuple[bool, ...]  # whether a group stretches over all rows, and over all columns
+    steps: float
+    alone: Any  # by core, where its mover waits for no other core's
+    together: float  # where they all take each step together
+    is_broadcast: bool  # no core serves more than one tile in a step
 
     @property
     def total(self) -> float:
-        return float(self.nbytes.sum((1, 2, 3, 4)) @ self.weights)
-
-    @property
-    def own(self) -> Any:
-        """By step and core, the bytes that stay on that core."""
-        return np.einsum("srcrc->src", self.nbytes) * (not any(self.spans))
+        return float(self.nbytes.sum())
 
 
 class ShardCostModel(CostModel):
@@ -67,6 +65,7 @@ class ShardCostModel(CostModel):
         self._cores = dict(zip(_CORE, (rows, columns), strict=True))
         self._moves: dict[object, Moves] = {}
         self._steps: dict[object, Steps] = {}
+        self._bounds: dict[Sharding, list[list[Any]]] = {}
 
     def _evaluate(self, node: ir.Expr, values: counting.Values, unknown: int = 0) -> Any:
         return counting.evaluate(node, values, unknown) + np.zeros((1, 1, 1), np.int64)
@@ -128,29 +127,25 @@ class ShardCostModel(CostModel):
         self._steps[key] = steps
         return steps
 
-    def _held(self, sharding: Sharding, access: NestAccess, origin: list[Any]) -> Any:
-        """How many elements of each core's tile every shard has."""
-        held: Any = np.ones((1,) * 5)
-        for axis, (at, extent) in enumerate(zip(origin, access.extents, strict=True)):
-            start, stop = (self._evaluate(end, self._cores)[0] for end in sharding.bounds(axis, _CORE))
+    def _held(self, access: NestAccess, origin: list[Any]) -> Any:
+        """By step and core, how many elements of its tile every shard has."""
+        sharding, held = self.space.shards[access.tensor].sharding, np.ones((1,) * 5)
+        if sharding not in self._bounds:
+            ends = (sharding.bounds(axis, _CORE) for axis in range(len(origin)))
+            self._bounds[sharding] = [[self._evaluate(end, self._cores)[0] for end in pair] for pair in ends]
+        for at, extent, (start, stop) in zip(origin, access.extents, self._bounds[sharding], strict=True):
             first = at[..., None, None]
             held = held * np.maximum(np.minimum(first + extent, stop) - np.maximum(first, start), 0)
         return held
 
     def _moved(self, access: NestAccess, schedule: Schedule, level: int) -> Moves:
-        key = (
-            access.statement,
-            access.nest,
-            access.extents,
-            schedule.grid,
-            schedule.repeated,
-            schedule.distributions[:level],
-            schedule.share,
-        )
+        around = sorted(schedule.distributions[:level], key=lambda each: each.axes)  # their order changes nothing
+        schedule = replace(schedule, distributions=tuple(around), resident=True)
+        key = access.statement, access.nest, access.extents, schedule
         if key not in self._moves:
             sharding, steps = self.space.shards[access.tensor].sharding, self._walk(schedule, level, access.nest)
             origin = [self._evaluate(at, steps.values) for at in access.origin]
-            held, reading = self._held(sharding, access, origin), access.mode == "read"
+            held, reading = self._held(access, origin), access.mode == "read"
             differs = np.broadcast_shapes(*(at.shape for at in origin))[1:]
             spans = tuple(reading and schedule.share and sharding.splits(n) and differs[n] == 1 for n in (0, 1))
             active = steps.active
@@ -161,8 +156,29 @@ class ShardCostModel(CostModel):
                     held = held * np.eye(size).reshape((1, 1, size, 1, size) if n else (1, size, 1, size, 1))
             nbytes = held * (active[..., None, None] * (access.tensor.dtype.nbytes(1024) / 1024))
             nbytes = np.broadcast_to(nbytes, (len(steps.weights), *self.grid, *self.grid))
-            self._moves[key] = Moves(access, nbytes, steps.weights, spans)
+            self._moves[key] = self._timed(access, nbytes, steps.weights, spans, schedule.forward)
         return self._moves[key]
+
+    def _timed(self, access: NestAccess, nbytes: Any, weights: Any, spans: tuple[bool, ...], forward: bool) -> Moves:
+        """`nbytes` is by step, user and owner."""
+        machine, moved = self.machine, nbytes > 0
+        held, pieces, own = nbytes.sum((1, 2)), moved.sum((1, 2)), np.einsum("srcrc->src", nbytes) * (not any(spans))
+        messages, sent = pieces - (own > 0), held - own
+        banks, together = pieces * machine.access + held / machine.bank_rate, np.zeros(len(weights))
+        if messages.any() and access.mode == "read":
+            relays = max(sum(size - 1 for size, whole in zip(self.grid, spans, strict=True) if whole and forward), 1)
+            serving = banks + relays * (messages * machine.message(0) + sent / machine.link_rate)
+            banks, together = np.zeros_like(banks), serving.max((1, 2))
+            if not any(spans):  # a core waits only for its neighbours, so it may be a step ahead of the slowest
+                busiest = np.tensordot(weights, serving, 1).argmax()
+                together = (together + serving.reshape(len(weights), -1)[:, busiest]) / 2
+        elif messages.any():  # a writer sends a whole tile to each owner, and one multicast reaches its replicas
+            sharding = self.space.shards[access.tensor].sharding
+            sends = moved.any(tuple(3 + n for n in (0, 1) if not sharding.splits(n)), keepdims=True).sum((3, 4))
+            tile = access.tensor.dtype.nbytes(math.prod(access.extents))
+            together = np.maximum(sends, pieces).max((1, 2)) * machine.message(tile)
+        total, alone, together = (np.tensordot(weights, each, 1) for each in (nbytes, banks, together))
+        return Moves(access, total, spans, weights.sum(), alone, float(together), any(spans) and (pieces <= 1).all())
 
     def moves(self, plan: MappingPlan) -> Iterator[tuple[Moves, object]]:
         """Those of each copy, with what it has in common with the copies that are made in the same steps."""
@@ -183,67 +199,37 @@ class ShardCostModel(CostModel):
         return moved["read"], moved["write"]
 
     def _cost(self, plan: MappingPlan, routed: bool) -> Cost:
-        machine, blocks, split = self.machine, self.blocks(plan), self.space.split
-        near, far = machine.access, machine.message(0)
-        banks, reader, writer, serial, steps = (
-            np.zeros(self.grid),
-            np.zeros(self.grid),
-            np.zeros(self.grid),
-            0.0,
-            blocks,
-        )
-        together: dict[object, list[float]] = defaultdict(list)
-        for moves, batch in self.moves(plan):
-            held, own, weights = moves.nbytes.sum((1, 2)), moves.own, moves.weights
-            pieces, is_own = (moves.nbytes > 0).sum((1, 2)), own > 0
-            banks += np.tensordot(weights, held, 1)
-            local, sending = (
-                is_own * near + own / machine.bank_rate,
-                (pieces - is_own) * far + (held - own) / machine.link_rate,
-            )
+        machine, blocks, found = self.machine, self.blocks(plan), list(self.moves(plan))
+        reader, writer, serial = np.zeros(self.grid), np.zeros(self.grid), blocks * self.merging
+        together: dict[object, float] = defaultdict(float)
+        for moves, batch in found:
             if moves.access.mode != "read":  # each owner's reader waits for the tile, and so cannot run ahead
-                writer += np.tensordot(weights, pieces * near + held / machine.bank_rate, 1)
-                serial += weights @ self._scattering(moves) if sending.any() else 0.0
-            elif not sending.any():
-                reader += np.tensordot(weights, local, 1)
+                writer, serial = writer + moves.alone, serial + moves.together
+            elif isinstance(batch, int):  # a kept tile comes while nothing else goes on
+                serial += moves.alone.max() + moves.together
             else:
-                serving = (pieces - is_own) * near + (held - own) / machine.bank_rate + sending
-                relays = sum(size - 1 for size, spans in zip(self.grid, moves.spans, strict=True) if spans)
-                serving += sending * (relays - 1) * (plan.schedule.forward and relays > 0)
-                time = weights @ np.maximum(local, serving).max((1, 2))
-                together[batch if (pieces <= 1).all() and any(moves.spans) else moves.access].append(time)
-            if isinstance(batch, int) and moves.access.mode == "read":  # a kept tile comes when nothing else goes on
-                serial += weights @ local.max((1, 2)) if not sending.any() else 0.0
-            steps = max(steps, weights.sum())
-        waiting = float(reader.max()) + sum(map(max, together.values()))
-        link = machine.routes.busiest(self.link_loads(plan))[1] / machine.link_rate if routed else 0.0
+                key = batch if moves.is_broadcast else moves.access
+                reader, together[key] = reader + moves.alone, max(together[key], moves.together)
         read, written = self.totals(plan)
-        dram = max(banks.max() / machine.bank_rate, (read + written) / machine.dram_rate)
-        serial += blocks * self.merging + float(writer.max()) / max(blocks if not split else 1, 1)
+        banks = np.max(sum(moves.nbytes.sum((0, 1)) for moves, _ in found))
+        dram = max(float(banks) / machine.bank_rate, (read + written) / machine.dram_rate)
+        link = machine.routes.busiest(self.link_loads(plan))[1] / machine.link_rate if routed else 0.0
+        waiting, steps = max(reader.max() + sum(together.values()), writer.max()), [moves.steps for moves, _ in found]
+        pipeline = Pipeline(float(waiting), max([1.0, blocks, *steps]), 0.0, queues=False)
+        serial += float(writer.max()) / max(blocks, 1)
         balance = math.prod(self.sizes) / machine.cores / blocks if blocks else 1.0
-        pipeline = Pipeline(max(waiting, float(writer.max())), max(steps, 1), 0.0, queues=False)
         return Cost(blocks * self._work, dram, link, read, balance, serial, pipeline)
-
-    def _scattering(self, moves: Moves) -> Any:
-        """By step, the time for which the busiest core sends or receives results."""
-        machine, sent = self.machine, moves.nbytes > 0
-        tile = moves.access.tensor.dtype.nbytes(math.prod(moves.access.extents))
-        sharding = self.space.shards[moves.access.tensor].sharding
-        replicas = tuple(3 + n for n in (0, 1) if not sharding.splits(n))  # one multicast reaches them all
-        messages = np.maximum(sent.any(replicas, keepdims=True).sum((3, 4)), sent.sum((1, 2)))
-        return messages.max((1, 2)) * machine.message(tile)
 
     def flows(self, plan: MappingPlan) -> Iterator[tuple[Flow, float]]:
         for moves, _ in self.moves(plan):
             group = (self.grid[0] if moves.spans[0] else 1, self.grid[1] if moves.spans[1] else 1)
-            nbytes = np.tensordot(moves.weights, moves.nbytes, 1)
-            for row, column, *held in np.argwhere(nbytes).tolist():
+            for row, column, *held in np.argwhere(moves.nbytes).tolist():
                 user, owner = (row, column), (held[0], held[1])
                 if moves.access.mode == "read":
                     flow = Messages(tuple((owner, core) for core in members(user, group)), multicast=True)
                 else:
                     flow = Messages(((user, owner),), by_writer=True)
-                yield flow, float(nbytes[user + owner])
+                yield flow, float(moves.nbytes[user + owner])
         yield from self.partials(plan)
 
 

@@ -91,13 +91,18 @@ class Space:
             in_map = [isinstance(level, NestLoop) and isinstance(level.statement, ir.Map) for level in nest]
             cut = in_map.index(True) if any(in_map) else len(nest)
             lanes = math.prod(len(level.values) for level in nest[cut:] if isinstance(level, NestLoop) and level.values)
-            work[nest[:cut]] += lanes * self.machine.cycles(statement)
+            work[nest[:cut]] += self.machine.cycles(statement, lanes)
         return {self.grid.nest(nest): cycles for nest, cycles in work.items() if cycles}
 
-    def work(self, values: counting.Values) -> float:
-        """The mean cycles of a block, or of its first part."""
-        total = sum(cycles * counting.total(self.roots + nest, (), values) for nest, cycles in self._work.items())
-        return total * self.parts / max(math.prod(self.sizes(values)), 1)
+    def work(self, values: counting.Values) -> tuple[float, float]:
+        """The mean cycles of a block or of its first part, and how many of those go to merging partial results."""
+        total = merging = 0.0
+        for nest, cycles in self._work.items():
+            total += (own := cycles * counting.total(self.roots + nest, (), values))
+            if self.split and nest and isinstance(nest[0], NestLoop) and nest[0].var == self.split.level:
+                merging += own
+        blocks = max(math.prod(self.sizes(values)), 1) / self.parts
+        return total / blocks, merging / blocks
 
     def cut_bytes(self, values: counting.Values) -> float:
         """The mean bytes that a block copies out of frames."""

@@ -176,7 +176,8 @@ class System:
     def solutions(self) -> Relation:
         """A relation that is empty if the constraints cannot all hold."""
         own = (name for name in dict.fromkeys(self.symbols.values()) if name not in self.parameters)
-        return self.relation("[]", f"[{', '.join(own)}]")
+        # Not the other way round: reading some maps from `[]` to named dimensions, isl frees a name twice.
+        return self.relation(f"[{', '.join(own)}]", "[]")
 
 
 def _name(node: ir.Expr) -> str:

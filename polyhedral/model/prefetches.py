@@ -105,7 +105,7 @@ class ReuseAnalysis:
     def _skew(self, axis: NestLoop) -> Skew | None:
         """Over the innermost loop, if the load is made in every iteration of it."""
         loop = self.access.nest[-1] if self.access.nest else None
-        if not isinstance(loop, NestLoop) or loop.step != ex.ONE:
+        if not isinstance(loop, NestLoop) or loop.step != ex.ONE or (loop.values is not None and len(loop.values) < 2):
             return None
         mixed = all(loop.var in used for used in map(walk.variables, self.access.origin) if axis.var in used)
 

@@ -6,10 +6,12 @@ import math
 from dataclasses import replace
 
 from corelane.dataflow import ir
+from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.machine.cost import CoreCosts
 from corelane.dataflow.machine.mesh import Mesh
-from corelane.polyhedral.model.routes import Routes
+from corelane.polyhedral.model import pages
+from corelane.polyhedral.model.routes import Routes, Tree
 
 # A GPU's shared memory holds the rings, and what is beyond it spills to main memory. Buffers are registers.
 _CONTROL_BYTES = 1 << 10  # of it go to barriers and counters
@@ -45,13 +47,27 @@ class Rates:
         self.bank_rate = self.dram_rate / self.hardware.cores if mesh.private_dram else self.link_rate  # of a shard
         self._vector, matrix = self.hardware.vector or 32.0, self.hardware.matrix or {"fp32": 1024.0}
         self._costs = CoreCosts(replace(self.hardware, vector=self._vector, matrix=matrix), self.hardware.passes)
-        self.routes = Routes(mesh)
+        self.routes, self.is_paged = Routes(mesh), mesh.tiled and not self.has_caches
 
     def hop(self, nbytes: int) -> float:
-        """How long a partial result takes from one core's accumulator into another's."""
+        """How long a partial result takes from one core's accumulator to where another can add it."""
         if self.has_caches:  # through memory
             return _HANDOVER + nbytes / self.link_rate * (_SLOW_COPY if self.shares_by_cache else 1)
-        return self.message(nbytes) + 2 * nbytes / 4 / self._vector
+        return self.message(nbytes) + (pages.copying(nbytes) if self.is_paged else nbytes / 4 / self._vector)
+
+    def merge(self, buffer: ir.Buffer) -> float:
+        """How long adding one partial result to another takes."""
+        element = ir.Load(buffer, (ex.ZERO,) * len(buffer.shape))
+        return self.cycles(ir.Store(buffer, element.indices, ex.op("add", element, element)), math.prod(buffer.shape))
+
+    def multicast(self, nbytes: float, tree: Tree) -> float:
+        """How long a block takes from a group's sender to the rest, with its handshake and its signal."""
+        timing, data = self.hardware.timing, nbytes * tree.slowdown / self.link_rate
+        handshake = timing.transfer + timing.issue + timing.hop * self.routes.round_trip / 2
+        data *= tree.crowd if self.hardware.topology == "dual_torus" else 1
+        if self.is_paged:  # each rectangle beside the sender gets its data in turn, and then its signal
+            return tree.legs * (data + 2 * handshake + timing.multicast * tree.hops) - handshake / 2
+        return data + 2 * handshake + timing.multicast * tree.hops
 
     def message(self, nbytes: float, slowdown: float = 1.0) -> float:
         """How long a block takes to a nearby core, with the handshake before it and the signal after."""
@@ -60,13 +76,15 @@ class Rates:
             2 * (timing.transfer + timing.issue)
             + timing.hop * self.routes.round_trip
             + nbytes * slowdown / self.link_rate
+            + pages.PIPE * self.is_paged
         )
 
     @property
     def access(self) -> float:
         """The delay of a copy to or from main memory."""
         timing = self.hardware.timing
-        return timing.transfer + timing.issue + timing.dram + timing.hop * self.routes.round_trip
+        issue = timing.issue + pages.REQUEST * self.is_paged
+        return timing.transfer + issue + timing.dram + timing.hop * self.routes.round_trip
 
     def staging_room(self, body: ir.Body) -> int:
         """The bytes that boxes of element accesses may take. On a GPU, a matmul's operands need them more."""
@@ -81,15 +99,17 @@ class Rates:
         fitting = int(_CROWDED_SHARE * self.ring_capacity) // max(nbytes, 1)
         return max(1, min(fitting, _MOST_CROWDED)), self.cores
 
-    def cycles(self, statement: ir.Stmt) -> float:
-        """How long a core takes at its peak rates for a statement, or for one element of a Map.
+    def cycles(self, statement: ir.Stmt, lanes: int) -> float:
+        """How long a core takes for a statement, for all the `lanes` of the Map that it is in.
 
         Moving a box or an element of a tensor gets a small weight, so that a block that does only that has one.
         """
-        move = 1 / self._vector / 4
+        if self.is_paged and (paged := pages.cycles(statement, lanes)) is not None:
+            return paged
+        move = lanes / self._vector / 4
         match statement:
             case ir.Matmul() | ir.Reduce() | ir.Scan() | ir.Store() | ir.Atomic() | ir.Assign():
-                return self._costs.element(statement).ideal or move * bool(walk.find(statement, ir.Tensor))
+                return lanes * self._costs.element(statement).ideal or move * bool(walk.find(statement, ir.Tensor))
             case ir.Copy():
                 return move * math.prod(statement.src.shape)
         return 0.0

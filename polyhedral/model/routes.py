@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import chain, product
 from operator import itemgetter
 from typing import NamedTuple, TypeAlias
@@ -35,6 +35,8 @@ class Reads(NamedTuple):
     group: Shape = (1, 1)
     forwarded: bool = False
     senders: tuple[Sender, ...] = ()
+    at_ends: bool = False
+    network: int = 0
 
 
 class Writes(NamedTuple):
@@ -55,6 +57,8 @@ Flow: TypeAlias = Reads | Writes | Messages
 class Tree(NamedTuple):
     hops: int  # to its farthest core
     slowdown: float  # of its slowest link
+    legs: int  # the rectangles that the rest of its group makes round the sender
+    crowd: int  # on a torus, the groups that go the long way round, and so over the same links
 
 
 def add(total: Loads, shares: Mapping[Link, float], factor: float) -> None:
@@ -74,14 +78,28 @@ def sender_of(corner: Core, flow: Reads, grid: Shape) -> Core:
     """Senders on a diagonal take different links from the banks.
 
     Chains start on the other diagonal. A core is then as far along its row's chain as along its column's, and so the
-    tiles of one step reach it together.
+    tiles of one step reach it together. Senders at the ends have all of their group on one side: they are its first
+    core, or alternately its first and its last where it spans the grid.
     """
     (row, column), (height, width) = corner, flow.group
     down, across = row // height, column // width
     if flow.forwarded:
         down, across = -down % min(grid), -across % min(grid)
+    elif flow.at_ends:
+        down, across = down % 2 * (width - 1) * (width == grid[1]), across % 2 * (height - 1) * (height == grid[0])
     moved = (core for shape, core in flow.senders if shape == flow.group and core in members(corner, flow.group))
     return next(moved, (row + across % height, column + down % width))
+
+
+@lru_cache(maxsize=256)
+def guessed_tree(grid: Shape, flow: Reads) -> Tree:
+    """The worst of a flow's trees, judging by the grid alone."""
+    legs = crowd = 1
+    for corner in corners(grid, flow.group):
+        offsets = [at - first for at, first in zip(sender_of(corner, flow, grid), corner, strict=True)]
+        legs = max(legs, sum((at > 0) + (at < size - 1) for at, size in zip(offsets, flow.group, strict=True)))
+        crowd = max(crowd, *(grid[n] // flow.group[n] * (offsets[n] > 0) for n in (0, 1)))
+    return Tree(sum(flow.group) - 2, 1.0, legs, crowd)
 
 
 class Routes:
@@ -119,9 +137,10 @@ class Routes:
     def _add_group(
         self, loads: Loads, at: Placement, flow: Reads | Writes, first: Core, banks: tuple[Core, ...], share: float
     ) -> None:
-        reading, last = isinstance(flow, Reads), self.mesh.fabric.networks - 1
+        reading = isinstance(flow, Reads)
+        network = flow.network if isinstance(flow, Reads) else self.mesh.fabric.networks - 1
         router = self._router(at, sender_of(first, flow, at.grid) if isinstance(flow, Reads) else first)
-        ways = (self._route(bank, router, 0) if reading else self._route(router, bank, last) for bank in banks)
+        ways = (self._route(bank, router, network) if reading else self._route(router, bank, network) for bank in banks)
         add(loads, Counter(chain.from_iterable(ways)), share / len(banks))
         for link in self._spread(at, flow, first) if isinstance(flow, Reads) else ():
             loads[link] = loads.get(link, 0.0) + share
@@ -130,7 +149,8 @@ class Routes:
         """The links by which a tile gets from a group's sender to the rest, as often as it crosses them."""
         sender, cores = sender_of(first, flow, placement.grid), members(first, flow.group)
         if not flow.forwarded:
-            return list(dict.fromkeys(link for core in cores for link in self._between(placement, sender, core)))
+            ways = (self._between(placement, sender, core, flow.network) for core in cores)
+            return list(dict.fromkeys(chain.from_iterable(ways)))
 
         def before(core: Core) -> Core:
             row, column = (
@@ -146,13 +166,13 @@ class Routes:
 
         key, fabric = (placement, flow), self.mesh.fabric
         if key not in self._trees:
-            hops, slowdown = 0, 1.0
+            hops, slowdown, links = 0, 1.0, fabric.graphs[flow.network].edges
             for first in corners(placement.grid, flow.group)[: 1 if fabric.is_regular else None]:
                 tree = nx.DiGraph([link[1:] for link in self._spread(placement, flow, first)])
                 tree.add_node(root := self._router(placement, sender_of(first, flow, placement.grid)))
                 hops = max(hops, *nx.single_source_shortest_path_length(tree, root).values())
-                slowdown = max([slowdown, *(fabric.graphs[0].edges[edge]["slowdown"] for edge in tree.edges)])
-            self._trees[key] = Tree(hops, slowdown)
+                slowdown = max([slowdown, *(links[edge]["slowdown"] for edge in tree.edges)])
+            self._trees[key] = guessed_tree(placement.grid, flow)._replace(hops=hops, slowdown=slowdown)
         return self._trees[key]
 
     @cached_property

@@ -40,6 +40,7 @@ class Split:
     reduction: Reduction
     parts: int
     launch: TileLaunch
+    level: ir.Var  # counts the tree's levels
 
     @property
     def levels(self) -> int:
@@ -60,7 +61,7 @@ class _Splitter:
         assert isinstance(reduction.loop.statement, ir.For)
         self.reduction, self.parts, self.names = reduction, parts, names
         self.loop, self.span = reduction.loop.statement, reduction.loop.statement.span
-        self.part = ir.Var(names.fresh("part"))
+        self.part, self.level = ir.Var(names.fresh("part")), ir.Var(names.fresh("level"))
         self.is_root = ex.eq(self.part, 0)
         self.channels = {
             buffer: Channel(buffer.name, buffer.dtype, buffer.shape, names, self.span) for buffer in reduction.combiners
@@ -145,7 +146,7 @@ class _Splitter:
 
     def gather(self) -> ir.Body:
         """Take in the partial results of this part's children, the nearest first."""
-        level, distance = (ir.Var(self.names.fresh(name)) for name in ("level", "distance"))
+        level, distance = self.level, ir.Var(self.names.fresh("distance"))
         theirs = {buffer: self._like(buffer, "partial") for buffer in self.channels}
         receives = [channel.receive(ex.whole(theirs[b]), (distance, ex.ZERO)) for b, channel in self.channels.items()]
         has_child = ex.eq(ex.mod(self.part, ex.mul(distance, 2)), 0)
@@ -202,4 +203,4 @@ def split_reduction(launch: TileLaunch, reduction: Reduction, parts: int, names:
     before, after = launch.body[:at], launch.body[at + 1 :]
     body = (*splitter.prologue(before), splitter.share(in_runs), *splitter.gather(), splitter.finish(after))
     blocks, extents = (*launch.blocks, splitter.part), (*launch.extents, ex.index(parts))
-    return Split(reduction, parts, replace(launch, blocks=blocks, extents=extents, body=body))
+    return Split(reduction, parts, replace(launch, blocks=blocks, extents=extents, body=body), splitter.level)

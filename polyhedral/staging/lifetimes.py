@@ -38,9 +38,9 @@ def _reading(s: ir.Stmt, buffer: ir.Buffer, slot: ir.Slot) -> ir.Stmt:
 
 
 class _Lifetimes(Uses):
-    def __init__(self, names: Names, unordered: Collection[ir.Tensor]) -> None:
+    def __init__(self, names: Names, unordered: Collection[ir.Tensor], fuses: bool) -> None:
         super().__init__()
-        self.names, self.unordered = names, set(unordered)
+        self.names, self.unordered, self.fuses = names, set(unordered), fuses
         self.result = Slotted()
         self._outgoing: set[ir.Slot] = set()
 
@@ -138,6 +138,10 @@ class _Lifetimes(Uses):
                 self._outgoing.add(slot := self._slot(copy.src, source.shape, copy))
                 statements[at] = replace(copy, src=replace(copy.src, memory=slot))
                 filled = walk.rewrite(statements[last], lambda x: replace(x, memory=slot) if x is store else None)
+                before = next((n for n in reversed(range(last)) if not isinstance(statements[n], ir.Pop)), at)
+                if both := self._fused(statements[before], filled, self.live(statements[last + 1 :], beyond)):
+                    del statements[last]
+                    last, filled = before, both
                 statements[last : last + 1] = [ir.Reserve(slot, span=copy.span), filled]
                 return
         region = self._beside(copy.src, copy)
@@ -146,15 +150,29 @@ class _Lifetimes(Uses):
         fill = elementwise(ir.Copy(copy.src, region, span=copy.span), self.names)
         statements[at : at + 1] = [ir.Reserve(region.memory, span=copy.span), fill, replace(copy, src=region)]
 
+    def _fused(self, update: ir.Stmt, conversion: ir.Stmt, live: Liveness) -> ir.Map | None:
+        """One Map for the last update of a buffer, and the cast by which it goes into a slot."""
+        made, kept = walk.defining_store(update), walk.defining_store(conversion)
+        if not (self.fuses and made and kept and isinstance(update, ir.Map) and isinstance(made.memory, ir.Buffer)):
+            return None
+        is_cast = kept.value == ex.cast(ir.Load(made.memory, kept.indices), kept.memory.dtype)
+        if not is_cast or kept.memory.shape != update.shape or live(made.memory):
+            return None
+        store = replace(made, memory=kept.memory, value=ex.cast(made.value, kept.memory.dtype))
+        return replace(update, body=(*update.body[:-1], store))
+
     @staticmethod
     def _interrupts(statement: ir.Stmt) -> bool:
         """Whether a reserved slot should not be held across a statement."""
         return isinstance(statement, ir.For | ir.While) or walk.escapes([statement])
 
 
-def slotted(body: ir.Body, names: Names, unordered: Collection[ir.Tensor]) -> Slotted:
-    """`unordered` are the tensors that nothing writes, or only copies write and nothing reads."""
-    lifetimes = _Lifetimes(names, unordered)
+def slotted(body: ir.Body, names: Names, unordered: Collection[ir.Tensor], fuses: bool) -> Slotted:
+    """`unordered` are the tensors that nothing writes, or only copies write and nothing reads.
+
+    Where each Map is a pass over local memory, it `fuses` a result's last update with the cast that stores it.
+    """
+    lifetimes = _Lifetimes(names, unordered, fuses)
     lifetimes.result.body = lifetimes.body(body, lambda _: False)
     for s in walk.statements(lifetimes.result.body):
         if isinstance(s, ir.Copy) and isinstance(s.src.memory, ir.Slot) and isinstance(s.dst.memory, ir.Slot):

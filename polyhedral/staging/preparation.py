@@ -66,7 +66,7 @@ def prepare(
     unordered = [t for t in kernel.tensors if t not in changing or not any(aliases.meet(t, other) for other in seen)]
     frames = [] if machine.has_caches or machine.placed else list(find_frames(block, changing, reasons, room))
     body = framed(body, frames, names) if with_frames else body
-    slots = slotted(unstaged(body, reasons, names), names, unordered)
+    slots = slotted(unstaged(body, reasons, names), names, unordered, fuses=not machine.has_caches)
     return Prepared(
         analysed(slots.body), slots, changing, overlaps(block, solver), kept, any(frame.saves for frame in frames)
     )

@@ -10,6 +10,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import float32, int32
 from corelane.dataflow.machine.mesh import generic_mesh
+from corelane.polyhedral.mapping.mapper import Mapper
 
 SIDE = 4
 TILE = SIDE, SIDE
@@ -18,6 +19,12 @@ TILE = SIDE, SIDE
 def seeds(quick, total):
     """The first few for every run, and the rest for a slow one."""
     return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, total))]
+
+
+def choose_at_random(rng, monkeypatch):
+    """Make the search end with any of the candidates that it has costed, since other rates might favour that one."""
+    ranked = Mapper._ranked
+    monkeypatch.setattr(Mapper, "_ranked", lambda mapper: ranked(mapper) and [rng.choice(mapper.considered())])
 
 
 def random_mesh(rng):

@@ -2,19 +2,23 @@
 
 import math
 import random
+from collections import Counter
 
+import islpy
 import numpy as np
 import pytest
 import tile_kernels as tk
 import torch
 from gpu import cases, on_gpu
 from private_memories import GRIDS, events, foreign_accesses, link_bytes, proved, sunmmio
-from random_tile_programs import random_case, random_mapping, seeds
+from random_tile_programs import choose_at_random, random_case, random_mapping, seeds
 
 import corelane as cl
 import corelane.tile as T
+from corelane.dataflow import ir
 from corelane.dataflow.machine.mesh import find_mesh, generic_mesh
 from corelane.polyhedral import derive
+from corelane.polyhedral.mapping.spacetime import space_time_map
 from corelane.runtime.dispatch.shard_launcher import launcher_for
 from corelane.runtime.driver import distributed_memory
 from corelane.runtime.driver.pipeline import Compiled, Settings
@@ -165,6 +169,31 @@ def test_predicted_bytes_equal_counted_bytes(seed):
     mapping = rng.choice([random_mapping(rng, generic_mesh(grid), 2), {"split": 2}])
     derivation, launch = on_shards(tiled, grid, placements, mapping)
     assert derivation.traffic() == events(launch).traffic()
+
+
+@pytest.mark.parametrize("seed", seeds(1, 24))
+def test_isl_confirms_that_any_candidate_runs_every_iteration_once(seed, monkeypatch):
+    """Or once in each replica, where all the cores along an axis of the mesh run the same blocks."""
+    rng = random.Random(seed)
+    choose_at_random(rng, monkeypatch)
+    (m, n, k), grid = (rng.choice([6, 12, 18]) for _ in range(3)), rng.choice([(2, 3), (3, 2), (1, 3)])
+    placements, mapping = {name: random_placement(rng, 2) for name in "ABC"}, {"split": rng.random() < 0.4}
+    derivation, launch = on_shards(tk.gemm(m, n, k), grid, placements, mapping)
+    assert derivation.traffic() == events(launch).traffic()
+
+    (plan,), (blocks, steps) = derivation.plans, (math.ceil(m / 4) * math.ceil(n / 4), math.ceil(k / 4))
+    places = space_time_map(plan.space, plan.schedule).to_isl(islpy.Context()).flatten_range()
+    first = places
+    for axis in plan.schedule.repeated:
+        first = first.fix_val(islpy.dim_type.out, axis, 0)
+    assert first.is_bijective() and first.domain().count_val().to_python() == blocks * plan.space.parts
+
+    products, promised = Counter(e.core for e in events(launch) if isinstance(e.statement, ir.Matmul)), Counter()
+    for core in np.ndindex(grid):
+        own = places.range().fix_val(islpy.dim_type.set, 0, core[0]).fix_val(islpy.dim_type.set, 1, core[1])
+        promised[core] = own.count_val().to_python() * steps
+    assert products.total() * plan.space.parts == promised.total()
+    assert products <= promised if plan.space.split else products == promised
 
 
 def test_a_halo_is_all_that_crosses_links():
