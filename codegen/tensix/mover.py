@@ -1,7 +1,8 @@
 """A data-movement program: copies as NoC requests, and semaphores.
 
-A copy moves whole pages where both ends allow. Elsewhere it moves runs of adjacent elements, and those whose two
-addresses are not aligned alike go through a small buffer, where the processor shifts them.
+A copy moves whole pages where both ends allow. Elsewhere it moves runs of adjacent elements: several rows of a face if
+only the rows are out of line, and else part of one. Those whose two addresses are not aligned alike go through a small
+buffer, where the processor shifts them.
 """
 
 from __future__ import annotations
@@ -16,7 +17,16 @@ from itertools import starmap
 from corelane.codegen.llvm.builder import Function, Value, i32, literal
 from corelane.codegen.tensix import chips, locks
 from corelane.codegen.tensix.block_floats import Section, sections
-from corelane.codegen.tensix.layout import TILE, PageLayout, held_as, local_bytes, local_layout, pad_of, page_bytes
+from corelane.codegen.tensix.layout import (
+    FACE,
+    TILE,
+    PageLayout,
+    held_as,
+    local_bytes,
+    local_layout,
+    pad_of,
+    page_bytes,
+)
 from corelane.codegen.tensix.multicasts import CHANNELS
 from corelane.codegen.tensix.noc import ATOMICS, READS, WRITES, Noc, Receivers
 from corelane.codegen.tensix.processor import Processor, Shared, Word, as_word
@@ -285,6 +295,11 @@ class Copying:
                     self._page(offsets)
                     continue
                 rows, columns = (ex.minimum(ex.sub(shape[d], offsets[d]), TILE) for d in (down, across))
+                if self._has_whole_faces(across):
+                    with m.iterations(ex.floordiv(columns, FACE)) as face:
+                        start = [ex.add(x, ex.mul(face, FACE)) if d == across else x for d, x in enumerate(offsets)]
+                        self._runs(start, down, rows, self.sections[0], FACE)
+                    continue
                 with m.iterations(rows) as row:
                     self._line([ex.add(x, row) if d == down else x for d, x in enumerate(offsets)], across, columns)
 
@@ -298,6 +313,12 @@ class Copying:
             length = self.m.word(ex.minimum(ex.sub(size, start), largest))
             more = self.m.word(ex.index(ex.lt(ex.add(start, largest), size)))
             self.noc.write(source, self.receivers, destination, length, more)
+
+    def _has_whole_faces(self, across: int) -> bool:
+        """Whether it surely moves all of a face's columns or none, so that the rows which it moves are adjacent."""
+        edges = [ex.index(self.src.shape[across]), *(end.origin[end.axes[across]] for end in (self.src, self.dst))]
+        edges += [self.tensor.shape[self.far.axes[across]]] if self.tensor else []
+        return not self.src.dtype.is_packed and all(self.facts.divides(FACE, edge) for edge in edges)
 
     def _moves_whole(self, dimension: int, offsets: Sequence[ir.Expr]) -> ir.Expr:
         """Whether, along one dimension, moving the whole tile changes only what should change, or does not matter."""
@@ -348,41 +369,50 @@ class Copying:
         for section in self.sections:
             self._runs(start, across, length, section)
 
-    def _runs(self, start: Sequence[ir.Expr], across: int | None, length: ir.Expr, section: Section) -> None:
+    def _runs(
+        self, start: Sequence[ir.Expr], along: int | None, length: ir.Expr, section: Section, width: int = 1
+    ) -> None:
+        """Down a tile, each of the `length` places has the `width` of a face."""
         m, f, position = self.m, self.f, object()
         again = f.fresh("run")
         m.set(position, 0)
         f.place(again)
         done = m.named(m.get(position), (0, max(self.facts.interval(length)[1] - 1, 0)))
-        offsets = [ex.add(at, done) if d == across else at for d, at in enumerate(start)]
-        count = m.once(ex.ONE if across is None else self._run(offsets, across, ex.sub(length, done)))
-        m.set("moved", m.word(section.nbytes(count)))
+        offsets = [ex.add(at, done) if d == along else at for d, at in enumerate(start)]
+        count = m.once(ex.ONE if along is None else self._run(offsets, along, ex.sub(length, done), width))
+        m.set("moved", m.word(section.nbytes(ex.mul(count, width))))
         inside = self.facts.inside(ex.element(self.far, offsets), self.tensor.shape) if self.tensor else ex.TRUE
         for taken in m.cases(inside):
             if taken:
                 self._move(offsets, section)
             elif self.reading:
-                self._fill(self._local(self.dst, offsets, section), section.size)
-        moved = m.count(position, f.mul(f.binary("udiv", m.get("moved"), section.size), section.elements))
+                self._fill(self._local(self.dst, offsets, section), section.size, width)
+        moved = m.count(position, f.mul(f.binary("udiv", m.get("moved"), section.size * width), section.elements))
         f.jump_unless(f.compare("sge", moved, m.word(length)), again)
 
-    def _run(self, offsets: Sequence[ir.Expr], across: int, left: ir.Expr) -> ir.Expr:
-        """How many elements are adjacent at both ends, and on one side of the tensor's edges."""
+    def _run(self, offsets: Sequence[ir.Expr], along: int, left: ir.Expr, width: int) -> ir.Expr:
+        """How many elements or rows are adjacent at both ends, and on one side of the tensor's edges."""
         limits = [left]
         for end in (self.src, self.dst):
-            axis = end.axes[across]
+            axis = end.axes[along]
             at = ex.element(end, offsets)[axis]
-            limits.append(self._layout(end).run(axis, at))  # which also ends a run where the tensor starts
+            # This also ends a run where the tensor starts.
+            limits.append(self._layout(end).run(axis, at) if width == 1 else ex.sub(FACE, ex.mod(at, FACE)))
             if isinstance(end.memory, ir.Tensor):
                 size = end.memory.shape[axis]
                 limits.append(ex.where(self.facts.le(size, at), left, ex.sub(size, at)))
         return reduce(ex.minimum, limits)
 
-    def _fill(self, address: Value, item: int) -> None:
+    def _fill(self, address: Value, item: int, width: int) -> None:
+        """Each step fills `width` elements."""
         m, dtype, size = self.m, self.dst.dtype, self.m.get("moved")
         pad = literal("i8", 0) if dtype.is_packed else m.held(m.constant(ex.const(pad_of(self.copy), dtype)), dtype)
-        with self.f.loop(0, size, item, type="i32") as at:
-            m.poke(self.f.add(address, at), pad)
+        step = item * width
+        if width > 1 and item == 2:
+            pad, item = self.f.mul(self.f.convert("zext", pad, "i32"), 0x10001), 4
+        with self.f.loop(0, size, step, type="i32") as at:
+            for offset in range(0, step, item):
+                m.poke(self.f.add(self.f.add(address, at), offset), pad)
         for back in range(item, 0, -4):
             m.settle(self.f.add(address, self.f.add(size, -back)))
 

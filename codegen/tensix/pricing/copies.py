@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from corelane.codegen.tensix.layout import TILE, local_bytes, page_bytes
+from corelane.codegen.tensix.layout import FACE, TILE, local_bytes, page_bytes
 from corelane.codegen.tensix.mover import SHIFTED_BYTES, Copying
 from corelane.codegen.tensix.pricing import remedies
 from corelane.codegen.tensix.pricing.counting import CountingMover
@@ -45,11 +45,13 @@ def requests(mover: CountingMover, copy: ir.Copy, source: Point, destination: Po
     counts, ends = mover.f.counts, zip((copy.src, copy.dst), (source, destination), strict=True)
     src, dst = (replace(end, origin=tuple(map(ex.index, origin))) for end, origin in ends)
     placed, own = _Placed(mover, replace(copy, src=src, dst=dst, cores=None)), counts[copy]
-    block, page, run = (counts.get((copy, part), Count()).cycles for part in ("block", "page", "run"))
+    by_faces = (copy, "rows") in counts
+    parts = "block", "page", "rows" if by_faces else "run"
+    block, page, run = (counts.get((copy, part), Count()).cycles for part in parts)
     if (copy, "block") in counts:
         assert not isinstance(src.memory, ir.Tensor)
         return Requests(1, local_bytes(src.memory), own.cycles + block, own.trips, is_linked=True)
-    pages, runs = placed.pieces()
+    pages, runs = placed.pieces(by_faces)
     slowly = (runs.moved + runs.skipped) * run + runs.cycles
     slow = remedies.of_copy(copy, runs.shifted > 0) if slowly > 4 * (pages + 1) * max(page, run) else None
     nbytes = round(pages * page_bytes(src.dtype) + runs.nbytes)
@@ -74,7 +76,7 @@ class _Placed(Copying):
         first = self._number(self.far.origin[axis]) + start
         return max(min(first + length, self._number(self.tensor.shape[axis])) - max(first, 0), 0) / length
 
-    def pieces(self) -> tuple[float, _Runs]:
+    def pieces(self, by_faces: bool) -> tuple[float, _Runs]:
         """How many whole pages it moves, and the runs of the rest."""
         shape, (down, across) = self.src.shape, self.directions
         others = [d for d in range(len(shape)) if d != across and (d != down or across is None)]
@@ -88,7 +90,11 @@ class _Placed(Copying):
             fits = self._is_whole(across, left)
             broken = [stretch for stretch, is_whole in zip(rows, whole, strict=True) if not (fits and is_whole)]
             pages += (len(rows) - len(broken)) * times
-            if count := sum(height for _, height in broken):
+            if by_faces:
+                faces, present = width // FACE * times, inside * self._inside(across, left, width)
+                for top, height in broken:
+                    runs = self._lines(runs, down, top, height, faces, present, FACE)
+            elif count := sum(height for _, height in broken):
                 present = sum(height * self._inside(down, top, height) for top, height in broken) / count
                 runs = self._lines(runs, across, left, width, count * times, inside * present)
         return pages, runs
@@ -96,21 +102,25 @@ class _Placed(Copying):
     def _is_whole(self, dimension: int, offset: int) -> bool:
         return bool(self._number(self._moves_whole(dimension, self._offsets((dimension, offset)))))
 
-    def _lines(self, runs: _Runs, across: int | None, start: int, length: int, count: float, inside: float) -> _Runs:
-        """With `count` more lines, of which a share lie `inside` the tensor."""
+    def _lines(
+        self, runs: _Runs, across: int | None, start: int, length: int, count: float, inside: float, width: int = 1
+    ) -> _Runs:
+        """With `count` more lines of this `width`, of which a share lie `inside` the tensor."""
         for section in self.sections:
             done, pieces, shifted, words = 0, 0, 0, 0.0
             while done < length and pieces < _FOLLOWED:
                 offsets = self._offsets((across, start + done))
-                elements = 1 if across is None else self._number(self._run(offsets, across, ex.index(length - done)))
+                left = ex.index(length - done)
+                elements = 1 if across is None else self._number(self._run(offsets, across, left, width))
                 near, far = (self._layout(end).element(ex.element(end, offsets)) for end in (self.near, self.far))
                 if (self._number(section.offset(near)) - self._number(section.offset(far))) % self.alignment:
-                    elements = min(elements, SHIFTED_BYTES // section.size * section.elements)
-                    shifted, words = shifted + 1, words + elements / section.elements * max(section.size / 4, 1)
+                    elements = min(elements, SHIFTED_BYTES // (section.size * width) * section.elements)
+                    shifted, words = shifted + 1, words + elements * width / section.elements * max(section.size / 4, 1)
                 done, pieces = done + max(elements, 1), pieces + 1
             share = inside * (1.0 if across is None else self._inside(across, start, length))
-            units = done / section.elements
-            cycles = share * words * _SHIFT + (1 - share) * units * _FILL * self.reading
+            units = done * width / section.elements
+            filling = units * _FILL if width == 1 else done * (_FILL + width * section.size / 4)
+            cycles = share * words * _SHIFT + (1 - share) * filling * self.reading
             line = _Runs(pieces * share, pieces * (1 - share), shifted * share, units * section.size * share, cycles)
             runs = runs.plus(line, count * length / max(done, 1))
         return runs

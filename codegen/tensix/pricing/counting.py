@@ -153,7 +153,7 @@ class _CountingNoc(Noc):
 
 
 class CountingMover(Counting, Mover):
-    """A copy has the further parts `(copy, "page")` and `(copy, "run")`, and leaves out its wait for the network."""
+    """A copy has further parts, such as `(copy, "page")` and `(copy, "run")`. Its wait for the network is left out."""
 
     def prepare(self) -> None:
         self.noc = _CountingNoc(self, self.noc.number)
@@ -180,9 +180,11 @@ class _CountedCopying(Copying):
         with self.f.part((self.copy, "page")):
             super()._page(offsets)
 
-    def _runs(self, start: Sequence[ir.Expr], across: int | None, length: ir.Expr, section: Section) -> None:
-        with self.f.repeated(_SOME, overhead=0), self.f.part((self.copy, "run")):
-            super()._runs(start, across, length, section)
+    def _runs(
+        self, start: Sequence[ir.Expr], along: int | None, length: ir.Expr, section: Section, width: int = 1
+    ) -> None:
+        with self.f.repeated(_SOME, overhead=0), self.f.part((self.copy, "run" if width == 1 else "rows")):
+            super()._runs(start, along, length, section, width)
 
     def _shift(self, source: Word, destination: Value, size: Value, item: int) -> None:
         """Counted with the elements, which only the copy's place tells."""

@@ -39,6 +39,27 @@ def test_copies_from_and_to_anywhere(shape, dtype):
         on_both(window, x, poisoned((66, 50), dtype), *corner, shape, 1)
 
 
+@cl.kernel(grid=(1, 1))
+def rows_anywhere(x, out, r: cl.int64, s: cl.int64, t: cl.int64, height, column):
+    @cl.datamovement
+    def move():
+        frame, part = cl.empty((height + 5, 48), x.dtype), cl.empty((height, 48), x.dtype)
+        cl.copy(x.at(r, column), frame, pad=1).wait()
+        cl.copy(frame[s : s + height], part).wait()
+        cl.copy(part, out.at(t, 16)).wait()
+
+
+@pytest.mark.parametrize("dtype", [BF16, *map(large, (np.float32, np.int64))])
+@pytest.mark.parametrize(("height", "column"), [(13, 16), large(64, 0), large(35, -16), large(32, 48)])
+def test_copies_whose_rows_alone_are_out_of_line(height, column, dtype):
+    rng, x = np.random.default_rng(0), (normal(70, 80) * 9).astype(dtype)
+    places = [(-3, 1, 55)]
+    if HAS_LIBTTSIM:
+        places += [(0, 0, 0), (60, 5, -2), *rng.integers(0, (72, 6, 50), (3, 3)).tolist()]
+    for place in places:
+        on_both(rows_anywhere, x, poisoned((66, 48), dtype), *place, height, column)
+
+
 def test_two_pads_and_a_write_leave_the_padding_alone():
     @cl.kernel(grid=(1, 1))
     def pads(x, out):
