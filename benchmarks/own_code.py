@@ -3,8 +3,8 @@
     python benchmarks/own_code.py [--target blackhole] [--keep FILE] [--scripts SCRIPT...] [--only WORD]
     python benchmarks/own_code.py --silicon     the costs of a tile, beside measurements of a Blackhole
 
-Every kernel that each SCRIPT launches gets a row too. wolfpine is slow, so FILE keeps its cycles for the next run, by
-the kernel's name: delete it when the back end changes.
+Every kernel that each SCRIPT launches gets a row too. They default to the programs in `$CORELANE_SHARED/programs/mesh`.
+wolfpine is slow, so FILE keeps its cycles for the next run, by the kernel's name: delete it when the back end changes.
 """
 
 import argparse
@@ -27,6 +27,7 @@ from corelane.viewer.study import Study
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks.own_code_kernels import TUNED, UNSEEN
+from benchmarks.own_code_models import MODELS
 
 SILICON = (
     # What was measured, its cycles, the model's, and whether a constant was fitted to it.
@@ -86,6 +87,18 @@ def script(path):
     runpy.run_path(str(path), run_name="__main__")
 
 
+def shared_scripts():
+    folder = os.environ.get("CORELANE_SHARED")
+    return (
+        [path for path in sorted(Path(folder, "programs/mesh").glob("*.py")) if path.stem != "common"] if folder else []
+    )
+
+
+def summarise(title, ratios):
+    error, span = statistics.median(abs(ratio - 1) for ratio in ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
+    print(f"\n{title}, {len(ratios)} kernels: median error {error:.0%}, ratios from {span}")
+
+
 def table(title, cases, target, keep):
     print(f"\n| {title} | predicted | simulated | ratio |\n{'| --- ' * 4}|")
     ratios = []
@@ -99,21 +112,25 @@ def table(title, cases, target, keep):
             ratios.append(ours / theirs)
             label = f"{name}: {kernel}" if len(kept[key]) > 1 else name
             print(f"| {label} | {ours:,.0f} | {theirs:,} | {ratios[-1]:.2f} |", flush=True)
-    error = statistics.median(abs(ratio - 1) for ratio in ratios)
-    print(f"\n{len(ratios)} kernels: median error {error:.0%}, ratios from {min(ratios):.2f} to {max(ratios):.2f}")
+    summarise(title, ratios)
+    return ratios
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--target", choices=["wormhole", "blackhole"], default="wormhole")
     parser.add_argument("--keep", type=Path, metavar="FILE")
-    parser.add_argument("--scripts", type=Path, nargs="*", default=[], metavar="SCRIPT")
+    parser.add_argument("--scripts", type=Path, nargs="*", default=shared_scripts(), metavar="SCRIPT")
     parser.add_argument("--only", default="", metavar="WORD", help="the cases, or the table, with this in their name")
     parser.add_argument("--silicon", action="store_true")
     options = parser.parse_args()
     if options.silicon:
         sys.exit(silicon())
     scripts = {path.stem: partial(script, path.absolute()) for path in options.scripts}
-    for title, cases in {"tuned on": TUNED, "scripts": scripts, "unseen": UNSEEN}.items():
+    ratios = []
+    for title, cases in {"tuned on": TUNED, "scripts": scripts, "unseen": UNSEEN, "models": MODELS}.items():
         if chosen := {name: case for name, case in cases.items() if options.only in f"{title} {name}"}:
-            table(title, chosen, options.target, options.keep)
+            ratios += table(title, chosen, options.target, options.keep)
+    if not ratios:
+        parser.error(f"no case has {options.only!r} in its name")
+    summarise("all", ratios)

@@ -12,6 +12,7 @@ DIR has folders `wormhole` and `blackhole` with the "Noc Estimator" CSV files of
 
 import argparse
 import gc
+import math
 import random
 import runpy
 import sys
@@ -36,8 +37,24 @@ FOLDS = (
     ("l1_one_from_one", "dram_interleaved_one_from_all", "dram_interleaved_all_to_all"),
 )
 
-PUBLISHED = {4: {4096: 50.53, 8192: 53.21, 16384: 54.42}, 2: {4096: 69.31, 8192: 80.64, 16384: 86.31}}
-"""TFLOP/s in bf16 on 8 x 8 Wormhole cores, by passes and size: tt-metal's tech_reports/GEMM_FLOPS at a950cbd."""
+PUBLISHED = (
+    # The chip, its grid, the format, the passes, m x k x n, the blocks of our kernel, and Tenstorrent's TFLOP/s.
+    ("n150", (8, 8), "bfloat16", 4, (4096, 4096, 4096), 256, 50.53),
+    ("n150", (8, 8), "bfloat16", 4, (8192, 8192, 8192), 256, 53.21),
+    ("n150", (8, 8), "bfloat16", 4, (16384, 16384, 16384), 256, 54.42),
+    ("n150", (8, 8), "bfloat16", 2, (4096, 4096, 4096), 256, 69.31),
+    ("n150", (8, 8), "bfloat16", 2, (8192, 8192, 8192), 256, 80.64),
+    ("n150", (8, 8), "bfloat16", 2, (16384, 16384, 16384), 256, 86.31),
+    ("n150", (8, 8), "bfloat8_b", 1, (2048, 2048, 2048), 256, 110.14),
+    ("n150", (8, 8), "bfloat8_b", 1, (4096, 4096, 4096), 256, 148.21),
+    ("p150", (10, 11), "bfloat16", 2, (1280, 1408, 1408), 128, 122.69),
+    ("p150", (10, 11), "bfloat16", 2, (2560, 2816, 2816), 256, 199.83),
+    ("p150", (10, 11), "bfloat16", 2, (5120, 5632, 5632), 256, 239.51),
+    ("p150", (10, 11), "bfloat8_b", 1, (2560, 2816, 2816), 256, 377.00),
+    ("p150", (10, 11), "bfloat8_b", 1, (5120, 5632, 5632), 256, 471.99),
+)
+"""Traced runs with every tensor in DRAM, from tt-metal's tech_reports/GEMM_FLOPS. The first six are its tuned ones at
+a950cbd, and the rest are "out of box" at 773541a. No constant is fitted to any of them."""
 
 
 def configured(chip, constants):
@@ -122,31 +139,45 @@ def network(command, folder):
         print_errors(chip, {name: np.abs(ratios(group, *models[name]) - 1) for name, group in groups.items()})
 
 
-def matmul_picture(size, passes=4, blocks=(256, 256, 128)):
-    import ml_dtypes
-
+def matmul_call(shape, stored="bfloat16", **settings):
+    """The kernel and its tensors, which are never touched."""
     import corelane as cl
 
     matmul = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "matmul.py"))["matmul"]
-    a, b, out = (np.empty((size, size), ml_dtypes.bfloat16) for _ in range(3))  # never touched
-    return cl.view(matmul.using(grid=(8, 8), mesh="n150", fidelity=passes), a, b, out, *blocks)
+
+    def empty(rows, columns):
+        if stored == "bfloat16":
+            return np.empty((rows, columns), cl.bfloat16.numpy)
+        planes = (np.empty((rows, width), np.uint8) for width in (columns, columns // cl.bfloat8_b.group))
+        return cl.Packed.from_bytes(cl.bfloat8_b, *planes)
+
+    m, k, n = shape
+    return matmul.using(**settings), empty(m, k), empty(k, n), empty(m, n)
 
 
 def gemm():
-    print("| bf16, 8 x 8 Wormhole cores | size | predicted TFLOP/s | published | ratio |\n" + "| --- " * 5 + "|")
-    for passes, speeds in PUBLISHED.items():
-        for size, published in speeds.items():
-            predicted = 2 * size**3 / matmul_picture(size, passes).seconds / 1e12
-            print(
-                f"| HiFi{passes} | {size} | {predicted:.1f} | {published} | {predicted / published:.2f} |", flush=True
-            )
+    """The general model stands for code as good as the vendor's. Beside it is the prediction for our back end's."""
+    from corelane.dataflow import timing
+    from corelane.runtime.driver import predictions
+
+    print("| chip | format, passes | m x k x n | published TFLOP/s | general model | our code |\n" + "| --- " * 6 + "|")
+    for chip, grid, stored, passes, shape, block, published in PUBLISHED:
+        kernel, *tensors = matmul_call(shape, stored, grid=grid, mesh=chip)
+        compiled = kernel.lower(*tensors, block, block, 128).compiled
+        cells = [chip, f"{stored}, {passes}", " x ".join(map(str, shape)), f"{published:.1f}"]
+        for model in (timing, predictions):
+            speed = 2 * math.prod(shape) / model.predict(compiled.kernel, compiled.mesh, fidelity=passes).seconds / 1e12
+            cells.append(f"{speed:.1f} ({speed / published:.2f})")
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 def speed():
+    import corelane as cl
+
     print("| 4096^3 on 8 x 8, blocks | model | with advice and page | page |\n" + "| --- " * 4 + "|")
     for blocks in ((256, 256, 128), (128, 128, 64), (32, 32, 32)):
         start = time.process_time()
-        picture = matmul_picture(4096, blocks=blocks)
+        picture = cl.view(*matmul_call((4096,) * 3, grid=(8, 8), mesh="n150", fidelity=4), *blocks)
         assert picture.cycles
         modelled = time.process_time() - start
         megabytes = len(picture.html().encode()) / 1e6

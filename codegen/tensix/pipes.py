@@ -25,7 +25,6 @@ from corelane.dataflow.ir.sharding import HERE
 End: TypeAlias = ir.Send | ir.Receive
 
 MOST_IN_FLIGHT = 256  # for one mover; a send counts once for each receiver
-_PATIENCE = 64  # how often a sender looks for all of a rectangle's offers, before it gives up the multicast
 
 # A core's record of one peer on one pipe, in bytes. The peer raises the first two counters, and writes the offer.
 _OFFERED, _ARRIVED, _SENDS, _RECEIVES, _OFFER = 0, 16, 32, 36, 48
@@ -180,6 +179,8 @@ class _Server(_Piping):
 class PipingMover(_Piping):
     """A data-movement program that sends or receives."""
 
+    patience = 64  # how often a sender looks for all of a rectangle's offers, before it gives up the multicast
+
     def __init__(self, shared: Shared, hart: chips.Hart, body: ir.Body, network: int) -> None:
         super().__init__(shared, hart, body, network)
         self._serve = _Server(self, body).f.name
@@ -263,7 +264,7 @@ class PipingMover(_Piping):
         f = self.f
         late, ready, singly = map(f.fresh, ("late", "ready", "singly"))
         f.jump_unless(self.value(ex.all_of(ex.lt(0, cores.rows), ex.lt(1, ex.mul(cores.rows, cores.columns)))), singly)
-        with f.loop(0, _PATIENCE, type="i32"):
+        with f.loop(0, self.patience, type="i32"):
             with self.each_core(cores) as core:
                 record = self._record_of(s.pipe, *core)
                 f.jump_unless(f.compare("eq", self.field(record, _OFFERED), f.add(self.field(record, _SENDS), 1)), late)

@@ -46,14 +46,14 @@ def requests(mover: CountingMover, copy: ir.Copy, source: Point, destination: Po
     src, dst = (replace(end, origin=tuple(map(ex.index, origin))) for end, origin in ends)
     placed, own = _Placed(mover, replace(copy, src=src, dst=dst, cores=None)), counts[copy]
     by_faces = (copy, "rows") in counts
-    parts = "block", "page", "rows" if by_faces else "run"
-    block, page, run = (counts.get((copy, part), Count()).cycles for part in parts)
+    parts = "block", "page", "rows" if by_faces else "run", "move"
+    block, page, run, move = (counts.get((copy, part), Count()).cycles for part in parts)
     if (copy, "block") in counts:
         assert not isinstance(src.memory, ir.Tensor)
         return Requests(1, local_bytes(src.memory), own.cycles + block, own.trips, is_linked=True)
     pages, runs = placed.pieces(by_faces)
-    slowly = (runs.moved + runs.skipped) * run + runs.cycles
-    slow = remedies.of_copy(copy, runs.shifted > 0) if slowly > 4 * (pages + 1) * max(page, run) else None
+    slowly = (runs.moved + runs.skipped) * run + runs.moved * move + runs.cycles
+    slow = remedies.of_copy(copy, runs.shifted > 0) if slowly > 4 * (pages + 1) * max(page, run + move) else None
     nbytes = round(pages * page_bytes(src.dtype) + runs.nbytes)
     packets = max(round(pages + runs.moved), 1)
     return Requests(packets, max(nbytes, 1), own.cycles + pages * page + slowly, own.trips + runs.shifted, slow=slow)

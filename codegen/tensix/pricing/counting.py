@@ -11,7 +11,7 @@ from corelane.codegen.tensix import chips, isa
 from corelane.codegen.tensix.block_floats import Section
 from corelane.codegen.tensix.mover import Copying, Mover
 from corelane.codegen.tensix.noc import Noc
-from corelane.codegen.tensix.pipes import PipingMover
+from corelane.codegen.tensix.pipes import End, PipingMover
 from corelane.codegen.tensix.pricing.tally import CALL, Tally, TallyModule
 from corelane.codegen.tensix.processor import Processor, Shared, Word
 from corelane.codegen.tensix.steps import ON_UNPACKER, Gather, Scatter
@@ -166,7 +166,13 @@ class CountingMover(Counting, Mover):
 
 
 class CountingPipingMover(CountingMover, PipingMover):
-    pass
+    """A send to several cores is one multicast. The wait for their offers is the timeline's."""
+
+    patience = 1
+
+    def _enter(self, s: End, row: ir.Expr, column: ir.Expr) -> None:
+        if isinstance(s, ir.Receive) or self.typical.value(ex.mul(s.cores.rows, s.cores.columns)) <= 1:
+            super()._enter(s, row, column)
 
 
 class _CountedCopying(Copying):
@@ -185,6 +191,10 @@ class _CountedCopying(Copying):
     ) -> None:
         with self.f.repeated(_SOME, overhead=0), self.f.part((self.copy, "run" if width == 1 else "rows")):
             super()._runs(start, along, length, section, width)
+
+    def _move(self, offsets: Sequence[ir.Expr], section: Section) -> None:
+        with self.f.part((self.copy, "move")):
+            super()._move(offsets, section)
 
     def _shift(self, source: Word, destination: Value, size: Value, item: int) -> None:
         """Counted with the elements, which only the copy's place tells."""

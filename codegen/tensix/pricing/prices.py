@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -31,6 +31,7 @@ from corelane.dataflow.stepping.translation import Scalars
 from corelane.dataflow.timing.code import Price, Requests, Slowness
 
 _TRIP = 300  # cycles, roughly: only for weighing one part of a statement against another
+_NOTICING = 0.5  # of a trip, until a core that polls a lock sees that it is free
 _MOSTLY = 1 / 3  # of a statement's time, from which a slow path is named
 _TRANSFERS = (ir.Copy, ir.SharedLoad)
 _Piece = Sequence[ir.Stmt]
@@ -190,13 +191,15 @@ class TensixCode:
         elements = any(isinstance(x.memory, ir.Tensor) for x in walk.find(piece, (ir.Load, ir.Store)))
         if not slow and (elements or whole > 2 * sum(x.cycles + _TRIP * (x.trips + 2) for x in copied) > 0):
             slow = remedies.TENSOR_CELLS
-        if taking := [s for s in walk.statements(piece) if isinstance(s, locks.Lock)]:
-            first = mover.f.counts[taking[0]]
-            locked, slow = max(1 - (first.cycles + _TRIP * (first.trips - 1)) / whole, 0.1), remedies.LOCK
+        if section := _under_lock(piece):
+            held = self._serial(piece, mover, only=section)
+            locked, slow = min((held.cycles + _TRIP * (held.trips + _NOTICING)) / whole, 1.0), remedies.LOCK
         return Price(moving=cycles, trips=trips, locked=locked, slow=slow)
 
-    def _serial(self, piece: _Piece, mover: CountingMover) -> Count:
+    def _serial(self, piece: _Piece, mover: CountingMover, only: Container[ir.Stmt] | None = None) -> Count:
         def count(s: ir.Stmt) -> Count:
+            if only is not None and s not in only:
+                return Count()
             if not isinstance(s, ir.Copy):
                 return mover.f.counts.get(s, Count())
             found = self._typical_requests(mover, s)
@@ -249,6 +252,16 @@ class TensixCode:
         mover = CountingMover(sender.shared, sender.hart, (copy,), sender.noc.number)
         mover.tallied(Typical((copy,), {}))
         return copies.requests(mover, copy, *origins)
+
+
+def _under_lock(piece: _Piece) -> set[ir.Stmt]:
+    """The statements after each Lock, as far as its Unlock."""
+    found, is_held = set[ir.Stmt](), False
+    for s in walk.statements(piece):
+        if is_held:
+            found.add(s)
+        is_held = isinstance(s, locks.Lock) or (is_held and not isinstance(s, locks.Unlock))
+    return found
 
 
 def _origin(end: ir.Region, access: BoxAccess | None) -> copies.Point | None:
