@@ -44,9 +44,7 @@ def compared(name, reference, count):
 def attention(m):
     """The file gives its kernel zeros, and checks the result's shape."""
     q, (k, v), out = torch.randn(8, 32, 256), torch.randn(2, 2, 128, 256), m.ttnn.empty((256, 256), torch.float32)
-    tiles = (
-        torch.full((32, 32), value) for value in (1 / 16, -1e30, 0.0)
-    )  # the scale, a first maximum and a first sum
+    tiles = (torch.full((32, 32), value) for value in (1 / 16, -1e30, 0.0))  # a scale, a first maximum and sum
     inputs = (*(x.flatten(0, 1) for x in (q, k, v)), *tiles, torch.zeros(32, 256), torch.zeros(32, 128))
     m.flash_attention(*map(m.ttnn.from_torch, inputs), out)
     wanted = torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)

@@ -66,12 +66,12 @@ def test_dynamic_extents_are_those_of_static_shards(placement):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [T.mxfp8, T.mxfp4])
 def test_mx_operands_are_gathered_and_multiplied(kind):
+    shape = T.dynamic("n"), 96
+
     @T.prim_func
     def product(
         a: T.MeshTensor((8, 96), BLOCKED, T.mxfp8),
-        b: T.MeshTensor(
-            (T.dynamic("n"), 96), T.placement.col_shard(0), kind, layout=tilelang.layout.make_mxzz_layout()
-        ),
+        b: T.MeshTensor(shape, T.placement.col_shard(0), kind, layout=tilelang.layout.make_mxzz_layout(shape)),
         c: T.MeshTensor((8, T.dynamic("n")), BLOCKED),
     ):
         with T.Kernel():
