@@ -32,6 +32,7 @@ def test_importing_loads_nothing_heavy():
     assert {"torch", "networkx", "islpy", "llvmlite", "ml_dtypes", "plotly", "rich"}.isdisjoint(loaded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_runs_without_torch(route, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
