@@ -2,7 +2,7 @@
 
 A copy moves whole pages where both ends allow. Elsewhere it moves runs of adjacent elements: several rows of a face if
 only the rows are out of line, and else part of one. Those whose two addresses are not aligned alike go through a small
-buffer, where the processor shifts them.
+buffer, where the processor shifts them unless a write can.
 """
 
 from __future__ import annotations
@@ -37,6 +37,7 @@ from corelane.dataflow.ir import walk
 from corelane.dataflow.ir.sharding import HERE, Core
 
 SHIFTED_BYTES, _FILLED_BYTES = 256, 32  # at a time
+WRITE_ALIGNMENT = 16
 
 
 def _counter(copy: ir.Copy) -> int:
@@ -276,7 +277,7 @@ class Copying:
     @property
     def alignment(self) -> int:
         """A run whose two addresses differ modulo this has to be shifted."""
-        return self.noc.network.read_alignment if self.reading else 16
+        return self.noc.network.read_alignment if self.reading else WRITE_ALIGNMENT
 
     def emit(self) -> None:
         m, shape = self.m, self.src.shape
@@ -426,8 +427,7 @@ class Copying:
         else:
             far = self._local(self.far, offsets, section)
         source, destination = (near, far) if self.near is self.src else (far, near)
-        alike = f.compare("eq", f.binary("and", f.binary("xor", near, far), self.alignment - 1), 0)
-        for direct in f.branches(alike):
+        for direct in f.branches(self._agree(near, far, self.alignment)):
             if not direct:
                 m.set("moved", f.intrinsic("umin", m.get("moved"), i32(SHIFTED_BYTES)))
             size = m.get("moved")
@@ -436,7 +436,7 @@ class Copying:
                 m.read_tensor(self.tensor, receivers.place, source, landing, size)
                 if not direct:
                     noc.finish(READS)
-                    self._shift(landing, destination, size, section.size)
+                    self._pass_on(landing, destination, size, section.size)
             elif direct:
                 self._write(source, receivers, destination, size)
             else:
@@ -444,6 +444,18 @@ class Copying:
                 self._shift(source, staged, size, section.size)
                 self._write(staged, receivers, destination, size)
                 noc.finish(WRITES)
+
+    def _agree(self, first: Value, second: Value, modulus: int) -> Value:
+        return self.f.compare("eq", self.f.binary("and", self.f.binary("xor", first, second), modulus - 1), 0)
+
+    def _pass_on(self, landing: Value, destination: Value, size: Value, item: int) -> None:
+        """From the spare buffer. A write asks less of its addresses than a read from DRAM does."""
+        for is_written in self.f.branches(self._agree(landing, destination, WRITE_ALIGNMENT)):
+            if is_written:
+                self.noc.write(landing, Receivers(self.noc.here), destination, size)
+                self.noc.finish(WRITES)
+            else:
+                self._shift(landing, destination, size, item)
 
     def _write(self, source: Value, receivers: Receivers, destination: Value, size: Value) -> None:
         if self.tensor:

@@ -18,6 +18,9 @@ pytestmark = [
     pytest.mark.skipif(not (ROOT / ".git").exists(), reason="the releases come from git history"),
 ]
 
+# Wrong results that a release's manual asserts. Its model took `exp` on a Wormhole for far cheaper than it is.
+CORRECTED = {("da81862", "docs/performance.md"): ("0.7 * shallow.cycles", "0.95 * shallow.cycles")}
+
 
 def each_file(*patterns):
     """Parameters for a release's files that match git's patterns."""
@@ -83,7 +86,11 @@ def test_an_example_runs(commit, name, trees, tmp_path, monkeypatch):
 @each_file("^```python", "README.md", "docs/*.md")
 def test_a_page_of_the_manual_runs(commit, name, trees, tmp_path):
     blocks = [text for kind, text in FENCE.findall((trees[commit] / name).read_text()) if kind == "python"]
-    (tmp_path / "page.py").write_text("\n\n".join([*blocks, "print('The end')"]))
+    text = "\n\n".join([*blocks, "print('The end')"])
+    if correction := CORRECTED.get((commit, name)):
+        assert correction[0] in text
+        text = text.replace(*correction)
+    (tmp_path / "page.py").write_text(text)
     assert "The end" in python(ROOT, "page.py", folder=tmp_path)
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from corelane.codegen.tensix.layout import FACE, TILE, local_bytes, page_bytes
-from corelane.codegen.tensix.mover import SHIFTED_BYTES, Copying
+from corelane.codegen.tensix.mover import SHIFTED_BYTES, WRITE_ALIGNMENT, Copying
 from corelane.codegen.tensix.pricing import remedies
 from corelane.codegen.tensix.pricing.counting import CountingMover
 from corelane.codegen.tensix.pricing.tally import Count
@@ -18,13 +18,15 @@ from corelane.dataflow.timing.code import Requests
 
 Point = tuple[int, ...]
 _SHIFT, _FILL = 12, 5  # cycles for an element
+_PASSING = 1.3  # trips: a read, and a write within the core
 _FOLLOWED = 12  # the runs of a line that stand for the rest
 
 
 class _Runs(NamedTuple):
     moved: float = 0.0
     skipped: float = 0.0  # outside the tensor
-    shifted: float = 0.0
+    shifted: float = 0.0  # by the processor
+    trips: float = 0.0
     nbytes: float = 0.0
     cycles: float = 0.0  # to shift and to fill
 
@@ -56,7 +58,7 @@ def requests(mover: CountingMover, copy: ir.Copy, source: Point, destination: Po
     slow = remedies.of_copy(copy, runs.shifted > 0) if slowly > 4 * (pages + 1) * max(page, run + move) else None
     nbytes = round(pages * page_bytes(src.dtype) + runs.nbytes)
     packets = max(round(pages + runs.moved), 1)
-    return Requests(packets, max(nbytes, 1), own.cycles + pages * page + slowly, own.trips + runs.shifted, slow=slow)
+    return Requests(packets, max(nbytes, 1), own.cycles + pages * page + slowly, own.trips + runs.trips, slow=slow)
 
 
 class _Placed(Copying):
@@ -107,20 +109,24 @@ class _Placed(Copying):
     ) -> _Runs:
         """With `count` more lines of this `width`, of which a share lie `inside` the tensor."""
         for section in self.sections:
-            done, pieces, shifted, words = 0, 0, 0, 0.0
+            done, pieces, shifted, passed, words = 0, 0, 0, 0, 0.0
             while done < length and pieces < _FOLLOWED:
                 offsets = self._offsets((across, start + done))
                 left = ex.index(length - done)
                 elements = 1 if across is None else self._number(self._run(offsets, across, left, width))
                 near, far = (self._layout(end).element(ex.element(end, offsets)) for end in (self.near, self.far))
-                if (self._number(section.offset(near)) - self._number(section.offset(far))) % self.alignment:
+                apart = self._number(section.offset(near)) - self._number(section.offset(far))
+                if apart % self.alignment:
                     elements = min(elements, SHIFTED_BYTES // (section.size * width) * section.elements)
+                    passed += apart % WRITE_ALIGNMENT == 0
+                if apart % WRITE_ALIGNMENT:
                     shifted, words = shifted + 1, words + elements * width / section.elements * max(section.size / 4, 1)
                 done, pieces = done + max(elements, 1), pieces + 1
             share = inside * (1.0 if across is None else self._inside(across, start, length))
             units = done * width / section.elements
             filling = units * _FILL if width == 1 else done * (_FILL + width * section.size / 4)
             cycles = share * words * _SHIFT + (1 - share) * filling * self.reading
-            line = _Runs(pieces * share, pieces * (1 - share), shifted * share, units * section.size * share, cycles)
+            trips, nbytes = (shifted + _PASSING * passed) * share, units * section.size * share
+            line = _Runs(pieces * share, pieces * (1 - share), shifted * share, trips, nbytes, cycles)
             runs = runs.plus(line, count * length / max(done, 1))
         return runs

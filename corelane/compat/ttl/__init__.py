@@ -63,7 +63,7 @@ kernel = atom = operation
 CircularBuffer = DFB = DataflowBuffer
 core, make_circular_buffer_like = node, make_dataflow_buffer_like
 broadcast, fill, reduce_max, reduce_sum = math.broadcast, math.fill, math.reduce_max, math.reduce_sum
-element_read, element_write, where = raw_element_read, raw_element_write, math.select
+element_read, element_write, where = raw_element_read, raw_element_write, math.where
 Block, ReceiveRequest = TensorBlock, CopyTransferHandler
 
 __all__ = [  # noqa: RUF022

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 from corelane import math as ours
@@ -30,23 +32,27 @@ sigmoid, hardsigmoid, softsign = ours.sigmoid, ours.hardsigmoid, ours.softsign
 floor, ceil, trunc, frac, sign = ours.floor, ours.ceil, ours.trunc, ours.frac, ours.sign
 max, min, transpose = maximum, minimum, blocks.transpose
 add, sub, mul, div = (lambda a, b: a + b), (lambda a, b: a - b), (lambda a, b: a * b), (lambda a, b: a / b)
+power = pow
 __getattr__ = gaps.absent(__name__)
 
 
-where, power = blocks.where, pow
+@gaps.also_named(true_value="then", false_value="otherwise")
+def where(condition: Any, then: object, otherwise: object) -> Any:
+    """It takes all but 0 for true, and `ttl.block.where` only 1."""
+    return values.where(condition, then, otherwise)
 
 
-def select(condition: Any, true_value: object, false_value: object) -> Any:
-    """`ttl.where`, the compiler's. It takes all but 0 for true, and `ttl.block.where` only 1."""
-    return values.where(condition != 0, true_value, false_value)
-
-
-@gaps.also_named(input="block")
 def exp(
-    block: Any, *, approx: bool = False, scale: Any = None, skip_clamp_check: bool = False, iterations: int = 8
+    *operands: Any,
+    input: Any = None,
+    approx: bool = False,
+    scale: Any = None,
+    skip_clamp_check: bool = False,
+    iterations: int = 8,
 ) -> Any:
-    """Of `scale * block`. The rest trade a chip's accuracy for speed, and change nothing here."""
-    return ours.exp(block if scale is None else block * scale)
+    """Of `scale` times one block. The rest trade a chip's accuracy for speed, and change nothing here."""
+    given = operands if input is None else (*operands, input)
+    return ours.exp(*(block if scale is None else block * scale for block in given))
 
 
 def neg(block: Any) -> Any:
@@ -204,15 +210,21 @@ def _as_february_counts(block: Block, output: Block, dims: Any) -> Any:
 
 
 def _reduction(op: str) -> Callable[..., Block]:
-    @gaps.also_named(input="block")
-    def reduce(block: Block, *rest: Any, scaler: Block | None = None, dims: Any = None, shape: Any = None) -> Block:
-        """`(block, dims, shape)`. Until May 2026 a tile full of one factor came second, and then perhaps an output."""
-        tiles = [each for each in rest if isinstance(each, Block)]
-        others = [*(each for each in rest if not isinstance(each, Block)), None, None]
-        dims = _as_february_counts(block, tiles[1], dims or others[0]) if len(tiles) > 1 else dims or others[0]
-        return _reduced(op, block, tiles[0] if tiles else scaler, dims, shape or others[1])
+    def reduce(
+        block: Block, dims: Any, shape: Any = None, *, scaler: Block | None = None, output: Block | None = None
+    ) -> Block:
+        return _reduced(op, block, scaler, dims if output is None else _as_february_counts(block, output, dims), shape)
 
-    return reduce
+    @gaps.also_named(input="block")
+    @functools.wraps(reduce)
+    def of_any_version(*args: Any, **kwargs: Any) -> Block:
+        """Until May 2026 a tile full of one factor came second, and then perhaps an output."""
+        tiles = list(takewhile(lambda each: isinstance(each, Block), args[1:3]))
+        return reduce(
+            *args[:1], *args[1 + len(tiles) :], **dict(zip(("scaler", "output"), tiles, strict=False)), **kwargs
+        )
+
+    return of_any_version
 
 
 reduce_sum, reduce_max = _reduction("add"), _reduction("max")

@@ -155,7 +155,7 @@ def test_every_run_starts_from_the_given_values_and_keeps_their_overlap():
     flags = np.array([7], np.int32)
     assert cl.view(once, flags, flags, measure=True).seconds > 0 and flags[0] == 7
     with pytest.raises(cl.DeviceError, match=r"test_measure\.py"):
-        cl.view(once, flags, flags.copy(), measure=True)
+        assert cl.view(once, flags, flags.copy(), measure=True).seconds
 
 
 @pytest.mark.slow

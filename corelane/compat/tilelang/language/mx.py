@@ -50,9 +50,9 @@ def get_mx_scale_shape(layout: MXLayout, dtype: object = None) -> tuple[int, int
     return layout.scale_shape
 
 
-def annotate_layout(layout_map: Mapping[Any, object]) -> None:
+def annotate_layout(layout_map: object = None, *args: object, **kwargs: object) -> None:
     """A hint, but for an MX buffer's, which orders its scales."""
-    for array, layout in layout_map.items():
+    for array, layout in layout_map.items() if isinstance(layout_map, Mapping) else ():
         if isinstance(array, Array) and isinstance(layout, MXLayout):
             program().layouts[array.memory] = MXLayout(layout.order, array.shape)
 
