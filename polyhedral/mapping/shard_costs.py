@@ -146,8 +146,8 @@ class ShardCostModel(CostModel):
             sharding, steps = self.space.shards[access.tensor].sharding, self._walk(schedule, level, access.nest)
             origin = [self._evaluate(at, steps.values) for at in access.origin]
             held, reading = self._held(access, origin), access.mode == "read"
-            differs = np.broadcast_shapes(*(at.shape for at in origin))[1:]
-            spans = tuple(reading and schedule.share and sharding.splits(n) and differs[n] == 1 for n in (0, 1))
+            same = [not any(np.diff(at, axis=n).any() for at in origin) for n in (1, 2)]
+            spans = tuple(reading and schedule.share and sharding.splits(n) and same[n] for n in (0, 1))
             active = steps.active
             for n, size in enumerate(self.grid):
                 if spans[n]:

@@ -220,9 +220,8 @@ def _reduction(op: str) -> Callable[..., Block]:
     def of_any_version(*args: Any, **kwargs: Any) -> Block:
         """Until May 2026 a tile full of one factor came second, and then perhaps an output."""
         tiles = list(takewhile(lambda each: isinstance(each, Block), args[1:3]))
-        return reduce(
-            *args[:1], *args[1 + len(tiles) :], **dict(zip(("scaler", "output"), tiles, strict=False)), **kwargs
-        )
+        kwargs.update(zip(("scaler", "output"), tiles, strict=False))
+        return reduce(*args[:1], *args[1 + len(tiles) :], **kwargs)
 
     return of_any_version
 
