@@ -94,7 +94,7 @@ def reads():
         derivation = derive(kernels.product(64, 64, 65536, 64, 64, 128, dtype=dtype).kernel, mesh, mapping)
         cycles, least = predicted(derivation).cycles, derivation.traffic()[0] / mesh.hardware.dram_rate
         row(dtype, f"{cycles:,.0f}", f"{cycles / least:.2f}x", derivation.summary)
-    table("overlapping windows on the n150", "reads of each cell", "with no frames or halos", "mapping")
+    table("overlapping windows on the n150", "reads of each cell", "if asked to exchange", "with no frames or halos", "mapping")
     windows = {
         "stencil, 2048^2 in tiles of 32": (kernels.stencil(2048, 32), 2048**2 * 4),
         "the same, reaching 4 cells": (kernels.stencil(2048, 32, 4), 2048**2 * 4),
@@ -102,9 +102,10 @@ def reads():
         "the same, 224 x 224 x 32": (kernels.convolution(224, 224, 32, 64, 224), (224 * 224 + 9 * 64) * 64),
     }
     for name, (program, nbytes) in windows.items():
-        chosen, plain = (derive(program.kernel, mesh, m) for m in (None, {"exchange": False, "resident": False}))
-        counted = predicted(chosen).dram_bytes[0]
-        row(name, f"{counted / nbytes:.3f}", f"{plain.traffic()[0] / nbytes:.3f}", chosen.summary)
+        mappings = None, {"exchange": True}, {"exchange": False, "resident": False}
+        chosen, *others = (derive(program.kernel, mesh, mapping) for mapping in mappings)
+        counts = predicted(chosen).dram_bytes[0], *(other.traffic()[0] for other in others)
+        row(name, *(f"{count / nbytes:.3f}" for count in counts), chosen.summary)
 
 
 def faults():

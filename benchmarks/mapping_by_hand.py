@@ -79,7 +79,10 @@ def decode(q, k, v, out, chunk):
 
 @cl.kernel(grid=(9, 8))
 def convolution(x, w, out):
-    """Each core has a band of rows, and swaps the outer ones with its neighbours. The weights are multicast once."""
+    """Each core has a band of rows, and swaps the outer ones with its neighbours. The weights are multicast once.
+
+    Rows are read from an even pixel, as Blackhole prefers.
+    """
     (rows, columns), (row, column) = cl.grid_shape(), cl.core()
     cores, me, (height, width, channels), filters = rows * columns, row * columns + column, x.shape, w.shape[-1]
     band = height // cores
@@ -91,20 +94,20 @@ def convolution(x, w, out):
 
     @cl.datamovement
     def read():
-        frame, edges = cl.empty((band + 2, width + 2, channels), x.dtype), cl.Transfers()
-        cl.copy(x.at(me * band, -1, 0), frame[1:-1]).wait()
+        frame, edges = cl.empty((band + 2, width + 3, channels), x.dtype), cl.Transfers()
+        cl.copy(x.at(me * band, -2, 0), frame[1:-1]).wait()
         for other, own, halo, outside in ((me - 1, 1, 0, -1), (me + 1, band, band + 1, height)):
             if 0 <= other < cores:
                 edges.add(pipe.send(frame[own], to=(other // columns, other % columns)))
                 edges.add(pipe.receive(frame[halo], sender=(other // columns, other % columns)))
             else:
-                edges.add(cl.copy(x.at(outside, -1, 0), frame[halo : halo + 1]))
+                edges.add(cl.copy(x.at(outside, -2, 0), frame[halo : halo + 1]))
         edges.wait()
         for line in range(band):
             for down in range(3):
                 for across in range(3):
                     with pixels.reserve() as tile:
-                        cl.copy(frame[line + down, across : across + width], tile).wait()
+                        cl.copy(frame[line + down, across + 1 : across + 1 + width], tile).wait()
 
     @cl.compute
     def multiply():

@@ -112,6 +112,7 @@ class Search:
             unused += bool(prefetch.skews) and not reuse.relay
         plain = plan.schedule.share, plan.schedule.resident, not plan.schedule.forward
         otherwise = 0 if self.machine.has_caches else plain.count(False)
+        otherwise *= 3 if any(prefetch.slides for prefetch in plan.reuses) else 1  # as much as a halo that is not used
         return unused * (_DECISIVE if self.mapping.exchange else _NOTICEABLE) + otherwise * _NOTICEABLE / 3
 
     def _best(self, schedules: Iterable[Schedule], count: int) -> list[Schedule]:

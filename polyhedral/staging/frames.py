@@ -22,6 +22,7 @@ from corelane.dataflow.ir.dtypes import Format
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.ports import Port
 from corelane.dataflow.machine.mesh import Mesh
+from corelane.dataflow.machine.paging import FACE
 from corelane.polyhedral.model.accesses import BlockProgram, NestAccess, NestLoop
 
 _WORTHWHILE = 0.75  # the largest share of its loads' bytes that a frame may have
@@ -82,11 +83,15 @@ class _Sweep:
 @dataclass(frozen=True)
 class Frame:
     sweeps: Sequence[_Sweep]
+    flit: int  # a tile's rows arrive without a detour only if they move by a multiple of these bytes
 
     @property
     def bounds(self) -> list[tuple[int, int]]:
         axes = zip(*(sweep.bounds for sweep in self.sweeps), strict=True)
-        return [(min(low for low, _ in axis), max(high for _, high in axis)) for axis in axes]
+        bounds = [(min(low for low, _ in axis), max(high for _, high in axis)) for axis in axes]
+        if len(bounds) > 1 and (low := bounds[-2][0]) + 1 < (high := bounds[-2][1]):
+            bounds[-2] = low - low % max(self.flit // self.sweeps[0].copy.src.dtype.nbytes(FACE), 1), high
+        return bounds
 
     @property
     def saves(self) -> bool:
@@ -133,7 +138,7 @@ def _sweep(access: NestAccess, copy: ir.Copy, depth: int) -> _Sweep | None:
 
 
 def find_frames(
-    block: BlockProgram, changing: Collection[ir.Tensor], pinned: Collection[ir.Stmt], room: int
+    block: BlockProgram, changing: Collection[ir.Tensor], pinned: Collection[ir.Stmt], room: int, flit: int
 ) -> Iterator[Frame]:
     """Each is over as many loops as it can be, and all fit in `room` bytes. `pinned` copies stay as they are."""
     loads = {access: copy for access, copy in _loads(block, changing).items() if copy not in pinned}
@@ -143,7 +148,7 @@ def find_frames(
             if sweep := _sweep(access, copy, depth):
                 alike[access.nest[:depth], access.tensor, repr(copy.pad), sweep.base][access] = sweep
         for sweeps in alike.values():
-            frame = Frame(list(sweeps.values()))
+            frame = Frame(list(sweeps.values()), flit)
             if (frame.saves or frame.gathers) and (source := frame.source).nbytes <= room:
                 room -= source.nbytes
                 loads = {access: copy for access, copy in loads.items() if access not in sweeps}

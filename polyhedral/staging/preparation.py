@@ -64,7 +64,8 @@ def prepare(
 
     seen = [a.tensor for a in block.accesses if a.mode != "write" or not a.is_copy or a.statement in reasons]
     unordered = [t for t in kernel.tensors if t not in changing or not any(aliases.meet(t, other) for other in seen)]
-    frames = [] if machine.has_caches or machine.placed else list(find_frames(block, changing, reasons, room))
+    flit = int(machine.link_rate) * machine.is_paged
+    frames = [] if machine.has_caches or machine.placed else list(find_frames(block, changing, reasons, room, flit))
     body = framed(body, frames, names) if with_frames else body
     slots = slotted(unstaged(body, reasons, names), names, unordered, fuses=not machine.has_caches)
     return Prepared(
