@@ -94,7 +94,13 @@ def reads():
         derivation = derive(kernels.product(64, 64, 65536, 64, 64, 128, dtype=dtype).kernel, mesh, mapping)
         cycles, least = predicted(derivation).cycles, derivation.traffic()[0] / mesh.hardware.dram_rate
         row(dtype, f"{cycles:,.0f}", f"{cycles / least:.2f}x", derivation.summary)
-    table("overlapping windows on the n150", "reads of each cell", "if asked to exchange", "with no frames or halos", "mapping")
+    table(
+        "overlapping windows on the n150",
+        "reads of each cell",
+        "if asked to exchange",
+        "with no frames or halos",
+        "mapping",
+    )
     windows = {
         "stencil, 2048^2 in tiles of 32": (kernels.stencil(2048, 32), 2048**2 * 4),
         "the same, reaching 4 cells": (kernels.stencil(2048, 32, 4), 2048**2 * 4),

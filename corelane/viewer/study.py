@@ -23,7 +23,7 @@ from corelane.dataflow.timing.breakdown import Breakdown
 from corelane.dataflow.timing.prediction import EVENTS, Prediction, Stage
 from corelane.runtime.driver import verdicts
 from corelane.runtime.driver.pipeline import Invocation
-from corelane.runtime.driver.predictions import predict
+from corelane.runtime.driver.predictions import data_loop, predict
 from corelane.runtime.memory.tensors import layout_of
 from corelane.viewer.journeys import Journeys
 from corelane.viewer.stages import FusedStage, stages_of
@@ -62,8 +62,20 @@ class Study:
         self.verdict = self.compiled.with_warnings(self.verdict)
         self.memory = fullest_memory(self.compiled.on_chip, self.mesh)
         self.appearances: list[Appearance] = []
-        if self._is_small(launch):
+        if self._is_small(launch) and self._follow_loops(launch, events):
             self.look_at_values(launch)
+
+    def _follow_loops(self, launch: Invocation, events: int) -> bool:
+        """Time a run instead, if data decides a loop's length. False if that run turns out to be long."""
+        if self._trace is None and self.verdict.error is None and (loop := data_loop(self.kernel)):
+            try:
+                _, self._trace = verdicts.checked_run(self.kernel, launch, _FEW_EVENTS)
+            except TooManyEvents:
+                return False
+            if self._trace is not None:
+                self.notes.append(f"This is one run, with the call's data, because it decides the loop at {loop.span}.")
+                self.prediction = self._predict(events)
+        return True
 
     def look_at_values(self, launch: Invocation) -> None:
         """Interpret a launch on copies, to find its bad indices and where its NaNs begin, unless some are known."""

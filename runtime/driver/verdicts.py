@@ -164,7 +164,7 @@ def _topic(warning: str) -> str:
     return place + re.sub(r"[\d,]", "", words)
 
 
-def checked_run(kernel: ir.Kernel, launch: Arguments) -> tuple[Verdict, Trace | None]:
+def checked_run(kernel: ir.Kernel, launch: Arguments, limit: int | None = None) -> tuple[Verdict, Trace | None]:
     """The verdict on a run on copies of the tensors, and its events unless the run itself failed."""
     from corelane.dataflow.checker.independence import suspects
     from corelane.dataflow.checker.proof import check_run
@@ -176,7 +176,8 @@ def checked_run(kernel: ir.Kernel, launch: Arguments) -> tuple[Verdict, Trace | 
     programs = (program for launch in kernel.launches for program in launch.programs)
     followed = {loop for program in programs for loop in suspects(program, shared)}
     try:
-        trace = record(kernel, copies(kernel, launch.tensors, aliases), values, silent=True, followed=followed)
+        arrays = copies(kernel, launch.tensors, aliases)
+        trace = record(kernel, arrays, values, silent=True, followed=followed, limit=limit)
     except Error as error:
         return Verdict(kernel.name, "faulty", error=error.with_traceback(None)), None
     return check_run(trace, values, aliases), trace

@@ -66,13 +66,15 @@ def record(
     scalars: Scalars | None = None,
     silent: bool = False,
     followed: Collection[ir.Stmt] = (),
+    limit: int | None = None,
 ) -> Trace:
     """Like `interpret`, but keep the events, with the very elements that each touched. `silent` drops prints.
 
-    For the `followed` Maps, it also keeps which iteration touched which element.
+    For the `followed` Maps, it also keeps which iteration touched which element. A launch with more steps than the
+    `limit` raises TooManyEvents.
     """
     with np.errstate(all="ignore"):
-        runs = (_Run(kernel, arrays, True, silent, followed).events(each, scalars or {}) for each in kernel.launches)
+        runs = (_Run(kernel, arrays, True, silent, followed).events(x, scalars or {}, limit) for x in kernel.launches)
         return Trace(kernel, tuple(map(list, runs)))
 
 
@@ -112,8 +114,8 @@ class _Run:
         self.sources: dict[Event, Array] = {}  # of transfers in flight; these outlast a pop of their slot
         self.delivered: set[Event] = set()  # receives that one end has awaited and the other has not
 
-    def events(self, launch: ir.Launch, scalars: Scalars) -> Iterator[Event]:
-        for event in stepping.steps(self.kernel, launch, scalars, data=lambda thread: _ThreadData(self, thread)):
+    def events(self, launch: ir.Launch, scalars: Scalars, limit: int | None = None) -> Iterator[Event]:
+        for event in stepping.steps(self.kernel, launch, scalars, limit, data=lambda thread: _ThreadData(self, thread)):
             if event.kind in ("copy", "send", "shared_load"):
                 self.sources[event] = self.view(event.accesses[0], event.core)
             elif event.kind == "pop":

@@ -122,6 +122,32 @@ def test_a_kernel_that_follows_its_data_is_viewed_on_a_copy_of_it():
     assert data_of(many.html())["scenes"][0]["counts"][0].count(8) == 3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", ["n150", "h100"])
+def test_a_loop_on_data_that_only_computes_is_timed_at_its_length(mesh):
+    @cl.kernel(grid=(1, 1), mesh=mesh)
+    def powers(count, out):
+        done = cl.CircularBuffer(out.shape, out.dtype)
+
+        @cl.compute
+        def square():
+            value = cl.full(out.shape, 0.5)
+            for _ in range(count[0]):
+                value = cl.math.tanh(value)
+            with done.reserve() as block:
+                block.store(value)
+
+        @cl.datamovement
+        def write():
+            with done.wait() as block:
+                cl.copy(block, out.block(0, 0)).wait()
+
+    out = np.zeros((64, 64), np.float32)
+    few, many, endless = (cl.view(powers, np.array([count], np.int32), out) for count in (20, 80, 2**30))
+    assert 3 * few.cycles < many.cycles < 4 * few.cycles and "This is one run" in str(many)
+    assert "counted as one iteration" in str(endless)
+
+
 def test_kernels_with_several_launches_or_with_nothing_to_do(tmp_path):
     @cl.kernel(grid=(1, 2))
     def twice(x, out):
