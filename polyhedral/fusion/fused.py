@@ -16,6 +16,7 @@ from corelane.polyhedral.fusion.remapping import MappedStages
 from corelane.polyhedral.fusion.residence import Resident
 from corelane.polyhedral.fusion.stages import Stage
 from corelane.polyhedral.fusion.storage import Reuse, allocate, room
+from corelane.polyhedral.fusion.streams import Stream
 
 
 class Fusion:
@@ -32,7 +33,7 @@ class Fusion:
             self.groups = list(grouper.groups(stages))
         self._spare = room(machine) - max(group.allocation.nbytes for group in self.groups)
         self._homes = dict(self._placed())
-        self._handshakes: dict[int, list[Handshake]] = {}  # by the number of a group's first stage
+        self._handshakes: dict[int, Sequence[Handshake]] = {}  # by the number of a group's first stage
         self._shards: dict[ir.Tensor, ir.Tensor] = {}
         launches, kernel = tuple(self._launches()), stages[0].kernel
         self.kernel = replace(kernel, tensors=tuple(self._shards.get(t, t) for t in kernel.tensors), launches=launches)
@@ -65,7 +66,8 @@ class Fusion:
         stages, allocation = group.stages, group.allocation
         if not self._machine.has_caches:  # the further the fetcher can run ahead, the less the DRAM idles
             allocation = allocation.deepened(stages, self._spare * 3 // 4)
-        shakes = self._handshakes[stages[0].number] = handshakes(stages, self._mapped.aliases, self._solver)
+        shakes = handshakes(stages, self._mapped.aliases, self._solver) if group.streams is None else group.streams
+        self._handshakes[stages[0].number] = shakes
         launch = joined(stages, shakes, allocation, self._mapped.aliases, self._mapped.names)
         for tensor in self._grouper.intermediates(stages):
             if isinstance(home := self._homes.get(tensor), Resident):
@@ -84,7 +86,10 @@ class Fusion:
 
     def _described(self, group: Group) -> Iterator[str]:
         stages, (rows, columns) = group.stages, common_grid(group.stages)
-        yield f"{_named(stages)}: one launch on {rows} x {columns} cores, which take each stage in turn."
+        tops = ", ".join(str(stage.top) for stage in stages)
+        sharing = "which take each stage in turn" if group.streams is None else f"in bands that start at rows {tops}"
+        yield f"{_named(stages)}: one launch on {rows} x {columns} cores, {sharing}."
+        yield from [f"  They do not get a band of rows each: {group.no_bands}."] if group.no_bands else []
         if group.cycles:
             together, apart = group.cycles
             yield f"  It is predicted to take {together:.3g} {self._machine.hardware.unit}, and {apart:.3g} apart."
@@ -114,6 +119,8 @@ def _handshake(handshake: Handshake) -> str:
     source, target, (down, across) = handshake.source, handshake.target, handshake.dependence.distances
     if handshake.is_total:
         whom = "all the cores"
+    elif source.top != target.top:
+        whom = f"up to {handshake.senders} cores" if handshake.senders > 1 else "one core"
     elif down == across == range(1):
         whom = "its own core"
     elif handshake.senders == 1:
@@ -122,8 +129,8 @@ def _handshake(handshake: Handshake) -> str:
         whom = f"cores in its {'row' if down == range(1) else 'column'}"
     else:
         whom = f"up to {handshake.senders} cores"
-    earlier = " in the iteration before" * (source.number >= target.number)
+    when = " in the iteration before" * (source.number >= target.number)
+    if isinstance(handshake, Stream):
+        when = f", in {handshake.chunks} chunks" + f", and {handshake.lag} ahead" * bool(handshake.lag)
     tensors = ", ".join(tensor.name for tensor in handshake.dependence.tensors)
-    return (
-        f"For {tensors}, a core of launch {target.number + 1} waits for {whom} of launch {source.number + 1}{earlier}."
-    )
+    return f"For {tensors}, a core of launch {target.number + 1} waits for {whom} of launch {source.number + 1}{when}."

@@ -9,15 +9,18 @@ from itertools import product
 
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
-from corelane.polyhedral.fusion import residence
+from corelane.polyhedral.fusion import bands, residence
+from corelane.polyhedral.fusion.handshakes import Handshake
 from corelane.polyhedral.fusion.joining import common_grid
 from corelane.polyhedral.fusion.remapping import MappedStages
 from corelane.polyhedral.fusion.stages import Stage
 from corelane.polyhedral.fusion.storage import Allocation, Reuse, allocate, room
+from corelane.polyhedral.fusion.streams import streams
 
 _LAUNCH, _LAUNCH_ON_GPU = 20_000, 7_000  # cycles
 _HANDSHAKE_ON_GPU = 3_500  # two hops through memory
 _ON_GPU, _UNCROWDED = 1.1, 2.0  # a stage is this much slower without threads of its own, and with fewer cores
+_MOST_BANDS, _WORTH_BANDS = 4, 0.85  # unasked, and the share of the time in turn that they must beat
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Group:
     stages: tuple[Stage, ...]
     allocation: Allocation
     cycles: tuple[float, float] | None = None  # together and apart
+    streams: Sequence[Handshake] | None = None  # if its stages share the cores in space
+    no_bands: str = ""  # why they do not, if that was tried
 
     @property
     def is_fused(self) -> bool:
@@ -39,6 +44,7 @@ class Grouper:
     def __init__(self, mapped: MappedStages) -> None:
         self.stages, self.machine, self.aliases = mapped.stages, mapped.machine, mapped.aliases
         self.insist, self.remap = bool(mapped.wanted), mapped.again
+        self._mapped = mapped
         self.refusals: list[tuple[Sequence[Stage], str]] = []
 
     def groups(self, stages: Sequence[Stage]) -> Iterator[Group]:
@@ -46,7 +52,7 @@ class Grouper:
         if len(stages) == 1 and stages[0].repeat is None:
             yield Group(tuple(stages), allocate(stages, Reuse.NOTHING, self.machine))
             return
-        if isinstance(found := self._together(stages), Group):
+        if isinstance(found := self._quickest(stages), Group):
             yield found
             return
         self.refusals.append((stages, found))
@@ -64,6 +70,33 @@ class Grouper:
         others = {tensor for stage in self.stages if stage.number not in numbers for tensor in stage.tensors}
         written = (tensor for stage in stages for tensor in stage.tensors if tensor in stage.written)
         return [tensor for tensor in dict.fromkeys(written) if tensor.temporary and tensor not in others]
+
+    def _quickest(self, stages: Sequence[Stage]) -> Group | str:
+        """In time, or in space."""
+        in_turn, wanted = self._together(stages), self._mapped.wanted
+        if wanted == "time" or (wanted != "space" and (self.machine.has_caches or len(stages) > _MOST_BANDS)):
+            return in_turn
+        cycles = in_turn.cycles[0] if isinstance(in_turn, Group) and in_turn.cycles else self._cycles(stages, stages)[1]
+        at_once = self._in_bands(stages, math.inf if wanted == "space" else _WORTH_BANDS * (cycles - _LAUNCH))
+        return (
+            at_once
+            if isinstance(at_once, Group)
+            else replace(in_turn, no_bands=at_once)
+            if isinstance(in_turn, Group)
+            else in_turn
+        )
+
+    def _in_bands(self, stages: Sequence[Stage], limit: float) -> Group | str:
+        if isinstance(placed := bands.banded(stages, self._mapped, limit), str):
+            return placed
+        allocation = allocate(placed := self._with_fetchers(placed), Reuse.NOTHING, self.machine)
+        if reason := allocation.obstacle(0):
+            return reason
+        shakes = streams(placed, self.aliases, self._mapped.solver)
+        if (cycles := bands.pipelined(placed, shakes, self._handshake)) >= limit:
+            return f"they are predicted to take {_LAUNCH + cycles:.3g} {self.machine.hardware.unit} so"
+        both = None if self.machine.mesh.private_caches else (_LAUNCH + cycles, self._cycles(stages, stages)[1])
+        return Group(tuple(placed), allocation, both, shakes)
 
     def _together(self, stages: Sequence[Stage]) -> Group | str:
         machine, reason = self.machine, ""
@@ -98,8 +131,10 @@ class Grouper:
                 mesh.shared_bytes and machine.ring_capacity // len(stages) + mesh.shared_bytes - machine.ring_capacity
             )
             mesh = replace(mesh, memories=((mesh.memories[0][0], share),), shared_bytes=fast)
-        stages = [self.remap(stage, mesh) if is_tight or self._is_crowded(stage) else stage for stage in stages]
-        if machine.mesh.private_caches:
+        return self._with_fetchers([self.remap(s, mesh) if is_tight or self._is_crowded(s) else s for s in stages])
+
+    def _with_fetchers(self, stages: Sequence[Stage]) -> list[Stage]:
+        if self.machine.mesh.private_caches:
             return list(stages)
         written = {tensor for stage in stages for tensor in stage.written}
         changing = {t for stage in stages for t in stage.tensors if any(self.aliases.meet(t, w) for w in written)}
@@ -111,9 +146,13 @@ class Grouper:
             a > b for a, b in zip(stage.grid, self.machine.mesh.grid, strict=True)
         )
 
+    @property
+    def _handshake(self) -> float:
+        return 2 * self.machine.message(0) + self.machine.hardware.timing.issue * self.machine.cores
+
     def _cycles(self, fitted: Sequence[Stage], stages: Sequence[Stage]) -> tuple[float, float]:
         machine = self.machine
-        launch, handshake = _LAUNCH, 2 * machine.message(0) + machine.hardware.timing.issue * machine.cores
+        launch, handshake = _LAUNCH, self._handshake
         slowdowns = [1.0] * len(stages)
         if machine.shares_by_cache:
             launch, handshake = _LAUNCH_ON_GPU, _HANDSHAKE_ON_GPU

@@ -19,7 +19,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.sharding import HERE
 from corelane.polyhedral.fusion.dependences import Dependence, any_distances, between
-from corelane.polyhedral.fusion.stages import Stage
+from corelane.polyhedral.fusion.stages import Role, Stage
 from corelane.polyhedral.model.dependences import Aliases
 from corelane.polyhedral.model.relations import Solver
 
@@ -67,7 +67,7 @@ def handshakes(stages: Sequence[Stage], aliases: Aliases, solver: Solver) -> lis
             source = visits[then]
             if then not in over and (source, target) not in found:
                 dependence = between(source, target, aliases, solver)
-                found[source, target] = _cheapest(Handshake(source, target, dependence)) if dependence else None
+                found[source, target] = cheapest(Handshake(source, target, dependence)) if dependence else None
             if (handshake := found.get((source, target))) and handshake.is_total:
                 over |= known[then] | {n for n in range(then + 1) if visits[n].is_within(source)}
         known.append(over)
@@ -82,7 +82,7 @@ def handshakes(stages: Sequence[Stage], aliases: Aliases, solver: Solver) -> lis
     return [replace(each, is_gathered=True) if may_overtake(each) else each for each in found.values() if each]
 
 
-def _cheapest(handshake: Handshake) -> Handshake:
+def cheapest(handshake: Handshake) -> Handshake:
     return replace(handshake, is_gathered=handshake.senders > 1 and handshake.receivers > _MOST_SIGNALS)
 
 
@@ -99,9 +99,15 @@ class Protocol:
 
     def waits(self) -> Iterator[ir.Stmt]:
         """At the start of the target."""
-        times = ex.add(self._before, int(self.source.number < self.target.number))
+        yield self._waiting(ex.add(self._before, int(self.source.number < self.target.number)))
+
+    def within(self, stage: Stage, role: Role, body: ir.Body) -> ir.Body:
+        """A stage's program, with whatever the handshake does in the middle of it."""
+        return body
+
+    def _waiting(self, times: ir.Expr) -> ir.Stmt:
         count = ex.ONE if self.gathered else ex.product([size for _, size in self._rectangle(self.source, -1)])
-        yield ir.SemaphoreWait(self.ready, "ge", ex.mul(times, count), span=self.target.span)
+        return ir.SemaphoreWait(self.ready, "ge", ex.mul(times, count), span=self.target.span)
 
     def signals(self) -> Iterator[ir.Stmt]:
         """At the end of the source."""
@@ -113,7 +119,7 @@ class Protocol:
 
     def _direct(self) -> Iterator[ir.Stmt]:
         (row, rows), (column, columns) = self._rectangle(self.target, 1)
-        cores, span = ir.Cores(row, column, rows, columns), self.source.span
+        cores, span = ir.Cores(ex.add(row, self.target.top - self.source.top), column, rows, columns), self.source.span
         signal = ir.Signal(self.ready, "add", ex.ONE, None if cores == ir.Cores(*HERE) else cores, span=span)
         if self.handshake.senders == 1:  # which the network can multicast
             signal = replace(signal, op="set", value=ex.add(self._before, 1))
@@ -121,14 +127,16 @@ class Protocol:
         yield signal if has_any == ex.TRUE else ir.If(has_any, (signal,), span=span)
 
     def _gathering(self, gathered: ir.Semaphore) -> Iterator[ir.Stmt]:
-        span, times, told = self.source.span, ex.add(self._before, 1), self.target.grid
+        span, times, own = self.source.span, ex.add(self._before, 1), self.source.grid
+        told = {self.target.top - self.source.top: self.target.grid}  # by their first row
         if self.handshake.is_repeated:  # no core reports twice before all have reported once
-            told = max(told[0], self.source.grid[0]), max(told[1], self.source.grid[1])
+            told[0] = max(told.get(0, own)[0], own[0]), max(told.get(0, own)[1], own[1])
             yield ir.SemaphoreWait(self.ready, "ge", self._before, span=span)
         yield ir.Signal(gathered, "add", ex.ONE, ir.Cores(ex.ZERO, ex.ZERO), span=span)
-        answer = (
-            ir.SemaphoreWait(gathered, "ge", ex.mul(times, math.prod(self.source.grid)), span=span),
-            ir.Signal(self.ready, "set", times, ir.Cores(ex.ZERO, ex.ZERO, *map(ex.index, told)), span=span),
+        rectangles = (ir.Cores(ex.index(top), ex.ZERO, *map(ex.index, grid)) for top, grid in told.items())
+        answer: ir.Body = (
+            ir.SemaphoreWait(gathered, "ge", ex.mul(times, math.prod(own)), span=span),
+            *(ir.Signal(self.ready, "set", times, cores, span=span) for cores in rectangles),
         )
         yield ir.If(ex.all_of(*(ex.eq(at, 0) for at in HERE)), answer, span=span)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import groupby
 
 from corelane.dataflow import ir
@@ -20,11 +21,13 @@ from corelane.polyhedral.fusion.dependences import conflicts
 from corelane.polyhedral.fusion.handshakes import Handshake, Protocol
 from corelane.polyhedral.fusion.stages import ROLES, Role, Stage
 from corelane.polyhedral.fusion.storage import Allocation
+from corelane.polyhedral.fusion.streams import Stream, StreamProtocol
+from corelane.polyhedral.lowering.roles import from_corner
 from corelane.polyhedral.model.dependences import Aliases
 
 
 def common_grid(stages: Sequence[Stage]) -> tuple[int, int]:
-    return max(stage.grid[0] for stage in stages), max(stage.grid[1] for stage in stages)
+    return max(stage.top + stage.grid[0] for stage in stages), max(stage.grid[1] for stage in stages)
 
 
 class _Joiner:
@@ -32,7 +35,7 @@ class _Joiner:
 
     def __init__(self, stages: Sequence[Stage], shakes: Sequence[Handshake], aliases: Aliases, names: Names) -> None:
         self.stages, self.names, self.grid, span = stages, names, common_grid(stages), stages[0].span
-        self.protocols = [Protocol(handshake, names) for handshake in shakes]
+        self.protocols = [StreamProtocol(x, names) if isinstance(x, Stream) else Protocol(x, names) for x in shakes]
         self.leading: set[tuple[Stage, Role]] = set()  # those that some later access must follow
         self.following: set[tuple[Stage, Role]] = set()
         for first in stages:
@@ -55,15 +58,17 @@ class _Joiner:
             yield from walk.loop_nest([(repeat.var, repeat.count)], body, repeat.span) if repeat and body else body
 
     def _on_its_cores(self, stage: Stage, body: ir.Body) -> ir.Body:
-        short = [ex.lt(at, own) for at, own, size in zip(HERE, stage.grid, self.grid, strict=True) if own < size]
-        return (ir.If(ex.all_of(*short), body, span=stage.span),) if short and body else body
+        room = self.grid[0] - stage.top, self.grid[1]
+        short = [ex.lt(at, own) for at, own, size in zip(HERE, stage.grid, room, strict=True) if own < size]
+        body = (ir.If(ex.all_of(*short), body, span=stage.span),) if short and body else body
+        return from_corner(body, (stage.top, 0), stage.span) if stage.top and body else body
 
     def _part(self, stage: Stage, role: Role) -> Iterator[ir.Stmt]:
         if role in ("read", "write"):
             yield from (s for protocol in self.protocols if protocol.target is stage for s in protocol.waits())
         if (stage, "compute") in self.following:
             yield from self._token(self.started, stage, role == "read", role == "compute")
-        yield from stage.bodies.get(role, ())
+        yield from reduce(lambda body, each: each.within(stage, role, body), self.protocols, stage.bodies.get(role, ()))
         if (stage, "compute") in self.leading:
             yield from self._token(self.finished, stage, role == "compute", role == "write")
         if stage in self.loaded and role == "read":
@@ -114,7 +119,7 @@ def joined(
     joiner, programs = _Joiner(stages, shakes, aliases, names), []
     for role in ROLES:
         if body := tuple(joiner.body(role)):
-            body = _with_common_senders(body)
+            body = body if stages[-1].top else _with_common_senders(body)
             name = next((p.name for stage in stages for p in stage.launch.programs if p.name.startswith(role)), None)
             kind = "compute" if role == "compute" else "datamovement"
             programs.append(ir.Program(name or names.fresh(role), kind, body, span=stages[0].span))  # type: ignore[arg-type]

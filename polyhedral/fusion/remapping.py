@@ -12,12 +12,13 @@ from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.tile import TileKernel
 from corelane.dataflow.machine.mesh import Mesh
 from corelane.polyhedral.fusion.stages import Stage
-from corelane.polyhedral.mapping.costs import CostModel
+from corelane.polyhedral.mapping.costs import Cost, CostModel
 from corelane.polyhedral.mapping.mapper import Mapper
 from corelane.polyhedral.mapping.reuse import MappingPlan
 from corelane.polyhedral.model.rates import Rates
 
 Origin: TypeAlias = tuple[Mapper, MappingPlan]
+_UNASKED = Cost(0.0, 0.0, 0.0, 0.0, 1.0, 0.0)
 
 
 class MappedStages:
@@ -40,16 +41,19 @@ class MappedStages:
         self.stages = [self._stage(number, launch) for number, launch in enumerate(kernel.launches)]
 
     def _stage(self, number: int, launch: ir.Launch) -> Stage:
-        plan, cycles = self.origins[launch][1], 0.0
+        plan, cost = self.origins[launch][1], _UNASKED
         if not self.machine.mesh.private_caches and self.wanted is not False:  # elsewhere, nothing is decided by them
-            cycles = CostModel(plan.space, plan.space.scenarios[0]).cost(plan).cycles
-        return Stage.of(number, launch, cycles, self._kernel, self._tiled.repeat_of(number))
+            cost = CostModel(plan.space, plan.space.scenarios[0]).cost(plan)
+        return Stage.of(number, launch, cost, self._kernel, self._tiled.repeat_of(number))
 
-    def again(self, stage: Stage, mesh: Mesh) -> Stage:
-        """On a mesh that may have less memory, and with no more cores than can all be running."""
-        if (key := (stage.number, repr(mesh))) not in self._again:
-            grid = {"grid": mesh.grid} if self.machine.oversubscribes else {}
-            mapper, plan = self._mapped(stage.number, Rates(mesh), self.names, **grid)
+    def has_given_grid(self, stage: Stage) -> bool:
+        return self.origins[stage.launch][0].mapping.grid is not None
+
+    def again(self, stage: Stage, mesh: Mesh, grid: tuple[int, int] | None = None) -> Stage:
+        """On a mesh that may have less memory, and on a `grid` or with no more cores than can all be running."""
+        if (key := (stage.number, repr((mesh, grid)))) not in self._again:
+            forced = {"grid": grid or mesh.grid} if grid or self.machine.oversubscribes else {}
+            mapper, plan = self._mapped(stage.number, Rates(mesh), self.names, **forced)
             self.names = deepcopy(plan.space.names)
             self.origins[launch := self._lowered(plan, self.names)] = mapper, plan
             self._again[key] = self._stage(stage.number, launch)

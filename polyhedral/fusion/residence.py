@@ -75,6 +75,7 @@ class Layout:
     shape: tuple[int, ...]
     cuts: tuple[Cut, ...]
     columns: int  # of the cores that hold any of it
+    top: int  # their first row
 
     @property
     def shard(self) -> tuple[int, ...]:
@@ -88,8 +89,8 @@ class Layout:
     def owner(self, origin: Sequence[ir.Expr]) -> tuple[ir.Expr, ir.Expr]:
         places = {cut.over: cut.place(origin[cut.axis]) for cut in self.cuts}
         if "cores" in places:
-            return ex.floordiv(places["cores"], self.columns), ex.mod(places["cores"], self.columns)
-        return places.get("rows", ex.ZERO), places.get("columns", ex.ZERO)
+            return ex.add(ex.floordiv(places["cores"], self.columns), self.top), ex.mod(places["cores"], self.columns)
+        return ex.add(places.get("rows", ex.ZERO), self.top), places.get("columns", ex.ZERO)
 
     def pieces(self, region: ir.Region) -> dict[Cut, int]:
         """Along each cut, the units that a box has, if it has several."""
@@ -107,7 +108,8 @@ class Dealt(Stacked):
         return self.layout.shape
 
     def whole_index(self, core: tuple[int, int], index: Sequence[int]) -> tuple[int, ...]:
-        places = {"rows": core[0], "columns": core[1], "cores": core[0] * self.layout.columns + core[1]}
+        row = core[0] - self.layout.top
+        places = {"rows": row, "columns": core[1], "cores": row * self.layout.columns + core[1]}
         whole = {cut.axis: cut.whole(places[cut.over], index[cut.axis]) for cut in self.layout.cuts}
         return tuple(whole.get(axis, at) for axis, at in enumerate(index))
 
@@ -144,21 +146,21 @@ def _uses(tensor: ir.Tensor, stages: Sequence[Stage]) -> Iterator[_Use]:
                     yield _Use(region, facts, math.prod(stage.grid) / (group or 1))
 
 
-def _layouts(shape: tuple[int, ...], uses: Sequence[_Use], grid: tuple[int, int]) -> Iterator[Layout]:
+def _layouts(shape: tuple[int, ...], uses: Sequence[_Use], grid: tuple[int, int], top: int) -> Iterator[Layout]:
     def cuts(axis: int, over: Literal["rows", "columns", "cores"], cores: int) -> list[Cut]:
         extents = {use.region.extents[axis] for use in uses}
         units = (unit for unit in sorted({*extents, math.gcd(*extents)}) if unit < shape[axis] and cores > 1)
         return [Cut(axis, shape[axis], unit, over, cores) for unit in units if all(u.suits(axis, unit) for u in uses)]
 
-    yield Layout(shape, (), 1)
+    yield Layout(shape, (), 1, top)
     for axis in range(len(shape)):
-        yield from (Layout(shape, (cut,), grid[1]) for cut in cuts(axis, "cores", math.prod(grid)))
+        yield from (Layout(shape, (cut,), grid[1], top) for cut in cuts(axis, "cores", math.prod(grid)))
     for down, across in permutations(range(len(shape)), 2):
         pairs = product(cuts(down, "rows", grid[0]), cuts(across, "columns", grid[1]))
-        yield from (Layout(shape, pair, grid[1]) for pair in pairs)
+        yield from (Layout(shape, pair, grid[1], top) for pair in pairs)
 
 
-def _stays(layout: Layout, write: Touch, solver: Solver) -> bool:
+def _stays(layout: Layout, stage: Stage, write: Touch, solver: Solver) -> bool:
     if not isinstance(region := write.access.node, ir.Region) or layout.pieces(region):
         return False
     system, at = System(), instance(write.program, write.access.nest)
@@ -166,7 +168,7 @@ def _stays(layout: Layout, write: Touch, solver: Solver) -> bool:
     system.within(CORE, write.program.extents, at)
     system.reaches(write.access.nest, at)
     owners = system.relation(core, system.point("core", layout.owner(write.access.origin), at))
-    return solver.distances(owners, 2) == [(0, 0), (0, 0)]
+    return solver.distances(owners, 2) == [(stage.top, stage.top), (0, 0)]
 
 
 def obstacle(tensor: ir.Tensor, stages: Sequence[Stage]) -> str:
@@ -183,7 +185,7 @@ def place(tensor: ir.Tensor, stages: Sequence[Stage], spare: int, machine: Rates
     """The quickest layout that fits. Each piece of a tile is a message, and the holders share the traffic."""
     shape, uses = tuple(ex.constant(size) or 0 for size in tensor.shape), list(_uses(tensor, stages))
     writers = [stage for stage in stages if tensor in stage.written]
-    writes = [t for stage in writers for t in stage.touches if t.access.tensor is tensor and t.access.mode == "write"]
+    writes = [(s, t) for s in writers for t in s.touches if t.access.tensor is tensor and t.access.mode == "write"]
 
     def nbytes(layout: Layout) -> int:
         return held_bytes([ir.Buffer(tensor.name, tensor.dtype, layout.shard)], machine)
@@ -193,13 +195,13 @@ def place(tensor: ir.Tensor, stages: Sequence[Stage], spare: int, machine: Rates
         crowding = sum(max(use.cores / layout.holders, 1) for use in uses)
         return messages * machine.message(0) + crowding / machine.link_rate
 
-    grids = dict.fromkeys([*(stage.grid for stage in writers), common_grid(stages)])
-    fitting = [layout for grid in grids for layout in _layouts(shape, uses, grid) if nbytes(layout) <= spare]
+    grids = dict.fromkeys([*((stage.grid, stage.top) for stage in writers), (common_grid(stages), 0)])
+    fitting = [layout for grid in grids for layout in _layouts(shape, uses, *grid) if nbytes(layout) <= spare]
     if not fitting:
         return None
     least = min(map(time, fitting))
     quickest = sorted((layout for layout in fitting if time(layout) <= 1.1 * least), key=nbytes)
-    own = next((layout for layout in quickest if all(_stays(layout, write, solver) for write in writes)), None)
+    own = next((layout for layout in quickest if all(_stays(layout, *write, solver) for write in writes)), None)
     return Resident(own or quickest[0], nbytes(own or quickest[0]), own is not None)
 
 

@@ -16,6 +16,7 @@ from corelane.dataflow.ir.sharding import HERE
 from corelane.dataflow.ir.stages import InStage, StageId, in_stage
 from corelane.dataflow.ir.tile import Repeat, TileLaunch
 from corelane.dataflow.passes.dead_code import without_dead_code
+from corelane.polyhedral.mapping.costs import Cost
 from corelane.polyhedral.model.accesses import BlockProgram, NestAccess
 
 Role: TypeAlias = Literal["fetch", "read", "compute", "write"]
@@ -38,20 +39,25 @@ class Stage:
     number: int  # of its launch in the tile program, from 0
     launch: ir.Launch
     bodies: Mapping[Role, ir.Body]
-    cycles: float  # predicted
+    cost: Cost
     kernel: ir.Kernel  # for its parameters
     repeat: Repeat | None
     span: Span
+    top: int = 0  # the row of the fused launch at which its cores start. Its programs count rows from there
 
     @classmethod
-    def of(cls, number: int, launch: ir.Launch, cycles: float, kernel: ir.Kernel, repeat: Repeat | None) -> Stage:
+    def of(cls, number: int, launch: ir.Launch, cost: Cost, kernel: ir.Kernel, repeat: Repeat | None) -> Stage:
         own = StageId(number, launch.programs[0].span)
         bodies = {role: in_stage(p.body, own) for role in ROLES for p in launch.programs if p.name.startswith(role)}
-        return cls(number, launch, bodies, cycles, kernel, repeat, InStage(own.span, own))
+        return cls(number, launch, bodies, cost, kernel, repeat, InStage(own.span, own))
 
     @property
     def grid(self) -> tuple[int, int]:
         return self.launch.grid
+
+    @property
+    def cycles(self) -> float:
+        return self.cost.cycles
 
     @property
     def trips(self) -> int:

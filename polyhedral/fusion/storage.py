@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from types import UnionType
 from typing import cast
 
 from corelane.dataflow import ir
@@ -41,6 +42,7 @@ def room(machine: Rates) -> int:
 class Allocation:
     final: dict[Storage, Storage]  # for each of the stages' rings and buffers
     machine: Rates
+    bands: Sequence[Sequence[Storage]]  # the stages' own, by the cores that hold them
 
     @property
     def rings(self) -> list[ir.Ring]:
@@ -48,14 +50,18 @@ class Allocation:
 
     @property
     def nbytes(self) -> int:
-        return held_bytes(set(self.final.values()), self.machine)
+        return self._most(ir.Ring | ir.Buffer)
+
+    def _most(self, kind: type | UnionType) -> int:
+        held = ({self.final[each] for each in band if isinstance(each, kind)} for band in self.bands)
+        return max((held_bytes(each, self.machine) for each in held), default=0)
 
     def obstacle(self, besides: int) -> str:
         """Why it does not fit a core that holds some more bytes, if it does not."""
         machine, rings = self.machine, self.rings
         if len(rings) + _TOKENS > (most := machine.mesh.max_rings or math.inf):
             return f"they would need {len(rings) + _TOKENS} circular buffers, and a core has {most}"
-        limits = (self.nbytes + besides, room(machine)), (held_bytes(rings, machine), machine.ring_capacity)
+        limits = (self.nbytes + besides, room(machine)), (self._most(ir.Ring), machine.ring_capacity)
         return next((f"they would need {n:,} bytes of a core's {most:,}" for n, most in limits if n > most), "")
 
     def deepened(self, stages: Sequence[Stage], spare: int) -> Allocation:
@@ -87,14 +93,16 @@ def allocate(stages: Sequence[Stage], reuse: Reuse, machine: Rates) -> Allocatio
     """Each stage leaves its rings empty, so the next may go on with any that has the same two ends."""
     keys: dict[Storage, object] = {}
     first: dict[object, Storage] = {}
+    bands = defaultdict[int, list[Storage]](list)
     for stage in stages:
         taken = Counter[object]()
         for memory, kind in _kinds(stage, reuse):
             taken[kind] += 1
+            bands[stage.top].append(memory)
             known = first.setdefault(keys.setdefault(memory, (kind, taken[kind])), memory)
             if isinstance(memory, ir.Ring) and isinstance(known, ir.Ring) and memory.depth > known.depth:
                 first[keys[memory]] = replace(known, depth=memory.depth)
-    return Allocation({memory: first[key] for memory, key in keys.items()}, machine)
+    return Allocation({memory: first[key] for memory, key in keys.items()}, machine, list(bands.values()))
 
 
 def _kinds(stage: Stage, reuse: Reuse) -> Iterator[tuple[Storage, object]]:

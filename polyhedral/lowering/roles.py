@@ -14,6 +14,7 @@ from typing import Literal, TypeAlias
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
 from corelane.dataflow.analysis.slices import backward_slice
+from corelane.dataflow.errors import Span
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.names import Names
@@ -162,11 +163,14 @@ def split(plan: MappingPlan, names: Names) -> ir.Launch:
     programs = tuple(filter(None, made)) or (ir.Program(names.fresh("compute"), "compute", ()),)
     pipes = tuple(walk.find([program.body for program in programs], ir.Pipe))
     launch = ir.Launch(plan.schedule.grid, programs, tuple(dict.fromkeys(parts.rings.values())), pipes=pipes)
-    return launch if plan.schedule.corner == (0, 0) else _moved(launch, plan.schedule.corner)
+    if (corner := plan.schedule.corner) == (0, 0):
+        return launch
+    programs = tuple(replace(program, body=from_corner(program.body, corner, program.span)) for program in programs)
+    return replace(launch, grid=(launch.grid[0] + corner[0], launch.grid[1] + corner[1]), programs=programs)
 
 
-def _moved(launch: ir.Launch, corner: tuple[int, int]) -> ir.Launch:
-    """The launch on the cores from `corner` on. Those before it do nothing."""
+def from_corner(body: ir.Body, corner: tuple[int, int], span: Span) -> ir.Body:
+    """A program on the cores from `corner` on. Those before it do nothing."""
 
     def change(node: object) -> object:
         if isinstance(node, ir.Cores):
@@ -177,7 +181,4 @@ def _moved(launch: ir.Launch, corner: tuple[int, int]) -> ir.Launch:
         return ex.sub(node, corner[node.axis]) if isinstance(node, ir.CoreIndex) else None
 
     inside = ex.all_of(*(ex.le(start, at) for start, at in zip(corner, HERE, strict=True) if start))
-    programs = tuple(
-        replace(p, body=(ir.If(inside, walk.rewrite(p.body, change), span=p.span),)) for p in launch.programs
-    )
-    return replace(launch, grid=(launch.grid[0] + corner[0], launch.grid[1] + corner[1]), programs=programs)
+    return (ir.If(inside, walk.rewrite(body, change), span=span),)

@@ -24,7 +24,7 @@ class Mapping:
     forward: bool | None = None  # a shared tile is passed from core to core, and not multicast
     exchange: bool | None = None  # neighbours pass each other halos, and tiles that they have just used
     candidate: int | None = None  # a place in the ranking of what the other fields leave open; 1 is the best
-    fuse: bool | None = None  # consecutive launches become one, as far as they fit
+    fuse: bool | Literal["time", "space"] | None = None  # launches become one, and share the cores in that way
 
     def __post_init__(self) -> None:
         for name in ("rows", "columns", "grid"):
@@ -39,9 +39,11 @@ class Mapping:
             raise ArgumentError(f"a mapping's `grid` is two positive integers, not {self.grid}")
         if self.order not in (None, "rows", "columns"):
             raise ArgumentError(f'a mapping\'s `order` is "rows" or "columns", not {self.order!r}')
-        for name in ("blocked", "share", "resident", "forward", "exchange", "fuse"):
+        for name in ("blocked", "share", "resident", "forward", "exchange"):
             if not isinstance(getattr(self, name), bool | None):
                 raise ArgumentError(f"a mapping's `{name}` is True or False, not {getattr(self, name)!r}")
+        if not isinstance(self.fuse, bool | None) and self.fuse not in ("time", "space"):
+            raise ArgumentError(f'a mapping\'s `fuse` is True or False, "time" or "space", not {self.fuse!r}')
         if not isinstance(self.split, bool | None) and (type(self.split) is not int or self.split < 1):
             raise ArgumentError(f"a mapping's `split` is True, False or a number of parts, not {self.split!r}")
         if self.candidate is not None and (type(self.candidate) is not int or self.candidate < 1):

@@ -19,10 +19,10 @@ from corelane.polyhedral.model.constraints import Instance, System, instance
 from corelane.polyhedral.model.relations import Bounds, Relation, Solver
 
 
-def access_relation(block: BlockProgram, access: NestAccess) -> Relation:
-    """From each block to the elements that this access touches in it, over all its iterations."""
+def access_relation(block: BlockProgram, access: NestAccess, by: Sequence[ir.Expr] | None = None) -> Relation:
+    """From each block, or each value of some other indices, to the elements that this access touches in it."""
     system, at = System(), instance(block, access.nest)
-    source = system.point("block", block.launch.blocks, at)
+    source = system.point("block", block.launch.blocks if by is None else by, at)
     system.within(block.launch.blocks, block.extents, at)
     system.reaches(access.nest, at)
     return system.relation(source, f"element[{', '.join(system.touches(access, at))}]")

@@ -12,7 +12,7 @@ LAYERS = 5
 
 class ChainCase(Case):
     def check(self, **settings):
-        for fuse in (True, False):
+        for fuse in (True, False, "space"):
             super().check(fuse=fuse, **settings)
 
     def run_model(self, arguments):

@@ -191,9 +191,21 @@ class Region(Symbol):
         dims = (Dim(define(d.start, "start"), d.extent and define(d.extent, "extent"), d.step) for d in self.dims)
         return replace(self, dims=tuple(dims))
 
-    def __getitem__(self, key: object) -> NoReturn:
-        hint = f"Give `{self.array.name}` all its indices in one subscript."
-        raise CompileError("a slice cannot be indexed or iterated over", hint=hint)
+    def __iter__(self) -> NoReturn:
+        raise CompileError("a slice cannot be iterated over", hint="Loop over its indices with T.Parallel.")
+
+    def __getitem__(self, key: object) -> Any:
+        return self._window()[key]
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self._window()[key] = value
+
+    def _window(self) -> Array:
+        if not self.array.is_global or not program().is_steady(self.dims):
+            hint = f"Give `{self.array.name}` all its indices in one subscript."
+            raise CompileError("a slice of a buffer, or one that data places, cannot be indexed", hint=hint)
+        window: Array = program().signature.aliases.sliced(self)
+        return window
 
     def axis(self, dim: object) -> int:
         owner = f"`{self.array.name}`, of shape {spelled(self.extents)},"

@@ -154,7 +154,9 @@ def _finished(builder: TileBuilder, function: FunctionType, order: list[str], re
     )
     unseen = {t: replace(t, temporary=True) for t, s in sources.items() if s.parameter not in seen and not s.view}
     sources, launches = {unseen.get(t, t): s for t, s in sources.items()}, walk.substitute(launches, unseen)
-    kernel = TileKernel(function.__name__, tuple(sources), tuple(signature.scalars), launches, span=span_of(function))
+    idle = {new for old, new in unseen.items() if old not in used}  # as from a loop that was begun and then unrolled
+    tensors = tuple(tensor for tensor in sources if tensor not in idle)
+    kernel = TileKernel(function.__name__, tensors, tuple(signature.scalars), launches, span=span_of(function))
     kernel = rerolled(kernel, builder.names)
     needed = walk.find([kernel.launches, *((t.shape, t.strides) for t in kernel.tensors)], ir.Var)
     given = [parameter.var for parameter in signature.parameters.values()]

@@ -22,6 +22,7 @@ from corelane.dataflow.ir.names import Names
 from corelane.dataflow.ir.tile import Repeat, TileKernel, TileLaunch
 
 _FEWEST = 3  # iterations
+_MOST_UNROLLED = 4  # launches, each of which may then get cores of its own
 _OFFSETS = ("origin", "indices", "value")  # the fields in which a constant may grow, besides the terms of a sum
 
 
@@ -70,7 +71,7 @@ def _runs(forms: Sequence[int], start: int) -> Iterator[tuple[int, int, int]]:
     for period in range(1, (len(forms) - start) // _FEWEST + 1):
         same = next((n for n in range(start + period, len(forms)) if forms[n] != forms[n - period]), len(forms))
         for early, late in product((0, 1), repeat=2):
-            if (count := (same - start) // period - early - late) >= _FEWEST:
+            if (count := (same - start) // period - early - late) >= _FEWEST and count * period > _MOST_UNROLLED:
                 yield start + early * period, period, count
 
 

@@ -113,6 +113,26 @@ def test_nothing_beyond_a_window_is_read_or_written(window):
     np.testing.assert_allclose(got, want, atol=1e-5)
 
 
+def test_a_plain_function_indexes_a_slice_as_a_tensor():
+    def bordered(given, out):
+        with T.Kernel(2) as block:
+            row, tile = out[block], T.alloc_shared(4, "float32")
+            T.copy(given[block, 0], tile)
+            for j in T.Parallel(4):
+                row[j] = tile[j] + given[block + 1, j]
+
+    def body(a, b, c):
+        for layer in range(2):
+            T.alloc_global(4, "float32")
+            bordered(a[layer, 1:3, 2:5], b[layer, :, 1:])
+
+    a, b = normal(2, 4, 6), np.full((2, 2, 6), np.nan, np.float32)
+    (kernel := composed(body, a.shape, b.shape))(a, b, normal(1))
+    padded = np.pad(a[:, 1:3, 2:5], ((0, 0), (0, 1), (0, 1)))
+    assert np.array_equal(b[..., 1:5], padded[:, :2] + padded[:, 1:]) and np.isnan(b[..., ::5]).all()
+    assert [parameter.name for parameter in kernel.prim_func.parameters] == ["a", "b", "c"]
+
+
 def test_a_result_is_kept_in_the_shape_that_suits_its_tiles():
     def body(q, k, w):
         return ops.linear(T.reshape(ops.attention(q, k, k), (1, 64)), w)
