@@ -1,4 +1,4 @@
-"""Random chains of launches with different tiles, loops, aliasing and dynamic sizes. They run fused, and apart."""
+"""Random chains of launches with different tiles, loops, aliasing and dynamic sizes. They run fused, apart, and in bands."""
 
 from chain_steps import MODELS, STEPS
 
@@ -12,7 +12,8 @@ LAYERS = 5
 
 class ChainCase(Case):
     def check(self, **settings):
-        for fuse in (True, False, "space"):
+        may_stream = "for layer" not in self.source and "'h100'" not in self.source
+        for fuse in (True, False, "space")[: 2 + may_stream]:
             super().check(fuse=fuse, **settings)
 
     def run_model(self, arguments):

@@ -84,6 +84,10 @@ def reshaping(base: ir.Tensor, old: Sequence[ir.Expr], new: Sequence[ir.Expr]) -
     return Window(base, tuple(new), tuple(place), frozenset(b[0] for _, b in runs))
 
 
+def _times(*counts: ir.Expr) -> int:
+    return math.prod(max(ex.constant(count) or 1, 1) for count in counts)
+
+
 class _Redirection:
     def __init__(self, windows: Mapping[ir.Tensor, Window], launch: TileLaunch, names: Names) -> None:
         self.windows, self.names, self.scattered = windows, names, 0
@@ -95,7 +99,10 @@ class _Redirection:
         return tuple(new for s in body for new in self.statement(s))
 
     def statement(self, s: ir.Stmt) -> Iterator[ir.Stmt]:
+        before = self.scattered
         s = self.facts.with_bodies(walk.rewrite(s, self.load, nested=False), self.body)
+        if isinstance(s, ir.For):
+            self.scattered = before + (self.scattered - before) * _times(ex.cdiv(ex.sub(s.stop, s.start), s.step))
         if isinstance(s, ir.Copy) and (s.src.memory in self.windows or s.dst.memory in self.windows):
             yield from self.statement(self.copy(s))
         elif isinstance(s, ir.Store | ir.Atomic) and s.memory in self.windows:
@@ -136,8 +143,8 @@ class _Redirection:
 
 
 def redirected(launch: TileLaunch, windows: Mapping[ir.Tensor, Window], names: Names) -> tuple[TileLaunch, int]:
-    """The launch without these windows, and the elements of its copies that are no longer boxes."""
+    """The launch without these windows, and how many elements it copies in what are no longer boxes."""
     if windows.keys().isdisjoint(walk.find(launch.body, ir.Tensor)):
         return launch, 0
     redirection = _Redirection(windows, launch, names)
-    return replace(launch, body=redirection.body(launch.body)), redirection.scattered
+    return replace(launch, body=redirection.body(launch.body)), redirection.scattered * _times(*launch.extents)

@@ -113,6 +113,7 @@ def test_nothing_beyond_a_window_is_read_or_written(window):
     np.testing.assert_allclose(got, want, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*written only in part")
 def test_a_plain_function_indexes_a_slice_as_a_tensor():
     def bordered(given, out):
         with T.Kernel(2) as block:
@@ -137,9 +138,13 @@ def test_a_result_is_kept_in_the_shape_that_suits_its_tiles():
     def body(q, k, w):
         return ops.linear(T.reshape(ops.attention(q, k, k), (1, 64)), w)
 
-    kernel = composed(body, (1, 4, 1, 16), (1, 2, 9, 16), (8, 64)).prim_func.kernel
-    assert not [load for load in walk.find(kernel.launches, ir.Load) if isinstance(load.memory, ir.Tensor)]
-    assert not [store for store in walk.find(kernel.launches, ir.Store) if isinstance(store.memory, ir.Tensor)]
+    def by_element(launches):
+        return [each for each in walk.find(launches, (ir.Load, ir.Store)) if isinstance(each.memory, ir.Tensor)]
+
+    assert not by_element(composed(body, (1, 4, 1, 16), (1, 4, 9, 16), (8, 64)).prim_func.kernel.launches)
+    # Grouped heads make tiles that suit no shape of the product's, so the launch that moves less gives way.
+    attention, product = composed(body, (1, 4, 1, 16), (1, 2, 9, 16), (8192, 64)).prim_func.kernel.launches
+    assert by_element(attention) and not by_element(product)
 
 
 def in_a_block(a, b, c):
