@@ -55,13 +55,21 @@ class Stream(Handshake):
 
 
 def streams(stages: Sequence[Stage], aliases: Aliases, solver: Solver) -> list[Handshake]:
-    """No core is in two stages, so no dependence is left to others."""
-    found = []
+    """No core is in two stages, so no dependence is left to others.
+
+    Gathering makes a stage's writers wait for each other, and those with fewer iterations would do so in another order.
+    So a stage has at most one stream that is gathered, and ends that before its other handshakes.
+    """
+    found, gathering = list[Handshake](), set[Stage]()
     for source, target in combinations(stages, 2):
         if dependence := between(source, target, aliases, solver):
             whole = cheapest(Handshake(source, target, dependence))
-            found.append(_streamed(whole, list(conflicts(source, target, aliases)), solver) or whole)
-    return found
+            stream = _streamed(whole, list(conflicts(source, target, aliases)), solver)
+            if stream and stream.is_gathered:
+                stream = None if source in gathering else stream
+                gathering.add(source)
+            found.append(stream or whole)
+    return sorted(found, key=lambda each: not isinstance(each, Stream))
 
 
 def _streamed(whole: Handshake, pairs: Sequence[tuple[Touch, Touch]], solver: Solver) -> Stream | None:

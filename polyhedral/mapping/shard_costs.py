@@ -198,6 +198,13 @@ class ShardCostModel(CostModel):
             moved[moves.access.mode] += moves.total
         return moved["read"], moved["write"]
 
+    def blocks(self, plan: MappingPlan) -> float:
+        """Where tiles cross in a block's loops, all cores stay in those for as long as any does."""
+        if not any(moves.together and moves.access.loops for moves, _ in self.moves(plan)):
+            return super().blocks(plan)
+        grid = plan.schedule.grid
+        return math.prod(self._length(each, grid, each.cores(grid)) for each in plan.schedule.distributions)
+
     def _cost(self, plan: MappingPlan, routed: bool) -> Cost:
         machine, blocks, found = self.machine, self.blocks(plan), list(self.moves(plan))
         reader, writer, serial = np.zeros(self.grid), np.zeros(self.grid), blocks * self.merging

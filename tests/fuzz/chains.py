@@ -1,4 +1,4 @@
-"""Random chains of launches with different tiles, loops, aliasing and dynamic sizes. They run fused, apart, and in bands."""
+"""Random chains of launches with different tiles, loops, aliasing and dynamic sizes: fused, apart, and in bands."""
 
 from chain_steps import MODELS, STEPS
 

@@ -1,12 +1,14 @@
 """Stages on cores of their own, and the tiles that stream between them."""
 
+import random
 import runpy
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from chain_steps import fresh, move, shift
+from chain_steps import fresh, move, multiply, shift
 from fused_chains import agrees, derived, layers, program, same_tiles, then_product, two_products, unrelated
+from random_tile_programs import seeds
 from wormhole_harness import BF16, TARGET, error, normal
 
 import corelane as cl
@@ -69,6 +71,26 @@ def test_no_chunk_is_awaited_too_early(body):
     kernel = derived(body, shape=TALL, fuse="space").kernel
     early = walk.with_programs(kernel, lambda _, p: walk.rewrite(p.body, hastened) if "read" in p.name else p.body)
     assert [check(each, {}).status for each in (kernel, early)] == ["proved", "faulty"]
+
+
+@pytest.mark.parametrize("seed", seeds(1, 12))
+def test_random_streams(seed):
+    rng = random.Random(seed)
+    shape, grid = (rng.randint(40, 100), rng.choice([8, 15, 24])), (rng.randint(1, 3), rng.randint(1, 3))
+    tiles = [(rng.choice([2, 3, 4, 8]), rng.choice([4, 8, 24])) for _ in range(3)]
+    steps = [(rng.choice([0, 0, -3, 1, 9]), rng.choice([0, 0, 2])) for _ in range(2)]
+    multiplies, looks_back = rng.random() < 0.5, rng.random() < 0.5
+
+    def body(x, w, out):
+        h, g = fresh(x), fresh(x)
+        shift(x, x, h, tiles[0], (0, 0))
+        multiply(h, w, 0, g, tiles[1], 4) if multiplies else shift(h, x, g, tiles[1], steps[0])
+        shift(g, h if looks_back else x, out, tiles[2], steps[1])
+
+    switches = {name: rng.random() < 0.5 for name in ("share", "forward", "exchange", "split") if rng.random() < 0.3}
+    mapping = {"grid": grid, "order": "rows", "blocked": False} | switches
+    assert " chunks" in derived(body, shape=shape, fuse="space", **mapping).account
+    assert agrees(body, shape, mapping=SPACE | mapping)
 
 
 @pytest.mark.parametrize(
