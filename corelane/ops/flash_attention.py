@@ -10,6 +10,7 @@ from typing import Any
 import corelane.tile as T
 from corelane.ops import gpu_tiles
 from corelane.ops.operands import broadcast, dense_rows, fitting, float_type, operation, require, sum_type, tiling_for
+from corelane.ops.traced import Traced
 from corelane.runtime.targets.tiling import Tiling
 
 _LEAST_KEYS = 256  # for each part of a split, since adding parts up takes about as long
@@ -128,6 +129,8 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
         rows, causal = (batch, groups, heads // groups), False
         q, mask = q.reshape(*rows, dim), mask if mask is None else mask.reshape(*rows, k.shape[2])
     tiles = default_tiles(tiling, dtype, q.shape[2], dim)
+    if packed and tiling.warps and type(q) is Traced and q.shape[2] <= 16:  # it leaves shared memory to other stages
+        tiles = 16, tiles[1]
     q, k, v = map(dense_rows, (q, k, v))
     kernel = attention_kernel
     if tiling.warps and length <= tiles[0]:  # a block for each head may be too few, so they share out the keys

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import corelane.tile as T
-from corelane.ops import gpu_tiles
+from corelane.ops import gpu_tiles, row_products
 from corelane.ops.cpu_tiles import cpu_parts, cpu_tiles
 from corelane.ops.formulas import ACTIVATIONS, evaluated
 from corelane.ops.operands import (
@@ -26,6 +26,7 @@ from corelane.ops.operands import (
     sum_type,
     tiling_for,
 )
+from corelane.ops.traced import Traced
 from corelane.runtime.targets.tiling import Tiling
 
 _SMALL = 1 << 17  # elements in both operands, which a CPU packs sooner than it fetches another's copy
@@ -107,6 +108,8 @@ def _product(a: Any, b: Any, bias: Any, residual: Any, formula: str, weights: bo
     flipped = not is_dense_along(b, -1) and is_dense_along(b, -2)
     b = b.swapaxes(-1, -2) if flipped else dense_rows(b)
     tiling, kernel, m = tiling_for(a), product_kernel, a.shape[-2]
+    if tiling.warps and weights and flipped and m == 1 and type(a) is Traced and row_products.fits(tiling, k, dtype):
+        return row_products.row_kernel(contiguous(a), b, contiguous(bias), residual, formula, dtype, tiling.cores)
     if tiling.warps:
         _, tiles, parts = gpu_tiles.ranked(tiling, dtype, math.prod(a.shape[:-2]), m, n, k)[0]
         kernel = gpu_tiles.split(kernel, parts, tiling.cores)

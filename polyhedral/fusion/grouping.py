@@ -104,9 +104,10 @@ class Grouper:
             return "a CPU's caches keep what they pass on, and its launches cost no more than handshakes"
         if machine.oversubscribes and not self.insist and (loss := self._loss(self._cycles(stages, stages))):
             return loss
+        reuses = [Reuse.ALL] if machine.shares_by_cache else list(Reuse)  # one deep ring lets the fetcher run ahead
         for besides, is_tight in product(dict.fromkeys((self._shards(stages), 0)), (False, True)):
             fitted = self._fitted(stages, besides, is_tight)
-            for allocation in (allocate(fitted, reuse, machine) for reuse in Reuse):
+            for allocation in (allocate(fitted, reuse, machine) for reuse in reuses):
                 if not (reason := allocation.obstacle(besides)):
                     cycles = None if machine.mesh.private_caches else self._cycles(fitted, stages)
                     if self.insist or not (reason := self._loss(cycles)):
@@ -156,7 +157,7 @@ class Grouper:
         slowdowns = [1.0] * len(stages)
         if machine.shares_by_cache:
             launch, handshake = _LAUNCH_ON_GPU, _HANDSHAKE_ON_GPU
-            slowdowns = [_UNCROWDED if self._is_crowded(stage) else _ON_GPU for stage in stages]
+            slowdowns = [_UNCROWDED if math.prod(stage.grid) > machine.cores else _ON_GPU for stage in stages]
         times = ((stage.cycles * slow + handshake) * stage.trips for stage, slow in zip(fitted, slowdowns, strict=True))
         return launch + sum(times) - handshake, sum((stage.cycles + launch) * stage.trips for stage in stages)
 

@@ -21,6 +21,7 @@ from corelane.polyhedral.model.rates import Rates
 
 _TOKENS = 2  # rings by which the compute program takes part in handshakes
 _DEEPEST = 32
+_OWN_BYTES = 16 << 10  # for a GPU's back end: barriers, reductions, and small buffers that leave the registers
 
 
 class Reuse(IntEnum):
@@ -63,6 +64,12 @@ class Allocation:
             return f"they would need {len(rings) + _TOKENS} circular buffers, and a core has {most}"
         limits = (self.nbytes + besides, room(machine)), (self._most(ir.Ring), machine.ring_capacity)
         return next((f"they would need {n:,} bytes of a core's {most:,}" for n, most in limits if n > most), "")
+
+    def left_on_gpu(self, stages: Sequence[Stage]) -> int:
+        """The bytes of a GPU's shared memory that are surely left, even if all products' operands are there."""
+        products = walk.find([stage.bodies.get("compute", ()) for stage in stages], ir.Matmul)
+        operands = {self.final[each] for each in walk.find([(s.a, s.b) for s in products], ir.Buffer)}
+        return self.machine.ring_capacity - held_bytes([*self.rings, *operands], self.machine) - _OWN_BYTES
 
     def deepened(self, stages: Sequence[Stage], spare: int) -> Allocation:
         """With more slots for the fetcher, one for each ring in turn, as far as it has loads and `spare` bytes go."""

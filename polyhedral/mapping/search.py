@@ -51,11 +51,13 @@ class Search:
             if not mapping.grid and not talks:
                 self.grid = crowded_grid(self.planner.plan(self._schedule({"cores": ()})))
         elif self.grid[0] > mesh.grid[0] or self.grid[1] > mesh.grid[1]:
-            raise CapacityError(
-                f"the mapping's {self.grid[0]} x {self.grid[1]} grid does not fit the {mesh.name} mesh, "
-                f"which is {mesh.grid[0]} x {mesh.grid[1]}",
-                launch.span,
-            )
+            if not self.machine.shares_by_cache or math.prod(self.grid) > self.machine.cores:
+                raise CapacityError(
+                    f"the mapping's {self.grid[0]} x {self.grid[1]} grid does not fit the {mesh.name} mesh, "
+                    f"which is {mesh.grid[0]} x {mesh.grid[1]}",
+                    launch.span,
+                )
+            self.grid = mesh.grid  # a GPU's multiprocessors have no rows
         count = len(launch.blocks) - bool(space.split)
         for axis in (*(mapping.rows or ()), *(mapping.columns or ())):
             if not 0 <= axis < count:

@@ -166,7 +166,8 @@ class System:
                 cases *= part.cases
             else:
                 self.exact = False
-        bound = {*self.parameters, *re.findall(r"[\w']+", f"{source} {target}")}
+        coordinates = " ".join(point.partition("[")[2] for point in (source, target))
+        bound = {*self.parameters, *re.findall(r"[\w']+", coordinates)}
         hidden = [name for name in dict.fromkeys(self.symbols.values()) if name not in bound]
         formula = " and ".join(kept) or "true"
         formula = f"exists ({', '.join(hidden)} : {formula})" if hidden else formula

@@ -95,5 +95,5 @@ def overlaps(block: BlockProgram, solver: Solver) -> dict[ir.Tensor, Overlap]:
         collisions = touching & touching.unequal()
         if not solver.is_empty(collisions):
             write, other = (b, a) if a.mode == "read" else (a, b)
-            found[a.tensor] = Overlap(write, other, collisions.exact)
+            found[a.tensor] = Overlap(write, other, collisions.exact and solver.has_points(collisions))
     return found

@@ -100,6 +100,9 @@ class Solver:
     def is_empty(self, relation: Relation) -> bool:
         return self._ask("empty", relation, lambda built: built.is_empty()) is True
 
+    def has_points(self, relation: Relation) -> bool:
+        return self._ask("empty", relation, lambda built: built.is_empty()) is False
+
     def distances(self, pairs: Relation, dimensions: int) -> list[Bounds]:
         """How far each coordinate moves from the first of a pair to the second. With no pairs, nothing moves."""
         found = self._ask("distances", pairs, _distances) or [[None, None]] * dimensions

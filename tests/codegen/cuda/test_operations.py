@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from gpu import on_gpu
 from wormhole_harness import error, normal
 
+import corelane.tile as T
 from corelane import ops
 from corelane.ops import gpu_tiles
 from corelane.runtime.targets.tiling import WARPS
@@ -34,6 +35,26 @@ def test_decoding_splits_the_keys(length, causal):
     mask = torch.ones(length, 1100).tril(1100 - length).bool() if causal else None
     want = F.scaled_dot_product_attention(*(torch.from_numpy(x).double() for x in (q, k, v)), mask, enable_gqa=True)
     assert error(got, want) < 2e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("n", "k", "dtype"), [(1100, 2100, "float16"), (5, 24, "float32")])
+def test_one_rows_products_in_a_program_share_a_ring_of_weights(n, k, dtype):
+    @T.jit(mapping={"fuse": True})
+    def two_layers(x, up, bias, down):
+        x: T.Tensor((1, k), dtype)
+        up: T.Tensor((n, k), dtype)
+        bias: T.Tensor((n,), dtype)
+        down: T.Tensor((k, n), dtype)
+        return ops.linear(ops.linear(x, up, bias, activation="relu"), down, residual=x)
+
+    x, up, bias, down = (normal(*shape, dtype=dtype) / 4 for shape in ((1, k), (n, k), (n,), (k, n)))
+    with on_gpu() as builds:
+        got = two_layers(x, up, bias, down)
+        assert "global memory" not in builds.notes and "the product" not in builds.notes
+        (launch,) = next(iter(builds.compiled))[0].kernel.launches
+    assert sum(ring.slot_bytes == 16 << 10 for ring in launch.rings) == 1
+    assert error(got, np.maximum(x.astype(float) @ up.T + bias, 0) @ down.T + x) < 1e-3
 
 
 def test_a_transposed_left_operand_is_used_where_it_lies():

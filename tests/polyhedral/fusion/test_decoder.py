@@ -32,14 +32,16 @@ def logits(model, count=6, **settings):
     return decoder, torch.stack([decoder(TOKENS[n : n + 1], n) for n in range(count)]).float()
 
 
-@pytest.mark.parametrize("settings", [{}, {"mesh": "n150"}, {"mapping": {"fuse": False}}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"mesh": "n150"}, {"mesh": "h100", "mapping": {"fuse": True}}, {"mapping": {"fuse": False}}]
+)
 def test_a_growing_sequence_is_one_proved_launch(settings):
     model, want = small()
     decoder, got = logits(model, **settings)
     torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
     arguments = decoder.arguments(TOKENS[:1], 3)
     compiled = decoder.step.lower(*arguments).compiled
-    assert len(compiled.kernel.launches) == (30 if "mapping" in settings else 1)
+    assert len(compiled.kernel.launches) == (30 if settings == {"mapping": {"fuse": False}} else 1)
     assert len(decoder.step._variants.compiled) == len(compiled._executables) == 1
     assert cl.check(decoder.step, *arguments).status == "proved"
     with pytest.raises(cl.DeviceError, match="the cache is full"):

@@ -76,3 +76,22 @@ def test_a_last_update_is_computed_straight_into_the_slot_that_stores_it(used_ag
 
     (launch,) = tk.verified(rectified.kernel, find_mesh("n150")).kernel.launches
     assert len(walk.find([program.body for program in launch.programs], ir.Map)) == 1 + 2 * used_again
+
+
+def test_a_counter_may_have_the_name_of_a_space_in_isl():
+    @T.prim_func
+    def persistent(x: T.Tensor((40, 4)), out: T.Tensor((40, 4))):
+        with T.Kernel(3) as core:
+            tile = T.alloc_shared(4, T.float32)
+            for block in T.serial(core, 20, 3):
+                for element in T.serial(2):
+                    T.copy(x[2 * block + element, 0], tile)
+                    T.copy(tile, out[2 * block + element, 0])
+
+    derivation = tk.verified(persistent.kernel, find_mesh("n150"))
+    assert not derivation.warnings and not any(tensor.overlapping for tensor in derivation.kernel.tensors)
+
+
+def test_a_grid_for_a_gpu_fits_its_model_in_any_shape():
+    tiled, mapping = tk.gemm(8, 8, 64), {"split": 16, "grid": (8, 16)}
+    assert tk.verified(tiled, find_mesh("h100"), mapping, reprint=False).plans[0].space.parts == 16
