@@ -122,6 +122,19 @@ def rms_norm(x, weight, out):
         T.copy(work, out[row, 0])
 
 
+@T.jit
+def multiply_add(a, b, c, out, bm, bn):
+    m, n = T.const("m, n")
+    a: T.Tensor((m, n), "float32")
+    b: T.Tensor((m, n), "float32")
+    c: T.Tensor((m, n), "float32")
+    out: T.Tensor((m, n), "float32")
+    with T.Kernel(T.ceildiv(n, bn), T.ceildiv(m, bm)) as (column, row):
+        for i, j in T.Parallel(bm, bn):
+            y, x = row * bm + i, column * bn + j
+            out[y, x] = a[y, x] * b[y, x] + c[y, x]
+
+
 def memory():
     a, b, c, out = (torch.randn(4096, 4096) for _ in range(4))
     normed = torch.nn.functional.rms_norm(a, (4096,), b[0], 1e-6)
@@ -132,6 +145,13 @@ def memory():
             partial(torch.addcmul, c, a, b, out=out),
         )
         for grid, block in (((16, 1), (16, 4096)), ((8, 8), (128, 128)), ((8, 8), (32, 32)))
+    }
+    cases |= {
+        f"the same as a tile program, in {block}": (
+            checked(multiply_add, (a, b, c), a * b + c, *block),
+            partial(torch.addcmul, c, a, b, out=out),
+        )
+        for block in ((16, 4096), (128, 128), (32, 32))
     }
     cases |= {
         "RMS norm beside copy_": (checked(rms_norm, (a, b[0]), normed), partial(out.copy_, a)),

@@ -8,8 +8,10 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import permutations, product
 
+from corelane.dataflow import ir
 from corelane.dataflow.errors import ArgumentError, CapacityError
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir import walk
 from corelane.polyhedral.mapping.choices import Mapping
 from corelane.polyhedral.mapping.costs import CostModel, paired_bytes
 from corelane.polyhedral.mapping.crowding import crowded_grid
@@ -212,7 +214,7 @@ class Search:
         distributions = [Distribution((n,), "time") for n in range(len(self.space.axes)) if n not in taken]
         for over in sorted(assigned, key=lambda over: over != (mapping.order or "rows")):
             uneven = self.space.uneven in assigned[over]
-            blocked = bool(self.space.shards) if mapping.blocked is None else mapping.blocked  # as shards are
+            blocked = self._likes_neighbours if mapping.blocked is None else mapping.blocked
             style: Style = "blocked" if blocked else "boustrophedon" if uneven else "cyclic"
             made = Distribution(assigned[over], over, "cyclic" if self.space.part in assigned[over] else style)
             if blocked and over in self.owned and self.owned[over].axes == made.axes:
@@ -230,6 +232,13 @@ class Search:
         given = {n for over in assigned for n in _ALONG[over] if assigned[over] or over in self.owned}
         mesh = self.machine.mesh.grid
         return replace(schedule, repeated=tuple(n for n in (0, 1) if n not in given and self.grid[n] == mesh[n]))
+
+    @cached_property
+    def _likes_neighbours(self) -> bool:
+        """Shards hold neighbouring blocks. A CPU that only streams finds the next block on the pages of the last."""
+        space = self.space
+        is_even = space.uneven is None and not walk.find(space.block.launch.body, ir.Matmul)
+        return bool(space.shards) or (self.machine.mesh.private_caches and self.machine.has_caches and is_even)
 
     @cached_property
     def _can_exchange(self) -> bool:
