@@ -21,7 +21,7 @@ from corelane.polyhedral.mapping.schedule import Distribution, Over, Schedule, S
 from corelane.polyhedral.mapping.shard_costs import cost_model
 from corelane.polyhedral.mapping.space import Space
 
-_VARIED, _VARIED_ON_SHARDS, FINALISTS = 5, 2, 4
+_VARIED, _VARIED_IF_DEAR, FINALISTS = 5, 2, 4
 _ROUTED = 16
 _ALONG: dict[Over, tuple[int, ...]] = {"rows": (0,), "columns": (1,), "cores": (0, 1), "time": ()}  # the mesh's axes
 _BANDS = (4, 8, 16)
@@ -42,6 +42,7 @@ class Search:
         self.space, self.mapping, self.machine = space, mapping, space.machine
         self.planner = Planner(space, insist=mapping.resident is True)
         self.scores: dict[Schedule, tuple[float, ...]] = {}
+        self._spacings: dict[tuple[int, ...], tuple[int | None, int]] = {}  # of the parts, and the blocks in all
         mesh, launch = self.machine.mesh, space.block.launch
         self.grid = mapping.grid or mesh.grid
         self.owned = owner_computes(space) if space.shards and self.grid == mesh.grid else {}
@@ -74,7 +75,8 @@ class Search:
 
     def ranked(self) -> list[MappingPlan]:
         """The best plans, best first. Of equals, the plainer one wins."""
-        best = self._best(self._assignments(), _VARIED_ON_SHARDS if self.space.shards else _VARIED)
+        is_dear = self.space.shards or (self.space.split and len(self.space.axes) > 3)
+        best = self._best(self._assignments(), _VARIED_IF_DEAR if is_dear else _VARIED)
         finalists = self._best((self._improved(schedule) for schedule in best), FINALISTS)
         if self.machine.has_caches or self.machine.cores == 1 or self.space.shards:
             plans = [self.planner.plan(schedule) for schedule in finalists]
@@ -132,13 +134,13 @@ class Search:
         if space.part is None:
             return True
         distribution = schedule.holding(space.part)
-        spacing, cores = distribution.spacing(space.part, space.axes), distribution.cores(schedule.grid)
+        if distribution.axes not in self._spacings:
+            count = ex.constant(distribution.count(space.axes)) or 0
+            self._spacings[distribution.axes] = distribution.spacing(space.part, space.axes), count
+        (spacing, count), cores = self._spacings[distribution.axes], distribution.cores(schedule.grid)
         if spacing is None or distribution.style != "cyclic" or distribution.band:
             return False
-        return (
-            cores % (max(spacing, 1) * space.parts) == 0
-            or 0 < (ex.constant(distribution.count(space.axes)) or 0) <= cores
-        )
+        return cores % (max(spacing, 1) * space.parts) == 0 or 0 < count <= cores
 
     def _on_graph(self, plans: list[MappingPlan]) -> Iterator[MappingPlan]:
         """The finalists with what only routes can decide: which way messages go, the senders, and where the grid is."""
