@@ -109,7 +109,7 @@ class _Placed(Copying):
     ) -> _Runs:
         """With `count` more lines of this `width`, of which a share lie `inside` the tensor."""
         for section in self.sections:
-            done, pieces, shifted, passed, words = 0, 0, 0, 0, 0.0
+            done, pieces, within, shifted, passed, words = 0, 0, 0.0, 0, 0, 0.0
             while done < length and pieces < _FOLLOWED:
                 offsets = self._offsets((across, start + done))
                 left = ex.index(length - done)
@@ -121,12 +121,14 @@ class _Placed(Copying):
                     passed += apart % WRITE_ALIGNMENT == 0
                 if apart % WRITE_ALIGNMENT:
                     shifted, words = shifted + 1, words + elements * width / section.elements * max(section.size / 4, 1)
+                within += 1.0 if across is None else self._inside(across, start + done, 1)
                 done, pieces = done + max(elements, 1), pieces + 1
             share = inside * (1.0 if across is None else self._inside(across, start, length))
             units = done * width / section.elements
             filling = units * _FILL if width == 1 else done * (_FILL + width * section.size / 4)
             cycles = share * words * _SHIFT + (1 - share) * filling * self.reading
             trips, nbytes = (shifted + _PASSING * passed) * share, units * section.size * share
-            line = _Runs(pieces * share, pieces * (1 - share), shifted * share, trips, nbytes, cycles)
+            moved = inside * within if done >= length else pieces * share
+            line = _Runs(moved, pieces - moved, shifted * share, trips, nbytes, cycles)
             runs = runs.plus(line, count * length / max(done, 1))
         return runs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
@@ -31,7 +32,7 @@ from corelane.dataflow.stepping.translation import Scalars
 from corelane.dataflow.timing.code import Price, Requests, Slowness
 
 _TRIP = 300  # cycles, roughly: only for weighing one part of a statement against another
-_NOTICING = 0.5  # of a trip, until a core that polls a lock sees that it is free
+_NOTICING = 0.25  # trips for each core, until the next holder of a lock has read that all before it are done
 _MOSTLY = 1 / 3  # of a statement's time, from which a slow path is named
 _TRANSFERS = (ir.Copy, ir.SharedLoad)
 _Piece = Sequence[ir.Stmt]
@@ -193,7 +194,8 @@ class TensixCode:
             slow = remedies.TENSOR_CELLS
         if section := _under_lock(piece):
             held = self._serial(piece, mover, only=section)
-            locked, slow = min((held.cycles + _TRIP * (held.trips + _NOTICING)) / whole, 1.0), remedies.LOCK
+            noticing = _NOTICING * math.prod(mover.shared.launch.grid)
+            locked, slow = min((held.cycles + _TRIP * (held.trips + noticing)) / whole, 1.0), remedies.LOCK
         return Price(moving=cycles, trips=trips, locked=locked, slow=slow)
 
     def _serial(self, piece: _Piece, mover: CountingMover, only: Container[ir.Stmt] | None = None) -> Count:

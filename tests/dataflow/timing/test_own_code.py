@@ -103,7 +103,7 @@ def test_only_the_blocks_at_a_ragged_edge_are_copied_in_runs():
 
     schedule = cl.view(through, normal(90, 32))._study.prediction.stages[0].schedule
     writes = [event for event in schedule.events if event.kind == "copy"][1::2]
-    assert [schedule.code.requests(event).packets for event in writes] == [1, 1, 26 * 2]
+    assert [schedule.code.requests(event).packets for event in writes] == [1, 1, 4]  # one for each face
 
 
 def test_a_shared_load_goes_to_each_side_of_its_sender_in_turn_on_both_networks():
