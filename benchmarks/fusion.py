@@ -20,7 +20,7 @@ from corelane import ops
 from corelane.runtime.driver.predictions import predict
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from examples import decoder
+from examples import decoder, tile_streaming
 
 SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
 SMOL |= {"head_dim": 64, "num_hidden_layers": 30, "vocab_size": 49152}
@@ -71,6 +71,10 @@ def predicted():
     cases = {
         "GELU, then a product, 512 x 512 x 1024": on_matrices(gelu_then_product, 512, 512, 1024),
         "a two-layer MLP, 256 x 512 x 2048": on_matrices(mlp, 256, 512, 2048),
+        "three recurrent layers, 16 steps of 128 x 64": (
+            tile_streaming.recurrent_layers.func,
+            [np.empty(shape, ml_dtypes.bfloat16) for shape in ((16, 128, 64), (3, 2, 64, 64))],
+        ),
         "a decoder layer of SmolLM2-135M, 127 cached positions": one_layer(SMOL, 127),
         "a decoder layer of Llama-3.2-1B, 1,023 cached positions": one_layer(LLAMA, 1023),
     }
