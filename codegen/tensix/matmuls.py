@@ -22,6 +22,7 @@ from corelane.dataflow.ir.dtypes import bfloat4_b, bfloat16, float32
 from corelane.dataflow.machine.paging import BLOCK_FLOATS
 
 _PACKED_TO = (float32, bfloat16, *BLOCK_FLOATS)
+_MOST_NAMES = 3  # that a copied element may go by
 _HALF = isa.DST_TILES // 2
 _LEAVES_DST_ALONE = (ir.Assign, ir.If, ir.For, ir.Break, ir.Continue, ir.Check, ir.Reserve, ir.Wait, ir.Pop, ir.Rebind)
 
@@ -44,6 +45,11 @@ def _used(tiles: ir.Region, by: ir.Region) -> ir.Region:
     return tiles if local_layout(by.shape).tiled else replace(tiles, shape=by.shape)
 
 
+def _zeroed(s: ir.Stmt) -> bool:
+    store = walk.defining_store(s)
+    return store is not None and repr(store.value) == repr(ex.const(0, float32))
+
+
 class MatmulPlanner(PackingPlanner):
     """`phases` is the matrix unit's fidelity. With none, the vector unit multiplies, in full float32."""
 
@@ -54,6 +60,15 @@ class MatmulPlanner(PackingPlanner):
         self._resident: ir.Region | None = None
         self._rows: dict[object, ir.Region] = {}
         self._users = Counter(m for s in walk.statements(body) for m in {*walk.reads(s), *walk.writes(s)})
+        self._sums = self._only_summed(body)
+
+    def _only_summed(self, body: ir.Body) -> set[ir.Buffer]:
+        """The float32 buffers of tiles that nothing writes but zeroing and the matrix unit."""
+        zeroing = {walk.defining_store(s) for s in walk.find(body, ir.Map) if _zeroed(s)}
+        products = {s for s in walk.find(body, ir.Matmul) if self._on_matrix_unit(s) and self._takes_result(s.dst)}
+        rest = (s for s in walk.statements(body) if s not in zeroing and s not in products)
+        others = {memory for s in rest for memory in walk.writes(s)}
+        return {m for s in products if isinstance(m := s.dst.memory, ir.Buffer) and m.dtype is float32} - others
 
     def body(self, body: ir.Body) -> None:
         position = 0
@@ -62,6 +77,24 @@ class MatmulPlanner(PackingPlanner):
             if not used:
                 self.statement(body[position])
             position += used or 1
+
+    def map(self, s: ir.Map) -> None:
+        """The packer zeroes a sum, and rounds one as it would from Dst, far sooner than the vector unit."""
+        store = walk.defining_store(s)
+        source = store if _zeroed(s) else next(iter(walk.find(s, ir.Load)), None)
+        if not store or not source or not isinstance(source.memory, ir.Buffer) or source.memory not in self._sums:
+            return super().map(s)
+        total = ex.whole(source.memory)
+        copy = total if _zeroed(s) else self._copy_of(s, total)
+        if copy is None or copy.dtype.is_packed or len(total.shape) != 2:
+            return super().map(s)
+        rows, columns = _tiles(total)
+        run = max(n for n in range(1, _HALF + 1) if columns % n == 0)
+        self.emit(Fence((local(total),)))
+        with self.iterations(rows) as i, self.iterations(columns // run) as j:
+            corner, shape = (ex.mul(i, TILE), ex.mul(j, run * TILE)), (TILE, run * TILE)
+            pages, sinks = (_pages(_part(region, corner, shape)) for region in (total, copy))
+            self.emit(Open((ZEROS,) * run if copy is total else pages, wide=False), Close(sinks))
 
     def other(self, head: ir.Stmt, whole: ir.Stmt) -> None:
         if isinstance(head, ir.Matmul):
@@ -230,8 +263,13 @@ class MatmulPlanner(PackingPlanner):
     def _copy_of(s: ir.Stmt, total: ir.Region) -> ir.Region | None:
         """Where a statement copies all of `total` to, if the packer can do that."""
         store = walk.defining_store(s)
-        if store is None or store.memory.shape != total.memory.shape or store.memory.dtype not in _PACKED_TO:
+        if store is None or len(walk.find(s, ir.Assign)) > _MOST_NAMES:
+            return None
+        if store.memory.shape != total.memory.shape or store.memory.dtype not in _PACKED_TO:
             return None
         assert not isinstance(store.memory, ir.Tensor)
-        copies = store.value == ex.cast(ir.Load(total.memory, store.indices), store.memory.dtype.computed)
+        value = store.value
+        for named in reversed(walk.find(s, ir.Assign)):
+            value = walk.substitute(value, {named.var: named.value})
+        copies = value == ex.cast(ir.Load(total.memory, store.indices), store.memory.dtype.computed)
         return replace(total, memory=store.memory) if copies else None

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from corelane.dataflow.analysis.accesses import straddles_sectors
+from corelane.dataflow.ir.ports import Port
+from corelane.polyhedral.mapping import banks
 from corelane.polyhedral.mapping.reuse import MappingPlan
 from corelane.polyhedral.mapping.schedule import Distribution
 from corelane.polyhedral.mapping.space import Space
@@ -20,6 +22,7 @@ from corelane.polyhedral.model.prefetches import Prefetch
 from corelane.polyhedral.model.routes import Flow, Loads, Messages, Reads, Writes, add, guessed_tree
 
 _LONGEST_DISTRIBUTION = 1 << 13  # with more blocks than this to distribute, uneven work evens out
+_IN_STEP = 0.8  # the power of a conflict that is left, since cores drift apart
 _SECONDARY = 0.1  # the weight of the limits that do not bind, since they never overlap perfectly
 
 
@@ -125,6 +128,8 @@ class CostModel:
             link = max(link, machine.routes.busiest(self.link_loads(plan))[1])
         balance = math.prod(self.sizes) / machine.cores / blocks if blocks else 1.0
         dram = (read + traffic.written) / machine.dram_rate
+        if routed and machine.is_paged:
+            dram += self._conflicts(plan) / machine.dram_rate
         serial = blocks * self.merging
         cost = Cost(blocks * self._work, dram, link / machine.link_rate, read, balance, serial)
         if machine.has_caches:
@@ -139,6 +144,15 @@ class CostModel:
         steps = max(1.0, blocks, *tiles.values())
         last = traffic.written / (read + traffic.written or 1) / (steps if in_loops and not split else max(blocks, 1))
         return replace(cost, serial=serial + fill, pipeline=Pipeline(reader, steps, last, sharing))
+
+    def _conflicts(self, plan: MappingPlan) -> float:
+        """The bytes that could have moved while banks were idle."""
+        space, traffic, count = self.space, self.traffic, len(self.machine.mesh.fabric.banks)
+        blocks = banks.first_blocks(space, plan.schedule, traffic.values)
+        moved = [(p.access, traffic.read(p, r, plan.schedule)) for p, r in plan.reuses.items() if r.level is None]
+        writes = [access for access in space.copies if access.mode == "write" and not isinstance(access.tensor, Port)]
+        moved += [(access, traffic.written / len(writes)) for access in writes]
+        return sum(nbytes * (banks.crowding(access, blocks, count) ** _IN_STEP - 1) for access, nbytes in moved)
 
     def _padding(self, plan: MappingPlan, prefetch: Prefetch) -> float:
         """How many times as many tiles arrive because cores that have no block in the last round take them too."""

@@ -16,7 +16,7 @@ from corelane.dataflow.machine.paging import PAGE, TILE
 
 # Cycles for a page.
 _COPY, _STORE, _LOAD, _OPERATION, _FUNCTION, _REDUCTION = 220, 400, 400, 150, 1700, 900
-_PASSED, _IN_REGISTERS = 100, 4 * PAGE  # a fill, copy or cast of a block so small that it may stay in registers
+_PASSED, _IN_REGISTERS = 100, 4 * PAGE  # a fill, copy or cast of a sum, or of a block so small that it may stay in Dst
 _REARRANGED = 27_000  # a load that straddles pages, which a processor puts together element by element
 REQUEST = 250  # what asking for each page by itself adds to a copy
 PIPE = 500  # what a pipe's offers and counts add to a message
@@ -30,7 +30,7 @@ def cycles(statement: ir.Stmt, lanes: int) -> float | None:
         return None
     names = [op.name for op in walk.find(statement.value, ir.Op) if op.args[0].dtype is not int64]
     loads = walk.find(statement.value, ir.Load)
-    if not names and lanes <= _IN_REGISTERS:
+    if not names and (lanes <= _IN_REGISTERS or all(isinstance(x.memory, ir.Buffer) for x in loads)):
         return _PASSED * max(lanes / PAGE, 0.5)
     each = _OPERATION * len(names) + _FUNCTION * sum(name in FUNCTIONS or name == "div" for name in names)
     each += _STORE * isinstance(statement, ir.Store) + _LOAD * bool(loads) + _REARRANGED * sum(map(_straddles, loads))

@@ -7,9 +7,12 @@ import tile_kernels as tk
 from random_tile_programs import choose_at_random, seeds
 
 import corelane.tile as T
+from benchmarks import mapping_kernels
 from corelane.dataflow import ir, stepping
 from corelane.dataflow.ir import walk
 from corelane.dataflow.machine.mesh import find_mesh
+from corelane.polyhedral import derive
+from corelane.polyhedral.mapping import banks
 from corelane.polyhedral.mapping.mapper import Mapper
 from corelane.polyhedral.model.routes import corners, sender_of
 
@@ -95,3 +98,13 @@ def test_a_counter_may_have_the_name_of_a_space_in_isl():
 def test_a_grid_for_a_gpu_fits_its_model_in_any_shape():
     tiled, mapping = tk.gemm(8, 8, 64), {"split": 16, "grid": (8, 16)}
     assert tk.verified(tiled, find_mesh("h100"), mapping, reprint=False).plans[0].space.parts == 16
+
+
+@pytest.mark.parametrize(("depth", "crowded"), [(384, True), (416, False)])
+def test_rows_as_long_as_the_banks_crowd_a_few_of_them(depth, crowded):
+    """Twelve pages a row put a step's four columns of pages on four of Wormhole's twelve banks."""
+    tiled = mapping_kernels.product(2304, 64, depth, 96, 64, 128).kernel
+    (plan,) = derive(tiled, find_mesh("n150"), {"split": False, "resident": False}).plans
+    blocks = banks.first_blocks(plan.space, plan.schedule, {})
+    left = next(prefetch.access for prefetch in plan.reuses if prefetch.access.tensor.name == "a")
+    assert banks.crowding(left, blocks, 12) == pytest.approx(3 if crowded else 1, rel=0.05)

@@ -8,6 +8,11 @@ from blockwise import poisoned
 from wormhole_harness import BF16, TARGET, large, quiet
 
 import corelane as cl
+import corelane.tile as T
+from corelane.codegen.tensix.matmuls import MatmulPlanner
+from corelane.codegen.tensix.steps import Sweep
+from corelane.dataflow.analysis.facts import Facts
+from corelane.dataflow.ir import walk
 from corelane.runtime.targets.tensix import launcher
 
 pytestmark = quiet
@@ -97,3 +102,33 @@ def test_an_operand_stays_in_its_register(monkeypatch):
 def test_a_few_rows_by_a_matrix(rows, tiles, dtype, skip, turned):
     """They are stored as lines, and a processor moves them into tiles."""
     check(tiles, (dtype, dtype), skip, turned, rows=rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((96, 96), BF16), large((70, 250), BF16), large((160, 128), np.float32), large((32, 352), BF16)],
+)
+def test_the_packer_zeroes_and_rounds_a_sum_that_is_too_large_for_dst(shape, dtype):
+    (m, n), rng = shape, np.random.default_rng(shape)
+
+    @T.prim_func
+    def twice(a: T.Tensor((2, m, 64), "bfloat16"), b: T.Tensor((64, n), "bfloat16"), out: T.Tensor((2, m, n), dtype)):
+        with T.Kernel(2) as item:
+            left, top = T.alloc_shared((m, 32), "bfloat16"), T.alloc_shared((32, n), "bfloat16")
+            total = T.alloc_fragment(shape, "float32")
+            T.clear(total)
+            for step in T.serial(2 - item):
+                T.copy(a[item, 0, step * 32], left)
+                T.copy(b[step * 32, 0], top)
+                T.gemm(left, top, total)
+            T.copy(total, out[item, 0, 0])
+
+    a, b = (rng.integers(-2, 3, size).astype(np.float32) for size in ((2, m, 64), (64, n)))
+    kernel = T.compile(twice, target=TARGET, mapping={"grid": (1, 1)}, fidelity=1)
+    kernel(*(tensors := (a.astype(BF16), b.astype(BF16), poisoned((2, m, n), dtype))))
+    np.testing.assert_array_equal(tensors[2].astype(np.float32), [a[0] @ b, a[1, :, :32] @ b[:32]])
+    (launch,) = kernel.lower(*tensors).compiled.kernel.launches
+    (compute,) = (program.body for program in launch.programs if program.role == "compute")
+    planner = MatmulPlanner(Facts({}), compute, 1, True)
+    assert not walk.find(planner.planned(compute), Sweep)
