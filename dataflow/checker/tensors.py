@@ -102,7 +102,8 @@ class Coverage:
         found = []
         for tensor, boxes in self.boxes.items():
             shape = self.layouts[tensor].shape
-            padded = isinstance(tensor, Stacked) and tensor.sharding.is_padded  # nothing need write the padding
+            # Nothing need write the padding, or the shards of cores that were dealt no part of an intermediate.
+            padded = isinstance(tensor, Stacked) and (tensor.sharding.is_padded or tensor.temporary)
             if tensor in self.spans and shape and not padded:
                 single = np.array(list(boxes), np.int64).reshape(-1, 2, len(shape))
                 if gap := first_gap(np.concatenate([single, *self.batches[tensor]]), shape):

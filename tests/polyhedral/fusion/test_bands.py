@@ -46,6 +46,7 @@ def other_tiles(x, w, out):
 slow = pytest.mark.slow
 
 
+@pytest.mark.filterwarnings("error::corelane.KernelWarning")
 @pytest.mark.parametrize(
     ("body", "words"),
     [
