@@ -59,7 +59,7 @@ class Cost:
         # multicast at about the same time, and the banks are idle meanwhile.
         (reader, steps, last, sharing, queues), shared = self.pipeline, math.hypot(self.dram, self.link)
         moving = sharing + math.cbrt((reader - sharing) ** 3 + (shared * (1 - last)) ** 3)
-        moving = moving if queues else max(reader, self.dram, self.link)
+        moving = moving if queues else max(reader, self.dram, self.link) + _SECONDARY * self.link
         overlapped = math.sqrt(math.hypot(moving**2, self.compute**2))
         return overlapped + min(moving, self.compute) / steps + shared * last + self.serial + 1
 
