@@ -2,7 +2,7 @@
 
 python benchmarks/mapping.py reads              a skinny product beside its DRAM time, and how often windows are read
 python benchmarks/mapping.py faults             a disabled row and a slow link; no multicast
-python benchmarks/mapping.py search [MESH] [untuned]  the chosen mapping beside the best of all the candidates
+python benchmarks/mapping.py search [MESH] [odd]  the chosen mapping beside the best of all the candidates
 python benchmarks/mapping.py by-hand [MESH...]  derived kernels beside explicit ones
 python benchmarks/mapping.py stage              the CPU seconds that the stage takes
 """
@@ -49,8 +49,8 @@ KINDS = {
     "two-pass norm": lambda: kernels.two_pass_norm(1024, 1024, 32, 256),
 }
 
-# These had no part in choosing the cost formulas.
-UNTUNED = {
+# Sizes that suit no grid, and rarer kinds.
+ODD = {
     "tall product": lambda: kernels.product(2304, 192, 384, 96, 64, 128),
     "product of a few blocks": lambda: kernels.product(192, 320, 4096, 64, 64, 256),
     "float32 product": lambda: kernels.product(640, 768, 192, 64, 128, 64, dtype=T.float32),
@@ -147,10 +147,10 @@ def placed(tiled, mesh):
     return placements
 
 
-def search(name="n150", which="tuned"):
+def search(name="n150", which="usual"):
     mesh, ratios = find_mesh(name), []
     table(f"on the {name}", "candidates timed", "chosen, cycles", "over the best", "chosen mapping")
-    for kind, make in {"tuned": KINDS, "untuned": UNTUNED}[which].items():
+    for kind, make in {"usual": KINDS, "odd": ODD}[which].items():
         tiled = make().kernel
         chosen = derive(tiled, mesh, placements=placed(tiled, mesh))
         (mapper,), times = chosen.mappers, {}
