@@ -45,7 +45,7 @@ def windows(load: ir.Load, lanes: PageLanes, facts: Facts) -> list[Window]:
     moving, start = form.plus(fixed, -1).expression(), fixed.expression()
     found = [ex.constant(walk.substitute(moving, {lane: ex.index(column)})) for column in range(lanes.columns)]
     offsets, side = [offset for offset in found if offset is not None], min(facts.alignment(start), TILE)
-    if len(offsets) < len(found) or offsets == list(range(offsets[0] // FACE * FACE, offsets[-1] + 1)):
+    if len(offsets) < len(found) or offsets == list(range(offsets[0] - offsets[0] % max(side, FACE), offsets[-1] + 1)):
         return []
     if len(corners := sorted({offset // side * side for offset in offsets})) > _MOST_WINDOWS:
         return []

@@ -237,7 +237,8 @@ class StepPlanner:
                 self.emit(*step.statements(values), *then, Close(tuple(sinks)))
                 break
             except Crowded:
-                if (part := _half(values, step.lanes)) is None:
+                alone = (load for load in step.rearranged if len(set(walk.find(tuple(values), ir.Load))) > 1)
+                if (part := _half(values, step.lanes) or next(alone, None)) is None:
                     raise
                 values = self._set_aside(part, values, step)
                 step = VectorStep(step.lanes, step.counts, self.facts, step.trusted)

@@ -21,12 +21,15 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import int64
 
 
-def longest(load: ir.Load, lane: ir.Var, counts: Mapping[ir.Var, ir.Expr], facts: Facts) -> int:
-    """How many lanes in a row surely have adjacent elements, all of which are in range if the first is."""
+def longest(load: ir.Load, lane: ir.Var, counts: Mapping[ir.Var, ir.Expr], facts: Facts, padded: bool = False) -> int:
+    """How many lanes in a row surely have adjacent elements, all of which are in range if the first is.
+
+    If `padded`, a page's padding counts as in range.
+    """
     assert not isinstance(load.memory, ir.Tensor)
     axis, run = local_layout(load.memory.shape).column_axis, 1 if load.memory.dtype.is_packed else FACE
     while run > 1 and axis is not None and lane in counts and held_as(load.dtype).bits <= 32:
-        if facts.divides(run, counts[lane]) and load.memory.shape[axis] % run == 0:
+        if facts.divides(run, counts[lane]) and (padded or load.memory.shape[axis] % run == 0):
             with facts.scope():
                 first, within = facts.fresh("run"), facts.fresh("run", interval=(0, run - 1))
                 facts.assume(first, Values(0, max(facts.interval(counts[lane])[1] // run - 1, 0)))

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
+from typing import NamedTuple
 
-from corelane.codegen.tensix import columns, isa, runs, sfpu
+from corelane.codegen.tensix import columns, isa, rows, runs, sfpu
 from corelane.codegen.tensix.columns import COLUMN_GROUPS, Table
 from corelane.codegen.tensix.lanes import SMALL_DIVIDEND_BITS, Operations, Unsupported
 from corelane.codegen.tensix.layout import FACE, TILE, held_as, local_layout
@@ -28,6 +29,14 @@ _SHORT_RUN = 4  # the report names a gather with shorter ones
 
 class Crowded(Unsupported):
     """A step has more operands than Dst holds."""
+
+
+class _Input(NamedTuple):
+    """A tile of Dst. Its rows are shifted first, and then its columns are shuffled."""
+
+    source: Source
+    shift: rows.Shift | None = None
+    table: Table | None = None
 
 
 def matching_page(
@@ -64,7 +73,8 @@ class VectorStep:
         self.graph = Graph()
         self.operations = Operations(self.graph)
         self.slow: list[str] = []  # what a processor has to compute
-        self._sources: dict[tuple[Source, Table | None], int] = {}  # each with the shuffle that it gets
+        self.rearranged: list[ir.Load] = []  # those that take more than one tile
+        self._inputs: dict[_Input, int] = {}
         self._flags: dict[ir.Expr, int] = {}  # truths that all lanes share, which are the bits of one input
         self._done: dict[int, tuple[ir.Expr, Node]] = {}
 
@@ -77,8 +87,10 @@ class VectorStep:
         word: ir.Expr = ex.const(0, int32)
         for flag, bit in self._flags.items():
             word = ex.op("or", word, ex.op("mul", _as_word(flag), ex.const(1 << bit, int32)))
-        inputs = [(Ramp(word, self.lanes), None) if key == _FLAGS else list(self._sources)[key] for key in keys]
-        sources = [source for source, _ in inputs]
+        inputs = [_Input(Ramp(word, self.lanes)) if key == _FLAGS else list(self._inputs)[key] for key in keys]
+        below = dict.fromkeys(each.shift.lower for each in inputs if each.shift and each.shift.lower)
+        lower = {page: tile for tile, page in enumerate(below, len(inputs))}
+        sources = [*(each.source for each in inputs), *lower]
         if len(sources) > isa.DST_TILES:
             raise Crowded("more operands than Dst holds")
         addresses = {key: tile * isa.TILE_ROWS for tile, key in enumerate(keys)}
@@ -89,15 +101,16 @@ class VectorStep:
         if routine.tiles > isa.DST_TILES:
             raise Crowded("more operands than Dst holds")
         sweeps = [sweep for tile, source in enumerate(sources) for sweep in self._spread(tile, source)]
-        sweeps += [self._shuffle(tile, table) for tile, (_, table) in enumerate(inputs) if table]
+        sweeps += [self._shift(tile, each.shift, lower) for tile, each in enumerate(inputs) if each.shift]
+        sweeps += [self._shuffle(tile, each.table) for tile, each in enumerate(inputs) if each.table]
         sweeps += [Sweep(routine.setup, routine.body, self.lanes.addresses)] if stores else []
         return [Open(tuple(sources), wide=routine.tiles > isa.DST_TILES // 2), *sweeps]
 
     def _held(self, node: Node, dtype: DType) -> Node:
         return self.operations.cast(node, bool_, int32) if dtype is bool_ else node
 
-    def _input(self, source: Source, dtype: DType, table: Table | None = None) -> Node:
-        node = self.graph.input(self._sources.setdefault((source, table), len(self._sources)))
+    def _input(self, source: Source, dtype: DType, shift: rows.Shift | None = None, table: Table | None = None) -> Node:
+        node = self.graph.input(self._inputs.setdefault(_Input(source, shift, table), len(self._inputs)))
         return self.graph("shift", node, number=31) if dtype is bool_ else node
 
     def _value(self, node: ir.Expr) -> Node:
@@ -173,7 +186,10 @@ class VectorStep:
             return self._input(page, load.dtype)
         pieces = columns.windows(load, self.lanes, self.facts) if len(varying) == 2 and load.dtype.bits <= 32 else []
         if not pieces:
-            return self._input(self._gather(load, varying), load.dtype)
+            source, shift = self._source(load, varying)
+            self.rearranged += [load] if shift else []
+            return self._input(source, load.dtype, shift)
+        self.rearranged.append(load)
         parts = []
         for number, (piece, width, table) in enumerate(pieces):
             lanes = replace(self.lanes, columns=width)
@@ -181,9 +197,22 @@ class VectorStep:
             with self.facts.scope():
                 self.facts.assume(lanes.column, Values(0, width - 1))
                 step.trusted &= number < 2  # a further one may be far past the block's end
-                parts.append(self._input(step._page(piece) or step._gather(piece, varying), load.dtype, table))
+                source, shift = step._source(piece, varying)
+            parts.append(self._input(source, load.dtype, shift, table))
             self.slow += step.slow
         return reduce(lambda a, b: self.graph("or", a, b), parts)
+
+    def _source(self, load: ir.Load, varying: Sequence[ir.Var]) -> tuple[Source, rows.Shift | None]:
+        if page := self._page(load):
+            return page, None
+        found = rows.aligned(load, self.lanes, self.facts)
+        if found and (page := self._page(found[0])) and not page.transposed:
+            return rows.tiles(page, found[1], self.lanes)
+        return self._gather(load, varying), None
+
+    def _shift(self, tile: int, shift: rows.Shift, lower: Mapping[Page, int]) -> Sweep:
+        upper, below = tile * isa.TILE_ROWS, (lower[shift.lower] if shift.lower else tile) * isa.TILE_ROWS
+        return Sweep((), tuple(rows.shifted(shift.distance, self.lanes.rows, upper, below)), (0,))
 
     def _shuffle(self, tile: int, table: Table) -> Sweep:
         routine = columns.shuffle(table, tile * isa.TILE_ROWS)
@@ -202,7 +231,7 @@ class VectorStep:
         counts = {var: self.counts[var] for var in varying}
         if not isinstance(node, ir.Load):
             return Gather(_as_word(node), self.lanes, tuple(counts.items()))
-        run = runs.longest(node, self.lanes.column, counts, self.facts)
+        run = runs.longest(node, self.lanes.column, counts, self.facts, padded=node.pad is None)
         if self.lanes.row and len(varying) == 2 and run < _SHORT_RUN <= self.lanes.columns:
             self.slow.append(f"a read of `{node.memory.name}` that is not of whole tiles")
         return Gather(_as_word(node), self.lanes, tuple(counts.items()), run)
@@ -213,7 +242,7 @@ class VectorStep:
             return []
         base, used = tile * isa.TILE_ROWS, self.lanes.addresses
         if source.counts[0][0] == self.lanes.column:
-            stores = [isa.store(0, base + rows) for rows in _ROW_GROUPS if rows in used]
+            stores = [isa.store(0, base + at) for at in _ROW_GROUPS if at in used]
             return [Sweep((), (*_rows_apart(base), *stores), tuple(at for at in COLUMN_GROUPS if at in used))]
         g = Graph()
         first = g.is_zero(g("and", g("twice_lane"), g.constant(14)))
@@ -285,8 +314,8 @@ def ramp_words(ramp: Ramp, tile: int) -> list[int]:
     routine = sfpu.assemble({base: first}, {0: base}, isa.DST_TILES)
     words += [*routine.setup, *routine.body, isa.SETTLE, isa.load(0, base)]
     for at in lanes.addresses[1:]:
-        rows, columns = lanes.corner(at)
-        wanted = rows * ramp.down + columns * ramp.across
+        down, across = lanes.corner(at)
+        wanted = down * ramp.down + across * ramp.across
         words += isa.load_constant(1, wanted - reached)
         words += [isa.sfpu(isa.Opcode.SFPIADD, 0, 1, 4), isa.store(0, base + at)]
         reached = wanted

@@ -17,7 +17,7 @@ from corelane.dataflow.machine.paging import PAGE, TILE
 # Cycles for a page.
 _COPY, _STORE, _LOAD, _OPERATION, _FUNCTION, _REDUCTION = 220, 400, 400, 150, 1700, 900
 _PASSED, _IN_REGISTERS = 100, 4 * PAGE  # a fill, copy or cast of a sum, or of a block so small that it may stay in Dst
-_REARRANGED = 27_000  # a load that straddles pages, which a processor puts together element by element
+_SHIFTS = 5000, 300  # a load across pages' columns, with its share of the mover's shifting; and one across their rows
 REQUEST = 250  # what asking for each page by itself adds to a copy
 PIPE = 500  # what a pipe's offers and counts add to a message
 
@@ -33,7 +33,7 @@ def cycles(statement: ir.Stmt, lanes: int) -> float | None:
     if not names and (lanes <= _IN_REGISTERS or all(isinstance(x.memory, ir.Buffer) for x in loads)):
         return _PASSED * max(lanes / PAGE, 0.5)
     each = _OPERATION * len(names) + _FUNCTION * sum(name in FUNCTIONS or name == "div" for name in names)
-    each += _STORE * isinstance(statement, ir.Store) + _LOAD * bool(loads) + _REARRANGED * sum(map(_straddles, loads))
+    each += _STORE * isinstance(statement, ir.Store) + _LOAD * bool(loads) + sum(map(_shifting, loads))
     return each * max(lanes / PAGE, 0.5)
 
 
@@ -42,6 +42,6 @@ def copying(nbytes: int) -> float:
     return _COPY * max(nbytes / 4 / PAGE, 0.5)
 
 
-def _straddles(load: ir.Load) -> bool:
-    forms = (affine.linear(ex.index(index)) for index in load.indices[-2:])
-    return any(form.terms and form.offset % TILE for form in forms)
+def _shifting(load: ir.Load) -> int:
+    forms = (affine.linear(ex.index(index)) for index in reversed(load.indices))
+    return sum(cycles for cycles, form in zip(_SHIFTS, forms, strict=False) if form.terms and form.offset % TILE)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
+from corelane.codegen.tensix.copying import WRITE_ALIGNMENT, Copying
 from corelane.codegen.tensix.layout import FACE, TILE, local_bytes, page_bytes
-from corelane.codegen.tensix.mover import SHIFTED_BYTES, WRITE_ALIGNMENT, Copying
+from corelane.codegen.tensix.noc_processor import SHIFTED_BYTES
 from corelane.codegen.tensix.pricing import remedies
 from corelane.codegen.tensix.pricing.counting import CountingMover
 from corelane.codegen.tensix.pricing.tally import Count
@@ -18,6 +20,7 @@ from corelane.dataflow.timing.code import Requests
 
 Point = tuple[int, ...]
 _SHIFT, _FILL = 12, 5  # cycles for an element
+_PATCH, _REQUEST, _ROW = 100, 25, 20  # cycles for part of a face, to ask for a row of it, and to start on one
 _PASSING = 1.3  # trips: a read, and a write within the core
 _FOLLOWED = 12  # the runs of a line that stand for the rest
 
@@ -53,6 +56,10 @@ def requests(mover: CountingMover, copy: ir.Copy, source: Point, destination: Po
     if (copy, "block") in counts:
         assert not isinstance(src.memory, ir.Tensor)
         return Requests(1, local_bytes(src.memory), own.cycles + block, own.trips, is_linked=True)
+    if runs := placed.faces():
+        packets, nbytes = (max(round(count), 1) for count in (runs.moved, runs.nbytes))
+        shifted = remedies.of_copy(copy, shifted=True)
+        return Requests(packets, nbytes, own.cycles + runs.cycles, own.trips + runs.trips, slow=shifted)
     pages, runs = placed.pieces(by_faces)
     slowly = (runs.moved + runs.skipped) * run + runs.moved * move + runs.cycles
     slow = remedies.of_copy(copy, runs.shifted > 0) if slowly > 4 * (pages + 1) * max(page, run + move) else None
@@ -77,6 +84,30 @@ class _Placed(Copying):
         axis = self.far.axes[dimension]
         first = self._number(self.far.origin[axis]) + start
         return max(min(first + length, self._number(self.tensor.shape[axis])) - max(first, 0), 0) / length
+
+    def faces(self) -> _Runs | None:
+        """What `Copying._faces` does, if this copy goes that way."""
+        if self._number(self.is_in_line):
+            return None
+        (down, across), shape, item, runs = self.directions, self.src.shape, self.sections[0].size, _Runs()
+        assert down is not None and across is not None
+        others = [d for d in range(len(shape)) if d not in (down, across)]
+        times, share = math.prod(shape[d] for d in others), math.prod(self._inside(d, 0, shape[d]) for d in others)
+        for (rows, above, high), (columns, beside, wide) in product(self._cuts(down), self._cuts(across)):
+            read, cells = share * high * wide, rows * columns
+            cycles = _PATCH * (1 + above * beside) + rows * (read * _REQUEST + beside * _ROW)
+            cycles += cells * (read * _SHIFT + (1 - read) * _FILL)
+            runs = runs.plus(_Runs(read * rows, trips=read, nbytes=read * cells * item, cycles=cycles), times)
+        return runs
+
+    def _cuts(self, dimension: int) -> Iterator[tuple[int, int, float]]:
+        """For each face along a dimension: the length read, the faces that it lands in, and the share inside."""
+        done, length = 0, self.src.shape[dimension]
+        while done < length:
+            place = self._offsets((dimension, done)), dimension, ex.index(length - done), FACE
+            count, first = self._number(self._run(*place, [self.src])), self._number(self._run(*place))
+            yield count, 1 + (first < count), self._inside(dimension, done, count)
+            done += count
 
     def pieces(self, by_faces: bool) -> tuple[float, _Runs]:
         """How many whole pages it moves, and the runs of the rest."""

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from corelane.codegen.llvm.builder import Value
 from corelane.codegen.tensix import chips, isa
 from corelane.codegen.tensix.block_floats import Section
-from corelane.codegen.tensix.mover import Copying, Mover
+from corelane.codegen.tensix.copying import Copying
+from corelane.codegen.tensix.mover import Mover
 from corelane.codegen.tensix.noc import Noc
 from corelane.codegen.tensix.pipes import End, PipingMover
 from corelane.codegen.tensix.pricing.tally import CALL, Tally, TallyModule
@@ -191,6 +192,9 @@ class _CountedCopying(Copying):
     ) -> None:
         with self.f.repeated(_SOME, overhead=0), self.f.part((self.copy, "run" if width == 1 else "rows")):
             super()._runs(start, along, length, section, width)
+
+    def _faces(self, down: int, across: int) -> None:
+        """Counted by the copy's place."""
 
     def _move(self, offsets: Sequence[ir.Expr], section: Section) -> None:
         with self.f.part((self.copy, "move")):

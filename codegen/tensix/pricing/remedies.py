@@ -67,7 +67,7 @@ def of_scatter(sink: Scatter, reduces: bool) -> Slowness:
 def of_copy(copy: ir.Copy, shifted: bool) -> Slowness:
     what = f"the copy of {_name(copy.src.memory)}" if copy.src.memory.name != "piped" else "this block"
     if shifted:
-        cause = f"{what} is shifted cell by cell, with a trip over the network for every run of at most 16"
+        cause = f"{what} is shifted cell by cell, by a processor"
         return Slowness(cause, "Start both ends at the same column modulo 16, or better, at multiples of 32.")
     remedy = "Start both ends at multiples of 32 in the last two axes, and move multiples of 32 rows and columns."
     return Slowness(f"{what} goes in short runs of cells, and not in whole tiles", remedy)

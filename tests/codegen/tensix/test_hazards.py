@@ -201,6 +201,10 @@ def unpacking():
     blockwise(function, np.ones((32, 32), np.uint8), shape=(32, 64), dtype=np.uint8)
 
 
+def shifts():
+    blockwise(lambda x: x[1:41, 3:35] + x[8:48, :32], normal(48, 40), shape=(40, 32))
+
+
 def matmul():
     example("matmul")["matmul"].using(grid=(1, 1))(*normal(3, 128, 128), 64, 128, 32)
 
@@ -223,6 +227,7 @@ def attention():
         (mixed, {0x12, 0x26, SHFT2, TRANSP, SWAP}),
         (every_function, {MAD}),
         (unpacking, {SHFT2, MAD}),
+        (shifts, {SHFT2, TRANSP}),
         (matmul, {0x26, WRCFG}),
         (matmul_summed_in_l1, {0x26}),
         (row_by_matrix, {0x26}),

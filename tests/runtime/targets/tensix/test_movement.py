@@ -40,6 +40,22 @@ def test_copies_from_and_to_anywhere(shape, dtype):
 
 
 @cl.kernel(grid=(1, 1))
+def into_part(x, out, r: cl.int64, c: cl.int64, left: cl.int64):
+    @cl.datamovement
+    def move():
+        block = cl.full(out.shape, 5, x.dtype)
+        cl.copy(x.at(0, r, c), block[:, 3:-1, left : left + 19], pad=2).wait()
+        cl.copy(block, out).wait()
+
+
+@pytest.mark.parametrize("dtype", [BF16, large(np.float32)])
+def test_shifted_reads_fill_only_their_part(dtype):
+    rng, x = np.random.default_rng(0), (normal(2, 35, 37) * 9).astype(dtype)
+    for place in [(-2, -3, 14), *rng.integers((-20, -20, 0), (36, 38, 22), (12 * HAS_LIBTTSIM, 3)).tolist()]:
+        on_both(into_part, x, poisoned((3, 22, 40), dtype), *place)
+
+
+@cl.kernel(grid=(1, 1))
 def rows_anywhere(x, out, r: cl.int64, s: cl.int64, t: cl.int64, height, column):
     @cl.datamovement
     def move():

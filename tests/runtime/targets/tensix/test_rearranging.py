@@ -68,15 +68,43 @@ READS = {
     "one row": (lambda i, j, x: x[3, j // 2], 64),
     "rows twice": (lambda i, j, x: x[i // 2, j], 32),
     "rows and columns": (lambda i, j, x: x[i + 5, j // 2], 64),
+    "rows below": (lambda i, j, x: x[i + 1, j] - x[i + 8, j] + 2 * x[i + 6, j], 40),
+    "a cross": (lambda i, j, x: x[i, j + 1] + x[i + 2, j + 1] - x[i + 1, j] - x[i + 1, j + 2] + x[i + 1, j + 1], 64),
+    "crowded shifts": (lambda i, j, x: x[i + 3, 3 * j] - x[i + 7, 3 * j + 1], 32),
 }
 
 
 @pytest.mark.parametrize("dtype", [np.int32, large(BF16)], ids=str)
-@pytest.mark.parametrize("name", [name if name in ("halves", "pairs", "rows twice") else large(name) for name in READS])
+@pytest.mark.parametrize(
+    "name", [name if name in ("halves", "pairs", "rows twice", "a cross") else large(name) for name in READS]
+)
 def test_reads(name, dtype):
     formula, columns = READS[name]
-    x = numbers(48, 96, dtype=dtype, low=-100, high=100)
+    x = numbers(48, 96, dtype=dtype, low=-50, high=50)  # so that sums of five are exact in bfloat16
     elementwise(formula, (40 if HAS_LIBTTSIM else 12, columns), dtype, x)
+
+
+@pytest.mark.parametrize("seed", [0, *map(large, range(1, 24))])
+def test_shifted_windows(seed):
+    rng = np.random.default_rng(seed)
+    dtype, size = (np.int32, BF16, np.float32)[seed % 3], rng.integers(2, 80 if seed else 24, 2).tolist()
+    corners = rng.integers(0, 40, (3, 2)).tolist()
+    x = numbers(*(np.max(corners, 0) + size).tolist(), dtype=dtype, low=-40, high=40)
+    elementwise(lambda i, j, x: sum(x[i + down, j + across] for down, across in corners), tuple(size), dtype, x)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, large(BF16)], ids=str)
+def test_shifted_rows_of_reductions_and_at_edges(dtype):
+    def fill(out, x):
+        for i, j in cl.parallel(34, 32):
+            out[i, j] = cl.where(i > 1, x[i - 2, j], 7)
+
+    x = numbers(37, 32, dtype=dtype)
+    np.testing.assert_array_equal(
+        in_blocks(fill, (34, 32), dtype, x)[0], np.concatenate([np.full((2, 32), 7, dtype), x[:32]])
+    )
+    got, _ = in_blocks(lambda out, x: out.store(x[3:].max(0)), (32,), dtype, x)
+    np.testing.assert_array_equal(got, x[3:].max(0))
 
 
 def test_nibbles_with_scales():
