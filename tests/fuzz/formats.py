@@ -42,7 +42,8 @@ class FormatCase(Case):
             if settings.get("target") in ("wormhole", "blackhole") and "_b'" in self.source:
                 # The chip's packer has a rounding of its own, which may differ by a step each time.
                 step = abs(want).max() * 2.0 ** (-1 if "4" in self.source.partition("\n")[0] else -5)
-                np.testing.assert_allclose(got, want, 0, step, err_msg=f"in `{array.name}`")
+                next_step = 2.0**-3 * (array.dtype == "mxfp8")  # which may carry it over a coarser one
+                np.testing.assert_allclose(got, want, next_step, step, err_msg=f"in `{array.name}`")
             else:
                 np.testing.assert_array_equal(got, want, err_msg=f"in `{array.name}`")
 

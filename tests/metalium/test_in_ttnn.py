@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+from format_rules import awkward
 from wormhole_harness import error, example, needs_libttsim, normal
 
 import corelane as cl
@@ -291,3 +292,21 @@ def test_what_is_refused(device, monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.99.0")
     with pytest.raises(cl.DeviceError, match=r"runs inside ttnn 0\.81\.1, and this is ttnn 0\.99\.0"):
         double(x, x)
+
+
+def in_faces(plane, tiles):
+    """A row for each tile, with its four faces one after the other."""
+    return plane.reshape(tiles, 2, 16, tiles, 2, -1).transpose(0, 3, 1, 4, 2, 5).reshape(tiles * tiles, -1)
+
+
+@pytest.mark.parametrize("name", ["bfloat8_b", "bfloat4_b"])
+def test_block_floats_have_ttnns_bytes_and_values(name, device):
+    """ttnn packs them on the host, but first asks the chip for the size of a tile."""
+    x = awkward(np.random.default_rng(0), (256, 256), span=100)
+    theirs, ours = (
+        ttnn.Tensor(x.ravel().tolist(), list(x.shape), getattr(ttnn, name), ttnn.TILE_LAYOUT),
+        cl.Packed(x, name),
+    )
+    stored = np.from_dlpack(theirs.host_buffer().get_shard(ttnn.MeshCoordinate(0, 0))).tobytes()
+    assert stored == np.hstack([in_faces(ours.scales, 8), in_faces(ours.codes, 8)]).tobytes()
+    np.testing.assert_array_equal(np.float32(theirs.to_list()), ours.unpack())
