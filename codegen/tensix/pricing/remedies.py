@@ -52,7 +52,10 @@ def of_gather(source: Gather) -> Slowness:
         remedy = "Keep integers to 32 bits, and divide them only by powers of two."
         return Slowness("a processor computes part of this cell by cell, since the vector unit cannot", remedy)
     how = "cell by cell" if source.run == 1 else f"cell by cell, in runs of {source.run}"
-    remedy = f"{_WHOLE_TILES}, transpose only 16-bit floats, or have the copy that fills it do the rearranging."
+    remedy = (
+        "Shift it only by constants, with any loop over them inside the parallel loop. Reshape only at multiples of "
+        "32 in the last two axes, transpose only 16-bit floats, or have the copy that fills it do the rearranging."
+    )
     return Slowness(f"a processor rearranges {_name(plain.memory)} {how}, since it is not read in whole tiles", remedy)
 
 
