@@ -69,6 +69,7 @@ class Arithmetic(Lowering):
         self.bound: dict[ir.Expr, Index] = {}  # the indices of the map that is being emitted
         self.definitions: dict[ir.Var, ir.Expr] = {}  # that map's variables that are sums of its indices
         self._rounded: dict[str, tuple[DType, Value]] = {}  # 16-bit floats, with the float32 that each came from
+        self._unpacked: dict[str, tuple[Value, int]] = {}  # halves of words, with the word and the shift
         self._forms: dict[int, tuple[object, affine.Linear]] = {}
         self._in_formula = False
 
@@ -268,6 +269,10 @@ class Arithmetic(Lowering):
             result = ptx.one(self.f, "i16", f"cvt.rn.{_HALVES[target]}.f32 $0, $1;", wide, pure=True)
             self._rounded[result.ref] = target, wide
             return result
+        if source is bfloat16 and target is float32 and value.ref in self._unpacked:
+            word, shift = self._unpacked[value.ref]  # LLVM would take two instructions for the upper half
+            text = "and.b32 $0, $1, 0xffff0000;" if shift else "shl.b32 $0, $1, 16;"
+            return ptx.one(self.f, "float", text, word, pure=True)
         return super().cast(value, source, target)
 
     # Elements in 32-bit words.
@@ -303,4 +308,6 @@ class Arithmetic(Lowering):
         else:
             shifts = range(0, int(words[0].type[1:]), bits)
             parts = [f.convert("trunc", f.binary("lshr", w, n) if n else w, f"i{bits}") for w in words for n in shifts]
+            if bits == 16 and len(shifts) == 2:
+                self._unpacked |= {part.ref: (words[n // 2], shifts[n % 2]) for n, part in enumerate(parts)}
         return [ptx.from_bits(f, part, type) for part in parts]

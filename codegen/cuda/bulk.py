@@ -6,6 +6,7 @@ from corelane.codegen.cuda import ptx
 from corelane.codegen.cuda.storage import round_up
 from corelane.codegen.cuda.team import Team
 from corelane.codegen.llvm.builder import Value
+from corelane.dataflow import ir
 
 # A proxy fence that names no memory is also a fence across the whole GPU, and takes as long as a copy.
 FENCE_GLOBAL = "fence.proxy.async.global;"
@@ -33,6 +34,15 @@ def load(team: Team, source: Value, target: Value, nbytes: int, barrier: Value) 
         ptx.asm(team.f, f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], {size};", barrier)
         text = f"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], {size}, [$2];"
         ptx.asm(team.f, text, target, source, barrier)
+
+
+def await_inbox(team: Team, statement: ir.Stmt) -> None:
+    """Until the next phase of the program's own barrier is over."""
+    f, barrier = team.f, team.f.offset(team.frame.shared, team.plan.inbox(team.role))
+    phase = f.load("i32", place := team.place("inbox phase", "i32"))
+    f.store(f.binary("xor", phase, 1), place)
+    text = "mbarrier.try_wait.parity.shared.b64 $0, [$1], $2;"
+    team.wait(statement, lambda: ptx.one(f, "i1", text, barrier, phase), 32)
 
 
 def by_threads(team: Team, source: Value, target: Value, nbytes: int) -> None:

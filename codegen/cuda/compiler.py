@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 from corelane.codegen.cuda import advice, conversions, forwarding, masks, overlap, ptx, rings
 from corelane.codegen.cuda.access import MemoryEmitter
-from corelane.codegen.cuda.frame import LaunchFrame, sites
+from corelane.codegen.cuda.frame import LaunchFrame, sites, workspace
 from corelane.codegen.cuda.plan import Context, LaunchPlan, Role
 from corelane.codegen.cuda.program import ProgramEmitter
 from corelane.codegen.llvm import builder as llvm
@@ -73,8 +74,9 @@ def emit_module(code: PtxModule, emitter: Emitter) -> None:
     module.lines.append(f'target datalayout = "{machine.target_data}"')
     module.lines += ["@shared = external addrspace(3) global [0 x i8], align 1024", *ptx.ATTRIBUTES]
     stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in context.kernel.name)
+    early = [False, *(_may_start_early(*pair) for pair in pairwise(code.plans)), False]
     for n, plan in enumerate(code.plans):
-        code.launches.append(_entry(module, f"corelane_{stem}_{n}", plan, emitter))
+        code.launches.append(_entry(module, f"corelane_{stem}_{n}", plan, emitter, *early[n : n + 2]))
         roles = ", ".join(f"{role.threads} for `{role.program.name}`" for role in plan.roles)
         blocks = f"{plan.cores} blocks for {context.architecture.name}"
         blocks += f", {plan.blocks} to a multiprocessor" * (plan.blocks > 1)
@@ -87,12 +89,33 @@ def emit_module(code: PtxModule, emitter: Emitter) -> None:
     code.files |= {"ll": text.encode()} if code.listings else {}
 
 
-def _entry(module: llvm.Module, name: str, plan: LaunchPlan, emitter: Emitter) -> dict[str, Any]:
+def _is_cooperative(plan: LaunchPlan) -> bool:
+    waits = any(isinstance(s, ir.SemaphoreWait | ir.Send | ir.Receive | ir.While) for s in plan.statements)
+    # A `while` may be polling a tensor that another core writes.
+    polls = any(isinstance(s, ir.While) for s in plan.statements) and plan.cores <= plan.architecture.multiprocessors
+    return ((plan.communicates and waits) or polls) and not plan.links.cluster
+
+
+def _may_start_early(*plans: LaunchPlan) -> bool:
+    """Whether the second launch's blocks may be placed while the first still runs: a programmatic dependent launch."""
+    return all(plan.architecture.clusters and not workspace(plan).size and not _is_cooperative(plan) for plan in plans)
+
+
+def _entry(
+    module: llvm.Module, name: str, plan: LaunchPlan, emitter: Emitter, is_early: bool, next_is_early: bool
+) -> dict[str, Any]:
     attributes = f'convergent nounwind "nvvm.maxntid"="{plan.threads}" "nvvm.minctasm"="{plan.blocks}"'
     in_cluster = plan.cluster is not None
     attributes += f' "nvvm.cluster_dim"="{math.prod(plan.cluster or ())},1,1"' * in_cluster
     f = module.function(name, [], prefix="ptx_kernel", suffix=attributes)
     frame = LaunchFrame(f, plan)
+    with f.when(f.compare("eq", frame.warp, plan.threads // 32 - 1)):
+        for descriptor in frame.maps.values():
+            ptx.asm(f, "prefetch.tensormap [$0];", descriptor)
+    if is_early:
+        ptx.asm(f, "griddepcontrol.wait;")
+    if next_is_early:
+        ptx.asm(f, "griddepcontrol.launch_dependents;")
     rings.initialise(f, plan, frame)
     end = f.fresh("end")
     if in_cluster:  # a block's memory can be written only after it has started, and until it ends
@@ -114,7 +137,7 @@ def _entry(module: llvm.Module, name: str, plan: LaunchPlan, emitter: Emitter) -
     if in_cluster:
         ptx.asm(f, _CLUSTER_BARRIER)
     f.emit("ret void")
-    return _facts(name, plan, frame)
+    return _facts(name, plan, frame) | {"early": is_early}
 
 
 def _warnings(plan: LaunchPlan) -> list[tuple[int | None, str]]:
@@ -125,16 +148,13 @@ def _warnings(plan: LaunchPlan) -> list[tuple[int | None, str]]:
 
 def _facts(name: str, plan: LaunchPlan, frame: LaunchFrame) -> dict[str, Any]:
     tensors, (computing, moving) = plan.context.kernel.tensors, plan.registers or (0, 0)
-    waits = any(isinstance(s, ir.SemaphoreWait | ir.Send | ir.Receive | ir.While) for s in plan.statements)
-    # A `while` may be polling a tensor that another core writes.
-    polls = any(isinstance(s, ir.While) for s in plan.statements) and plan.cores <= plan.architecture.multiprocessors
     return {
         "name": name,
         "cores": plan.cores,
         "threads": plan.threads,
         "shared": plan.shared_bytes,
         "registers": computing * (plan.threads - 128) + moving * 128,
-        "cooperative": ((plan.communicates and waits) or polls) and not plan.links.cluster,
+        "cooperative": _is_cooperative(plan),
         "workspace": frame.layout.size,
         "cleared": frame.layout.cleared,
         "log": frame.layout.log,

@@ -9,6 +9,7 @@ from itertools import product
 from corelane.codegen.cuda import bulk, layouts, ptx, rings, sweeps, transfers
 from corelane.codegen.cuda.access import MemoryEmitter, moved
 from corelane.codegen.cuda.arithmetic import Index, fits32
+from corelane.codegen.cuda.storage import owner
 from corelane.codegen.cuda.transfers import Boxes, Move
 from corelane.codegen.llvm.builder import Value, i32
 from corelane.dataflow import ir
@@ -16,6 +17,7 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
 Axis = int | None  # that a vector goes along, unless the region is a single element
+_STREAMED_BYTES = 16 << 20
 _FAR = (1 << 31) - (1 << 19)  # a coordinate that is outside every tensor that TMA is used for
 
 
@@ -141,10 +143,23 @@ def _by_tma(team: MemoryEmitter, statement: Move, boxes: Boxes) -> None:
             elif team.plan.pairing and statement in team.plan.pairing.loads:
                 text = f"@${rank + 3} {load}.multicast::cluster [$0], {box}, [${rank + 2}], 0b11;"
                 ptx.asm(f, text, *args, *coordinates, barrier, _is_my_turn(team, near.memory, n))
+            elif _streams(team, statement):
+                policy = ptx.one(f, "i64", "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", pure=True)
+                text = f"{load}.L2::cache_hint [$0], {box}, [${rank + 2}], ${rank + 3};"
+                ptx.asm(f, text, *args, *coordinates, barrier, policy)
             else:
                 ptx.asm(f, f"{load} [$0], {box}, [${rank + 2}];", *args, *coordinates, barrier)
         if not loads:
             ptx.asm(f, "cp.async.bulk.commit_group;")
+
+
+def _streams(team: MemoryEmitter, load: Move) -> bool:
+    """Whether it would push the code, counters and small tensors of cores that talk out of the L2 cache.
+
+    The operands of products are left there, since other cores are likely to want them.
+    """
+    nbytes = load.src.dtype.itemsize * math.prod(ex.constant(ex.index(size)) or 1 for size in load.src.memory.shape)
+    return team.plan.communicates and nbytes >= _STREAMED_BYTES and owner(load.dst.memory) not in team.plan.operands
 
 
 def _is_my_turn(team: MemoryEmitter, slot: ir.Memory, box: int) -> Value:

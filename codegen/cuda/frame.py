@@ -55,11 +55,12 @@ def workspace(plan: LaunchPlan) -> Workspace:
     for pipe in queued:
         pipes[pipe] = at
         at += pairs * (PAIR_HEADER + queue * ELEMENT_BYTES)
-    for pipe, staged in links.staged.items():
+    channelled = {pipe: staged for pipe, staged in links.staged.items() if pipe not in plan.direct}
+    for pipe, staged in channelled.items():
         pipes[pipe] = at
         at += plan.cores * staged.channels * (CHANNEL_BYTES + staged.depth * staged.short_bytes)
     cleared, at, staging = at, round_up(at + LOG_BYTES * prints, 256), {}
-    for pipe, staged in links.staged.items():
+    for pipe, staged in channelled.items():
         staging[pipe] = at
         at += plan.cores * staged.channels * staged.depth * staged.slot_bytes
     return Workspace(counters, pipes, staging, queue, cleared, cleared * prints, at, at + plan.core_bytes * plan.cores)

@@ -2,7 +2,7 @@
 
 | between | a remote copy | a semaphore | a pipe |
 | --- | --- | --- | --- |
-| cores of a cluster | writes the other's shared memory | is in shared memory | is staged |
+| cores of a cluster | writes the other's shared memory | is in shared memory | is direct if it can be, or staged |
 | any others | writes the ring's mirror in global memory, which a push fetches | is in global memory | is staged |
 
 A pipe that cannot be staged, and a ring that cannot be mirrored, put their blocks in global memory.
@@ -11,11 +11,11 @@ A pipe that cannot be staged, and a ring that cannot be mirrored, put their bloc
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
-from itertools import product
+from itertools import pairwise, product
 from typing import TypeAlias, get_args
 
 from corelane.codegen.cuda.architecture import Architecture
@@ -23,6 +23,7 @@ from corelane.codegen.cuda.relays import shared_ends
 from corelane.codegen.cuda.storage import Owner, Storage, owner, plain, round_up
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.rings import RingUse
+from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
 End: TypeAlias = ir.Send | ir.Receive
@@ -77,9 +78,12 @@ class Links:
             from corelane.codegen.cuda.topology import connections
 
             self._pairs = connections(launch)
+        self._prompt = set(_prompt_pipes(launch) if architecture.clusters else ())
         self.cluster = self._cluster(architecture) if architecture.clusters and self.talking else None
+        self._prompt &= set(launch.pipes if self.cluster else ())
         signalled = {s.semaphore for s in self.talking if isinstance(s, ir.Signal) and not self.cluster}
         self.near = [semaphore for semaphore in launch.semaphores if semaphore not in signalled]  # in shared memory
+        self.common = dict(self._common_counters())
         for pipe in launch.pipes:
             self._stage(pipe)
         # Whether the order that a message gives two cores can matter to anything but that message.
@@ -94,6 +98,7 @@ class Links:
     def tables(self) -> dict[object, int]:
         """The bytes of shared memory for semaphores, for each pipe's counts of messages, and for each end's numbers."""
         sizes: dict[object, int] = dict.fromkeys(self.near, 8)
+        sizes |= {(pipe, "posted"): 4 * _LARGEST_CLUSTER for pipe in self.launch.pipes if pipe in self._prompt}
         for s in self.talking:
             if isinstance(s, End) and (staging := self.staged.get(s.pipe)):
                 keys = staging.receivers if isinstance(s, ir.Send) else staging.senders
@@ -102,12 +107,23 @@ class Links:
                     sizes[s.pipe, "begun"] = sizes[s.pipe, "receiver"] = 4 * staging.receivers
         return sizes
 
-    def notes(self) -> list[str]:
-        clusters = [f"each {self.cluster[0]} x {self.cluster[1]} cores are a cluster"] if self.cluster else []
-        eager = ", and its sends are eager"
-        return clusters + [
-            f"`{p.name}` is staged in {s.depth} slots" + eager * bool(s.lead) for p, s in self.staged.items()
-        ]
+    def notes(self, direct: Collection[ir.Pipe]) -> Iterator[str]:
+        if self.cluster:
+            yield f"each {self.cluster[0]} x {self.cluster[1]} cores are a cluster"
+        for semaphore, cores in self.common.items():
+            if (size := (ex.constant(cores.rows), ex.constant(cores.columns))) != (1, 1):
+                yield f"`{semaphore.name}` is one counter for {size[0]} x {size[1]} cores"
+        for pipe, staging in self.staged.items():
+            staged = f"staged in {staging.depth} slots" + ", and its sends are eager" * bool(staging.lead)
+            yield f"`{pipe.name}` is {'direct' if pipe in direct else staged}"
+
+    def _common_counters(self) -> Iterator[tuple[ir.Semaphore, ir.Cores]]:
+        """Semaphores whose signals all go to one fixed rectangle. Its cores see the same values, so one has them."""
+        signals = [s for s in walk.launch_statements(self.launch) if isinstance(s, ir.Signal)]
+        for semaphore in (each for each in self.launch.semaphores if each not in self.near):
+            cores, *others = {s.cores for s in signals if s.semaphore is semaphore}
+            if cores and not others and all(isinstance(part, ir.Const) for part in walk.operands(cores)):
+                yield semaphore, cores
 
     def _connected(self, statements: Iterable[ir.Stmt]) -> _Pairs:
         found = [self._pairs[s] for s in statements]
@@ -132,7 +148,7 @@ class Links:
         if self.cores > room:  # clusters can take turns, where a whole grid that waits for itself cannot
             return shape
         at_once = room if size == 2 else (room // _GROUP - 1) * (_GROUP // size * size)
-        gains = not all(isinstance(s, End) for s in self.talking)
+        gains = not all(isinstance(s, End) and s.pipe not in self._prompt for s in self.talking)
         return shape if gains and self.cores <= max(at_once, size) else None
 
     def _stage(self, pipe: ir.Pipe) -> None:
@@ -160,6 +176,8 @@ class Links:
         """Cores that send in a circle keep waiting for their receivers, so that a deadlock among them still shows."""
         is_eager = _is_acyclic(self._connected(self.talking))
         for pipe, staging in self.staged.items():
+            if pipe in self._prompt:
+                continue
             blocks = [block_of(s) for s in self.talking if isinstance(s, End) and s.pipe is pipe]
             short = max((math.prod(block.shape) for block in blocks if _is_short(block)), default=0)
             depth = max(staging.depth, _EAGER_DEPTH * is_eager)
@@ -215,6 +233,13 @@ class Links:
             found |= {end} if agreed or pattern(block) == plain(owner(block.memory)).pattern else set()
         return found
 
+    def direct(self, home: Callable[[ir.Memory], Storage]) -> Iterator[ir.Pipe]:
+        """The pipes whose blocks can go straight from one core's shared memory to another's."""
+        for pipe in self._prompt.intersection(self.staged):
+            homes = [home(block_of(s).memory) for s in self.talking if isinstance(s, End) and s.pipe is pipe]
+            if all(each.shared and each.pattern == homes[0].pattern for each in homes):
+                yield pipe
+
     def alike(self) -> Iterator[tuple[Owner, Owner]]:
         """Memories that exchange whole blocks, which is quickest if they lie alike."""
         sends, receives = ([s for s in self.talking if isinstance(s, kind)] for kind in (ir.Send, ir.Receive))
@@ -223,6 +248,25 @@ class Links:
         for src, dst in moves:
             if src.is_whole and dst.is_whole and (src.memory.shape, src.dtype) == (dst.memory.shape, dst.dtype):
                 yield owner(src.memory), owner(dst.memory)
+
+
+def _prompt_pipes(launch: ir.Launch) -> Iterator[ir.Pipe]:
+    """Those whose messages are whole blocks of one size, each for one core, and awaited at once at both ends."""
+    statements = list(walk.launch_statements(launch))
+    bodies = [*(program.body for program in launch.programs), *(body for s in statements for body in walk.bodies(s))]
+    awaited = {(s, after.transfer) for body in bodies for s, after in pairwise(body) if isinstance(after, ir.Await)}
+
+    def prompt_bytes(end: End) -> int:
+        is_awaited = end.transfer is None or (end, end.transfer) in awaited
+        return block_of(end).nbytes if is_awaited and block_of(end).is_whole else 0
+
+    for pipe in launch.pipes:
+        ends = [s for s in statements if isinstance(s, End) and s.pipe is pipe]
+        sizes = set(map(prompt_bytes, ends))
+        receivers = [s.cores for s in ends if isinstance(s, ir.Send)]
+        if len(sizes) == 1 and 0 not in sizes and 0 < len(receivers) < len(ends):
+            if all(cores.rows == cores.columns == ex.ONE for cores in receivers):
+                yield pipe
 
 
 def _is_short(block: ir.Region) -> bool:

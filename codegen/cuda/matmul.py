@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import product
 from typing import NamedTuple
 
 from corelane.codegen.cuda import layouts, products, ptx, sweeps
@@ -25,6 +26,7 @@ _NAMES = {
 }
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 _UNROLLED_DEPTH = 64  # of the inner dimension, in a loop of mma.sync
+_FULL_TILE, _UNROLLED_STEPS = 64, 16  # with so many sums a thread, few warps are there to hide the operands' latency
 _TRUE = Value("i1", "1")
 _FENCE = "wgmma.fence.sync.aligned;"
 _COMMIT = "wgmma.commit_group.sync.aligned;"
@@ -267,12 +269,15 @@ class MatmulEmitter:
     def _fma(self, share: ThreadShare, sums: dict[Cell, Value]) -> None:
         f, steps = self.f, math.gcd(self.depth, 4)
         places = {cell: f.variable(self.type, value) for cell, value in sums.items()}
-        with self.team.count(self.depth, steps) as iteration:
-            lefts, rights = self._operand(True, share, iteration, steps), self._operand(False, share, iteration, steps)
-            for (row, column), place in places.items():
-                total = f.load(self.type, place)
-                for step in range(steps):
-                    a, b = lefts[row, step], rights[column, step]
+        unrolled = math.gcd(self.depth, _UNROLLED_STEPS if len(places) == _FULL_TILE else steps)
+        with self.team.count(self.depth, unrolled) as iteration:
+            sums.update({cell: f.load(self.type, place) for cell, place in places.items()})
+            for inner in map(iteration.plus, range(0, unrolled, steps)):
+                lefts, rights = self._operand(True, share, inner, steps), self._operand(False, share, inner, steps)
+                for step, (row, column) in product(range(steps), places):
+                    a, b, total = lefts[row, step], rights[column, step], sums[row, column]
                     total = f.intrinsic("fma", a, b, total) if self.dtype.is_float else f.add(total, f.mul(a, b))
-                f.store(total, place)
+                    sums[row, column] = total
+            for cell, place in places.items():
+                f.store(sums[cell], place)
         sums.update({cell: f.load(self.type, place) for cell, place in places.items()})

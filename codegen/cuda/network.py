@@ -15,8 +15,9 @@ from corelane.dataflow import ir
 from corelane.dataflow.errors import CompileError
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
+from corelane.dataflow.ir.sharding import HERE
 
-PATIENCE, _NEAR_PATIENCE = 64, 4096  # polls of global and of shared memory between looks at the clock
+PATIENCE, NEAR_PATIENCE = 64, 4096  # polls of global and of shared memory between looks at the clock
 _TAKE_TICKET = "atom.global.add.u64 $0, [$1], 1;"
 _MOST_AXES = 5
 _POSTING_BYTES = 8 * (2 + _MOST_AXES)  # a block's address, its transfer's counter, and its strides
@@ -32,7 +33,7 @@ def _acquire(team: MemoryEmitter, address: Value) -> Value:
 
 
 def _await(team: MemoryEmitter, statement: ir.Stmt, ready: Callable[[], Value]) -> None:
-    team.wait(statement, ready, PATIENCE, team.leader)
+    team.wait(statement, ready, PATIENCE, by_one_warp=True)
 
 
 @contextmanager
@@ -55,31 +56,51 @@ def signal(team: MemoryEmitter, statement: ir.Signal) -> None:
     """A counter is kept less its initial value, so that all start as zeros."""
     semaphore, adds, scope = statement.semaphore, statement.op == "add", _scope(team, statement.semaphore)
     value = team.value(statement.value if adds else ex.sub(statement.value, semaphore.initial))
-    waits = {s for s in team.plan.statements if isinstance(s, ir.SemaphoreWait) and s.semaphore is semaphore}
+    uses = (s for s in team.plan.statements if isinstance(s, ir.Signal | ir.SemaphoreWait) and s.semaphore is semaphore)
+    elsewhere = set(map(type, set(uses).difference(walk.statements(team.role.program.body))))  # in other programs
     # A release is most of a signal's cost, and a program that signals only itself needs none.
-    is_own = statement.cores is None and waits <= set(walk.statements(team.role.program.body))
-    order = f"{'relaxed' if is_own else 'release'}.{scope}"
+    is_own = statement.cores is None and ir.SemaphoreWait not in elsewhere
+    cores = statement.cores or ir.Cores(*HERE)
+    if semaphore in team.plan.links.common:
+        cores = ir.Cores(cores.row, cores.column, ex.minimum(cores.rows, 1), ex.minimum(cores.columns, 1))
+    loops = team.facts.interval(ex.mul(cores.rows, cores.columns))[1] > team.threads
+    order = f"{'relaxed' if is_own or loops else 'release'}.{scope}"
     order += {"gpu": ".global", "cluster": ".shared::cluster", "cta": ".shared"}[scope]
     team.barrier()  # the release then covers what the other threads did
-    with each_core(team, statement.cores or ir.Cores(ir.CoreIndex(0), ir.CoreIndex(1)), shared_out=True) as core:
+    if loops:
+        ptx.asm(team.f, f"fence.acq_rel.{scope};")
+    with each_core(team, cores, shared_out=True) as core:
         if scope == "gpu":
             counter = _counter(team, semaphore, core)
         else:
             counter = team.in_shared(team.plan.tables[semaphore], core if scope == "cluster" else None)
+        if adds and scope == "cta" and ir.Signal not in elsewhere:  # an atomic sum of 64 bits would be a loop there
+            adds, value = False, team.f.add(team.f.load("i64", counter), value)
         ptx.asm(team.f, f"red.{order}.add.u64 [$0], $1;" if adds else f"st.{order}.b64 [$0], $1;", counter, value)
     team.barrier()
+
+
+def _awaited(team: MemoryEmitter, semaphore: ir.Semaphore) -> Value:
+    """The counter in global memory that this core waits on."""
+    if (cores := team.plan.links.common.get(semaphore)) is None:
+        return _counter(team, semaphore, team.frame.core)
+    sides = zip(HERE, (cores.row, cores.column), (cores.rows, cores.columns), strict=True)
+    inside = ex.all_of(*(ex.all_of(ex.le(first, at), ex.lt(at, ex.add(first, size))) for at, first, size in sides))
+    first = team.value(ex.add(ex.mul(cores.row, team.plan.launch.grid[1]), cores.column))
+    keeper = team.f.select(team.value(inside), team.f.convert("trunc", first, "i32"), team.frame.core)
+    return _counter(team, semaphore, keeper)
 
 
 def wait(team: MemoryEmitter, statement: ir.SemaphoreWait) -> None:
     f, semaphore, scope = team.f, statement.semaphore, _scope(team, statement.semaphore)
     wanted, test, far = team.value(statement.value), "eq" if statement.test == "eq" else "sge", scope == "gpu"
-    counter = _counter(team, semaphore, team.frame.core) if far else team.in_shared(team.plan.tables[semaphore])
+    counter = _awaited(team, semaphore) if far else team.in_shared(team.plan.tables[semaphore])
 
     def reached() -> Value:
         count = ptx.one(f, "i64", f"ld.acquire.{scope}.{'global' if far else 'shared'}.b64 $0, [$1];", counter)
         return f.compare(test, f.add(count, semaphore.initial), wanted)
 
-    team.wait(statement, reached, PATIENCE if far else _NEAR_PATIENCE, team.leader)
+    team.wait(statement, reached, PATIENCE if far else NEAR_PATIENCE, by_one_warp=True)
 
 
 def remote_copy(team: MemoryEmitter, statement: ir.Copy, cores: ir.Cores) -> None:

@@ -88,7 +88,7 @@ class _Channel:
         def reached() -> Value:
             return self._has_reached(ptx.one(self.f, "i32", _ACQUIRE, self._header(which)), self.ticket())
 
-        self.team.wait(statement, reached, network.PATIENCE, self.team.leader)
+        self.team.wait(statement, reached, network.PATIENCE, by_one_warp=True)
 
     def look(self) -> None:
         """In an eager sender's leader: note how far the receiver is."""
@@ -106,7 +106,7 @@ class _Channel:
                 self.look()
             return is_near()
 
-        self.team.wait(self.end, ready, network.PATIENCE, self.team.leader)
+        self.team.wait(self.end, ready, network.PATIENCE, by_one_warp=True)
 
 
 def start(team: MemoryEmitter, end: End) -> None:
@@ -201,14 +201,11 @@ def _load(team: MemoryEmitter, end: ir.Receive, slot: Value, statement: ir.Stmt)
         copies.by_threads(team, ir.Copy(_as_region(team, end, slot), ex.squeezed(end.dst)))
         team.barrier()
         return
-    barrier, place = team.in_shared(team.plan.inbox(team.role)), team.place("inbox phase", "i32")
+    barrier = team.in_shared(team.plan.inbox(team.role))
     bulk.prepare(team)
     bulk.load(team, slot, team.base(end.dst.memory), end.dst.nbytes, barrier)
     ptx.asm(f, "@$1 mbarrier.arrive.shared.b64 _, [$0];", barrier, team.leader)
-    phase = f.load("i32", place)
-    f.store(f.binary("xor", phase, 1), place)
-    text = "mbarrier.try_wait.parity.shared.b64 $0, [$1], $2;"
-    team.wait(statement, lambda: ptx.one(f, "i1", text, barrier, phase), 32)
+    bulk.await_inbox(team, statement)
 
 
 # A short message is a 64-bit word for each element, which is stored and loaded whole: the bits, and then the ticket.
@@ -241,7 +238,8 @@ def _load_short(team: MemoryEmitter, block: ir.Region, channel: _Channel, statem
         for place, word in zip(places, loaded, strict=True):
             f.store(f.convert("trunc", word, "i32"), place)
         numbers = (f.convert("trunc", f.binary("lshr", word, 32), "i32") for word in loaded)
-        return team.both(*(f.compare("eq", number, ticket) for number in numbers)) or Value("i1", "1")
+        mine = team.both(*(f.compare("eq", number, ticket) for number in numbers)) or Value("i1", "1")
+        return ptx.one(f, "i1", "vote.sync.all.pred $0, $1, -1;", mine)
 
     team.wait(statement, arrived, network.PATIENCE)
     for (at, _, mine), place in zip(words, places, strict=True):

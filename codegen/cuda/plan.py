@@ -41,6 +41,7 @@ _WARPGROUP = 128  # threads that make one wgmma together, and that trade registe
 _LIGHT_MOVER, _HEAVY_MOVER = {256: 40, 384: 32}, {256: 88, 384: 80}
 _CROWDED_MOVER = {2: 40, 3: 32, 4: 32}  # beside one computing warpgroup, by the number of blocks on a multiprocessor
 _LIGHT_COPY_BYTES = 512  # one instruction of one warp
+_LEAST_STORED_BYTES = 128  # TMA takes longer stores, for which its fences pay
 _RESERVED_BYTES = 1024  # of shared memory, which the system takes for each block
 _SLOT_BARRIER_BYTES, BROADCAST_BYTES = 16, 16  # a slot's two barriers; a program's word from its leader, and inbox
 _RESIDENT_THREADS = 2048  # of a multiprocessor
@@ -101,6 +102,7 @@ class LaunchPlan:
         self.boxes: dict[Move, Boxes] = {}
         self.deferred: set[ir.Stmt] = set()  # loads that complete on their ring's barrier
         self.bulk: set[ir.Stmt] = set()  # remote copies and ends of pipes that move their blocks byte for byte
+        self.direct: set[ir.Pipe] = set()  # those that need no staging
         self.registers: tuple[int, int] | None = None  # of a computing and of a moving thread, where they differ
         self.exchange_bytes = 0
         self.blocks = 1  # how many should fit on a multiprocessor
@@ -161,7 +163,8 @@ class LaunchPlan:
             light = False
         self._place_movers(heavy)
         self.notes += [f"`{m.name}` is in global memory: {why}" for m, why in self._global.items()]
-        self.notes += [f"`{ring.name}` gets its blocks through a mirror" for ring in self.mirrors] + self.links.notes()
+        self.notes += [f"`{ring.name}` gets its blocks through a mirror" for ring in self.mirrors]
+        self.notes += self.links.notes(self.direct)
 
     def _place_memories(self) -> None:
         placed = self.compute.fragments if self.compute else Fragments()
@@ -326,6 +329,7 @@ class LaunchPlan:
         """Returns the data movers whose own threads move data."""
         self.boxes, self.deferred, heavy = {}, set(), []
         self.bulk = self.links.in_bulk(self.home, self.storage) if self.architecture.tma else set()
+        self.direct = set(self.links.direct(self.home))
         reads = effects.read(s for program in self.launch.programs for s in program.body)
         for role in self.movers:
             body = role.program.body
@@ -338,6 +342,8 @@ class LaunchPlan:
                     found = "the launch also writes what it reads"
                 elif name in self.context.aliased:
                     found = "the tensor shares memory with another"
+                elif not transfers.is_load(statement) and near.nbytes <= _LEAST_STORED_BYTES:
+                    found = "it is so short that a warp stores it sooner"
                 elif transfers.is_load(statement) and statement not in self.deferred:
                     found = "its own program uses the block"
                 else:

@@ -5,7 +5,18 @@ from __future__ import annotations
 from itertools import takewhile
 from typing import assert_never
 
-from corelane.codegen.cuda import copies, effects, matmul, network, pipes, prefetches, ptx, reductions, rings
+from corelane.codegen.cuda import (
+    copies,
+    direct_pipes,
+    effects,
+    matmul,
+    network,
+    pipes,
+    prefetches,
+    ptx,
+    reductions,
+    rings,
+)
 from corelane.codegen.cuda.access import MemoryEmitter
 from corelane.codegen.cuda.links import End
 from corelane.codegen.cuda.maps import MapEmitter
@@ -13,7 +24,7 @@ from corelane.codegen.cuda.overlap import BARRIERS, Drain, PingPong, adds_in_tur
 from corelane.codegen.cuda.packed import PlaneProductEmitter
 from corelane.codegen.cuda.storage import Owner, owner
 from corelane.codegen.cuda.transfers import Move
-from corelane.codegen.llvm.builder import Value
+from corelane.codegen.llvm.builder import Value, i32
 from corelane.dataflow import ir
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
@@ -34,7 +45,8 @@ class ProgramEmitter:
         self.running: list[ir.Matmul] = []  # products in flight, oldest first
         self.owner: Value | None = None  # inside a map: whether this thread is the one to write memory
         self.statements = list(walk.statements(self.body))
-        self.staged = [s for s in self.statements if isinstance(s, End) and s.pipe in self.plan.links.staged]
+        ends = (s for s in self.statements if isinstance(s, End) and s.pipe not in self.plan.direct)
+        self.staged = [s for s in ends if s.pipe in self.plan.links.staged]
         written = {memory for s in self.statements if s not in self.plan.boxes for memory in walk.writes(s)}
         # What this program's threads write, and TMA or wgmma then read.
         self.fenced = {owner(m) for m in written if not isinstance(m, ir.Tensor)} & self._read_asynchronously()
@@ -68,7 +80,7 @@ class ProgramEmitter:
                 self._ping_pong(takes=False)
         self._block(self.body)
         pipes.close(self.team, self.staged)
-        self.f.place(self.team.exit)
+        self.team.finish()
         if any(s in self.plan.boxes and s not in self.plan.deferred for s in self.statements):
             ptx.asm(self.f, "cp.async.bulk.wait_group 0;")
 
@@ -213,6 +225,8 @@ class ProgramEmitter:
                 network.wait(team, s)
             case ir.Signal():
                 network.signal(team, s)
+            case ir.Send() | ir.Receive() if s.pipe in self.plan.direct:
+                direct_pipes.exchange(team, s)
             case ir.Send() | ir.Receive() if s in self.staged:
                 pipes.start(team, s)
                 if s.transfer is None:
@@ -256,7 +270,7 @@ class ProgramEmitter:
         team = self.team
         failed = self.f.binary("xor", team.value(s.condition), 1)
         with self.f.when(failed):
-            team.report(s, [team.value(value) for value in s.values])
+            team.report(i32(team.frame.sites[s]), [team.value(value) for value in s.values])
         if team.element is None:
             team.leave_if(failed)
 

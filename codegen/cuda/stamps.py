@@ -1,8 +1,10 @@
 """A program that takes time stamps, from its multiprocessor's cycle counter into a log in global memory.
 
-The first thread of the program writes them. A stamp waits for no memory, and the log's state is three registers,
-so products stay in flight across it. Addresses in a header count from the first header. The counters of two
-multiprocessors do not agree, so a header also gets the GPU's nanoseconds at its first and last stamps.
+The lanes of the program's first warp keep its latest 32 stamps in two registers, and write 16 or more at a time.
+So a stamp takes no branch and waits for no memory, and products stay in flight across it.
+
+Addresses in a header count from the first header. The counters of two multiprocessors do not agree, so a
+header also gets the GPU's nanoseconds at its first and last stamps.
 """
 
 from __future__ import annotations
@@ -11,16 +13,19 @@ from dataclasses import replace
 
 from corelane.codegen.cuda import compiler, ptx
 from corelane.codegen.cuda.access import MemoryEmitter
-from corelane.codegen.cuda.overlap import Drain
+from corelane.codegen.cuda.overlap import Drain, PingPong
 from corelane.codegen.cuda.plan import Context
 from corelane.codegen.cuda.program import ProgramEmitter
 from corelane.codegen.llvm import stamps
 from corelane.codegen.llvm.builder import Value, i32
 from corelane.dataflow import ir
+from corelane.dataflow.ir import walk
 from corelane.dataflow.passes.manager import run_passes
 from corelane.dataflow.passes.marks import STARTED, TRANSFERS, Mark, marks_of, note_origins, origin
 
 BEGAN, ENDED = 4, 6  # words of a header, two each
+_BATCH = 16  # stamps that are worth writing, and the most between two looks at whether they are
+_OWN = ir.Matmul | Drain | PingPong  # may take a stamp without a mark
 _FINISHED = Mark(None, "stall", text="waits for its last transfers")
 _TURN = Mark(None, "queued", text="waits for its turn on the tensor cores")
 
@@ -31,13 +36,12 @@ class StampedProgramEmitter(ProgramEmitter):
         self.track = stamps.Track(self.plan.launch.programs.index(team.role.program))
         self._first_log = stamps.first_header(self.plan.context.kernel, launch) + self.track.program
         self._marks = marks_of(self.body, keeps_arithmetic=True)
-        for (
-            s,
-            mark,
-        ) in self._marks.items():  # a transfer with no handle is awaited at once, and that is most of its time
+        # A transfer with no handle is awaited at once, and that is most of its time.
+        for s, mark in self._marks.items():
             if isinstance(s, TRANSFERS) and getattr(s, "transfer", None) is None and s not in self.plan.deferred:
                 self._marks[s] = mark._replace(phase="stall")
-        self._next, self._end, self._last = (team.place(("log", n), "i32") for n in range(3))
+        self._next, self._written, self._end, self._mark, self._time = (team.place(("log", n), "i32") for n in range(5))
+        self._unchecked = 0  # the most stamps since the last look, on any way to here
 
     def _in_logs(self, offset: Value) -> Value:
         f = self.f
@@ -49,18 +53,32 @@ class StampedProgramEmitter(ProgramEmitter):
         return self._in_logs(f.add(f.mul(log, 4 * stamps.HEADER_WORDS), 4 * word))
 
     def _stamp(self, mark: Mark) -> None:
-        """A log starts as zeros, so one addition makes a record or adds to the totals."""
-        f, number = self.f, self.track.number(mark)
-        now = ptx.one(f, "i32", "mov.u32 $0, %clock;")
-        record, end, last = (f.load("i32", place) for place in (self._next, self._end, self._last))
-        fits = f.compare("ult", record, end)
-        words = f.select(fits, i32(number), 1), f.select(fits, now, f.binary("sub", now, last))
-        # The leader's number is zero. Without it the address is uniform, and ptxas branches to gather a warp's sums.
-        place = self._in_logs(f.add(f.add(record, f.select(fits, i32(0), 8 * number)), self.team.thread))
-        text = "{ .reg .b64 pair; mov.b64 pair, {$2, $3}; @$0 red.global.add.u64 [$1], pair; }"
-        ptx.asm(f, text, self.team.leader, place, *words)
-        f.store(f.add(record, f.select(fits, i32(8), 0)), self._next)
-        f.store(now, self._last)
+        """Records have 8 bytes, and each lane keeps every 32nd."""
+        if self._unchecked >= _BATCH:
+            self._write(_BATCH)
+        f, now = self.f, ptx.one(self.f, "i32", "mov.u32 $0, %clock;")
+        record = f.load("i32", self._next)
+        is_mine = f.compare("eq", f.binary("and", record, 8 * 31), f.mul(self.team.lane, 8))
+        for place, word in ((self._mark, i32(self.track.number(mark))), (self._time, now)):
+            f.store(f.select(is_mine, word, f.load("i32", place)), place)
+        f.store(f.add(record, 8), self._next)
+        self._unchecked += 1
+
+    def _write(self, least: int) -> None:
+        """If so many are waiting. A log starts as zeros, so one addition makes a record or adds to the totals."""
+        f, lane = self.f, self.team.lane
+        stop, start, end = (f.load("i32", place) for place in (self._next, self._written, self._end))
+        with f.when(f.compare("uge", f.binary("sub", stop, start), 8 * least)):
+            mark, time = f.load("i32", self._mark), f.load("i32", self._time)
+            taken = f.binary("sub", time, ptx.shuffle(f, "idx", time, f.binary("and", f.add(lane, -1), 31)))
+            record = f.add(start, f.binary("and", f.binary("sub", f.mul(lane, 8), start), 8 * 31))
+            fits = f.compare("ult", record, end)
+            place = self._in_logs(f.select(fits, record, f.add(end, f.mul(mark, 8))))
+            writes = f.binary("and", f.compare("ult", record, stop), f.compare("eq", self.team.warp, 0))
+            text = "{ .reg .b64 pair; mov.b64 pair, {$2, $3}; @$0 red.global.add.u64 [$1], pair; }"
+            ptx.asm(f, text, writes, place, f.select(fits, mark, 1), f.select(fits, time, taken))
+            f.store(stop, self._written)
+        self._unchecked = 0
 
     def _stamp_by_both_clocks(self, mark: Mark, word: int) -> None:
         nanoseconds = ptx.one(self.f, "i64", "mov.u64 $0, %globaltimer;")
@@ -69,14 +87,29 @@ class StampedProgramEmitter(ProgramEmitter):
 
     def emit(self) -> None:
         f = self.f
-        for word, place in ((stamps.NEXT, self._next), (stamps.END, self._end)):
+        for word, place in ((stamps.NEXT, self._next), (stamps.NEXT, self._written), (stamps.END, self._end)):
             f.store(ptx.one(f, "i32", "ld.global.u32 $0, [$1];", self._header(word)), place)
         self._stamp_by_both_clocks(STARTED, BEGAN)
         super().emit()
+        self._write(_BATCH)
         self._stamp_by_both_clocks(_FINISHED, ENDED)
-        ptx.asm(
-            f, "@$0 st.global.u32 [$1], $2;", self.team.leader, self._header(stamps.NEXT), f.load("i32", self._next)
+        self._write(1)
+        used = f.intrinsic("umin", f.load("i32", self._next), f.load("i32", self._end))
+        ptx.asm(f, "@$0 st.global.u32 [$1], $2;", self.team.leader, self._header(stamps.NEXT), used)
+
+    def _block(self, body: ir.Body) -> None:
+        before = self._unchecked
+        super()._block(body)
+        self._unchecked = max(self._unchecked, before)
+
+    def _iteration(self, body: ir.Body, end: str) -> None:
+        is_stamped = self.team.element is None and any(
+            s in self._marks or isinstance(s, _OWN) for s in walk.statements(body)
         )
+        if is_stamped:
+            self._write(_BATCH)
+        super()._iteration(body, end)
+        self._unchecked = _BATCH if is_stamped else self._unchecked
 
     def _statement(self, s: ir.Stmt) -> None:
         super()._statement(s)

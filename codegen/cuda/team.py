@@ -15,7 +15,7 @@ from corelane.codegen.cuda.frame import REPORT_VALUES, LaunchFrame
 from corelane.codegen.cuda.layouts import LANE_DIGITS
 from corelane.codegen.cuda.plan import BROADCAST_BYTES, LaunchPlan, Role
 from corelane.codegen.cuda.precision import FastMath
-from corelane.codegen.llvm.builder import Function, Value, i32, i64, literal
+from corelane.codegen.llvm.builder import Function, Value, i32, literal
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.ranges import alignment
 
@@ -29,7 +29,7 @@ class Team(Arithmetic):
         self.warp = function.binary("sub nuw", frame.warp, role.first // 32) if self.threads > 32 else i32(0)
         self.thread = function.binary("or disjoint", function.binary("shl", self.warp, 5), self.lane)
         self.leader = function.compare("eq", self.thread, 0)
-        self.exit = function.fresh("exit")
+        self._exit, self._drain, self._given_up = map(function.fresh, ("exit", "drain", "given_up"))
         self._places: dict[object, Value] = {}
         self.leaves = role.leaves
 
@@ -114,13 +114,13 @@ class Team(Arithmetic):
 
     # Failing. A trap would spoil the context for everyone in the process, so a kernel reports and drains.
 
-    def report(self, statement: ir.Stmt, values: Sequence[Value] = ()) -> None:
+    def report(self, site: Value, values: Sequence[Value] = ()) -> None:
         """Record a failure in this thread, unless another came first."""
         f, frame = self.f, self.frame
         earlier = ptx.one(f, "i32", "atom.global.exch.b32 $0, [$1], 1;", frame.status)
         with f.when(f.compare("eq", earlier, 0)):
             report = f.load(ptx.GLOBAL, f.offset(frame.status, 8))
-            words = [i64(frame.sites[statement]), f.convert("zext", frame.core, "i64"), *values[:REPORT_VALUES]]
+            words = [*(f.convert("zext", word, "i64") for word in (site, frame.core)), *values[:REPORT_VALUES]]
             for n, word in enumerate(words, 1):
                 f.store(word, f.offset(report, 8 * n))
             ptx.asm(f, "fence.acq_rel.sys; st.volatile.global.b64 [$0], $1;", report, frame.number)
@@ -128,10 +128,11 @@ class Team(Arithmetic):
     def aborted(self) -> Value:
         return self.f.compare("ne", ptx.one(self.f, "i32", "ld.volatile.global.b32 $0, [$1];", self.frame.status), 0)
 
-    def poll(self, statement: ir.Stmt, ready: Callable[[], Value], patience: int, failed: Value) -> None:
-        """Spin until `ready`. Every `patience` tries, give up and set `failed` if time is up or anything has failed."""
+    @contextmanager
+    def _polling(self, ready: Callable[[], Value], patience: int) -> Iterator[None]:
+        """Spin until `ready`. The body runs if time is up or anything has failed, as seen every `patience` tries."""
         f = self.f
-        again, give_up, end, slow = map(f.fresh, ("again", "give_up", "end", "slow"))
+        again, end, slow = map(f.fresh, ("again", "end", "slow"))
         f.terminate(f'br {ready()}, label %{end}, label %{slow}, !prof !{{!"branch_weights", i32 2000, i32 1}}')
         f.place(slow)
         tries, since = f.variable("i32", i32(0)), f.variable("i32", i32(0))
@@ -140,32 +141,46 @@ class Team(Arithmetic):
         count = f.add(f.load("i32", tries), 1)
         f.store(count, tries)
         f.jump_unless(f.compare("eq", f.binary("and", count, patience - 1), 0), again)
-        f.jump_unless(f.binary("xor", self.aborted(), 1), give_up)
         nanoseconds = ptx.one(f, "i64", "mov.u64 $0, %globaltimer;")
         now = f.convert("trunc", f.binary("lshr", nanoseconds, 20), "i32")
         start = f.select(f.compare("eq", count, patience), now, f.load("i32", since))
         f.store(start, since)
         limit = min(math.ceil(self.plan.context.timeout * 1e9 / (1 << 20)), (1 << 31) - 1)
-        f.jump_unless(f.compare("ugt", f.binary("sub", now, start), limit), again)
-        self.report(statement)
-        f.place(give_up)
-        f.store(Value("i1", "1"), failed)
+        f.jump_unless(f.binary("or", self.aborted(), f.compare("ugt", f.binary("sub", now, start), limit)), again)
+        yield
         f.place(end)
 
-    def wait(self, statement: ir.Stmt, ready: Callable[[], Value], patience: int, who: Value | None = None) -> None:
-        """A bounded wait by all threads, or by `who` for all.
+    def wait(self, statement: ir.Stmt, ready: Callable[[], Value], patience: int, by_one_warp: bool = False) -> None:
+        """A bounded wait by all threads, or by one warp for all.
+
+        `ready` must agree throughout a warp. If any lane might spin alone, ptxas gives up its uniform registers and
+        branches in the whole kernel.
 
         After a failure a team leaves as one. A compute program whose course no data can change runs on instead, which
         spares it a vote at every wait.
         """
-        failed = self.f.variable("i1", Value("i1", "0"))
-        with self.only(who):
-            self.poll(statement, ready, patience, failed)
+        f, site = self.f, i32(self.frame.sites[statement])
+        failed = f.variable("i1", Value("i1", "0"))
+        with self.only(f.compare("eq", self.warp, 0) if by_one_warp else None), self._polling(ready, patience):
+            f.store(Value("i1", "1"), failed) if self.leaves else self.report(site)
         if self.leaves:
-            self.leave_if(self.any(self.f.load("i1", failed)))
+            with f.when(f.load("i1", failed) if self.threads == 32 else self.any(f.load("i1", failed))):
+                f.store(site, self.place("site", "i32"))
+                f.jump(self._given_up)
+            if self.threads == 32:
+                self.barrier()
 
     def leave_if(self, condition: Value) -> None:
-        """The condition is the same in every thread."""
+        """The condition is the same in every thread, and the failure has been reported."""
         with self.f.when(condition):
-            ptx.asm(self.f, "nanosleep.u32 1000000;")  # copies in flight must land before their memory goes
-            self.f.jump(self.exit)
+            self.f.jump(self._drain)
+
+    def finish(self) -> None:
+        """The program's end. All waits share the way here, so that a long loop still fits the instruction cache."""
+        f = self.f
+        f.jump(self._exit)
+        f.place(self._given_up)
+        self.report(f.load("i32", self.place("site", "i32")))
+        f.place(self._drain)
+        ptx.asm(f, "nanosleep.u32 1000000;")  # copies in flight must land before their memory goes
+        f.place(self._exit)

@@ -8,12 +8,10 @@ import math
 from typing import Any
 
 import corelane.tile as T
-from corelane.ops import gpu_tiles
 from corelane.ops.operands import broadcast, dense_rows, fitting, float_type, operation, require, sum_type, tiling_for
-from corelane.ops.traced import Traced
 from corelane.runtime.targets.tiling import Tiling
 
-_LEAST_KEYS = 256  # for each part of a split, since adding parts up takes about as long
+_LEAST_KEYS, _MOST_PARTS = 768, 32  # fewer keys take less time than merging parts would
 
 
 @T.jit
@@ -30,8 +28,12 @@ def attention_kernel(
     bn: int,
     levels: Any = None,
     heads_first: bool = False,
+    parts: int = 1,
 ) -> Any:
-    """`levels` gets the base-2 logarithm of each row's sum of weights, by which partial results can be merged."""
+    """`levels` gets the base-2 logarithm of each row's sum of weights, by which partial results can be merged.
+
+    With several `parts`, blocks take the tiles of keys in turn, and a second launch merges their results.
+    """
     batch, length, past = T.dynamic("batch, length, past")
     heads, kv_heads, dim, v_dim = T.const("heads, kv_heads, dim, v_dim")
     q: T.StridedTensor((batch, heads, length, dim), (*T.dynamic("q0, q1, q2"), 1), dtype)
@@ -44,7 +46,12 @@ def attention_kernel(
     folded = mask is None and scale > 0  # the scale can wait until the exponent
     rate = T.cast((scale if folded else 1) * math.log2(math.e), wide)
 
-    with T.Kernel(T.ceildiv(length, bm), heads, batch) as (block, head, item):
+    if parts > 1:
+        shares = T.alloc_global((batch, heads, length, parts, v_dim), wide)
+        share_levels = T.alloc_global((batch, heads, length, parts), wide)
+
+    with T.Kernel(T.ceildiv(length, bm) * parts, heads, batch) as (number, head, item):
+        block, part = (number // parts, number % parts) if parts > 1 else (number, 0)
         queries = T.alloc_shared((bm, dim), dtype)
         keys, values = T.alloc_shared((bn, dim), dtype), T.alloc_shared((bn, v_dim), dtype)
         scores, weights = T.alloc_fragment((bm, bn), wide), T.alloc_fragment((bm, bn), dtype)
@@ -56,7 +63,8 @@ def attention_kernel(
         T.clear(total)
         T.fill(peak, T.min_value(wide))  # finite, so that a row whose keys are all hidden gives zeros
         seen = block * bm + past - length + 1 if causal else past  # how many keys the block's first query sees
-        for step in T.Pipelined(T.ceildiv(T.min(seen + bm - 1, past), bn), num_stages=2):
+        for turn in T.Pipelined(T.ceildiv(T.ceildiv(T.min(seen + bm - 1, past), bn) - part, parts), num_stages=2):
+            step = turn * parts + part
             T.copy(k[item, head // group, step * bn, 0], keys)
             T.copy(v[item, head // group, step * bn, 0], values)
             T.gemm(queries, keys, scores, transpose_B=True, clear_accum=True)
@@ -83,13 +91,47 @@ def attention_kernel(
             T.gemm(weights, values, acc)
         for i, j in T.Parallel(bm, v_dim):
             acc[i, j] *= T.if_then_else(total[i] == 0, 0, 1 / total[i])
-        T.copy(
-            acc, out[item, head, block * bm, 0] if heads_first else out[item, block * bm : (block + 1) * bm, head, :]
-        )
+        rows = slice(block * bm, (block + 1) * bm)
+        if parts > 1:
+            T.copy(acc, shares[item, head, rows, part, :])
+            for i in T.Parallel(bm):
+                share_levels[item, head, block * bm + i, part] = peak[i] * rate + T.log2(total[i])
+        else:
+            T.copy(acc, out[item, head, block * bm, 0] if heads_first else out[item, rows, head, :])
         if levels is not None:
             for i in T.Parallel(bm):
                 levels[item, head, block * bm + i] = peak[i] * rate + T.log2(total[i])
+    if parts > 1:
+        _merge(shares, share_levels, out, dtype, heads_first)
     return out
+
+
+@T.jit
+def _merge(shares: Any, levels: Any, out: Any, dtype: str, heads_first: bool) -> None:
+    """The mean of each row's partial results, weighted by their sums of weights."""
+    (batch, length), (heads, parts, dim) = T.dynamic("batch, length"), T.const("heads, parts, dim")
+    wide = sum_type(dtype)
+    shares: T.Tensor((batch, heads, length, parts, dim), wide)
+    levels: T.Tensor((batch, heads, length, parts), wide)
+    out: T.Tensor((batch, heads, length, dim) if heads_first else (batch, length, heads, dim), dtype)
+
+    with T.Kernel(length, heads, batch) as (row, head, item):
+        tile, level = T.alloc_shared((parts, dim), wide), T.alloc_shared(parts, wide)
+        weights, terms = T.alloc_fragment(parts, wide), T.alloc_fragment((parts, dim), wide)
+        peak, total, result = T.alloc_fragment(1, wide), T.alloc_fragment(1, wide), T.alloc_fragment(dim, wide)
+        T.copy(levels[item, head, row, 0], level)
+        T.copy(shares[item, head, row, 0, 0], tile)
+        T.fill(peak, T.min_value(wide))
+        T.reduce_max(level, peak, clear=False)
+        for part in T.Parallel(parts):
+            weights[part] = T.exp2(level[part] - peak[0])
+        T.reduce_sum(weights, total)
+        for part, j in T.Parallel(parts, dim):
+            terms[part, j] = tile[part, j] * T.exp2(level[part] - peak[0])
+        T.reduce_sum(terms, result, dim=0)
+        for j in T.Parallel(dim):
+            result[j] *= T.if_then_else(total[0] == 0, 0, 1 / total[0])
+        T.copy(result, out[item, head, row, 0] if heads_first else out[item, row, head, 0])
 
 
 def default_tiles(tiling: Tiling, dtype: str, length: int, dim: int) -> tuple[int, int]:
@@ -97,7 +139,7 @@ def default_tiles(tiling: Tiling, dtype: str, length: int, dim: int) -> tuple[in
         wide = max(min(16384 // dim, 256) // tiling.unit, 1) * tiling.unit  # each step costs one row a lot
         return (1, wide) if length == 1 else (tiling.unit, 2 * tiling.unit)
     if tiling.warps:
-        itemsize, bm = {"float16": 2, "bfloat16": 2, "float32": 4}.get(dtype, 8), fitting(length, (64, 128))
+        itemsize, bm = {"float16": 2, "bfloat16": 2, "float32": 4}.get(dtype, 8), fitting(length, (16, 64, 128))
         tiles = [(bm, 128)] * (dim <= 128) + [(bm, 64), (64, 64), (64, 32), (64, 16)] if itemsize == 2 else [(32, 32)]
         # Shared memory holds two stages of keys and values, the weights, and the queries or else the result.
         fit = ((m, n) for m, n in tiles if ((m + 4 * n) * dim + m * n * (m < 128)) * itemsize < tiling.shared_bytes)
@@ -129,12 +171,9 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
         rows, causal = (batch, groups, heads // groups), False
         q, mask = q.reshape(*rows, dim), mask if mask is None else mask.reshape(*rows, k.shape[2])
     tiles = default_tiles(tiling, dtype, q.shape[2], dim)
-    if packed and tiling.warps and type(q) is Traced and q.shape[2] <= 16:  # it leaves shared memory to other stages
-        tiles = 16, tiles[1]
     q, k, v = map(dense_rows, (q, k, v))
-    kernel = attention_kernel
-    if tiling.warps and length <= tiles[0]:  # a block for each head may be too few, so they share out the keys
-        parts = gpu_tiles.parts_to_fill(tiling.cores, batch * q.shape[1], k.shape[2] // _LEAST_KEYS)
-        kernel = gpu_tiles.split(kernel, parts, tiling.cores)
-    out = kernel(q, k, v, mask, mask_type, dtype, causal, scale, *tiles, None, packed)
+    parts = 1
+    if tiling.warps and length <= tiles[0] and k.shape[2] >= _LEAST_KEYS:  # a block for each head may be too few
+        parts = min(max(tiling.cores // max(batch * q.shape[1], 1), 1), _MOST_PARTS)
+    out = attention_kernel(q, k, v, mask, mask_type, dtype, causal, scale, *tiles, None, packed, parts)
     return out.reshape(batch, heads, 1, v.shape[3]) if packed else out.swapaxes(1, 2)  # as the next layer wants it

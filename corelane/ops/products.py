@@ -26,7 +26,6 @@ from corelane.ops.operands import (
     sum_type,
     tiling_for,
 )
-from corelane.ops.traced import Traced
 from corelane.runtime.targets.tiling import Tiling
 
 _SMALL = 1 << 17  # elements in both operands, which a CPU packs sooner than it fetches another's copy
@@ -108,7 +107,7 @@ def _product(a: Any, b: Any, bias: Any, residual: Any, formula: str, weights: bo
     flipped = not is_dense_along(b, -1) and is_dense_along(b, -2)
     b = b.swapaxes(-1, -2) if flipped else dense_rows(b)
     tiling, kernel, m = tiling_for(a), product_kernel, a.shape[-2]
-    if tiling.warps and weights and flipped and m == 1 and type(a) is Traced and row_products.fits(tiling, k, dtype):
+    if tiling.warps and weights and flipped and m == 1 and row_products.fits(tiling, k, dtype):
         return row_products.row_kernel(contiguous(a), b, contiguous(bias), residual, formula, dtype, tiling.cores)
     if tiling.warps:
         _, tiles, parts = gpu_tiles.ranked(tiling, dtype, math.prod(a.shape[:-2]), m, n, k)[0]

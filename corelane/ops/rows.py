@@ -14,10 +14,10 @@ from corelane.ops.operands import contiguous, dense_rows, float_type, operation,
 def _tile(x: Any, width: int) -> tuple[int, int]:
     tiling = tiling_for(x)
     width = max(min(width, tiling.longest_row), 1)
+    if (tiling.unit or tiling.warps) and math.prod(x.shape[:-1]) == 1:
+        return 1, width
     if tiling.warps:  # a power of two, so that warps can take whole rows
         return min(1 << max(4096 // width, 1).bit_length() - 1, 64), width
-    if tiling.unit and math.prod(x.shape[:-1]) == 1:
-        return 1, width
     return tiling.unit or min(max(1024 // width, 1), 64), width
 
 

@@ -67,7 +67,8 @@ class Fusion:
         if not self._machine.mesh.private_caches:  # the further the fetcher can run ahead, the less the DRAM idles
             spare = allocation.left_on_gpu(stages) if self._machine.has_caches else self._spare * 3 // 4
             allocation = allocation.deepened(stages, spare)
-        shakes = handshakes(stages, self._mapped.aliases, self._solver) if group.streams is None else group.streams
+        if (shakes := group.streams) is None:
+            shakes = handshakes(stages, self._mapped.aliases, self._solver, self._machine.oversubscribes)
         self._handshakes[stages[0].number] = shakes
         launch = joined(stages, shakes, allocation, self._mapped.aliases, self._mapped.names)
         for tensor in self._grouper.intermediates(stages):

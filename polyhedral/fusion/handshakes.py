@@ -55,8 +55,9 @@ class Handshake:
         return self._most(self.target.grid)
 
 
-def handshakes(stages: Sequence[Stage], aliases: Aliases, solver: Solver) -> list[Handshake]:
+def handshakes(stages: Sequence[Stage], aliases: Aliases, solver: Solver, on_gpu: bool) -> list[Handshake]:
     """Two iterations of a loop of stages show all the dependences that it carries."""
+    choose = _broadest if on_gpu else cheapest
     runs = ([*run] * (2 if repeat else 1) for repeat, run in groupby(stages, lambda stage: stage.repeat))
     visits = [stage for run in runs for stage in run]
     found: dict[tuple[Stage, Stage], Handshake | None] = {}
@@ -67,7 +68,7 @@ def handshakes(stages: Sequence[Stage], aliases: Aliases, solver: Solver) -> lis
             source = visits[then]
             if then not in over and (source, target) not in found:
                 dependence = between(source, target, aliases, solver)
-                found[source, target] = cheapest(Handshake(source, target, dependence)) if dependence else None
+                found[source, target] = choose(Handshake(source, target, dependence)) if dependence else None
             if (handshake := found.get((source, target))) and handshake.is_total:
                 over |= known[then] | {n for n in range(then + 1) if visits[n].is_within(source)}
         known.append(over)
@@ -84,6 +85,14 @@ def handshakes(stages: Sequence[Stage], aliases: Aliases, solver: Solver) -> lis
 
 def cheapest(handshake: Handshake) -> Handshake:
     return replace(handshake, is_gathered=handshake.senders > 1 and handshake.receivers > _MOST_SIGNALS)
+
+
+def _broadest(handshake: Handshake) -> Handshake:
+    """On a GPU, signals to all of a stage's cores share one counter, and so cost as much as a signal to one core."""
+    if handshake.receivers <= _MOST_SIGNALS:
+        return handshake
+    distances = any_distances(handshake.source, handshake.target)
+    return replace(handshake, dependence=replace(handshake.dependence, distances=distances))
 
 
 class Protocol:

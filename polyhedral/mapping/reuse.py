@@ -10,6 +10,7 @@ from typing import NamedTuple
 from corelane.dataflow import ir
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
+from corelane.dataflow.ir.ports import Port
 from corelane.dataflow.machine import paging
 from corelane.polyhedral.mapping.schedule import Distribution, Schedule
 from corelane.polyhedral.mapping.space import Space
@@ -257,7 +258,8 @@ class Planner:
                 depth = prefetch.stages or (2 if prefetch.access.loops or short_blocks else 1)
                 if not prefetch.stages and prefetch.access.loops and space.machine.mesh.private_dram:
                     depth = _ahead(ring)
-                depth = 1 if ring in slots.frames else depth
+                is_partial = isinstance(prefetch.access.tensor, Port) and space.machine.oversubscribes
+                depth = 1 if ring in slots.frames or is_partial else depth  # on a GPU, operands need the room more
                 yield _Wish(ring, (kind, ring.shape), depth, asked=bool(prefetch.stages))
             else:
                 yield _Wish(ring, (ring, prefetch.panel.shape), 1)

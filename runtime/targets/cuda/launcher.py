@@ -32,7 +32,7 @@ from corelane.runtime.targets.registry import Direct, Job, NativeExecutable, pac
 
 _REMEMBERED = 1024
 _REGISTERS, _MOST_DYNAMIC_SHARED = 4, 8  # attributes of a function
-_COOPERATIVE = 2  # an attribute of a launch
+_COOPERATIVE, _EARLY = 2, 6  # attributes of a launch, which has at most one
 _tensor_map = lru_cache(maxsize=4096)(driver.tensor_map)
 Sizes = Mapping[ir.Expr, int | float]
 
@@ -71,9 +71,10 @@ class _Entry:
 
     def configuration(self, stream: int) -> Any:
         if (found := self._configurations.get(stream)) is None:
-            facts, together = self.facts, ctypes.pointer(_Attribute(_COOPERATIVE, 0, (1,)))
+            facts = self.facts
+            attribute = ctypes.pointer(_Attribute(_EARLY if facts["early"] else _COOPERATIVE, 0, (1,)))
             sizes = (facts["cores"], 1, 1), (facts["threads"], 1, 1), facts["shared"]
-            found = ctypes.byref(_Configuration(*sizes, stream, together, facts["cooperative"]))
+            found = ctypes.byref(_Configuration(*sizes, stream, attribute, facts["early"] or facts["cooperative"]))
             if len(self._configurations) < _REMEMBERED:
                 self._configurations[stream] = found
         return found

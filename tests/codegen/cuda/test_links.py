@@ -32,7 +32,8 @@ def test_products_read_what_a_pipe_brings(gpu, grid):
     for w in weights:
         x = np.maximum(x[:, w.argmax(0)], 0)
     np.testing.assert_array_equal(out, x)
-    assert "is staged" in gpu.notes and "global memory" not in gpu.notes
+    is_direct = gpu.hopper and grid[1] in (2, 3) and grid != (44, 3)  # 44 clusters of three do not fit at once
+    assert f"is {'direct' if is_direct else 'staged'}" in gpu.notes and "global memory" not in gpu.notes
     assert ("uses wgmma" in gpu.notes) == gpu.hopper
 
 
@@ -163,7 +164,82 @@ def test_sends_that_wait_for_each_other_end_in_an_error(gpu):
     x, out = np.zeros((3, 16), "i4"), poisoned((3, 3, 16), "i4")
     with pytest.raises(cl.DeadlockError, match="the other end of a pipe"):
         cl.kernel(exchange, grid=(1, 3), check=False, timeout=0.2)(x, out, "sends first")
-    assert "is staged" in gpu.notes
+    assert f"is {'direct' if gpu.hopper else 'staged'}" in gpu.notes
+
+
+def gossip(out, width, rounds, missing=0):
+    """In turn, each core of a row writes to the tensor and tells the first, which adds both up and answers."""
+    (_, count), (row, me), pipe, answers = cl.grid_shape(), cl.core(), cl.Pipe(), cl.Pipe()
+
+    @cl.datamovement
+    def move():
+        block = cl.empty((width,), out.dtype)
+        for i in range(width):
+            block[i] = i
+        for t in range(rounds):
+            if me > 0:
+                out[row, me, 0] = t + me
+                block[width - 1] += 1
+                pipe.send(block, to=(row, 0)).wait()
+                answers.receive(block, sender=(row, 0)).wait()
+            for other in range(1, count - missing if me == 0 else 0):
+                pipe.receive(block, sender=(row, other)).wait()
+                block[0] += out[row, other, 0]
+                answers.send(block, to=(row, other)).wait()
+        cl.copy(block, out[row, me]).wait()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("grid", "width"), cases([((2, 3), 5)], ((66, 2), 2), ((1, 8), 3000), ((40, 7), 64)))
+def test_a_direct_message_orders_other_data_too(gpu, grid, width):
+    cl.kernel(gossip, grid=grid)(out := poisoned((*grid, width), "i4"), width, 20)
+    want = np.tile(np.arange(width), (grid[1], 1))
+    want[:, -1] += 20
+    want[:, 0] += 190 + 20 * np.array([grid[1] - 1, *range(1, grid[1])])
+    np.testing.assert_array_equal(out, np.broadcast_to(want, out.shape))
+    assert gpu.notes.count("is direct") == 2 * gpu.hopper
+
+
+@needs_gpu
+def test_a_direct_message_that_nobody_takes_ends_in_an_error(gpu):
+    with pytest.raises(cl.DeadlockError, match="the other end of a pipe"):
+        cl.kernel(gossip, grid=(5, 4), check=False, timeout=0.2)(np.zeros((5, 4, 9), "i4"), 9, 3, 1)
+
+
+def rounds_of_sums(out, waiting):
+    """All cores write, and count that on a rectangle. Its cores add the values up, and then let all go on."""
+    (rows, columns), (row, column) = cl.grid_shape(), cl.core()
+    written, read = cl.Semaphore(5, name="written"), cl.Semaphore()
+
+    @cl.datamovement
+    def move():
+        total = 0
+        for t in range(6):
+            out[0, row, column] = t * row + column
+            written.increment(to=(slice(1, 3), slice(2, None)))
+            if 1 <= row <= waiting and column >= 2:
+                written.wait_at_least(5 + (t + 1) * rows * columns)
+                for n in range(rows * columns):
+                    total += out[0, n // columns, n % columns]
+                read.increment(to=(slice(None), slice(None)))
+            read.wait_at_least((t + 1) * 2 * (columns - 2))
+        out[1, row, column] = total
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("grid", cases([(4, 5)], (11, 12)))
+def test_cores_that_get_the_same_signals_share_a_counter(gpu, grid):
+    cl.kernel(rounds_of_sums, grid=grid)(out := poisoned((2, *grid), "i8"), 2)
+    want, (row, column) = np.zeros(grid), np.indices(grid)
+    want[1:3, 2:] = (15 * row + 6 * column).sum()
+    np.testing.assert_array_equal(out[1], want)
+    assert "`written` is one counter for 2 x" in gpu.notes
+
+
+@needs_gpu
+def test_a_core_outside_a_counters_rectangle_sees_none_of_its_signals(gpu):
+    with pytest.raises(cl.DeadlockError, match="`written`"):
+        cl.kernel(rounds_of_sums, grid=(4, 5), check=False, timeout=0.2)(np.zeros((2, 4, 5), "i8"), 3)
 
 
 @needs_gpu

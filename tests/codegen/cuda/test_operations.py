@@ -16,25 +16,38 @@ from corelane.runtime.targets.tiling import WARPS
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rows", [1, 70])
+@pytest.mark.parametrize("rows", [3, 70])
 def test_a_skinny_product_is_split_through_shared_memory(rows):
     x, weight, bias = (normal(*shape, dtype=np.float16) for shape in ((rows, 8200), (200, 8200), (200,)))
     with on_gpu() as builds:
         got = ops.linear(x, weight, bias)
-        assert "is staged" in builds.notes and "global memory" not in builds.notes
+        assert "from core to core" in builds.notes and "global memory" not in builds.notes
     assert error(got, x.astype(float) @ weight.astype(float).T + bias) < 1e-3
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("length", "causal"), [(1, True), (5, True), (5, False)])
+@pytest.mark.parametrize(("length", "causal"), [(1, True), (5, True), (5, False), (100, True)])
 def test_decoding_splits_the_keys(length, causal):
     q, k, v = normal(2, 4, length, 64, dtype=np.float16), *normal(2, 2, 2, 1100, 64, dtype=np.float16)
     with on_gpu() as builds:
         got = ops.attention(q, k, v, causal=causal)
-        assert "is staged" in builds.notes and "global memory" not in builds.notes
+        assert "`shares`" in builds.notes and "global memory" not in builds.notes
+        assert [launch["early"] for launch in builds.last.facts["launches"]] == [False, builds.hopper]
     mask = torch.ones(length, 1100).tril(1100 - length).bool() if causal else None
     want = F.scaled_dot_product_attention(*(torch.from_numpy(x).double() for x in (q, k, v)), mask, enable_gqa=True)
     assert error(got, want) < 2e-3
+
+
+@pytest.mark.slow
+def test_parts_that_see_no_key_add_nothing():
+    q, k, v = normal(3, 6, 1, 40, dtype=np.float16), *normal(2, 3, 2, 900, 40, dtype=np.float16)
+    mask = np.arange(900) >= np.array([0, 890, 900])[:, None, None, None]
+    with on_gpu() as builds:
+        got = ops.attention(q, k, v, mask=mask)
+        assert "`shares`" in builds.notes
+    given = (torch.from_numpy(x[:2]).double() for x in (q, k, v))
+    assert error(got[:2], F.scaled_dot_product_attention(*given, torch.from_numpy(mask[:2]), enable_gqa=True)) < 2e-3
+    assert (got[2] == 0).all()
 
 
 @pytest.mark.slow
@@ -58,7 +71,7 @@ def test_one_rows_products_in_a_program_share_a_ring_of_weights(n, k, dtype):
 
 
 def test_a_transposed_left_operand_is_used_where_it_lies():
-    a, b = normal(200, 136, dtype=np.float16), normal(200, 72, dtype=np.float16)
+    a, b = normal(200, 1360, dtype=np.float16), normal(200, 720, dtype=np.float16)
     with on_gpu() as builds:
         got = ops.matmul(a.T, b)
         assert ("uses wgmma" in builds.notes and "a copy of `a` uses TMA" in builds.notes) == builds.hopper
