@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
@@ -11,12 +11,16 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
 
+def _asks_where(launch: ir.Launch) -> bool:
+    """Whether it ever asks in which slot a block lies."""
+    everything = list(walk.launch_statements(launch))
+    return bool(walk.find(everything, ir.SlotNumber)) or any(isinstance(s, ir.Rebind) for s in everything)
+
+
 def _producers(launch: ir.Launch, unshared: Collection[ir.Tensor]) -> list[ir.Program]:
     """The programs that share no tensor with the others, in a launch that never asks where a block lies."""
-    everything = list(walk.launch_statements(launch))
-    if walk.find(everything, ir.SlotNumber) or any(isinstance(s, ir.Rebind) for s in everything):
-        return []
-    return [p for p in launch.programs if effects.tensors(effects.touched(p.body)).issubset(unshared)]
+    programs = () if _asks_where(launch) else launch.programs
+    return [p for p in programs if effects.tensors(effects.touched(p.body)).issubset(unshared)]
 
 
 def _only_feeds(use: RingUse, program: ir.Program) -> bool:
@@ -71,4 +75,16 @@ def may_shrink(use: RingUse, constant: set[ir.Tensor]) -> dict[ir.Ring, int]:
                 )
                 least = 1 if is_prompt else 2
                 found |= {ring: least for ring in use.launch.rings if ring in rings and use.holds_one(ir.Wait, ring)}
-    return found
+    return (dict.fromkeys(_drained(use), 1) if alone_on_core and not _asks_where(use.launch) else {}) | found
+
+
+def _drained(use: RingUse) -> Iterator[ir.Ring]:
+    """The rings of programs that wait for nothing but one producer's blocks, each in the order in which it comes."""
+    for consumer in use.launch.programs:
+        rings = use.rings(consumer, ir.Wait)
+        producers, alone = use.users(ir.Reserve, *rings), use.users(ir.Wait, *rings) == [consumer]
+        if len(producers) == 1 and alone and not use.rings(consumer, ir.Reserve) and use.holds_singly(consumer):
+            takes = use.nesting(producers[0], rings)
+            is_prompt = takes == [True, False] * (len(takes) // 2) and use.holds_one(ir.Reserve, *rings)
+            if consumer.role != "compute" and is_prompt and use.same_order(producers[0], consumer, rings):
+                yield from (ring for ring in use.launch.rings if ring in rings)

@@ -89,7 +89,6 @@ class LaunchPlan:
             raise CompileError(f"a GPU runs at most {_MOST_PROGRAMS} programs on a core", launch.programs[-1].span)
         self.cores = math.prod(launch.grid)
         self.statements = list(walk.launch_statements(launch))
-        self.ring_use = RingUse(launch)
         self.communicates = any(map(walk.communicates, self.statements))
         programs = sorted(launch.programs, key=lambda program: program.role != "compute")
         self.roles = [Role(p, Facts.throughout(context.kernel, launch.grid, p.body)) for p in programs]
@@ -97,6 +96,7 @@ class LaunchPlan:
         self.movers = [role for role in self.roles if not role.computes]
         unaliased = {tensor for tensor in context.kernel.tensors if tensor.name not in context.aliased}
         self.constant = unaliased - walk.written_tensors(launch)
+        self.ring_use = RingUse(launch, self.constant)
         self.fast_math = precision.fast_math(launch)
         self.storage: dict[Owner, Storage] = {}
         self.boxes: dict[Move, Boxes] = {}
@@ -141,8 +141,8 @@ class LaunchPlan:
     def _settle(self) -> None:
         """Registers, layouts and copies depend on what fits in shared memory, and the other way round.
 
-        While it is full: rings shrink to two slots, memories share bytes by lifetime, and then the one that is least
-        missed goes to global memory. Before that is an operand or a loaded ring, rings shrink to one slot.
+        While it is full: rings shrink to two slots, memories share bytes by lifetime, results keep one slot, and then
+        the one that is least missed goes to global memory. Before that is an operand or a loaded ring, all keep one.
         """
         light, given = self.architecture.tma, dict(self._global)
         while True:
@@ -189,7 +189,8 @@ class LaunchPlan:
                 self.storage |= {r: replace(self.storage[r], depth=min(r.depth, depth)) for r in least}
         self._overlays = self._is_full()
         for ring in sorted(least, key=lambda ring: -ring.slot_bytes):
-            if max(least[ring], self._fewest_slots) == 1 and self._is_full():
+            is_result = self.compute in self.users(ring, ir.Push)
+            if least[ring] == 1 and (is_result or self._fewest_slots == 1) and self._is_full():
                 self.storage[ring] = replace(self.storage[ring], depth=1)
 
     def _is_full(self) -> bool:
@@ -202,8 +203,14 @@ class LaunchPlan:
     def _least_missed(self) -> Owner:
         operands = self.operands
         excess = self._shared_bytes() - self.architecture.shared_bytes
-        sizes = {memory: home.nbytes for memory, home in self.storage.items() if home.shared}
-        return max(sizes, key=lambda m: (m not in operands and 4 * sizes[m] >= excess, sizes[m]))
+        places = self._places()
+
+        def worth(memory: Owner) -> tuple[bool, bool, int]:
+            own, others = places[memory], (at for other, at in places.items() if other is not memory)
+            is_guest = any(at.start <= own.start and own.stop <= at.stop for at in others)  # it takes no room
+            return not is_guest, memory not in operands and 4 * len(own) >= excess, len(own)
+
+        return max(places, key=worth)
 
     def _may_share(self, a: Owner, b: Owner) -> bool:
         lifetimes = self._lifetimes

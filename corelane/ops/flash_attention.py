@@ -5,10 +5,12 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any
 
 import corelane.tile as T
 from corelane.ops.operands import broadcast, dense_rows, fitting, float_type, operation, require, sum_type, tiling_for
+from corelane.ops.traced import Traced
 from corelane.runtime.targets.tiling import Tiling
 
 _LEAST_KEYS, _MOST_PARTS = 768, 32  # fewer keys take less time than merging parts would
@@ -134,6 +136,12 @@ def _merge(shares: Any, levels: Any, out: Any, dtype: str, heads_first: bool) ->
         T.copy(result, out[item, head, row, 0] if heads_first else out[item, row, head, 0])
 
 
+@cache
+def _for_few_rows(cores: int) -> Any:
+    """The mapper takes dynamic sizes to be large, and would start many idle cores for the merge."""
+    return attention_kernel.using(mapping={"grid": (1, cores), "split": False, "fuse": False})
+
+
 def default_tiles(tiling: Tiling, dtype: str, length: int, dim: int) -> tuple[int, int]:
     if tiling.unit:
         wide = max(min(16384 // dim, 256) // tiling.unit, 1) * tiling.unit  # each step costs one row a lot
@@ -172,8 +180,10 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
         q, mask = q.reshape(*rows, dim), mask if mask is None else mask.reshape(*rows, k.shape[2])
     tiles = default_tiles(tiling, dtype, q.shape[2], dim)
     q, k, v = map(dense_rows, (q, k, v))
-    parts = 1
+    kernel, parts = attention_kernel, 1
     if tiling.warps and length <= tiles[0] and k.shape[2] >= _LEAST_KEYS:  # a block for each head may be too few
         parts = min(max(tiling.cores // max(batch * q.shape[1], 1), 1), _MOST_PARTS)
-    out = attention_kernel(q, k, v, mask, mask_type, dtype, causal, scale, *tiles, None, packed, parts)
+        if parts > 1 and tiles[0] == 16 and type(q) is not Traced:
+            kernel = _for_few_rows(tiling.cores)
+    out = kernel(q, k, v, mask, mask_type, dtype, causal, scale, *tiles, None, packed, parts)
     return out.reshape(batch, heads, 1, v.shape[3]) if packed else out.swapaxes(1, 2)  # as the next layer wants it

@@ -10,11 +10,16 @@ from typing import Any, NamedTuple
 
 from corelane.runtime.targets.tiling import Tiling
 
-# For one multiprocessor of an H100, in a nanosecond. Other cards have much the same proportions.
-_MULTIPLY_ADDS, _SHARED, _FROM_DRAM, _TO_ANOTHER = 3200, 240, 28, 35  # and then bytes
-_START, _STEP, _HOP, _STAGING = 500, 170, 800, 4000  # nanoseconds: a block, the least step, a partial result
-_HEIGHTS, _WIDTHS, _PARTS = (16, 32, 64, 128), (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256), (1, 2, 4, 8)
+# Fitted to one multiprocessor of an H100 and an H200, with `benchmarks/gpu_ops.py rivals`. In a nanosecond:
+_MULTIPLY_ADDS, _WARP_MULTIPLY_ADDS, _RESULTS = 3500, 900, 10  # by wgmma, and by mma.sync
+_SHARED, _FROM_CACHE, _FROM_DRAM, _TO_ANOTHER = 250, 105, 20, 20  # bytes
+_PADDING = 27  # elements that a load makes up, beyond a tensor's edge
+# Nanoseconds: the least for a step, and for one of mma.sync's depth; a partial result, and more if it is staged.
+_STEP, _CHAIN, _HOP, _STAGING = 160, 1.5, 2500, 2500
+_SHAPES = [*product((16, 32), (8, 16, 32, 64, 128)), *product((64, 128), (16, 48, *range(32, 257, 32)))]
+_PARTS = 1, 2, 4, 8
 _SLOT_BYTES = 32 << 10  # smaller tiles go deeper, up to this, so that enough bytes are in flight
+_MOST_STAGES, _CONTROL_BYTES = 8, 2048
 
 
 class Choice(NamedTuple):
@@ -35,24 +40,27 @@ def ranked(tiling: Tiling, dtype: str, batch: int, m: int, n: int, k: int, most_
 
 def _choices(tiling: Tiling, batch: int, m: int, n: int, k: int, most_parts: int) -> Iterator[Choice]:
     reading = 2 * batch * (m * k + k * n + m * n) / (_FROM_DRAM * tiling.cores)
-    for bm, bn, parts in product(_HEIGHTS, _WIDTHS, _PARTS):
+    for (bm, bn), parts in product(_SHAPES, _PARTS):
         bk = max(bk for bk in (64, 128, 256, 512) if bk == 64 or bk <= min(_SLOT_BYTES / 2 / (bm + bn), k / 4 / parts))
         # Shared memory holds the result, two partial results in float32, and slots of the operands.
-        stages = min((tiling.shared_bytes - 2048 - bm * bn * (2 if parts == 1 else 10)) // (2 * bk * (bm + bn)), 8)
+        room = tiling.shared_bytes - _CONTROL_BYTES - bm * bn * (2 if parts == 1 else 10)
+        stages = min(room // (2 * bk * (bm + bn)), _MOST_STAGES)
         if stages < (2 if parts == 1 else 4) or parts > min(most_parts, tiling.cores):
             continue
-        rounds = math.ceil(batch * math.ceil(m / bm) * math.ceil(n / bn) / (tiling.cores // parts))
-        step = max(_step(bm, bn, -m % bm) * bk, _STEP)
-        working = rounds * (math.ceil(k / bk / parts) * step + _START + bm * bn / 40)
+        rows = math.ceil(m / bm)
+        rounds = math.ceil(batch * rows * math.ceil(n / bn) / (tiling.cores // parts))
+        step = max(_for_unit_depth(bm, bn, -m % bm / (rows if rounds > 1 else 1)) * bk, _STEP)
+        working = rounds * (math.ceil(k / bk / parts) * step + bm * bn / _RESULTS)
         adding = rounds * math.log2(parts) * (_HOP + 4 * bm * bn / _TO_ANOTHER) + _STAGING * (parts > 2)
-        yield Choice((working**4 + reading**4) ** 0.25 + adding, (bm, bn, bk, stages), parts)
+        yield Choice((working**3 + reading**3) ** (1 / 3) + adding, (bm, bn, bk, stages), parts)
 
 
-def _step(bm: int, bn: int, padding: int) -> float:
-    loading = (2 * (bm + bn) / 140) + padding / 20
+def _for_unit_depth(bm: int, bn: int, padding: float) -> float:
+    """The time of the busiest of the loads, the tensor cores and shared memory; loads always count a little."""
+    loading = 2 * (bm + bn) / _FROM_CACHE + padding / _PADDING
     if bm < 64:
-        return max(1.06, bm * bn / 1200, loading, (8 * bm + 4 * bn) / _SHARED)
-    return max(bm * bn / _MULTIPLY_ADDS, 2 * (bm // 64 * (64 + bn) + bm + bn) / _SHARED, loading)
+        return max(loading, bm * bn / _WARP_MULTIPLY_ADDS, _CHAIN)
+    return 0.8 * max(loading, bm * bn / _MULTIPLY_ADDS, 2 * (bm // 64 * (64 + bn) + bm + bn) / _SHARED) + 0.2 * loading
 
 
 @lru_cache(maxsize=32)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 
 from corelane.dataflow import ir
 from corelane.dataflow.ir import walk
@@ -30,7 +31,9 @@ def mutable_variables(body: ir.Body) -> set[ir.Var]:
 
 
 class Definitions:
-    def __init__(self, body: ir.Body) -> None:
+    def __init__(self, body: ir.Body, constant: Collection[ir.Tensor] = ()) -> None:
+        """A load from a `constant` tensor counts as a function of its indices."""
+        self._constant = constant
         self.counts, self.mutable = Counter(walk.assigned(body)), mutable_variables(body)
         assignments = (s for s in walk.statements(body) if isinstance(s, ir.Assign) and self.is_single(s.var))
         self.values = {s.var: s.value for s in assignments}
@@ -47,7 +50,8 @@ class Definitions:
     def is_invariant(self, node: object) -> bool:
         """Whether expressions keep their values for as long as their variables are in scope."""
         leaves = walk.find(node, (ir.Var, ir.Load, ir.SlotNumber))
-        return all(isinstance(leaf, ir.Var) and leaf not in self.mutable for leaf in leaves)
+        varying = (leaf for leaf in leaves if not isinstance(leaf, ir.Load) or leaf.memory not in self._constant)
+        return all(isinstance(leaf, ir.Var) and leaf not in self.mutable for leaf in varying)
 
     def is_small(self, node: ir.Expr) -> bool:
         """Whether `expanded` gives a tree that later analyses can afford to walk."""

@@ -21,8 +21,9 @@ def _steps(statements: Iterable[ir.Stmt], rings: Collection[ir.Ring]) -> list[Ri
 
 
 class RingUse:
-    def __init__(self, launch: ir.Launch) -> None:
-        self.launch = launch
+    def __init__(self, launch: ir.Launch, constant: Collection[ir.Tensor] = ()) -> None:
+        """Programs that read the same elements of `constant` tensors get the same values."""
+        self.launch, self._constant = launch, constant
         steps = ((p, s) for p in launch.programs for s in walk.statements(p.body) if isinstance(s, RingStep))
         self._steps = [(program, type(s), walk.ring_of(s)) for program, s in steps]
 
@@ -69,7 +70,7 @@ class RingUse:
         """
         if any(isinstance(s, _JUMPS) for s in walk.statements(a.body + b.body)):
             return False
-        ours, theirs = (_order(p.body, rings, Definitions(p.body), {}) for p in (a, b))
+        ours, theirs = (_order(p.body, rings, Definitions(p.body, self._constant), {}) for p in (a, b))
         return _unordered(ours) == _unordered(theirs) if loosely else ours == theirs
 
     def in_step(self, loop: ir.For) -> bool:

@@ -18,6 +18,7 @@ from corelane.polyhedral.staging.boxes import staged, unstaged
 from corelane.polyhedral.staging.frames import find_frames, framed, without_repeats
 from corelane.polyhedral.staging.guards import unconditional
 from corelane.polyhedral.staging.lifetimes import Slotted, slotted
+from corelane.polyhedral.staging.pieces import in_pieces
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def prepare(
             return known
         return BlockProgram(replace(launch, body=body), scalars, sizes)
 
-    block = analysed(_with_resets(launch, scalars))
+    block = analysed(in_pieces(_with_resets(launch, scalars), names))
     room = machine.staging_room(launch.body)
     block = analysed(unconditional(block, solver), block)
     block = analysed(staged(block, aliases, names, room, thorough=not machine.has_caches), block)

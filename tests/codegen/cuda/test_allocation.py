@@ -93,6 +93,72 @@ def test_a_result_takes_the_place_of_a_stream_of_operands(gpu, rows):
     assert "share memory" in gpu.notes and "global memory" not in gpu.notes and "1 slots" not in gpu.notes
 
 
+@T.jit
+def project_halves(x, keys, counts, width: int):
+    """The resident tile is loaded and used in two pieces, and a tensor says how many tiles stream past it."""
+    rows, length = T.const("rows, length")
+    x: T.Tensor((rows, width + 64), "float16")
+    keys: T.Tensor((length, width), "float16")
+    counts: T.Tensor((rows // 64,), "int32")
+    out = T.empty((rows, width), "float16")
+    with T.Kernel(rows // 64) as block:
+        mine, theirs = T.alloc_shared((64, width + 64), "float16"), T.alloc_shared((64, width), "float16")
+        scores, weights = T.alloc_fragment((64, 64), "float32"), T.alloc_shared((64, 64), "float16")
+        total = T.alloc_fragment((64, width), "float32")
+        T.copy(x[block * 64 : block * 64 + 64, :width], mine[:, :width])
+        T.copy(x[block * 64 : block * 64 + 64, width:], mine[:, width:])
+        T.clear(total)
+        for step in T.Pipelined(counts[block], num_stages=2):
+            T.copy(keys[step * 64, 0], theirs)
+            T.gemm(mine[:, :width], theirs, scores, transpose_B=True, clear_accum=True)
+            T.gemm(mine[:, width:], theirs[:, :64], scores, transpose_B=True)
+            for i, j in T.Parallel(64, 64):
+                weights[i, j] = T.max(T.min(scores[i, j], 1), -1)
+            T.gemm(weights, theirs, total)
+        T.copy(total, out[block * 64, 0])
+    return out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("blocks", cases([3], 400))
+def test_pieces_and_loaded_trip_counts_cost_no_room(gpu, blocks):
+    width = 512 if gpu.path == "native" else 384
+    x, keys, counts = small(64 * blocks, width + 64), small(320, width), np.arange(blocks, dtype="i4") * 2 % 6
+    scores = x.astype("f4") @ np.concatenate([keys, keys[:, :64]], 1).T.astype("f4")
+    seen = np.arange(320) // 64 < counts.repeat(64)[:, None]
+    np.testing.assert_array_equal(project_halves(x, keys, counts, width), np.clip(scores, -1, 1) * seen @ keys)
+    assert "share memory" in gpu.notes and "global memory" not in gpu.notes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_order", [True, False])
+def test_a_ring_of_results_keeps_one_slot_if_it_is_drained_in_order(gpu, in_order):
+    @cl.kernel(grid=(1, 2))
+    def two_results(out):
+        first, second = (cl.CircularBuffer((128, 128), cl.float32, 2) for _ in range(2))
+        me, run = cl.core()[1], (0,) if in_order else (0, 1)
+
+        @cl.compute
+        def compute():
+            for t in range(6):
+                with first.reserve() as slot:
+                    slot.store(t)
+                with second.reserve() as slot:
+                    slot.store(t + 10)
+
+        @cl.datamovement
+        def write():
+            for t in range(0, 6, len(run)):
+                for side, ring in ((0, first), (1, second)):
+                    for n in run:
+                        with ring.wait() as slot:
+                            cl.copy(slot, out[me, side, t + n]).wait()
+
+    two_results(out := poisoned((2, 2, 6, 128, 128), "f4"))
+    assert (out == np.add.outer([0, 10], range(6))[..., None, None]).all()
+    assert ("1 slots" in gpu.notes) == in_order != ("global memory" in gpu.notes)
+
+
 @pytest.mark.slow
 def test_buffers_take_turns(gpu):
     @cl.kernel(grid=(1, 3))

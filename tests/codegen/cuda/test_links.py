@@ -238,7 +238,7 @@ def test_cores_that_get_the_same_signals_share_a_counter(gpu, grid):
 
 @needs_gpu
 def test_a_core_outside_a_counters_rectangle_sees_none_of_its_signals(gpu):
-    with pytest.raises(cl.DeadlockError, match="`written`"):
+    with pytest.raises(cl.DeadlockError, match=r"`written`|`read`"):  # whichever wait gives up first
         cl.kernel(rounds_of_sums, grid=(4, 5), check=False, timeout=0.2)(np.zeros((2, 4, 5), "i8"), 3)
 
 
