@@ -9,7 +9,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
-from corelane.codegen.cuda import advice, conversions, forwarding, masks, overlap, ptx, rings
+from corelane.codegen.cuda import advice, conversions, forwarding, loops, masks, overlap, ptx, rings
 from corelane.codegen.cuda.access import MemoryEmitter
 from corelane.codegen.cuda.frame import LaunchFrame, sites, workspace
 from corelane.codegen.cuda.plan import Context, LaunchPlan, Role
@@ -50,6 +50,7 @@ def pipeline_loops(kernel: ir.Kernel, code: PtxModule) -> ir.Kernel:
 
 PASSES: tuple[Pass[PtxModule], ...] = (
     forward_loads,
+    loops.unroll_in_maps,
     masks.fold_masks,
     conversions.convert_layouts,
     plan_launches,

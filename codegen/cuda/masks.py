@@ -7,7 +7,6 @@ s += q @ k                                        ->    if ~(63 <= n):
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from corelane.dataflow import ir
@@ -50,7 +49,7 @@ def _formula(statement: ir.Stmt) -> ir.Store | None:
 
 
 def _after_product(statement: ir.Stmt, total: ir.Memory) -> list[ir.Stmt] | None:
-    """If a statement fills a total with zeros, and perhaps infinities, what does as well once it holds a product."""
+    """If a statement fills a total with zeros, and perhaps one other number, what does as well after a product."""
     store = _formula(statement)
     if store is None or store.memory is not total or total.dtype is not float32:
         return None
@@ -60,7 +59,9 @@ def _after_product(statement: ir.Stmt, total: ir.Memory) -> list[ir.Stmt] | None
     value, zero, own = store.value, ex.const(0, float32), ir.Load(total, store.indices)
     if value == zero:
         return []
-    if not isinstance(value, ir.Where) or {value.then, value.otherwise} != {zero, ex.const(-math.inf, float32)}:
+    if not isinstance(value, ir.Where) or zero not in (choices := (value.then, value.otherwise)):
+        return None
+    if not all(isinstance(choice, ir.Const) for choice in choices):
         return None
     sides = (own if side == zero else ex.op("add", own, side) for side in (value.then, value.otherwise))
     return [replace(statement, body=(replace(store, value=ex.where(value.condition, *sides)),))]

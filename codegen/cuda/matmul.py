@@ -27,6 +27,7 @@ _NAMES = {
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 _UNROLLED_DEPTH = 64  # of the inner dimension, in a loop of mma.sync
 _FULL_TILE, _UNROLLED_STEPS = 64, 16  # with so many sums a thread, few warps are there to hide the operands' latency
+_SMALL_TILE = 16  # sums a thread, whose operands are few enough to load several steps ahead
 _TRUE = Value("i1", "1")
 _FENCE = "wgmma.fence.sync.aligned;"
 _COMMIT = "wgmma.commit_group.sync.aligned;"
@@ -221,7 +222,8 @@ class MatmulEmitter:
         text = f"{name} {ptx.operands(0, 4)}, {ptx.operands(4, 4)}, {ptx.operands(8, 2)}, {ptx.operands(0, 4)};"
         places = {cell: f.variable(self.type, value) for cell, value in sums.items()}
         quick = a.dtype.bits == 16 and team.storage(self.statement.b.memory).shared
-        unrolled = self.depth if held else math.gcd(self.depth, _UNROLLED_DEPTH) if quick else step
+        most = _UNROLLED_DEPTH if quick else 4 * step if len(places) <= _SMALL_TILE else step
+        unrolled = self.depth if held else math.gcd(self.depth, most)
         with team.count(self.depth, unrolled) as iteration:
             sums.update({cell: f.load(self.type, place) for cell, place in places.items()})
             for inner in map(iteration.plus, range(0, unrolled, step)):

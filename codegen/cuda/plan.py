@@ -281,13 +281,16 @@ class LaunchPlan:
         inner, *outer = depths.may_grow(self.ring_use, unshared, in_order) or [[]]
         wishes = [(inner, depth) for depth in range(2, _DEEPEST + 1)]
         wishes[_AMPLE - 1 : _AMPLE - 1] = [([ring], 2) for rings in outer for ring in rings]
+        # ptxas may need fewer registers than were feared. All the grid's blocks then run at once, if memory lets them.
+        room = self._room(-(-self.cores // self.architecture.multiprocessors))
+        room = room if not self.operands and self._shared_bytes() <= room else self._room(self.blocks)
         for wanted, depth in wishes:
             rings = {r for r in wanted if self.storage[r].shared and self.storage[r].depth == depth - 1}
             before, self.storage = (
                 self.storage,
                 self.storage | {r: replace(self.storage[r], depth=depth) for r in rings},
             )
-            if rings and self._shared_bytes() > self._room(self.blocks):
+            if rings and self._shared_bytes() > room:
                 self.storage = before
         changed = [r for r in self.launch.rings if self.storage[r].depth != r.depth]
         self.notes += [f"`{r.name}` has {self.storage[r].depth} slots instead of {r.depth}" for r in changed]

@@ -9,6 +9,7 @@ from corelane.codegen.cuda import (
     copies,
     direct_pipes,
     effects,
+    loops,
     matmul,
     network,
     pipes,
@@ -286,7 +287,9 @@ class ProgramEmitter:
         signed = s.var.dtype.kind == "int"
         start, stop, step = (ptx.resized(f, team.value(part), type, signed) for part in (s.start, s.stop, s.step))
         may_wrap = ex.constant(s.step) not in (1, -1) and sum(max(map(abs, bounds)) for bounds in ranges[1:]) >= 1 << 63
-        with f.loop(start, stop, ex.constant(s.step) or step, type, may_wrap) as index:
+        conditions = loops.search_conditions(team, s)
+        stride = ex.constant(s.step) or step
+        with loops.search(team, s, conditions) if conditions else f.loop(start, stop, stride, type, may_wrap) as index:
             f.store(ptx.resized(f, index, f"i{s.var.dtype.bits}", signed=True), team.variable(s.var))
             for tile in self.prefetched.get(s, ()):
                 prefetches.fetch(team, tile, f.binary("sub", stop, index))

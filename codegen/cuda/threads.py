@@ -11,6 +11,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.ir import walk
 from corelane.dataflow.passes.packed_products import PlaneProduct
 
+_SLOW_ELEMENT = 16  # a branch with an atomic in it takes one element at a time, and waits for each
 _MOST_EXCHANGED = 4096  # bytes at a time
 
 
@@ -30,6 +31,8 @@ def compute_threads(statements: list[ir.Stmt], wgmma: bool) -> int:
     if packed := [packed_shapes.threads(s.sums) for s in statements if isinstance(s, PlaneProduct)]:
         return max(packed)
     shapes = [s.shape for s in statements if isinstance(s, ir.Map)] + [s.dst.shape for s in matmuls]
+    atomics = (s for s in statements if isinstance(s, ir.Map) and walk.find(s.body, ir.Atomic))
+    shapes += [(*s.shape, _SLOW_ELEMENT) for s in atomics if not matmuls and walk.find(s.body, ir.If)]
     shapes += [s.src.shape for s in statements if isinstance(s, ir.Reduce | ir.Scan)]
     largest = max(map(math.prod, shapes), default=1)
     if matmuls:

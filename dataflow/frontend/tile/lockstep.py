@@ -40,7 +40,7 @@ class Threads:
 
 
 def in_lockstep(body: ir.Body, threads: Threads, names: Names) -> ir.Body:
-    return body if threads.number is None else _Lockstep(body, threads, threads.number, names).lowered(body, None)
+    return body if threads.number is None else _Lockstep(body, threads, threads.number, names).lowered(body, ex.TRUE)
 
 
 def recomputation(wanted: object, formulas: dict[ir.Var, ir.Assign]) -> ir.Body:
@@ -114,7 +114,8 @@ class _Lockstep:
 
     # Rewriting.
 
-    def lowered(self, body: ir.Body, mask: ir.Buffer | None) -> ir.Body:
+    def lowered(self, body: ir.Body, mask: ir.Expr) -> ir.Body:
+        """`mask` says whether the thread with `number` runs it."""
         result: list[ir.Stmt] = []
         for s in body:
             if isinstance(s, Barrier) or (isinstance(s, ir.Assign) and s.var in self.formulas):
@@ -143,7 +144,7 @@ class _Lockstep:
             and max(written.values(), default=0) < 2
         )
 
-    def _masked(self, branch: ir.If, outer: ir.Buffer | None) -> ir.Body:
+    def _masked(self, branch: ir.If, outer: ir.Expr) -> ir.Body:
         """Both masks are made before either side runs, since it may change the condition."""
         masks: list[ir.Stmt] = []
         sides: list[ir.Stmt] = []
@@ -151,14 +152,27 @@ class _Lockstep:
         for condition, side in ((branch.condition, branch.then), (ex.op("not", branch.condition), branch.otherwise)):
             if not side:
                 continue
+            if fixed := self._fixed(ex.all_of(outer, condition)):
+                sides += self.lowered(side, fixed) if fixed != ex.FALSE else ()
+                continue
             mask = ir.Buffer(self.names.fresh("active"), dtypes.bool_, (self.count,), span=span)
-            masks.append(self._on_each((ir.Store(mask, (self.number,), ex.FALSE, span=span),), None, branch))
+            masks.append(self._on_each((ir.Store(mask, (self.number,), ex.FALSE, span=span),), ex.TRUE, branch))
             masks.append(self._on_each((ir.Store(mask, (self.number,), condition, span=span),), outer, branch))
             taken, thread = ir.Var(self.names.fresh("taken"), dtypes.bool_), ir.Var(self.names.fresh("thread"))
-            noted = ir.Assign(taken, ex.op("or", taken, ex.load(mask, [thread])), span=span)
+            noted = ir.If(ex.load(mask, [thread]), (ir.Assign(taken, ex.TRUE, span=span),), span=span)
             sides += [ir.Assign(taken, ex.FALSE, span=span), *walk.loop_nest([(thread, self.count)], (noted,), span)]
-            sides.append(ir.If(taken, self.lowered(side, mask), span=span))
+            sides.append(ir.If(taken, self.lowered(side, ex.load(mask, [self.number])), span=span))
         return (*masks, *sides)
+
+    def _fixed(self, condition: ir.Expr) -> ir.Expr | None:
+        """A condition that a thread's number alone decides, in terms of that. It is FALSE if no thread meets it."""
+        for var, assignment in reversed(self.formulas.items()):
+            condition = walk.substitute(condition, {var: assignment.value})
+        if walk.find(condition, (ir.Var, ir.Load)) != [self.number] or walk.tree_size(condition) > walk.LARGEST_TREE:
+            return None
+        answers = (walk.substitute(condition, {self.number: ex.index(n)}) for n in range(self.count))
+        first = next((answer for answer in answers if answer != ex.FALSE), ex.FALSE)
+        return condition if first == ex.TRUE else first if first == ex.FALSE else None
 
     def _check(self, statement: ir.Stmt) -> None:
         for s in walk.statements([statement]):
@@ -174,11 +188,13 @@ class _Lockstep:
                         "A thread's index may share out serial loops, elements and copies. Here, use the loop's own.",
                     )
 
-    def _on_each(self, body: ir.Body, mask: ir.Buffer | None, like: ir.Stmt) -> ir.Map:
+    def _on_each(self, body: ir.Body, mask: ir.Expr, like: ir.Stmt) -> ir.Map:
         inside, thread = set(walk.assigned(body)), ir.Var(self.names.fresh("thread"))
         body = (*recomputation(body, {var: s for var, s in self.formulas.items() if var not in inside}), *body)
         body = self._rewritten(body, thread)
-        guarded = (ir.If(ex.load(mask, [thread]), body, span=like.span),) if mask else body
+        guarded = (
+            body if mask == ex.TRUE else (ir.If(walk.substitute(mask, {self.number: thread}), body, span=like.span),)
+        )
         return ir.Map((thread,), (self.count,), guarded, span=like.span)
 
     def _rewritten(self, body: ir.Body, thread: ir.Var) -> ir.Body:

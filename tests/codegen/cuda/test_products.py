@@ -161,10 +161,10 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("hides", cases([False], True))
+@pytest.mark.parametrize("sides", cases([(0.0, -np.inf), (-1e4, 0.0)], (-np.inf, 0.0)))
 @pytest.mark.parametrize("name", cases(["window"], "causal", "outside"))
-def test_a_mask_under_a_product_is_skipped_only_where_it_hides_nothing(gpu, name, hides):
-    mask, sides = MASKS[name], (-np.inf, 0.0) if hides else (0.0, -np.inf)
+def test_a_mask_under_a_product_is_skipped_only_where_it_hides_nothing(gpu, name, sides):
+    mask = MASKS[name]
 
     def body(p, q, count):
         result, scores = cl.empty((6, 64, 64)), cl.empty((64, 64))

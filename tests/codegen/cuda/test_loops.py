@@ -1,0 +1,85 @@
+"""Short loops in maps, and long serial loops in which few iterations do anything."""
+
+import numpy as np
+import pytest
+from blockwise import poisoned
+from gpu import cases
+
+import corelane as cl
+from corelane.compat import tilelang
+from corelane.compat.tilelang import language as T
+
+rng = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("taps", cases([3], 1, 8, 40))
+def test_a_short_loop_in_a_map_is_unrolled_into_vectors(gpu, taps):
+    @cl.kernel(grid=(1, 1))
+    def mix(weights, x, out):
+        @cl.compute
+        def compute():
+            for i, j in cl.parallel(4, 512):
+                total = x[0, j] * 0
+                for n in range(taps):
+                    total = total * 2 + weights[n, i] * x[n, j]
+                out[i, j] = total
+
+    weights, x = rng.integers(-3, 4, (taps, 4)), rng.integers(-3, 4, (taps, 512))
+    mix(weights.astype("i8"), x.astype("i8"), out := poisoned((4, 512), "i8"))
+    np.testing.assert_array_equal(out, (weights.T << np.arange(taps)[::-1]) @ x)
+    assert (b"ld.global.v2.b64" in gpu.last.files["ptx"]) or taps == 40
+
+
+@pytest.mark.parametrize(("start", "stop"), cases([(3, 200)], (0, 64), (31, 1000)))
+@pytest.mark.parametrize("is_steady", [True, False])
+def test_a_search_visits_what_it_finds_in_order(gpu, start, stop, is_steady):
+    """Unless it `is_steady`, each find raises the bar for the next, so no later iteration can be tried early."""
+
+    @tilelang.jit
+    def found(x):
+        x: T.Tensor((2, 1000), "int32")
+        out = T.empty((2, 1000), "int32")
+        with T.Kernel(2) as me:
+            held, count, bar = T.alloc_shared(1000, "int32"), T.alloc_var("int32"), T.alloc_var("int32", 50)
+            T.copy(x[me, 0], held)
+            for i in T.Parallel(1000):
+                out[me, i] = -1
+            for i in T.serial(start, stop):
+                if held[i] > (50 if is_steady else bar):
+                    if i % 3 != 0:
+                        out[me, count] = i
+                        count += 1
+                        bar = held[i]
+        return out
+
+    out = found(x := rng.integers(0, 60, (2, 1000)).astype("i4"))
+    for row, got in zip(x, out, strict=True):
+        want = []
+        for i in range(start, stop):
+            if row[i] > (row[want[-1]] if want and not is_steady else 50) and i % 3:
+                want.append(i)
+        assert got.tolist() == want + [-1] * (1000 - len(want))
+    assert (b"ballot" in gpu.last.files["ptx"]) == is_steady
+
+
+def test_a_branch_on_a_threads_number_keeps_no_mask(gpu):
+    @tilelang.jit
+    def halves(x):
+        x: T.Tensor((3, 96), "float32")
+        out = T.empty((3, 3, 96), "float32")
+        with T.Kernel(3, threads=96) as block:
+            thread, row = T.get_thread_binding(), T.alloc_shared(96, "float32")
+            T.copy(x[block, 0], row)
+            T.fill(out[block, :, :], 0)
+            if thread < 32:
+                T.copy(row, out[block, 0, 0])
+                if thread >= 40:
+                    T.copy(row, out[block, 1, 0])
+            elif row[thread] > 4:
+                T.copy(row, out[block, 2, 0])
+        return out
+
+    x = rng.integers(1, 5, (3, 96)).astype("f4")
+    x[0, 5] = x[1, 95] = 9
+    np.testing.assert_array_equal(halves(x), np.stack([x, 0 * x, x * [[0], [1], [0]]], 1))
+    assert "active_2" not in halves.get_kernel_source(x)
