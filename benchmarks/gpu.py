@@ -37,13 +37,15 @@ from examples.tile_rms_norm import rms_norm  # noqa: E402
 random = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
 
 
-def burst(function, repeats=11):
+def burst(function, repeats=11, lead=0):
     """The median seconds of single launches on a rested card, with its cache flushed before each."""
     flush = torch.empty(512 << 20, dtype=torch.uint8, device="cuda")
     torch.cuda.synchronize()
     time.sleep(0.1)
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
     for start, end in events:
+        if lead:
+            torch.cuda._sleep(lead)
         flush.zero_()  # it also keeps the host ahead, so that launching stays out of the time
         start.record()
         function()

@@ -28,7 +28,8 @@ CACHES = (1, 2048), (1, 32768), (8, 8192), (64, 2048)  # the batch, and the keys
 
 def ratio(title, ours, *peers):
     """Our speed over the quickest peer's."""
-    own, peer = burst(ours), min(map(burst, peers))
+    rounds = [(burst(ours), min(map(burst, peers))) for _ in range(3)]
+    own, peer = map(statistics.median, zip(*rounds, strict=True))
     print(f"{title}: {own * 1e6:.1f} us, and the peer {peer * 1e6:.1f}: {peer / own:.2f}x", flush=True)
     return peer / own
 

@@ -15,10 +15,10 @@ _NOTICEABLE_BYTES = 4096  # of a block
 _SMALLER = "Use smaller blocks, or fewer slots."
 
 
-def slow_paths(plan: LaunchPlan) -> Iterator[tuple[Span | None, str]]:
-    """Each with the place to blame, or None for the whole kernel."""
+def slow_paths(plan: LaunchPlan, most_cores: int) -> Iterator[tuple[Span | None, str]]:
+    """Each with the place to blame, or None for the whole kernel, whose widest launch has `most_cores`."""
     room = plan.architecture.multiprocessors
-    if 2 * plan.cores < room:
+    if plan.cores == most_cores and 2 * plan.cores < room:
         idle = f"its {plan.cores} cores leave most of the GPU's {room} multiprocessors idle"
         yield None, f"{idle}. Use a grid of about {room} cores; for a tile program, more blocks."
     yield from _memories(plan)

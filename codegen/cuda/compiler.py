@@ -50,7 +50,7 @@ def pipeline_loops(kernel: ir.Kernel, code: PtxModule) -> ir.Kernel:
 
 PASSES: tuple[Pass[PtxModule], ...] = (
     forward_loads,
-    loops.unroll_in_maps,
+    loops.unroll_loops,
     masks.fold_masks,
     conversions.convert_layouts,
     plan_launches,
@@ -144,7 +144,8 @@ def _entry(
 def _warnings(plan: LaunchPlan) -> list[tuple[int | None, str]]:
     """Code is cached without its lines, so each names the site of a statement."""
     places = {statement.span: n for n, (_, _, statement) in enumerate(sites(plan.context.kernel))}
-    return [(places.get(span) if span else None, text) for span, text in advice.slow_paths(plan)]
+    paths = advice.slow_paths(plan, max(math.prod(launch.grid) for launch in plan.context.kernel.launches))
+    return [(places.get(span) if span else None, text) for span, text in paths]
 
 
 def _facts(name: str, plan: LaunchPlan, frame: LaunchFrame) -> dict[str, Any]:

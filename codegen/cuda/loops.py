@@ -1,8 +1,9 @@
-"""Serial loops that would keep a GPU's threads from working together: short ones in maps, and long searches."""
+"""Serial loops that would leave a GPU's threads waiting: those in and around small maps, and searches."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -11,22 +12,49 @@ from corelane.codegen.cuda.access import MemoryEmitter
 from corelane.codegen.llvm.builder import Value
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
-from corelane.dataflow.analysis.dependence import constant_iterations
+from corelane.dataflow.analysis.definitions import mutable_variables
+from corelane.dataflow.analysis.dependence import constant_iterations, iteration_count
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 from corelane.dataflow.passes.manager import PassContext
 
 _MOST_UNROLLED = 16  # statements
+_COPIES, _SMALL_MAP = 8, 4096  # of a loop around maps, and the most operations of all their elements
 _LEAST_SEARCHED = 64  # iterations
 
 
-def unroll_in_maps(kernel: ir.Kernel, context: PassContext) -> ir.Kernel:
-    """Only a map's straight code is done a vector at a time."""
+def unroll_loops(kernel: ir.Kernel, context: PassContext) -> ir.Kernel:
+    """Only a map's straight code is done a vector at a time, and a small map has too few loads to hide their delay."""
+    return walk.with_programs(kernel, lambda _, program: _changed(program.body, mutable_variables(program.body)))
 
-    def changed(body: ir.Body) -> ir.Body:
-        return tuple(_unrolled_map(s) if isinstance(s, ir.Map) else walk.with_bodies(s, changed) for s in body)
 
-    return walk.with_programs(kernel, lambda _, program: changed(program.body))
+def _changed(body: ir.Body, mutable: set[ir.Var]) -> ir.Body:
+    """A loop stays as it is if its counter is `mutable`, and so may be read afterwards."""
+    inner = (
+        _unrolled_map(s) if isinstance(s, ir.Map) else walk.with_bodies(s, lambda b: _changed(b, mutable)) for s in body
+    )
+    return tuple(_widened(s) if isinstance(s, ir.For) and s.var not in mutable else s for s in inner)
+
+
+def _is_straight(body: Iterable[ir.Stmt]) -> bool:
+    return all(isinstance(s, ir.Assign | ir.Store) for s in body)
+
+
+def _widened(s: ir.For) -> ir.For:
+    """A loop around one small map, with several iterations in each."""
+    if not (values := constant_iterations(s)) or len(s.body) != 1 or not isinstance(inner := s.body[0], ir.Map):
+        return s
+    copies = math.gcd(iteration_count(values), _COPIES)
+    if (
+        copies == 1
+        or not _is_straight(inner.body)
+        or math.prod(inner.shape) * len(walk.find(inner, ir.Op)) > _SMALL_MAP
+    ):
+        return s
+    later = (ex.op("add", s.var, ex.const(n * values.step, s.var.dtype)) for n in range(1, copies))
+    maps = (walk.substitute(inner, {s.var: index}) for index in later)
+    body = inner, *(replace(each, body=tuple(map(replace, each.body))) for each in maps)
+    return replace(s, step=ex.const(copies * values.step, s.var.dtype), body=body)
 
 
 def _unrolled_map(statement: ir.Map) -> ir.Map:
@@ -40,8 +68,7 @@ def _unrolled(s: ir.Stmt, around: ir.Map) -> ir.Body:
     if not isinstance(s, ir.For) or not values or values[_MOST_UNROLLED:]:
         return (s,)
     body = [new for inner in s.body for new in _unrolled(inner, around)]
-    is_straight = all(isinstance(inner, ir.Assign | ir.Store) for inner in body)
-    if not is_straight or len(values) * len(body) > _MOST_UNROLLED or s.var in walk.read_unassigned(around.body):
+    if not _is_straight(body) or len(values) * len(body) > _MOST_UNROLLED or s.var in mutable_variables(around.body):
         return (s,)
     return tuple(replace(walk.substitute(inner, {s.var: ex.const(n, s.var.dtype)})) for n in values for inner in body)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -45,7 +45,7 @@ class MapEmitter:
         self._varying: dict[ir.Var, Dependence] = {}
         self.branches = not all(map(_is_straight, statement.body))
         self.owner: Value | None = None
-        self._loads = {s: list(_loads(s)) if _is_straight(s) else [] for s in statement.body}
+        self._loads = {s: list(_loads(s)) if _is_straight(s) else [] for s in walk.statements(statement.body)}
         self._axes: dict[int, int | None] = {}
 
     def emit(self) -> None:
@@ -66,7 +66,7 @@ class MapEmitter:
         with team.only(None if everyone else first), sweeps.sweep(team, self.layout, loose, most) as share:
             for batch in _batches(share):
                 with team.only(share.exists(team, batch[0])):
-                    self._batch(batch)
+                    self._body(statement.body, [_Group(run, self._elements(run)) for run in batch])
         team.enter(None)
         team.define({})
 
@@ -83,10 +83,13 @@ class MapEmitter:
             result.append(element)
         return result
 
-    def _batch(self, runs: Sequence[Run]) -> None:
+    def _body(self, body: ir.Body, groups: list[_Group]) -> None:
         team = self.team
-        groups = [_Group(run, self._elements(run)) for run in runs]
-        for statement in self.statement.body:
+        for statement in body:
+            if isinstance(statement, ir.If) and self._has_vectors(statement, groups[0].run):
+                for group in groups:
+                    self._guarded(statement, group)
+                continue
             team.begin(statement)
             for load in self._loads[statement]:  # all the loads first, so that they are in flight together
                 self._load(load, groups)
@@ -106,6 +109,27 @@ class MapEmitter:
             for _, elements in groups:
                 for element in elements:
                     element.loaded.clear()
+
+    def _has_vectors(self, branch: ir.If, run: Run) -> bool:
+        """Whether it guards accesses to a tensor that a run could make together."""
+        accesses = (a for s in branch.then if _is_straight(s) for a in walk.find(s, (ir.Load, ir.Store, ir.Atomic)))
+        return any(isinstance(a.memory, ir.Tensor) and self._axis(a, run) is not None for a in accesses) or any(
+            isinstance(s, ir.If) and self._has_vectors(s, run) for s in branch.then
+        )
+
+    def _guarded(self, branch: ir.If, group: _Group) -> None:
+        """A run takes the branch as one if all its elements do. LLVM drops the other way where they always agree."""
+        team, conditions = self.team, []
+        team.begin(branch)
+        for element in group.elements:
+            team.enter(element)
+            conditions.append(team.value(branch.condition))
+        for together in team.f.branches(team.both(*conditions) or conditions[0]):
+            if together:
+                self._body(branch.then, [group])
+            for element in () if together else group.elements:
+                team.enter(element)
+                self.scalar(branch, self.owner)
 
     def _axis(self, access: ir.Load | ir.Store | ir.Atomic, run: Run) -> int | None:
         """The memory's axis along which a run's elements are neighbours, if nothing else differs between them."""

@@ -85,6 +85,10 @@ def _throughout(condition: ir.Expr, truth: bool, statement: ir.Map) -> ir.Expr |
     match condition:
         case ir.Op(name="not", args=(inner,)):
             return _throughout(inner, not truth, statement)
+        case ir.Where(first, ex.TRUE, second):  # Python's `or`
+            return _throughout(ex.op("or", first, second), truth, statement)
+        case ir.Where(first, second, ex.FALSE):
+            return _throughout(ex.op("and", first, second), truth, statement)
         case ir.Op(name="and" | "or" as name):
             parts = [_throughout(part, truth, statement) for part in condition.args]
             known = [part for part in parts if part is not None]

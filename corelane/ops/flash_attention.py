@@ -139,7 +139,7 @@ def _merge(shares: Any, levels: Any, out: Any, dtype: str, heads_first: bool) ->
 @cache
 def _for_few_rows(cores: int) -> Any:
     """The mapper takes dynamic sizes to be large, and would start many idle cores for the merge."""
-    return attention_kernel.using(mapping={"grid": (1, cores), "split": False, "fuse": False})
+    return attention_kernel.using(mapping={"grid": (1, cores), "split": False})
 
 
 def default_tiles(tiling: Tiling, dtype: str, length: int, dim: int) -> tuple[int, int]:

@@ -12,10 +12,10 @@ from corelane.runtime.targets.tiling import Tiling
 
 # Fitted to one multiprocessor of an H100 and an H200, with `benchmarks/gpu_ops.py rivals`. In a nanosecond:
 _MULTIPLY_ADDS, _WARP_MULTIPLY_ADDS, _RESULTS = 3500, 900, 10  # by wgmma, and by mma.sync
-_SHARED, _FROM_CACHE, _FROM_DRAM, _TO_ANOTHER = 250, 105, 20, 20  # bytes
+_SHARED, _FROM_CACHE, _FROM_DRAM, _TO_ANOTHER = 250, 100, 20, 35  # bytes
 _PADDING = 27  # elements that a load makes up, beyond a tensor's edge
 # Nanoseconds: the least for a step, and for one of mma.sync's depth; a partial result, and more if it is staged.
-_STEP, _CHAIN, _HOP, _STAGING = 160, 1.5, 2500, 2500
+_STEP, _CHAIN, _HOP, _STAGING = 160, 1.5, 1800, 3000
 _SHAPES = [*product((16, 32), (8, 16, 32, 64, 128)), *product((64, 128), (16, 48, *range(32, 257, 32)))]
 _PARTS = 1, 2, 4, 8
 _SLOT_BYTES = 32 << 10  # smaller tiles go deeper, up to this, so that enough bytes are in flight
@@ -52,7 +52,7 @@ def _choices(tiling: Tiling, batch: int, m: int, n: int, k: int, most_parts: int
         step = max(_for_unit_depth(bm, bn, -m % bm / (rows if rounds > 1 else 1)) * bk, _STEP)
         working = rounds * (math.ceil(k / bk / parts) * step + bm * bn / _RESULTS)
         adding = rounds * math.log2(parts) * (_HOP + 4 * bm * bn / _TO_ANOTHER) + _STAGING * (parts > 2)
-        yield Choice((working**3 + reading**3) ** (1 / 3) + adding, (bm, bn, bk, stages), parts)
+        yield Choice((working**4 + reading**4) ** 0.25 + adding, (bm, bn, bk, stages), parts)
 
 
 def _for_unit_depth(bm: int, bn: int, padding: float) -> float:

@@ -17,8 +17,8 @@ from corelane.polyhedral.fusion.stages import Stage
 from corelane.polyhedral.fusion.storage import Allocation, Reuse, allocate, room
 from corelane.polyhedral.fusion.streams import streams
 
-_LAUNCH, _LAUNCH_ON_GPU = 20_000, 7_000  # cycles
-_HANDSHAKE_ON_GPU = 3_500  # two hops through memory
+_LAUNCH, _LAUNCH_ON_GPU = 20_000, 4_500  # cycles
+_HANDSHAKE_ON_GPU, _CLEARING_ON_GPU = 2_500, 5_000  # a store, a signal and a load; making ready the semaphores
 _ON_GPU, _UNCROWDED = 1.1, 2.0  # a stage is this much slower without threads of its own, and with fewer cores
 _MOST_BANDS, _WORTH_BANDS = 4, 0.85  # unasked, and the share of the time in turn that they must beat
 
@@ -153,13 +153,14 @@ class Grouper:
 
     def _cycles(self, fitted: Sequence[Stage], stages: Sequence[Stage]) -> tuple[float, float]:
         machine = self.machine
-        launch, handshake = _LAUNCH, self._handshake
+        launch, handshake, clearing = _LAUNCH, self._handshake, 0
         slowdowns = [1.0] * len(stages)
         if machine.shares_by_cache:
-            launch, handshake = _LAUNCH_ON_GPU, _HANDSHAKE_ON_GPU
+            launch, handshake, clearing = _LAUNCH_ON_GPU, _HANDSHAKE_ON_GPU, _CLEARING_ON_GPU
             slowdowns = [_UNCROWDED if math.prod(stage.grid) > machine.cores else _ON_GPU for stage in stages]
         times = ((stage.cycles * slow + handshake) * stage.trips for stage, slow in zip(fitted, slowdowns, strict=True))
-        return launch + sum(times) - handshake, sum((stage.cycles + launch) * stage.trips for stage in stages)
+        apart = sum((stage.cycles + launch) * stage.trips for stage in stages)
+        return launch + clearing + sum(times) - handshake, apart
 
     def _loss(self, cycles: tuple[float, float] | None) -> str:
         if cycles is None or cycles[0] < cycles[1]:

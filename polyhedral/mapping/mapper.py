@@ -95,7 +95,7 @@ class Mapper:
             names, launch, split = deepcopy(self._names), self.launch, None
             if form.parts > 1:
                 assert self.reduction
-                in_runs = self.machine.mesh.private_caches or self.machine.placed
+                in_runs = self.machine.has_caches or self.machine.placed
                 split = split_reduction(launch, self.reduction, form.parts, names, in_runs)
                 launch = split.launch
             prepared = prepare(self.kernel, launch, self.aliases, self._solver, names, self.machine, form.framed)

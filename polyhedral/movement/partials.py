@@ -198,7 +198,7 @@ class _Splitter:
 
 
 def split_reduction(launch: TileLaunch, reduction: Reduction, parts: int, names: Names, in_runs: bool) -> Split:
-    """`in_runs` gives a part neighbouring iterations, which suits a CPU's prefetcher, and not every n-th."""
+    """`in_runs` gives a part neighbouring iterations, which suits caches and their prefetchers, and not every n-th."""
     splitter, at = _Splitter(reduction, parts, names), reduction.position
     before, after = launch.body[:at], launch.body[at + 1 :]
     body = (*splitter.prologue(before), splitter.share(in_runs), *splitter.gather(), splitter.finish(after))

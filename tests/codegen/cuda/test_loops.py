@@ -1,4 +1,4 @@
-"""Short loops in maps, and long serial loops in which few iterations do anything."""
+"""Short loops and guards in maps, and long serial loops in which few iterations do anything."""
 
 import numpy as np
 import pytest
@@ -28,6 +28,48 @@ def test_a_short_loop_in_a_map_is_unrolled_into_vectors(gpu, taps):
     mix(weights.astype("i8"), x.astype("i8"), out := poisoned((4, 512), "i8"))
     np.testing.assert_array_equal(out, (weights.T << np.arange(taps)[::-1]) @ x)
     assert (b"ld.global.v2.b64" in gpu.last.files["ptx"]) or taps == 40
+
+
+@pytest.mark.parametrize("steps", cases([(0, 24, 1), (30, 0, -5)], (3, 10, 1), (1, 33, 2)))
+def test_a_loop_around_a_small_map_keeps_its_order(gpu, steps):
+    @tilelang.jit
+    def horner(x):
+        x: T.Tensor((33, 40), "int64")
+        out = T.empty((40,), "int64")
+        with T.Kernel(1):
+            total = T.alloc_fragment(40, "int64")
+            T.clear(total)
+            for n in T.serial(*steps):
+                for j in T.Parallel(40):
+                    total[j] = total[j] * 3 + x[n, j]
+            T.copy(total, out)
+        return out
+
+    x = rng.integers(-9, 9, (33, 40))
+    rows = x[list(range(*steps))]
+    np.testing.assert_array_equal(horner(x), 3 ** np.arange(len(rows))[::-1] @ rows)
+
+
+@pytest.mark.parametrize(("rows", "columns"), cases([(5, 83)], (8, 128), (0, 3)))
+def test_guarded_accesses_are_vectors_where_a_whole_run_passes(gpu, rows, columns):
+    @tilelang.jit
+    def corner(x, out, rows: T.int32, columns: T.int32):
+        x: T.Tensor((8, 128), "float32")
+        out: T.Tensor((8, 128), "float32")
+        with T.Kernel(1):
+            for i, j in T.Parallel(8, 128):
+                if i < rows:
+                    if j < columns:
+                        out[i, j] += x[i, j]
+                    else:
+                        out[i, j] = -1
+
+    x, out = rng.integers(0, 99, (2, 8, 128)).astype("f4")
+    want = out.copy()
+    want[:rows] = np.where(np.arange(128) < columns, out + x, -1)[:rows]
+    corner(x, out, rows, columns)
+    np.testing.assert_array_equal(out, want)
+    assert b"st.global.v4" in gpu.last.files["ptx"]
 
 
 @pytest.mark.parametrize(("start", "stop"), cases([(3, 200)], (0, 64), (31, 1000)))

@@ -158,11 +158,12 @@ MASKS = {
     "causal": lambda i, j, n: j + 64 * n <= i + 70,
     "window": lambda i, j, n: (2 * j - i < 130 - 30 * n) & (j + n >= 2),
     "outside": lambda i, j, n: (j + 20 * n >= 100) | (i < n - 2),
+    "short circuits": lambda i, j, n: (j + 20 * n >= 100 or i < n - 2) and n < 5,
 }
 
 
 @pytest.mark.parametrize("sides", cases([(0.0, -np.inf), (-1e4, 0.0)], (-np.inf, 0.0)))
-@pytest.mark.parametrize("name", cases(["window"], "causal", "outside"))
+@pytest.mark.parametrize("name", cases(["window", "short circuits"], "causal", "outside"))
 def test_a_mask_under_a_product_is_skipped_only_where_it_hides_nothing(gpu, name, sides):
     mask = MASKS[name]
 
@@ -177,7 +178,7 @@ def test_a_mask_under_a_product_is_skipped_only_where_it_hides_nothing(gpu, name
 
     a, b = whole_numbers((64, 32), BF16), whole_numbers((32, 64), BF16, 1)
     n, i, j = np.indices((6, 64, 64))
-    want = np.where(mask(i, j, n), *sides) + a.astype("f4") @ b.astype("f4")
+    want = np.where(np.vectorize(mask)(i, j, n), *sides) + a.astype("f4") @ b.astype("f4")
     np.testing.assert_array_equal(blockwise(body, a, b, shape=want.shape, dtype="f4", n=6), want)
 
 
