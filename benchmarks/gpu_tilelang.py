@@ -61,7 +61,7 @@ LEAD = 1_500_000  # cycles of the GPU, in which an example's Python may do what 
 
 
 def magnitudes(values):
-    return [float(x.double().nan_to_num(0, 0, 0).abs().mean()) for x in values if torch.is_tensor(x)]
+    return [float(x.detach().float().nan_to_num(0, 0, 0).abs().mean()) for x in values if torch.is_tensor(x)]
 
 
 def results(function):

@@ -5,6 +5,8 @@ The copy goes through shared memory once, and the accumulator stays in registers
     for k: acc += a @ b                       for k: acc += a @ b
     map (i, j): y[i, j] = acc[i, j ^ 1]  ->   map (i, j): acc.0[i, j] = acc[i, j]
                                               map (i, j): y[i, j] = acc.0[i, j ^ 1]
+
+A map that only reads a slice of one needs no copy. It runs over the whole accumulator, and skips what is outside.
 """
 
 from __future__ import annotations
@@ -15,13 +17,44 @@ from itertools import count
 from corelane.codegen.cuda.fragments import needed_in_memory, outside_maps
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
+from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
-from corelane.dataflow.ir import walk
 from corelane.dataflow.passes.manager import PassContext
 
 
 def convert_layouts(kernel: ir.Kernel, context: PassContext) -> ir.Kernel:
-    return walk.with_programs(kernel, lambda _, program: _converted(program.body, context.notes))
+    return walk.with_programs(kernel, lambda _, program: _converted(_realigned(program.body), context.notes))
+
+
+def _realigned(body: ir.Body) -> ir.Body:
+    totals = {s.dst.memory for s in walk.statements(body) if isinstance(s, ir.Matmul) and s.dst.is_whole}
+
+    def changed(inner: ir.Body) -> ir.Body:
+        return tuple(_over_all(s, totals) if isinstance(s, ir.Map) else walk.with_bodies(s, changed) for s in inner)
+
+    return changed(body) if totals else body
+
+
+def _over_all(statement: ir.Map, totals: set[ir.Memory]) -> ir.Map:
+    """If it reads one result at its own indices plus offsets, and only fills other memories: over that result."""
+    loads = [load for load in walk.find(statement, ir.Load) if load.memory in totals]
+    if len(loads) != 1 or (total := loads[0].memory) not in needed_in_memory(statement) or loads[0].pad:
+        return statement
+    is_plain = all(isinstance(s, ir.Store | ir.If) for s in walk.statements(statement.body))
+    if not is_plain or totals & effects.written([statement]) or len(statement.indices) != len(total.shape):
+        return statement
+    assert isinstance(total, ir.Buffer)
+    offsets = [affine.collected(ex.sub(*pair)) for pair in zip(loads[0].indices, statement.indices, strict=True)]
+    if walk.find(offsets, ir.Load) or not walk.variables(offsets).isdisjoint(statement.indices):
+        return statement
+    if all(offset == ex.ZERO for offset in offsets) and statement.shape == total.shape:
+        return statement
+    old = dict(zip(statement.indices, map(ex.sub, statement.indices, offsets), strict=True))
+    mark = ir.Var(".element", total.dtype)
+    body = walk.substitute(walk.rewrite(statement.body, lambda x: mark if x == loads[0] else None), old)
+    body = walk.substitute(body, {mark: ir.Load(total, statement.indices)})
+    sides = (ex.all_of(ex.le(0, at), ex.lt(at, n)) for at, n in zip(old.values(), statement.shape, strict=True))
+    return replace(statement, shape=total.shape, body=(ir.If(ex.all_of(*sides), body, span=statement.span),))
 
 
 def _converted(body: ir.Body, notes: list[str]) -> ir.Body:

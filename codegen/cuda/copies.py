@@ -89,24 +89,27 @@ def by_threads(team: MemoryEmitter, statement: Move) -> bool:
 def _by_cp_async(
     team: MemoryEmitter, statement: Move, here: list[Index], there: list[Index], along: Axis, onto: Axis, width: int
 ) -> None:
-    """One vector. The instruction itself can pad it with zeros."""
+    """One vector. The instruction can fill it with zeros, but memcheck takes a partial one for a whole read."""
     f, tensor, local, itemsize = team.f, statement.src.memory, statement.dst.memory, statement.src.dtype.itemsize
     assert isinstance(tensor, ir.Tensor)
-    source, target, size = team.address(tensor, here), team.address(local, there), i32(width * itemsize)
+    source, size, inside = team.address(tensor, here), i32(width * itemsize), team.inside(tensor, here)
     text = f"cp.async.{'cg' if width * itemsize == 16 else 'ca'}.shared.global [$0], [$1], {width * itemsize}, $2;"
-    if not transfers.pads_with_zero(statement) and (inside := team.inside(tensor, moved(here, along, width - 1))):
-        for whole in f.branches(inside):
-            if whole:
-                ptx.asm(f, text, target, source, size)
-            else:
-                team.write(local, there, team.read(tensor, here, along, width, statement.pad), onto)
-        return
-    if along is not None and team.straddles(tensor, along, width):
-        left = f.binary("sub", team.value(tensor.shape[along]), team.whole(here[along]))
-        size = f.mul(f.convert("trunc", f.intrinsic("smin", left, width), "i32"), itemsize)
-    if inside := team.inside(tensor, here):
+    is_simple = None
+    if not transfers.pads_with_zero(statement) or team.straddles(tensor, along, width):
+        is_simple = team.inside(tensor, moved(here, along, width - 1))
+        if is_simple and inside and transfers.pads_with_zero(statement):
+            is_simple = f.compare("eq", is_simple, inside)
+    if inside:
         source, size = f.select(inside, source, team.frame.tensors[tensor]), f.select(inside, size, 0)
-    ptx.asm(f, text, target, source, size)
+    for at_once in f.branches(is_simple) if is_simple else [True]:
+        if at_once:
+            ptx.asm(f, text, team.address(local, there), source, size)
+            continue
+        with team.count(width) as n:
+            far, near = (
+                [team.sum(i, n, a == axis) for a, i in enumerate(at)] for at, axis in ((here, along), (there, onto))
+            )
+            team.write(local, near, team.read(tensor, far, pad=statement.pad or ex.const(0, tensor.dtype)))
 
 
 def _coordinate(team: MemoryEmitter, index: Index) -> Value:

@@ -261,4 +261,5 @@ class _Attempt:
             if total > budget:
                 hopeless = sum(costs[buffer] for buffer in live if buffer in self.accumulators) > budget
                 victim = max(live, key=lambda b: ((b in self.accumulators) == hopeless and costs[b] > 4, costs[b]))
-                raise _DemotedError(victim, "there are too few registers")
+                enough = (b for b in live if hopeless and b in self.accumulators and costs[b] >= total - budget)
+                raise _DemotedError(min(enough, key=costs.__getitem__, default=victim), "there are too few registers")

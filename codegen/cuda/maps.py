@@ -111,9 +111,9 @@ class MapEmitter:
                     element.loaded.clear()
 
     def _has_vectors(self, branch: ir.If, run: Run) -> bool:
-        """Whether it guards accesses to a tensor that a run could make together."""
+        """Whether it guards accesses to memory that a run could make together."""
         accesses = (a for s in branch.then if _is_straight(s) for a in walk.find(s, (ir.Load, ir.Store, ir.Atomic)))
-        return any(isinstance(a.memory, ir.Tensor) and self._axis(a, run) is not None for a in accesses) or any(
+        return any(a.memory not in self.team.registers and self._axis(a, run) is not None for a in accesses) or any(
             isinstance(s, ir.If) and self._has_vectors(s, run) for s in branch.then
         )
 

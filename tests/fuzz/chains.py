@@ -23,7 +23,7 @@ class ChainCase(Case):
         names, settings = self.scope(self.source, T=T, **STEPS), dict(settings)
         fuse, on_cpu = settings.pop("fuse"), settings.get("target") in ("host", "interpreter")
         settings |= {"mapping": names["MAPPING"] | {"fuse": fuse}, "mesh": names["MESH"] if on_cpu else None}
-        kernel = T.jit(T.prim_func(names["kernel"]), **settings | {"check": False})
+        kernel = T.jit(names["kernel"], **settings | {"check": False})
         if fuse and settings.get("check", True):
             verdict = cl.check(kernel, *arguments)
             if verdict.error:

@@ -72,6 +72,33 @@ def test_guarded_accesses_are_vectors_where_a_whole_run_passes(gpu, rows, column
     assert b"st.global.v4" in gpu.last.files["ptx"]
 
 
+@pytest.mark.parametrize(("rows", "left"), cases([(16, 8)], (64, 0), (24, 30)))
+def test_slices_of_an_accumulator_are_read_from_its_registers(gpu, rows, left):
+    @tilelang.jit
+    def sliced(a, b):
+        a: T.Tensor((64, 128), "float16")
+        b: T.Tensor((128, 64), "float16")
+        out = T.empty((64 // rows, rows, 32), "float32")
+        with T.Kernel(1):
+            p, q = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 64), "float16")
+            total, part = T.alloc_fragment((64, 64), "float32"), T.alloc_shared((rows, 32), "float32")
+            T.clear(total)
+            for k in T.serial(4):
+                T.copy(a[0, k * 32], p)
+                T.copy(b[k * 32, 0], q)
+                T.gemm(p, q, total)
+            for n in T.serial(64 // rows):
+                for i, j in T.Parallel(rows, 32):
+                    part[i, j] = total[n * rows + i, left + j] + i
+                T.copy(part, out[n, 0, 0])
+        return out
+
+    a, b = rng.integers(-2, 3, (64, 128)).astype("f2"), rng.integers(-2, 3, (128, 64)).astype("f2")
+    want = (a.astype("f4") @ b)[: 64 // rows * rows, left : left + 32].reshape(-1, rows, 32)
+    np.testing.assert_array_equal(sliced(a, b), want + np.arange(rows)[:, None])
+    assert "in registers: `total`" in gpu.notes and "from a copy" not in gpu.notes
+
+
 @pytest.mark.parametrize(("start", "stop"), cases([(3, 200)], (0, 64), (31, 1000)))
 @pytest.mark.parametrize("is_steady", [True, False])
 def test_a_search_visits_what_it_finds_in_order(gpu, start, stop, is_steady):
