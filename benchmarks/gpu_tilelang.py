@@ -56,7 +56,7 @@ EXAMPLES = {  # with sizes, where the example's own take microseconds or many gi
     "linear_attention/example_linear_attn_fwd": {},
     "topk/example_topk": {},
 }
-AT_ONCE = 14
+AT_ONCE = 15
 LEAD = 1_500_000  # cycles of the GPU, in which an example's Python may do what it likes before it launches
 
 
