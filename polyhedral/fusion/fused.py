@@ -65,7 +65,9 @@ class Fusion:
     def _joined(self, group: Group) -> ir.Launch:
         stages, allocation = group.stages, group.allocation
         if not self._machine.mesh.private_caches:  # the further the fetcher can run ahead, the less the DRAM idles
-            spare = allocation.left_on_gpu(stages) if self._machine.has_caches else self._spare * 3 // 4
+            spare = self._spare * 3 // 4
+            if self._machine.has_caches:
+                spare = min(allocation.left_on_gpu(stages), self._spare)
             allocation = allocation.deepened(stages, spare)
         if (shakes := group.streams) is None:
             shakes = handshakes(stages, self._mapped.aliases, self._solver, self._machine.oversubscribes)
