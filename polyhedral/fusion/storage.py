@@ -19,7 +19,7 @@ from corelane.dataflow.machine import paging
 from corelane.polyhedral.fusion.stages import Stage
 from corelane.polyhedral.model.rates import Rates
 
-_TOKENS = 2  # rings by which the compute program takes part in handshakes
+_TOKENS, _TOKEN_BYTES = 2, 8  # rings by which the compute program takes part in handshakes, and the size of each
 _DEEPEST = 32
 _OWN_BYTES = 16 << 10  # for a GPU's back end: barriers, reductions, and small buffers that leave the registers
 
@@ -35,8 +35,8 @@ def held_bytes(memories: Iterable[Storage], machine: Rates) -> int:
 
 
 def room(machine: Rates) -> int:
-    """A core's bytes, less what a chip needs for code and for blocks of its own."""
-    return machine.capacity - 2 * machine.hardware.reserved_bytes * machine.mesh.tiled
+    """A core's bytes, less the tokens, or what a chip needs for those, for code and for blocks of its own."""
+    return machine.capacity - (2 * machine.hardware.reserved_bytes if machine.mesh.tiled else _TOKENS * _TOKEN_BYTES)
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,9 @@ def test_the_derived_python_runs(tmp_path):
     assert np.array_equal(tensors[2], want) and cl.check(kernel, *tensors).status == "proved"
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in (*range(2, 12), 56, 1700))])
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in (*range(2, 12), 56, 1700, 2999))]
+)
 def test_random_chains(seed, target):
     assert attempt(campaign.generate("chains", seed), {"target": target}) is None
 
