@@ -68,8 +68,8 @@ class Lifetimes:
         started all that a round needs before it waits for that round's result to leave.
         """
         statements = list(walk.launch_statements(self.launch))
-        numbered = walk.find(statements, ir.SlotNumber) or any(isinstance(s, ir.Rebind) for s in statements)
-        if self.compute is None or numbered or self.launch.semaphores or any(map(walk.communicates, statements)):
+        talks = self.launch.semaphores or any(map(walk.communicates, statements))
+        if self.compute is None or self.use.asks_where or talks:
             return {}
         steps = [s for s in statements if isinstance(s, RingStep)]
         plain = {ring for ring in self.launch.rings if sum(walk.ring_of(s) is ring for s in steps) == 4}

@@ -35,13 +35,24 @@ def _realigned(body: ir.Body) -> ir.Body:
     return changed(body) if totals else body
 
 
+def _needs(body: ir.Body, load: ir.Load) -> bool:
+    """Whether it does nothing without making this load, and so nothing where that would be out of range."""
+    match body:
+        case (ir.If(_, then, ()),):
+            return _needs(then, load)
+        case (ir.Store() as store,):
+            return load in walk.find(store, ir.Load) and load not in walk.find(walk.find(store, ir.Where), ir.Load)
+    return False
+
+
 def _over_all(statement: ir.Map, totals: set[ir.Memory]) -> ir.Map:
     """If it reads one result at its own indices plus offsets, and only fills other memories: over that result."""
     loads = [load for load in walk.find(statement, ir.Load) if load.memory in totals]
     if len(loads) != 1 or (total := loads[0].memory) not in needed_in_memory(statement) or loads[0].pad:
         return statement
-    is_plain = all(isinstance(s, ir.Store | ir.If) for s in walk.statements(statement.body))
-    if not is_plain or totals & effects.written([statement]) or len(statement.indices) != len(total.shape):
+    if not _needs(statement.body, loads[0]) or totals & effects.written([statement]):
+        return statement
+    if len(statement.indices) != len(total.shape):
         return statement
     assert isinstance(total, ir.Buffer)
     offsets = [affine.collected(ex.sub(*pair)) for pair in zip(loads[0].indices, statement.indices, strict=True)]

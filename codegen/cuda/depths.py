@@ -11,15 +11,9 @@ from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
 
-def _asks_where(launch: ir.Launch) -> bool:
-    """Whether it ever asks in which slot a block lies."""
-    everything = list(walk.launch_statements(launch))
-    return bool(walk.find(everything, ir.SlotNumber)) or any(isinstance(s, ir.Rebind) for s in everything)
-
-
-def _producers(launch: ir.Launch, unshared: Collection[ir.Tensor]) -> list[ir.Program]:
+def _producers(use: RingUse, unshared: Collection[ir.Tensor]) -> list[ir.Program]:
     """The programs that share no tensor with the others, in a launch that never asks where a block lies."""
-    programs = () if _asks_where(launch) else launch.programs
+    programs = () if use.asks_where else use.launch.programs
     return [p for p in programs if effects.tensors(effects.touched(p.body)).issubset(unshared)]
 
 
@@ -45,7 +39,7 @@ def may_grow(use: RingUse, unshared: Collection[ir.Tensor], in_order: bool) -> l
     messages between cores may matter.
     """
     levels: dict[int, list[ir.Ring]] = {}
-    producers = [p for p in _producers(use.launch, unshared) if not in_order or _only_feeds(use, p)]
+    producers = [p for p in _producers(use, unshared) if not in_order or _only_feeds(use, p)]
     for program in sorted(producers, key=lambda program: program.role == "compute"):
         for s, around in walk.nested(program.body):
             depth = sum(_repeats(outer) for outer, _ in around)
@@ -63,7 +57,7 @@ def may_shrink(use: RingUse, constant: set[ir.Tensor]) -> dict[ir.Ring, int]:
     """
     found: dict[ir.Ring, int] = {}
     alone_on_core = not use.launch.semaphores and not any(map(walk.communicates, walk.launch_statements(use.launch)))
-    for producer in _producers(use.launch, constant) if alone_on_core else ():
+    for producer in _producers(use, constant) if alone_on_core else ():
         rings = use.rings(producer, ir.Reserve)
         consumers, alone = use.users(ir.Wait, *rings), use.users(ir.Reserve, *rings) == [producer]
         if len(consumers) == 1 and alone and not use.rings(producer, ir.Wait) and use.holds_one(ir.Reserve, *rings):
@@ -75,7 +69,7 @@ def may_shrink(use: RingUse, constant: set[ir.Tensor]) -> dict[ir.Ring, int]:
                 )
                 least = 1 if is_prompt else 2
                 found |= {ring: least for ring in use.launch.rings if ring in rings and use.holds_one(ir.Wait, ring)}
-    return (dict.fromkeys(_drained(use), 1) if alone_on_core and not _asks_where(use.launch) else {}) | found
+    return (dict.fromkeys(_drained(use), 1) if alone_on_core and not use.asks_where else {}) | found
 
 
 def _drained(use: RingUse) -> Iterator[ir.Ring]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from corelane.runtime.targets.tiling import Tiling
 
-# Fitted to one multiprocessor of an H100 and an H200, with `benchmarks/gpu_ops.py rivals`. In a nanosecond:
+# Fitted to an H100 and an H200; `benchmarks/gpu_ops.py rivals` checks the choices. A multiprocessor, in a nanosecond:
 _MULTIPLY_ADDS, _WARP_MULTIPLY_ADDS, _RESULTS = 3500, 900, 10  # by wgmma, and by mma.sync
 _SHARED, _FROM_CACHE, _FROM_DRAM, _TO_ANOTHER = 250, 100, 20, 35  # bytes
 _PADDING = 27  # elements that a load makes up, beyond a tensor's edge

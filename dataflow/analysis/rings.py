@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
 from itertools import groupby
 from typing import TypeAlias
 
@@ -33,6 +34,12 @@ class RingUse:
 
     def rings(self, program: ir.Program, kind: type[RingStep]) -> set[ir.Ring]:
         return {ring for user, step, ring in self._steps if step is kind and user is program}
+
+    @cached_property
+    def asks_where(self) -> bool:
+        """Whether any program asks in which slot a block lies."""
+        everything = list(walk.launch_statements(self.launch))
+        return bool(walk.find(everything, ir.SlotNumber)) or any(isinstance(s, ir.Rebind) for s in everything)
 
     def holds_one(self, take: type[ir.Reserve | ir.Wait], *rings: ir.Ring) -> bool:
         """Whether these rings' slots are let go in the straight code that takes them, before one gives a second."""

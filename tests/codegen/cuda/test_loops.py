@@ -99,6 +99,41 @@ def test_slices_of_an_accumulator_are_read_from_its_registers(gpu, rows, left):
     assert "in registers: `total`" in gpu.notes and "from a copy" not in gpu.notes
 
 
+@pytest.mark.parametrize("style", ["choice", "else", "two stores"])
+def test_a_shifted_read_of_an_accumulator_keeps_the_elements_that_do_not_read_it(gpu, style):
+    @tilelang.jit
+    def shifted(a, b):
+        a: T.Tensor((64, 64), "float16")
+        b: T.Tensor((64, 64), "float16")
+        out = T.empty((64, 64), "float32")
+        with T.Kernel(1):
+            p, q = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 64), "float16")
+            total, moved = T.alloc_fragment((64, 64), "float32"), T.alloc_shared((64, 64), "float32")
+            T.clear(total)
+            for k in T.serial(2):
+                T.copy(a[0, k * 32], p)
+                T.copy(b[k * 32, 0], q)
+                T.gemm(p, q, total)
+            for i, j in T.Parallel(64, 64):
+                if style == "choice":
+                    moved[i, j] = total[i - 1, j] if i > 0 else 7
+                elif style == "else":
+                    if i > 0:
+                        moved[i, j] = total[i - 1, j]
+                    else:
+                        moved[i, j] = 7
+                else:
+                    moved[i, j] = 7
+                    if i > 0:
+                        moved[i, j] = total[i - 1, j]
+            T.copy(moved, out)
+        return out
+
+    a, b = rng.integers(-2, 3, (2, 64, 64)).astype("f2")
+    np.testing.assert_array_equal(shifted(a, b), np.vstack([np.full(64, 7), (a.astype("f4") @ b)[:-1]]))
+    assert "from a copy" in gpu.notes
+
+
 @pytest.mark.parametrize(("start", "stop"), cases([(3, 200)], (0, 64), (31, 1000)))
 @pytest.mark.parametrize("is_steady", [True, False])
 def test_a_search_visits_what_it_finds_in_order(gpu, start, stop, is_steady):
