@@ -77,7 +77,8 @@ class MemoryEmitter(Team):
     # Registers.
 
     def cell(self, indices: Sequence[ir.Expr]) -> Cell:
-        return tuple(self.element.offsets.get(index, 0) if self.element else 0 for index in indices)
+        offsets, forms = self.element.offsets if self.element else {}, map(self.form, indices)
+        return tuple(form.offset + sum(weight * offsets[at] for at, weight in form.terms.items()) for form in forms)
 
     def _half(self, buffer: ir.Memory, cell: Cell) -> tuple[Value, int] | None:
         """For a packed buffer, the element's word and its shift in that."""

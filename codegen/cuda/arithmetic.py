@@ -177,7 +177,8 @@ class Arithmetic(Lowering):
             return None
         value = gap.value
         if value.type == "i64":
-            value = f.convert("trunc", f.intrinsic("smax", f.intrinsic("smin", value, 1 << 30), -1 << 30), "i32")
+            value = f.intrinsic("smax", f.intrinsic("smin", value, 1 << 30), -1 << 30)
+            value = ptx.one(f, "i32", "cvt.u32.u64 $0, $1;", value, pure=True)  # or LLVM would widen it again
         return f.compare({"lt": "slt", "le": "sle"}.get(node.name, node.name), value, -gap.offset)
 
     def _narrowly(self, node: ir.Op, done: dict[int, Value]) -> Value:

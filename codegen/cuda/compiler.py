@@ -9,7 +9,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
-from corelane.codegen.cuda import advice, conversions, forwarding, loops, masks, overlap, ptx, rings
+from corelane.codegen.cuda import advice, conversions, forwarding, loops, masks, overlap, parallelising, ptx, rings
 from corelane.codegen.cuda.access import MemoryEmitter
 from corelane.codegen.cuda.frame import LaunchFrame, sites, workspace
 from corelane.codegen.cuda.plan import Context, LaunchPlan, Role
@@ -36,6 +36,25 @@ def forward_loads(kernel: ir.Kernel, code: PtxModule) -> ir.Kernel:
     return replace(kernel, launches=tuple(launches))
 
 
+def parallelise_loops(kernel: ir.Kernel, code: PtxModule) -> ir.Kernel:
+    def body(launch: ir.Launch, program: ir.Program) -> ir.Body:
+        aliased, written = code.context.aliased, walk.written_tensors(launch)
+        volatile = {tensor for tensor in kernel.tensors if tensor in written or tensor.name in aliased}
+        return parallelising.parallelised(program, aliased, volatile) if program.role == "compute" else program.body
+
+    return walk.with_programs(kernel, body)
+
+
+def convert_layouts(kernel: ir.Kernel, code: PtxModule) -> ir.Kernel:
+    def body(launch: ir.Launch, program: ir.Program) -> ir.Body:
+        def in_registers() -> set[ir.Buffer]:
+            return {buffer for role in LaunchPlan(code.context, launch).roles for buffer in role.fragments.registers}
+
+        return conversions.converted(program.body, in_registers, code.notes)
+
+    return walk.with_programs(kernel, body)
+
+
 def plan_launches(kernel: ir.Kernel, code: PtxModule) -> None:
     code.plans = [LaunchPlan(code.context, launch) for launch in kernel.launches]
 
@@ -50,9 +69,10 @@ def pipeline_loops(kernel: ir.Kernel, code: PtxModule) -> ir.Kernel:
 
 PASSES: tuple[Pass[PtxModule], ...] = (
     forward_loads,
+    parallelise_loops,
     loops.unroll_loops,
     masks.fold_masks,
-    conversions.convert_layouts,
+    convert_layouts,
     plan_launches,
     pipeline_loops,
 )

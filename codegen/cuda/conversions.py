@@ -7,32 +7,72 @@ The copy goes through shared memory once, and the accumulator stays in registers
                                               map (i, j): y[i, j] = acc.0[i, j ^ 1]
 
 A map that only reads a slice of one needs no copy. It runs over the whole accumulator, and skips what is outside.
+Neither is done for an accumulator whose layout serves all its subscripts as they are.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
+import operator
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
 from itertools import count
 
-from corelane.codegen.cuda.fragments import needed_in_memory, outside_maps
+from corelane.codegen.cuda.masks import throughout
+from corelane.codegen.cuda.sites import needed_in_memory, outside_maps
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
-from corelane.dataflow.passes.manager import PassContext
 
 
-def convert_layouts(kernel: ir.Kernel, context: PassContext) -> ir.Kernel:
-    return walk.with_programs(kernel, lambda _, program: _converted(_realigned(program.body), context.notes))
+@dataclass(frozen=True, slots=True, eq=False)
+class Discard(ir.TargetStatement):
+    """Nothing that a buffer holds now is read later. It tells liveness analysis what a shifted map no longer shows."""
+
+    dst: ir.Region
+
+    def touched(self) -> list[tuple[ir.Region, walk.Mode]]:
+        return [(self.dst, "write")]
 
 
-def _realigned(body: ir.Body) -> ir.Body:
-    totals = {s.dst.memory for s in walk.statements(body) if isinstance(s, ir.Matmul) and s.dst.is_whole}
+def converted(body: ir.Body, in_registers: Callable[[], Container[ir.Memory]], notes: list[str]) -> ir.Body:
+    """`in_registers` gives the buffers that would be there with no conversion."""
+    products = [s for s in walk.statements(body) if isinstance(s, ir.Matmul)]
+    wanted = {buffer for s in outside_maps(body) for buffer in needed_in_memory(s)} if products else set()
+    if not (products := [s for s in products if s.dst.memory in wanted]):
+        return body
+    served = in_registers()
+    totals = {s.dst.memory for s in products if s.dst.is_whole and s.dst.memory not in served}
+    return _with_copies(_realigned(body, totals), served, notes)
 
-    def changed(inner: ir.Body) -> ir.Body:
-        return tuple(_over_all(s, totals) if isinstance(s, ir.Map) else walk.with_bodies(s, changed) for s in inner)
 
-    return changed(body) if totals else body
+def _realigned(body: ir.Body, totals: set[ir.Memory]) -> ir.Body:
+    result: list[ir.Stmt] = []
+    for s in body:
+        if not isinstance(s, ir.Map):
+            result.append(walk.with_bodies(s, lambda inner: _realigned(inner, totals)))
+            continue
+        if (shifted := _over_all(s, totals)) is not s and (buffer := _filled(s)):
+            result.append(Discard(ex.whole(buffer), span=s.span))
+        result.append(shifted)
+    return tuple(result)
+
+
+def _filled(statement: ir.Map) -> ir.Buffer | None:
+    """The buffer, if the map gives each element of one a new value."""
+    condition: ir.Expr = ex.TRUE
+    if isinstance(store := statement.body[0], ir.If):
+        condition, store = store.condition, store.then[0]
+    if not isinstance(store, ir.Store) or not isinstance(buffer := store.memory, ir.Buffer):
+        return None
+    if store.indices != statement.indices or buffer in effects.read([statement]):
+        return None
+    is_covered = all(map(operator.le, buffer.shape, statement.shape))
+    return (
+        buffer
+        if is_covered and throughout(condition, True, replace(statement, shape=buffer.shape)) == ex.TRUE
+        else None
+    )
 
 
 def _needs(body: ir.Body, load: ir.Load) -> bool:
@@ -68,9 +108,9 @@ def _over_all(statement: ir.Map, totals: set[ir.Memory]) -> ir.Map:
     return replace(statement, shape=total.shape, body=(ir.If(ex.all_of(*sides), body, span=statement.span),))
 
 
-def _converted(body: ir.Body, notes: list[str]) -> ir.Body:
+def _with_copies(body: ir.Body, served: Container[ir.Memory], notes: list[str]) -> ir.Body:
     looped = [s for s, around in walk.nested(body) if any(isinstance(outer, ir.For | ir.While) for outer, _ in around)]
-    totals = {s.dst.memory for s in looped if isinstance(s, ir.Matmul) and s.accumulate}
+    totals = {s.dst.memory for s in looped if isinstance(s, ir.Matmul) and s.accumulate and s.dst.memory not in served}
     if not totals:
         return body
     wants = {s: totals.intersection(needed_in_memory(s)) for s in outside_maps(body)}

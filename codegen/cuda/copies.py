@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from itertools import product
+from typing import NamedTuple
 
 from corelane.codegen.cuda import bulk, layouts, ptx, rings, sweeps, transfers
 from corelane.codegen.cuda.access import MemoryEmitter, moved
@@ -19,6 +20,12 @@ from corelane.dataflow.ir import walk
 Axis = int | None  # that a vector goes along, unless the region is a single element
 _STREAMED_BYTES = 16 << 20
 _FAR = (1 << 31) - (1 << 19)  # a coordinate that is outside every tensor that TMA is used for
+
+
+class Vector(NamedTuple):
+    memory: ir.Memory
+    start: list[Index]
+    axis: Axis
 
 
 def start(team: MemoryEmitter, statement: Move) -> None:
@@ -76,7 +83,10 @@ def by_threads(team: MemoryEmitter, statement: Move) -> bool:
                 lands_later = True
                 with team.only(exists):
                     for n in range(0, run.length, width):
-                        _by_cp_async(team, statement, moved(here, along, n), moved(there, onto, n), along, onto, width)
+                        far_end = Vector(src.memory, moved(here, along, n), along)
+                        by_cp_async(
+                            team, far_end, Vector(dst.memory, moved(there, onto, n), onto), width, statement.pad
+                        )
             else:
                 pad = (statement.pad or zero) if loads else zero if exists else None
                 writes.append((exists, there, team.read(src.memory, here, along, run.length, pad)))
@@ -86,18 +96,16 @@ def by_threads(team: MemoryEmitter, statement: Move) -> bool:
     return lands_later
 
 
-def _by_cp_async(
-    team: MemoryEmitter, statement: Move, here: list[Index], there: list[Index], along: Axis, onto: Axis, width: int
-) -> None:
-    """One vector. The instruction can fill it with zeros, but memcheck takes a partial one for a whole read."""
-    f, tensor, local, itemsize = team.f, statement.src.memory, statement.dst.memory, statement.src.dtype.itemsize
+def by_cp_async(team: MemoryEmitter, src: Vector, dst: Vector, width: int, pad: ir.Const | None) -> None:
+    """The instruction can fill a vector with zeros, but memcheck takes a partial one for a whole read."""
+    f, (tensor, here, along), (local, there, onto), itemsize = team.f, src, dst, src.memory.dtype.itemsize
     assert isinstance(tensor, ir.Tensor)
     source, size, inside = team.address(tensor, here), i32(width * itemsize), team.inside(tensor, here)
     text = f"cp.async.{'cg' if width * itemsize == 16 else 'ca'}.shared.global [$0], [$1], {width * itemsize}, $2;"
     is_simple = None
-    if not transfers.pads_with_zero(statement) or team.straddles(tensor, along, width):
+    if not transfers.is_zero(pad) or team.straddles(tensor, along, width):
         is_simple = team.inside(tensor, moved(here, along, width - 1))
-        if is_simple and inside and transfers.pads_with_zero(statement):
+        if is_simple and inside and transfers.is_zero(pad):
             is_simple = f.compare("eq", is_simple, inside)
     if inside:
         source, size = f.select(inside, source, team.frame.tensors[tensor]), f.select(inside, size, 0)
@@ -109,7 +117,7 @@ def _by_cp_async(
             far, near = (
                 [team.sum(i, n, a == axis) for a, i in enumerate(at)] for at, axis in ((here, along), (there, onto))
             )
-            team.write(local, near, team.read(tensor, far, pad=statement.pad or ex.const(0, tensor.dtype)))
+            team.write(local, near, team.read(tensor, far, pad=pad or ex.const(0, tensor.dtype)))
 
 
 def _coordinate(team: MemoryEmitter, index: Index) -> Value:

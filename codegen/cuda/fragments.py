@@ -2,33 +2,24 @@
 
 Matrix products fix their own layouts, which spread to the maps and reductions that share buffers with them. What is
 left gets a layout for coalesced access. A buffer that would need two layouts, or too many registers, goes to memory.
+One with other subscripts than a map's own indices starts there, and is promoted if that costs no other its place.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from corelane.codegen.cuda import layouts
+from corelane.codegen.cuda import layouts, subscripts
 from corelane.codegen.cuda.layouts import LayoutAxis, RegisterLayout
 from corelane.codegen.cuda.products import MatmulPlan
+from corelane.codegen.cuda.sites import SUBSCRIPTED, Dimensions, Site, Spans, Survey, outside_maps, region_dimensions
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
-from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
-Dimensions = tuple[int | None, ...]  # for each axis of a buffer, the statement's dimension along it
 _MOST_UNROLLED = 256  # elements a thread, in one statement
-
-
-@dataclass
-class _Site:
-    """A statement's index space, and the buffers that it could use as registers."""
-
-    statement: ir.Stmt
-    shape: tuple[int, ...]
-    uses: list[tuple[ir.Buffer, Dimensions]]
 
 
 @dataclass
@@ -55,111 +46,42 @@ def _cost(buffer: ir.Buffer, layout: RegisterLayout) -> int:
     return layouts.count(layout) * max(buffer.dtype.itemsize, 2 if is_packed(buffer, layout) else 4) // 4
 
 
-def outside_maps(body: ir.Body) -> Iterator[ir.Stmt]:
-    for statement in body:
-        yield statement
-        if not isinstance(statement, ir.Map):
-            for inner in walk.bodies(statement):
-                yield from outside_maps(inner)
-
-
-def element_accesses(statement: ir.Stmt) -> list[ir.Load | ir.Store]:
-    return [*walk.find(statement, ir.Load), *walk.find(statement, ir.Store)]
-
-
-def region_dimensions(region: ir.Region, dimensions: list[int]) -> Dimensions:
-    along = dict(zip(region.axes, dimensions, strict=True))
-    return tuple(along.get(axis) if size != 1 else None for axis, size in enumerate(region.memory.shape))
-
-
-class _Survey:
-    """Finds the sites, and the buffers whose elements are reached in ways that registers cannot be."""
-
-    def __init__(self, body: ir.Body) -> None:
-        self.sites: list[_Site] = []
-        self.in_memory: dict[ir.Buffer, str] = {}
-        for statement in outside_maps(body):
-            if isinstance(statement, ir.Map):
-                self._map(statement)
-                continue
-            for access in element_accesses(walk.head(statement)):
-                if isinstance(buffer := access.memory, ir.Buffer):
-                    if math.prod(buffer.shape) != 1 or set(access.indices) - {ex.ZERO}:
-                        self._refuse(buffer, "single elements of it are used")
-            self._other(statement)
-
-    def _refuse(self, memory: ir.Memory, reason: str) -> None:
-        if isinstance(memory, ir.Buffer):
-            self.in_memory.setdefault(memory, reason)
-
-    def _other(self, statement: ir.Stmt) -> None:
-        regions = walk.find(statement, ir.Region, nested=False)
-        for region in regions:
-            if not region.is_whole:
-                self._refuse(region.memory, "a part of it is used")
-        match statement:
-            case ir.Reduce():
-                every = list(range(len(statement.src.shape)))
-                ends = (statement.src, every), (statement.dst, [d for d in every if d != statement.axis])
-                uses = [(r.memory, region_dimensions(r, d)) for r, d in ends if isinstance(r.memory, ir.Buffer)]
-                self.sites.append(_Site(statement, statement.src.shape, uses))
-            case ir.Matmul():
-                self._refuse(statement.b.memory, "it is the right operand of a product")
-            case ir.Atomic():
-                self._refuse(statement.memory, "an atomic acts on it")
-            case ir.TargetStatement():
-                for region in regions:
-                    self._refuse(region.memory, "tensor cores multiply by packed weights there")
-            case _:
-                for region in regions:
-                    self._refuse(region.memory, "it is scanned or printed")
-
-    def _map(self, statement: ir.Map) -> None:
-        site = _Site(statement, statement.shape, [])
-        long = {d for d, size in enumerate(statement.shape) if size != 1}
-        for access in element_accesses(statement):
-            if not isinstance(buffer := access.memory, ir.Buffer):
-                continue
-            dimensions = _dimensions(statement, buffer, access.indices)
-            if dimensions is None or (isinstance(access, ir.Store) and not long <= set(dimensions)):
-                self._refuse(buffer, "it is indexed by more than a loop's own indices")
-            else:
-                site.uses.append((buffer, dimensions))
-        for atomic in walk.find(statement.body, ir.Atomic):
-            self._refuse(atomic.memory, "an atomic acts on it")
-        self.sites.append(site)
-
-
-def needed_in_memory(statement: ir.Stmt) -> list[ir.Buffer]:
-    """The buffers that a statement itself uses in a way that no layout of registers serves."""
-    return list(_Survey((statement if isinstance(statement, ir.Map) else walk.head(statement),)).in_memory)
-
-
-def _dimensions(statement: ir.Map, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> Dimensions | None:
-    found: list[int | None] = []
-    for index, size in zip(indices, buffer.shape, strict=True):
-        d = statement.indices.index(index) if index in statement.indices else None
-        if (statement.shape[d] != size or d in found) if d is not None else (index != ex.ZERO or size != 1):
-            return None
-        found.append(d if size != 1 else None)
-    return tuple(found)
-
-
 def assign(
     body: ir.Body, threads: int, budget: int, run: int, choose: Callable[[ir.Matmul, bool], MatmulPlan]
 ) -> Fragments:
     """`budget` is in registers a thread. `choose` is told whether the product's result is in registers."""
-    survey = _Survey(body)
-    lives = _lifetimes(body)
-    while True:
-        try:
-            attempt = _Attempt(threads, run, survey.in_memory)
-            attempt.products([s for s in outside_maps(body) if isinstance(s, ir.Matmul)], choose)
-            attempt.spread(survey.sites)
-            attempt.fit(lives, budget)
-            return attempt.result
-        except _DemotedError as demoted:
-            survey.in_memory[demoted.buffer] = demoted.reason
+    survey, lives = Survey(body), _lifetimes(body)
+    matmuls = [s for s in outside_maps(body) if isinstance(s, ir.Matmul)]
+
+    def solved(viewed: dict[ir.Buffer, str]) -> Fragments:
+        in_memory = survey.in_memory | viewed
+        while True:
+            try:
+                attempt = _Attempt(threads, run, in_memory, survey)
+                attempt.products(matmuls, choose)
+                attempt.spread()
+                attempt.fit(lives, budget)
+                return attempt.result
+            except _DemotedError as demoted:
+                in_memory[demoted.buffer] = demoted.reason
+
+    best = solved(left := survey.viewed)
+    for buffer in survey.viewed:
+        trial = solved(fewer := {b: why for b, why in left.items() if b is not buffer})
+        if trial.registers.keys() >= {*best.registers, buffer} and _work(trial) <= 2 * _work(best):
+            best, left = trial, fewer
+    return best
+
+
+def _work(placed: Fragments) -> int:
+    """The elements that a thread visits, which grow where threads cannot share an axis."""
+    return sum(layouts.count(layout) for s, layout in placed.layouts.items() if not isinstance(s, ir.Matmul))
+
+
+def peak(body: ir.Body, registers: dict[ir.Buffer, RegisterLayout]) -> int:
+    """The most registers that these buffers take at once."""
+    lives = [(life, _cost(b, registers[b])) for b, life in _lifetimes(body).items() if b in registers]
+    return max((sum(cost for life, cost in lives if first.start in life) for first, _ in lives), default=0)
 
 
 def _lifetimes(body: ir.Body) -> dict[ir.Buffer, range]:
@@ -178,10 +100,13 @@ def _lifetimes(body: ir.Body) -> dict[ir.Buffer, range]:
 
 
 class _Attempt:
-    def __init__(self, threads: int, run: int, in_memory: dict[ir.Buffer, str]) -> None:
+    def __init__(self, threads: int, run: int, in_memory: dict[ir.Buffer, str], survey: Survey) -> None:
         self.threads, self.run = threads, run
         self.result = Fragments(in_memory=in_memory)
         self.accumulators: set[ir.Memory] = set()
+        self.reduced = {site.shape for site in survey.sites if isinstance(site.statement, ir.Reduce)}
+        self.sites = survey.sites_without(in_memory)
+        self.spans = Spans(self.sites)
 
     def _is_candidate(self, memory: ir.Memory) -> bool:
         return isinstance(memory, ir.Buffer) and memory not in self.result.in_memory
@@ -204,30 +129,41 @@ class _Attempt:
             a, product = statement.a, self.result.products[statement]
             if isinstance(a.memory, ir.Buffer) and self._is_candidate(a.memory):
                 whole_rows = product.layout[0].size == a.shape[0]
-                if product.method == "fma" or a.dtype.bits != 16 or a.axes[0] > a.axes[1] or not whole_rows:
+                if product.method == "fma" or a.dtype.bits == 8 or a.axes[0] > a.axes[1] or not whole_rows:
                     raise _DemotedError(a.memory, "a product needs it in memory")
-                self._bind(a.memory, region_dimensions(a, [0, 1]), layouts.left_operand(product.layout[0], a.shape[1]))
+                wanted = layouts.left_operand(product.layout[0], a.shape[1], a.dtype.bits)
+                self._bind(a.memory, region_dimensions(a, [0, 1]), wanted)
 
-    def spread(self, sites: list[_Site]) -> None:
-        waiting = sorted(sites, key=lambda site: -math.prod(site.shape))
+    def spread(self) -> None:
+        registers, waiting = self.result.registers, sorted(self.sites, key=lambda site: -math.prod(site.shape))
         while waiting:
-            site = next((site for site in waiting if self._is_settled(site)), waiting[0])
+            ready = [site for site in waiting if all(buffer in registers for buffer, _ in site.views)]
+            site = next((site for site in ready if self._is_settled(site)), ready[0])
             waiting = [other for other in waiting if other is not site]
-            layout = self.result.layouts[site.statement] = self._layout(site)
-            uses = [(buffer, dimensions) for buffer, dimensions in site.uses if self._is_candidate(buffer)]
-            for buffer, dimensions in uses:
+            layout = self._layout(site)
+            for buffer, dimensions in site.uses:
                 self._bind(buffer, dimensions, layout)
-            unrolled = {d for _, dimensions in uses for d in dimensions if d is not None}
-            if layouts.count(tuple(layout[d] for d in unrolled)) > _MOST_UNROLLED:
-                raise _DemotedError(max((b for b, _ in uses), key=lambda b: b.nbytes), "it is too large for registers")
+            for buffer, found in site.views:
+                if not all(subscripts.reaches(*pair, layout) for pair in zip(found, registers[buffer], strict=True)):
+                    raise _DemotedError(buffer, SUBSCRIPTED)
+            if layouts.count(tuple(layout[d] for d in self._held(site))) > _MOST_UNROLLED:
+                buffers = (buffer for buffer, _ in (*site.uses, *site.views))
+                raise _DemotedError(max(buffers, key=lambda b: b.nbytes), "it is too large for registers")
+            if site.statement:
+                self.result.layouts[site.statement] = layout
             if isinstance(site.statement, ir.Map) and layouts.spare_digits(layout, self.threads):
                 self._check_repeatable(site.statement)
 
-    def _is_settled(self, site: _Site) -> bool:
-        fixed = {d for buffer, dimensions in site.uses if buffer in self.result.registers for d in dimensions}
-        return all(size == 1 or d in fixed for d, size in enumerate(site.shape))
+    def _held(self, site: Site) -> set[int]:
+        """The dimensions along which it uses buffers that have their layouts."""
+        used = {d for b, dimensions in site.uses if b in self.result.registers for d in dimensions if d is not None}
+        return used | {d for _, found in site.views for subscript in found for d in subscript.weights}
 
-    def _layout(self, site: _Site) -> RegisterLayout:
+    def _is_settled(self, site: Site) -> bool:
+        held = self._held(site)
+        return all(size == 1 or d in held for d, size in enumerate(site.shape))
+
+    def _layout(self, site: Site) -> RegisterLayout:
         given: list[LayoutAxis | None] = [None] * len(site.shape)
         placed = [use for use in site.uses if use[0] in self.result.registers]
         for buffer, dimensions in sorted(placed, key=lambda use: (use[0] not in self.accumulators, -use[0].nbytes)):
@@ -236,7 +172,25 @@ class _Attempt:
                     if given[d] or set(layouts.used_digits([axis])) & set(layouts.used_digits(given)):
                         raise _DemotedError(buffer, "its uses want different layouts")
                     given[d] = axis
-        return layouts.blocked(site.shape, self.threads, self.run, given)
+        for buffer, found in site.views:
+            for subscript, whole in zip(found, self.result.registers[buffer], strict=True):
+                for d, axis in subscripts.implied(subscript, whole, site.shape):
+                    if given[d]:
+                        continue
+                    clashes = set(layouts.used_digits([axis])) & set(layouts.used_digits(given))
+                    if clashes or not (axis == whole or subscripts.is_partition(axis, layouts.radices(self.threads))):
+                        raise _DemotedError(buffer, SUBSCRIPTED)
+                    given[d] = axis
+        spans = self.spans.of(site)
+        return layouts.blocked(site.shape, self.threads, self._run(site, spans), given, spans=spans)
+
+    def _run(self, site: Site, spans: list[int]) -> int:
+        """Vectors get shorter if that gives idle threads work. But a reduction is quickest within one warp."""
+        last = max((d for d, size in enumerate(site.shape) if size > 1), default=None)
+        if last is None or spans[last] == 1:
+            return self.run
+        each = math.prod(spans) // (32 if site.shape in self.reduced else self.threads)
+        return min(self.run, 1 << max(each, 1).bit_length() - 1)
 
     def _check_repeatable(self, statement: ir.Map) -> None:
         """Every thread with a copy of a register runs the map, so that must not show in memory."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TypeAlias
 
+from corelane.codegen.cuda.conversions import Discard
 from corelane.codegen.cuda.plan import LaunchPlan, Role
 from corelane.dataflow import ir
 from corelane.dataflow.ir import walk
@@ -40,7 +41,8 @@ class _Finder:
         if statement not in self._touched:
             parts = list(walk.statements([statement])) if isinstance(statement, ir.Map) else [statement]
             read = [memory for s in parts for memory in walk.reads(s)]
-            written = [memory for s in parts if s not in self.plan.deferred for memory in walk.writes(s)]
+            parts = [s for s in parts if s not in self.plan.deferred and not isinstance(s, Discard)]
+            written = [memory for s in parts for memory in walk.writes(s)]
             touched = [(p, False) for p in self._places(read)] + [(p, True) for p in self._places(written)]
             self._touched[statement] = frozenset(touched)
         return self._touched[statement]

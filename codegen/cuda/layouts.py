@@ -64,12 +64,18 @@ def spare_digits(layout: RegisterLayout, threads: int) -> list[int]:
 
 
 def blocked(
-    shape: Sequence[int], threads: int, run: int, given: Sequence[LayoutAxis | None] = (), square: bool = False
+    shape: Sequence[int],
+    threads: int,
+    run: int,
+    given: Sequence[LayoutAxis | None] = (),
+    square: bool = False,
+    spans: Sequence[int] = (),
 ) -> RegisterLayout:
     """A layout for coalesced access, around the axes that are `given`.
 
     Lanes go along the last axis and warps along the first, which keeps a row's reduction inside one warp. With
-    `square`, each thread's share is as square as can be instead, as a matrix product wants.
+    `square`, each thread's share is as square as can be instead, as a matrix product wants. Threads differ only
+    within the first `spans` elements of each axis.
     """
     given = given or [None] * len(shape)
     free = [d for d, size in enumerate(shape) if given[d] is None and size > 1]
@@ -78,7 +84,7 @@ def blocked(
     covered, bases = dict(runs), radices(threads)
     strides = {d: [0] * len(bases) for d in free}
     for digit in sorted(set(range(len(bases))) - set(used_digits(given))):
-        wanting = [d for d in free if covered[d] < shape[d]]
+        wanting = [d for d in free if covered[d] < (spans or shape)[d]]
         if not wanting:
             break
         if square and (digit >= 3 or last not in wanting):
@@ -121,9 +127,10 @@ class RowPairs(LayoutAxis):
         return tuple(n * self.period + e for n in range(self.repeats) for e in (0, 8))
 
 
-def left_operand(rows: LayoutAxis, depth: int) -> RegisterLayout:
-    """The layout in which tensor cores take a 16-bit left operand from registers."""
-    return rows, LayoutAxis(depth, (2, 4) + (0,) * (len(rows.strides) - 2), 2, 8, depth // 8)
+def left_operand(rows: LayoutAxis, depth: int, bits: int) -> RegisterLayout:
+    """The layout in which tensor cores take a left operand from registers: a word for each of four lanes in turn."""
+    run, spare = 32 // bits, (0,) * (len(rows.strides) - 2)
+    return rows, LayoutAxis(depth, (run, 2 * run, *spare), run, 4 * run, depth // (4 * run))
 
 
 def is_fragment(layout: RegisterLayout) -> bool:

@@ -1,17 +1,13 @@
-"""Serial loops that would leave a GPU's threads waiting: those in and around small maps, and searches."""
+"""Loop unrolling, in and around maps."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from corelane.codegen.cuda import ptx
-from corelane.codegen.cuda.access import MemoryEmitter
-from corelane.codegen.llvm.builder import Value
+from corelane.codegen.cuda.sites import element_accesses
 from corelane.dataflow import ir
-from corelane.dataflow.analysis import effects
 from corelane.dataflow.analysis.definitions import mutable_variables
 from corelane.dataflow.analysis.dependence import constant_iterations, iteration_count
 from corelane.dataflow.ir import expressions as ex
@@ -20,7 +16,10 @@ from corelane.dataflow.passes.manager import PassContext
 
 _MOST_UNROLLED = 16  # statements
 _COPIES, _SMALL_MAP = 8, 4096  # of a loop around maps, and the most operations of all their elements
-_LEAST_SEARCHED = 64  # iterations
+_MOST_PICKED, _MOST_PICKING = (
+    64,
+    1 << 17,
+)  # iterations that pick parts of a buffer, and operations of all their elements
 
 
 def unroll_loops(kernel: ir.Kernel, context: PassContext) -> ir.Kernel:
@@ -33,11 +32,44 @@ def _changed(body: ir.Body, mutable: set[ir.Var]) -> ir.Body:
     inner = (
         _unrolled_map(s) if isinstance(s, ir.Map) else walk.with_bodies(s, lambda b: _changed(b, mutable)) for s in body
     )
-    return tuple(_widened(s) if isinstance(s, ir.For) and s.var not in mutable else s for s in inner)
+    result: list[ir.Stmt] = []
+    for s in inner:
+        result += (_picking(s, mutable) or [_widened(s)]) if isinstance(s, ir.For) and s.var not in mutable else [s]
+    return tuple(result)
 
 
 def _is_straight(body: Iterable[ir.Stmt]) -> bool:
     return all(isinstance(s, ir.Assign | ir.Store) for s in body)
+
+
+def _picking(loop: ir.For, mutable: set[ir.Var]) -> ir.Body:
+    """A short loop whose maps pick parts of a buffer, unrolled. Registers can be picked only by constants."""
+    values, maps = constant_iterations(loop), [s for s in loop.body if isinstance(s, ir.Map)]
+    if not values or values[_MOST_PICKED:] or not _is_straight(s for s in walk.statements(loop.body) if s not in maps):
+        return ()
+    work = len(values) * sum(max(math.prod(s.shape), 128) * len(walk.find(s, (ir.Op, ir.Store))) for s in maps)
+    picks = (a.indices for s in maps for a in element_accesses(s) if isinstance(a.memory, ir.Buffer))
+    if work > _MOST_PICKING or not any(loop.var in walk.variables(at) for at in picks):
+        return ()
+    result: list[ir.Stmt] = []
+    for n in values:
+        known: dict[ir.Var, ir.Expr] = {loop.var: ex.const(n, loop.var.dtype)}
+        for s in (_copied(s, known) for s in loop.body):
+            if isinstance(s, ir.Assign) and s.var not in mutable and isinstance(s.value, ir.Const):
+                known[s.var] = s.value
+            elif isinstance(s, ir.Assign) and s.var not in mutable:
+                known[s.var] = var = replace(s.var, name=f"{s.var.name}.{n}")
+                result.append(replace(s, var=var))
+            else:
+                result.append(s)
+    return tuple(result)
+
+
+def _copied(statement: walk.T, values: Mapping[ir.Var, ir.Expr]) -> walk.T:
+    """With values for some variables. A statement is its own identity, so none is shared with the original."""
+    return walk.rewrite(
+        walk.substitute(statement, values), lambda s: replace(s) if isinstance(s, ir.Statement) else None
+    )
 
 
 def _widened(s: ir.For) -> ir.For:
@@ -52,8 +84,7 @@ def _widened(s: ir.For) -> ir.For:
     ):
         return s
     later = (ex.op("add", s.var, ex.const(n * values.step, s.var.dtype)) for n in range(1, copies))
-    maps = (walk.substitute(inner, {s.var: index}) for index in later)
-    body = inner, *(replace(each, body=tuple(map(replace, each.body))) for each in maps)
+    body = inner, *(_copied(inner, {s.var: index}) for index in later)
     return replace(s, step=ex.const(copies * values.step, s.var.dtype), body=body)
 
 
@@ -70,51 +101,4 @@ def _unrolled(s: ir.Stmt, around: ir.Map) -> ir.Body:
     body = [new for inner in s.body for new in _unrolled(inner, around)]
     if not _is_straight(body) or len(values) * len(body) > _MOST_UNROLLED or s.var in mutable_variables(around.body):
         return (s,)
-    return tuple(replace(walk.substitute(inner, {s.var: ex.const(n, s.var.dtype)})) for n in values for inner in body)
-
-
-def search_conditions(team: MemoryEmitter, loop: ir.For) -> list[ir.Expr]:
-    """If a long loop does nothing unless some conditions hold, which it cannot change: those, outermost first."""
-    values, body, found = constant_iterations(loop), loop.body, list[ir.Expr]()
-    if team.element or not values or values.step != 1 or not len(values) >= _LEAST_SEARCHED or values.stop >> 30:
-        return []
-    changed = {*walk.assigned(body), *map(walk.storage, effects.written(body))}
-    if values.start < 0 or not all(isinstance(s, ir.ScalarStmt) for s in walk.statements(body)) or walk.escapes(body):
-        return []
-    while len(body) == 1 and isinstance(branch := body[0], ir.If) and not branch.otherwise:
-        read = [load.memory for load in walk.find(branch.condition, ir.Load)]
-        inputs = {*walk.variables(branch.condition), *map(walk.storage, read)}
-        if inputs & changed or not effects.tensors(read) <= team.plan.constant:
-            break
-        found.append(branch.condition)
-        body = branch.then
-    return found
-
-
-@contextmanager
-def search(team: MemoryEmitter, loop: ir.For, conditions: list[ir.Expr]) -> Iterator[Value]:
-    """The iterations in which the conditions hold, in order. A warp's lanes try 32 at a time."""
-    f, values, type = team.f, constant_iterations(loop), f"i{loop.var.dtype.bits}"
-    assert values is not None
-    innermost, end = loop.body, f.fresh("end")
-    for _ in conditions:
-        innermost = walk.bodies(innermost[0])[0]
-    team.barrier()
-    with f.loop(values.start, values.stop, 32, "i32") as first:
-        holds, mine = f.variable("i1", Value("i1", "0")), f.add(first, team.lane)
-        f.store(ptx.resized(f, mine, type), team.variable(loop.var))
-        with ExitStack() as branches:
-            branches.enter_context(f.when(f.compare("slt", mine, values.stop)))
-            for condition in conditions:
-                branches.enter_context(f.when(team.value(condition)))
-            f.store(Value("i1", "1"), holds)
-        left = f.variable("i32", ptx.one(f, "i32", "vote.sync.ballot.b32 $0, $1, -1;", f.load("i1", holds)))
-        f.place(again := f.fresh("found"))
-        with f.when(f.compare("ne", lanes := f.load("i32", left), 0)):
-            f.store(f.binary("and", lanes, f.add(lanes, -1)), left)
-            yield f.add(first, f.call("i32", "llvm.cttz.i32", lanes, Value("i1", "1")))
-            sets_flags = all(isinstance(s, ir.Assign) and isinstance(s.value, ir.Const) for s in innermost)
-            f.jump(end if sets_flags else again)
-    f.place(end)
-    f.store(Value(type, str(values[-1])), team.variable(loop.var))
-    team.barrier()
+    return tuple(_copied(inner, {s.var: ex.const(n, s.var.dtype)}) for n in values for inner in body)

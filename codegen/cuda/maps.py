@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from corelane.codegen.cuda import layouts, ptx, sweeps
+from corelane.codegen.cuda import copies, layouts, ptx, subscripts, sweeps, transfers
 from corelane.codegen.cuda.access import MapPoint, MemoryEmitter
 from corelane.codegen.cuda.arithmetic import Index
 from corelane.codegen.cuda.effects import combine
-from corelane.codegen.cuda.fragments import element_accesses
+from corelane.codegen.cuda.sites import element_accesses
 from corelane.codegen.cuda.sweeps import Run, ThreadShare
 from corelane.codegen.llvm.builder import Value, literal, register_type
 from corelane.dataflow import ir
@@ -20,7 +20,7 @@ from corelane.dataflow.analysis.accesses import repetition
 from corelane.dataflow.analysis.definitions import Definitions
 from corelane.dataflow.analysis.dependence import Dependence
 from corelane.dataflow.ir import affine, walk
-from corelane.dataflow.ir.dtypes import int64
+from corelane.dataflow.ir import expressions as ex
 
 _FILL_RUN = 8
 
@@ -46,21 +46,18 @@ class MapEmitter:
         self.branches = not all(map(_is_straight, statement.body))
         self.owner: Value | None = None
         self._loads = {s: list(_loads(s)) if _is_straight(s) else [] for s in walk.statements(statement.body)}
+        self.gathered = transfers.gathered(statement, team.plan.constant)
         self._axes: dict[int, int | None] = {}
 
     def emit(self) -> None:
         team, statement = self.team, self.statement
-        held = {
-            index
-            for access in element_accesses(statement)
-            if access.memory in team.registers
-            for index in access.indices
-        }
+        team.define(subscripts.index_formulas(statement))
+        in_registers = (access for access in element_accesses(statement) if access.memory in team.registers)
+        held = {index for access in in_registers for at in access.indices for index in team.form(at).terms}
         loose = [d for d, index in enumerate(statement.indices) if index not in held]
         first = team.is_first(layouts.spare_digits(self.layout, team.threads))
         everyone = any(memory in team.registers for memory in self.written)
         self.owner = first if everyone else None
-        team.define({var: x for var, x in self.definitions.formulas.items() if self._is_index(var, x)})
         size = len(walk.find(statement.body, ir.Op))  # the longer the body, the fewer copies of it
         most = 4 if self.branches else 8 if size > 40 else sweeps.BATCH
         with team.only(None if everyone else first), sweeps.sweep(team, self.layout, loose, most) as share:
@@ -69,9 +66,6 @@ class MapEmitter:
                     self._body(statement.body, [_Group(run, self._elements(run)) for run in batch])
         team.enter(None)
         team.define({})
-
-    def _is_index(self, var: ir.Var, value: ir.Expr) -> bool:
-        return var in self.single and var.dtype is int64 and walk.variables(value).isdisjoint(self.mutable)
 
     def _elements(self, run: Run) -> list[MapPoint]:
         f, indices, result = self.team.f, self.statement.indices, []
@@ -84,31 +78,53 @@ class MapEmitter:
         return result
 
     def _body(self, body: ir.Body, groups: list[_Group]) -> None:
-        team = self.team
         for statement in body:
-            if isinstance(statement, ir.If) and self._has_vectors(statement, groups[0].run):
-                for group in groups:
-                    self._guarded(statement, group)
-                continue
-            team.begin(statement)
-            for load in self._loads[statement]:  # all the loads first, so that they are in flight together
-                self._load(load, groups)
-            for run, elements in groups:
-                if (
-                    isinstance(statement, ir.Store | ir.Atomic)
-                    and _is_straight(statement)
-                    and self._store(statement, run, elements)
-                ):
-                    continue
-                for element in elements:
-                    team.enter(element)
-                    if isinstance(statement, ir.Assign) and statement.var in self.single:
-                        element.values[statement.var] = team.value(statement.value)
-                    else:
-                        self.scalar(statement, self.owner)
+            is_gathered = statement is self.gathered and self._gathers(statement, groups)
+            if not is_gathered and not self._stores_quads(statement, groups):
+                self._statement(statement, groups)
             for _, elements in groups:
                 for element in elements:
                     element.loaded.clear()
+
+    def _statement(self, statement: ir.Stmt, groups: list[_Group]) -> None:
+        team = self.team
+        if isinstance(statement, ir.If) and self._has_vectors(statement, groups[0].run):
+            for group in groups:
+                self._guarded(statement, group)
+            return
+        team.begin(statement)
+        for load in self._loads[statement]:  # all the loads first, so that they are in flight together
+            self._load(load, groups)
+        for run, elements in groups:
+            if isinstance(statement, ir.Store | ir.Atomic) and _is_straight(statement):
+                if self._store(statement, run, elements):
+                    continue
+            for element in elements:
+                team.enter(element)
+                if isinstance(statement, ir.Assign) and statement.var in self.single:
+                    element.values[statement.var] = team.value(statement.value)
+                else:
+                    self.scalar(statement, self.owner)
+
+    def _gathers(self, store: ir.Store, groups: list[_Group]) -> bool:
+        """By cp.async, if it can be. Then no registers limit what is in flight, and the program awaits it later."""
+        team, load, first = self.team, store.value, groups[0].run
+        assert isinstance(load, ir.Load)
+        if store.memory in team.registers or not team.storage(store.memory).shared:
+            return False
+        vectors = [
+            [
+                copies.Vector(end.memory, self._indices(end, elements[0]), self._axis(end, first))
+                for end in (load, store)
+            ]
+            for _, elements in groups
+        ]
+        width = min(team.width(*vector, first.length) for pair in vectors for vector in pair)
+        if width < first.length or width * load.dtype.itemsize < 4:
+            return False
+        for source, target in vectors:
+            copies.by_cp_async(team, source, target, width, load.pad)
+        return True
 
     def _has_vectors(self, branch: ir.If, run: Run) -> bool:
         """Whether it guards accesses to memory that a run could make together."""
@@ -119,11 +135,9 @@ class MapEmitter:
 
     def _guarded(self, branch: ir.If, group: _Group) -> None:
         """A run takes the branch as one if all its elements do. LLVM drops the other way where they always agree."""
-        team, conditions = self.team, []
+        team = self.team
         team.begin(branch)
-        for element in group.elements:
-            team.enter(element)
-            conditions.append(team.value(branch.condition))
+        conditions = [self._value(branch.condition, element) for element in group.elements]
         for together in team.f.branches(team.both(*conditions) or conditions[0]):
             if together:
                 self._body(branch.then, [group])
@@ -189,9 +203,10 @@ class MapEmitter:
         self.team.enter(element)
         return [self.team.index(at) for at in access.indices]
 
-    def _quads(self, load: ir.Load, groups: list[_Group]) -> Iterator[list[_Group]]:
+    def _quads(self, access: ir.Load | ir.Store, groups: list[_Group]) -> Iterator[list[_Group]]:
         """In a product's layout four lanes share 32 elements of a row, in pairs. These are such sets of four runs."""
-        if not isinstance(load.memory, ir.Tensor) or load.dtype.bits != 16 or not layouts.is_fragment(self.layout):
+        memory = access.memory
+        if not isinstance(memory, ir.Tensor) or memory.dtype.bits != 16 or not layouts.is_fragment(self.layout):
             return
         by_corner = {group.run.offsets: group for group in groups}
         for row, column in by_corner:
@@ -199,17 +214,54 @@ class MapEmitter:
             if column % 32 == 0 and len(quad) == 4:
                 yield quad
 
-    def _load_quad(self, load: ir.Load, axis: int, quad: list[_Group]) -> None:
-        """Each lane loads eight neighbours and the four swap words, which takes a quarter of the requests."""
+    def _eight(self, access: ir.Load | ir.Store, quad: list[_Group]) -> list[Index]:
+        """Where this lane's eight neighbours start, once the four have swapped words."""
         team, columns, first = self.team, self.statement.indices[1], quad[0].elements[0]
         lane = team.digits([1, 2] + [0] * (len(self.layout[1].strides) - 2))
         start = team.sum(first.indices[columns], lane, 6)._replace(multiple=8)  # from 2 * lane to 8 * lane
-        at = self._indices(load, replace(first, indices={**first.indices, columns: start}))
+        return self._indices(access, replace(first, indices={**first.indices, columns: start}))
+
+    def _load_quad(self, load: ir.Load, axis: int, quad: list[_Group]) -> None:
+        """Each lane loads eight neighbours and the four swap words, which takes a quarter of the requests."""
+        team, at = self.team, self._eight(load, quad)
         if team.width(load.memory, at, axis, 8) == 8:
             words = ptx.transposed(team.f, team.pack(team.read(load.memory, at, axis, 8, load.pad)), team.lane)
             elements = [element for group in quad for element in group.elements]
             for element, value in zip(elements, team.unpack(words, 16, "i16"), strict=True):
                 element.loaded[id(load)] = value
+
+    def _stores_quads(self, statement: ir.Stmt, groups: list[_Group]) -> bool:
+        """Store registers in the same way, if it is such a store, perhaps of only some rows."""
+        team, store = self.team, statement
+        condition: ir.Expr = ex.TRUE
+        if isinstance(statement, ir.If) and len(statement.then) == 1 and not statement.otherwise:
+            store, condition = statement.then[0], statement.condition
+        if not isinstance(store, ir.Store) or 4 * len(quads := list(self._quads(store, groups))) != len(groups):
+            return False
+        loads = list(_loads(replace(store, indices=())))  # lanes swap their values before some of them drop out
+        if statement is not store and not all(load.pad or load.memory in team.registers for load in loads):
+            return False
+        if (axis := self._axis(store, groups[0].run)) is None or self._varies(condition, self.statement.indices[1]):
+            return False
+        with team.f.when(Value("i1", "0")):  # only to learn the alignment
+            width = team.width(store.memory, self._eight(store, quads[0]), axis, 8)
+        if width < 8:
+            return False
+        team.begin(store)
+        for load in loads:
+            self._load(load, groups)
+        for quad in quads:
+            team.begin(store)
+            values = [self._value(store.value, element) for group in quad for element in group.elements]
+            values = team.unpack(ptx.transposed(team.f, team.pack(values), team.lane), 16, "i16")
+            team.begin(statement)
+            with team.only(team.both(self.owner, self._value(condition, quad[0].elements[0]))):
+                team.write(store.memory, self._eight(store, quad), values, axis, store.guarded)
+        return True
+
+    def _value(self, node: ir.Expr, element: MapPoint) -> Value:
+        self.team.enter(element)
+        return self.team.value(node)
 
     def _store(self, store: ir.Store | ir.Atomic, run: Run, elements: list[MapPoint]) -> bool:
         """Store or combine a whole run, if that can be done."""
@@ -218,9 +270,8 @@ class MapEmitter:
             return False
         values, cells = [], []
         for element in elements:
-            team.enter(element)
-            values.append(team.value(store.value))
-            cells.append(team.cell(store.indices))
+            values.append(self._value(store.value, element))
+            cells += [team.cell(store.indices)] if store.memory in team.registers else []
         if store.memory in team.registers:
             team.put(store.memory, dict(zip(cells, values, strict=True)))
             return True

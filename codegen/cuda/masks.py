@@ -7,6 +7,7 @@ s += q @ k                                        ->    if ~(63 <= n):
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from corelane.dataflow import ir
@@ -74,23 +75,31 @@ def _skipping(statement: ir.Map) -> ir.Stmt:
         return statement
     own = ir.Load(store.memory, store.indices)
     keeps = own in (choice.then, choice.otherwise)
-    idle = _throughout(choice.condition, choice.then == own, statement) if keeps else None
-    return statement if idle is None else ir.If(ex.op("not", idle), (statement,), span=statement.span)
+    idle = throughout(choice.condition, choice.then == own, statement) if keeps else None
+    if idle is None:
+        return statement
+    match choice.otherwise if choice.then == own else choice.then:
+        case ir.Op("add", (first, ir.Const(value=number) as shift)) if first == own and math.isfinite(number):
+            # ptxas would make all the sums before it chose any, and run out of registers.
+            sides = (ex.const(-0.0, own.dtype) if side == own else shift for side in (choice.then, choice.otherwise))
+            value = ex.op("add", own, ex.where(choice.condition, *sides))
+            statement = replace(statement, body=(replace(store, value=value),))
+    return ir.If(ex.op("not", idle), (statement,), span=statement.span)
 
 
-def _throughout(condition: ir.Expr, truth: bool, statement: ir.Map) -> ir.Expr | None:
+def throughout(condition: ir.Expr, truth: bool, statement: ir.Map) -> ir.Expr | None:
     """A test, free of the map's indices, that the condition has this truth at all of them."""
     if walk.variables(condition).isdisjoint(statement.indices):
         return condition if truth else ex.op("not", condition)
     match condition:
         case ir.Op(name="not", args=(inner,)):
-            return _throughout(inner, not truth, statement)
+            return throughout(inner, not truth, statement)
         case ir.Where(first, ex.TRUE, second):  # Python's `or`
-            return _throughout(ex.op("or", first, second), truth, statement)
+            return throughout(ex.op("or", first, second), truth, statement)
         case ir.Where(first, second, ex.FALSE):
-            return _throughout(ex.op("and", first, second), truth, statement)
+            return throughout(ex.op("and", first, second), truth, statement)
         case ir.Op(name="and" | "or" as name):
-            parts = [_throughout(part, truth, statement) for part in condition.args]
+            parts = [throughout(part, truth, statement) for part in condition.args]
             known = [part for part in parts if part is not None]
             return ex.op(name if truth else {"and": "or", "or": "and"}[name], *known) if len(known) == 2 else None
         case ir.Op(name="lt" | "le" as name, args=(a, b)) if a.dtype is int64:

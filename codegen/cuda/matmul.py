@@ -15,7 +15,7 @@ from corelane.codegen.cuda.layouts import LANE_DIGITS, LayoutAxis
 from corelane.codegen.cuda.overlap import is_asynchronous
 from corelane.codegen.cuda.reductions import read_run, write_run
 from corelane.codegen.cuda.sweeps import ThreadShare
-from corelane.codegen.llvm.builder import Value, i32, literal, register_type
+from corelane.codegen.llvm.builder import Value, literal, register_type
 from corelane.dataflow import ir
 from corelane.dataflow.ir import dtypes
 from corelane.dataflow.ir import expressions as ex
@@ -104,8 +104,15 @@ class MatmulEmitter:
         return self.team.digits([0] * digits + list(axis.strides[digits:]))
 
     def _from_registers(self, row: int, step: int) -> list[Value]:
-        a = self.statement.a
-        return [self.team.word(a.memory, region_element(a, (row + r, step + k))) for k in (0, 8) for r in (0, 8)]
+        a, team = self.statement.a, self.team
+        cells = [region_element(a, (row + r, step + k)) for k in (0, 128 // a.dtype.bits) for r in (0, 8)]
+        return [team.word(a.memory, c) if a.dtype.bits == 16 else self._tf32(team.get(a.memory, c)) for c in cells]
+
+    def _tf32(self, value: Value) -> Value:
+        rounding = "rn" if self.team.plan.architecture.wgmma else "rna"  # Hopper has one instruction for the first
+        return ptx.one(
+            self.f, "i32", f"cvt.{rounding}.tf32.f32 $0, $1;", ptx.from_bits(self.f, value, "float"), pure=True
+        )
 
     # Hopper's warpgroup instructions, which read their operands from shared memory themselves.
 
@@ -124,12 +131,13 @@ class MatmulEmitter:
             if first and known:
                 panels, near = divmod(step, home.panel)
                 distance = step * home.pitch if transposed else panels * home.panel_bytes + near * home.itemsize
-                low = f.add(first, distance >> 4)
             else:
                 address = self.team.address(region.memory, self._at(left, outer, Index(offset=step)), swizzle=False)
                 start = f.binary("lshr", f.binary("and", f.convert("ptrtoint", address, "i32"), 0x3FFFF), 4)
-                first = low = f.binary("or", start, leading >> 4 << 16)
-            result.append(ptx.one(f, "i64", "mov.b64 $0, {$1, $2};", low, i32(high - (high >> 31 << 32)), pure=True))
+                first, distance = f.binary("or", start, leading >> 4 << 16), 0
+            # It is not pure, or LLVM would hoist every descriptor out of the loop, where they would be spilled.
+            text = f"{{ .reg .b32 low; add.u32 low, $1, {distance >> 4}; mov.b64 $0, {{low, {high}}}; }}"
+            result.append(ptx.one(f, "i64", text, first))
         return result, int(transposed)
 
     def _instructions(self, share: ThreadShare, row: int, column: int, width: int, adds: bool) -> _Instructions:
@@ -178,20 +186,23 @@ class MatmulEmitter:
     # Warp instructions, which take their operands from registers.
 
     def _matrices(self, left: bool, outer: Index, inner: Index) -> list[Value] | None:
-        """A 16 x 16 piece of an operand by ldmatrix, if it lies where that can read it."""
+        """Sixteen lines of 32 bytes of an operand by ldmatrix, if they lie where that can read them."""
         team, region = self.team, self.statement.a if left else self.statement.b
         home, spare = team.storage(region.memory), [0] * (len(layouts.radices(team.threads)) - LANE_DIGITS)
-        if not home.shared or home.itemsize != 2 or home.column_axis not in region.axes:
+        transposed, unit = region.axes[left] != home.column_axis, 16 // home.itemsize
+        if not home.shared or home.column_axis not in region.axes:
             return None
-        transposed = region.axes[left] != home.column_axis
+        if home.itemsize != 2 and (transposed or region.dtype.is_narrow):
+            return None
         line, none = [1, 2, 4], [0, 0, 0]
         outers = (none if transposed else line) + ([8, 0] if left else [0, 8])
-        inners = (line if transposed else none) + ([0, 8] if left else [8, 0])
+        inners = (line if transposed else none) + ([0, unit] if left else [unit, 0])
         at = self._at(left, team.sum(outer, team.digits(outers + spare)), team.sum(inner, team.digits(inners + spare)))
-        if team.width(region.memory, at, home.column_axis, 8) < 8:
+        if team.width(region.memory, at, home.column_axis, unit) < unit:
             return None
         text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {ptx.operands(0, 4)}, [$4];"
-        return ptx.asm(self.f, text, team.address(region.memory, at), out=["i32"] * 4)
+        words = ptx.asm(self.f, text, team.address(region.memory, at), out=["i32"] * 4)
+        return list(map(self._tf32, words)) if region.dtype is dtypes.float32 else words
 
     def _words(self, left: bool, outer: Index, inner: Index, lines: Sequence[int]) -> list[Value]:
         """The same by ordinary loads, for eight rows or columns from each of `lines`. 8-bit floats become float16."""
@@ -208,7 +219,7 @@ class MatmulEmitter:
                 if region.dtype.is_narrow and region.dtype.bits == 8:
                     values = [team.cast(value, region.dtype, dtypes.float16) for value in values]
                 elif region.dtype is dtypes.float32:
-                    values = [ptx.one(self.f, "i32", "cvt.rna.tf32.f32 $0, $1;", values[0], pure=True)]
+                    values = [self._tf32(values[0])]
                 words += team.pack(values)
         return words
 

@@ -13,8 +13,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
 
-from corelane.codegen.cuda import hazards
+from corelane.codegen.cuda import fragments, hazards
 from corelane.codegen.cuda.plan import WORKING_REGISTERS, LaunchPlan, Role
 from corelane.dataflow import ir
 from corelane.dataflow.analysis import effects
@@ -79,6 +81,8 @@ def _pipelined(plan: LaunchPlan, role: Role, body: ir.Body, ping_pong: bool, not
             better = _obstacle(plan, role, s, running) or _scheduled(plan, role, s, running, ping_pong)
             outcome = f"is not pipelined: {better}" if isinstance(better, str) else "is pipelined"
             notes.append(f"line {s.span.line}: the loop of products {outcome}")
+            if isinstance(better, str):
+                s = _starting_early(plan, role, s, running)
         if not isinstance(better, str):
             result += better
         elif any(isinstance(inner, ir.Matmul) for inner in walk.statements([s])):
@@ -126,6 +130,31 @@ def _dependents(seeds: Sequence[ir.Stmt], body: ir.Body) -> list[ir.Stmt]:
         if s not in seeds and any(_conflict(e, s) for e in body[:n] if e in seeds or e in found):
             found.append(s)
     return found
+
+
+def _instead(old: ir.Stmt, new: ir.Stmt, node: object) -> ir.Stmt | None:
+    return new if node is old else None
+
+
+def _starting_early(plan: LaunchPlan, role: Role, loop: ir.For, running: list[ir.Matmul]) -> ir.For:
+    """Within an iteration, a product starts before the threads' work on the one before it, if it needs none of that."""
+    original = loop
+    for product in running[1:] if plan.ring_use.in_step(loop) else ():
+        before, after = loop.body[: (at := loop.body.index(product))], loop.body[at + 1 :]
+        passed = list(takewhile(lambda s: isinstance(s, ir.Map | ir.Reduce | ir.Wait | ir.Pop), reversed(before)))[::-1]
+        waits, work = ([s for s in passed if isinstance(s, ir.Wait) == is_wait] for is_wait in (True, False))
+        if any(
+            _conflict(a, b)
+            for b in (*waits, product)
+            for a in work
+            if b is product or passed.index(a) < passed.index(b)
+        ):
+            continue
+        trial = replace(loop, body=(*before[: at - len(passed)], *waits, product, *work, *after))
+        whole = walk.rewrite(role.program.body, partial(_instead, original, trial))
+        if fragments.peak(whole, role.fragments.registers) + WORKING_REGISTERS * 3 // 2 <= plan.register_limit:
+            loop = trial
+    return loop
 
 
 def _scheduled(plan: LaunchPlan, role: Role, loop: ir.For, running: list[ir.Matmul], ping_pong: bool) -> ir.Body | str:

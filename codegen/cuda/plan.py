@@ -21,6 +21,7 @@ from corelane.codegen.cuda import (
 from corelane.codegen.cuda.architecture import MOST_THREADS, Architecture
 from corelane.codegen.cuda.fragments import Fragments
 from corelane.codegen.cuda.links import Links
+from corelane.codegen.cuda.sites import outside_maps
 from corelane.codegen.cuda.storage import Owner, Storage, owner, round_up
 from corelane.codegen.cuda.threads import compute_threads, exchange_bytes, register_limit, steered_by_data
 from corelane.codegen.cuda.transfers import Boxes, Move
@@ -38,7 +39,8 @@ WORKING_REGISTERS = 32  # what a thread needs besides its buffers
 _MOST_BUFFER_REGISTERS = 208
 _WARPGROUP = 128  # threads that make one wgmma together, and that trade registers together
 # The registers that a moving thread keeps, by the number of computing threads: if TMA moves all the data, and if not.
-_LIGHT_MOVER, _HEAVY_MOVER = {256: 40, 384: 32}, {256: 88, 384: 80}
+# It keeps the second number only if the computing threads are short of registers.
+_LIGHT_MOVER, _HEAVY_MOVER = {256: [40, 24], 384: [32]}, {256: [88], 384: [80]}
 _CROWDED_MOVER = {2: 40, 3: 32, 4: 32}  # beside one computing warpgroup, by the number of blocks on a multiprocessor
 _LIGHT_COPY_BYTES = 512  # one instruction of one warp
 _LEAST_STORED_BYTES = 128  # TMA takes longer stores, for which its fences pay
@@ -69,17 +71,13 @@ class Role:
     threads: int = 32
     first: int = 0
     fragments: Fragments = field(default_factory=Fragments)
+    leaves: bool = True  # whether its threads stop at a failed wait. Else they run on, over garbage
     body: ir.Body = ()  # the program's, once its loops are pipelined
     barriers: set[ir.Stmt] = field(default_factory=set)  # those of its statements before which the threads meet
 
     @property
     def computes(self) -> bool:
         return self.program.role == "compute"
-
-    @property
-    def leaves(self) -> bool:
-        """Whether its threads stop at a failed wait. Else they run on, over garbage."""
-        return not self.computes or steered_by_data(self.program)
 
 
 class LaunchPlan:
@@ -96,6 +94,8 @@ class LaunchPlan:
         self.movers = [role for role in self.roles if not role.computes]
         unaliased = {tensor for tensor in context.kernel.tensors if tensor.name not in context.aliased}
         self.constant = unaliased - walk.written_tensors(launch)
+        if self.compute:
+            self.compute.leaves = steered_by_data(self.compute.program, self.constant)
         self.ring_use = RingUse(launch, self.constant)
         self.fast_math = precision.fast_math(launch)
         self.storage: dict[Owner, Storage] = {}
@@ -302,23 +302,23 @@ class LaunchPlan:
         if role is None:
             return
         body = role.program.body
-        block_statements = list(fragments.outside_maps(body))
+        block_statements = list(outside_maps(body))
         matmuls = [s for s in block_statements if isinstance(s, ir.Matmul)]
         role.threads = compute_threads(block_statements, wgmma)
-        limit = register_limit(role.threads + _WARPGROUP * bool(self.movers))
-        self.registers = None
-        may_trade = self.architecture.trades_registers and 0 < 32 * len(self.movers) <= _WARPGROUP
-        if may_trade and role.threads in _LIGHT_MOVER:
-            if any(not products.tensor_core_obstacle(s) for s in matmuls):  # the movers give up registers for them
-                moving = (_LIGHT_MOVER if light_movers else _HEAVY_MOVER)[role.threads]
-                limit += (limit - moving) * _WARPGROUP // role.threads
-                self.registers = limit, moving
         by_rows = len({s.dst.shape for s in matmuls}) > 1 or any(isinstance(s, ir.Reduce) for s in block_statements)
         chooser = products.Chooser(role.threads, lambda m: self._storage(owner(m), True), role.facts, wgmma, by_rows)
         sizes = [m.dtype.itemsize for m in effects.touched(body) if not isinstance(m, ir.Buffer)]
         run = min(16 // min(sizes, default=4), 8)  # neighbouring elements a thread: a vector of the narrowest type
-        budget = min(limit - WORKING_REGISTERS, _MOST_BUFFER_REGISTERS)
-        role.fragments = fragments.assign(body, role.threads, budget, run, chooser.choose)
+        start = register_limit(role.threads + _WARPGROUP * bool(self.movers))
+        trades = self.architecture.trades_registers and 0 < 32 * len(self.movers) <= _WARPGROUP
+        trades &= role.threads in _LIGHT_MOVER and any(not products.tensor_core_obstacle(s) for s in matmuls)
+        for moving in (_LIGHT_MOVER if light_movers else _HEAVY_MOVER)[role.threads] if trades else [start]:
+            limit = start + (start - moving) * _WARPGROUP // role.threads // 8 * 8
+            self.registers = (limit, moving) if trades else None
+            budget = min(limit - WORKING_REGISTERS, _MOST_BUFFER_REGISTERS)
+            role.fragments = fragments.assign(body, role.threads, budget, run, chooser.choose)
+            if role.fragments.peak + WORKING_REGISTERS * 3 // 2 <= limit:
+                break
         is_roomy = role.fragments.peak + 2 * WORKING_REGISTERS <= register_limit(role.threads + _WARPGROUP)
         # If one block is all that a multiprocessor gets, its registers are there for the taking.
         if is_roomy and self.cores > self.architecture.multiprocessors:

@@ -9,7 +9,6 @@ from corelane.codegen.cuda import (
     copies,
     direct_pipes,
     effects,
-    loops,
     matmul,
     network,
     pipes,
@@ -17,8 +16,11 @@ from corelane.codegen.cuda import (
     ptx,
     reductions,
     rings,
+    searches,
+    transfers,
 )
 from corelane.codegen.cuda.access import MemoryEmitter
+from corelane.codegen.cuda.conversions import Discard
 from corelane.codegen.cuda.links import End
 from corelane.codegen.cuda.maps import MapEmitter
 from corelane.codegen.cuda.overlap import BARRIERS, Drain, PingPong, adds_in_turn, is_asynchronous
@@ -110,8 +112,15 @@ class ProgramEmitter:
                     if not any(map(self._needs_fence, releases)):
                         ptx.asm(self.f, _PROXY_FENCE)
             self._statement(statement)
+            if self._gathers(statement) and not any(
+                self._gathers(s) and s not in self.barriers for s in body[at + 1 : at + 2]
+            ):
+                ptx.asm(self.f, "cp.async.wait_all;")
         self._settle(len(self.running))
         self.running = outer
+
+    def _gathers(self, statement: ir.Stmt) -> bool:
+        return transfers.gathered(statement, self.plan.constant) is not None
 
     def _prepare(self, following: ir.Body) -> None:
         """ptxas runs products one by one if an accumulator is set up while another is in flight."""
@@ -240,6 +249,8 @@ class ProgramEmitter:
                 PlaneProductEmitter(team, s).emit()
             case PingPong():
                 self._ping_pong(s.takes)
+            case Discard():
+                pass
             case ir.TargetStatement():
                 assert isinstance(s, Drain)
                 self._drain(s)
@@ -287,9 +298,11 @@ class ProgramEmitter:
         signed = s.var.dtype.kind == "int"
         start, stop, step = (ptx.resized(f, team.value(part), type, signed) for part in (s.start, s.stop, s.step))
         may_wrap = ex.constant(s.step) not in (1, -1) and sum(max(map(abs, bounds)) for bounds in ranges[1:]) >= 1 << 63
-        conditions = loops.search_conditions(team, s)
+        conditions = searches.search_conditions(team, s)
         stride = ex.constant(s.step) or step
-        with loops.search(team, s, conditions) if conditions else f.loop(start, stop, stride, type, may_wrap) as index:
+        with (
+            searches.search(team, s, conditions) if conditions else f.loop(start, stop, stride, type, may_wrap) as index
+        ):
             f.store(ptx.resized(f, index, f"i{s.var.dtype.bits}", signed=True), team.variable(s.var))
             for tile in self.prefetched.get(s, ()):
                 prefetches.fetch(team, tile, f.binary("sub", stop, index))

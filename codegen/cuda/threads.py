@@ -6,6 +6,7 @@ import math
 
 from corelane.codegen.cuda import fragments, layouts, packed_shapes, products
 from corelane.codegen.cuda.architecture import REGISTER_FILE
+from corelane.codegen.cuda.sites import outside_maps
 from corelane.codegen.cuda.storage import round_up
 from corelane.dataflow import ir
 from corelane.dataflow.ir import walk
@@ -40,15 +41,22 @@ def compute_threads(statements: list[ir.Stmt], wgmma: bool) -> int:
     return next((threads for threads, cells in ((32, 4), (128, 32), (256, 32)) if largest <= threads * cells), 512)
 
 
-def steered_by_data(program: ir.Program) -> bool:
+def steered_by_data(program: ir.Program, constant: set[ir.Tensor]) -> bool:
     """Whether garbage in a slot could send threads different ways, or round a loop for ever."""
-    uniform = set(fragments.outside_maps(program.body))
-    for s in walk.statements(program.body):
-        scalar = isinstance(s, ir.For | ir.If | ir.Check | ir.Rebind | ir.Assign)
-        loads = walk.find(s, ir.Load, nested=False) if scalar else []
-        if isinstance(s, ir.While) or any(s in uniform or not load.dtype.is_float for load in loads):
-            return True
-    return False
+    statements, uniform, garbage = list(walk.statements(program.body)), set(outside_maps(program.body)), set[ir.Var]()
+    if any(isinstance(s, ir.While) for s in statements):
+        return True
+
+    def is_tainted(s: ir.Stmt) -> bool:
+        return not (constant.issuperset(walk.reads(s)) and garbage.isdisjoint(walk.variables_read(s)))
+
+    # A branch in a map holds no wait, so it matters only by the variables that it assigns.
+    sources = [s for s in statements if isinstance(s, ir.Assign | ir.Atomic | ir.If)]
+    before = -1
+    while before < (before := len(garbage)):
+        garbage.update(var for s in sources if is_tainted(s) for var in walk.assigned([s]))
+    deciding = (s for s in statements if s in uniform and isinstance(s, ir.If | ir.Check | ir.Rebind))
+    return any(map(is_tainted, (*deciding, *(s for s in statements if isinstance(s, ir.For)))))
 
 
 def exchange_bytes(placed: fragments.Fragments, threads: int) -> int:

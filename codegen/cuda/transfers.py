@@ -10,12 +10,13 @@ from typing import TypeAlias
 
 from corelane.codegen.cuda.storage import BOX_LIMIT, Owner, Storage, owner
 from corelane.dataflow import ir
+from corelane.dataflow.analysis import effects
 from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 
 Move: TypeAlias = ir.Copy | ir.SharedLoad
-_MOST_BOXES = 64
+_MOST_BOXES, _LEAST_GATHERED_BYTES = 64, 4096
 LONGEST_AXIS = (1 << 31) - (1 << 20)  # TMA's coordinates have 32 bits
 
 
@@ -45,8 +46,19 @@ def is_load(statement: Move) -> bool:
     return isinstance(statement.src.memory, ir.Tensor)
 
 
-def pads_with_zero(statement: Move) -> bool:
-    return statement.pad is None or (statement.pad.value == 0 and math.copysign(1, statement.pad.value) > 0)
+def is_zero(pad: ir.Const | None) -> bool:
+    return pad is None or (pad.value == 0 and math.copysign(1, pad.value) > 0)
+
+
+def gathered(statement: ir.Stmt, constant: set[ir.Tensor]) -> ir.Store | None:
+    """The store of a map that does nothing but fill a large block from a tensor that never changes."""
+    match statement:
+        case ir.Map(body=(*bindings, ir.Store(ir.Buffer() | ir.Slot(), _, ir.Load(tensor), False) as store)):
+            is_alone = all(isinstance(s, ir.Assign) for s in bindings) and tensor in constant
+            is_unread = walk.storage(store.memory) not in map(walk.storage, effects.read([statement]))
+            if is_alone and is_unread and math.prod(statement.shape) * tensor.dtype.itemsize >= _LEAST_GATHERED_BYTES:
+                return store
+    return None
 
 
 def contiguous_dimension(region: ir.Region) -> int | None:
@@ -74,7 +86,7 @@ def boxes(statement: Move, storage: Storage, facts: Facts) -> Boxes | str:
     inner = contiguous_dimension(far)
     if inner is None or near.axes[inner] != storage.column_axis:
         return "its elements are not contiguous"
-    if not storage.shared or not pads_with_zero(statement) or len(tensor.shape) > 5:
+    if not storage.shared or not is_zero(statement.pad) or len(tensor.shape) > 5:
         return "it needs shared memory, zero padding and at most five dimensions"
     if why := _tensor_obstacle(tensor, far.axes[inner], facts.alignment(far.origin[far.axes[inner]]), statement):
         return why

@@ -285,13 +285,17 @@ class If(Statement):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class For(Statement):
-    """Python's `range`, evaluated once. A step that is not constant is positive. The body never assigns `var`."""
+    """Python's `range`, evaluated once. A step that is not constant is positive. The body never assigns `var`.
+
+    An `unordered` one was written as a parallel loop, so its sums may be made in any order.
+    """
 
     var: Var
     start: Expr
     stop: Expr
     step: Expr
     body: Body
+    unordered: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

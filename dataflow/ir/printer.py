@@ -87,7 +87,7 @@ def headline(s: ir.Stmt) -> str:
         case ir.If():
             return f"if {expression(s.condition)}:"
         case ir.For():
-            return f"for {s.var.name} in range({_listed((s.start, s.stop, s.step))}):"
+            return f"for {s.var.name} in range({_listed((s.start, s.stop, s.step))}){', unordered' * s.unordered}:"
         case ir.While():
             return f"while {expression(s.condition)}:"
         case ir.Break() | ir.Continue():

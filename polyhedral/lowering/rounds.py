@@ -102,7 +102,9 @@ class Rounds:
                 assert prefetch.panel
                 rest = [prefetch.panel.redirected(later, slot, self._resident[prefetch]) for later in rest]
             elif isinstance(s, ir.For):
-                plain = ir.For(s.var, s.start, s.stop, s.step, self._statements(s.body), span=s.span)
+                plain = ir.For(
+                    s.var, s.start, s.stop, s.step, self._statements(s.body), unordered=s.unordered, span=s.span
+                )
                 result += self._in_step(plain)
             elif not (isinstance(s, ir.Pop) and s.ring in resident):
                 result.append(s if isinstance(s, ir.Map) else walk.with_bodies(s, self._statements))

@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.accesses import is_injective
@@ -55,9 +56,9 @@ def _each_map(body: ir.Body, change: Callable[[ir.Map], ir.Body]) -> ir.Body:
     )
 
 
-def _serially(loops: Mapping[ir.Var, int], body: ir.Body, like: ir.Stmt) -> ir.Body:
+def _serially(loops: Mapping[ir.Var, int], body: ir.Body, like: ir.Stmt, unordered: bool = False) -> ir.Body:
     for var, size in reversed(list(loops.items())):
-        body = (ir.For(var, ex.ZERO, ex.index(size), ex.ONE, body, span=like.span),)
+        body = (ir.For(var, ex.ZERO, ex.index(size), ex.ONE, body, unordered=unordered, span=like.span),)
     return body
 
 
@@ -97,7 +98,7 @@ def _independent(loop: ir.Map, assignments: Mapping[ir.Var, int], outside: set[i
     loop = walk.substitute(loop, private) if private else loop
     apart = _Places(loop).separating()
     free = {var: size for var, size in sizes.items() if size == 1 or var in apart}
-    body = _serially({var: size for var, size in sizes.items() if var not in free}, loop.body, loop)
+    body = _serially({var: size for var, size in sizes.items() if var not in free}, loop.body, loop, unordered=True)
     return (replace(loop, indices=tuple(free), shape=tuple(free.values()), body=body),) if free else body
 
 
@@ -123,9 +124,9 @@ class _Places:
         For an element that is only overwritten, an index need only occur in its place: if the iterations collide
         anyway, any of them may win. An element that is updated would lose contributions, so there it has to be certain.
         """
-        read = {load.memory for load in walk.find(self.loop, ir.Load)}
-        result = set(self.loop.indices)
-        stores = walk.find(self.loop, ir.Store)
+        result, stores = set(self.loop.indices), walk.find(self.loop, ir.Store)
+        pairs = product(walk.find(self.loop, ir.Load), stores)
+        read = {load.memory for load, store in pairs if load.memory is store.memory and self._may_meet(load, store)}
         for store in stores:
             if store.memory in read:
                 places = zip(*(other.indices for other in stores if other.memory is store.memory), strict=True)
@@ -133,6 +134,17 @@ class _Places:
             else:
                 result &= set(self._reached(store.indices))
         return result
+
+    def _may_meet(self, load: ir.Load, store: ir.Store) -> bool:
+        """Not if they keep to different halves, as with `x[turn, i]` and `x[turn ^ 1, j]`."""
+        for one, other in zip(load.indices, store.indices, strict=True):
+            for a, b in ((one, other), (other, one)):
+                is_flipped = isinstance(a, ir.Op) and a.name == "xor" and a.args[0] == b and ex.constant(a.args[1])
+                leaves = walk.find((a, b), (ir.Var, ir.Load))
+                if is_flipped or affine.distance(a, b):
+                    if not any(isinstance(x, ir.Load) or x in self.spans or x in self.inputs for x in leaves):
+                        return False
+        return True
 
     def _reached(self, node: object) -> list[ir.Var]:
         reached = walk.find(node, ir.Var)

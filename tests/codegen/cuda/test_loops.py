@@ -187,3 +187,74 @@ def test_a_branch_on_a_threads_number_keeps_no_mask(gpu):
     x[0, 5] = x[1, 95] = 9
     np.testing.assert_array_equal(halves(x), np.stack([x, 0 * x, x * [[0], [1], [0]]], 1))
     assert "active_2" not in halves.get_kernel_source(x)
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype"), cases([(128, "float16")], (68, "float32"), (130, "float16"), (256, "int8"))
+)
+def test_gathered_rows_go_straight_to_shared_memory(gpu, width, dtype):
+    @tilelang.jit
+    def gather(table, picks):
+        table: T.Tensor((50, width + 16), dtype)
+        picks: T.Tensor((3, 64), "int32")
+        out = T.empty((3, 64, width), dtype)
+        with T.Kernel(1):
+            rows, others = T.alloc_shared((64, width), dtype), T.alloc_shared((64, width), dtype)
+            for n in T.serial(3):
+                for i, j in T.Parallel(64, width):
+                    rows[i, j] = table[picks[n, i], j]
+                for i, j in T.Parallel(64, width):
+                    others[i, j] = table[picks[n, i] // 2, j + 32]
+                for i, j in T.Parallel(64, width):
+                    out[n, i, j] = rows[63 - i, j] - others[63 - i, width - 1 - j]
+        return out
+
+    table, picks = rng.integers(0, 99, (50, width + 16)).astype(dtype), rng.integers(0, 60, (3, 64)).astype("i4")
+    padded, backwards = np.pad(table, (0, 32)), picks[:, ::-1]
+    want = padded[backwards, :width] - padded[backwards // 2, 32 : 32 + width][..., ::-1]
+    np.testing.assert_array_equal(gather(table, picks), want)
+    assert b"cp.async.c" in gpu.last.files["ptx"]
+
+
+@pytest.mark.parametrize(("rows", "columns"), cases([(37, 128)], (64, 100), (0, 128)))
+def test_some_rows_of_a_product_are_stored_as_vectors(gpu, rows, columns):
+    @tilelang.jit
+    def top(a, b, out, starts):
+        a: T.Tensor((64, 32), "float16")
+        b: T.Tensor((32, 128), "float16")
+        out: T.Tensor((80, 128), "float16")
+        starts: T.Tensor((2,), "int32")
+        with T.Kernel(1):
+            p, q = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 128), "float16")
+            total = T.alloc_fragment((64, 128), "float32")
+            T.copy(a, p)
+            T.copy(b, q)
+            T.gemm(p, q, total, clear_accum=True)
+            for i, j in T.Parallel(64, 128):
+                if i < starts[1] - starts[0] and (columns == 128 or j < columns):
+                    out[starts[0] + i, j] = total[i, j] + j
+
+    a, b = rng.integers(-2, 3, (64, 32)).astype("f2"), rng.integers(-2, 3, (32, 128)).astype("f2")
+    top(a, b, out := poisoned((80, 128), "f2"), np.array([5, 5 + rows], "i4"))
+    want = poisoned((80, 128), "f2")
+    want[5 : 5 + rows, :columns] = (a @ b + np.arange(128))[:rows, :columns]
+    np.testing.assert_array_equal(out, want)
+    assert (b"shfl.sync.bfly" in gpu.last.files["ptx"]) == (columns == 128)
+
+
+def test_threads_fill_one_half_of_a_buffer_from_the_other_at_once(gpu):
+    @tilelang.jit
+    def rotated(x):
+        x: T.Tensor((128,), "int32")
+        out = T.empty((128,), "int32")
+        with T.Kernel(1, threads=128):
+            me, halves = T.get_thread_binding(), T.alloc_shared((2, 128), "int32")
+            halves[0, me] = x[me]
+            for n in T.serial(4):
+                turn = n % 2
+                halves[turn ^ 1, (me + 5) % 128] = halves[turn, me] + 1
+            out[me] = halves[0, me]
+        return out
+
+    np.testing.assert_array_equal(rotated(x := rng.integers(0, 99, 128).astype("i4")), np.roll(x, 20) + 4)
+    assert "in range(128)" not in rotated.get_kernel_source(x)
