@@ -8,6 +8,7 @@ import pytest
 from gpu import PRESENT, needs_gpu
 
 import corelane as cl
+from corelane import ops
 from examples.elementwise import multiply_add
 from examples.matmul_semaphores import matmul
 from examples.tile_gemm import gemm
@@ -70,6 +71,21 @@ def test_a_graph_replays_plain_and_communicating_kernels(torch):
             x.copy_(torch.randint(5, (96, 96)))
         graph.replay()
         assert torch.equal(product, (a * b + c) @ b)
+
+
+@needs_gpu
+def test_a_graph_replays_a_launch_that_starts_before_the_last_one_ends(torch):
+    q, (k, v) = torch.zeros(2, 4, 1, 64, device="cuda").half(), torch.zeros(2, 2, 4, 4000, 64, device="cuda").half()
+    ops.attention(q, k, v)  # it splits the keys, and a second launch joins the parts
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = ops.attention(q, k, v)
+    for _ in range(3):
+        for x in (q, k, v):
+            x.normal_()
+        graph.replay()
+        want = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float())
+        torch.testing.assert_close(out.float(), want, atol=1e-3, rtol=1e-2)
 
 
 @needs_gpu
