@@ -6,12 +6,15 @@ from collections.abc import Iterator
 
 from corelane.codegen.cuda import products, transfers
 from corelane.codegen.cuda.plan import LaunchPlan
+from corelane.codegen.cuda.sites import outside_maps
 from corelane.codegen.cuda.storage import Owner, owner
 from corelane.dataflow import ir
 from corelane.dataflow.errors import Span
+from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir import walk
 
 _NOTICEABLE_BYTES = 4096  # of a block
+_NOTICEABLE_ITERATIONS = 128
 _SMALLER = "Use smaller blocks, or fewer slots."
 
 
@@ -23,6 +26,15 @@ def slow_paths(plan: LaunchPlan, most_cores: int) -> Iterator[tuple[Span | None,
         yield None, f"{idle}. Use a grid of about {room} cores; for a tile program, more blocks."
     yield from _memories(plan)
     yield from _products(plan)
+    yield from _serial_loops(plan)
+
+
+def _serial_loops(plan: LaunchPlan) -> Iterator[tuple[Span, str]]:
+    for s in outside_maps(plan.compute.program.body) if plan.compute else ():
+        if isinstance(s, ir.For) and s.unordered and (ex.constant(s.stop) or 0) >= _NOTICEABLE_ITERATIONS:
+            if not all(isinstance(inner, ir.If) for inner in s.body):  # a search is shared out
+                slow = "this parallel loop runs one iteration at a time, since several may update one element"
+                yield s.span, f"{slow}. Use atomics, or write to another buffer than it reads."
 
 
 def _first_use(plan: LaunchPlan, memory: Owner) -> Span:

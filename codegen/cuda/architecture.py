@@ -18,6 +18,7 @@ class Architecture:
     clusters: bool = False  # blocks can reach each other's shared memory
     trades_registers: bool = False  # between warpgroups
     sleeps_at_barriers: bool = False  # else a thread polls an mbarrier
+    converts_float8: bool = False  # by instructions
     vector_atomics: bool = False  # they need PTX 8.1
 
 
@@ -31,6 +32,7 @@ SM_90A = Architecture(
     clusters=True,
     trades_registers=True,
     sleeps_at_barriers=True,
+    converts_float8=True,
     vector_atomics=True,
 )
 ARCHITECTURES = {(8, 0): SM_80, (9, 0): SM_90A}

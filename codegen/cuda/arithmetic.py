@@ -15,7 +15,7 @@ from corelane.dataflow import ir
 from corelane.dataflow.analysis.facts import Facts
 from corelane.dataflow.analysis.ranges import ANY_POWER, alignment
 from corelane.dataflow.ir import affine
-from corelane.dataflow.ir.dtypes import DType, bfloat16, float16, float32, int32, int64, uint32
+from corelane.dataflow.ir.dtypes import DType, bfloat16, float8_e4m3fn, float16, float32, int32, int64, uint32
 from corelane.dataflow.ir.formulas import Term, call, where
 
 _LN2_HIGH = 0.693147182464599609375  # ln 2 as a float32
@@ -63,12 +63,13 @@ class Index(NamedTuple):
 
 
 class Arithmetic(Lowering):
-    def __init__(self, function: Function, facts: Facts) -> None:
+    def __init__(self, function: Function, facts: Facts, converts_float8: bool) -> None:
         super().__init__(function)
+        self._converts_float8 = converts_float8
         self.facts, self.fast_math = facts, FastMath()  # of the statement that is being emitted
         self.bound: dict[ir.Expr, Index] = {}  # the indices of the map that is being emitted
         self.definitions: dict[ir.Var, ir.Expr] = {}  # that map's variables that are sums of its indices
-        self._rounded: dict[str, tuple[DType, Value]] = {}  # 16-bit floats, with the float32 that each came from
+        self._rounded: dict[str, tuple[DType, Value]] = {}  # narrow floats, with the float32 that each came from
         self._unpacked: dict[str, tuple[Value, int]] = {}  # halves of words, with the word and the shift
         self._forms: dict[int, tuple[object, affine.Linear]] = {}
         self._in_formula = False
@@ -270,11 +271,25 @@ class Arithmetic(Lowering):
             result = ptx.one(self.f, "i16", f"cvt.rn.{_HALVES[target]}.f32 $0, $1;", wide, pure=True)
             self._rounded[result.ref] = target, wide
             return result
+        if self._converts_float8 and source is not target and target is float8_e4m3fn:
+            wide = self.cast(value, source, float32)
+            result = self.f.convert("trunc", self._pair(target, wide, wide), "i8")
+            self._rounded[result.ref] = target, wide
+            return result
+        if self._converts_float8 and source is float8_e4m3fn and target is not source:
+            pair = ptx.one(
+                self.f, "i32", "cvt.rn.f16x2.e4m3x2 $0, $1;", self.f.convert("zext", value, "i16"), pure=True
+            )
+            return self.cast(self.f.convert("trunc", pair, "i16"), float16, target)
         if source is bfloat16 and target is float32 and value.ref in self._unpacked:
             word, shift = self._unpacked[value.ref]  # LLVM would take two instructions for the upper half
             text = "and.b32 $0, $1, 0xffff0000;" if shift else "shl.b32 $0, $1, 16;"
             return ptx.one(self.f, "float", text, word, pure=True)
         return super().cast(value, source, target)
+
+    def _pair(self, dtype: DType, low: Value, high: Value) -> Value:
+        kind = f"{_HALVES[dtype]}x2" if dtype in _HALVES else "satfinite.e4m3x2"
+        return ptx.one(self.f, f"i{2 * dtype.bits}", f"cvt.rn.{kind}.f32 $0, $1, $2;", high, low, pure=True)
 
     # Elements in 32-bit words.
 
@@ -290,10 +305,10 @@ class Arithmetic(Lowering):
 
     def _word(self, parts: Sequence[Value], bits: int) -> Value:
         f, type = self.f, f"i{bits * len(parts)}"
-        if len(parts) == 2 and all(part.ref in self._rounded for part in parts):
-            (dtype, low), (other, high) = (self._rounded[part.ref] for part in parts)
-            if dtype is other:
-                return ptx.one(f, "i32", f"cvt.rn.{_HALVES[dtype]}x2.f32 $0, $1, $2;", high, low, pure=True)
+        rounded = [self._rounded[part.ref] for part in parts if part.ref in self._rounded]
+        if len(rounded) == len(parts) and len(parts) % 2 == 0 and len({dtype for dtype, _ in rounded}) == 1:
+            pairs = zip(rounded[::2], rounded[1::2], strict=True)
+            parts, bits = [self._pair(dtype, low, high) for (dtype, low), (_, high) in pairs], 2 * bits
         word = f.convert("zext", parts[0], type)
         for n, part in enumerate(parts[1:], 1):
             word = f.binary("or", word, f.binary("shl", f.convert("zext", part, type), n * bits))

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from corelane.codegen.cuda.sites import element_accesses
 from corelane.dataflow import ir
+from corelane.dataflow.analysis import effects
 from corelane.dataflow.analysis.definitions import mutable_variables
 from corelane.dataflow.analysis.dependence import constant_iterations, iteration_count
 from corelane.dataflow.ir import expressions as ex
@@ -15,11 +16,8 @@ from corelane.dataflow.ir import walk
 from corelane.dataflow.passes.manager import PassContext
 
 _MOST_UNROLLED = 16  # statements
-_COPIES, _SMALL_MAP = 8, 4096  # of a loop around maps, and the most operations of all their elements
-_MOST_PICKED, _MOST_PICKING = (
-    64,
-    1 << 17,
-)  # iterations that pick parts of a buffer, and operations of all their elements
+_COPIES, _SMALL, _SMALL_LOADING = 8, 40, 160  # of a loop around maps; its operations, and if it waits for tensors
+_MOST_PICKED, _MOST_PICKING = 64, 1024  # iterations that pick parts of a buffer, and all their operations
 
 
 def unroll_loops(kernel: ir.Kernel, context: PassContext) -> ir.Kernel:
@@ -47,9 +45,8 @@ def _picking(loop: ir.For, mutable: set[ir.Var]) -> ir.Body:
     values, maps = constant_iterations(loop), [s for s in loop.body if isinstance(s, ir.Map)]
     if not values or values[_MOST_PICKED:] or not _is_straight(s for s in walk.statements(loop.body) if s not in maps):
         return ()
-    work = len(values) * sum(max(math.prod(s.shape), 128) * len(walk.find(s, (ir.Op, ir.Store))) for s in maps)
     picks = (a.indices for s in maps for a in element_accesses(s) if isinstance(a.memory, ir.Buffer))
-    if work > _MOST_PICKING or not any(loop.var in walk.variables(at) for at in picks):
+    if len(values) * _operations(maps) > _MOST_PICKING or not any(loop.var in walk.variables(at) for at in picks):
         return ()
     result: list[ir.Stmt] = []
     for n in values:
@@ -72,20 +69,22 @@ def _copied(statement: walk.T, values: Mapping[ir.Var, ir.Expr]) -> walk.T:
     )
 
 
-def _widened(s: ir.For) -> ir.For:
-    """A loop around one small map, with several iterations in each."""
-    if not (values := constant_iterations(s)) or len(s.body) != 1 or not isinstance(inner := s.body[0], ir.Map):
-        return s
-    copies = math.gcd(iteration_count(values), _COPIES)
-    if (
-        copies == 1
-        or not _is_straight(inner.body)
-        or math.prod(inner.shape) * len(walk.find(inner, ir.Op)) > _SMALL_MAP
-    ):
-        return s
-    later = (ex.op("add", s.var, ex.const(n * values.step, s.var.dtype)) for n in range(1, copies))
-    body = inner, *(_copied(inner, {s.var: index}) for index in later)
-    return replace(s, step=ex.const(copies * values.step, s.var.dtype), body=body)
+def _widened(loop: ir.For) -> ir.For:
+    """A loop around small maps, with several iterations in each."""
+    values, maps = constant_iterations(loop), [s for s in loop.body if isinstance(s, ir.Map) and _is_straight(s.body)]
+    if not values or not maps or len(maps) < len(loop.body):
+        return loop
+    most = _SMALL_LOADING if effects.tensors(effects.read(maps)) else _SMALL * (len(maps) == 1)
+    if (copies := math.gcd(iteration_count(values), _COPIES)) == 1 or _operations(maps) > most:
+        return loop
+    later = (ex.op("add", loop.var, ex.const(n * values.step, loop.var.dtype)) for n in range(1, copies))
+    body = *maps, *(_copied(s, {loop.var: index}) for index in later for s in maps)
+    return replace(loop, step=ex.const(copies * values.step, loop.var.dtype), body=body)
+
+
+def _operations(maps: Iterable[ir.Map]) -> int:
+    """Of each thread in a warpgroup, roughly."""
+    return sum(-(-math.prod(s.shape) // 128) * len(walk.find(s, (ir.Op, ir.Store))) for s in maps)
 
 
 def _unrolled_map(statement: ir.Map) -> ir.Map:

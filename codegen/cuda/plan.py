@@ -138,6 +138,9 @@ class LaunchPlan:
         result = result.with_swizzle() if swizzle else result
         return result.in_boxes() if self.architecture.tma and memory in self._column_axes else result
 
+    def _swizzled(self, memory: ir.Memory) -> Storage:
+        return self._storage(owner(memory), True)
+
     def _settle(self) -> None:
         """Registers, layouts and copies depend on what fits in shared memory, and the other way round.
 
@@ -168,7 +171,7 @@ class LaunchPlan:
 
     def _place_memories(self) -> None:
         placed = self.compute.fragments if self.compute else Fragments()
-        fragmented = set()
+        fragmented = {owner(s.b.memory) for s in placed.products if products.reads_across_rows(s, self._swizzled)}
         for statement, layout in placed.layouts.items():
             if any(isinstance(axis, layouts.RowPairs) for axis in layout) and len(layout) > 1:
                 fragmented |= {owner(m) for m in effects.touched([statement]) if not isinstance(m, ir.Tensor)}
@@ -306,7 +309,8 @@ class LaunchPlan:
         matmuls = [s for s in block_statements if isinstance(s, ir.Matmul)]
         role.threads = compute_threads(block_statements, wgmma)
         by_rows = len({s.dst.shape for s in matmuls}) > 1 or any(isinstance(s, ir.Reduce) for s in block_statements)
-        chooser = products.Chooser(role.threads, lambda m: self._storage(owner(m), True), role.facts, wgmma, by_rows)
+        columns = 1 if any(products.reads_across_rows(s, self._swizzled) for s in matmuls) else 4
+        chooser = products.Chooser(role.threads, self._swizzled, role.facts, wgmma, by_rows, columns)
         sizes = [m.dtype.itemsize for m in effects.touched(body) if not isinstance(m, ir.Buffer)]
         run = min(16 // min(sizes, default=4), 8)  # neighbouring elements a thread: a vector of the narrowest type
         start = register_limit(role.threads + _WARPGROUP * bool(self.movers))

@@ -44,6 +44,12 @@ def tensor_core_obstacle(statement: ir.Matmul) -> str:
     return ""
 
 
+def reads_across_rows(statement: ir.Matmul, storage: Callable[[ir.Memory], Storage]) -> bool:
+    """Whether lanes read different rows of `b` at once, which meet in one bank unless they are swizzled neighbours."""
+    is_transposed = statement.b.axes[0] == storage(statement.b.memory).column_axis
+    return bool(tensor_core_obstacle(statement)) and is_transposed and statement.dst.shape[1] >= 8
+
+
 def _wgmma_obstacle(statement: ir.Matmul, storage: Callable[[ir.Memory], Storage], facts: Facts) -> str:
     itemsize = statement.a.dtype.itemsize
     if not statement.a.dtype.is_narrow:
@@ -70,12 +76,13 @@ class Chooser:
     facts: Facts
     has_wgmma: bool
     by_rows: bool
+    run: int  # of a thread's neighbouring columns, in products by multiply-adds
 
     def choose(self, statement: ir.Matmul, in_registers: bool) -> MatmulPlan:
         """`in_registers` says whether the result stays out of memory."""
         rows, columns = statement.dst.shape
         if why := tensor_core_obstacle(statement):
-            return MatmulPlan("fma", layouts.blocked((rows, columns), self.threads, 4, square=True), why)
+            return MatmulPlan("fma", layouts.blocked((rows, columns), self.threads, self.run, square=True), why)
         why = _wgmma_obstacle(statement, self.storage, self.facts) if self.has_wgmma else ""
         wgmma = self.has_wgmma and not why
         row_unit, unit = (64, 64) if wgmma else (16, 16)

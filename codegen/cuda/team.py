@@ -22,7 +22,7 @@ from corelane.dataflow.analysis.ranges import alignment
 
 class Team(Arithmetic):
     def __init__(self, function: Function, plan: LaunchPlan, frame: LaunchFrame, role: Role) -> None:
-        super().__init__(function, role.facts)
+        super().__init__(function, role.facts, plan.architecture.converts_float8)
         self.plan, self.frame, self.role, self.threads = plan, frame, role, role.threads
         self.number = plan.roles.index(role)
         self.lane = frame.lane

@@ -10,15 +10,20 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import product
 
 from corelane.dataflow import ir
 from corelane.dataflow.analysis.accesses import is_injective
 from corelane.dataflow.analysis.definitions import Definitions
+from corelane.dataflow.analysis.facts import Facts
+from corelane.dataflow.frontend.tile.collisions import never_collides
 from corelane.dataflow.ir import affine, walk
 from corelane.dataflow.ir import expressions as ex
 from corelane.dataflow.ir.dtypes import int64
 from corelane.dataflow.ir.names import Names
+
+_NO_KERNEL = ir.Kernel("", (), (), ())
 
 
 def legalized(body: ir.Body, names: Names) -> ir.Body:
@@ -26,7 +31,8 @@ def legalized(body: ir.Body, names: Names) -> ir.Body:
     assignments = Counter(walk.assigned(body))
     body = _each_map(body, lambda loop: _flattened(loop, assignments))
     outside = _read_outside_maps(body)
-    return _each_map(body, lambda loop: _independent(loop, assignments, outside, names))
+    whole = cache(lambda: (Definitions(body), Facts.throughout(_NO_KERNEL, (), body)))
+    return _each_map(body, lambda loop: _independent(loop, assignments, outside, names, whole))
 
 
 def _with_variables(body: ir.Body) -> ir.Body:
@@ -90,14 +96,23 @@ def _read_outside_maps(body: ir.Body) -> set[ir.Var]:
     return found
 
 
-def _independent(loop: ir.Map, assignments: Mapping[ir.Var, int], outside: set[ir.Var], names: Names) -> ir.Body:
+def _independent(
+    loop: ir.Map,
+    assignments: Mapping[ir.Var, int],
+    outside: set[ir.Var],
+    names: Names,
+    whole: Callable[[], tuple[Definitions, Facts]],
+) -> ir.Body:
+    """`whole` gives what is known of the variables in the body around it."""
     sizes, assigned = _sizes(loop), Counter(walk.assigned(loop.body))
     if not outside.isdisjoint(assigned):
         return _serially(sizes, loop.body, loop)
     private = {var: ir.Var(names.fresh(var.name), var.dtype) for var, n in assigned.items() if n < assignments[var]}
-    loop = walk.substitute(loop, private) if private else loop
-    apart = _Places(loop).separating()
+    apart = _Places(renamed := walk.substitute(loop, private) if private else loop).separating()
     free = {var: size for var, size in sizes.items() if size == 1 or var in apart}
+    if free != sizes and never_collides(loop, *whole()):
+        free = sizes
+    loop = renamed
     body = _serially({var: size for var, size in sizes.items() if var not in free}, loop.body, loop, unordered=True)
     return (replace(loop, indices=tuple(free), shape=tuple(free.values()), body=body),) if free else body
 

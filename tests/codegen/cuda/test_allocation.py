@@ -242,3 +242,32 @@ def test_a_tile_program_gets_two_cores_a_multiprocessor_if_they_fit(gpu, width):
     want = np.clip(x.astype("f4") @ keys.T.astype("f4"), -1, 1) @ keys.astype("f4")
     np.testing.assert_array_equal(project_twice(x, keys, width), want)
     assert ("2 to a multiprocessor" in gpu.notes) == (width == 64)
+
+
+def test_a_buffer_that_slices_of_an_accumulator_fill_takes_a_dead_operands_bytes(gpu):
+    @T.jit
+    def halves(a, table, picks, out):
+        a: T.Tensor((64, 256), "float16")
+        table: T.Tensor((300, 384), "float16")
+        picks: T.Tensor((2, 256), "int32")
+        out: T.Tensor((64, 384), "float32")
+        with T.Kernel(1):
+            p, rows = T.alloc_shared((64, 256), "float16"), T.alloc_shared((256, 384), "float16")
+            total, part = T.alloc_fragment((64, 384), "float32"), T.alloc_shared((32, 384), "float32")
+            T.copy(a, p)
+            for n in T.serial(2):
+                for i, j in T.Parallel(256, 384):
+                    rows[i, j] = table[picks[n, i], j]
+                T.gemm(p, rows, total, clear_accum=True)
+                for half in T.serial(2):
+                    for i, j in T.Parallel(64, 384):
+                        if i < 32:
+                            part[i, j] = total[i + 32 * half, j]
+                    for i, j in T.Parallel(32, 384):
+                        T.atomic_add(out[32 * half + 31 - i, j], part[31 - i, j])
+
+    rng = np.random.default_rng(0)
+    a, table = (rng.integers(-2, 3, shape).astype("f2") for shape in ((64, 256), (300, 384)))
+    halves(a, table, picks := rng.integers(0, 300, (2, 256)).astype("i4"), out := np.zeros((64, 384), "f4"))
+    np.testing.assert_array_equal(out, (a.astype("f4") @ table[picks]).sum(0))
+    assert not gpu.hopper or "`part` and `rows` share memory" in gpu.notes

@@ -258,3 +258,75 @@ def test_threads_fill_one_half_of_a_buffer_from_the_other_at_once(gpu):
 
     np.testing.assert_array_equal(rotated(x := rng.integers(0, 99, 128).astype("i4")), np.roll(x, 20) + 4)
     assert "in range(128)" not in rotated.get_kernel_source(x)
+
+
+@pytest.mark.parametrize("size", cases([64], 8, 1024))
+@pytest.mark.parametrize("guarded", [True, False])
+def test_a_butterfly_runs_at_once_only_if_its_pairs_are_apart(gpu, size, guarded):
+    """Without the guard, both ends of a pair update it, one after the other."""
+
+    @tilelang.jit
+    def butterflies(x):
+        x: T.Tensor((size,), "int32")
+        out = T.empty((size,), "int32")
+        with T.Kernel(1):
+            held = T.alloc_shared(size, "int32")
+            T.copy(x, held)
+            for level in T.serial(size.bit_length() - 1):
+                for i in T.Parallel(size):
+                    j = i ^ (1 << level)
+                    if (not guarded or i < j) and held[i] != held[j]:
+                        low = held[i]
+                        held[i] = (low + held[j]) % 1000
+                        held[j] = low
+            T.copy(held, out)
+        return out
+
+    want = (x := rng.integers(0, 5, size).astype("i4")).copy()
+    for level, i in np.ndindex(size.bit_length() - 1, size):
+        if (not guarded or i < i ^ 1 << level) and want[i] != want[j := i ^ 1 << level]:
+            want[[i, j]] = (want[i] + want[j]) % 1000, want[i]
+    np.testing.assert_array_equal(butterflies(x), want)
+    assert (f"in range({size})" in butterflies.get_kernel_source(x)) != guarded
+
+
+def test_a_parallel_loop_that_runs_serially_draws_a_warning(gpu):
+    @tilelang.jit
+    def histogram(x):
+        x: T.Tensor((256,), "int32")
+        out = T.empty((8,), "int32")
+        with T.Kernel(1):
+            counts = T.alloc_shared(8, "int32")
+            T.clear(counts)
+            for i in T.Parallel(256):
+                counts[x[i]] += 1
+            T.copy(counts, out)
+        return out
+
+    np.testing.assert_array_equal(histogram(x := rng.integers(0, 8, 256).astype("i4")), np.bincount(x))
+    assert any("one iteration at a time" in text for _, text in gpu.last.facts["launches"][0]["slow"])
+
+
+@pytest.mark.parametrize("from_a_slot", [False, True])
+def test_only_data_from_a_slot_makes_threads_vote_at_their_waits(gpu, from_a_slot):
+    @cl.kernel(grid=(1, 1))
+    def scaled(counts, x, out):
+        ring = cl.CircularBuffer((128,), x.dtype)
+
+        @cl.datamovement
+        def load():
+            with ring.reserve() as slot:
+                cl.copy(x, slot).wait()
+
+        @cl.compute
+        def compute():
+            with ring.wait() as block:
+                total, first = cl.zeros((16, 128), cl.int32), block[0]
+                for _ in range(first if from_a_slot else counts[0]):
+                    total = total + block + first
+                for i, j in cl.parallel(16, 128):
+                    out[i, j] = total[i, j]
+
+    scaled(np.array([3], "i4"), x := np.arange(3, 131, dtype="i4"), out := poisoned((16, 128), "i4"))
+    np.testing.assert_array_equal(out, [3 * (x + 3)] * 16)
+    assert (b"barrier.red.or" in gpu.last.files["ptx"]) == from_a_slot

@@ -382,3 +382,36 @@ def test_an_accumulator_stays_in_registers_when_it_is_read_in_another_order(gpu)
     product = a.astype("f4") @ b.astype("f4")
     np.testing.assert_array_equal(out, product - 2 * product[::-1, np.arange(64) ^ 1])
     assert "in another layout, from a copy" in gpu.notes and "\nin registers: `" in gpu.notes
+
+
+@pytest.mark.parametrize("is_free", [True, False])
+def test_a_product_starts_before_work_that_it_does_not_need(gpu, is_free):
+    @T.jit
+    def two(a, b, c, out):
+        a: T.Tensor((64, 64), "float16")
+        b: T.Tensor((320, 64), "float16")
+        c: T.Tensor((320, 64), "float16")
+        out: T.Tensor((64, 64), "float32")
+        with T.Kernel(1):
+            p, q, r = (T.alloc_shared((64, 64), "float16") for _ in range(3))
+            first, second, total = (T.alloc_fragment((64, 64), "float32") for _ in range(3))
+            T.copy(a, p)
+            T.clear(total)
+            for k in T.Pipelined(5, num_stages=2):
+                T.copy(b[64 * k, 0], q)
+                T.gemm(p, q, first, clear_accum=True)
+                for i, j in T.Parallel(64, 64):
+                    first[i, j] = T.max(first[i, j], 0)
+                if not is_free:
+                    T.copy(first, second)
+                T.copy(c[64 * k, 0], r)
+                T.gemm(p, r, second, clear_accum=is_free)
+                for i, j in T.Parallel(64, 64):
+                    total[i, j] += first[i, j] * second[i, j]
+            T.copy(total, out)
+
+    a, b, c = whole_numbers((64, 64), "f2"), whole_numbers((320, 64), "f2", 1), whole_numbers((320, 64), "f2", 2)
+    two(a, b, c, out := poisoned((64, 64), "f4"))
+    first, second = (a.astype("f8") @ x.reshape(5, 64, 64) for x in (b, c))
+    np.testing.assert_array_equal(out, (first.clip(0) * (second + first.clip(0) * (not is_free))).sum(0))
+    assert (b"wgmma.wait_group.sync.aligned 1" in gpu.last.files["ptx"]) == (is_free and gpu.hopper)
