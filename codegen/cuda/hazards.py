@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import product
 from typing import TypeAlias
 
 from corelane.codegen.cuda.conversions import Discard
@@ -10,8 +11,9 @@ from corelane.codegen.cuda.plan import LaunchPlan, Role
 from corelane.dataflow import ir
 from corelane.dataflow.ir import walk
 
-Pending: TypeAlias = frozenset[tuple[object, bool]]  # what was touched since the last barrier, and if it was written
+Pending: TypeAlias = frozenset[tuple[object, str]]  # what was touched since the last barrier, and how
 _NOTHING: Pending = frozenset()
+_READ, _WRITE = "read", "write"
 
 
 def barriers(plan: LaunchPlan, role: Role, body: ir.Body) -> set[ir.Stmt]:
@@ -37,19 +39,28 @@ class _Finder:
                 yield memory
                 yield from self.plan.overlaid.get(memory, ()) if isinstance(memory, ir.Buffer) else ()
 
+    def _commutes(self, s: ir.Atomic) -> bool:
+        """With others of its operation."""
+        return s.old is None and s.op != "exchange" and s.memory.name not in self.plan.context.aliased
+
     def _touches(self, statement: ir.Stmt) -> Pending:
         if statement not in self._touched:
             parts = list(walk.statements([statement])) if isinstance(statement, ir.Map) else [statement]
-            read = [memory for s in parts for memory in walk.reads(s)]
-            parts = [s for s in parts if s not in self.plan.deferred and not isinstance(s, Discard)]
-            written = [memory for s in parts for memory in walk.writes(s)]
-            touched = [(p, False) for p in self._places(read)] + [(p, True) for p in self._places(written)]
+            parts = [s for s in parts if not isinstance(s, Discard)]
+            touched: list[tuple[object, str]] = []
+            for s in parts:
+                if isinstance(s, ir.Atomic) and self._commutes(s):
+                    touched += [(place, s.op) for place in self._places([s.memory])]
+                    touched += [(place, _READ) for place in self._places(x.memory for x in walk.find(s, ir.Load))]
+                    continue
+                touched += [(place, _READ) for place in self._places(walk.reads(s))]
+                touched += [(place, _WRITE) for place in self._places(walk.writes(s)) if s not in self.plan.deferred]
             self._touched[statement] = frozenset(touched)
         return self._touched[statement]
 
     def _step(self, statement: ir.Stmt, pending: Pending) -> Pending:
         touches = self._touches(statement)
-        if any((place, True) in pending or (writes and (place, False) in pending) for place, writes in touches):
+        if any(a == b and (one != other or one == _WRITE) for (a, one), (b, other) in product(touches, pending)):
             self.found.add(statement)
         return touches if statement in self.found else pending | touches
 
@@ -66,7 +77,7 @@ class _Finder:
                 case ir.Break() | ir.Continue():
                     jumps.append(pending)
                 case ir.Reserve(slot=slot) | ir.Wait(slot=slot):  # the ring's own barriers order the slot's earlier use
-                    pending -= {(slot, False), (slot, True)}
+                    pending = frozenset(touch for touch in pending if touch[0] is not slot)
         return pending
 
     def _loop(self, loop: ir.For | ir.While, pending: Pending) -> Pending:

@@ -100,10 +100,10 @@ def _across_warps(
     lanes, warps = [d for d in digits if d < LANE_DIGITS], [d for d in digits if d >= LANE_DIGITS]
     if not warps:
         return totals
-    # Each value gets a word for every combination of digits, the warps to combine next to each other.
-    order = warps + [d for d in range(len(bases)) if d not in digits]
-    strides = {d: 8 * math.prod(bases[e] for e in order[:n]) for n, d in enumerate(order)}
-    size, partners = 8 * math.prod(bases[d] for d in order), math.prod(bases[d] for d in warps)
+    # Each value gets a word for every combination of digits. Those that a warp reads at once are next to each other.
+    order, word = [d for d in range(len(bases)) if d not in digits] + warps, max(combine.dtype.itemsize, 4)
+    strides = {d: word * math.prod(bases[e] for e in order[:n]) for n, d in enumerate(order)}
+    size, apart = word * math.prod(bases[d] for d in order), strides[warps[0]]
     scratch = f.offset(team.frame.shared, team.plan.exchange_offset)
     mine, group = (
         f.offset(scratch, team.whole(team.digits([0 if d in skip else strides[d] for d in range(len(bases))]), "i32"))
@@ -117,7 +117,7 @@ def _across_warps(
                 f.store(value, f.offset(mine, n * size))
         team.barrier()
         for n, (cell, value) in enumerate(bits.items()):
-            parts = [f.load(value.type, f.offset(group, n * size + 8 * k)) for k in range(partners)]
+            parts = [f.load(value.type, f.offset(group, n * size + at)) for at in range(0, size, apart)]
             result[cell] = combine(*(ptx.from_bits(f, part, combine.type) for part in parts))
         team.barrier()
     return result

@@ -13,7 +13,7 @@ from corelane.dataflow.ir import walk
 from corelane.dataflow.passes.packed_products import PlaneProduct
 
 _SLOW_ELEMENT = 16  # a branch with an atomic in it takes one element at a time, and waits for each
-_MOST_EXCHANGED = 4096  # bytes at a time
+_MOST_EXCHANGED = 8192  # bytes at a time
 
 
 def register_limit(threads: int) -> int:
@@ -66,5 +66,6 @@ def exchange_bytes(placed: fragments.Fragments, threads: int) -> int:
         digits = layouts.used_digits([layout[s.axis]]) if isinstance(s, ir.Reduce) else []
         if isinstance(s, ir.Reduce) and max(digits, default=0) >= layouts.LANE_DIGITS:
             groups = threads >> sum(digit < layouts.LANE_DIGITS for digit in digits)
-            most = max(most, 8 * groups * layouts.count(layout[: s.axis] + layout[s.axis + 1 :]))
+            word = max(s.dst.dtype.widened.itemsize, 4)
+            most = max(most, word * groups * layouts.count(layout[: s.axis] + layout[s.axis + 1 :]))
     return min(round_up(most, 16), _MOST_EXCHANGED)

@@ -26,6 +26,8 @@ _WRAPPING = ("add", "sub", "mul", "and", "or", "xor")  # beside a block a litera
 class Symbol:
     """Something that the kernel has at run time. Python can pass it around but cannot look inside."""
 
+    noun = ""  # for errors, where the name of its class would tell the user nothing
+
     def bound(self, name: str) -> Any:
         """What a Python name holds after this is assigned to it. Lazy values are evaluated here."""
         return self
@@ -173,6 +175,8 @@ def describe(value: object) -> str:
         return _one(f"{value.dtype} block of shape {value.shape}")
     if isinstance(value, Scalar):
         return f"a run-time {value.dtype}"
+    if isinstance(value, Symbol) and value.noun:
+        return _one(value.noun)
     return repr(value) if value is None or isinstance(value, bool | int | float | str) else _one(type(value).__name__)
 
 

@@ -101,6 +101,8 @@ def holds_pairs(given: DType, declared: DType | None) -> bool:
 class Undeclared(Symbol):
     """A parameter whose annotation has not been reached, or a pointer."""
 
+    noun = "parameter with no `T.Tensor(shape, dtype)` yet"
+
     def __init__(self, name: str, actual: Actual | None) -> None:
         self.name, self.actual = name, actual
 
