@@ -277,15 +277,19 @@ class Arithmetic(Lowering):
             self._rounded[result.ref] = target, wide
             return result
         if self._converts_float8 and source is float8_e4m3fn and target is not source:
-            pair = ptx.one(
-                self.f, "i32", "cvt.rn.f16x2.e4m3x2 $0, $1;", self.f.convert("zext", value, "i16"), pure=True
-            )
-            return self.cast(self.f.convert("trunc", pair, "i16"), float16, target)
+            return self.cast(self._widened(value), float32, target)
         if source is bfloat16 and target is float32 and value.ref in self._unpacked:
             word, shift = self._unpacked[value.ref]  # LLVM would take two instructions for the upper half
             text = "and.b32 $0, $1, 0xffff0000;" if shift else "shl.b32 $0, $1, 16;"
             return ptx.one(self.f, "float", text, word, pure=True)
         return super().cast(value, source, target)
+
+    def _widened(self, byte: Value) -> Value:
+        """The instruction would drop the sign of a NaN."""
+        f = self.f
+        pair = ptx.one(f, "i32", "cvt.rn.f16x2.e4m3x2 $0, $1;", f.convert("zext", byte, "i16"), pure=True)
+        sign = ptx.from_bits(f, f.convert("sext", byte, "i32"), "float")
+        return f.intrinsic("copysign", self.cast(f.convert("trunc", pair, "i16"), float16, float32), sign)
 
     def _pair(self, dtype: DType, low: Value, high: Value) -> Value:
         kind = f"{_HALVES[dtype]}x2" if dtype in _HALVES else "satfinite.e4m3x2"

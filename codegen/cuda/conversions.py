@@ -67,12 +67,8 @@ def _filled(statement: ir.Map) -> ir.Buffer | None:
         return None
     if store.indices != statement.indices or buffer in effects.read([statement]):
         return None
-    is_covered = all(map(operator.le, buffer.shape, statement.shape))
-    return (
-        buffer
-        if is_covered and throughout(condition, True, replace(statement, shape=buffer.shape)) == ex.TRUE
-        else None
-    )
+    is_everywhere = throughout(condition, True, replace(statement, shape=buffer.shape)) == ex.TRUE
+    return buffer if is_everywhere and all(map(operator.le, buffer.shape, statement.shape)) else None
 
 
 def _needs(body: ir.Body, load: ir.Load) -> bool:

@@ -64,9 +64,8 @@ def _picking(loop: ir.For, mutable: set[ir.Var]) -> ir.Body:
 
 def _copied(statement: walk.T, values: Mapping[ir.Var, ir.Expr]) -> walk.T:
     """With values for some variables. A statement is its own identity, so none is shared with the original."""
-    return walk.rewrite(
-        walk.substitute(statement, values), lambda s: replace(s) if isinstance(s, ir.Statement) else None
-    )
+    statement = walk.substitute(statement, values)
+    return walk.rewrite(statement, lambda s: replace(s) if isinstance(s, ir.Statement) else None)
 
 
 def _widened(loop: ir.For) -> ir.For:

@@ -112,13 +112,9 @@ class MapEmitter:
         assert isinstance(load, ir.Load)
         if store.memory in team.registers or not team.storage(store.memory).shared:
             return False
-        vectors = [
-            [
-                copies.Vector(end.memory, self._indices(end, elements[0]), self._axis(end, first))
-                for end in (load, store)
-            ]
-            for _, elements in groups
-        ]
+        ends: list[ir.Load | ir.Store] = [load, store]
+        starts = (elements[0] for _, elements in groups)
+        vectors = [[copies.Vector(x.memory, self._indices(x, at), self._axis(x, first)) for x in ends] for at in starts]
         width = min(team.width(*vector, first.length) for pair in vectors for vector in pair)
         if width < first.length or width * load.dtype.itemsize < 4:
             return False
@@ -231,7 +227,7 @@ class MapEmitter:
                 element.loaded[id(load)] = value
 
     def _stores_quads(self, statement: ir.Stmt, groups: list[_Group]) -> bool:
-        """Store registers in the same way, if it is such a store, perhaps of only some rows."""
+        """Store 16-bit elements by the reverse of `_load_quad`, if it is such a store, perhaps of only some rows."""
         team, store = self.team, statement
         condition: ir.Expr = ex.TRUE
         if isinstance(statement, ir.If) and len(statement.then) == 1 and not statement.otherwise:

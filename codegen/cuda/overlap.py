@@ -13,8 +13,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import takewhile
 
 from corelane.codegen.cuda import fragments, hazards
 from corelane.codegen.cuda.plan import WORKING_REGISTERS, LaunchPlan, Role
@@ -132,29 +130,27 @@ def _dependents(seeds: Sequence[ir.Stmt], body: ir.Body) -> list[ir.Stmt]:
     return found
 
 
-def _instead(old: ir.Stmt, new: ir.Stmt, node: object) -> ir.Stmt | None:
-    return new if node is old else None
-
-
 def _starting_early(plan: LaunchPlan, role: Role, loop: ir.For, running: list[ir.Matmul]) -> ir.For:
     """Within an iteration, a product starts before the threads' work on the one before it, if it needs none of that."""
-    original = loop
+    best, room = loop, plan.register_limit - WORKING_REGISTERS * 3 // 2
     for product in running[1:] if plan.ring_use.in_step(loop) else ():
-        before, after = loop.body[: (at := loop.body.index(product))], loop.body[at + 1 :]
-        passed = list(takewhile(lambda s: isinstance(s, ir.Map | ir.Reduce | ir.Wait | ir.Pop), reversed(before)))[::-1]
-        waits, work = ([s for s in passed if isinstance(s, ir.Wait) == is_wait] for is_wait in (True, False))
-        if any(
-            _conflict(a, b)
-            for b in (*waits, product)
-            for a in work
-            if b is product or passed.index(a) < passed.index(b)
-        ):
-            continue
-        trial = replace(loop, body=(*before[: at - len(passed)], *waits, product, *work, *after))
-        whole = walk.rewrite(role.program.body, partial(_instead, original, trial))
-        if fragments.peak(whole, role.fragments.registers) + WORKING_REGISTERS * 3 // 2 <= plan.register_limit:
-            loop = trial
-    return loop
+        if (body := _hoisted(best.body, product)) is not None:
+            trial = replace(loop, body=body)
+            whole = walk.rewrite(role.program.body, lambda s, new=trial: new if s is loop else None)  # type: ignore[misc]
+            best = trial if fragments.peak(whole, role.fragments.registers) <= room else best
+    return best
+
+
+def _hoisted(body: ir.Body, product: ir.Matmul) -> ir.Body | None:
+    """With the product, and the waits before it, above the maps, reductions and pops that lead up to it."""
+    at = start = body.index(product)
+    while isinstance(body[start - 1], ir.Map | ir.Reduce | ir.Wait | ir.Pop):
+        start -= 1
+    moved = [n for n in range(start, at + 1) if n == at or isinstance(body[n], ir.Wait)]
+    passed = [n for n in range(start, at) if n not in moved]
+    if any(a < b and _conflict(body[a], body[b]) for a in passed for b in moved):
+        return None
+    return *body[:start], *(body[n] for n in (*moved, *passed)), *body[at + 1 :]
 
 
 def _scheduled(plan: LaunchPlan, role: Role, loop: ir.For, running: list[ir.Matmul], ping_pong: bool) -> ir.Body | str:

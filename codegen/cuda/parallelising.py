@@ -90,16 +90,13 @@ class _Paralleliser:
         if not trips or trips == 1 or not all(isinstance(s, (ir.Map, *_STEPS)) for s in inside):
             return None
         bindings = tuple(s for s in loop.body if isinstance(s, ir.Assign))
-        steps = [
-            s if isinstance(s, ir.Map) else ir.Map((), (), (s,), span=s.span) for s in loop.body if s not in bindings
-        ]
+        others = (s for s in loop.body if s not in bindings)
+        steps = [s if isinstance(s, ir.Map) else ir.Map((), (), (s,), span=s.span) for s in others]
         if not steps or effects.read(bindings) or max(math.prod(s.shape) for s in steps) * trips > _MOST_ELEMENTS:
             return None
         if walk.find([s.body for s in steps], ir.Map) or not self._is_plain(loop):
             return None
-        if not all(
-            self._are_apart(loop.body, m, loop.var, trips, [-1][: len(m.shape)]) for m in effects.written([loop])
-        ):
+        if not all(m.shape and self._are_apart(loop.body, m, loop.var, trips, [-1]) for m in effects.written([loop])):
             return None
         return tuple(
             replace(s, indices=(*s.indices, loop.var), shape=(*s.shape, trips), body=(*map(replace, bindings), *s.body))
@@ -118,10 +115,8 @@ class _Paralleliser:
         if not all(isinstance(s, _STEPS) for s in walk.statements(body)):
             return None
         updates = {s: found for s in walk.find(body, ir.Store) if (found := _update(s, body, tied))}
-        outer = ir.Map(tuple(free), tuple(free.values()), ())
-        if any(
-            s not in body and not (isinstance(s.memory, ir.Buffer) and subscripts.of(outer, s, {})) for s in updates
-        ):
+        outer, guarded = ir.Map(tuple(free), tuple(free.values()), ()), (s for s in updates if s not in body)
+        if not all(isinstance(s.memory, ir.Buffer) and subscripts.of(outer, s, {}) for s in guarded):
             return None  # its condition may be what keeps it in range
         for memory in effects.written(body) - {store.memory for store in updates}:
             if not all(self._are_apart((statement,), memory, *each, range(len(memory.shape))) for each in tied.items()):

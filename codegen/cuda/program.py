@@ -112,9 +112,8 @@ class ProgramEmitter:
                     if not any(map(self._needs_fence, releases)):
                         ptx.asm(self.f, _PROXY_FENCE)
             self._statement(statement)
-            if self._gathers(statement) and not any(
-                self._gathers(s) and s not in self.barriers for s in body[at + 1 : at + 2]
-            ):
+            another = any(self._gathers(s) and s not in self.barriers for s in body[at + 1 : at + 2])
+            if self._gathers(statement) and not another:
                 ptx.asm(self.f, "cp.async.wait_all;")
         self._settle(len(self.running))
         self.running = outer
@@ -300,9 +299,8 @@ class ProgramEmitter:
         may_wrap = ex.constant(s.step) not in (1, -1) and sum(max(map(abs, bounds)) for bounds in ranges[1:]) >= 1 << 63
         conditions = searches.search_conditions(team, s)
         stride = ex.constant(s.step) or step
-        with (
-            searches.search(team, s, conditions) if conditions else f.loop(start, stop, stride, type, may_wrap) as index
-        ):
+        loop = searches.search(team, s, conditions) if conditions else f.loop(start, stop, stride, type, may_wrap)
+        with loop as index:
             f.store(ptx.resized(f, index, f"i{s.var.dtype.bits}", signed=True), team.variable(s.var))
             for tile in self.prefetched.get(s, ()):
                 prefetches.fetch(team, tile, f.binary("sub", stop, index))

@@ -180,6 +180,7 @@ def _child(case, options, spoiled, log, pipe):
             raise MISMATCHES[0]
         detail = f"{len(launches)} kernels" + f", off by {shadow.worst:.1e}" * (options.mode == "compare")
         detail += ", by the runner's norm" * bool(BY_NORM) + " alone" * (not all(BY_NORM))
+        detail = "; ".join([detail, *shadow.spills])
         found = ("ok", detail) if launches else ("unchecked", "it launches no kernel")
         found = ("wrong", f"it should raise {case.refusal}") if case.refusal else found
     except (Exception, SystemExit, pytest.fail.Exception) as error:

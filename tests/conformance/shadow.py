@@ -10,7 +10,7 @@ class Shadow:
 
     def __init__(self, mode, report):
         self.mode, self.report, self.seen = mode, report, set()
-        self.fault, self.worst = None, 0.0
+        self.fault, self.worst, self.spills = None, 0.0, []
 
     def launch(self, compiled, launch, on_host):
         if self.fault or compiled.text in self.seen:
@@ -23,6 +23,7 @@ class Shadow:
         job = compiled.job(launch.aliased)
         try:
             artifact = compiled.target.build(job, listings=False)
+            self.spills += [note.partition(":")[0] for note in artifact.notes if "is in global memory" in note]
             if self.mode == "compare":
                 compiled.target.load(job, artifact)([x.data_ptr() for x in tensors], launch.scalars, tensors)
                 self.compare(compiled, tensors, launch.tensors)

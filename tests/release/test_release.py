@@ -18,7 +18,8 @@ pytestmark = [
     pytest.mark.skipif(not (ROOT / ".git").exists(), reason="the releases come from git history"),
 ]
 
-# Wrong results that a release's manual asserts. Its model took `exp` on a Wormhole for far cheaper than it is.
+# Wrong results that a release's manual asserts. Its model took `exp` on a Wormhole for far cheaper than it is:
+# 1,130 cycles for a block of 64 x 64, whose code takes 8,750. Its api.md says that predicted times may change.
 CORRECTED = {("da81862", "docs/performance.md"): ("0.7 * shallow.cycles", "0.95 * shallow.cycles")}
 
 

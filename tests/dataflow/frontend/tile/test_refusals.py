@@ -3,9 +3,11 @@
 import runpy
 import textwrap
 
+import numpy as np
 import pytest
 
 import corelane as cl
+import corelane.tile as T
 
 PROGRAM = """
 import corelane.tile as T
@@ -85,3 +87,14 @@ def test_the_error_names_the_cause_and_the_line(tmp_path, body):
 def test_a_size_that_no_argument_gives_is_refused(tmp_path):
     with pytest.raises(cl.CompileError, match="`unbound` is in no parameter's shape"):
         trace(tmp_path, "b[0, 0] = unbound")
+
+
+def test_a_parameter_that_was_never_declared_is_called_so():
+
+    @T.jit
+    def copied(x):
+        with T.Kernel(1):
+            T.copy(x, T.alloc_shared(4, "float32"))
+
+    with pytest.raises(cl.CompileError, match=r"not a parameter with no `T.Tensor\(shape, dtype\)` yet"):
+        copied(np.ones(4, "f4"))
