@@ -28,6 +28,7 @@ import corelane.tile.profiler
 from corelane import compat
 
 EXAMPLES = {  # with sizes, where the example's own take microseconds or many gigabytes
+    # With fewer heads than a block has rows, the first two index past the end of `sinks`.
     "attention_sink/example_gqa_sink_bwd_bhsd": {"H": 128, "N_CTX": 1024},
     "attention_sink/example_mha_sink_bwd_bhsd": {"H": 128, "N_CTX": 1024},
     "attention_sink/example_mha_sink_fwd_bhsd": {},
