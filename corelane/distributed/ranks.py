@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import datetime
 import math
 import numbers
 import os
+import time
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +25,7 @@ from corelane.runtime.memory.storage import check_storage
 
 _DESCRIPTION_BYTES = 1024
 _CHECKSUM_BYTES = 4  # of the whole description, which may be cut short
+_PARTING_SECONDS = 0.1
 _MISFIT = "whose shard is"  # said of a DTensor whose shard does not follow from its shape and placements
 
 
@@ -49,6 +52,9 @@ def init(
             alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}  # type: ignore[attr-defined]
         with reporting("joining the other ranks"):
             dist.init_process_group(backend, timeout=limit, **alone)
+        # Gloo's threads outlive their groups, and need the GIL to free a collective's tensors. If Python has begun to
+        # finalise by then, the process aborts. They cannot be joined, so they are given time.
+        atexit.register(time.sleep, _PARTING_SECONDS * (backend == "gloo"))
     sizes = tuple(shape) if isinstance(shape, Sequence) else () if shape is None else (shape,)
     sizes = sizes or (dist.get_world_size(),)
     if not all(isinstance(n, numbers.Integral) and n > 0 for n in sizes) or math.prod(sizes) != dist.get_world_size():
