@@ -51,20 +51,25 @@ def _addresser(value: Any) -> Callable[[Any], int] | None:
 
 
 def _launch(seen: Invocation, inputs: Sequence[Any], result: Any) -> FlatLaunch | None:
-    """The launch, if each of its tensors starts where just one input does, or else is the result. No copy does."""
-    addressers = [_addresser(value) for value in (*inputs, result)]
-    starts = [address and address(value) for address, value in zip(addressers, (*inputs, result), strict=True)]
+    """The launch, if each of its tensors starts where just one input does, or is the result or a temporary.
+
+    A copy of an input is none of those.
+    """
+    tensors = seen.compiled.kernel.tensors
+    fresh = [result, *(value for tensor, value in zip(tensors, seen.tensors, strict=True) if tensor.temporary)]
+    addressers = [_addresser(value) for value in (*inputs, *fresh)]
+    starts = [address and address(value) for address, value in zip(addressers, (*inputs, *fresh), strict=True)]
     if not all(address and starts.count(address) == 1 for address in seen.addresses):
         return None
     places, compiled = [starts.index(address) for address in seen.addresses], seen.compiled
-    written = [n for n, tensor in enumerate(compiled.kernel.tensors) if tensor in compiled.written]
+    written = [n for n, tensor in enumerate(tensors) if tensor in compiled.written and not tensor.temporary]
     if [places[n] for n in written] != [len(inputs)] or compiled.planes.memories:
         return None
-    if (layout := layout_of(result)).reach != layout_of(seen.tensors[written[0]]).reach:
+    if layout_of(result).reach != layout_of(seen.tensors[written[0]]).reach:
         return None
     if any(start is not None and n not in places for n, start in enumerate(starts)):
         return None  # a tensor that the launch does not take may have been read for a constant
     run, pack = compiled.direct(seen.tensors), packer(compiled.kernel).pack
     addresses = [address for n in places if (address := addressers[n])]
-    allocate = (torch_allocator if is_torch(result) else numpy_allocator)(layout)
-    return run and FlatLaunch(run, pack, places, addresses, seen.scalars, (), [allocate], len(inputs))
+    allocators = [(torch_allocator if is_torch(value) else numpy_allocator)(layout_of(value)) for value in fresh]
+    return run and FlatLaunch(run, pack, places, addresses, seen.scalars, (), allocators, len(inputs))
