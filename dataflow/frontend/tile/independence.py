@@ -26,13 +26,14 @@ from corelane.dataflow.ir.names import Names
 _NO_KERNEL = ir.Kernel("", (), (), ())
 
 
-def legalized(body: ir.Body, names: Names) -> ir.Body:
+def legalized(body: ir.Body, names: Names, threads: set[ir.Var]) -> ir.Body:
+    """`threads` are the indices of the loops over a block's threads."""
     body = _with_variables(body)
     assignments = Counter(walk.assigned(body))
     body = _each_map(body, lambda loop: _flattened(loop, assignments))
     outside = _read_outside_maps(body)
     whole = cache(lambda: (Definitions(body), Facts.throughout(_NO_KERNEL, (), body)))
-    return _each_map(body, lambda loop: _independent(loop, assignments, outside, names, whole))
+    return _each_map(body, lambda loop: _independent(loop, assignments, outside, names, whole, threads))
 
 
 def _with_variables(body: ir.Body) -> ir.Body:
@@ -102,13 +103,15 @@ def _independent(
     outside: set[ir.Var],
     names: Names,
     whole: Callable[[], tuple[Definitions, Facts]],
+    threads: set[ir.Var],
 ) -> ir.Body:
     """`whole` gives what is known of the variables in the body around it."""
     sizes, assigned = _sizes(loop), Counter(walk.assigned(loop.body))
     if not outside.isdisjoint(assigned):
         return _serially(sizes, loop.body, loop)
     private = {var: ir.Var(names.fresh(var.name), var.dtype) for var, n in assigned.items() if n < assignments[var]}
-    apart = _Places(renamed := walk.substitute(loop, private) if private else loop).separating()
+    renamed = walk.substitute(loop, private) if private else loop
+    apart = _Places(renamed).separating(may_race=threads.issuperset(loop.indices))
     free = {var: size for var, size in sizes.items() if size == 1 or var in apart}
     if free != sizes and never_collides(loop, *whole()):
         free = sizes
@@ -133,15 +136,16 @@ class _Places:
             if isinstance(s, ir.For) and isinstance(s.start, ir.Const) and isinstance(s.stop, ir.Const):
                 self.spans[s.var] = max(abs(int(s.stop.value - s.start.value)) - 1, 0)
 
-    def separating(self) -> set[ir.Var]:
+    def separating(self, may_race: bool) -> set[ir.Var]:
         """The indices whose iterations store to different elements.
 
         For an element that is only overwritten, an index need only occur in its place: if the iterations collide
         anyway, any of them may win. An element that is updated would lose contributions, so there it has to be certain.
+        Any memory that is also read counts as updated, unless the loop `may_race`, as threads do, and reads elsewhere.
         """
         result, stores = set(self.loop.indices), walk.find(self.loop, ir.Store)
-        pairs = product(walk.find(self.loop, ir.Load), stores)
-        read = {load.memory for load, store in pairs if load.memory is store.memory and self._may_meet(load, store)}
+        pairs = ((a, b) for a, b in product(walk.find(self.loop, ir.Load), stores) if a.memory is b.memory)
+        read = {load.memory for load, store in pairs if not may_race or self._may_meet(load, store)}
         for store in stores:
             if store.memory in read:
                 places = zip(*(other.indices for other in stores if other.memory is store.memory), strict=True)

@@ -37,6 +37,7 @@ class Threads:
     is_local: dict[ir.Memory, bool] = field(default_factory=dict)  # of the user's buffers: each thread has its own
     combiner: Any = None  # the function with which threads now combine their values
     shared_out: set[ir.Var] = field(default_factory=set)  # the indices of T.Parallel
+    loops: set[ir.Var] = field(default_factory=set)  # the indices of the loops over threads that this pass makes
 
 
 def in_lockstep(body: ir.Body, threads: Threads, names: Names) -> ir.Body:
@@ -190,6 +191,7 @@ class _Lockstep:
 
     def _on_each(self, body: ir.Body, mask: ir.Expr, like: ir.Stmt) -> ir.Map:
         inside, thread = set(walk.assigned(body)), ir.Var(self.names.fresh("thread"))
+        self.threads.loops.add(thread)
         body = (*recomputation(body, {var: s for var, s in self.formulas.items() if var not in inside}), *body)
         body = self._rewritten(body, thread)
         guarded = (

@@ -61,7 +61,7 @@ class Kernel(Symbol):
         builder.signature.require_constants()
         blocks = tuple(ir.Var(builder.names.fresh(w)) for w in index_names(self.names, len(self.extents), "block"))
         builder.open_launch(blocks, self.extents)
-        builder.threads = Threads(self._threads)
+        builder.threads = Threads(self._threads, loops=builder.threads.loops)
         return _bindable(blocks)
 
     def __exit__(self, *_: object) -> None:

@@ -138,7 +138,7 @@ def _finished(builder: TileBuilder, function: FunctionType, order: list[str], re
         replace(
             launch,
             extents=signature.adopted(launch.extents),
-            body=legalized(signature.adopted(launch.body), builder.names),
+            body=legalized(signature.adopted(launch.body), builder.names, builder.threads.loops),
         )
         for launch in signature.aliases.resolved(builder.launches, results, builder.names, signature.redeclared)
     )

@@ -295,3 +295,21 @@ def test_a_copy_or_fill_reads_all_that_it_needs_before_it_writes(jit):
     a = np.tile(np.arange(40, dtype=np.int32), (3, 1))
     kernel(a, 39)
     assert a.tolist() == [[0, 1, 2, *range(37)], [1] * 40, [0, *range(39)]]
+
+
+def test_a_parallel_loop_that_reads_its_buffer_keeps_the_order_of_colliding_stores(target):
+    @T.jit(target=target)
+    def overwritten(x):
+        x: T.Tensor((64,), "int32")
+        out = T.empty((64,), "int32")
+        with T.Kernel(1):
+            rows = T.alloc_shared((2, 64), "int32")
+            T.copy(x, rows[0, 0])
+            for i in T.Parallel(63):
+                rows[1, i] = -rows[0, i]
+                rows[1, i + 1] = rows[0, i]
+            T.copy(rows[1, 0], out)
+        return out
+
+    x = np.arange(1, 65, dtype="i4")
+    np.testing.assert_array_equal(overwritten(x), [*-x[:63], 63])
